@@ -1,0 +1,1 @@
+"""Bytes between processes: messages over ZeroMQ, and memory reads over NIXL."""

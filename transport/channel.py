@@ -1,0 +1,79 @@
+"""Ordered messages between named peers, over ZeroMQ."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import zmq
+
+from transport.codec import Codec
+from transport.mailbox import Mailbox
+
+
+class Channel:
+    """One end, used by one thread. It either binds an address or connects to those of others.
+
+    Sending never blocks. Messages queue without limit for a slow peer, and those for a peer that
+    is unknown or gone are dropped.
+    """
+
+    def __init__(self, name: str, codec: Codec) -> None:
+        self._codec = codec
+        self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self.socket.set(zmq.ROUTING_ID, name.encode())
+        for limit in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER):
+            self.socket.set(limit, 0)
+        self._addresses: dict[str, str] = {}
+
+    def bind(self, address: str) -> None:
+        self.socket.bind(address)
+
+    def connect(self, peer: str, address: str) -> None:
+        self.socket.set(zmq.CONNECT_ROUTING_ID, peer.encode())
+        self.socket.connect(address)
+        self._addresses[peer] = address
+
+    def disconnect(self, peer: str) -> None:
+        if address := self._addresses.pop(peer, None):
+            self.socket.disconnect(address)
+
+    def send(self, peer: str, message: object) -> None:
+        self.socket.send_multipart([peer.encode(), self._codec.encode(message)])
+
+    def receive(self) -> Iterator[tuple[str, object]]:
+        """Every (peer, message) that has arrived, without waiting."""
+        while cast(int, self.socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            peer, *_, data = self.socket.recv_multipart()
+            yield peer.decode(errors="replace"), self._codec.decode(data)
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+class AsyncChannel(Channel):
+    """A channel that calls `handle(peer, message)` from the running event loop."""
+
+    def __init__(self, name: str, codec: Codec, handle: Callable[[str, object], None]) -> None:
+        super().__init__(name, codec)
+        self._handle = handle
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self.socket.fileno(), self._deliver)
+
+    def send(self, peer: str, message: object) -> None:
+        super().send(peer, message)
+        self._loop.call_soon(self._deliver)  # a send can swallow the socket's signal of arrivals
+
+    def close(self) -> None:
+        self._loop.remove_reader(self.socket.fileno())
+        super().close()
+
+    def _deliver(self) -> None:
+        if not self.socket.closed:
+            for peer, message in self.receive():
+                self._handle(peer, message)
+
+
+def wait(channels: list[Channel], mailbox: Mailbox[Any], seconds: float) -> None:
+    """Sleep until a channel or the mailbox has something, or for `seconds`."""
+    sources: list[Any] = [*(channel.socket for channel in channels), mailbox.fileno()]
+    zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], round(seconds * 1000))

@@ -1,0 +1,27 @@
+"""A queue between threads that can be waited for together with sockets."""
+
+import os
+from collections import deque
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class Mailbox(Generic[Item]):
+    def __init__(self) -> None:
+        self._items: deque[Item] = deque()
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def fileno(self) -> int:
+        """Readable whenever there is something to take."""
+        return self._bell
+
+    def put(self, item: Item) -> None:
+        self._items.append(item)
+        os.eventfd_write(self._bell, 1)
+
+    def take_all(self) -> list[Item]:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self._bell)  # first, so that an item put meanwhile rings again
+        return [self._items.popleft() for _ in range(len(self._items))]

@@ -1,0 +1,60 @@
+"""Memory that peers can read, described without NIXL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Region:
+    """An array of equal blocks. Its owner keeps it alive for as long as the process lives."""
+
+    address: int
+    block_bytes: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """All that a peer needs to read an agent's regions."""
+
+    metadata: bytes
+    regions: dict[str, Region]
+
+
+@dataclass(frozen=True)
+class Contact:
+    """How to reach a process: the address of its channel, and its readable memory."""
+
+    address: str
+    exposure: Exposure
+
+
+class Read(Protocol):
+    """A read cannot be cancelled: it may write to its target until it is `done`."""
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
+
+
+def descriptors(
+    source: Region, source_blocks: Sequence[int], target: Region, target_blocks: Sequence[int]
+) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+    """(address, bytes, device) rows for both sides. Blocks adjacent on both sides share a row."""
+    if source.block_bytes != target.block_bytes or len(source_blocks) != len(target_blocks):
+        raise ValueError("the source and the target differ in size")
+    for region, blocks in ((source, source_blocks), (target, target_blocks)):
+        if min(blocks) < 0 or max(blocks) >= region.blocks:
+            raise ValueError(f"a block lies outside the {region.blocks} that exist")
+    pairs = np.array([source_blocks, target_blocks], np.int64)
+    firsts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
+    rows = np.zeros((2, len(firsts), 3), np.uint64)
+    rows[:, :, 0] = pairs[:, firsts] * source.block_bytes + [[source.address], [target.address]]
+    rows[:, :, 1] = np.diff(firsts, append=len(source_blocks)) * source.block_bytes
+    return rows[0], rows[1]

@@ -1,0 +1,100 @@
+"""Reading another process's memory over NIXL."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from transport.memory import Exposure, Region, descriptors
+
+os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read at import
+
+import nixl
+
+# NIXL's exceptions share no base class.
+_NIXL_ERRORS: tuple[type[Exception], ...] = tuple(
+    kind
+    for kind in vars(nixl._bindings).values()
+    if isinstance(kind, type) and issubclass(kind, Exception)
+)
+_READ_ERRORS: tuple[type[Exception], ...] = (ValueError, *_NIXL_ERRORS)
+
+
+@dataclass(eq=False)
+class NixlRead:
+    peer: str
+    done: bool = False
+    error: str | None = None
+
+
+class NixlReader:
+    """Exposes this process's regions and reads those of peers. Only one thread may use it."""
+
+    def __init__(self, name: str, regions: dict[str, Region]) -> None:
+        # NIXL's own progress thread would spin on a whole core; `poll` does its work instead.
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[])
+        self._agent = nixl.nixl_agent(name, config)
+        self._agent.create_backend("UCX", {"ucx_error_handling_mode": "peer"})
+        extents = [(r.address, r.block_bytes * r.blocks, 0, "") for r in regions.values()]
+        self._agent.register_memory(extents, "DRAM")
+        self.exposure = Exposure(self._agent.get_agent_metadata(), regions)
+        self._peers: dict[str, Exposure] = {}
+        self._linked: set[str] = set()  # peers whose metadata the agent has loaded
+        self._stale: set[str] = set()  # links to drop once their last read has ended
+        self._handles: dict[NixlRead, Any] = {}
+
+    def add_peer(self, peer: str, exposure: Exposure) -> None:
+        self._peers[peer] = exposure
+
+    def remove_peer(self, peer: str) -> None:
+        self._peers.pop(peer, None)
+        self._stale.add(peer)
+
+    def read(
+        self, peer: str, region: str, source: Sequence[int], target: Sequence[int]
+    ) -> NixlRead:
+        """Start copying blocks of the peer's region to blocks of ours of the same name."""
+        read, agent = NixlRead(peer), self._agent
+        try:
+            if (exposure := self._peers.get(peer)) is None:
+                raise ValueError(f"{peer} is not a known peer")
+            ours = self.exposure.regions[region]
+            remote, local = descriptors(exposure.regions[region], source, ours, target)
+            if peer not in self._linked:
+                agent.add_remote_agent(exposure.metadata)
+                self._linked.add(peer)
+            sides = agent.get_xfer_descs(local, "DRAM"), agent.get_xfer_descs(remote, "DRAM")
+            self._handles[read] = agent.initialize_xfer("READ", *sides, peer)
+            self._update(read, agent.transfer(self._handles[read]))
+        except _READ_ERRORS as error:
+            self._end(read, str(error))
+        return read
+
+    def poll(self) -> None:
+        """Advance our reads, and let those of peers complete."""
+        self._agent.get_new_notifs()
+        for read, handle in list(self._handles.items()):
+            try:
+                self._update(read, self._agent.check_xfer_state(handle))
+            except _NIXL_ERRORS as error:
+                self._end(read, str(error))
+        for peer in self._stale.difference(read.peer for read in self._handles):
+            self._stale.remove(peer)
+            if peer in self._linked:
+                self._linked.remove(peer)
+                with suppress(*_NIXL_ERRORS):  # NIXL drops a disconnected peer by itself
+                    self._agent.remove_remote_agent(peer)
+
+    def _update(self, read: NixlRead, state: str) -> None:
+        if state != "PROC":
+            self._end(read, None if state == "DONE" else "NIXL reported an error")
+
+    def _end(self, read: NixlRead, error: str | None) -> None:
+        """Only now is the handle released: releasing it earlier would not stop the read."""
+        read.done, read.error = True, error
+        if handle := self._handles.pop(read, None):
+            with suppress(*_NIXL_ERRORS):
+                handle.release()
+        if error:
+            self._stale.add(read.peer)  # a later read builds the link anew
