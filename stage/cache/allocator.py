@@ -1,0 +1,32 @@
+"""Accounting for numbered things: pages and slots."""
+
+import heapq
+from collections.abc import Iterable
+
+
+class Allocator:
+    """Hands out the lowest free numbers, which keeps pages adjacent and touched memory small."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._free = list(range(total))
+        self._held: set[int] = set()
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def used(self) -> int:
+        return len(self._held)
+
+    def take(self, count: int) -> list[int]:
+        assert count <= self.free
+        numbers = [heapq.heappop(self._free) for _ in range(count)]
+        self._held.update(numbers)
+        return numbers
+
+    def give_back(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._held.remove(number)  # raises on a second free, before it can do harm
+            heapq.heappush(self._free, number)

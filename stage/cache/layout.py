@@ -1,0 +1,37 @@
+"""The shape of a KV page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """One page is 16 tokens of every KV layer in one block, so that it moves as one descriptor."""
+
+    kv_layers: int
+    kv_heads: int
+    head_dim: int
+    element_bytes: int
+
+    @property
+    def shape(self) -> tuple[int, int, int, int, int]:
+        return self.kv_layers, self.kv_heads, 2, PAGE_TOKENS, self.head_dim
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv_layers * self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * self.element_bytes
+
+
+def row_of(pages: Sequence[int], prompt_len: int) -> int:
+    """The row that keeps a prompt's last hidden state and, in a hand-off, its seal.
+
+    Rows are numbered like pages, and a prompt uses that of its last page. So a row is reserved,
+    leased and quarantined with its page, and rows never run out.
+    """
+    return pages[pages_for(prompt_len) - 1]

@@ -1,0 +1,42 @@
+"""How large a pool fits in a worker's memory, and how long a request fits in that pool."""
+
+from stage.api import SetupError
+from stage.cache.layout import PAGE_TOKENS, PageLayout, pages_for
+
+_GIB = 2**30
+_DEFAULT_POOL = 2 * _GIB  # the most that a pool takes unless it is given a size
+_OVERHEAD = _GIB // 2  # the interpreter, torch and a batch's activations
+
+
+def pool_pages(layout: PageLayout, kv_tokens: int | None, weight_bytes: int, memory: int) -> int:
+    spare = memory - weight_bytes - _OVERHEAD
+    if kv_tokens is None:
+        pages = max(1, min(_DEFAULT_POOL, spare * 9 // 10) // layout.page_bytes)
+    else:
+        pages = pages_for(kv_tokens)
+    if pages * layout.page_bytes > spare:
+        fitting = spare // layout.page_bytes * PAGE_TOKENS
+        cure = f"lower --kv-tokens to {fitting}" if fitting > 0 else "choose a smaller model"
+        raise SetupError(
+            f"too little memory: a worker needs {weight_bytes / _GIB:.2f} GiB for weights, "
+            f"{pages * layout.page_bytes / _GIB:.2f} GiB for KV and {_OVERHEAD / _GIB} GiB to run, "
+            f"but its share is {memory / _GIB:.2f} GiB; {cure}, or start fewer workers"
+        )
+    return pages
+
+
+def longest_request(asked: int | None, context: int, pages: int) -> int:
+    """The limit on prompt plus output. One that was asked for is met or refused, never lowered."""
+    pool = pages * PAGE_TOKENS
+    if asked is None:
+        return min(context, pool)
+    if asked > context:
+        raise SetupError(
+            f"--max-model-len {asked} exceeds the model's context; use {context} or less"
+        )
+    if asked > pool:
+        raise SetupError(
+            f"--max-model-len {asked} exceeds the KV pool of {pool} tokens; "
+            "lower it, or raise --kv-tokens"
+        )
+    return asked

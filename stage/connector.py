@@ -1,0 +1,70 @@
+"""How an engine moves prompts to and from other engines, without knowing how.
+
+A *lease* names one hand-off on both sides, and its id is never reused. From the moment a lease
+opens, the connector may touch its request's pages. Exactly one `Received` or `Released` ends that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from stage.api import Request
+
+
+@dataclass(frozen=True)
+class Requested:
+    """A peer wants this prompt computed and exported."""
+
+    lease: str
+    request: Request
+
+
+@dataclass(frozen=True)
+class Offered:
+    """An import's source has pages ready, so the import may now reserve its own."""
+
+    lease: str
+
+
+@dataclass(frozen=True)
+class Received:
+    """An import's pages and hidden state have arrived intact."""
+
+    lease: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """An import will not arrive. Reads may write to its pages until it is `Released`."""
+
+    lease: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Released:
+    """Nothing reads or writes the lease's pages any more."""
+
+    lease: str
+
+
+Event = Requested | Offered | Received | Failed | Released
+
+
+class Connector(Protocol):
+    """No call blocks, and a call about a lease that has ended does nothing."""
+
+    def poll(self) -> list[Event]:
+        """What has happened since the last poll, in order."""
+
+    def open(self, request: Request) -> str:
+        """Ask an import's source for its prompt, and return the lease."""
+
+    def receive(self, lease: str, pages: Sequence[int]) -> None:
+        """Give an import the pages for its prompt."""
+
+    def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
+        """Say that the device has written the first `ready` tokens of an export."""
+
+    def cancel(self, lease: str, reason: str) -> None:
+        """End a lease early."""

@@ -1,0 +1,49 @@
+"""How kernels are compiled and cached, and how tensors reach them."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# numba has no 16-bit floats, so they travel as integers, and the signedness tells which kind.
+_CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+
+
+def array(tensor: Tensor) -> Array:
+    """The tensor's memory, as kernels take it."""
+    carrier = _CARRIERS.get(tensor.dtype)
+    return (tensor.view(carrier) if carrier else tensor).numpy()
+
+
+def _cache_folder() -> Path:
+    """numba notices a change only in a kernel's own file, so name the folder after all of them."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or Path(home, "pdloop")) / digest[:16]
+
+
+numba.config.CACHE_DIR = str(_cache_folder())
+
+
+def _compiler(**options: Any) -> Callable[[Function], Function]:
+    return cast("Callable[[Function], Function]", numba.njit(error_model="numpy", **options))
+
+
+# Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
+_REORDER = {"reassoc", "contract", "nsz"}
+
+# Kernels release the GIL, because the transfer thread must keep running beside them.
+kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True)
+threaded_kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True, parallel=True)
+helper = _compiler(fastmath=_REORDER)
+scalar = _compiler(fastmath={"contract"}, forceinline=True)  # evaluated as written

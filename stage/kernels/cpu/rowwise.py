@@ -1,0 +1,59 @@
+"""The small operations, each fused into one pass over a row."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import float32
+from torch import Tensor
+
+from stage.kernels.cpu.jit import Array, array, kernel
+from stage.kernels.cpu.simd import narrow, widen
+from stage.kernels.cpu.softmax import exp
+
+
+class RmsNorm:
+    def __init__(self, weight: Tensor, eps: float, dtype: torch.dtype) -> None:
+        self._weight = weight.to(torch.float32, copy=True).numpy()
+        self._eps = eps
+        self._dtype = dtype
+
+    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+        out = torch.empty_like(x, dtype=self._dtype)
+        _norm(array(out), array(x), None if add is None else array(add), self._weight, self._eps)
+        return out
+
+
+def gated(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape
+    out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
+    _gated(array(out), array(gate_up))
+    return out
+
+
+@kernel
+def _norm(out: Array, x: Array, add: Any, weight: Array, eps: float) -> None:
+    rows, width = x.shape
+    for row in range(rows):
+        squares = float32(0)
+        for i in range(width):
+            value = widen(x[row, i])
+            if add is not None:
+                value += widen(add[row, i])
+                x[row, i] = narrow(value, x)
+            squares += value * value
+        scale = float32(1 / np.sqrt(squares / width + eps))
+        for i in range(width):
+            out[row, i] = narrow(widen(x[row, i]) * scale * weight[i], out)
+
+
+@kernel
+def _gated(out: Array, gate_up: Array) -> None:
+    rows, width = out.shape
+    for row in range(rows):
+        gates, ups = gate_up[row, :width], gate_up[row, width:]
+        for i in range(width):
+            gate = widen(gates[i])
+            small = exp(-abs(gate))
+            sigmoid = (small if gate < 0 else float32(1)) / (float32(1) + small)
+            out[row, i] = narrow(gate * sigmoid * widen(ups[i]), out)

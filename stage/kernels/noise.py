@@ -1,0 +1,30 @@
+"""Sampling noise as a pure function of (seed, position, token id).
+
+With no generator state, a request samples the same tokens in any batch and on any worker. The
+arithmetic is plain 32-bit integer work, so one definition serves Python, torch and numba.
+"""
+
+from typing import Any
+
+_WORD = 0xFFFFFFFF
+_BITS = 23  # with half a step added, the most that float32 holds strictly inside (0, 1)
+
+
+def scramble(key: Any, counter: Any) -> Any:
+    """Hash two 32-bit words into one."""
+    x = counter
+    for salt in (0x9E3779B9, key):
+        x = x ^ salt
+        x = ((x ^ (x >> 16)) * 0x7FEB352D) & _WORD
+        x = ((x ^ (x >> 15)) * 0x846CA68B) & _WORD
+        x = x ^ (x >> 16)
+    return x
+
+
+def key(seed: int, position: int) -> int:
+    """The key under which token ids are scrambled for one position of one request."""
+    return int(scramble(scramble((seed >> 32) & _WORD, seed & _WORD), position))
+
+
+def uniform(word: Any) -> Any:
+    return ((word >> (32 - _BITS)) + 0.5) / (1 << _BITS)

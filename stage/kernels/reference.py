@@ -1,0 +1,89 @@
+"""Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stage.cache.layout import PAGE_TOKENS
+from stage.kernels import noise
+from stage.kernels.base import NO_TOKEN, Attention, Draws, KVPool, Linear, Norm, Ragged
+
+
+class ReferenceKernels:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        weight = weight.to(self.dtype).float()
+        bias = None if bias is None else bias.to(self.dtype).float()
+        return lambda x: functional.linear(x.float(), weight, bias).to(self.dtype)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        def norm(x: Tensor, add: Tensor | None = None) -> Tensor:
+            if add is not None:
+                x += add
+            return functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(self.dtype)
+
+        return norm
+
+    def attention(self, pool: KVPool, ragged: Ragged, heads: int) -> Attention:
+        def attention(qkv: Tensor, layer: int) -> Tensor:
+            spans = qkv.split(ragged.bounds.diff().tolist())
+            places = zip(ragged.starts.tolist(), ragged.planes.tolist(), ragged.tables, strict=True)
+            outputs = [
+                _attend(rows, heads, start, plane + layer, table, pool)
+                for rows, (start, plane, table) in zip(spans, places, strict=True)
+            ]
+            return torch.cat(outputs).to(self.dtype)
+
+        return attention
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        return (functional.silu(gate) * up).to(self.dtype)
+
+    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        rows = zip(logits, draws.temperature, draws.top_k, draws.top_p, draws.keys, strict=True)
+        tokens = [_draw(row, float(t), int(k), float(p), int(key)) for row, t, k, p, key in rows]
+        return torch.tensor(tokens), logits.logsumexp(dim=-1)
+
+
+def _attend(qkv: Tensor, heads: int, start: int, layer: int, table: Tensor, pool: KVPool) -> Tensor:
+    kv_heads, _, head_dim = pool.values.shape[2:]
+    q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
+    seen = torch.arange(start + len(qkv))
+    pages, offsets, new = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS, seen[start:]
+    keys, values = pool.keys[:, layer].permute(0, 3, 1, 2), pool.values[:, layer].transpose(1, 2)
+
+    keys[pages[new], offsets[new]] = _rotate(k, pool.rotation[new]).to(keys.dtype)
+    values[pages[new], offsets[new]] = v.to(values.dtype)
+    out = functional.scaled_dot_product_attention(
+        _rotate(q, pool.rotation[new]).transpose(0, 1),
+        keys[pages, offsets].float().transpose(0, 1),
+        values[pages, offsets].float().transpose(0, 1),
+        attn_mask=seen <= new[:, None],
+        enable_gqa=True,
+    )
+    return out.transpose(0, 1).flatten(1)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None].unbind(dim=2)
+    u, v = x.chunk(2, dim=-1)
+    return torch.cat([u * cos - v * sin, v * cos + u * sin], dim=-1)
+
+
+def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, key: int) -> int:
+    if not logits.logsumexp(dim=0).isfinite():
+        return NO_TOKEN
+    if temperature == 0:
+        return int(logits.argmax())
+    scores = logits.double() / temperature
+    if 0 < top_k < len(scores):
+        scores[scores < scores.topk(top_k).values[-1]] = -torch.inf
+    if top_p < 1:
+        ranked = scores.sort(descending=True).values
+        last = (ranked.softmax(dim=0).cumsum(dim=0) < top_p).sum()
+        scores[scores < ranked[last]] = -torch.inf
+    uniform = noise.uniform(noise.scramble(key, torch.arange(len(scores)))).double()
+    return int((scores - (-uniform.log()).log()).argmax())

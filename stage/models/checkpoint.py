@@ -1,0 +1,95 @@
+"""Finding a model's files, in a folder or on the hub. No code from a checkpoint is ever run."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stage.api import SetupError
+from stage.models import FAMILIES
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    def read(self, name: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint, or nothing if there is no such file."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot read {path} ({error}); restore that file") from None
+        if not isinstance(content, dict):
+            raise SetupError(f"{path} does not hold a JSON object; restore that file")
+        return content
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.read("config.json")
+
+    @property
+    def weight_files(self) -> list[Path]:
+        shards = self.read("model.safetensors.index.json").get("weight_map", {}).values()
+        return [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        ids: set[int] = set()
+        for config in (self.config, self.read("generation_config.json")):
+            eos = config.get("eos_token_id")
+            ids.update([eos] if isinstance(eos, int) else eos or [])
+        return frozenset(ids)
+
+
+def locate(model: str, revision: str | None, *, weights: bool) -> Checkpoint:
+    """Find `model`, download what is missing, and check that it can be served."""
+    path = Path(model).expanduser()
+    is_local = path.exists() or model.startswith(("/", ".", "~"))
+    # The config comes first, so that an unknown architecture costs no long download.
+    folder = path.resolve() if is_local else _download(model, revision, ["config.json"])
+    checkpoint = Checkpoint(folder)
+    if not (folder / "config.json").is_file():
+        problem = "has no config.json" if folder.is_dir() else "is not a folder"
+        raise SetupError(f"the model {model} {problem}; give a checkpoint's folder or its hub id")
+    model_type = checkpoint.config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise SetupError(
+            f"the architecture {model_type!r} of {model} is not supported; "
+            f"choose a model whose model_type is one of: {', '.join(FAMILIES)}"
+        )
+    if not is_local:
+        patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if weights else [])]
+        _download(model, folder.name, patterns)  # a snapshot is named after its commit
+    if weights and (missing := [file for file in checkpoint.weight_files if not file.is_file()]):
+        raise SetupError(
+            f"the model {model} has no {missing[0].name}; "
+            "add its safetensors weights, or pass --load-format dummy for random ones"
+        )
+    return checkpoint
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    # Imported here, because a local model must not need this package.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class BarIfSlow(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]
+
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=BarIfSlow,
+        )
+    except Exception as error:  # the hub's client passes on its HTTP library's errors too
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"the model {model} is no folder and could not be downloaded ({cause}); "
+            "check its name, your network and, for a gated model, HF_TOKEN"
+        ) from None
+    return Path(folder)

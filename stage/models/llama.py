@@ -1,0 +1,68 @@
+"""Llama, and the layers that its looped descendants reuse."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stage.kernels.base import Attention
+from stage.models.base import Model
+from stage.models.config import ModelConfig, read_llama_fields
+from stage.models.weights import Weights
+
+
+class LlamaLayer:
+    """Two branches. Each returns what is to be added to the residual stream."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        self.index = index
+        self.name = name = f"model.layers.{index}"
+        hidden, wide = config.hidden, config.intermediate
+        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+
+        qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
+        self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, config.eps)
+        self.qkv = weights.linear(qkv, hidden, bias=config.attention_bias)
+        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.attention_bias)
+
+        gate_up = {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}
+        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.eps)
+        self.gate_up = weights.linear(gate_up, hidden, bias=config.mlp_bias)
+        self.gated = weights.kernels.gated
+        self.down = weights.linear({f"{mlp}.down_proj": hidden}, wide, bias=config.mlp_bias)
+
+    def attend(self, x: Tensor, attention: Attention) -> Tensor:
+        return self.out(attention(self.qkv(x), self.index))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.down(self.gated(self.gate_up(x)))
+
+
+class Llama(Model):
+    layer_type = LlamaLayer
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self.embedding = weights.tensor("model.embed_tokens.weight", config.vocab, config.hidden)
+        self.layers = [self.layer_type(config, weights, index) for index in range(config.layers)]
+        self.norm = weights.norm("model.norm", config.hidden, config.eps)
+        head = "model.embed_tokens" if config.tied else "lm_head"
+        self.head = weights.linear({head: config.vocab}, config.hidden)
+
+    @staticmethod
+    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+        return read_llama_fields(raw)
+
+    def prelude(self, tokens: Tensor) -> Tensor:
+        return self.embedding[tokens].float()
+
+    def loop(self, state: Tensor, attention: Attention) -> Tensor:
+        branch = None  # each norm first adds the last branch to `state`, in the same pass
+        for layer in self.layers:
+            branch = layer.attend(layer.attention_norm(state, add=branch), attention)
+            branch = layer.mlp(layer.mlp_norm(state, add=branch))
+        return self.norm(state, add=branch).float()
+
+    def coda(self, state: Tensor) -> Tensor:
+        return self.head(state.to(self.kernels.dtype))

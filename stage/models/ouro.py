@@ -1,0 +1,34 @@
+"""Ouro: Llama's layers run several times, with one more norm on each branch's output."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from stage.kernels.base import Attention
+from stage.models.config import ModelConfig, read_llama_fields, size
+from stage.models.llama import Llama, LlamaLayer
+from stage.models.weights import Weights
+
+
+class OuroLayer(LlamaLayer):
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        super().__init__(config, weights, index)
+        self.after_attention, self.after_mlp = (
+            weights.norm(f"{self.name}.{norm}_2", config.hidden, config.eps)
+            for norm in ("input_layernorm", "post_attention_layernorm")
+        )
+
+    def attend(self, x: Tensor, attention: Attention) -> Tensor:
+        return self.after_attention(super().attend(x, attention))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.after_mlp(super().mlp(x))
+
+
+class Ouro(Llama):
+    layer_type = OuroLayer
+
+    @staticmethod
+    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+        return read_llama_fields(raw, loops=size(raw, "total_ut_steps"))

@@ -1,0 +1,36 @@
+"""The one queue through which every request enters."""
+
+from bisect import bisect_left, insort
+from operator import attrgetter
+
+from stage.scheduler.sequence import Sequence
+
+_order = attrgetter("order")
+
+
+class WaitingQueue:
+    """Sequences by (priority, arrival), with an index of those that already hold pages."""
+
+    def __init__(self) -> None:
+        self._all: list[Sequence] = []
+        self._with_pages: list[Sequence] = []
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self._all, sequence, key=_order)
+        if sequence.pages:
+            insort(self._with_pages, sequence, key=_order)
+
+    def discard(self, sequence: Sequence) -> None:
+        for line in (self._all, self._with_pages):
+            index = bisect_left(line, sequence.order, key=_order)
+            if index < len(line) and line[index] is sequence:
+                del line[index]
+
+    def first(self) -> Sequence | None:
+        return self._all[0] if self._all else None
+
+    def first_with_pages(self) -> Sequence | None:
+        return self._with_pages[0] if self._with_pages else None
