@@ -1,0 +1,141 @@
+"""A cluster's settings: each package's own, assembled from a file, flags and `--set`.
+
+A setting has one name everywhere. Those with a flag go by the flag's name (`max_model_len`), and
+the rest by `section.key`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import Field, asdict, dataclass, field, fields
+from datetime import date
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import yaml
+
+from pd.handoff.settings import HandoffSettings
+from router.settings import RouterSettings
+from stage.api import SetupError
+from stage.settings import StageSettings
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    model: str = field(default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"min_length": 1})
+    revision: str | None = None
+    prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
+    decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
+    both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+
+
+@dataclass(frozen=True)
+class Config:
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    router: RouterSettings = field(default_factory=RouterSettings)
+    stage: StageSettings = field(default_factory=StageSettings)
+    handoff: HandoffSettings = field(default_factory=HandoffSettings)
+
+    def describe(self) -> dict[str, Any]:
+        """Every setting, in the shape of a config file."""
+        described: dict[str, Any] = {}
+        for section, values in asdict(self).items():
+            for key, value in values.items():
+                (described if key in FLAGS else described.setdefault(section, {}))[key] = value
+        return described
+
+
+_COUNTS = ("prefill", "decode", "both")
+FLAGS = frozenset(
+    {*_COUNTS, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
+    | {"device", "dtype", "load_format", "max_model_len", "kv_tokens"}
+    | {"max_num_seqs", "max_num_batched_tokens"}
+)
+_SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+SETTINGS: dict[str, tuple[str, Field[Any]]] = {
+    setting.name if setting.name in FLAGS else f"{section}.{setting.name}": (section, setting)
+    for section, kind in _SECTIONS.items()
+    for setting in fields(kind)
+}
+
+
+def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Config:
+    """Flags beat `--set`, which beats the file. A flag of None was not given."""
+    given: dict[str, Any] = {}
+    if file is not None:
+        given |= _checked(_flatten(_read(file)), f" in {file}")
+    given |= _checked(map(_assignment, assignments), " in --set")
+    given |= _checked(flags.items(), "")
+    if given.keys() & _COUNTS:
+        given = dict.fromkeys(_COUNTS, 0) | given
+        if not any(given[role] for role in _COUNTS):
+            raise SetupError("the cluster has no workers; set prefill, decode or both to 1 or more")
+
+    sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    for name, value in given.items():
+        section, setting = SETTINGS[name]
+        sections[section][setting.name] = value
+    return Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
+
+
+def _read(file: Path) -> Mapping[Any, Any]:
+    try:
+        content = yaml.safe_load(file.read_bytes())
+    except OSError as error:
+        raise SetupError(f"cannot read {file} ({error.strerror}); check --config") from None
+    except yaml.YAMLError as error:
+        raise SetupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if content is not None and not isinstance(content, dict):
+        raise SetupError(f"{file} holds no settings; write one `key: value` on each line")
+    return content or {}
+
+
+def _flatten(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, dict) and key not in SETTINGS:
+            yield from ((f"{key}.{inner}", item) for inner, item in value.items())
+        elif value is not None or key not in _SECTIONS:  # a section may be empty
+            yield str(key), value
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SetupError(f"--set {text} has no value; write --set section.key=value")
+    return name.strip(), value.strip()
+
+
+def _checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
+    checked = {}
+    for spelling, value in pairs:
+        name = spelling.replace("-", "_")
+        if name not in SETTINGS:
+            raise SetupError(
+                f"unknown setting {spelling!r}{where}; did you mean {_nearest(name)!r}?"
+            )
+        if value is not None:
+            checked[name] = _convert(name, value, where)
+    return checked
+
+
+def _nearest(name: str) -> str:
+    """A key under the wrong section, or under none, is nearest to its right place."""
+    spellings = {known.rpartition(".")[2]: known for known in SETTINGS} | {k: k for k in SETTINGS}
+    guess = name.rpartition(".")[2]
+    matches = get_close_matches(guess, spellings, 1, 0.8) or get_close_matches(
+        name, spellings, 1, 0
+    )
+    return spellings[matches[0]]
+
+
+def _convert(name: str, value: Any, where: str) -> Any:
+    _, setting = SETTINGS[name]
+    kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
+    # Through text, so that YAML's `yes` is not taken for 1, nor its `2024` refused as a name.
+    text = str(value) if isinstance(value, int | float | date) else value
+    try:
+        adapter = pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
+        return adapter.validate_python(text)
+    except pydantic.ValidationError as error:
+        rule = error.errors()[0]["msg"].replace("Input should", "it should")
+        raise SetupError(f"{name}{where} cannot be {value!r}: {rule}") from None

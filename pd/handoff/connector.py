@@ -1,0 +1,128 @@
+"""The engine's `Connector`: both state machines, on the transfer thread, over ZeroMQ and NIXL."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from pd.handoff.exporter import Exporter
+from pd.handoff.importer import Importer
+from pd.handoff.messages import CODEC
+from pd.handoff.ports import Ports
+from pd.handoff.settings import HandoffSettings
+from stage.api import Request
+from stage.connector import Event
+from transport.channel import Channel
+from transport.codec import Unreadable
+from transport.mailbox import Mailbox
+from transport.memory import Contact, Region
+from transport.reader import NixlReader
+from transport.thread import TransferThread
+
+log = logging.getLogger(__name__)
+
+
+class NixlConnector:
+    """Called from the engine's thread. It only passes calls on, and events back."""
+
+    def __init__(
+        self, name: str, address: str, buffers: Mapping[str, Any], settings: HandoffSettings
+    ) -> None:
+        self.events: Mailbox[Event] = Mailbox()
+        self._side = _TransferSide(name, address, buffers, settings, self.events)
+        self.contact = Contact(address, self._side.reader.exposure)
+        self._max_stuck_pages = settings.max_quarantine * len(buffers["pages"])
+        self._leases = (f"{name}/{number}" for number in count())
+        self._thread = TransferThread(self._side.channels, self._side.reader.poll, self._side)
+        self._thread.start()
+
+    @property
+    def unfit(self) -> str | None:
+        """Why this worker should be replaced, if it should."""
+        if not self._thread.is_alive():
+            return "its transfer thread has died"
+        if (stuck := self._side.importer.stuck_pages) > self._max_stuck_pages:
+            return f"{stuck} of its pages are quarantined behind reads that do not end"
+        return None
+
+    def add_peer(self, peer: str, contact: Contact) -> None:
+        self._thread.call(self._side.add_peer, peer, contact)
+
+    def lose_peer(self, peer: str) -> None:
+        self._thread.call(self._side.lose_peer, peer)
+
+    def poll(self) -> list[Event]:
+        return self.events.take_all()
+
+    def open(self, request: Request) -> str:
+        lease = next(self._leases)
+        self._thread.call(self._side.importer.open, lease, request)
+        return lease
+
+    def receive(self, lease: str, pages: Sequence[int]) -> None:
+        self._thread.call(self._side.importer.receive, lease, tuple(pages))
+
+    def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
+        self._thread.call(self._side.exporter.offer, lease, tuple(pages), ready)
+
+    def cancel(self, lease: str, reason: str) -> None:
+        self._thread.call(self._side.cancel, lease, reason)
+
+
+class _TransferSide:
+    """Everything that the transfer thread owns."""
+
+    def __init__(
+        self,
+        name: str,
+        address: str,
+        buffers: Mapping[str, Any],
+        settings: HandoffSettings,
+        events: Mailbox[Event],
+    ) -> None:
+        seals = np.zeros(len(buffers["rows"]), np.int64)
+        regions = {
+            region: Region(buffer.data_ptr(), buffer[0].nbytes, len(buffer))
+            for region, buffer in buffers.items()
+        }
+        regions["seals"] = Region(seals.ctypes.data, seals.itemsize, len(seals))
+        self.reader = NixlReader(name, regions)
+        self._exports, self._imports = self.channels = [Channel(name, CODEC), Channel(name, CODEC)]
+        self._exports.bind(address)
+        self.exporter = Exporter(
+            Ports(settings, self._exports.send, events.put, time.monotonic, seals)
+        )
+        self.importer = Importer(
+            Ports(settings, self._imports.send, events.put, time.monotonic, seals), self.reader.read
+        )
+
+    @property
+    def busy(self) -> bool:
+        return self.exporter.busy or self.importer.busy
+
+    def add_peer(self, peer: str, contact: Contact) -> None:
+        self._imports.connect(peer, contact.address)
+        self.reader.add_peer(peer, contact.exposure)
+
+    def lose_peer(self, peer: str) -> None:
+        self.exporter.lose_peer(peer)
+        self.importer.lose_peer(peer)
+        self._imports.disconnect(peer)
+        self.reader.remove_peer(peer)
+
+    def cancel(self, lease: str, reason: str) -> None:
+        self.exporter.cancel(lease, reason)
+        self.importer.cancel(lease)
+
+    def handle(self, peer: str, message: object) -> None:
+        if isinstance(message, Unreadable):
+            log.warning("%s sent %s", peer, message.reason)
+        self.exporter.handle(peer, message)
+        self.importer.handle(message)
+
+    def tick(self) -> None:
+        self.exporter.tick()
+        self.importer.tick()

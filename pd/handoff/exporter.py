@@ -1,0 +1,89 @@
+"""The prefill side: leases on prompts that peers read."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
+from pd.handoff.ports import Ports
+from stage.api import Leg
+from stage.cache.layout import pages_for, row_of
+from stage.connector import Released, Requested
+
+
+@dataclass
+class _Lease:
+    peer: str
+    tokens: int
+    seal: int
+    expires: float
+    row: int | None = None  # known from the first offer on
+    offer: Offer | None = None  # the latest
+
+
+class Exporter:
+    def __init__(self, ports: Ports) -> None:
+        self._ports = ports
+        self._leases: dict[str, _Lease] = {}  # in the order in which they expire
+        self._offered: set[str] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._offered)
+
+    def handle(self, peer: str, message: object) -> None:
+        match message:
+            case Export(name, request) if name not in self._leases:
+                seal = 1 + secrets.randbits(62)
+                self._leases[name] = _Lease(peer, len(request.prompt), seal, self._deadline())
+                # Two attempts at one request may overlap here, so the lease names the export.
+                self._ports.report(Requested(name, replace(request, id=name, leg=Leg.EXPORT)))
+            case Renew(names):
+                for name in names:
+                    self._renew(peer, name)
+            case Ack(name) | Cancel(name) if name in self._leases:
+                self._end(name)
+
+    def offer(self, name: str, pages: Sequence[int], ready: int) -> None:
+        if (lease := self._leases.get(name)) is None:
+            return
+        lease.row = row_of(pages, lease.tokens)
+        self._ports.seals[lease.row] = lease.seal
+        self._offered.add(name)
+        offer = name, lease.seal, tuple(pages[: pages_for(ready)]), ready
+        lease.offer = Offer(*offer) if ready < lease.tokens else Commit(*offer, lease.row)
+        self._ports.send(lease.peer, lease.offer)
+
+    def cancel(self, name: str, reason: str) -> None:
+        if lease := self._leases.get(name):
+            self._end(name)
+            self._ports.send(lease.peer, Gone(name, reason))
+
+    def lose_peer(self, peer: str) -> None:
+        for name in [name for name, lease in self._leases.items() if lease.peer == peer]:
+            self._end(name)
+
+    def tick(self) -> None:
+        now = self._ports.clock()
+        while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
+            self.cancel(name, "the lease expired")
+
+    def _renew(self, peer: str, name: str) -> None:
+        if lease := self._leases.pop(name, None):
+            lease.expires = self._deadline()
+            self._leases[name] = lease
+            if lease.offer:  # had it been lost, both sides would wait for ever
+                self._ports.send(peer, lease.offer)
+        else:
+            self._ports.send(peer, Gone(name, "the lease is unknown"))
+
+    def _deadline(self) -> float:
+        return self._ports.clock() + self._ports.settings.lease_timeout_s
+
+    def _end(self, name: str) -> None:
+        """The only way out. The seal goes first, so no reader can take reused pages for these."""
+        lease = self._leases.pop(name)
+        self._offered.discard(name)
+        if lease.row is not None:
+            self._ports.seals[lease.row] = 0
+        self._ports.report(Released(name))

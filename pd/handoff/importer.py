@@ -1,0 +1,183 @@
+"""The decode side: reading a leased prompt, and proving that it arrived intact."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
+from pd.handoff.ports import Ports
+from stage.api import Request
+from stage.cache.layout import PAGE_TOKENS, pages_for, row_of
+from stage.connector import Failed, Offered, Received, Released
+from transport.memory import Read
+
+StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, region, from, to
+
+_RENEWALS_PER_TIMEOUT = 4
+
+
+class _Phase(Enum):
+    PAGES = auto()  # reading full pages as they are offered
+    REST = auto()  # reading the last pages and the hidden state
+    SEAL = auto()
+    ABANDONED = auto()  # its pages stay quarantined until the last read has ended
+
+
+@dataclass
+class _Import:
+    lease: str
+    peer: str
+    tokens: int
+    phase: _Phase = _Phase.PAGES
+    offer: Offer | None = None  # the fullest so far
+    pages: Sequence[int] = ()  # ours, once the engine has reserved them
+    requested: int = 0  # how many of them have been asked for
+    reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
+
+
+class Importer:
+    def __init__(self, ports: Ports, start_read: StartRead) -> None:
+        self._ports = ports
+        self._start_read = start_read
+        self._imports: dict[str, _Import] = {}
+        self._reading: dict[str, _Import] = {}
+        self._next_renewal = 0.0
+        self.stuck_pages = 0  # quarantined behind reads that are past their deadline
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._reading)
+
+    def open(self, lease: str, request: Request) -> None:
+        assert request.source is not None
+        self._imports[lease] = _Import(lease, request.source, len(request.prompt))
+        self._ports.send(request.source, Export(lease, request))
+
+    def receive(self, lease: str, pages: Sequence[int]) -> None:
+        if entry := self._live(lease):
+            entry.pages = pages
+            self._advance(entry)
+
+    def cancel(self, lease: str) -> None:
+        if entry := self._live(lease):
+            self._abandon(entry)
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Offer() if entry := self._live(message.lease):
+                self._take_offer(entry, message)
+            case Gone() if entry := self._live(message.lease):
+                self._fail(entry, f"{entry.peer} ended the hand-off: {message.reason}")
+
+    def lose_peer(self, peer: str) -> None:
+        for entry in list(self._imports.values()):
+            if entry.peer == peer:
+                self._fail(entry, f"{peer} is down")
+
+    def tick(self) -> None:
+        now = self._ports.clock()
+        self.stuck_pages = sum(self._watch(entry, now) for entry in list(self._reading.values()))
+        if now >= self._next_renewal:
+            self._next_renewal = now + self._ports.settings.lease_timeout_s / _RENEWALS_PER_TIMEOUT
+            self._renew()
+
+    def _live(self, lease: str) -> _Import | None:
+        entry = self._imports.get(lease)
+        return entry if entry and entry.phase is not _Phase.ABANDONED else None
+
+    def _take_offer(self, entry: _Import, offer: Offer) -> None:
+        last = entry.offer
+        sound = (
+            offer.ready == entry.tokens if isinstance(offer, Commit) else offer.ready < entry.tokens
+        )
+        if not sound or len(offer.pages) != pages_for(offer.ready):
+            counts = f"{offer.ready} tokens in {len(offer.pages)} pages"
+            self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
+        elif last is None:
+            entry.offer = offer
+            self._ports.report(Offered(entry.lease))
+        elif offer.seal != last.seal:
+            self._fail(entry, f"{entry.peer} changed the seal during the hand-off")
+        elif offer.ready > last.ready:
+            entry.offer = offer
+            self._advance(entry)
+
+    def _advance(self, entry: _Import) -> None:
+        """Take the next step that the offers and the finished reads allow."""
+        offer = entry.offer
+        if offer is None or not entry.pages:
+            return
+        row = row_of(entry.pages, entry.tokens)
+        match entry.phase, offer:
+            case _Phase.PAGES, Commit(row=their_row):
+                self._read_pages(entry, offer.pages)
+                self._read(entry, "rows", [their_row], [row])
+                entry.phase = _Phase.REST
+            case _Phase.PAGES, _:
+                self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
+            case _Phase.REST, Commit(row=their_row) if not entry.reads:
+                # Strictly last: a seal that still stands now stood during every read.
+                self._read(entry, "seals", [their_row], [row])
+                entry.phase = _Phase.SEAL
+            case _Phase.SEAL, _ if not entry.reads:
+                self._check_seal(entry, int(self._ports.seals[row]) == offer.seal)
+
+    def _read_pages(self, entry: _Import, theirs: Sequence[int]) -> None:
+        start, entry.requested = entry.requested, len(theirs)
+        if start < len(theirs):
+            self._read(entry, "pages", theirs[start:], entry.pages[start : len(theirs)])
+
+    def _read(
+        self, entry: _Import, region: str, theirs: Sequence[int], ours: Sequence[int]
+    ) -> None:
+        read = self._start_read(entry.peer, region, theirs, ours)
+        entry.reads.append((read, self._ports.clock() + self._ports.settings.read_timeout_s))
+        self._reading[entry.lease] = entry
+
+    def _watch(self, entry: _Import, now: float) -> int:
+        """Act on the reads that have ended or are overdue. Return how many pages are stuck."""
+        errors = [read.error for read, _ in entry.reads if read.error]
+        entry.reads = [(read, deadline) for read, deadline in entry.reads if not read.done]
+        if not entry.reads:
+            del self._reading[entry.lease]
+        overdue = any(deadline <= now for _, deadline in entry.reads)
+        if entry.phase is _Phase.ABANDONED:
+            self._release_if_quiet(entry)
+        elif errors or overdue:
+            cause = f"failed: {errors[0]}" if errors else "timed out"
+            self._fail(entry, f"a read from {entry.peer} {cause}")
+        else:
+            self._advance(entry)
+        return len(entry.pages) if overdue else 0
+
+    def _check_seal(self, entry: _Import, intact: bool) -> None:
+        if not intact:
+            self._fail(entry, f"{entry.peer} let go of the pages before they were read")
+            return
+        del self._imports[entry.lease]
+        self._ports.send(entry.peer, Ack(entry.lease))
+        self._ports.report(Received(entry.lease))
+
+    def _fail(self, entry: _Import, reason: str) -> None:
+        if entry.phase is not _Phase.ABANDONED:
+            self._ports.report(Failed(entry.lease, reason))
+            self._abandon(entry)
+
+    def _abandon(self, entry: _Import) -> None:
+        entry.phase = _Phase.ABANDONED
+        self._ports.send(entry.peer, Cancel(entry.lease))
+        self._release_if_quiet(entry)
+
+    def _release_if_quiet(self, entry: _Import) -> None:
+        if not entry.reads:
+            del self._imports[entry.lease]
+            self._ports.report(Released(entry.lease))
+
+    def _renew(self) -> None:
+        wanted = defaultdict(list)
+        for entry in self._imports.values():
+            if entry.phase is not _Phase.ABANDONED:
+                wanted[entry.peer].append(entry.lease)
+        for peer, leases in wanted.items():
+            self._ports.send(peer, Renew(tuple(leases)))

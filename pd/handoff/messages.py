@@ -1,0 +1,58 @@
+"""What two workers say about a lease, on one ordered channel."""
+
+from dataclasses import dataclass
+
+from stage.api import Request
+from transport.codec import Codec
+
+# From the importer.
+
+
+@dataclass(frozen=True)
+class Export:
+    lease: str
+    request: Request
+
+
+@dataclass(frozen=True)
+class Renew:
+    leases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ack:
+    lease: str
+
+
+@dataclass(frozen=True)
+class Cancel:
+    lease: str
+
+
+# From the exporter.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The first `ready` tokens are in `pages`. Offers are cumulative, so a repeat does no harm."""
+
+    lease: str
+    seal: int
+    pages: tuple[int, ...]
+    ready: int
+
+
+@dataclass(frozen=True)
+class Commit(Offer):
+    """The last offer. The hidden state and the seal are in `row`."""
+
+    row: int
+
+
+@dataclass(frozen=True)
+class Gone:
+    lease: str
+    reason: str
+
+
+CODEC = Codec(1, Export, Renew, Ack, Cancel, Offer, Commit, Gone)

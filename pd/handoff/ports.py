@@ -1,0 +1,19 @@
+"""All that the state machines need from the world."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pd.handoff.settings import HandoffSettings
+from stage.connector import Event
+
+
+@dataclass(frozen=True)
+class Ports:
+    settings: HandoffSettings
+    send: Callable[[str, object], None]  # a message to a peer
+    report: Callable[[Event], None]  # an event to the engine
+    clock: Callable[[], float]
+    seals: NDArray[np.int64]  # one for each row, in memory that peers can read; 0 is no seal

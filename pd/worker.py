@@ -1,0 +1,73 @@
+"""A worker: one engine, between the router's channel and the connector."""
+
+import gc
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from pd.handoff.connector import NixlConnector
+from pd.spec import WorkerSpec
+from router.messages import ROUTER, Abort, Join, Load, Meet, Outputs, PeerDown, Progress, Submit
+from stage.loader import Stage
+from stage.models.checkpoint import Checkpoint
+from transport.channel import Channel, wait
+
+_REPORT_EVERY_S = 0.2
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
+        self._channel = channel
+        self._send(Progress("loading the model"))
+        stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, spec.memory)
+        self._connector = NixlConnector(spec.id, spec.address, stage.runner.buffers, spec.handoff)
+        self._send(Progress("warming up (the first start compiles kernels)"))
+        self._engine = stage.start(self._connector)
+        self._reported, self._next_report = Load(), 0.0
+        gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
+        self._send(
+            Join(
+                signature=stage.signature,
+                contact=self._connector.contact,
+                settings=asdict(stage.settings),
+                pages=stage.pages,
+                max_model_len=stage.max_model_len,
+                vocab=stage.model.config.vocab,
+            )
+        )
+
+    def run(self) -> str:
+        """Serve until this worker is unfit, and return why."""
+        while not (unfit := self._connector.unfit):
+            for _, message in self._channel.receive():
+                self._handle(message)
+            if outputs := self._engine.step():
+                self._send(Outputs(outputs))
+            self._report()
+            if self._engine.idle:
+                wait([self._channel], self._connector.events, _REPORT_EVERY_S)
+        return unfit
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Submit(requests):
+                for request in requests:
+                    self._engine.add(request)
+            case Abort(request_id):
+                self._engine.abort(request_id)
+            case Meet(peer, contact):
+                self._connector.add_peer(peer, contact)
+            case PeerDown(peer):
+                self._connector.lose_peer(peer)
+            case _:
+                raise RuntimeError(f"the router sent {message}")
+
+    def _report(self) -> None:
+        engine = self._engine
+        load = Load(len(engine.requests), engine.scheduler.pages.used, len(engine.leases))
+        if load != self._reported and (engine.idle or time.monotonic() >= self._next_report):
+            self._reported, self._next_report = load, time.monotonic() + _REPORT_EVERY_S
+            self._send(load)
+
+    def _send(self, message: object) -> None:
+        self._channel.send(ROUTER, message)

@@ -1,0 +1,1 @@
+"""A disaggregated prefill/decode serving cluster for looped and dense language models."""

@@ -1,0 +1,3 @@
+from pdloop.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""The `pdloop` command."""
+
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pd import config
+from pdloop.progress import StartupProgress
+from stage.api import SetupError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _flag(metavar: str, text: str, default: str | bool = False) -> Any:
+    """Flags arrive as text and unset, so that `pd.config` alone checks them and has defaults."""
+    return typer.Option(metavar=metavar, help=text, show_default=default)
+
+
+Text = str | None
+_DEFAULTS = {name: str(setting.default) for name, (_, setting) in config.SETTINGS.items()}
+
+
+@app.callback()
+def pdloop() -> None:
+    """Serve language models from separate prefill and decode workers."""
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        Text, typer.Argument(help="A hub id or a folder.", show_default=_DEFAULTS["model"])
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="YAML with the same settings.")
+    ] = None,
+    prefill: Annotated[Text, _flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
+    decode: Annotated[Text, _flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
+    both: Annotated[Text, _flag("N", "Workers that run requests whole.", "0")] = None,
+    host: Annotated[Text, _flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
+    port: Annotated[Text, _flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
+    device: Annotated[Text, _flag("NAME", "auto or cpu.", "auto")] = None,
+    dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
+    load_format: Annotated[
+        Text, _flag("NAME", "auto, or dummy for random weights.", "auto")
+    ] = None,
+    max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
+    kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
+    placement: Annotated[Text, _flag("NAME", "How requests get workers.", "split")] = None,
+    policy: Annotated[Text, _flag("NAME", "How workers order work.", _DEFAULTS["policy"])] = None,
+    served_model_name: Annotated[Text, _flag("NAME", "The name in the API.", "MODEL")] = None,
+    revision: Annotated[Text, _flag("REF", "A branch, tag or commit on the hub.")] = None,
+    max_num_seqs: Annotated[
+        Text, _flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        Text, _flag("N", "Most tokens in a batch.", _DEFAULTS["max_num_batched_tokens"])
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting."),
+    ] = None,
+) -> None:
+    """Start a router and its workers, and serve the OpenAI API until Ctrl-C."""
+    flags = {name: context.params[name] for name in config.FLAGS}
+    settings = config.load(file, flags, assignments or ())
+    from pd import cluster  # --help and a bad setting need not wait for the HTTP stack
+
+    with StartupProgress() as progress:
+        cluster.serve(settings, progress.step, progress.ready)
+
+
+def main() -> None:
+    # Until the cluster takes over the signals, there is nothing to clean up.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"pdloop: {error}")

@@ -1,0 +1,1 @@
+"""The HTTP front: schemas, text in and out, and placing requests on workers."""

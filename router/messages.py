@@ -1,0 +1,79 @@
+"""What the router and a worker say to each other."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stage.api import Output, Request
+from transport.codec import Codec
+from transport.memory import Contact
+
+ROUTER = "router"  # its name on the channel
+
+# To a worker.
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Requests that arrived together, and so should share a batch."""
+
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Abort:
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Meet:
+    """Sent once, ahead of the first request that imports from `peer`."""
+
+    peer: str
+    contact: Contact
+
+
+@dataclass(frozen=True)
+class PeerDown:
+    peer: str
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Join:
+    """The worker is warm. It is let in only if its signature equals that of the others."""
+
+    signature: dict[str, str]
+    contact: Contact
+    settings: dict[str, Any]  # its engine's, with every automatic value filled in
+    pages: int
+    max_model_len: int
+    vocab: int
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int = 0
+    pages_used: int = 0
+    leases: int = 0
+
+
+@dataclass(frozen=True)
+class Outputs:
+    outputs: list[Output]
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """The worker cannot start or cannot go on, and asks to be ended."""
+
+    reason: str
+
+
+CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Load, Outputs, Unfit)

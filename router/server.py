@@ -1,0 +1,56 @@
+"""The HTTP server, inside an event loop whose owner decides when it stops."""
+
+import asyncio
+import errno
+import socket
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+from fastapi import FastAPI
+
+from stage.api import SetupError
+
+_GRACE_S = 2  # for last events to reach slow clients
+_KEEP_ALIVE_S = 75  # longer than clients keep idle connections, so they never reuse a closing one
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            problem = (
+                f"port {port} on {host} is already in use; stop its user or pass another --port"
+            )
+        else:
+            problem = f"cannot listen on {host}, port {port}: {error}; check --host and --port"
+        raise SetupError(problem) from None
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
+
+
+class HttpServer:
+    """Serves from the moment that it is made."""
+
+    def __init__(self, app: FastAPI, host: str, port: int) -> None:
+        listener = listen(host, port)
+        self.port: int = listener.getsockname()[1]
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        self._server = _Uvicorn(config)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        await self._serving
