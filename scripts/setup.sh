@@ -1,0 +1,39 @@
+# Sourced by the other scripts: makes .venv if needed, installs the project, and sets $root.
+# The first argument names the extras to install, if any.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+find_python() {
+  local python
+  for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  echo "pdloop: Python 3.11 or later is needed; install it, or name it in PYTHON" >&2
+  return 1
+}
+
+install() {
+  local extras=$1 wanted python
+  wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | sha256sum)
+  # An install with extras also serves a script that needs none.
+  if grep -qsxF -- "$wanted" "$root/.venv/installed-$extras"*; then
+    return
+  fi
+  if ! "$root/.venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    python=$(find_python)
+    "$python" -m venv "$root/.venv"
+  fi
+  echo "Installing pdloop into $root/.venv; the first time takes a few minutes." >&2
+  "$root/.venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
+    --editable "$root${extras:+[$extras]}" >&2
+  echo "$wanted" >"$root/.venv/installed-$extras"
+}
+
+if [ "$(uname -s)" != Linux ]; then
+  echo "pdloop: NIXL runs only on Linux; use a Linux machine or container" >&2
+  exit 1
+fi
+install "$1"

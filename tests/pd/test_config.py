@@ -1,0 +1,111 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from pd import config, resources
+from stage.api import SetupError
+
+EXAMPLES = sorted(Path(__file__).parents[2].glob("configs/*.yaml"))
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", *assignments, **flags):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return config.load(tmp_path / "c.yaml", flags, assignments)
+
+    return load
+
+
+def counts(loaded):
+    return loaded.cluster.prefill, loaded.cluster.decode, loaded.cluster.both
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_each_example_loads_with_the_values_that_it_gives(path):
+    described = config.load(path, {}).describe()
+    for key, value in yaml.safe_load(path.read_text()).items():
+        assert described[key] == (described[key] | value if isinstance(value, dict) else value)
+
+
+def test_flags_beat_set_which_beats_the_file(load):
+    loaded = load("port: 1\nkv_tokens: 16\nhost: h", "port=2", "kv_tokens=32", port="3", host=None)
+    assert (loaded.router.port, loaded.stage.kv_tokens, loaded.router.host) == (3, 32, "h")
+
+
+def test_once_any_count_is_given_the_others_default_to_zero(load):
+    assert counts(load()) == (1, 1, 0)
+    assert counts(load(both="2")) == (0, 0, 2)
+    assert counts(load("prefill: 2", decode="3")) == (2, 3, 0)
+
+
+def test_the_described_settings_load_back_as_a_config_file(load):
+    loaded = load("both: 2\nhandoff:\n  read_timeout_s: 2.5", "stage.kernels=reference")
+    assert load(yaml.safe_dump(loaded.describe())) == loaded
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"\xef\xbb\xbfmax_model_len: 512\r\n",
+        "max_model_len: 512".encode("utf-16"),
+        "max-model-len: '512'\nhandoff:\nrevision: null",
+    ],
+)
+def test_files_as_editors_save_them_read_the_same(load, text):
+    assert load(text) == load(max_model_len=512)
+
+
+def test_a_name_that_yaml_takes_for_a_number_is_still_a_name(load):
+    assert load("served_model_name: 2024").router.served_model_name == "2024"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_modle_len: 5", "unknown setting 'max_modle_len' .* did you mean 'max_model_len'"),
+        ("lease_timeout_s: 5", "did you mean 'handoff.lease_timeout_s'"),
+        ("router:\n  port: 5", "did you mean 'port'"),
+        ("handoff:\n  read_timeout: 5", "did you mean 'handoff.read_timeout_s'"),
+        ("dtype: int4", "dtype .* cannot be 'int4'.* 'bfloat16'"),
+        ("port: 70000", "port .* less than or equal to 65535"),
+        ("prefill: yes", "prefill .* valid integer"),
+        ("prefill: 1.5", "prefill .* valid integer"),
+        ("handoff:\n  read_timeout_s: .inf", "finite"),
+        ("prefill: 0", "no workers"),
+        ("- a", "holds no settings"),
+        ("a: [", "not valid YAML"),
+        (b"a: \xff", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_one_line_that_names_the_cause(load, text, message):
+    with pytest.raises(SetupError, match=message) as caught:
+        load(text)
+    assert "\n" not in str(caught.value)
+
+
+def test_set_needs_a_value(load):
+    with pytest.raises(SetupError, match="has no value"):
+        load("", "port")
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "shares"),
+    [
+        (1, [0, 1], [(0, 1)]),
+        (2, [0, 4, 1, 5, 2], [(0, 4), (1, 5, 2)]),
+        (3, [6, 7], [(6,), (7,), (6,)]),
+    ],
+)
+def test_workers_get_their_own_cores_and_share_when_there_are_too_few(workers, cores, shares):
+    assert resources.share_cores(workers, cores) == shares
+
+
+def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / "memory.stat").write_text("anon 100\nfile 800\nshmem 50\n")
+    (tmp_path / "cpu.max").write_text("400000 100000\n")
+    monkeypatch.setattr(resources, "_control_groups", lambda: [tmp_path / "absent", tmp_path])
+    assert resources.available_memory() == 850
+    assert resources.threads_for(tuple(range(5000, 5032)), workers=2) == 2

@@ -1,0 +1,230 @@
+"""The hand-off's rules, with each order of events forced."""
+
+from dataclasses import replace
+
+import pytest
+
+from pd.handoff.messages import Ack, Cancel, Commit, Gone, Offer
+from stage.api import Finish
+from stage.scheduler.sequence import RequestStatus, WorkKey
+from tests.support.simulation import World, request
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture
+def prefill(world):
+    return world.add_node("p", pages=8, max_num_batched_tokens=24)
+
+
+@pytest.fixture
+def decode(world, prefill):
+    return world.add_node("d", pages=8)
+
+
+def start(decode, name, prompt_len, max_tokens=4):
+    decode.engine.add(started := request(name, prompt_len, max_tokens, source="p"))
+    return started
+
+
+def sent(world, kind):
+    return [message for message in world.sent if type(message) is kind]
+
+
+def reading(node, region):
+    return [read for read in node.reads if read.region == region and not read.done]
+
+
+def assert_failed(world, name, reason):
+    (output,) = world.outputs[name]
+    assert (output.token, output.finish) == (None, Finish.HANDOFF_FAILED)
+    assert reason in output.error
+
+
+@pytest.mark.parametrize("prompt_len", [1, 15, 16, 17, 24, 48, 100])
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_an_import_starts_at_the_coda_and_leaves_nothing(
+    world, prefill, decode, prompt_len, max_tokens
+):
+    imported = start(decode, "a", prompt_len, max_tokens)
+    world.settle()
+    world.assert_right(imported)
+    assert {batch.work for batch in prefill.device.history} == {WorkKey.PROMPT_ATOMIC}
+    assert decode.device.history[0].work is WorkKey.DECODE_CODA
+    assert len(sent(world, Ack)) == 1
+    assert not prefill.seals.any()
+
+
+def test_full_pages_are_read_while_the_prompt_is_still_being_computed(world, decode):
+    start(decode, "a", 100)
+    world.run_until(lambda: reading(decode, "pages"), reads=False)
+    assert not sent(world, Commit)
+    assert sum(len(read.ours) for read in decode.reads) == sent(world, Offer)[-1].ready // 16
+
+
+def test_nothing_is_offered_before_the_device_has_written_it(world, prefill, decode):
+    prefill.device.lazy = True
+    start(decode, "a", 100)
+    world.run_until(lambda: len(prefill.device.queue) == 2)
+    assert not sent(world, Offer)
+
+
+def test_a_committed_export_gives_up_its_slot_and_keeps_its_pages(world, prefill, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: sent(world, Commit), reads=False)
+    assert [s.status for s in prefill.engine.leases.values()] == [RequestStatus.TRANSFERRING]
+    assert (prefill.scheduler.slots.used, prefill.scheduler.pages.used) == (0, 3)
+
+
+def test_the_seal_is_read_only_after_every_other_read_and_acked_only_after_that(world, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: reading(decode, "rows"), reads=False)
+    for read in reversed(list(decode.reads)):
+        world.turn(reads=False)
+        assert not reading(decode, "seals")
+        read.finish()
+    world.turn(reads=False)
+    assert reading(decode, "seals")
+    assert not sent(world, Ack)
+
+
+def test_pages_reused_under_a_read_are_caught_by_the_seal(world, prefill, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: reading(decode, "rows"), reads=False)
+    prefill.exporter.lose_peer("d")  # ends the lease without a word to decode
+    prefill.engine.add(other := request("b", 40))
+    world.run_until(lambda: len(world.tokens("b")) == 4, reads=False)
+    world.settle()
+    assert_failed(world, "a", "let go of the pages")
+    world.assert_right(other)
+
+
+def test_a_failed_read_fails_that_import_alone(world, decode):
+    start(decode, "a", 40)
+    other = start(decode, "b", 40)
+    world.run_until(lambda: decode.reads, reads=False)
+    decode.reads[0].finish("broken")
+    world.turn(reads=False)
+    world.settle()
+    assert_failed(world, "a", "broken")
+    world.assert_right(other)
+
+
+def test_an_abort_quarantines_pages_until_their_last_read_has_ended(world, prefill, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: reading(decode, "rows"), reads=False)
+    decode.engine.abort("a")
+    for read in list(decode.reads):
+        world.now += 1000
+        for _ in range(3):
+            world.turn(reads=False)
+        assert (prefill.scheduler.pages.used, decode.scheduler.pages.used) == (0, 3)
+        read.finish()
+    world.settle()
+    assert len(sent(world, Cancel)) == 1
+
+
+def test_an_endless_read_fails_the_import_at_its_deadline_and_counts_as_stuck(world, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: decode.reads, reads=False)
+    world.now += world.handoff.read_timeout_s - 1
+    world.turn(reads=False)
+    assert not world.outputs["a"]
+    world.now += 1
+    world.run_until(lambda: world.outputs["a"], reads=False)
+    assert_failed(world, "a", "timed out")
+    assert decode.importer.stuck_pages == decode.scheduler.pages.used == 3
+    world.settle()
+    assert decode.importer.stuck_pages == 0
+
+
+def test_a_lease_is_renewed_while_its_import_waits_for_pages(world, decode):
+    decode.engine.add(hog := request("h", 8, 120))
+    waiting = start(decode, "a", 40)
+    while not world.is_empty():
+        world.now += 1
+        world.turn()
+    assert world.now > 10 * world.handoff.lease_timeout_s
+    world.assert_right(hog, waiting)
+
+
+def test_abandoned_leases_expire_on_time_behind_one_that_is_kept(world, prefill, decode):
+    silent = world.add_node("s")
+    decode.engine.add(request("h", 8, 120))
+    start(decode, "a", 16)
+    start(silent, "b", 16)
+    world.run_until(lambda: len(sent(world, Commit)) == 2, reads=False)
+    silent.transfer_thread = lambda: None
+    for _ in range(12):
+        world.now += 1
+        world.turn(reads=False)
+    assert list(prefill.engine.leases) == ["d/0"]
+    assert sent(world, Gone) == [Gone("s/0", "the lease expired")]
+
+
+def test_ack_alone_does_not_free_pages_still_being_written(world, prefill, decode):
+    prefill.device.lazy = True
+    start(decode, "a", 100)
+    world.run_until(lambda: prefill.device.queue)
+    world.deliver("d", "p", Ack("d/0"))
+    prefill.engine.add(request("b", 4))
+    prefill.step()
+    assert not prefill.engine.leases
+    assert prefill.scheduler.pages.used == 7 + 1
+
+
+def test_a_lost_commit_is_repeated_at_the_next_renewal(world, decode):
+    deliver = world.deliver
+    world.deliver = lambda a, b, message: type(message) is Commit or deliver(a, b, message)
+    imported = start(decode, "a", 40)
+    world.run_until(lambda: sent(world, Commit))
+    world.deliver = deliver
+    world.now += world.handoff.lease_timeout_s / 2
+    world.settle()
+    world.assert_right(imported)
+
+
+def test_repeated_and_late_messages_do_no_harm(world, decode):
+    first = start(decode, "a", 100)
+    world.settle()
+    second = start(decode, "b", 100)
+    world.run_until(lambda: decode.reads)
+    for message in list(world.sent):
+        if isinstance(message, Ack | Offer):
+            world.deliver(*(("d", "p") if isinstance(message, Ack) else ("p", "d")), message)
+    world.settle()
+    world.assert_right(first, second)
+
+
+@pytest.mark.parametrize("change", [{"ready": 39}, {"ready": 41}, {"pages": (0, 1)}])
+def test_a_commit_of_another_length_is_refused_though_its_seal_is_good(world, decode, change):
+    deliver = world.deliver
+    world.deliver = lambda a, b, m: deliver(a, b, replace(m, **change) if type(m) is Commit else m)
+    start(decode, "a", 40)
+    world.settle()
+    assert_failed(world, "a", "for a prompt of 40")
+
+
+def test_a_prompt_that_prefill_refuses_fails_with_its_reason(world, prefill):
+    start(world.add_node("d", pages=64), "a", 200)
+    world.settle()
+    assert_failed(world, "a", "never fit")
+
+
+def test_losing_the_peer_ends_its_leases_on_either_side(world, prefill, decode):
+    start(decode, "a", 100)
+    world.run_until(lambda: sent(world, Offer))
+    prefill.exporter.lose_peer("d")
+    decode.importer.lose_peer("p")
+    world.settle()
+    assert_failed(world, "a", "p is down")
+
+
+def test_full_pools_do_not_wait_on_each_other(world, prefill):
+    decoders = [world.add_node(name, pages=8) for name in "de"]
+    requests = [start(decoders[i % 2], chr(97 + i), 30 + 7 * i, 20) for i in range(10)]
+    world.settle()
+    world.assert_right(*requests)

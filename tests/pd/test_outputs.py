@@ -1,0 +1,127 @@
+"""What comes out of whole clusters, against references."""
+
+import pytest
+import torch
+import transformers
+
+from stage.api import SetupError
+from stage.models.checkpoint import locate
+from tests.support import checkpoints
+from tests.support.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
+from tests.support.cluster import at_once, serve, until
+
+TEXTS = [
+    "The",
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "A worker reads pages over the network while its peer computes the next chunk. " * 20,
+]
+
+
+def result(choice):
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    try:
+        folder = locate(SMOLLM, None, weights=True).folder
+    except SetupError as error:
+        pytest.skip(str(error))
+    return lambda dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def test_smollm_gives_the_greedy_tokens_of_transformers_in_float32(smollm):
+    model = smollm(torch.float32)
+    with serve("--dtype", "float32") as server:
+        alone = [server.complete(text, max_tokens=24) for text in TEXTS]
+        together = at_once(lambda text: server.complete(text, max_tokens=24), TEXTS)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        stream = server.openai.chat.completions.create(
+            model=SMOLLM, messages=question, temperature=0, stream=True
+        )
+        chunks = [chunk.choices[0] for chunk in stream]
+    for choice in alone + together:
+        assert choice["pdloop"]["transferred_tokens"] == len(choice["prompt_token_ids"])
+        assert_greedy(model, choice["prompt_token_ids"], *result(choice))
+    assert "Paris" in "".join(chunk.delta.content for chunk in chunks)
+    assert chunks[-1].finish_reason == "stop"
+
+
+def test_clients_that_leave_while_decoding_abort_their_requests(smollm):
+    """Left to run, these would outlast the leak check by minutes."""
+    with (
+        serve("--load-format", "dummy") as server,
+        server.connect([1], max_tokens=8000, stream=True),
+        server.connect([2], max_tokens=8000, stream=False),
+    ):
+        until(lambda: [(w["requests"], w["leases"]) for w in server.workers()] == [(0, 0), (2, 0)])
+
+
+def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(smollm):
+    """Both are scored on the same sampled tokens, which reach beyond the likeliest ones."""
+    texts = [text[:200] for text in TEXTS]
+    with serve("--dtype", "bfloat16") as server:
+        choices = at_once(lambda t: server.complete(t, max_tokens=48, temperature=1, seed=1), texts)
+
+    def scores(model):
+        return torch.cat(
+            [
+                logprobs_after(model, c["prompt_token_ids"], c["token_ids"])[
+                    range(48), c["token_ids"]
+                ]
+                for c in choices
+            ]
+        )
+
+    exact, theirs = scores(smollm(torch.float32)), scores(smollm(torch.bfloat16))
+    ours = torch.tensor([logprob for choice in choices for logprob in result(choice)[1]])
+    our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
+    print(f"mean log-prob error: ours {our_error:.4f}, transformers' {their_error:.4f}")
+    assert our_error <= their_error
+
+
+def test_ouro_gives_its_expected_tokens_alone_and_all_at_once():
+    folder = checkpoints.shared("ouro-tiny")
+    cases = [case for case in checkpoints.expected_cases(folder) if not case["params"]]
+    assert len(cases) == 6
+    with serve(folder, "--dtype", "float32") as server:
+
+        def check(case):
+            choice = server.complete(case["prompt"], max_tokens=24)
+            assert result(choice) == (case["token_ids"], pytest.approx(case["logprobs"], abs=1e-3))
+            assert choice["exit_depths"] == case["exit_depths"]
+
+        for case in cases:
+            check(case)
+        at_once(check, cases)
+
+
+@pytest.fixture(scope="module")
+def requests():
+    lengths = [1, 2, 15, 16, 17, 31, 32, 33, 64, 100, 200]
+    prompts = [[(11 * i + n) % VOCAB for i in range(n)] for n in lengths]
+    return [{"prompt": p, "temperature": t, "seed": 4} for p in prompts for t in (0, 0.8)]
+
+
+def run_all(tiny, requests, *roles):
+    """The pools are too small for all of the requests at once."""
+    options = ["--dtype", "float32", "--max-num-batched-tokens", 32, "--kv-tokens", 400]
+    with serve(tiny, *options, *roles) as server:
+        return at_once(lambda fields: server.complete(**fields), requests)
+
+
+@pytest.fixture(scope="module")
+def unsplit(tiny, requests):
+    return run_all(tiny, requests, "--both", 1)
+
+
+@pytest.mark.parametrize("each", [1, 2], ids=["1P1D", "2P2D"])
+def test_split_output_equals_that_of_one_worker(tiny, requests, unsplit, each):
+    split = run_all(tiny, requests, "--prefill", each, "--decode", each)
+    for ours, whole in zip(split, unsplit, strict=True):
+        assert result(ours) == (result(whole)[0], pytest.approx(result(whole)[1], abs=1e-3))
+        assert ours["pdloop"]["transferred_tokens"] == len(ours["prompt_token_ids"])
+        assert whole["pdloop"]["transferred_tokens"] == 0
+    for role in ("prefill", "decode"):
+        assert len({choice["pdloop"][role] for choice in split}) == each

@@ -1,0 +1,167 @@
+"""The router against scripted workers that speak the real protocol."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from router import placement
+from router.dispatcher import Dispatcher
+from router.errors import ApiError
+from router.fleet import Fleet, Role, State, Worker
+from router.messages import CODEC, ROUTER, Abort, Join, Meet, Outputs, PeerDown, Submit
+from router.settings import RouterSettings
+from stage.api import Finish, Leg, Output, Request, SamplingParams, SetupError, Token
+from transport.channel import AsyncChannel
+from transport.codec import Codec
+from transport.memory import Contact, Exposure
+
+JOIN = Join({"dtype": "float32"}, Contact("nowhere", Exposure(b"", {})), {}, 8, 128, 100)
+REQUEST = Request("r", (1, 2, 3), SamplingParams())
+
+
+class ScriptedWorker:
+    def __init__(self, fleet, name, role, join=JOIN, codec=CODEC):
+        self._inbox = asyncio.Queue()
+        self.channel = AsyncChannel(name, codec, lambda _, message: self._inbox.put_nowait(message))
+        self.channel.connect(ROUTER, fleet.address)
+        fleet.expect(name, role, pid=0)
+        self.channel.send(ROUTER, join)
+
+    async def expect(self, kind):
+        message = await self._inbox.get()
+        assert isinstance(message, kind)
+        return message
+
+    async def next_request(self):
+        (request,) = (await self.expect(Submit)).requests
+        return request
+
+    def answer(self, request, token=None, finish=None):
+        token = None if token is None else Token(token, 1, 0.0)
+        self.channel.send(ROUTER, Outputs([Output(request.id, token, finish, "a reason")]))
+
+
+class Stand:
+    def __init__(self, folder):
+        self.fleet = Fleet(f"ipc://{folder}/router", lambda _: None)
+        self.dispatcher = Dispatcher(self.fleet, RouterSettings(max_attempts=3))
+        self.workers = []
+
+    def add(self, *args, **options):
+        self.workers.append(ScriptedWorker(self.fleet, *args, **options))
+        return self.workers[-1]
+
+    async def pair(self):
+        self.add("p", Role.PREFILL)
+        decode = self.add("d", Role.DECODE)
+        await self.fleet.started
+        return decode
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Run a scenario, after which the router must count no load on any worker."""
+
+    async def run(scenario):
+        stand = Stand(tmp_path)
+        try:
+            await asyncio.wait_for(scenario(stand), 30)
+            assert not any(w.streams or w.prompt_tokens for w in stand.fleet.workers.values())
+        finally:
+            stand.fleet.close()
+            for worker in stand.workers:
+                worker.channel.close()
+
+    return lambda scenario: asyncio.run(run(scenario))
+
+
+def test_a_failed_handoff_is_tried_again_and_the_old_attempt_is_ignored(run):
+    @run
+    async def _(stand):
+        decode = await stand.pair()
+        with stand.dispatcher.run(REQUEST) as generation:
+            await decode.expect(Meet)
+            first = await decode.next_request()
+            assert (first.leg, first.source) == (Leg.IMPORT, "p")
+            decode.answer(first, finish=Finish.HANDOFF_FAILED)
+            second = await decode.next_request()
+            assert second != first == replace(second, id=first.id)
+            decode.answer(first, token=5)
+            decode.answer(second, token=6, finish=Finish.LENGTH)
+            assert (await generation.next()).token.id == 6
+            assert generation.resumes == 1
+
+
+def test_attempts_are_bounded(run):
+    @run
+    async def _(stand):
+        decode = await stand.pair()
+        with stand.dispatcher.run(REQUEST) as generation:
+            await decode.expect(Meet)
+            for _ in range(3):
+                decode.answer(await decode.next_request(), finish=Finish.HANDOFF_FAILED)
+            with pytest.raises(ApiError, match=r"failed 3 times.* a reason"):
+                await generation.next()
+
+
+def test_leaving_early_aborts_the_attempt(run):
+    @run
+    async def _(stand):
+        decode = await stand.pair()
+        with stand.dispatcher.run(REQUEST):
+            await decode.expect(Meet)
+            request = await decode.next_request()
+        assert await decode.expect(Abort) == Abort(request.id)
+
+
+def test_a_request_runs_whole_once_the_other_role_has_nobody(run):
+    @run
+    async def _(stand):
+        decode = await stand.pair()
+        stand.fleet.lose("p", "a test")
+        with stand.dispatcher.run(REQUEST):
+            assert await decode.expect(PeerDown) == PeerDown("p")
+            assert (await decode.next_request()).leg is Leg.WHOLE
+
+
+@pytest.mark.parametrize(
+    ("odd", "difference"),
+    [
+        (
+            {"join": replace(JOIN, signature={"dtype": "bfloat16"})},
+            "dtype is bfloat16, but .* float32",
+        ),
+        ({"codec": Codec(99, Join)}, "protocol version 99"),
+    ],
+)
+def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run, odd, difference):
+    @run
+    async def _(stand):
+        stand.add("p", Role.PREFILL)
+        stand.fleet.expect("late", Role.DECODE, pid=0)
+        while stand.fleet.workers["p"].state is not State.READY:
+            await asyncio.sleep(0.01)
+        with pytest.raises(ApiError, match="still starting"):
+            stand.dispatcher.check_serving()
+        stand.add("d", Role.DECODE, **odd)
+        with pytest.raises(SetupError, match=f"d could not start: .*{difference}"):
+            await stand.fleet.started
+        assert stand.fleet.workers["d"].state is State.DOWN
+
+
+@pytest.mark.parametrize(
+    ("loads", "expected"),
+    [
+        ({"p0": 90, "p1": 10, "d0": 1, "d1": 2}, ("p1", "d0")),
+        ({"p0": 0, "d0": 2, "b0": 1}, ("b0", "b0")),
+        ({"p0": 0, "d0": 1, "b0": 2}, ("p0", "d0")),
+        ({"p0": 2, "p1": 1}, ("p1", "p1")),
+        ({"d0": 0}, ("d0", "d0")),
+    ],
+)
+def test_split_takes_the_least_loaded_of_each_role(loads, expected):
+    roles = {role[0]: role for role in Role}
+    workers = [Worker(n, roles[n[0]], 0, streams=x, prompt_tokens=x) for n, x in loads.items()]
+    route = placement.split(workers)
+    assert (route.prefill.id, route.decode.id) == expected

@@ -1,0 +1,208 @@
+"""The HTTP API, through a real socket and a real cluster."""
+
+import openai
+import psutil
+import pytest
+import transformers
+
+from router.schemas import CompletionBody
+from tests.support.checkpoints import VOCAB, logprobs_after
+from tests.support.cluster import GREEDY, events, until
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def chat(server, **fields):
+    body = {"messages": HELLO, "max_tokens": 6, "temperature": 0, "return_token_ids": True}
+    return server.http.post("/v1/chat/completions", json=body | fields)
+
+
+def assert_refused(response, status, param, words):
+    assert response.status_code == status
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert error["param"] == param
+    assert words in error["message"]
+
+
+def test_a_streamed_completion_joins_to_the_whole_one(server):
+    options = {"model": "tiny", "prompt": "héllo", "max_tokens": 40, "seed": 3, "logprobs": 2}
+    options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+    whole = server.openai.completions.create(**options)
+    *chunks, last = server.openai.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
+    choice, parts = whole.choices[0], [chunk.choices[0] for chunk in chunks]
+
+    assert "".join(part.text for part in parts) == choice.text
+    assert [token for part in parts for token in part.token_ids] == choice.token_ids
+    assert [part.logprobs.text_offset[0] for part in parts] == choice.logprobs.text_offset
+    assert [part.finish_reason for part in parts] == [None] * 39 + ["length"]
+    assert parts[0].prompt_token_ids == choice.prompt_token_ids
+    assert choice.exit_depths == [1] * 40
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (6, 46)
+    handoff = {"prefill": "prefill-0", "decode": "decode-1", "transferred_tokens": 6}
+    assert parts[-1].pdloop == choice.pdloop == handoff | {"resumes": 0, "seed": 3}
+
+
+def test_a_streamed_chat_joins_to_the_whole_one(server, tiny):
+    options = {"model": "tiny", "messages": HELLO, "max_completion_tokens": 30, "seed": 1}
+    whole = server.openai.chat.completions.create(**options, extra_body={"return_token_ids": True})
+    chunks = list(server.openai.chat.completions.create(**options, stream=True))
+
+    text = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert text == whole.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == whole.choices[0].message.role == "assistant"
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tiny)
+    rendered = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)
+    assert whole.prompt_token_ids == rendered["input_ids"]
+
+
+def test_a_stream_ends_with_done(server):
+    with server.stream([5], max_tokens=2) as response:
+        assert response.headers["content-type"] == "text/event-stream"
+        assert list(events(response))[2:] == ["[DONE]"]
+
+
+def test_text_and_its_token_ids_are_the_same_prompt(server):
+    by_text = server.complete("some words", seed=1)
+    assert server.complete(by_text["prompt_token_ids"], seed=1) == by_text
+    assert server.complete(["some words"], seed=1) == by_text
+
+
+def test_the_reported_seed_repeats_a_sampled_reply(server):
+    first, second = (server.complete("a", temperature=1) for _ in range(2))
+    assert first["token_ids"] != second["token_ids"]
+    assert server.complete("a", temperature=1, seed=first["pdloop"]["seed"]) == first
+
+
+def test_logprobs_are_those_of_the_unmodified_logits(server, tiny):
+    choice = server.complete([9, 8, 7], temperature=1.7, top_k=30, seed=2, logprobs=3)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    expected = logprobs_after(model, [9, 8, 7], choice["token_ids"])
+    logprobs = choice["logprobs"]
+    chosen = expected[range(16), choice["token_ids"]].tolist()
+    assert logprobs["token_logprobs"] == pytest.approx(chosen, abs=1e-3)
+    best = [max(top.values()) for top in logprobs["top_logprobs"]]
+    assert best == pytest.approx(expected.amax(dim=1).tolist(), abs=1e-3)
+    assert all(
+        t in top for t, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
+    )
+
+
+def test_eos_stops_a_request_unless_it_is_ignored(server):
+    sampled = {"temperature": 100, "seed": 0, "max_tokens": 1500}
+    tokens = server.complete([5], **sampled)["token_ids"]
+    stopped = server.complete([5], **sampled, ignore_eos=False)
+    assert stopped["token_ids"] == tokens[: tokens.index(0) + 1]
+    assert (stopped["finish_reason"], len(tokens)) == ("stop", 1500)
+
+
+def test_a_request_may_be_done_at_its_first_token(server):
+    one = server.complete("abc", max_tokens=1)
+    assert (len(one["token_ids"]), one["finish_reason"]) == (1, "length")
+    stopped = server.complete("abc", stop_token_ids=one["token_ids"])
+    assert (stopped["text"], stopped["finish_reason"]) == ("", "stop")
+
+
+def test_a_chat_without_max_tokens_may_run_to_the_end_of_the_context(server):
+    messages = [{"role": "user", "content": "x" * 8140}]
+    reply = chat(server, messages=messages, max_tokens=None, ignore_eos=True).json()
+    assert reply["usage"]["total_tokens"] == 8192
+
+
+def test_null_neutral_and_unknown_fields_change_nothing(server):
+    nulls = dict.fromkeys(CompletionBody.model_fields.keys() - {"prompt", "seed", *GREEDY})
+    neutral = {"n": 1, "stop": [], "tools": [], "presence_penalty": 0.0, "logit_bias": None}
+    expected = server.complete("abc", seed=1)
+    for _ in range(2):
+        assert server.complete("abc", seed=1, **nulls, **neutral, my_tag="x") == expected
+    assert server.log.count("my_tag") == 1
+
+
+def test_text_parts_equal_the_plain_string(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    assert (
+        chat(server, messages=parts, seed=1).json()["choices"]
+        == chat(server, seed=1).json()["choices"]
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "fields", "param", "words"),
+    [
+        ([1] * 8192, {}, "prompt", "8192 tokens"),
+        ([1] * 8000, {"max_tokens": 193}, "max_tokens", "8192 tokens"),
+        ("x" * 3_000_000, {}, "prompt", "8192 tokens"),
+        ("x", {"max_tokens": 10**30}, "max_tokens", "8192 tokens"),
+        ("", {}, "prompt", "empty"),
+        ([], {}, "prompt", "empty"),
+        ([-1], {}, "prompt", "vocabulary"),
+        ([VOCAB], {}, "prompt", "vocabulary"),
+        ([10**30], {}, "prompt", "vocabulary"),
+        ([1.5], {}, "prompt", "token ids"),
+        (None, {}, "prompt", "required"),
+        (["a", "b"], {}, "prompt", "list of prompts"),
+        ("x", {"stop_token_ids": [VOCAB]}, "stop_token_ids", "vocabulary"),
+        ("x", {"max_tokens": 0}, "max_tokens", "1"),
+        ("x", {"max_tokens": True}, "max_tokens", "integer"),
+        ("x", {"temperature": -1}, "temperature", "0"),
+        ("x", {"top_p": 0}, "top_p", "0"),
+        ("x", {"seed": 2**64}, "seed", "less than"),
+        ("x", {"tools": [{}]}, "tools", "not supported"),
+        ("x", {"total_ut_steps": 2}, "total_ut_steps", "not supported"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_request_is_a_400_before_any_stream(server, prompt, fields, param, words, stream):
+    assert_refused(server.post(prompt, **fields, stream=stream), 400, param, words)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [[], "hi", [{"role": "user"}], [{"role": "user", "content": [{"type": "image_url"}]}]],
+)
+def test_bad_messages_are_a_400(server, messages):
+    assert_refused(chat(server, messages=messages), 400, "messages", "messages")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 9999],
+    ids=lambda body: str(body[:20]),
+)
+def test_a_body_that_is_no_json_object_is_a_400(server, body):
+    assert_refused(server.http.post("/v1/completions", content=body), 400, None, "JSON")
+
+
+def test_other_refusals_have_the_same_shape(server):
+    assert_refused(server.post("x" * 17 * 2**20), 413, None, str(16 * 2**20))
+    assert_refused(server.http.get("/v1/nothing"), 404, None, "/v1/nothing")
+    with pytest.raises(openai.NotFoundError, match="this server has 'tiny'"):
+        server.openai.completions.create(model="other", prompt="x")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_before_the_first_token_aborts_its_request(server, stream):
+    """With prefill stopped, only an abort can end the request."""
+    prefill = psutil.Process(server.workers("prefill")[0]["pid"])
+    prefill.suspend()
+    try:
+        with server.connect([1] * 40, stream=stream):
+            until(lambda: server.workers("decode")[0]["leases"] == 1)
+        until(lambda: server.workers("decode")[0]["leases"] == 0)
+    finally:
+        prefill.resume()
+
+
+def test_cluster_shows_the_resolved_settings_and_each_worker(server):
+    state = server.http.get("/cluster").json()
+    assert state.keys() == {"version", "settings", "workers"}
+    settings = state["settings"]
+    assert (settings["device"], settings["max_model_len"]) == ("cpu", 8192)
+    assert settings["port"] == server.http.base_url.port
+    idle = {"state": "ready", "requests": 0, "pages_used": 0, "pages_total": 512, "leases": 0}
+    for worker, role in zip(state["workers"], ["prefill", "decode"], strict=True):
+        assert worker == idle | {"role": role, "id": worker["id"], "pid": worker["pid"]}

@@ -1,0 +1,142 @@
+"""Rules of admission and stepping, on a fake device."""
+
+from dataclasses import replace
+
+import pytest
+
+from stage.api import Finish
+from stage.scheduler.sequence import RequestStatus, WorkKey
+from tests.support.simulation import POISON, World, expected_tokens, request
+
+
+@pytest.fixture
+def world():
+    return World(loops=3)
+
+
+def add(node, *requests):
+    for each in requests:
+        node.engine.add(each)
+    return requests
+
+
+def spans(batch):
+    return [(span.sequence.request.id, span.start, span.stop) for span in batch.spans]
+
+
+def test_requests_that_arrive_together_share_a_batch_within_the_budget(world):
+    node = world.add_node("w", max_num_batched_tokens=32)
+    requests = add(node, request("a", 10), request("b", 40), request("c", 5))
+    world.settle()
+    prompts = [spans(batch) for batch in node.device.history if batch.work is WorkKey.PROMPT_ATOMIC]
+    assert prompts == [[("a", 0, 10), ("b", 0, 22)], [("b", 22, 40), ("c", 0, 5)]]
+    world.assert_right(*requests)
+
+
+def test_admission_goes_by_priority_and_then_by_arrival(world):
+    node = world.add_node("w", max_num_seqs=1)
+    add(
+        node,
+        request("a", 4, priority=1),
+        request("b", 4),
+        request("c", 4),
+        request("d", 4, priority=-1),
+    )
+    world.settle()
+    assert list(world.outputs) == ["d", "b", "c", "a"]
+
+
+def test_rows_at_different_depths_share_a_recurrent_batch(world):
+    prefill, decode = world.add_node("p"), world.add_node("d")
+    requests = add(decode, request("a", 4, 12, source=prefill.name))
+    for name in "bcd":
+        for _ in range(4):
+            world.turn()
+        requests += add(decode, request(name, 4, 12, source=prefill.name))
+    world.settle()
+    recurrent = [b for b in decode.device.history if b.work is WorkKey.DECODE_RECURRENT]
+    assert any(len({span.depth for span in batch.spans}) > 1 for batch in recurrent)
+    world.assert_right(*requests)
+
+
+def test_the_next_token_is_submitted_before_the_last_is_read(world):
+    node = world.add_node("w", lazy=True)
+    requests = add(node, request("a", 4))
+    world.run_until(lambda: any(b.work is WorkKey.DECODE_PRELUDE for b in node.device.history))
+    assert not world.tokens("a")
+    world.settle()
+    world.assert_right(*requests)
+
+
+def test_work_submitted_past_a_stop_token_gives_no_output(world):
+    node = world.add_node("w", lazy=True)
+    first, second, *_ = expected_tokens(request("a", 4, 9), world.loops)
+    add(node, request("a", 4, 9, stop_token_ids=(second,)))
+    world.settle()
+    assert world.tokens("a") == [first, second]
+    assert world.outputs["a"][-1].finish is Finish.STOP
+
+
+def test_a_late_result_does_not_reach_a_new_request_with_the_same_id(world):
+    node = world.add_node("w", lazy=True)
+    add(node, request("a", 4))
+    world.run_until(lambda: any(b.work is WorkKey.DECODE_CODA for b in node.device.history))
+    node.engine.abort("a")
+    assert node.scheduler.pages.used == node.scheduler.slots.used == 1
+    again = add(node, request("a", 9))
+    world.settle()
+    world.assert_right(*again)
+
+
+def test_an_import_that_waits_for_its_offer_hides_no_other_work(world):
+    world.add_node("p")
+    node = world.add_node("d", pages=4, max_num_seqs=1)
+    _, local = add(node, request("a", 60, source="p"), request("b", 20))
+    for _ in range(50):
+        node.step()
+    world.assert_right(local)
+
+
+def test_a_finished_import_passes_a_request_that_waits_for_its_pages(world):
+    world.add_node("p")
+    node = world.add_node("d", pages=4)
+    (imported,) = add(node, request("a", 40, source="p"))
+    world.run_until(lambda: node.engine.requests["a"].status is RequestStatus.RECEIVING)
+    (urgent,) = add(node, request("b", 40, priority=-1))
+    world.settle()
+    world.assert_right(imported, urgent)
+
+
+def test_what_can_never_fit_is_refused_without_being_queued(world):
+    node = world.add_node("w", pages=2)
+    _, fits = add(node, request("a", 30, 3), request("b", 30, 2))
+    assert len(node.scheduler.waiting) == 1
+    world.settle()
+    assert [(o.token, o.finish) for o in world.outputs["a"]] == [(None, Finish.ERROR)]
+    world.assert_right(fits)
+
+
+def test_a_request_with_non_finite_logits_fails_alone(world):
+    node = world.add_node("w")
+    _, healthy = add(node, replace(request("a", 4), prompt=(POISON,)), request("b", 4))
+    world.settle()
+    assert [output.finish for output in world.outputs["a"]] == [Finish.ERROR]
+    world.assert_right(healthy)
+
+
+def test_work_that_cannot_advance_is_an_error_and_not_a_spin(world):
+    node = world.add_node("w", pages=2)
+    node.scheduler.pages.take(2)
+    add(node, request("a", 4))
+    with pytest.raises(RuntimeError, match="stuck"):
+        node.step()
+
+
+def test_an_aborted_last_request_is_cleaned_up_without_running_the_model(world):
+    node = world.add_node("w", lazy=True)
+    add(node, request("a", 4))
+    node.step()
+    node.engine.abort("a")
+    node.step()
+    assert world.is_empty()
+    assert len(node.device.history) == 1

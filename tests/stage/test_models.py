@@ -1,0 +1,156 @@
+"""Models against independent implementations, in one process."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from stage.api import SetupError
+from stage.kernels.cpu import attention, linear, rowwise, sampling
+from stage.models.checkpoint import Checkpoint, locate
+from tests.support import local
+from tests.support.checkpoints import VOCAB, assert_greedy, edit_config, save_dense
+
+PROMPTS = [[(7 * i + n) % VOCAB for i in range(n)] for n in (1, 16, 17, 90)]
+
+
+def engine(folder, **settings):
+    return local.load(folder, max_num_batched_tokens=40, **settings).start(local.NoPeers())
+
+
+def assert_generates_as(model, running):
+    for prompt, tokens in zip(
+        PROMPTS, local.generate(running, PROMPTS, max_tokens=20), strict=True
+    ):
+        assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize("kernels", ["tuned", "reference"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"tie_word_embeddings": True, "num_key_value_heads": 4, "shard": "100KB"},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rope_theta": 500.0},
+    ],
+    ids=["plain", "tied and sharded", "biased"],
+)
+def test_llama_equals_transformers(tmp_path, variant, kernels):
+    model = save_dense(tmp_path, **variant)
+    assert_generates_as(model, engine(tmp_path, kernels=kernels))
+
+
+def test_ouro_equals_its_layers_unrolled_in_transformers(tmp_path):
+    """Ouro is Llama's layers repeated, with a norm after each branch and after each loop."""
+    model, loops = save_dense(tmp_path), 3
+    weights, layers = load_file(tmp_path / "model.safetensors"), model.model.layers
+    for index, layer in enumerate(layers):
+        for name, last in [("input", layer.self_attn.o_proj), ("post_attention", layer.mlp)]:
+            norm = torch.nn.RMSNorm(64, eps=model.config.rms_norm_eps)
+            weights[f"model.layers.{index}.{name}_layernorm_2.weight"] = norm.weight.data.normal_(
+                1, 0.2
+            )
+            last.register_forward_hook(lambda _m, _i, out, norm=norm: norm(out))
+    save_file(weights, tmp_path / "model.safetensors")
+    edit_config(tmp_path, model_type="ouro", total_ut_steps=loops)
+
+    def looped(tokens):
+        state = model.model.embed_tokens(tokens)
+        for _ in range(loops):
+            state = model.model(inputs_embeds=state, use_cache=False).last_hidden_state
+        return transformers.modeling_outputs.CausalLMOutput(logits=model.lm_head(state))
+
+    assert_generates_as(looped, engine(tmp_path))
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tiny):
+    running = engine(tiny)
+
+    def sample(prompts, seed):
+        params = {"max_tokens": 12, "temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": seed}
+        return [[t.id for t in tokens] for tokens in local.generate(running, prompts, **params)]
+
+    together = sample(PROMPTS, seed=5)
+    assert together == [sample([prompt], seed=5)[0] for prompt in PROMPTS]
+    assert all(a != b for a, b in zip(together, sample(PROMPTS, seed=6), strict=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_nothing_compiles_after_the_warm_up(tiny, dtype):
+    running = engine(tiny, dtype=dtype)
+    kernels = [attention._rotate_and_store, attention._attend, linear._matmul, sampling._sample]
+    kernels += [rowwise._norm, rowwise._gated]
+    before = [len(kernel.signatures) for kernel in kernels]
+    local.generate(running, PROMPTS, max_tokens=3, temperature=1, top_k=5, top_p=0.5, logprobs=2)
+    assert [len(kernel.signatures) for kernel in kernels] == before
+
+
+def test_dummy_weights_need_only_the_config_and_are_the_same_every_time(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    first, second = (local.load(tmp_path, load_format="dummy") for _ in range(2))
+    assert first.signature == second.signature != local.load(tiny).signature
+    outputs = local.generate(first.start(local.NoPeers()), PROMPTS, max_tokens=8)
+    assert len({token.id for tokens in outputs for token in tokens}) > 8
+
+
+def test_one_changed_weight_changes_the_fingerprint(tiny, folder):
+    weights = load_file(tiny / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][50, 30] += 1
+    save_file(weights, folder / "model.safetensors")
+    ours, theirs = local.load(tiny).signature, local.load(folder).signature
+    assert [key for key in ours if ours[key] != theirs[key]] == ["weights fingerprint"]
+
+
+def test_eos_is_gathered_from_both_config_files(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert Checkpoint(folder).eos_token_ids == {0, 5, 6}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' .* llama, "),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type 'yarn'"),
+        ({"rope_scaling": {"type": "linear"}}, "RoPE type 'linear'"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size in config.json is None"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
+        ({"intermediate_size": 32}, r"has shape \[96, 64\]"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(SetupError, match=message):
+        local.load(locate(str(folder), None, weights=True).folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "cannot read .*config.json"),
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
+    ],
+)
+def test_a_missing_or_broken_file_is_named(folder, name, content, message):
+    (folder / name).write_text(content) if content else (folder / name).unlink()
+    with pytest.raises(SetupError, match=message):
+        local.load(locate(str(folder), None, weights=True).folder)
+
+
+def test_the_longest_request_is_lowered_to_the_pool_unless_it_was_asked_for(tiny):
+    assert local.load(tiny, kv_tokens=100).max_model_len == 112
+    with pytest.raises(SetupError, match="exceeds the KV pool of 112 tokens"):
+        local.load(tiny, kv_tokens=100, max_model_len=113)
+    with pytest.raises(SetupError, match="use 8192 or less"):
+        local.load(tiny, kv_tokens=10000, max_model_len=8193)

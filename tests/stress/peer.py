@@ -1,0 +1,119 @@
+"""A process of the transfer stress test: a real engine and connector, with patterns for a model."""
+
+import os
+import random
+import time
+import zlib
+from collections import Counter
+
+import numpy as np
+import torch
+
+from pd.handoff.connector import NixlConnector
+from pd.handoff.settings import HandoffSettings
+from stage.api import Leg, Request, SamplingParams, Token
+from stage.cache.layout import PAGE_TOKENS, row_of
+from stage.engine import Engine
+from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.sequence import WorkKey
+from stage.settings import StageSettings
+from transport.channel import wait
+
+PAGES, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 256, 32, 100
+
+
+def pattern(prompt, start, stop, words):
+    """Words that differ between any two prompts, positions and places."""
+    salt = np.uint64(zlib.crc32(repr(prompt).encode()) << 32)
+    places = np.arange(start * words, stop * words, dtype=np.uint64)
+    return ((places + salt) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64).reshape(-1, words)
+
+
+class Done(list):
+    def done(self):
+        return True
+
+    def collect(self):
+        return self
+
+
+class PatternRunner:
+    """Prompts write patterns, and the coda compares every byte with them."""
+
+    def __init__(self):
+        self.pages = np.zeros((PAGES, PAGE_TOKENS, TOKEN_WORDS), np.int64)
+        self.rows = np.zeros((PAGES, ROW_WORDS), np.int64)
+        self.verified_bytes = 0
+
+    def submit(self, batch):
+        for span in batch.spans:
+            prompt, pages = span.sequence.request.prompt, np.array(span.sequence.pages)
+            start = span.start if batch.work is WorkKey.PROMPT_ATOMIC else 0
+            positions = np.arange(start, span.stop)
+            places = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            kv = pattern(prompt, start, span.stop, TOKEN_WORDS)
+            row, state = row_of(pages, len(prompt)), ~pattern(prompt, 0, span.stop, ROW_WORDS)[-1]
+            if batch.work is WorkKey.PROMPT_ATOMIC:
+                self.pages[places], self.rows[row] = kv, state
+            else:
+                assert np.array_equal(self.pages[places], kv), "wrong KV"
+                assert np.array_equal(self.rows[row], state), "wrong hidden state"
+                self.verified_bytes += kv.nbytes + state.nbytes
+        return Done(Token(0, 1, 0.0) for _ in batch.spans)
+
+
+class Peer:
+    def __init__(self, name, folder):
+        self.runner = PatternRunner()
+        buffers = {name: torch.from_numpy(getattr(self.runner, name)) for name in ("pages", "rows")}
+        # Leases outlast the test, so one that is forgotten shows as a leak.
+        settings = HandoffSettings(lease_timeout_s=3600, read_timeout_s=60)
+        self.connector = NixlConnector(name, f"ipc://{folder}/{name}", buffers, settings)
+        self.scheduler = Scheduler(StageSettings(max_num_batched_tokens=40), PAGES, loops=1)
+        self.engine = Engine(self.scheduler, self.runner, self.connector, LONGEST + 1)
+
+    def step(self):
+        assert self.connector.unfit is None
+        outputs = self.engine.step()
+        if self.engine.idle:
+            wait([], self.connector.events, 0.005)
+        return outputs
+
+    def drain(self):
+        while self.engine.requests or self.engine.leases:
+            self.step()
+        return self.scheduler.pages.used + self.scheduler.slots.used
+
+    def export(self, pipe):
+        pipe.send(self.connector.contact)
+        while not pipe.poll():
+            self.step()
+        pipe.send(self.drain())
+
+    def import_(self, pipe):
+        seed, count, sources = pipe.recv()
+        rng, seen, running = random.Random(seed), Counter(), self.engine.requests
+        for source, contact in sources.items():
+            self.connector.add_peer(source, contact)
+        doomed = {}  # requests to abort, by the status in which to do it
+        while seen["length"] < count or running:
+            while seen["length"] < count and len(running) < 12:
+                prompt = tuple(rng.randrange(1000) for _ in range(rng.randint(1, LONGEST)))
+                name, source = f"r{rng.random()}", rng.choice(sorted(sources))
+                self.engine.add(Request(name, prompt, SamplingParams(1), 0, Leg.IMPORT, source))
+                if rng.random() < 0.3:
+                    doomed[name] = rng.choice(["WAITING", "RECEIVING"])
+            seen.update(str(output.finish) for output in self.step())
+            for name, status in list(doomed.items()):
+                if name not in running:
+                    del doomed[name]
+                elif running[name].status.name == status and rng.random() < 0.3:
+                    self.engine.abort(name)
+                    seen[f"aborted while {status}"] += 1
+        pipe.send((dict(seen), self.runner.verified_bytes, self.drain()))
+
+
+def main(job, name, folder, pipe):
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    getattr(Peer(name, folder), job)(pipe)
+    time.sleep(300)  # peers may still need this process; the test ends it

@@ -1,0 +1,130 @@
+"""A real `pdloop serve`, driven as a user drives it."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+
+SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
+GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def at_once(function, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+def events(response):
+    for line in response.iter_lines():
+        if line:
+            data = line.removeprefix("data: ")
+            yield data if data == "[DONE]" else json.loads(data)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_until_ready(self):
+        until(lambda: "ready at" in self.log or self.process.poll() is not None, seconds=240)
+        assert self.process.poll() is None, self.log
+        self.url = until(lambda: re.search(r"ready at (\S+)\n", self.log))[1]
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.model = self.http.get("/v1/models").json()["data"][0]["id"]
+
+    def workers(self, role=None):
+        workers = self.http.get("/cluster").json()["workers"]
+        return [worker for worker in workers if role in (None, worker["role"])]
+
+    def post(self, prompt, **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, **GREEDY, **fields})
+
+    def stream(self, prompt, **fields):
+        body = {"prompt": prompt, "stream": True, **GREEDY, **fields}
+        return self.http.stream("POST", "/v1/completions", json=body)
+
+    def connect(self, prompt, **fields):
+        """Send a request on a bare socket, which the test can close at any moment."""
+        body = json.dumps({"prompt": prompt, **GREEDY, **fields})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        client = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+        client.sendall((head + body).encode())
+        return client
+
+    def complete(self, prompt, **fields):
+        """The one choice of a healthy request."""
+        response = self.post(prompt, **fields)
+        assert response.status_code == 200, response.text
+        (choice,) = response.json()["choices"]
+        assert choice["pdloop"]["resumes"] == 0
+        return choice
+
+    def assert_nothing_held(self):
+        """The leak check that ends every cluster test."""
+
+        def held():
+            return [w for w in self.workers() if w["requests"] or w["pages_used"] or w["leases"]]
+
+        deadline = time.monotonic() + 5  # sooner than a forgotten lease would expire
+        while held() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert not held()
+        assert "Traceback" not in self.log
+
+
+@contextmanager
+def serve(*options, wait=True, **popen):
+    """Ends with the leak check if the server still runs, and always with no process left."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with log.open("w") as output:
+            command = [*SERVE, "--port", "0", *map(str, options)]
+            process = subprocess.Popen(command, stdout=output, stderr=output, **popen)
+        server, children = Server(process, log), []
+        try:
+            if wait:
+                server.wait_until_ready()
+                children = [worker["pid"] for worker in server.workers()]
+            yield server
+            if wait and process.poll() is None:
+                server.assert_nothing_held()
+        finally:
+            process.send_signal(signal.SIGTERM)
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+                print(server.log)
+        until(lambda: not any(map(is_running, children)))

@@ -1,0 +1,36 @@
+"""A real model in one engine, in the test's own process."""
+
+from collections import defaultdict
+
+from stage.api import Request, SamplingParams
+from stage.loader import Stage
+from stage.models.checkpoint import Checkpoint
+from stage.settings import StageSettings
+
+
+class NoPeers:
+    def poll(self):
+        return []
+
+
+def load(folder, **settings):
+    settings = StageSettings(**{"dtype": "float32", "kv_tokens": 2048} | settings)
+    return Stage(Checkpoint(folder), settings, memory=2**34)
+
+
+def run(engine, requests):
+    """Each request's outputs."""
+    outputs = defaultdict(list)
+    for request in requests:
+        engine.add(request)
+    while engine.requests:
+        for output in engine.step():
+            outputs[output.request_id].append(output)
+    return [outputs[request.id] for request in requests]
+
+
+def generate(engine, prompts, **params):
+    """Each prompt's tokens, all run at once. Greedy unless told otherwise."""
+    params = SamplingParams(**{"temperature": 0} | params)
+    requests = [Request(str(i), tuple(prompt), params) for i, prompt in enumerate(prompts)]
+    return [[output.token for output in outputs] for outputs in run(engine, requests)]
