@@ -20,7 +20,6 @@ from stage.kernels.cpu.jit import Array, array, threaded_kernel
 from stage.kernels.cpu.simd import LANES, ROWS, corner, multiply
 
 _BLOCK_TILES = 8  # tiles of input that stay in cache while the weights stream past
-_PREFETCH = 64  # how many rows of a panel to fetch ahead
 
 
 def prepack(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
@@ -86,10 +85,14 @@ def _matmul(out: Array, x: Array, panels: Array) -> None:
     rows, depth = x.shape
     tiles = -(-rows // ROWS)
     height = -(-rows // tiles)  # 8 rows are 4 + 4, since a tile of 2 leaves the CPU waiting
-    block = height * _BLOCK_TILES
-    for task in prange(-(-rows // block) * len(panels)):
-        first, panel = divmod(np.intp(task), len(panels))
-        weights, upcoming = corner(panels, (panel, 0, 0)), corner(panels, (panel, _PREFETCH, 0))
-        for row in range(first * block, min(rows, (first + 1) * block), height):
-            tile, inputs = corner(out, (row, panel * LANES)), corner(x, (row, 0))
-            multiply(tile, inputs, weights, upcoming, min(height, rows - row), depth, False)
+    for task in prange(-(-tiles // _BLOCK_TILES) * len(panels)):
+        block, panel = divmod(np.intp(task), len(panels))
+        weights = corner(panels, (panel, 0, 0))
+        count = min(_BLOCK_TILES, tiles - block * _BLOCK_TILES)
+        for tile in range(count):
+            # Each tile fetches its share of the next panel, so that memory is never idle.
+            address, stride = corner(panels, (panel + 1, tile * depth // count, 0))
+            upcoming = address, stride // count
+            row = (block * _BLOCK_TILES + tile) * height
+            sums, inputs = corner(out, (row, panel * LANES)), corner(x, (row, 0))
+            multiply(sums, inputs, weights, upcoming, min(height, rows - row), depth, False)
