@@ -1,6 +1,7 @@
 """A whole cluster: the router in this process, and the workers in its children."""
 
 import asyncio
+import logging
 import signal
 import tempfile
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from router.server import HttpServer, listen
 from router.text import Tokenizer
 from stage.models.checkpoint import Checkpoint, locate
 
+log = logging.getLogger(__name__)
+
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
 
 
@@ -29,6 +32,8 @@ def serve(config: Config, progress: Callable[[str], None], ready: Callable[[str]
     is_dummy = config.stage.load_format == "dummy"
     checkpoint = locate(config.cluster.model, config.cluster.revision, weights=not is_dummy)
     progress(f"loading {config.cluster.model}")
+    if config.stage.kv_layout == "shared":
+        log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
     tokenizer = Tokenizer.load(checkpoint.folder, optional=is_dummy)
 
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"

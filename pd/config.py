@@ -9,7 +9,7 @@ from dataclasses import Field, asdict, dataclass, field, fields
 from datetime import date
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import pydantic
 import yaml
@@ -49,7 +49,7 @@ _COUNTS = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_COUNTS, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens"}
-    | {"max_num_seqs", "max_num_batched_tokens"}
+    | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
 )
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SETTINGS: dict[str, tuple[str, Field[Any]]] = {
@@ -69,7 +69,10 @@ def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
     if given.keys() & _COUNTS:
         given = dict.fromkeys(_COUNTS, 0) | given
         if not any(given[role] for role in _COUNTS):
-            raise SetupError("the cluster has no workers; set prefill, decode or both to 1 or more")
+            raise SetupError(
+                "the cluster has no workers, since a count that is not given is 0 once another is; "
+                "set prefill, decode or both to 1 or more"
+            )
 
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     for name, value in given.items():
@@ -111,7 +114,8 @@ def _checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
         name = spelling.replace("-", "_")
         if name not in SETTINGS:
             raise SetupError(
-                f"unknown setting {spelling!r}{where}; did you mean {_nearest(name)!r}?"
+                f"unknown setting {spelling!r}{where}; the nearest is {_nearest(name)!r}, "
+                "and docs/configuration.md lists them all"
             )
         if value is not None:
             checked[name] = _convert(name, value, where)
@@ -133,6 +137,8 @@ def _convert(name: str, value: Any, where: str) -> Any:
     kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
     # Through text, so that YAML's `yes` is not taken for 1, nor its `2024` refused as a name.
     text = str(value) if isinstance(value, int | float | date) else value
+    if get_origin(setting.type) is tuple and isinstance(text, str):
+        text = text.strip("[]").replace(",", " ").split()
     try:
         adapter = pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
         return adapter.validate_python(text)

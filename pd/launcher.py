@@ -13,6 +13,8 @@ from pd import resources
 from pd.config import Config
 from pd.spec import WorkerSpec
 from router.fleet import Fleet, Role
+from stage.api import SetupError
+from stage.cache.sizing import OVERHEAD
 
 
 class LocalLauncher:
@@ -28,6 +30,11 @@ class LocalLauncher:
     async def start(self, config: Config, folder: Path) -> None:
         roles = [role for role in Role for _ in range(getattr(config.cluster, role))]
         memory = resources.available_memory() // len(roles)
+        if memory < OVERHEAD:  # too little for a worker even to start and say so
+            raise SetupError(
+                f"too little memory: each of {len(roles)} workers needs over {OVERHEAD >> 20} MiB, "
+                f"but its share is {memory >> 20} MiB; start fewer workers or free some memory"
+            )
         shares = resources.share_cores(len(roles), resources.usable_cores())
         for number, (role, cores) in enumerate(zip(roles, shares, strict=True)):
             name = f"{role}-{number}"

@@ -7,7 +7,19 @@ from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
 from pd.spec import WorkerSpec
-from router.messages import ROUTER, Abort, Join, Load, Meet, Outputs, PeerDown, Progress, Submit
+from router.messages import (
+    ROUTER,
+    Abort,
+    Join,
+    Load,
+    Meet,
+    Outputs,
+    PeerDown,
+    Progress,
+    Status,
+    Submit,
+    Totals,
+)
 from stage.loader import Stage
 from stage.models.checkpoint import Checkpoint
 from transport.channel import Channel, wait
@@ -20,18 +32,20 @@ class Worker:
         self._channel = channel
         self._send(Progress("loading the model"))
         stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, spec.memory)
-        self._connector = NixlConnector(spec.id, spec.address, stage.runner.buffers, spec.handoff)
+        self._connector = NixlConnector(spec.id, spec.address, stage.buffers.shared, spec.handoff)
         self._send(Progress("warming up (the first start compiles kernels)"))
         self._engine = stage.start(self._connector)
-        self._reported, self._next_report = Load(), 0.0
+        self._reported: Status | None = None
+        self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
         self._send(
             Join(
                 signature=stage.signature,
                 contact=self._connector.contact,
                 settings=asdict(stage.settings),
-                pages=stage.pages,
+                pages=stage.shape.pages,
                 max_model_len=stage.max_model_len,
+                limits=stage.limits,
                 vocab=stage.model.config.vocab,
             )
         )
@@ -64,10 +78,16 @@ class Worker:
 
     def _report(self) -> None:
         engine = self._engine
-        load = Load(len(engine.requests), engine.scheduler.pages.used, len(engine.leases))
-        if load != self._reported and (engine.idle or time.monotonic() >= self._next_report):
-            self._reported, self._next_report = load, time.monotonic() + _REPORT_EVERY_S
-            self._send(load)
+        if not engine.idle and time.monotonic() < self._next_report:
+            return
+        memory, speculation = engine.scheduler.memory, engine.scheduler.speculation
+        status = Status(
+            Load(len(engine.requests), memory.pages.used, len(engine.leases)),
+            Totals(dict(memory.evictions), speculation.drafted, speculation.accepted),
+        )
+        if status != self._reported:
+            self._reported, self._next_report = status, time.monotonic() + _REPORT_EVERY_S
+            self._send(status)
 
     def _send(self, message: object) -> None:
         self._channel.send(ROUTER, message)

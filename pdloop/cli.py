@@ -51,7 +51,16 @@ def serve(
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
     placement: Annotated[Text, _flag("NAME", "How requests get workers.", "split")] = None,
-    policy: Annotated[Text, _flag("NAME", "How workers order work.", _DEFAULTS["policy"])] = None,
+    policy: Annotated[
+        Text, _flag("NAME", "refill, no-refill, split-prefill or mixed.", _DEFAULTS["policy"])
+    ] = None,
+    speculate: Annotated[
+        Text, _flag("K", "Most drafts in a round, for looped models.", "0")
+    ] = None,
+    loops: Annotated[Text, _flag("R", "Full depth, for prompts too.", "the model's")] = None,
+    enable_prefix_caching: Annotated[
+        bool | None, typer.Option(help="Reuse the KV of known prefixes.", show_default="on")
+    ] = None,
     served_model_name: Annotated[Text, _flag("NAME", "The name in the API.", "MODEL")] = None,
     revision: Annotated[Text, _flag("REF", "A branch, tag or commit on the hub.")] = None,
     max_num_seqs: Annotated[

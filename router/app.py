@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from router import metrics
 from router.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.fleet import Fleet, Worker
@@ -60,9 +61,11 @@ class Service:
 
     def intake(self) -> Intake:
         self.dispatcher.check_serving()
-        limits = self.fleet.tightest
-        assert limits is not None
-        return Intake(self.tokenizer, self.eos_token_ids, limits.vocab, limits.max_model_len)
+        model = self.fleet.tightest
+        assert model is not None
+        return Intake(
+            self.tokenizer, self.eos_token_ids, model.vocab, model.max_model_len, model.limits
+        )
 
     async def _read(self, http: Request) -> bytes:
         limit, body = self.settings.max_body_bytes, bytearray()
@@ -97,6 +100,10 @@ def create_app(service: Service) -> FastAPI:
     async def health() -> Response:
         service.dispatcher.check_serving()
         return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(metrics.render(service.fleet), media_type=metrics.CONTENT_TYPE)
 
     @app.get("/cluster")
     async def cluster() -> Response:

@@ -7,7 +7,19 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import product
 
-from router.messages import CODEC, ROUTER, Join, Load, Meet, Outputs, PeerDown, Progress, Unfit
+from router.messages import (
+    CODEC,
+    ROUTER,
+    Join,
+    Load,
+    Meet,
+    Outputs,
+    PeerDown,
+    Progress,
+    Status,
+    Totals,
+    Unfit,
+)
 from stage.api import Output, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
@@ -35,6 +47,7 @@ class Worker:
     state: State = State.STARTING
     joined: Join | None = None
     load: Load = field(default_factory=Load)  # by its own last report
+    totals: Totals = field(default_factory=Totals)
     peers: set[str] = field(default_factory=set)  # those whose contact it has been sent
 
     # By the router's count, which is never behind.
@@ -107,8 +120,8 @@ class Fleet:
             case Outputs(outputs):
                 for output, notify in product(outputs, self.on_output):
                     notify(output)
-            case Load():
-                worker.load = message
+            case Status():
+                worker.load, worker.totals = message.load, message.totals
             case Progress(text):
                 self._progress(f"{name}: {text}")
             case Join():

@@ -3,12 +3,12 @@
 import secrets
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from router.errors import ApiError
 from router.schemas import Body, ChatBody, CompletionBody
 from router.text import Tokenizer
-from stage.api import Request, SamplingParams
+from stage.api import LoopLimits, ParamError, Request, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,20 @@ class Intake:
     eos_token_ids: frozenset[int]
     vocab: int
     max_model_len: int
+    limits: LoopLimits
 
     def completion(self, body: CompletionBody) -> Request:
         prompt = body.prompt
         if isinstance(prompt, str):
             prompt = self._encode(prompt, body, "prompt")
         self._check_prompt(prompt, body.max_tokens, "prompt")
-        params = self._params(body, body.max_tokens, self.eos_token_ids, body.logprobs)
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError(400, "max_tokens must be at least 1, unless echo is set", "max_tokens")
+        params = replace(
+            self._params(body, body.max_tokens, self.eos_token_ids),
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
         return Request(f"cmpl-{uuid.uuid4().hex}", tuple(prompt), params, body.priority)
 
     def chat(self, body: ChatBody) -> Request:
@@ -35,7 +42,7 @@ class Intake:
         room = max(1, self.max_model_len - len(prompt))
         max_tokens = body.max_completion_tokens or body.max_tokens or room
         self._check_prompt(prompt, max_tokens, "messages")
-        params = self._params(body, max_tokens, self.eos_token_ids | tokenizer.end_of_turn, None)
+        params = self._params(body, max_tokens, self.eos_token_ids | tokenizer.end_of_turn)
         return Request(f"chatcmpl-{uuid.uuid4().hex}", tuple(prompt), params, body.priority)
 
     def _tokenizer(self, param: str) -> Tokenizer:
@@ -69,17 +76,21 @@ class Intake:
         limit = f"the maximum context length is {self.max_model_len} tokens"
         return ApiError(400, f"{sizes}, but {limit}", param, "context_length_exceeded")
 
-    def _params(
-        self, body: Body, max_tokens: int, eos: frozenset[int], logprobs: int | None
-    ) -> SamplingParams:
+    def _params(self, body: Body, max_tokens: int, eos: frozenset[int]) -> SamplingParams:
         self._check_ids(body.stop_token_ids, "stop_token_ids")
-        return SamplingParams(
+        params = SamplingParams(
             max_tokens=max_tokens,
             temperature=body.temperature,
             top_k=body.top_k if 0 < body.top_k < self.vocab else 0,
             top_p=body.top_p,
             # A JavaScript client must be able to hold the seed and send it back.
             seed=secrets.randbits(53) if body.seed is None else body.seed,
-            logprobs=logprobs,
             stop_token_ids=tuple({*body.stop_token_ids, *(() if body.ignore_eos else eos)}),
+            min_loops=body.min_loops,
+            max_loops=body.max_loops,
+            exit_threshold=body.exit_threshold,
         )
+        try:
+            return self.limits.resolve(params)
+        except ParamError as error:
+            raise ApiError(400, str(error), error.param) from None

@@ -1,9 +1,9 @@
 """What the router and a worker say to each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from stage.api import Output, Request
+from stage.api import LoopLimits, Output, Request
 from transport.codec import Codec
 from transport.memory import Contact
 
@@ -54,6 +54,7 @@ class Join:
     settings: dict[str, Any]  # its engine's, with every automatic value filled in
     pages: int
     max_model_len: int
+    limits: LoopLimits
     vocab: int
 
 
@@ -62,6 +63,21 @@ class Load:
     requests: int = 0
     pages_used: int = 0
     leases: int = 0
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counted since the worker started."""
+
+    preemptions: dict[str, int] = field(default_factory=dict)  # by "copy" and by "replay"
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True)
+class Status:
+    load: Load
+    totals: Totals
 
 
 @dataclass(frozen=True)
@@ -76,4 +92,4 @@ class Unfit:
     reason: str
 
 
-CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Load, Outputs, Unfit)
+CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Status, Outputs, Unfit)

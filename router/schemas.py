@@ -17,19 +17,19 @@ Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["n", "best_of", "repetition_penalty", "length_penalty"], (1,)),
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p", "min_tokens"], (0,)),
-    **dict.fromkeys(["echo", "use_beam_search", "continue_final_message"], (False,)),
+    **dict.fromkeys(["use_beam_search", "continue_final_message"], (False,)),
     **dict.fromkeys(["skip_special_tokens", "add_generation_prompt"], (True,)),
     **dict.fromkeys(["stop", "suffix", "tools", "functions", "bad_words"], ("", [])),
     **dict.fromkeys(["logit_bias", "chat_template_kwargs", "structured_outputs"], ({},)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
     **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"], ()),
-    **dict.fromkeys(["chat_template", "prompt_embeds", "audio", "min_loops", "max_loops"], ()),
+    **dict.fromkeys(["chat_template", "prompt_embeds", "audio"], ()),
     **dict.fromkeys(["num_steps", "total_ut_steps", "early_exit_threshold", "max_loop"], ()),
-    "exit_threshold": (1,),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
 }
+_MOST_MESSAGES = 16384
 _MOST_REMEMBERED = 256
 _ignored: set[str] = set()
 
@@ -62,6 +62,9 @@ class Body(_Object):
     seed: Int64 | None = None
     priority: Int64 = 0
     stop_token_ids: list[int] = Field([], fail_fast=True)
+    min_loops: int | None = None
+    max_loops: int | None = None
+    exit_threshold: float | None = None
     ignore_eos: bool = False
     return_token_ids: bool = False
     stream: bool = False
@@ -96,7 +99,8 @@ def _one_prompt(prompt: Any) -> Any:
 
 class CompletionBody(Body):
     prompt: Annotated[str | list[int], BeforeValidator(_one_prompt)]
-    max_tokens: int = Field(16, ge=1)
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     add_special_tokens: bool = True
 
@@ -105,20 +109,35 @@ def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        if not (
+            isinstance(part, dict)
+            and part.get("type") == "text"
+            and isinstance(part.get("text"), str)
+        ):
             raise ValueError("only text parts are supported")
     return "\n".join(part["text"] for part in content)
 
 
+def _template_role(role: Any) -> Any:
+    return "system" if role == "developer" else role  # chat templates know only the older name
+
+
 class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[Literal["system", "user", "assistant"], BeforeValidator(_template_role)]
     content: Annotated[str, BeforeValidator(_join_parts)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_tools(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (data.get("tool_calls") or data.get("function_call")):
+            raise ValueError("tool calls are not supported")
+        return data
 
 
 class ChatBody(Body):
-    unsupported = _UNSUPPORTED | {"logprobs": (False,), "top_logprobs": (0,)}
+    unsupported = _UNSUPPORTED | {"echo": (False,), "logprobs": (False,), "top_logprobs": (0,)}
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     add_special_tokens: bool = False
 

@@ -46,11 +46,14 @@ class HttpServer:
             log_config=None,
             access_log=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_GRACE_S,
         )
         self._server = _Uvicorn(config)
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
     async def stop(self) -> None:
         self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=_GRACE_S)
+        # A request still open then sees its client leave, which it handles like any other time.
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
         await self._serving

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from router.errors import ApiError
 from stage.api import SetupError
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
-_CONTEXT = 4  # tokens that can bear on how the next one is spelled
+_CONTEXT = 4  # tokens that can bear on how the next one is spelled: a character's bytes
 
 
 class Tokenizer:
@@ -48,6 +49,12 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def split(self, text: str, *, add_special_tokens: bool) -> list[str]:
+        """Each token's share of `text`, such that they join to exactly that text."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        ends = list(accumulate((end for _, end in encoding.offsets), max))
+        return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]
+
     def render(self, messages: list[dict[str, Any]], *, open_turn: bool = True) -> str:
         """A chat as the model reads it. The template writes any special tokens itself."""
         if not self._wrapped.chat_template:
@@ -64,9 +71,9 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
 
-    def spell(self, token: int) -> str:
-        """One token by itself, as log-probs name it."""
-        return str(self._backend.decode([token], skip_special_tokens=False))
+    def spell(self, tokens: Sequence[int]) -> str:
+        """With special tokens written out."""
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
 
     def _find_end_of_turn(self) -> frozenset[int]:
         """What ends a chat reply. Some templates close turns with a token that is not EOS."""
@@ -83,7 +90,9 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[Sequence[int]], str], context: Sequence[int]) -> None:
         self._decode = decode
-        self._context = list(context[-_CONTEXT:])
+        # Some decoders garble a whole run of bytes that begins inside a character.
+        tails = [list(context[-length:]) for length in range(_CONTEXT, 2 * _CONTEXT)]
+        self._context = next((tail for tail in tails if decode(tail)[:1] != _BROKEN), tails[0])
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:

@@ -1,11 +1,24 @@
 """What goes into an engine and what comes out. Free of torch, so that the router can share it."""
 
-from dataclasses import dataclass
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+
+PAGE_TOKENS = 16
 
 
 class SetupError(Exception):
     """A start-up fault that the user can mend. The message is one line: the cause and the cure."""
+
+
+class ParamError(ValueError):
+    """A sampling parameter that the model cannot honour."""
+
+    def __init__(self, param: str, problem: str) -> None:
+        super().__init__(f"{param} {problem}")
+        self.param = param
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +31,40 @@ class SamplingParams:
     top_p: float = 1.0
     seed: int = 0
     logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     stop_token_ids: tuple[int, ...] = ()
+    # When a generated token leaves the loop. None takes the server's default.
+    min_loops: int | None = None
+    max_loops: int | None = None
+    exit_threshold: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LoopLimits:
+    """What a served model allows of the exit parameters, and their defaults."""
+
+    loops: int
+    has_gate: bool
+    min_loops: int
+    max_loops: int
+    exit_threshold: float
+
+    def resolve(self, params: SamplingParams) -> SamplingParams:
+        """Fill in the defaults, or raise `ParamError`."""
+        most = self.max_loops if params.max_loops is None else params.max_loops
+        least = min(self.min_loops, most) if params.min_loops is None else params.min_loops
+        threshold = self.exit_threshold if params.exit_threshold is None else params.exit_threshold
+        if not 1 <= most <= self.loops:
+            raise ParamError(
+                "max_loops", f"is {most}; it must be from 1 to the model's {self.loops}"
+            )
+        if not 1 <= least <= most:
+            raise ParamError("min_loops", f"is {least}; it must be from 1 to max_loops, {most}")
+        if not 0 <= threshold <= 1:
+            raise ParamError("exit_threshold", f"is {threshold}; it must be from 0 to 1")
+        if threshold < 1 and not self.has_gate:
+            raise ParamError("exit_threshold", "must be 1, since no exit gate runs for this model")
+        return replace(params, min_loops=least, max_loops=most, exit_threshold=threshold)
 
 
 class Leg(StrEnum):
@@ -41,12 +87,21 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """A generated token. Log-probs come from the logits before temperature, top-k and top-p."""
+    """A generated or scored token. Log-probs come from the unmodified logits."""
 
     id: int
     depth: int  # loops run to produce it
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (token, log-prob), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class PromptReport:
+    """What became of a prompt."""
+
+    cached_tokens: int = 0  # not computed, thanks to the prefix cache of the worker that ran it
+    transferred_tokens: int = 0
+    scores: tuple[Token, ...] = ()  # of every token but the first, if they were asked for
 
 
 class Finish(StrEnum):
@@ -64,3 +119,13 @@ class Output:
     token: Token | None = None
     finish: Finish | None = None
     error: str = ""
+    prompt: PromptReport | None = None  # comes with the first output
+
+
+def prefix_hashes(prompt: Sequence[int]) -> list[bytes]:
+    """One for each full page, covering all the tokens up to that page's end."""
+    hashes, digest = [], hashlib.sha256()
+    for stop in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
+        digest.update(array("q", prompt[stop - PAGE_TOKENS : stop]))
+        hashes.append(digest.digest())
+    return hashes

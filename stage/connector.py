@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from stage.api import Request
+from stage.api import PromptReport, Request
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Received:
     """An import's pages and hidden state have arrived intact."""
 
     lease: str
+    report: PromptReport  # the exporter's
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ class Connector(Protocol):
     def open(self, request: Request) -> str:
         """Ask an import's source for its prompt, and return the lease."""
 
-    def receive(self, lease: str, pages: Sequence[int]) -> None:
-        """Give an import the pages for its prompt."""
+    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
+        """Give an import the pages for its prompt, of which the first `cached` need no read."""
 
     def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
         """Say that the device has written the first `ready` tokens of an export."""
+
+    def commit(self, lease: str, pages: Sequence[int], report: PromptReport) -> None:
+        """Say that it has written all of them, and the hidden state."""
 
     def cancel(self, lease: str, reason: str) -> None:
         """End a lease early."""

@@ -1,16 +1,18 @@
 """The step loop. One class serves every role, since each request says where it starts and ends."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
-from stage.api import Finish, Leg, Output, Request, Token
+from stage.api import Finish, Leg, LoopLimits, Output, ParamError, Request, Token
 from stage.connector import Connector, Event, Failed, Offered, Received, Released, Requested
-from stage.scheduler.batch import Batch, Span
+from stage.scheduler.batch import Batch, Pass, Purpose, Result, Span
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
+from stage.scheduler.sequence import RequestStatus, Sequence
 
 RUN_AHEAD = 2  # batches that may stay on the device while the next one is prepared
+_NOT_FINITE = "the model's logits are not finite"
 
 
 class Ticket(Protocol):
@@ -18,8 +20,8 @@ class Ticket(Protocol):
 
     def done(self) -> bool: ...
 
-    def collect(self) -> list[Token | None]:
-        """Wait for the batch. A coda gives each span's token, or None for non-finite logits."""
+    def collect(self) -> list[Result]:
+        """Wait for the batch, and return the result of each pass."""
 
 
 class Runner(Protocol):
@@ -28,7 +30,12 @@ class Runner(Protocol):
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, connector: Connector, max_model_len: int
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        connector: Connector,
+        max_model_len: int,
+        limits: LoopLimits,
     ) -> None:
         self.scheduler = scheduler
         self.requests: dict[str, Sequence] = {}  # those not finished
@@ -37,6 +44,7 @@ class Engine:
         self._runner = runner
         self._connector = connector
         self._max_model_len = max_model_len
+        self._limits = limits
         self._in_flight: deque[tuple[Batch, Ticket]] = deque()
         self._outputs: list[Output] = []
         self._arrivals = count()
@@ -53,9 +61,11 @@ class Engine:
     def step(self) -> list[Output]:
         for event in self._connector.poll():
             self._accept(event)
-        for sequence in self.scheduler.admit():
-            assert sequence.lease is not None
-            self._connector.receive(sequence.lease, sequence.prompt_pages)
+        self._admit()
+        if self.scheduler.admission.must_preempt():
+            self._collect(keep=0)
+            self.scheduler.admission.preempt()
+            self._admit()
         if batch := self.scheduler.schedule():
             self._in_flight.append((batch, self._runner.submit(batch)))
         self.idle = not self._in_flight
@@ -65,19 +75,26 @@ class Engine:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    # Coming in.
+
     def _enter(self, sequence: Sequence) -> None:
         request = sequence.request
         self.requests[request.id] = sequence
-        if not request.prompt or request.params.max_tokens < 1:
-            self._fail(sequence, Finish.ERROR, "a request needs a prompt and at least one output")
-        elif sequence.prompt_len + request.params.max_tokens > self._max_model_len:
-            self._fail(sequence, Finish.ERROR, f"more than {self._max_model_len} tokens never fit")
-        elif request.leg is Leg.IMPORT:
+        try:
+            if not request.prompt:
+                raise ParamError("prompt", "is empty")
+            if not 0 <= request.params.max_tokens <= self._max_model_len - sequence.prompt_len:
+                raise ParamError("max_tokens", f"and the prompt never fit in {self._max_model_len}")
+            sequence.request = replace(request, params=self._limits.resolve(request.params))
+        except ParamError as error:
+            self._fail(sequence, Finish.ERROR, str(error))
+            return
+        if request.leg is Leg.IMPORT:
             # It joins the queue at its first offer: until then it would only block others.
-            sequence.lease = self._connector.open(request)
+            sequence.lease = self._connector.open(sequence.request)
             self.leases[sequence.lease] = sequence
         else:
-            self.scheduler.enqueue(sequence)
+            self.scheduler.admission.enqueue(sequence)
 
     def _accept(self, event: Event) -> None:
         if isinstance(event, Requested):
@@ -91,44 +108,94 @@ class Engine:
             sequence.lease = None
         match event:
             case _ if sequence.status is RequestStatus.FINISHED:
-                self.scheduler.release(sequence)
+                self.scheduler.memory.release(sequence)
             case Offered():
-                self.scheduler.enqueue(sequence)
-            case Received():
-                self.scheduler.enqueue_received(sequence)
+                self.scheduler.admission.enqueue(sequence)
+            case Received(report=report):
+                self.scheduler.received(sequence, report)
+                self._end_if_prompt_only(sequence)
             case Failed(reason=reason):
                 self._fail(sequence, Finish.HANDOFF_FAILED, reason)
             case Released():
                 self._finish(sequence)
 
+    def _admit(self) -> None:
+        for sequence in self.scheduler.admission.admit():
+            assert sequence.lease is not None
+            self._connector.receive(sequence.lease, sequence.prompt_pages, sequence.published)
+
+    # Results.
+
     def _collect(self, keep: int) -> None:
         """Apply every batch that is done, and wait for more until only `keep` are in flight."""
         while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0][1].done()):
             batch, ticket = self._in_flight.popleft()
-            tokens = ticket.collect()
-            for index, span in enumerate(batch.spans):
-                sequence = span.sequence
+            for done, result in zip(batch.passes, ticket.collect(), strict=True):
+                self._apply(done, result)
+            for sequence in batch.sequences:
                 sequence.tickets -= 1
-                if sequence.status is not RequestStatus.FINISHED:
-                    if batch.work is WorkKey.DECODE_CODA:
-                        self._emit(span, tokens[index])
-                    elif sequence.lease is not None:
-                        self._connector.offer(sequence.lease, sequence.pages, span.stop)
-                self.scheduler.release(sequence)
+                if sequence.status is not RequestStatus.ACTIVE:
+                    self.scheduler.memory.release(sequence)
 
-    def _emit(self, span: Span, token: Token | None) -> None:
+    def _apply(self, done: Pass, result: Result) -> None:
+        for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
+            self.scheduler.gated(span, gate)
+        for span, tokens in zip(done.spans, result.tokens, strict=done.purpose is not None):
+            if span.sequence.status is RequestStatus.FINISHED:
+                continue
+            match done.purpose:
+                case Purpose.CHUNK:
+                    self._complete_chunk(span, tokens)
+                case Purpose.DRAFT:
+                    span.sequence.drafts += tokens
+                case Purpose.OUTPUT:
+                    self._emit(span.sequence, self.scheduler.sampled(span, tokens))
+
+    def _complete_chunk(self, span: Span, scores: list[Token | None]) -> None:
         sequence = span.sequence
-        if token is None:
-            self._fail(sequence, Finish.ERROR, "the model's logits are not finite")
+        if not all(scores):
+            self._fail(sequence, Finish.ERROR, _NOT_FINITE)
             return
-        finish = None
-        if token.id in sequence.request.params.stop_token_ids:
-            finish = Finish.STOP
-        elif span.stop == sequence.final_len:
-            finish = Finish.LENGTH
-        self._outputs.append(Output(sequence.request.id, token, finish))
-        if finish:
+        sequence.scores[span.start :] = filter(None, scores)
+        self.scheduler.memory.publish(sequence, span.stop)
+        if sequence.lease is None:
+            if span.stop == sequence.prompt_len:
+                self._end_if_prompt_only(sequence)
+        elif span.stop < sequence.prompt_len:
+            self._connector.offer(sequence.lease, sequence.pages, span.stop)
+        else:
+            self._connector.commit(sequence.lease, sequence.pages, sequence.report)
+
+    def _end_if_prompt_only(self, sequence: Sequence) -> None:
+        if sequence.request.params.max_tokens == 0:
+            self._outputs.append(
+                Output(sequence.request.id, None, Finish.LENGTH, prompt=sequence.report)
+            )
             self._finish(sequence)
+
+    def _emit(self, sequence: Sequence, tokens: list[Token | None]) -> None:
+        request = sequence.request
+        for token in tokens:
+            if token is None:
+                self._fail(sequence, Finish.ERROR, _NOT_FINITE)
+                return
+            report = None if sequence.depths else sequence.report
+            sequence.tokens.append(token.id)
+            sequence.depths.append(token.depth)
+            sequence.has_advanced = True
+            if report:
+                self.scheduler.memory.publish(sequence, sequence.prompt_len)
+            finish = None
+            if token.id in request.params.stop_token_ids:
+                finish = Finish.STOP
+            elif len(sequence.depths) == request.params.max_tokens:
+                finish = Finish.LENGTH
+            self._outputs.append(Output(request.id, token, finish, prompt=report))
+            if finish:
+                self._finish(sequence)
+                return
+
+    # Going out.
 
     def _fail(self, sequence: Sequence, finish: Finish, reason: str) -> None:
         if sequence.request.leg is not Leg.EXPORT:  # an export answers to its importer alone
@@ -143,9 +210,10 @@ class Engine:
 
     def _check_empty(self) -> None:
         """With nothing to run and nothing to wait for, whatever is left would stay for ever."""
-        pages, slots = self.scheduler.pages.used, self.scheduler.slots.used
-        if self.requests or pages or slots:
+        memory = self.scheduler.memory
+        if self.requests or memory.pages.used or memory.slots.used or memory.swapped:
             raise RuntimeError(
                 f"the engine is stuck with {len(self.requests)} requests, "
-                f"{pages} pages and {slots} slots"
+                f"{memory.pages.used} pages, {memory.slots.used} slots "
+                f"and {len(memory.swapped)} host copies"
             )

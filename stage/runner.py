@@ -1,148 +1,164 @@
-"""Runs batches on the device.
+"""Runs batches on the device. A pass takes its rows' states from their homes and puts them back."""
 
-What one batch leaves for the next, hidden states and sampled tokens, stays in device buffers. So a
-batch can be submitted before the one that it depends on has been read back.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stage.api import Token
-from stage.cache.layout import PageLayout, pages_for, row_of
-from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Draws, KVPool, Ragged
-from stage.models.base import Model
-from stage.scheduler.batch import Batch, Operation, Span
+from stage import sampler
+from stage.api import PAGE_TOKENS, Token
+from stage.buffers import Buffers, indices
+from stage.cache.layout import KVLayers, pages_for
+from stage.kernels.base import Attention, Ragged
+from stage.models.base import Gate, Model
+from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Result, Span
 
+Reading = Callable[[], Result]  # brings a pass's result to the host
 
-@dataclass(frozen=True)
-class Samples:
-    """What a coda chose, one row for each span, still on the device."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    top_tokens: Tensor
-    top_logprobs: Tensor
+_SCORED_ROWS = 128  # at a time, since each has a whole vocabulary of logits
 
 
 @dataclass(frozen=True)
 class CpuTicket:
     """On the CPU a batch is done by the time that `submit` returns."""
 
-    spans: Sequence[Span]
-    samples: Samples | None = None
+    readings: list[Reading]
 
     def done(self) -> bool:
         return True
 
-    def collect(self) -> list[Token | None]:
-        if (samples := self.samples) is None:
-            return []
-        columns = samples.tokens, samples.logprobs, samples.top_tokens, samples.top_logprobs
-        rows = zip(self.spans, *(column.tolist() for column in columns), strict=True)
-        return [_token(*row) for row in rows]
+    def collect(self) -> list[Result]:
+        return [read() for read in self.readings]
 
 
 class ModelRunner:
-    def __init__(
-        self, model: Model, layout: PageLayout, pages: int, slots: int, max_model_len: int
-    ) -> None:
+    def __init__(self, model: Model, layers: KVLayers, buffers: Buffers, gate: Gate | None) -> None:
         self._model = model
-        self._pool = KVPool(
-            torch.empty(pages, *layout.shape, dtype=model.kernels.dtype),
-            model.rotation(max_model_len),
-        )
-        # A prompt's state lives in its row, whether it was computed here or imported.
-        # A generated token's lives in its slot, and the slots follow the rows.
-        self._states = torch.empty(pages + slots, model.config.hidden)
-        self._first_slot = pages
-        self._tokens = torch.zeros(slots, dtype=torch.int64)
-
-    @property
-    def buffers(self) -> dict[str, Tensor]:
-        """What a hand-off moves, both indexed by page."""
-        return {"pages": self._pool.pages, "rows": self._states[: self._first_slot]}
+        self._layers = layers
+        self._buffers = buffers
+        self._gate = gate
 
     @torch.inference_mode()
     def submit(self, batch: Batch) -> CpuTicket:
-        spans, loops = batch.spans, 0
-        homes = _indices(map(self._home, spans))
-        state = self._states[homes]
-        for operation in batch.operations:
-            match operation:
-                case Operation.PRELUDE:
-                    state = self._model.prelude(self._inputs(spans))
-                case Operation.RECURRENT:
-                    state = self._loop(state, spans, loops)
-                    loops += 1
-                case Operation.CODA:
-                    return CpuTicket(spans, self._sample(self._model.coda(state), spans))
-        self._states[homes] = state[_indices(end - 1 for end in accumulate(map(len, spans)))]
-        return CpuTicket(spans)
+        return CpuTicket([self._run(each) for each in batch.passes])
 
-    def _home(self, span: Span) -> int:
-        """Where the state of the span's last token rests between batches."""
-        sequence = span.sequence
-        if span.stop <= sequence.prompt_len:
-            return row_of(sequence.pages, sequence.prompt_len)
-        return self._first_slot + span.slot
+    def _run(self, current: Pass) -> Reading:
+        spans = current.spans
+        homes = indices(chain.from_iterable(map(self._buffers.homes, spans)))
+        match current.operation, current.purpose:
+            case Operation.PRELUDE, _:
+                reading = self._prelude(spans, homes)
+            case Operation.RECURRENT, _:
+                reading = self._loop(spans, homes)
+            case Operation.CODA, Purpose.CHUNK:
+                reading = self._complete_chunks(spans, homes)
+            case _:
+                reading = self._sample(spans, homes)
+        for span in spans:
+            if span.skipped and self._layers.planes > 1:
+                self._copy_to_skipped(span)
+        return reading
 
-    def _inputs(self, spans: Sequence[Span]) -> Tensor:
-        """A batch embeds either chunks of prompts or the tokens that its slots last sampled."""
-        chunks = (span.sequence.request.prompt[span.start : span.stop] for span in spans)
-        if tokens := [token for chunk in chunks for token in chunk]:
-            return _indices(tokens)
-        return self._tokens[_indices(span.slot for span in spans)]
+    def _prelude(self, spans: list[Span], homes: Tensor) -> Reading:
+        # A token that the host has not read back yet is already at its home.
+        unknown = -1
+        tokens = indices(
+            chain.from_iterable(s.sequence.tokens[s.start : s.stop] or [unknown] for s in spans)
+        ).long()
+        sampled = tokens == unknown
+        tokens[sampled] = self._buffers.tokens[homes[sampled]]
+        attention = self._attention(spans, [0] * len(spans)) if self._layers.prelude else None
+        self._buffers.states[homes] = self._model.prelude(tokens, attention)
+        return Result
 
-    def _loop(self, state: Tensor, spans: Sequence[Span], loops: int) -> Tensor:
-        config = self._model.config
+    def _loop(self, spans: list[Span], homes: Tensor) -> Reading:
+        attention = self._attention(spans, (self._layers.of_loop(span.depth) for span in spans))
+        self._buffers.states[homes] = state = self._model.loop(
+            self._buffers.states[homes], attention
+        )
+        gated = [row for row, span in zip(_bounds(spans), spans, strict=False) if span.gate]
+        if not gated:
+            return Result
+        assert self._gate is not None
+        gates = self._gate(state[gated])
+        return lambda: Result(gates=gates.tolist())
+
+    def _coda(self, spans: list[Span], homes: Tensor) -> Tensor:
+        layers = self._layers
+        attention = self._attention(spans, [layers.of_coda] * len(spans)) if layers.coda else None
+        return self._model.coda(self._buffers.states[homes], attention)
+
+    def _sample(self, spans: list[Span], homes: Tensor) -> Reading:
+        logits = self._model.logits(self._coda(spans, homes))
+        choices = sampler.sample(self._model.kernels, logits, spans)
+        rows = [(span, at) for span in spans for at in range(span.start, span.stop)]
+        following = indices(self._buffers.home(span.sequence, at + 1) for span, at in rows)
+        # A failed row runs on with token 0 until its failure is collected.
+        self._buffers.tokens[following] = choices.tokens.clamp(min=0)
+
+        def read() -> Result:
+            wanted = [span.sequence.request.params.logprobs or 0 for span, _ in rows]
+            tokens = iter(choices.read([span.depth for span, _ in rows], wanted))
+            return Result(tokens=[list(islice(tokens, span.stop - span.start)) for span in spans])
+
+        return read
+
+    def _complete_chunks(self, spans: list[Span], homes: Tensor) -> Reading:
+        states = self._buffers.states
+        for span, end in zip(spans, _bounds(spans)[1:], strict=True):
+            if span.stop == span.sequence.prompt_len:
+                states[self._buffers.home(span.sequence, span.stop - 1)] = states[homes[end - 1]]
+        scores: list[list[sampler.Choices]] = [[] for _ in spans]
+        if self._layers.coda or any(span.sequence.is_scored for span in spans):
+            hidden = self._coda(spans, homes).split([span.stop - span.start for span in spans])
+            scores = list(map(self._score, spans, hidden))
+        return lambda: Result(tokens=list(map(_read_scores, spans, scores)))
+
+    def _score(self, span: Span, hidden: Tensor) -> list[sampler.Choices]:
+        """Each row scores the prompt's next token, so its last row has nothing to score."""
+        request = span.sequence.request
+        following = indices(request.prompt[span.start + 1 : span.stop + 1])
+        if not span.sequence.is_scored or not len(following):
+            return []
+        blocks = zip(
+            hidden[: len(following)].split(_SCORED_ROWS), following.split(_SCORED_ROWS), strict=True
+        )
+        wanted = request.params.prompt_logprobs or 0
+        return [sampler.score(self._model.logits(rows), tokens, wanted) for rows, tokens in blocks]
+
+    def _attention(self, spans: list[Span], first_layers: Iterable[int]) -> Attention:
         tables = np.zeros((len(spans), pages_for(max(span.stop for span in spans))), np.int32)
         for table, span in zip(tables, spans, strict=True):
             used = pages_for(span.stop)
             table[:used] = span.sequence.pages[:used]
         ragged = Ragged(
-            bounds=_indices(accumulate(map(len, spans), initial=0)),
-            starts=_indices(span.start for span in spans),
-            planes=_indices((span.depth + loops) * config.layers for span in spans),
+            bounds=indices(_bounds(spans)),
+            starts=indices(span.start for span in spans),
+            planes=indices(first_layers),
             tables=torch.from_numpy(tables),
         )
-        attention = self._model.kernels.attention(self._pool, ragged, config.heads)
-        return self._model.loop(state, attention)
+        return self._model.kernels.attention(self._buffers.kv, ragged, self._model.config.heads)
 
-    def _sample(self, logits: Tensor, spans: Sequence[Span]) -> Samples:
-        logits = logits.float()
-        params = [span.sequence.request.params for span in spans]
-        keys = [noise.key(p.seed, span.stop) for p, span in zip(params, spans, strict=True)]
-        draws = Draws(
-            temperature=torch.tensor([p.temperature for p in params], dtype=torch.float32),
-            top_k=torch.tensor([p.top_k for p in params]),
-            top_p=torch.tensor([p.top_p for p in params], dtype=torch.float32),
-            keys=torch.tensor(keys),
-        )
-        tokens, log_totals = self._model.kernels.sample(logits, draws)
-        fed_back = tokens.clamp(min=0)  # a failed row runs on until its failure is collected
-        self._tokens[_indices(span.slot for span in spans)] = fed_back
-
-        chosen = logits.gather(1, fed_back[:, None])[:, 0]
-        top = logits.topk(min(max(p.logprobs or 0 for p in params), logits.shape[1]))
-        return Samples(tokens, chosen - log_totals, top.indices, top.values - log_totals[:, None])
+    def _copy_to_skipped(self, span: Span) -> None:
+        """Later tokens find this one's last KV in every loop that it skipped."""
+        first, size = self._layers.of_loop(span.skipped.start - 1), self._layers.core
+        for position in range(span.start, span.stop):
+            page, token = span.sequence.pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+            self._buffers.kv.repeat(page, token, range(first, first + size), len(span.skipped))
 
 
-def _indices(values: Iterable[int]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.int32))
+def _bounds(spans: list[Span]) -> list[int]:
+    return list(accumulate((span.stop - span.start for span in spans), initial=0))
 
 
-def _token(
-    span: Span, token: int, logprob: float, top_tokens: list[int], top_logprobs: list[float]
-) -> Token | None:
-    if token == NO_TOKEN:
-        return None
-    wanted = span.sequence.request.params.logprobs or 0
-    return Token(
-        token, span.depth, logprob, tuple(zip(top_tokens, top_logprobs, strict=True))[:wanted]
-    )
+def _read_scores(span: Span, blocks: list[sampler.Choices]) -> list[Token | None]:
+    wanted = span.sequence.request.params.prompt_logprobs or 0
+    sizes = (len(block.tokens) for block in blocks)
+    return [
+        t
+        for block, n in zip(blocks, sizes, strict=True)
+        for t in block.read([span.depth] * n, [wanted] * n)
+    ]

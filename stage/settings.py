@@ -11,7 +11,30 @@ class StageSettings:
     load_format: Literal["auto", "dummy"] = "auto"
     max_model_len: int | None = field(default=None, metadata={"ge": 2})
     kv_tokens: int | None = field(default=None, metadata={"ge": 16})
-    policy: Literal["refill"] = "refill"
+    policy: Literal["refill", "no-refill", "split-prefill", "mixed"] = "mixed"
     max_num_seqs: int = field(default=256, metadata={"ge": 1, "le": 65536})
     max_num_batched_tokens: int = field(default=256, metadata={"ge": 1})
+    max_prompt_batches: int = field(default=1, metadata={"ge": 1, "le": 1024})
     kernels: Literal["tuned", "reference"] = "tuned"
+
+    # Admission and preemption.
+    enable_prefix_caching: bool = True
+    page_growth: Literal["incremental", "reserved"] = "incremental"
+    watermark: float = field(default=0.02, metadata={"ge": 0, "lt": 1})  # share of the pool
+    swap_space: float = field(default=0.5, metadata={"ge": 0})  # likewise
+    max_bypass: int = field(default=8, metadata={"ge": 0})
+    max_scan: int = field(default=32, metadata={"ge": 1})
+
+    # Loops and early exit.
+    loops: int | None = field(default=None, metadata={"ge": 1, "le": 1024})
+    kv_layout: Literal["last_exited", "shared"] = "last_exited"
+    exit_mode: Literal["gate", "delayed", "random_lookahead", "trace"] = "gate"
+    exit_trace: tuple[int, ...] = ()
+    min_loops: int = field(default=2, metadata={"ge": 1})
+    max_loops: int | None = field(default=None, metadata={"ge": 1})
+    exit_threshold: float = field(default=1.0, metadata={"ge": 0, "le": 1})
+
+    # Self-speculation.
+    speculate: int = field(default=0, metadata={"ge": 0, "le": 64})
+    draft_loops: int | None = field(default=None, metadata={"ge": 1})
+    ridge_rows: float | None = field(default=None, metadata={"ge": 1})

@@ -13,7 +13,7 @@ from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
 from pd.handoff.ports import Ports
 from pd.handoff.settings import HandoffSettings
-from stage.api import Request
+from stage.api import PromptReport, Request
 from stage.connector import Event
 from transport.channel import Channel
 from transport.codec import Unreadable
@@ -62,11 +62,14 @@ class NixlConnector:
         self._thread.call(self._side.importer.open, lease, request)
         return lease
 
-    def receive(self, lease: str, pages: Sequence[int]) -> None:
-        self._thread.call(self._side.importer.receive, lease, tuple(pages))
+    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
+        self._thread.call(self._side.importer.receive, lease, tuple(pages), cached)
 
     def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
         self._thread.call(self._side.exporter.offer, lease, tuple(pages), ready)
+
+    def commit(self, lease: str, pages: Sequence[int], report: PromptReport) -> None:
+        self._thread.call(self._side.exporter.commit, lease, tuple(pages), report)
 
     def cancel(self, lease: str, reason: str) -> None:
         self._thread.call(self._side.cancel, lease, reason)

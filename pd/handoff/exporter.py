@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
 from pd.handoff.ports import Ports
-from stage.api import Leg
+from stage.api import Leg, PromptReport
 from stage.cache.layout import pages_for, row_of
 from stage.connector import Released, Requested
 
@@ -17,7 +17,7 @@ class _Lease:
     tokens: int
     seal: int
     expires: float
-    row: int | None = None  # known from the first offer on
+    row: int | None = None  # where the seal stands, from the commit on
     offer: Offer | None = None  # the latest
 
 
@@ -45,14 +45,16 @@ class Exporter:
                 self._end(name)
 
     def offer(self, name: str, pages: Sequence[int], ready: int) -> None:
-        if (lease := self._leases.get(name)) is None:
-            return
-        lease.row = row_of(pages, lease.tokens)
-        self._ports.seals[lease.row] = lease.seal
-        self._offered.add(name)
-        offer = name, lease.seal, tuple(pages[: pages_for(ready)]), ready
-        lease.offer = Offer(*offer) if ready < lease.tokens else Commit(*offer, lease.row)
-        self._ports.send(lease.peer, lease.offer)
+        if lease := self._leases.get(name):
+            self._send(lease, Offer(name, lease.seal, tuple(pages[: pages_for(ready)]), ready))
+
+    def commit(self, name: str, pages: Sequence[int], report: PromptReport) -> None:
+        if lease := self._leases.get(name):
+            lease.row = row_of(pages, lease.tokens)
+            self._ports.seals[lease.row] = lease.seal
+            self._send(
+                lease, Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, report)
+            )
 
     def cancel(self, name: str, reason: str) -> None:
         if lease := self._leases.get(name):
@@ -67,6 +69,11 @@ class Exporter:
         now = self._ports.clock()
         while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
             self.cancel(name, "the lease expired")
+
+    def _send(self, lease: _Lease, offer: Offer) -> None:
+        lease.offer = offer
+        self._offered.add(offer.lease)
+        self._ports.send(lease.peer, offer)
 
     def _renew(self, peer: str, name: str) -> None:
         if lease := self._leases.pop(name, None):

@@ -7,8 +7,8 @@ from enum import Enum, auto
 
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
 from pd.handoff.ports import Ports
-from stage.api import Request
-from stage.cache.layout import PAGE_TOKENS, pages_for, row_of
+from stage.api import PAGE_TOKENS, Request
+from stage.cache.layout import pages_for, row_of
 from stage.connector import Failed, Offered, Received, Released
 from transport.memory import Read
 
@@ -32,7 +32,7 @@ class _Import:
     phase: _Phase = _Phase.PAGES
     offer: Offer | None = None  # the fullest so far
     pages: Sequence[int] = ()  # ours, once the engine has reserved them
-    requested: int = 0  # how many of them have been asked for
+    requested: int = 0  # how many of them are cached or have been asked for
     reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
 
 
@@ -54,9 +54,9 @@ class Importer:
         self._imports[lease] = _Import(lease, request.source, len(request.prompt))
         self._ports.send(request.source, Export(lease, request))
 
-    def receive(self, lease: str, pages: Sequence[int]) -> None:
+    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
         if entry := self._live(lease):
-            entry.pages = pages
+            entry.pages, entry.requested = pages, cached
             self._advance(entry)
 
     def cancel(self, lease: str) -> None:
@@ -120,12 +120,12 @@ class Importer:
                 # Strictly last: a seal that still stands now stood during every read.
                 self._read(entry, "seals", [their_row], [row])
                 entry.phase = _Phase.SEAL
-            case _Phase.SEAL, _ if not entry.reads:
-                self._check_seal(entry, int(self._ports.seals[row]) == offer.seal)
+            case _Phase.SEAL, Commit() as commit if not entry.reads:
+                self._check_seal(entry, commit, int(self._ports.seals[row]))
 
     def _read_pages(self, entry: _Import, theirs: Sequence[int]) -> None:
-        start, entry.requested = entry.requested, len(theirs)
-        if start < len(theirs):
+        if (start := entry.requested) < len(theirs):
+            entry.requested = len(theirs)
             self._read(entry, "pages", theirs[start:], entry.pages[start : len(theirs)])
 
     def _read(
@@ -151,13 +151,13 @@ class Importer:
             self._advance(entry)
         return len(entry.pages) if overdue else 0
 
-    def _check_seal(self, entry: _Import, intact: bool) -> None:
-        if not intact:
+    def _check_seal(self, entry: _Import, commit: Commit, seal: int) -> None:
+        if seal != commit.seal:
             self._fail(entry, f"{entry.peer} let go of the pages before they were read")
             return
         del self._imports[entry.lease]
         self._ports.send(entry.peer, Ack(entry.lease))
-        self._ports.report(Received(entry.lease))
+        self._ports.report(Received(entry.lease, commit.report))
 
     def _fail(self, entry: _Import, reason: str) -> None:
         if entry.phase is not _Phase.ABANDONED:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stage.api import Request
+from stage.api import PromptReport, Request
 from transport.codec import Codec
 
 # From the importer.
@@ -47,6 +47,7 @@ class Commit(Offer):
     """The last offer. The hidden state and the seal are in `row`."""
 
     row: int
+    report: PromptReport
 
 
 @dataclass(frozen=True)

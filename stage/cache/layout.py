@@ -3,11 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-PAGE_TOKENS = 16
+from stage.api import PAGE_TOKENS
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class KVLayers:
+    """Their order in a page: the prelude's, a plane of core layers for each loop, the coda's."""
+
+    prelude: int
+    core: int
+    planes: int  # 1 if all loops share one
+    coda: int
+
+    def of_loop(self, depth: int) -> int:
+        return self.prelude + min(depth, self.planes - 1) * self.core
+
+    @property
+    def of_coda(self) -> int:
+        return self.prelude + self.planes * self.core
+
+    @property
+    def total(self) -> int:
+        return self.of_coda + self.coda
 
 
 @dataclass(frozen=True)

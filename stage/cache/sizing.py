@@ -1,25 +1,28 @@
 """How large a pool fits in a worker's memory, and how long a request fits in that pool."""
 
-from stage.api import SetupError
-from stage.cache.layout import PAGE_TOKENS, PageLayout, pages_for
+from stage.api import PAGE_TOKENS, SetupError
+from stage.cache.layout import PageLayout, pages_for
+from stage.settings import StageSettings
 
 _GIB = 2**30
 _DEFAULT_POOL = 2 * _GIB  # the most that a pool takes unless it is given a size
-_OVERHEAD = _GIB // 2  # the interpreter, torch and a batch's activations
+OVERHEAD = _GIB // 2  # the interpreter, torch and a batch's activations
 
 
-def pool_pages(layout: PageLayout, kv_tokens: int | None, weight_bytes: int, memory: int) -> int:
-    spare = memory - weight_bytes - _OVERHEAD
-    if kv_tokens is None:
-        pages = max(1, min(_DEFAULT_POOL, spare * 9 // 10) // layout.page_bytes)
+def pool_pages(layout: PageLayout, settings: StageSettings, weight_bytes: int, memory: int) -> int:
+    spare = memory - weight_bytes - OVERHEAD
+    page_cost = round(layout.page_bytes * (1 + settings.swap_space))
+    if settings.kv_tokens is None:
+        pages = max(1, min(_DEFAULT_POOL // layout.page_bytes, spare * 9 // 10 // page_cost))
     else:
-        pages = pages_for(kv_tokens)
-    if pages * layout.page_bytes > spare:
-        fitting = spare // layout.page_bytes * PAGE_TOKENS
+        pages = pages_for(settings.kv_tokens)
+    if pages * page_cost > spare:
+        fitting = spare // page_cost * PAGE_TOKENS
         cure = f"lower --kv-tokens to {fitting}" if fitting > 0 else "choose a smaller model"
         raise SetupError(
             f"too little memory: a worker needs {weight_bytes / _GIB:.2f} GiB for weights, "
-            f"{pages * layout.page_bytes / _GIB:.2f} GiB for KV and {_OVERHEAD / _GIB} GiB to run, "
+            f"{pages * page_cost / _GIB:.2f} GiB for KV and its swap space, "
+            f"and {OVERHEAD / _GIB} GiB to run, "
             f"but its share is {memory / _GIB:.2f} GiB; {cure}, or start fewer workers"
         )
     return pages

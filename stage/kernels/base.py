@@ -30,6 +30,14 @@ class KVPool:
         *outer, tokens, head_dim = self.values.shape
         return self.pages[:, :, :, 1].view(*outer, head_dim, tokens)
 
+    def repeat(self, page: int, token: int, layers: range, times: int) -> None:
+        """Copy one token's KV in `layers` to each of the next `times` runs of as many layers."""
+        for stored in (self.values[page, :, :, token], self.keys[page, :, :, :, token]):
+            runs = stored[layers.start : layers.stop + times * len(layers)].unflatten(
+                0, (-1, len(layers))
+            )
+            runs[1:] = runs[0]
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -37,7 +45,7 @@ class Ragged:
 
     bounds: Tensor  # [spans + 1]: span i owns rows bounds[i] to bounds[i + 1]
     starts: Tensor  # [spans]: the position of each span's first row
-    planes: Tensor  # [spans]: the first KV layer of the loop that each span is in
+    planes: Tensor  # [spans]: the KV layer at which each span's loop, prelude or coda begins
     tables: Tensor  # [spans, pages]: each span's pages, padded
 
 

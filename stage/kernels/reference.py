@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stage.cache.layout import PAGE_TOKENS
+from stage.api import PAGE_TOKENS
 from stage.kernels import noise
 from stage.kernels.base import NO_TOKEN, Attention, Draws, KVPool, Linear, Norm, Ragged
 

@@ -9,7 +9,12 @@ if TYPE_CHECKING:
 # By the `model_type` in config.json.
 FAMILIES = {
     "llama": "stage.models.llama:Llama",
+    "mistral": "stage.models.mistral:Mistral",
+    "qwen2": "stage.models.qwen:Qwen2",
+    "qwen3": "stage.models.qwen:Qwen3",
     "ouro": "stage.models.ouro:Ouro",
+    "nanbeige": "stage.models.nanbeige:Nanbeige",
+    "huginn_raven": "stage.models.huginn:Huginn",
 }
 
 

@@ -30,15 +30,26 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        shards = self.read("model.safetensors.index.json").get("weight_map", {}).values()
-        return [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        index = "model.safetensors.index.json"
+        shards = self.read(index).get("weight_map", {})
+        if not isinstance(shards, dict):
+            raise SetupError(
+                f"weight_map in {self.folder / index} is no mapping; restore that file"
+            )
+        names = sorted(set(map(str, shards.values()))) or ["model.safetensors"]
+        return [self.folder / name for name in names]
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
         ids: set[int] = set()
-        for config in (self.config, self.read("generation_config.json")):
-            eos = config.get("eos_token_id")
-            ids.update([eos] if isinstance(eos, int) else eos or [])
+        for name in ("config.json", "generation_config.json"):
+            eos = self.read(name).get("eos_token_id")
+            listed = [] if eos is None else eos if isinstance(eos, list) else [eos]
+            if not all(type(token) is int and 0 <= token < 2**31 for token in listed):
+                raise SetupError(
+                    f"eos_token_id in {name} is {eos!r}; set it to an id or a list of ids"
+                )
+            ids.update(listed)
         return frozenset(ids)
 
 

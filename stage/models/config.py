@@ -6,13 +6,15 @@ from typing import Any
 
 from stage.api import SetupError
 
+_LLAMA3 = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+
 
 @dataclass(frozen=True)
 class ModelConfig:
     hidden: int
     intermediate: int
-    layers: int
-    loops: int
+    layers: int  # in the loop
+    loops: int  # as trained
     heads: int
     kv_heads: int
     head_dim: int
@@ -21,54 +23,72 @@ class ModelConfig:
     eps: float
     rope_theta: float
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
     stored_dtype: str
+    prelude_layers: int = 0
+    coda_layers: int = 0
+    rope_llama3: tuple[float, ...] = ()  # the values of `_LLAMA3`, if frequencies are scaled
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
 
-    @property
-    def kv_layers(self) -> int:
-        """Each loop of each layer keeps its own keys and values."""
-        return self.layers * self.loops
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise SetupError(
+                f"config.json has {self.heads} heads of size {self.head_dim} over {self.kv_heads} "
+                "KV heads; the size must be even, and the KV heads must divide the heads"
+            )
 
     @property
     def parameters(self) -> int:
-        """Those kept in memory, norms aside. A tied head counts, since it is packed apart."""
+        """Nearly all that are kept in memory. A tied head counts, since it is packed apart."""
+        layers = self.prelude_layers + self.layers + self.coda_layers
+        return layers * self._layer_parameters + 2 * self.vocab * self.hidden
+
+    @property
+    def coda_cost(self) -> float:
+        """The weights that a token meets outside the loop, as a share of those inside."""
+        outside = (self.prelude_layers + self.coda_layers) * self._layer_parameters
+        return (outside + self.vocab * self.hidden) / (self.layers * self._layer_parameters)
+
+    @property
+    def _layer_parameters(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (self.layers * (attention + 3 * self.intermediate) + 2 * self.vocab)
+        return self.hidden * (attention + 3 * self.intermediate)
 
 
 def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
     """Read the fields that Llama and its descendants share, as transformers 4 or 5 writes them."""
+    require(raw, "hidden_act", "silu")
+    require_off(raw, "quantization_config")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    _require("RoPE type", rope.get("rope_type", rope.get("type", "default")), "default")
-    _require("hidden_act", raw.get("hidden_act", "silu"), "silu")
-    _require("quantization_config", raw.get("quantization_config"), None)
-    _require("use_sliding_window", raw.get("use_sliding_window") or False, False)
+    rope_type = (
+        rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
+    )
+    if rope_type not in ("default", "llama3") or not isinstance(rope, dict):
+        raise _unsupported("RoPE type", rope_type)
 
     hidden, heads = size(raw, "hidden_size"), size(raw, "num_attention_heads")
-    kv_heads = size(raw, "num_key_value_heads", heads)
-    head_dim = size(raw, "head_dim", hidden // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise SetupError(
-            f"config.json has {heads} heads of size {head_dim} over {kv_heads} KV heads; "
-            "the size must be even, and the KV heads must divide the heads"
-        )
+    context = size(raw, "max_position_embeddings", 2048)
+    if raw.get("use_sliding_window"):  # within its length, a window hides nothing
+        context = min(context, size(raw, "sliding_window", context))
     return ModelConfig(
         hidden=hidden,
         intermediate=size(raw, "intermediate_size"),
         layers=size(raw, "num_hidden_layers"),
         loops=loops,
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        kv_heads=size(raw, "num_key_value_heads", heads),
+        head_dim=size(raw, "head_dim", hidden // heads),
         vocab=size(raw, "vocab_size"),
-        context=size(raw, "max_position_embeddings", 2048),
-        eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope_theta=float(rope.get("rope_theta") or raw.get("rope_theta") or 10000),
+        context=context,
+        eps=number(raw, "rms_norm_eps", 1e-6),
+        rope_theta=number(rope, "rope_theta", number(raw, "rope_theta", 10000)),
+        rope_llama3=tuple(number(rope, name) for name in _LLAMA3 if rope_type == "llama3"),
         tied=bool(raw.get("tie_word_embeddings")),
-        attention_bias=bool(raw.get("attention_bias")),
+        qkv_bias=bool(raw.get("attention_bias")),
+        out_bias=bool(raw.get("attention_bias")),
         mlp_bias=bool(raw.get("mlp_bias")),
-        stored_dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
+        stored_dtype=stored_dtype(raw),
     )
 
 
@@ -79,6 +99,27 @@ def size(raw: Mapping[str, Any], name: str, default: int | None = None) -> int:
     return value
 
 
-def _require(name: str, value: object, supported: object) -> None:
-    if value != supported:
-        raise SetupError(f"{name} {value!r} in config.json is not supported; choose another model")
+def number(raw: Mapping[str, Any], name: str, default: float | None = None) -> float:
+    value = default if raw.get(name) is None else raw[name]
+    if not isinstance(value, int | float) or not value > 0:
+        raise SetupError(f"{name} in config.json is {value!r}; set it to a positive number")
+    return float(value)
+
+
+def stored_dtype(raw: Mapping[str, Any]) -> str:
+    return str(raw.get("dtype") or raw.get("torch_dtype") or "float32")
+
+
+def require(raw: Mapping[str, Any], name: str, supported: object) -> None:
+    if raw.get(name) not in (None, supported):
+        raise _unsupported(name, raw[name])
+
+
+def require_off(raw: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if raw.get(name):
+            raise _unsupported(name, raw[name])
+
+
+def _unsupported(name: str, value: object) -> SetupError:
+    return SetupError(f"{name} {value!r} in config.json is not supported; choose another model")

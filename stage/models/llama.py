@@ -1,4 +1,4 @@
-"""Llama, and the layers that its looped descendants reuse."""
+"""Llama, and the layers that its descendants reuse."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,8 +23,8 @@ class LlamaLayer:
 
         qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
         self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, config.eps)
-        self.qkv = weights.linear(qkv, hidden, bias=config.attention_bias)
-        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.attention_bias)
+        self.qkv = weights.linear(qkv, hidden, bias=config.qkv_bias)
+        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.out_bias)
 
         gate_up = {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.eps)
@@ -48,13 +48,13 @@ class Llama(Model):
         self.layers = [self.layer_type(config, weights, index) for index in range(config.layers)]
         self.norm = weights.norm("model.norm", config.hidden, config.eps)
         head = "model.embed_tokens" if config.tied else "lm_head"
-        self.head = weights.linear({head: config.vocab}, config.hidden)
+        self.logits = weights.linear({head: config.vocab}, config.hidden)
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         return read_llama_fields(raw)
 
-    def prelude(self, tokens: Tensor) -> Tensor:
+    def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
         return self.embedding[tokens].float()
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
@@ -62,7 +62,11 @@ class Llama(Model):
         for layer in self.layers:
             branch = layer.attend(layer.attention_norm(state, add=branch), attention)
             branch = layer.mlp(layer.mlp_norm(state, add=branch))
+        assert branch is not None
+        return self.end_loop(state, branch)
+
+    def end_loop(self, state: Tensor, branch: Tensor) -> Tensor:
         return self.norm(state, add=branch).float()
 
-    def coda(self, state: Tensor) -> Tensor:
-        return self.head(state.to(self.kernels.dtype))
+    def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
+        return state.to(self.kernels.dtype)

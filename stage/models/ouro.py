@@ -1,4 +1,4 @@
-"""Ouro: Llama's layers run several times, with one more norm on each branch's output."""
+"""Ouro: Llama's layers run several times, with a norm after each branch, and an exit gate."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.models.base import linear_gate
 from stage.models.config import ModelConfig, read_llama_fields, size
 from stage.models.llama import Llama, LlamaLayer
 from stage.models.weights import Weights
@@ -28,6 +29,14 @@ class OuroLayer(LlamaLayer):
 
 class Ouro(Llama):
     layer_type = OuroLayer
+    is_looped = has_gate = True
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self.gate = linear_gate(
+            weights.tensor("model.early_exit_gate.weight", 1, config.hidden).float(),
+            float(weights.tensor("model.early_exit_gate.bias", 1)),
+        )
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:

@@ -1,8 +1,11 @@
-"""What the scheduler hands to the runner."""
+"""What the scheduler hands to the runner, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
+from stage.api import Token
+from stage.scheduler.exits import Exit
 from stage.scheduler.sequence import Sequence, WorkKey
 
 
@@ -14,27 +17,50 @@ class Operation(Enum):
     CODA = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Purpose(Enum):
+    """What a coda is run for."""
+
+    CHUNK = auto()  # to complete known tokens, and to score them if that was asked for
+    DRAFT = auto()  # to guess the next token from a shallow state
+    OUTPUT = auto()  # to sample the token that follows each row
+
+
+class Span(NamedTuple):
     """Tokens `start` to `stop` of one sequence, which have been through `depth` loops.
 
     The sequence keeps its slot and pages for as long as the span is in flight.
     """
 
     sequence: Sequence
-    slot: int
     start: int
     stop: int
     depth: int
+    offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
+    skipped: range = range(0)  # loops that it skips: their KV is copied from the loop before them
+    gate: Exit | None = None  # what this loop's gate is to be computed for
 
-    def __len__(self) -> int:
-        return self.stop - self.start
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """One operation on ragged spans, each at its own depth."""
+
+    operation: Operation
+    spans: list[Span]
+    purpose: Purpose | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Ragged spans that go through `operations` together, each at its own depth."""
+    """Passes that the device runs in order, with no word from the host in between."""
 
-    work: WorkKey
-    operations: tuple[Operation, ...]
-    spans: tuple[Span, ...]
+    works: tuple[WorkKey, ...]
+    passes: list[Pass]
+    sequences: set[Sequence]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """Of one pass. A token is None where the logits were not finite."""
+
+    gates: list[float] = field(default_factory=list)  # for each span that asked for one
+    tokens: list[list[Token | None]] = field(default_factory=list)  # for each span of a coda

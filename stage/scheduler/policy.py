@@ -1,30 +1,78 @@
-"""Policies name the work queue that runs next. They change speed, never output."""
+"""Policies name the work queues that run next. They change speed, never output.
 
-from collections.abc import Callable, Mapping, Sized
-from itertools import cycle, islice
-from typing import Protocol
+A policy is one round of turns, repeated for ever. A turn with empty queues is skipped, and every
+round gives each queue a turn. So nothing starves, and between two turns of a stream prompts get at
+most `max_prompt_batches` batches that loop.
+"""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import WorkKey
+from stage.settings import StageSettings
+
+Turn = tuple[WorkKey, ...]  # queues that share one batch
+
+WAIT: Turn = ()  # for a result
+CHUNK, CHUNK_PRELUDE = (WorkKey.PROMPT_ATOMIC,), (WorkKey.PROMPT_PRELUDE,)
+CHUNK_LOOP, LOOP = (WorkKey.PROMPT_RECURRENT,), (WorkKey.DECODE_RECURRENT,)
+PRELUDE, CODA = (WorkKey.DECODE_PRELUDE,), (WorkKey.DECODE_CODA,)
+SPECULATE = (WorkKey.SPECULATIVE,)
 
 
-class Policy(Protocol):
-    def choose(self, queues: Mapping[WorkKey, Sized]) -> WorkKey | None:
-        """A queue that has work, or None if none has."""
+@dataclass(frozen=True)
+class Policy:
+    queues: WorkQueues
+    settings: StageSettings
+    loops: int
+
+    def refill(self) -> Iterator[Turn]:
+        """Before each loop, tokens that are done leave and their successors join."""
+        yield from [CHUNK] * self.settings.max_prompt_batches
+        yield SPECULATE
+        yield from [CODA, PRELUDE, LOOP] * self.loops
+
+    def no_refill(self) -> Iterator[Turn]:
+        """A cohort finishes its loops before any member goes on."""
+        yield from [CHUNK] * self.settings.max_prompt_batches
+        yield from (SPECULATE, CODA, PRELUDE)
+        while self.queues.at_gate or self.queues[WorkKey.DECODE_RECURRENT]:
+            yield WAIT if self.queues.at_gate else LOOP
+
+    def split_prefill(self) -> Iterator[Turn]:
+        """Refill, and a chunk yields after each loop."""
+        yield SPECULATE
+        for _ in range(self.loops):
+            yield from (CODA, PRELUDE, LOOP)
+            yield from self._chunk_loops(self.settings.max_prompt_batches)
+
+    def mixed(self) -> Iterator[Turn]:
+        """Split-prefill, and chunks ride in the streams' loop when both fit in one batch."""
+        yield SPECULATE
+        for _ in range(self.loops):
+            yield from (CODA, PRELUDE)
+            yield from self._new_chunks()
+            rows = len(self.queues[WorkKey.DECODE_RECURRENT]) + self.queues.chunk_rows()
+            fits = rows <= self.settings.max_num_batched_tokens
+            yield from [LOOP + CHUNK_LOOP] if fits else [LOOP, CHUNK_LOOP]
+            yield from self._chunk_loops(self.settings.max_prompt_batches - 1)
+
+    def _chunk_loops(self, count: int) -> Iterator[Turn]:
+        for _ in range(count):
+            yield from self._new_chunks()
+            yield CHUNK_LOOP
+
+    def _new_chunks(self) -> Iterator[Turn]:
+        """The runner has room for the states of one batch of chunks at a time."""
+        if not self.queues[WorkKey.PROMPT_RECURRENT]:
+            yield CHUNK_PRELUDE
 
 
-class Refill:
-    """Before each loop, tokens that are done leave through the coda and their successors join.
-
-    Prompts get one batch for each token's worth of loops, so neither side can starve the other.
-    """
-
-    def __init__(self, loops: int) -> None:
-        one_loop = [WorkKey.DECODE_CODA, WorkKey.DECODE_PRELUDE, WorkKey.DECODE_RECURRENT]
-        self._round = [WorkKey.PROMPT_ATOMIC, *one_loop * loops]
-        self._turns = cycle(self._round)
-
-    def choose(self, queues: Mapping[WorkKey, Sized]) -> WorkKey | None:
-        return next((work for work in islice(self._turns, len(self._round)) if queues[work]), None)
-
-
-POLICIES: dict[str, Callable[[int], Policy]] = {"refill": Refill}
+# Each policy's round, and the work with which it starts a chunk.
+POLICIES: dict[str, tuple[Callable[[Policy], Iterator[Turn]], WorkKey]] = {
+    "refill": (Policy.refill, WorkKey.PROMPT_ATOMIC),
+    "no-refill": (Policy.no_refill, WorkKey.PROMPT_ATOMIC),
+    "split-prefill": (Policy.split_prefill, WorkKey.PROMPT_PRELUDE),
+    "mixed": (Policy.mixed, WorkKey.PROMPT_PRELUDE),
+}

@@ -1,153 +1,216 @@
-"""Admission, batching and the release of slots and pages."""
+"""Turns work queues into batches, and moves each sequence on to its next work."""
 
-from stage.api import Leg
-from stage.cache.allocator import Allocator
-from stage.cache.layout import pages_for
-from stage.scheduler.batch import Batch, Operation, Span
-from stage.scheduler.policy import POLICIES
+from itertools import chain, islice, repeat
+
+from stage.api import Leg, PromptReport, Token
+from stage.scheduler import chunks
+from stage.scheduler.admission import Admission
+from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Span
+from stage.scheduler.exits import plan_exit
+from stage.scheduler.memory import Memory, Swapper
+from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
+from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
-from stage.scheduler.waiting import WaitingQueue
+from stage.scheduler.shape import Shape
+from stage.scheduler.speculation import Speculation
 from stage.settings import StageSettings
 
 
 class Scheduler:
-    """A sequence reserves all the pages that it will ever need, so whatever runs can finish."""
+    """Progress that needs no result is counted as a batch is made, and the rest at collect."""
 
-    def __init__(self, settings: StageSettings, pages: int, loops: int) -> None:
-        self.pages = Allocator(pages)
-        self.slots = Allocator(settings.max_num_seqs)
-        self.waiting = WaitingQueue()
-        self.queues: dict[WorkKey, dict[Sequence, None]] = {work: {} for work in WorkKey}
-        self._policy = POLICIES[settings.policy](loops)
-        self._token_budget = settings.max_num_batched_tokens
-        self._loops = loops
-        self._operations = {
-            WorkKey.PROMPT_ATOMIC: (Operation.PRELUDE, *[Operation.RECURRENT] * loops),
-            WorkKey.DECODE_PRELUDE: (Operation.PRELUDE,),
-            WorkKey.DECODE_RECURRENT: (Operation.RECURRENT,),
-            WorkKey.DECODE_CODA: (Operation.CODA,),
-        }
-
-    def enqueue(self, sequence: Sequence) -> None:
-        sequence.status = RequestStatus.WAITING
-        self.waiting.add(sequence)
-
-    def enqueue_received(self, sequence: Sequence) -> None:
-        """Queue an import as if its prompt had just been computed here."""
-        sequence.computed, sequence.depth = sequence.prompt_len, self._loops
-        self.enqueue(sequence)
-
-    def admit(self) -> list[Sequence]:
-        """Let sequences in, in order, and return the imports that now have pages to read into."""
-        receiving = []
-        while (sequence := self.waiting.first()) and self._has_room(sequence):
-            sequence.pages += self.pages.take(_pages_lacking(sequence))
-            if _must_receive(sequence):
-                self.waiting.discard(sequence)
-                sequence.status = RequestStatus.RECEIVING
-                receiving.append(sequence)
-            else:
-                self._activate(sequence)
-        # The head may be waiting for the very pages that a finished import behind it holds.
-        while self.slots.free and (sequence := self.waiting.first_with_pages()):
-            self._activate(sequence)
-        return receiving
+    def __init__(self, settings: StageSettings, shape: Shape, swapper: Swapper) -> None:
+        self.queues = WorkQueues()
+        self.memory = Memory(settings, shape.pages, swapper)
+        self.admission = Admission(settings, self.memory, self.queues, self._resume)
+        self.speculation = Speculation(settings, shape)
+        self._settings = settings
+        self._budget = settings.max_num_batched_tokens
+        self._loops = shape.loops
+        one_round, self._chunk_work = POLICIES[settings.policy]
+        policy = Policy(self.queues, settings, shape.loops)
+        self._turns = chain.from_iterable(map(one_round, repeat(policy)))
 
     def schedule(self) -> Batch | None:
-        """Take the next batch, and count all of its progress that needs no result."""
-        work = self._policy.choose(self.queues)
-        if work is None:
+        if not any(self.queues.values()):
             return None
-        spans, budget = [], self._token_budget
-        for sequence in self.queues[work]:
-            spans.append(_next_span(sequence, budget))
-            budget -= len(spans[-1])
-            if not budget:
-                break
-        for span in spans:
-            span.sequence.tickets += 1
-            self._advance(span)
-        return Batch(work, self._operations[work], tuple(spans))
+        turn = next(t for t in self._turns if t == WAIT or any(self.queues[work] for work in t))
+        if turn == WAIT:
+            return None
+        works = tuple(work for work in turn if self.queues[work])
+        passes = self._passes(works)
+        sequences = {span.sequence for span in passes[0].spans}
+        for sequence in sequences:
+            sequence.tickets += 1
+        return Batch(works, passes, sequences)
+
+    def received(self, sequence: Sequence, report: PromptReport) -> None:
+        """Queue an import as if its prompt had just been computed here."""
+        sequence.transferred_tokens = sequence.prompt_len - sequence.computed
+        sequence.cached_tokens, sequence.scores = report.cached_tokens, list(report.scores)
+        sequence.computed, sequence.depth = sequence.prompt_len, self._loops
+        self.memory.publish(sequence, sequence.prompt_len)
+        self.admission.enqueue(sequence)
+
+    def gated(self, span: Span, gate: float) -> None:
+        assert span.gate is not None
+        span.gate.observe(span.depth + 1, gate)
+        if span.sequence in self.queues.at_gate:
+            self.queues.at_gate.remove(span.sequence)
+            self._loop_or_leave(span.sequence)
+
+    def sampled(self, span: Span, tokens: list[Token | None]) -> list[Token | None]:
+        """Which of a coda's tokens are outputs. The KV of wrong drafts is simply written over."""
+        sequence = span.sequence
+        tokens = self.speculation.verify(sequence.drafts, tokens)
+        if sequence.drafts:
+            sequence.drafts = []
+            sequence.computed += len(tokens)
+            self._next_tokens([sequence])
+        return tokens
 
     def finish(self, sequence: Sequence) -> None:
-        self.waiting.discard(sequence)
-        self._set_work(sequence, None)
+        self.admission.remove(sequence)
         sequence.status = RequestStatus.FINISHED
-        self.release(sequence)
+        self.memory.release(sequence)
 
-    def release(self, sequence: Sequence) -> None:
-        """Free whatever the sequence is done with and neither the device nor a lease can touch."""
-        if sequence.tickets or sequence.status is RequestStatus.ACTIVE:
-            return
-        if sequence.slot is not None:
-            self.slots.give_back([sequence.slot])
-            sequence.slot = None
-        if sequence.status is RequestStatus.FINISHED and sequence.lease is None:
-            self.pages.give_back(sequence.pages)
-            sequence.pages = []
+    # Making batches. The first pass of a batch has a span of each of its sequences.
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        has_slot = _must_receive(sequence) or self.slots.free > 0
-        return has_slot and _pages_lacking(sequence) <= self.pages.free
-
-    def _activate(self, sequence: Sequence) -> None:
-        self.waiting.discard(sequence)
-        (sequence.slot,) = self.slots.take(1)
-        sequence.status = RequestStatus.ACTIVE
-        in_prompt = sequence.computed < sequence.prompt_len
-        self._set_work(sequence, WorkKey.PROMPT_ATOMIC if in_prompt else WorkKey.DECODE_CODA)
-
-    def _advance(self, span: Span) -> None:
-        sequence = span.sequence
-        match sequence.work:
-            case WorkKey.PROMPT_ATOMIC if span.stop < sequence.prompt_len:
-                sequence.computed = span.stop  # it keeps its place at the head of the queue
+    def _passes(self, works: Turn) -> list[Pass]:
+        match works[0]:
             case WorkKey.PROMPT_ATOMIC:
-                self._leave_loop(span, self._loops)
+                passes = self._start_chunks()
+                while self.queues[WorkKey.PROMPT_RECURRENT]:
+                    passes += self._loop((WorkKey.PROMPT_RECURRENT,))
+                return passes
+            case WorkKey.PROMPT_PRELUDE:
+                return self._start_chunks()
+            case WorkKey.PROMPT_RECURRENT | WorkKey.DECODE_RECURRENT:
+                return self._loop(works)
             case WorkKey.DECODE_PRELUDE:
-                self._set_work(sequence, WorkKey.DECODE_RECURRENT)
-            case WorkKey.DECODE_RECURRENT if span.depth + 1 < self._loops:
-                sequence.depth += 1
-                self._set_work(sequence, WorkKey.DECODE_RECURRENT)
-            case WorkKey.DECODE_RECURRENT:
-                self._leave_loop(span, span.depth + 1)
+                return self._start_tokens()
             case WorkKey.DECODE_CODA:
-                # The next token starts before this one is known. A stop token ends it at collect.
-                sequence.depth = 0
-                goes_on = sequence.computed < sequence.final_len
-                self._set_work(sequence, WorkKey.DECODE_PRELUDE if goes_on else None)
+                return self._end_tokens()
+            case WorkKey.SPECULATIVE:
+                return self._speculate()
 
-    def _leave_loop(self, span: Span, depth: int) -> None:
-        sequence = span.sequence
-        sequence.computed, sequence.depth = span.stop, depth
-        if sequence.request.leg is Leg.EXPORT:
-            self._set_work(sequence, None)
+    def _start_chunks(self) -> list[Pass]:
+        """Chunks leave room in the batch for the streams, up to half of it."""
+        streams = len(self.admission.running) - len(self.queues[self._chunk_work])
+        room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
+        for sequence in sorted(self.queues[self._chunk_work], key=lambda each: each.order):
+            # With one plane for all loops, a token must be done before the next one looks at it.
+            most = 1 if self._settings.kv_layout == "shared" else room - offset
+            sequence.chunk, sequence.depth = chunks.cut(sequence, most, offset, self._loops), 0
+            spans.append(chunks.whole(sequence, sequence.chunk))
+            self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
+            offset += sequence.chunk.stop - sequence.chunk.start
+            if offset == room:
+                break
+        return [Pass(Operation.PRELUDE, spans)]
+
+    def _start_tokens(self) -> list[Pass]:
+        spans = []
+        for sequence in self._take(WorkKey.DECODE_PRELUDE):
+            position, params = sequence.computed, sequence.request.params
+            spans.append(Span(sequence, position, position + 1, 0))
+            sequence.exit = plan_exit(self._settings, params, position - sequence.prompt_len)
+            sequence.depth = 0
+            self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
+        return [Pass(Operation.PRELUDE, spans)]
+
+    def _loop(self, works: Turn) -> list[Pass]:
+        spans, completed = [], []
+        for sequence in (
+            self._take(WorkKey.DECODE_RECURRENT) if WorkKey.DECODE_RECURRENT in works else ()
+        ):
+            position, depth, plan = sequence.computed, sequence.depth, sequence.exit
+            gate = plan if plan and plan.needs_gate(depth + 1) else None
+            spans.append(Span(sequence, position, position + 1, depth, gate=gate))
+            sequence.depth += 1
+            self._loop_or_leave(sequence)
+        for sequence in (
+            self._take(WorkKey.PROMPT_RECURRENT) if WorkKey.PROMPT_RECURRENT in works else ()
+        ):
+            chunk = sequence.chunk
+            assert chunk is not None
+            spans += chunks.in_loop(sequence, chunk)
+            sequence.depth += 1
+            if all(loops <= sequence.depth for *_, loops in chunk.runs):
+                completed.append(chunks.whole(sequence, chunk))
+                sequence.computed, sequence.chunk = chunk.stop, None
+                self._resume(sequence)
+        coda = [Pass(Operation.CODA, completed, Purpose.CHUNK)] if completed else []
+        return [Pass(Operation.RECURRENT, spans), *coda]
+
+    def _end_tokens(self) -> list[Pass]:
+        sequences, spans = self._take(WorkKey.DECODE_CODA), []
+        for sequence in sequences:
+            stop, depth = sequence.computed, sequence.depth
+            spans.append(
+                Span(sequence, stop - 1, stop, depth, None, chunks.skipped_loops(sequence, depth))
+            )
+        self._next_tokens(sequences)  # before these are known: a stop token ends one at collect
+        return [Pass(Operation.CODA, spans, Purpose.OUTPUT)]
+
+    def _speculate(self) -> list[Pass]:
+        sequences, rows = [], 0
+        for sequence in self._take(WorkKey.SPECULATIVE):
+            if (rows := rows + sequence.drafting + 1) > self._budget:
+                break
+            sequences.append(sequence)
+            self.queues.move(sequence, None)  # where it goes on depends on the result
+        return self.speculation.passes(sequences)
+
+    def _take(self, work: WorkKey) -> list[Sequence]:
+        return list(islice(self.queues[work], self._budget))
+
+    # Choosing a sequence's next work.
+
+    def _resume(self, sequence: Sequence) -> None:
+        """For one that was just admitted, or has just completed a chunk."""
+        if sequence.exit is not None:
+            self._loop_or_leave(sequence)
+        elif sequence.computed < sequence.chunked_len:
+            self.queues.move(sequence, self._chunk_work)
+        elif sequence.request.leg is Leg.EXPORT:
+            self.admission.remove(sequence)
             sequence.status = RequestStatus.TRANSFERRING
+        elif sequence.request.params.max_tokens == 0:
+            self.queues.move(sequence, None)
+        elif sequence.computed == len(sequence.tokens):
+            self.queues.move(sequence, WorkKey.DECODE_CODA)
         else:
-            self._set_work(sequence, WorkKey.DECODE_CODA)
+            self._next_tokens([sequence])
 
-    def _set_work(self, sequence: Sequence, work: WorkKey | None) -> None:
-        """Move the sequence to the back of one work queue, or out of all."""
-        if sequence.work is not None:
-            del self.queues[sequence.work][sequence]
-        sequence.work = work
-        if work is not None:
-            self.queues[work][sequence] = None
+    def _loop_or_leave(self, sequence: Sequence) -> None:
+        plan = sequence.exit
+        assert plan is not None
+        if sequence.depth < plan.earliest:
+            self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
+        elif sequence.depth == plan.latest:
+            sequence.computed, sequence.exit = sequence.computed + 1, None
+            self.queues.move(sequence, WorkKey.DECODE_CODA)
+        else:
+            self.queues.move(sequence, None)
+            self.queues.at_gate.add(sequence)
 
-
-def _pages_lacking(sequence: Sequence) -> int:
-    return pages_for(sequence.final_len) - len(sequence.pages)
-
-
-def _must_receive(sequence: Sequence) -> bool:
-    return sequence.request.leg is Leg.IMPORT and not sequence.computed
-
-
-def _next_span(sequence: Sequence, budget: int) -> Span:
-    assert sequence.slot is not None
-    start, stop = sequence.computed, sequence.computed + 1
-    if sequence.work is WorkKey.PROMPT_ATOMIC:
-        stop = min(sequence.prompt_len, start + budget)
-    elif sequence.work is WorkKey.DECODE_CODA:
-        start, stop = start - 1, start
-    return Span(sequence, sequence.slot, start, stop, sequence.depth)
+    def _next_tokens(self, sequences: list[Sequence]) -> None:
+        best = self.speculation.best_drafts(len(self.admission.running))
+        for sequence in sequences:
+            left = sequence.final_len - sequence.computed
+            drafts = (
+                min(best, left - 1)
+                if best and self.speculation.allows(sequence.request.params)
+                else 0
+            )
+            if not left:
+                self.queues.move(sequence, None)
+            elif drafts and self.memory.grow(sequence, sequence.computed + drafts + 1):
+                sequence.drafting = drafts
+                self.queues.move(sequence, WorkKey.SPECULATIVE)
+            elif self.memory.grow(sequence, sequence.computed + 1):
+                self.queues.move(sequence, WorkKey.DECODE_PRELUDE)
+            else:
+                self.queues.move(sequence, None)
+                self.admission.starved[sequence] = None

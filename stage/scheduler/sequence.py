@@ -1,10 +1,11 @@
 """A request inside an engine: where it is in its life, and what it needs next."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
-from stage.api import Leg, Request
+from stage.api import Leg, PromptReport, Request, Token
 from stage.cache.layout import pages_for
+from stage.scheduler.exits import Exit
 
 
 class RequestStatus(Enum):
@@ -15,11 +16,24 @@ class RequestStatus(Enum):
     FINISHED = auto()
 
 
-class WorkKey(Enum):
-    PROMPT_ATOMIC = auto()  # a chunk of the prompt, through the prelude and every loop
+class WorkKey(IntEnum):  # integers hash faster, and queues are looked up for every row
+    PROMPT_ATOMIC = auto()  # a chunk of known tokens, through the prelude and every loop
+    PROMPT_PRELUDE = auto()
+    PROMPT_RECURRENT = auto()
     DECODE_PRELUDE = auto()
     DECODE_RECURRENT = auto()
     DECODE_CODA = auto()
+    SPECULATIVE = auto()  # a round of drafting and verifying
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Known tokens that go through the model together: part of the prompt, or outputs to replay."""
+
+    start: int
+    stop: int
+    offset: int  # where their states begin in the runner's buffer for chunks
+    runs: tuple[tuple[int, int, int], ...]  # (start, stop, loops) of neighbours of equal depth
 
 
 @dataclass(eq=False, slots=True)
@@ -30,32 +44,68 @@ class Sequence:
     arrival: int
     status: RequestStatus = RequestStatus.WAITING
     work: WorkKey | None = None
-    pages: list[int] = field(default_factory=list)
-    slot: int | None = None
+
+    # What is known, counted when results are collected.
+    prompt_len: int = field(init=False)
+    tokens: list[int] = field(init=False)  # the prompt, then the outputs
+    depths: list[int] = field(default_factory=list)  # of each output
+    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens
+    drafts: list[Token | None] = field(default_factory=list)
+    cached_tokens: int | None = None
+    transferred_tokens: int = 0
 
     # Progress, counted when work is submitted.
-    computed: int = 0  # tokens that have been through every loop
-    depth: int = 0  # loops run on the newest token
+    computed: int = 0  # tokens that have left the loop
+    depth: int = 0  # loops run on the newest token or chunk
+    chunk: Chunk | None = None
+    exit: Exit | None = None  # of the generated token that is in the loop
+    drafting: int = 0  # drafts in its next round
+
+    # What it holds.
+    pages: list[int] = field(default_factory=list)
+    slot: int | None = None
+    hashes: list[bytes] = field(default_factory=list)  # of its prompt's full pages
+    published: int = 0  # leading pages that came from the prefix cache or were given to it
 
     # Who else may be touching its pages.
     tickets: int = 0
     lease: str | None = None
+
+    # What keeps it from waiting for ever.
+    passed: int = 0  # how often others were admitted ahead of it
+    has_advanced: bool = False  # whether it has made a token since it last took a slot
+
+    def __post_init__(self) -> None:
+        self.tokens, self.prompt_len = list(self.request.prompt), len(self.request.prompt)
 
     @property
     def order(self) -> tuple[int, int]:
         return self.request.priority, self.arrival
 
     @property
-    def prompt_len(self) -> int:
-        return len(self.request.prompt)
+    def must_receive(self) -> bool:
+        return self.lease is not None and self.request.leg is Leg.IMPORT
 
     @property
     def prompt_pages(self) -> list[int]:
         return self.pages[: pages_for(self.prompt_len)]
 
     @property
+    def chunked_len(self) -> int:
+        """The tokens whose depths are known: the prompt, and every output but the last."""
+        return max(self.prompt_len, len(self.tokens) - 1)
+
+    @property
     def final_len(self) -> int:
         """The most tokens that it will ever keep KV for. The last output is never fed back."""
         if self.request.leg is Leg.EXPORT:
             return self.prompt_len
-        return self.prompt_len + self.request.params.max_tokens - 1
+        return self.prompt_len + max(0, self.request.params.max_tokens - 1)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.request.params.prompt_logprobs is not None and not self.depths
+
+    @property
+    def report(self) -> PromptReport:
+        return PromptReport(self.cached_tokens or 0, self.transferred_tokens, tuple(self.scores))

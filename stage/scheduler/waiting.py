@@ -32,5 +32,8 @@ class WaitingQueue:
     def first(self) -> Sequence | None:
         return self._all[0] if self._all else None
 
+    def front(self, count: int) -> list[Sequence]:
+        return self._all[:count]
+
     def first_with_pages(self) -> Sequence | None:
         return self._with_pages[0] if self._with_pages else None

@@ -57,6 +57,11 @@ def test_files_as_editors_save_them_read_the_same(load, text):
     assert load(text) == load(max_model_len=512)
 
 
+@pytest.mark.parametrize("text", ["2,3,4", "[2, 3, 4]"])
+def test_a_list_can_be_given_with_set(load, text):
+    assert load("", f"stage.exit_trace={text}") == load("stage:\n  exit_trace: [2, 3, 4]")
+
+
 def test_a_name_that_yaml_takes_for_a_number_is_still_a_name(load):
     assert load("served_model_name: 2024").router.served_model_name == "2024"
 
@@ -64,10 +69,10 @@ def test_a_name_that_yaml_takes_for_a_number_is_still_a_name(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("max_modle_len: 5", "unknown setting 'max_modle_len' .* did you mean 'max_model_len'"),
-        ("lease_timeout_s: 5", "did you mean 'handoff.lease_timeout_s'"),
-        ("router:\n  port: 5", "did you mean 'port'"),
-        ("handoff:\n  read_timeout: 5", "did you mean 'handoff.read_timeout_s'"),
+        ("max_modle_len: 5", "unknown setting 'max_modle_len' .* the nearest is 'max_model_len'"),
+        ("lease_timeout_s: 5", "the nearest is 'handoff.lease_timeout_s'"),
+        ("router:\n  port: 5", "the nearest is 'port'"),
+        ("handoff:\n  read_timeout: 5", "the nearest is 'handoff.read_timeout_s'"),
         ("dtype: int4", "dtype .* cannot be 'int4'.* 'bfloat16'"),
         ("port: 70000", "port .* less than or equal to 65535"),
         ("prefill: yes", "prefill .* valid integer"),

@@ -12,7 +12,7 @@ from tests.support.simulation import World, request
 
 @pytest.fixture
 def world():
-    return World()
+    return World(policy="refill", page_growth="reserved", watermark=0, max_bypass=0)
 
 
 @pytest.fixture
@@ -52,8 +52,8 @@ def test_an_import_starts_at_the_coda_and_leaves_nothing(
     imported = start(decode, "a", prompt_len, max_tokens)
     world.settle()
     world.assert_right(imported)
-    assert {batch.work for batch in prefill.device.history} == {WorkKey.PROMPT_ATOMIC}
-    assert decode.device.history[0].work is WorkKey.DECODE_CODA
+    assert {batch.works for batch in prefill.device.history} == {(WorkKey.PROMPT_ATOMIC,)}
+    assert decode.device.history[0].works == (WorkKey.DECODE_CODA,)
     assert len(sent(world, Ack)) == 1
     assert not prefill.seals.any()
 
@@ -76,7 +76,7 @@ def test_a_committed_export_gives_up_its_slot_and_keeps_its_pages(world, prefill
     start(decode, "a", 40)
     world.run_until(lambda: sent(world, Commit), reads=False)
     assert [s.status for s in prefill.engine.leases.values()] == [RequestStatus.TRANSFERRING]
-    assert (prefill.scheduler.slots.used, prefill.scheduler.pages.used) == (0, 3)
+    assert (prefill.memory.slots.used, prefill.memory.pages.used) == (0, 3)
 
 
 def test_the_seal_is_read_only_after_every_other_read_and_acked_only_after_that(world, decode):
@@ -121,14 +121,14 @@ def test_an_abort_quarantines_pages_until_their_last_read_has_ended(world, prefi
         world.now += 1000
         for _ in range(3):
             world.turn(reads=False)
-        assert (prefill.scheduler.pages.used, decode.scheduler.pages.used) == (0, 3)
+        assert (prefill.memory.pages.used, decode.memory.pages.used) == (0, 3)
         read.finish()
     world.settle()
     assert len(sent(world, Cancel)) == 1
 
 
 def test_an_endless_read_fails_the_import_at_its_deadline_and_counts_as_stuck(world, decode):
-    start(decode, "a", 40)
+    start(decode, "a", 40, max_tokens=80)
     world.run_until(lambda: decode.reads, reads=False)
     world.now += world.handoff.read_timeout_s - 1
     world.turn(reads=False)
@@ -136,9 +136,25 @@ def test_an_endless_read_fails_the_import_at_its_deadline_and_counts_as_stuck(wo
     world.now += 1
     world.run_until(lambda: world.outputs["a"], reads=False)
     assert_failed(world, "a", "timed out")
-    assert decode.importer.stuck_pages == decode.scheduler.pages.used == 3
+    assert decode.importer.stuck_pages == decode.memory.pages.used == 3
     world.settle()
     assert decode.importer.stuck_pages == 0
+
+
+def test_pages_of_a_failed_import_stay_out_of_the_cache(world, decode):
+    start(decode, "a", 40)
+    world.run_until(lambda: reading(decode, "rows"), reads=False)
+    for read in decode.reads:
+        read.finish()
+    world.turn(reads=False)
+    reading(decode, "seals")[0].finish("broken")
+    world.turn(reads=False)
+    world.settle()
+    again = start(decode, "again", 40)
+    world.settle()
+    world.assert_right(again)
+    report = world.outputs["again"][0].prompt
+    assert (report.cached_tokens, report.transferred_tokens) == (32, 40)
 
 
 def test_a_lease_is_renewed_while_its_import_waits_for_pages(world, decode):
@@ -173,7 +189,7 @@ def test_ack_alone_does_not_free_pages_still_being_written(world, prefill, decod
     prefill.engine.add(request("b", 4))
     prefill.step()
     assert not prefill.engine.leases
-    assert prefill.scheduler.pages.used == 7 + 1
+    assert prefill.memory.pages.used == 7 + 1
 
 
 def test_a_lost_commit_is_repeated_at_the_next_renewal(world, decode):

@@ -1,15 +1,21 @@
 """`pdloop serve` as a process: starting, failing to start, losing workers and stopping."""
 
+import asyncio
 import os
 import shutil
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from pd import resources
+from pd.config import Config
+from pd.launcher import LocalLauncher
+from stage.api import SetupError
 from tests.support.checkpoints import edit_config
 from tests.support.cluster import SERVE, events, is_running, serve, until
 
@@ -40,7 +46,7 @@ def test_a_missing_model_is_named(tmp_path):
 
 def test_a_bad_key_names_the_nearest(tmp_path):
     (tmp_path / "c.yaml").write_text("prefil: 2")
-    assert "did you mean 'prefill'" in last_words("--config", tmp_path / "c.yaml")
+    assert "the nearest is 'prefill'" in last_words("--config", tmp_path / "c.yaml")
 
 
 def test_a_busy_port_is_named(tiny):
@@ -51,8 +57,15 @@ def test_a_busy_port_is_named(tiny):
 
 def test_too_little_memory_gives_the_numbers_and_the_cure(tiny):
     line = last_words(tiny, "--dtype", "float32", "--kv-tokens", 2**34)
-    assert "8192.00 GiB for KV" in line
+    assert "12288.00 GiB for KV and its swap space" in line
     assert "lower --kv-tokens to" in line
+
+
+def test_too_many_workers_for_the_memory_are_refused_before_any_starts(tiny, monkeypatch):
+    monkeypatch.setattr(resources, "available_memory", lambda: 2**29)
+    launcher = LocalLauncher(SimpleNamespace(on_loss=[]), tiny)
+    with pytest.raises(SetupError, match=r"each of 2 workers .* its share is 256 MiB"):
+        asyncio.run(launcher.start(Config(), tiny))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
@@ -61,12 +74,14 @@ def test_a_signal_ends_streams_with_an_error_and_leaves_nothing(tiny, tmp_path_f
     environment = os.environ | {"TMPDIR": str(sockets)}
     with serve(tiny, *SMALL, env=environment, start_new_session=True) as server:
         pids = [worker["pid"] for worker in server.workers()]
+        uploading = server.connect([1] * 100, withhold=50)
         with server.stream([1], max_tokens=8000) as response:
             stream = events(response)
             next(stream)
             os.killpg(server.process.pid, number)  # as a terminal does
             assert "stopping" in list(stream)[-1]["error"]["message"]
         assert server.process.wait(20) == 0
+        uploading.close()
         assert not any(map(is_running, pids))
         assert not list(sockets.glob("pdloop-*"))
         assert server.log.endswith(f"ready at {server.url}\n")
@@ -91,14 +106,14 @@ def test_a_dead_decode_worker_fails_its_streams_and_prefill_carries_on(tiny):
         with server.stream([1], max_tokens=8000) as response:
             stream = events(response)
             next(stream)
-            os.kill(decode["pid"], signal.SIGKILL)
+            server.kill(decode)
             assert "decode-1 is down" in list(stream)[-1]["error"]["message"]
 
         after = server.complete("hello")
         assert (after["token_ids"], after["pdloop"]["decode"]) == (before["token_ids"], "prefill-0")
         server.assert_nothing_held()
 
-        os.kill(prefill["pid"], signal.SIGKILL)
+        server.kill(prefill)
         until(lambda: server.http.get("/health").status_code == 503)
         assert server.post("hello").status_code == 503
         assert [worker["state"] for worker in server.workers()] == ["down", "down"]
@@ -111,7 +126,7 @@ def test_a_handoff_from_a_worker_that_dies_is_tried_again_with_the_same_tokens(t
         os.kill(prefill["pid"], signal.SIGSTOP)
         waiting = pool.submit(server.post, "hello")
         until(lambda: server.workers("decode")[0]["leases"])
-        os.kill(prefill["pid"], signal.SIGKILL)
+        server.kill(prefill)
         (after,) = waiting.result().json()["choices"]
         assert (after["token_ids"], after["pdloop"]["resumes"]) == (before["token_ids"], 1)
 

@@ -11,12 +11,13 @@ from router.errors import ApiError
 from router.fleet import Fleet, Role, State, Worker
 from router.messages import CODEC, ROUTER, Abort, Join, Meet, Outputs, PeerDown, Submit
 from router.settings import RouterSettings
-from stage.api import Finish, Leg, Output, Request, SamplingParams, SetupError, Token
+from stage.api import Finish, Leg, LoopLimits, Output, Request, SamplingParams, SetupError, Token
 from transport.channel import AsyncChannel
 from transport.codec import Codec
 from transport.memory import Contact, Exposure
 
-JOIN = Join({"dtype": "float32"}, Contact("nowhere", Exposure(b"", {})), {}, 8, 128, 100)
+LIMITS = LoopLimits(1, False, 1, 1, 1.0)
+JOIN = Join({"dtype": "float32"}, Contact("nowhere", Exposure(b"", {})), {}, 8, 128, LIMITS, 100)
 REQUEST = Request("r", (1, 2, 3), SamplingParams())
 
 

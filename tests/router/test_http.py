@@ -121,12 +121,61 @@ def test_null_neutral_and_unknown_fields_change_nothing(server):
     assert server.log.count("my_tag") == 1
 
 
+def test_a_developer_message_is_a_system_message(server):
+    system, developer = (
+        chat(server, messages=[{"role": role, "content": "Be brief."}]).json()["prompt_token_ids"]
+        for role in ("system", "developer")
+    )
+    assert system == developer
+
+
+def test_cached_tokens_are_the_prompt_work_saved_and_decode_reads_only_the_rest(server):
+    def counts(prompt, **fields):
+        reply = server.post(prompt, **fields).json()
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return cached, reply["choices"][0]["pdloop"]["transferred_tokens"]
+
+    prompt = list(range(100, 164))
+    assert counts(prompt) == (0, 64)
+    assert counts(prompt) == (48, 16)  # the last token is always computed
+    assert counts([*prompt, 5]) == (64, 1)
+    assert counts([*prompt[:40], 5]) == (32, 9)
+    assert counts(prompt, echo=True) == (0, 64)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_every_token_of_the_prompt_but_the_first(server, tiny, max_tokens):
+    text = "Grüße! " * 15  # several chunks
+    choice = server.complete(text, echo=True, logprobs=1, max_tokens=max_tokens)
+    tokens, logprobs = choice["prompt_token_ids"] + choice["token_ids"], choice["logprobs"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    expected = logprobs_after(model, tokens[:1], tokens[1:])
+
+    assert len(choice["token_ids"]) == max_tokens
+    assert choice["text"].startswith(text)
+    assert {len(column) for column in logprobs.values()} == {len(tokens)}
+    assert logprobs["text_offset"][:6] == [0, 1, 2, 3, 3, 4]
+    assert (logprobs["token_logprobs"][0], logprobs["top_logprobs"][0]) == (None, None)
+    scores = expected[range(len(expected)), tokens[1:]].tolist()
+    assert logprobs["token_logprobs"][1:] == pytest.approx(scores, abs=1e-3)
+    best = [max(top.values()) for top in logprobs["top_logprobs"][1:]]
+    assert best == pytest.approx(expected.amax(dim=1).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_a_streamed_echo_joins_to_the_whole_one(server, logprobs):
+    prompt = server.complete("<|im_start|>é")["prompt_token_ids"]
+    whole = server.complete(prompt, echo=True, logprobs=logprobs)
+    with server.stream(prompt, echo=True, logprobs=logprobs) as response:
+        parts = [event["choices"][0] for event in events(response) if event != "[DONE]"]
+    assert "".join(part["text"] for part in parts) == whole["text"]
+    assert whole["text"] == "<|im_start|>é" + server.complete(prompt)["text"]
+
+
 def test_text_parts_equal_the_plain_string(server):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
-    assert (
-        chat(server, messages=parts, seed=1).json()["choices"]
-        == chat(server, seed=1).json()["choices"]
-    )
+    as_parts, as_string = chat(server, messages=parts).json(), chat(server).json()
+    assert as_parts["prompt_token_ids"] == as_string["prompt_token_ids"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -151,6 +200,10 @@ def test_text_parts_equal_the_plain_string(server):
         ("x", {"temperature": -1}, "temperature", "0"),
         ("x", {"top_p": 0}, "top_p", "0"),
         ("x", {"seed": 2**64}, "seed", "less than"),
+        ("x", {"max_loops": 2}, "max_loops", "from 1 to the model's 1"),
+        ("x", {"min_loops": 2}, "min_loops", "from 1 to max_loops"),
+        ("x", {"exit_threshold": 0.5}, "exit_threshold", "no exit gate"),
+        ("x", {"exit_threshold": 2}, "exit_threshold", "from 0 to 1"),
         ("x", {"tools": [{}]}, "tools", "not supported"),
         ("x", {"total_ut_steps": 2}, "total_ut_steps", "not supported"),
     ],
@@ -162,7 +215,15 @@ def test_a_bad_request_is_a_400_before_any_stream(server, prompt, fields, param,
 
 @pytest.mark.parametrize(
     "messages",
-    [[], "hi", [{"role": "user"}], [{"role": "user", "content": [{"type": "image_url"}]}]],
+    [
+        [],
+        "hi",
+        [{"role": "user"}],
+        [{"role": "user", "content": [{"type": "image_url", "text": "x"}]}],
+        [{"role": "assistant", "content": "", "tool_calls": [{}]}],
+        HELLO * 20000,
+    ],
+    ids=lambda messages: str(messages)[:50],
 )
 def test_bad_messages_are_a_400(server, messages):
     assert_refused(chat(server, messages=messages), 400, "messages", "messages")

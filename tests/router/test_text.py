@@ -36,6 +36,20 @@ def test_a_word_keeps_its_leading_space_after_the_prompt():
     assert pieces(words.decode, [1, 0], context=[0]) == [" two", " one", ""]
 
 
+@pytest.mark.parametrize(("prompt", "reply"), [("鑫淼", "犇"), ("a😀\n", "\n"), ("😀😀a", "é")])
+def test_bytes_that_continue_the_prompts_bytes_are_not_garbled(prompt, reply):
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    fallback = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    fallback.decoder = tokenizers.decoders.ByteFallback()
+    assert "".join(pieces(fallback.decode, reply.encode(), prompt.encode())) == reply
+
+
+@given(text=st.text(min_size=1))
+def test_the_tokens_shares_of_a_text_join_to_it(tokenizer, text):
+    shares = tokenizer.split(text, add_special_tokens=True)
+    assert ("".join(shares), len(shares)) == (text, len(text.encode()))
+
+
 def test_a_chat_ends_on_the_token_that_closes_a_turn_as_well_as_on_eos(tokenizer):
     assert tokenizer.end_of_turn == {0, 2}
 

@@ -6,12 +6,12 @@ import pytest
 
 from stage.api import Finish
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.simulation import POISON, World, expected_tokens, request
+from tests.support.simulation import POISON, World, request
 
 
 @pytest.fixture
 def world():
-    return World(loops=3)
+    return World(loops=3, policy="refill")
 
 
 def add(node, *requests):
@@ -21,14 +21,16 @@ def add(node, *requests):
 
 
 def spans(batch):
-    return [(span.sequence.request.id, span.start, span.stop) for span in batch.spans]
+    return [(span.sequence.request.id, span.start, span.stop) for span in batch.passes[0].spans]
 
 
 def test_requests_that_arrive_together_share_a_batch_within_the_budget(world):
     node = world.add_node("w", max_num_batched_tokens=32)
     requests = add(node, request("a", 10), request("b", 40), request("c", 5))
     world.settle()
-    prompts = [spans(batch) for batch in node.device.history if batch.work is WorkKey.PROMPT_ATOMIC]
+    prompts = [
+        spans(batch) for batch in node.device.history if WorkKey.PROMPT_ATOMIC in batch.works
+    ]
     assert prompts == [[("a", 0, 10), ("b", 0, 22)], [("b", 22, 40), ("c", 0, 5)]]
     world.assert_right(*requests)
 
@@ -54,15 +56,15 @@ def test_rows_at_different_depths_share_a_recurrent_batch(world):
             world.turn()
         requests += add(decode, request(name, 4, 12, source=prefill.name))
     world.settle()
-    recurrent = [b for b in decode.device.history if b.work is WorkKey.DECODE_RECURRENT]
-    assert any(len({span.depth for span in batch.spans}) > 1 for batch in recurrent)
+    recurrent = [b for b in decode.device.history if WorkKey.DECODE_RECURRENT in b.works]
+    assert any(len({span.depth for span in batch.passes[0].spans}) > 1 for batch in recurrent)
     world.assert_right(*requests)
 
 
 def test_the_next_token_is_submitted_before_the_last_is_read(world):
     node = world.add_node("w", lazy=True)
     requests = add(node, request("a", 4))
-    world.run_until(lambda: any(b.work is WorkKey.DECODE_PRELUDE for b in node.device.history))
+    world.run_until(lambda: any(WorkKey.DECODE_PRELUDE in b.works for b in node.device.history))
     assert not world.tokens("a")
     world.settle()
     world.assert_right(*requests)
@@ -70,7 +72,7 @@ def test_the_next_token_is_submitted_before_the_last_is_read(world):
 
 def test_work_submitted_past_a_stop_token_gives_no_output(world):
     node = world.add_node("w", lazy=True)
-    first, second, *_ = expected_tokens(request("a", 4, 9), world.loops)
+    first, second, *_ = world.expected_tokens(request("a", 4, 9))
     add(node, request("a", 4, 9, stop_token_ids=(second,)))
     world.settle()
     assert world.tokens("a") == [first, second]
@@ -80,9 +82,9 @@ def test_work_submitted_past_a_stop_token_gives_no_output(world):
 def test_a_late_result_does_not_reach_a_new_request_with_the_same_id(world):
     node = world.add_node("w", lazy=True)
     add(node, request("a", 4))
-    world.run_until(lambda: any(b.work is WorkKey.DECODE_CODA for b in node.device.history))
+    world.run_until(lambda: any(WorkKey.DECODE_CODA in b.works for b in node.device.history))
     node.engine.abort("a")
-    assert node.scheduler.pages.used == node.scheduler.slots.used == 1
+    assert node.memory.pages.used == node.memory.slots.used == 1
     again = add(node, request("a", 9))
     world.settle()
     world.assert_right(*again)
@@ -110,7 +112,7 @@ def test_a_finished_import_passes_a_request_that_waits_for_its_pages(world):
 def test_what_can_never_fit_is_refused_without_being_queued(world):
     node = world.add_node("w", pages=2)
     _, fits = add(node, request("a", 30, 3), request("b", 30, 2))
-    assert len(node.scheduler.waiting) == 1
+    assert len(node.admission.waiting) == 1
     world.settle()
     assert [(o.token, o.finish) for o in world.outputs["a"]] == [(None, Finish.ERROR)]
     world.assert_right(fits)
@@ -126,7 +128,7 @@ def test_a_request_with_non_finite_logits_fails_alone(world):
 
 def test_work_that_cannot_advance_is_an_error_and_not_a_spin(world):
     node = world.add_node("w", pages=2)
-    node.scheduler.pages.take(2)
+    node.memory.pages.take(2)
     add(node, request("a", 4))
     with pytest.raises(RuntimeError, match="stuck"):
         node.step()

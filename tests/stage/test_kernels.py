@@ -103,6 +103,16 @@ def test_attention_equals_the_reference(tuned, dtype, heads, kv_heads, head_dim)
     assert_close(ours.pages.nan_to_num(nan=99), reference.pages.nan_to_num(nan=99))
 
 
+def test_a_nan_does_not_reach_the_rows_before_it(tuned):
+    """Their pages may go into the prefix cache."""
+    pool = KVPool(torch.zeros(2, *PageLayout(1, 1, 16, 4).shape), torch.ones(32, 2, 8))
+    ragged = Ragged(*(torch.tensor(x, dtype=torch.int32) for x in ([0, 20], [0], [0], [[0, 1]])))
+    qkv = torch.randn(20, 48)
+    qkv[16] = torch.nan
+    out = tuned(torch.float32).attention(pool, ragged, 1)(qkv, 0)
+    assert out.isfinite().all(dim=1).tolist() == [True] * 16 + [False] * 4
+
+
 def draws(rows, temperature=1.0, top_k=0, top_p=1.0):
     return Draws(
         torch.full((rows,), temperature),

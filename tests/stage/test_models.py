@@ -3,8 +3,6 @@
 import shutil
 
 import pytest
-import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
@@ -13,6 +11,11 @@ from stage.models.checkpoint import Checkpoint, locate
 from tests.support import local
 from tests.support.checkpoints import VOCAB, assert_greedy, edit_config, save_dense
 
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5000.0, "factor": 8.0} | {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 PROMPTS = [[(7 * i + n) % VOCAB for i in range(n)] for n in (1, 16, 17, 90)]
 
 
@@ -39,35 +42,25 @@ def folder(tiny, tmp_path):
         {},
         {"tie_word_embeddings": True, "num_key_value_heads": 4, "shard": "100KB"},
         {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rope_theta": 500.0},
+        {"rope_parameters": LLAMA3_ROPE},
+        {"model_type": "mistral", "sliding_window": 128},
+        {"model_type": "qwen2"},
+        {"model_type": "qwen3", "head_dim": 32},
     ],
-    ids=["plain", "tied and sharded", "biased"],
+    ids=["plain", "tied and sharded", "biased", "llama3", "mistral", "qwen2", "qwen3"],
 )
-def test_llama_equals_transformers(tmp_path, variant, kernels):
+def test_a_dense_model_equals_transformers(tmp_path, variant, kernels):
     model = save_dense(tmp_path, **variant)
     assert_generates_as(model, engine(tmp_path, kernels=kernels))
 
 
-def test_ouro_equals_its_layers_unrolled_in_transformers(tmp_path):
-    """Ouro is Llama's layers repeated, with a norm after each branch and after each loop."""
-    model, loops = save_dense(tmp_path), 3
-    weights, layers = load_file(tmp_path / "model.safetensors"), model.model.layers
-    for index, layer in enumerate(layers):
-        for name, last in [("input", layer.self_attn.o_proj), ("post_attention", layer.mlp)]:
-            norm = torch.nn.RMSNorm(64, eps=model.config.rms_norm_eps)
-            weights[f"model.layers.{index}.{name}_layernorm_2.weight"] = norm.weight.data.normal_(
-                1, 0.2
-            )
-            last.register_forward_hook(lambda _m, _i, out, norm=norm: norm(out))
-    save_file(weights, tmp_path / "model.safetensors")
-    edit_config(tmp_path, model_type="ouro", total_ut_steps=loops)
-
-    def looped(tokens):
-        state = model.model.embed_tokens(tokens)
-        for _ in range(loops):
-            state = model.model(inputs_embeds=state, use_cache=False).last_hidden_state
-        return transformers.modeling_outputs.CausalLMOutput(logits=model.lm_head(state))
-
-    assert_generates_as(looped, engine(tmp_path))
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3"])
+def test_a_window_caps_the_context_where_the_family_uses_it(tmp_path, model_type):
+    save_dense(tmp_path, model_type)
+    edit_config(tmp_path, sliding_window=100, use_sliding_window=False)
+    assert local.load(tmp_path).max_model_len == (100 if model_type == "mistral" else 2048)
+    edit_config(tmp_path, use_sliding_window=True)
+    assert local.load(tmp_path).max_model_len == 100
 
 
 def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tiny):
@@ -88,7 +81,16 @@ def test_nothing_compiles_after_the_warm_up(tiny, dtype):
     kernels = [attention._rotate_and_store, attention._attend, linear._matmul, sampling._sample]
     kernels += [rowwise._norm, rowwise._gated]
     before = [len(kernel.signatures) for kernel in kernels]
-    local.generate(running, PROMPTS, max_tokens=3, temperature=1, top_k=5, top_p=0.5, logprobs=2)
+    local.generate(
+        running,
+        PROMPTS,
+        max_tokens=3,
+        temperature=1,
+        top_k=5,
+        top_p=0.5,
+        logprobs=2,
+        prompt_logprobs=2,
+    )
     assert [len(kernel.signatures) for kernel in kernels] == before
 
 
@@ -111,6 +113,9 @@ def test_one_changed_weight_changes_the_fingerprint(tiny, folder):
 def test_eos_is_gathered_from_both_config_files(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     assert Checkpoint(folder).eos_token_ids == {0, 5, 6}
+    (folder / "generation_config.json").write_text('{"eos_token_id": "5"}')
+    with pytest.raises(SetupError, match=r"eos_token_id in generation_config\.json is '5'"):
+        _ = Checkpoint(folder).eos_token_ids
 
 
 @pytest.mark.parametrize(
@@ -119,6 +124,8 @@ def test_eos_is_gathered_from_both_config_files(folder):
         ({"model_type": "gpt2"}, "architecture 'gpt2' .* llama, "),
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type 'yarn'"),
         ({"rope_scaling": {"type": "linear"}}, "RoPE type 'linear'"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor in config.json is None"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps in config.json is 'small'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size in config.json is None"),
@@ -138,6 +145,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
     [
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "cannot read .*config.json"),
+        ("model.safetensors.index.json", '{"weight_map": []}', "weight_map .* is no mapping"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
     ],

@@ -11,11 +11,12 @@ import torch
 
 from pd.handoff.connector import NixlConnector
 from pd.handoff.settings import HandoffSettings
-from stage.api import Leg, Request, SamplingParams, Token
-from stage.cache.layout import PAGE_TOKENS, row_of
+from stage.api import PAGE_TOKENS, Leg, Request, SamplingParams, Token
+from stage.cache.layout import row_of
 from stage.engine import Engine
+from stage.scheduler.batch import Purpose, Result
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.sequence import WorkKey
+from stage.scheduler.shape import Shape, loop_limits
 from stage.settings import StageSettings
 from transport.channel import wait
 
@@ -46,20 +47,26 @@ class PatternRunner:
         self.verified_bytes = 0
 
     def submit(self, batch):
-        for span in batch.spans:
+        return Done(self._run(each) for each in batch.passes)
+
+    def _run(self, current):
+        if current.purpose is None:
+            return Result()
+        is_prompt = current.purpose is Purpose.CHUNK
+        for span in current.spans:
             prompt, pages = span.sequence.request.prompt, np.array(span.sequence.pages)
-            start = span.start if batch.work is WorkKey.PROMPT_ATOMIC else 0
+            start = span.start if is_prompt else 0
             positions = np.arange(start, span.stop)
             places = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
             kv = pattern(prompt, start, span.stop, TOKEN_WORDS)
             row, state = row_of(pages, len(prompt)), ~pattern(prompt, 0, span.stop, ROW_WORDS)[-1]
-            if batch.work is WorkKey.PROMPT_ATOMIC:
+            if is_prompt:
                 self.pages[places], self.rows[row] = kv, state
             else:
                 assert np.array_equal(self.pages[places], kv), "wrong KV"
                 assert np.array_equal(self.rows[row], state), "wrong hidden state"
                 self.verified_bytes += kv.nbytes + state.nbytes
-        return Done(Token(0, 1, 0.0) for _ in batch.spans)
+        return Result(tokens=[[] if is_prompt else [Token(0, 1, 0.0)] for _ in current.spans])
 
 
 class Peer:
@@ -69,8 +76,10 @@ class Peer:
         # Leases outlast the test, so one that is forgotten shows as a leak.
         settings = HandoffSettings(lease_timeout_s=3600, read_timeout_s=60)
         self.connector = NixlConnector(name, f"ipc://{folder}/{name}", buffers, settings)
-        self.scheduler = Scheduler(StageSettings(max_num_batched_tokens=40), PAGES, loops=1)
-        self.engine = Engine(self.scheduler, self.runner, self.connector, LONGEST + 1)
+        stage = StageSettings(max_num_batched_tokens=40)
+        self.scheduler = Scheduler(stage, Shape(PAGES, loops=1), swapper=None)
+        limits = loop_limits(stage, loops=1, has_gate=False)
+        self.engine = Engine(self.scheduler, self.runner, self.connector, LONGEST + 1, limits)
 
     def step(self):
         assert self.connector.unfit is None
@@ -82,7 +91,7 @@ class Peer:
     def drain(self):
         while self.engine.requests or self.engine.leases:
             self.step()
-        return self.scheduler.pages.used + self.scheduler.slots.used
+        return self.scheduler.memory.pages.used + self.scheduler.memory.slots.used
 
     def export(self, pipe):
         pipe.send(self.connector.contact)

@@ -1,6 +1,7 @@
 """A real `pdloop serve`, driven as a user drives it."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -15,6 +16,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
@@ -51,6 +53,7 @@ class Server:
     def __init__(self, process, log):
         self.process = process
         self._log = log
+        self._killed = set()
 
     @property
     def log(self):
@@ -68,6 +71,19 @@ class Server:
         workers = self.http.get("/cluster").json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
 
+    def kill(self, worker):
+        self._killed.add(worker["id"])
+        os.kill(worker["pid"], signal.SIGKILL)
+
+    def count(self, name, **labels):
+        """A counter of /metrics, summed over the workers."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [
+            s for family in families for s in family.samples if s.name == f"pdloop_{name}_total"
+        ]
+        assert samples
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
     def post(self, prompt, **fields):
         return self.http.post("/v1/completions", json={"prompt": prompt, **GREEDY, **fields})
 
@@ -75,12 +91,12 @@ class Server:
         body = {"prompt": prompt, "stream": True, **GREEDY, **fields}
         return self.http.stream("POST", "/v1/completions", json=body)
 
-    def connect(self, prompt, **fields):
+    def connect(self, prompt, withhold=0, **fields):
         """Send a request on a bare socket, which the test can close at any moment."""
         body = json.dumps({"prompt": prompt, **GREEDY, **fields})
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         client = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
-        client.sendall((head + body).encode())
+        client.sendall((head + body[: len(body) - withhold]).encode())
         return client
 
     def complete(self, prompt, **fields):
@@ -101,6 +117,7 @@ class Server:
         while held() and time.monotonic() < deadline:
             time.sleep(0.02)
         assert not held()
+        assert {w["id"] for w in self.workers() if w["state"] != "ready"} <= self._killed
         assert "Traceback" not in self.log
 
 

@@ -4,9 +4,10 @@ Nothing happens until a test makes it happen, so any order of events can be forc
 hashes all the KV that a real one would read, so a wrong page gives a wrong token.
 """
 
+import math
 from collections import defaultdict, deque
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import count, product
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
 from pd.handoff.ports import Ports
 from pd.handoff.settings import HandoffSettings
-from stage.api import Leg, Request, SamplingParams, Token
-from stage.cache.layout import PAGE_TOKENS, row_of
+from stage.api import PAGE_TOKENS, Leg, Request, SamplingParams, Token
+from stage.cache.layout import row_of
 from stage.engine import Engine
-from stage.scheduler.batch import Operation
+from stage.scheduler.batch import Operation, Purpose, Result
 from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.shape import Shape, loop_limits
 from stage.settings import StageSettings
 
 VOCAB = 50
@@ -26,22 +28,62 @@ POISON = VOCAB  # a prompt that starts with it has non-finite logits
 
 
 def mix(*values):
-    return hash(values) % 2**61
+    return hash(values) % 2**50
 
 
-def expected_tokens(request, loops):
-    """What the fake model gives, computed with no pages, batches or workers."""
-    tokens, planes, outputs = list(request.prompt), [[] for _ in range(loops)], []
-    stops = request.params.stop_token_ids
-    while len(outputs) < request.params.max_tokens and not (outputs and outputs[-1] in stops):
-        state = tokens[len(planes[0])]
-        for plane in planes:
-            plane.append(state)
-            state = mix(*plane)
-        if len(planes[0]) == len(tokens):
-            tokens.append(state % VOCAB)
-            outputs.append(tokens[-1])
-    return outputs
+def loop(plane, depth):
+    """The state of a plane's last token. Its low bits are fixed by the first loop."""
+    return mix(*plane) * 64 + (plane[-1] % 64 if depth else mix(*plane) % VOCAB)
+
+
+def choose(state):
+    """Mostly the first loop's choice, so that drafts are often right and often wrong."""
+    return state % 64 if state // 64 % 6 else state // 64 % VOCAB
+
+
+def gate(state):
+    return state // 64 % 1000 / 1500
+
+
+def exit_depth(settings, params, output, gates):
+    """The exit rules, written out from a token's gates after every loop."""
+    most = params.max_loops or len(gates)
+    least, threshold = params.min_loops or min(2, most), params.exit_threshold or 1
+    if settings.exit_mode == "trace":
+        trace = settings.exit_trace
+        return min(most, trace[(params.seed + output) % len(trace)])
+    for r in range(1, most):
+        if settings.exit_mode == "random_lookahead":
+            if r + 1 >= least and gates[r - 1] >= threshold:
+                return r + 1
+        elif r >= least and 1 - math.prod(1 - each for each in gates[:r]) >= threshold:
+            return r + (settings.exit_mode == "delayed")
+    return most
+
+
+def expected(request, loops, settings):
+    """The fake model's scores, and outputs with their depths: no pages, batches or workers."""
+    params, planes, scores, outputs = request.params, [[] for _ in range(loops)], [], []
+
+    def feed(token, output=None):
+        states = [token]
+        for depth, plane in enumerate(planes):
+            states.append(loop([*plane, states[-1]], depth))
+        gates = [gate(state) for state in states[1:]]
+        depth = loops if output is None else exit_depth(settings, params, output, gates)
+        for index, plane in enumerate(planes):
+            plane.append(states[min(index, depth - 1)])
+        return states[depth], depth
+
+    for token in request.prompt:
+        state, depth = feed(token)
+        scores.append(gate(state))
+    while len(outputs) < params.max_tokens:
+        outputs.append((choose(state), depth))
+        if choose(state) in params.stop_token_ids:
+            break
+        state, depth = feed(choose(state), len(outputs) - 1)
+    return scores[:-1] if params.prompt_logprobs is not None else [], outputs
 
 
 def request(name, prompt_len, max_tokens=4, source=None, priority=0, **params):
@@ -54,15 +96,15 @@ def request(name, prompt_len, max_tokens=4, source=None, priority=0, **params):
 class FakeTicket:
     device: "FakeDevice"
     batch: object
-    tokens: list | None = None
+    results: list | None = None
 
     def done(self):
-        return self.tokens is not None
+        return self.results is not None
 
     def collect(self):
         while not self.done():
             self.device.run_one()
-        return self.tokens
+        return self.results
 
 
 class FakeDevice:
@@ -84,35 +126,62 @@ class FakeDevice:
     def run_one(self):
         if self.queue:
             ticket = self.queue.popleft()
-            ticket.tokens = [
-                self._run(span, ticket.batch.operations) for span in ticket.batch.spans
-            ]
+            ticket.results = [self._run(each) for each in ticket.batch.passes]
 
-    def _run(self, span, operations):
-        sequence, depth = span.sequence, span.depth
-        prompt, pages = sequence.request.prompt, sequence.pages
-        in_prompt = span.stop <= len(prompt)
-        store, home = (
-            (self.rows, row_of(pages, len(prompt))) if in_prompt else (self._states, span.slot)
+    def save(self, sequence, pages):
+        store, home = self._home(sequence, len(sequence.tokens) - 1)
+        return self.pages[sequence.pages[:pages]], store[home] if store is self.rows else store.get(
+            home
         )
-        states = [] if operations[0] is Operation.PRELUDE else [int(store[home])]
-        for operation in operations:
-            if operation is Operation.PRELUDE:
-                states = prompt[span.start : span.stop] or [self._tokens[span.slot]]
-            elif operation is Operation.RECURRENT:
-                states = [
-                    self._attend(pages, depth, span.start + i, x) for i, x in enumerate(states)
-                ]
-                depth += 1
-            else:
-                token = self._tokens[span.slot] = states[-1] % VOCAB
-                return None if prompt[0] == POISON else Token(token, depth, 0.0)
-        store[home] = states[-1]
-        return None
 
-    def _attend(self, pages, plane, position, state):
-        self.pages[pages[position // PAGE_TOKENS], plane, position % PAGE_TOKENS] = state
-        return mix(*self.pages[pages, plane].ravel()[: position + 1].tolist())
+    def restore(self, sequence, snapshot, cached):
+        pages, state = snapshot
+        self.pages[sequence.pages[cached : len(pages)]] = pages[cached:]
+        store, home = self._home(sequence, len(sequence.tokens) - 1)
+        store[home] = state
+
+    def _home(self, sequence, position, span=None):
+        if span and span.offset is not None:
+            return self._states, span.offset + position - span.start
+        if position < sequence.prompt_len:
+            return self.rows, row_of(sequence.pages, sequence.prompt_len)
+        return self._states, (sequence.slot, position)
+
+    def _run(self, current):
+        result = Result()
+        for span in current.spans:
+            tokens = [self._row(current, span, at, result) for at in range(span.start, span.stop)]
+            if current.operation is Operation.CODA:
+                poisoned = span.sequence.tokens[0] == POISON
+                result.tokens.append([None if poisoned else token for token in tokens if token])
+        for span in current.spans:
+            for at, plane in product(range(span.start, span.stop), span.skipped):
+                planes = self.pages[span.sequence.pages[at // PAGE_TOKENS], :, at % PAGE_TOKENS]
+                planes[plane] = planes[span.skipped.start - 1]
+        return result
+
+    def _row(self, current, span, at, result):
+        sequence = span.sequence
+        store, home = self._home(sequence, at, span)
+        if current.operation is Operation.PRELUDE:
+            is_known = at < len(sequence.tokens)
+            store[home] = sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
+        elif current.operation is Operation.RECURRENT:
+            self.pages[sequence.pages[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = store[
+                home
+            ]
+            plane = self.pages[sequence.pages, span.depth].ravel()[: at + 1].tolist()
+            store[home] = loop(plane, span.depth)
+            if span.gate:
+                result.gates.append(gate(store[home]))
+        elif current.purpose is not Purpose.CHUNK:
+            token = self._tokens[sequence.slot, at + 1] = choose(int(store[home]))
+            return Token(token, span.depth, 0.0)
+        elif at + 1 == sequence.prompt_len:
+            self.rows[row_of(sequence.pages, sequence.prompt_len)] = store[home]
+        elif sequence.is_scored:
+            return Token(sequence.tokens[at + 1], span.depth, gate(store[home]))
+        return None
 
 
 @dataclass(eq=False)
@@ -143,8 +212,11 @@ class Node:
         self.events, self.calls, self.reads = [], deque(), []
         ports = Ports(world.handoff, self._send, self.events.append, lambda: world.now, self.seals)
         self.exporter, self.importer = Exporter(ports), Importer(ports, self._read)
-        self.scheduler = Scheduler(StageSettings(**settings), pages, world.loops)
-        self.engine = Engine(self.scheduler, self.device, self, pages * PAGE_TOKENS)
+        self.settings = replace(world.settings, **settings)
+        self.scheduler = Scheduler(self.settings, Shape(pages, world.loops), self.device)
+        self.memory, self.admission = self.scheduler.memory, self.scheduler.admission
+        limits = loop_limits(self.settings, world.loops, has_gate=True)
+        self.engine = Engine(self.scheduler, self.device, self, pages * PAGE_TOKENS, limits)
         self._leases = count()
 
     def step(self):
@@ -168,11 +240,14 @@ class Node:
         self.calls.append((self.importer.open, lease, request))
         return lease
 
-    def receive(self, lease, pages):
-        self.calls.append((self.importer.receive, lease, tuple(pages)))
+    def receive(self, lease, pages, cached):
+        self.calls.append((self.importer.receive, lease, tuple(pages), cached))
 
     def offer(self, lease, pages, ready):
         self.calls.append((self.exporter.offer, lease, tuple(pages), ready))
+
+    def commit(self, lease, pages, report):
+        self.calls.append((self.exporter.commit, lease, tuple(pages), report))
 
     def cancel(self, lease, reason):
         self.calls.extend([(self.exporter.cancel, lease, reason), (self.importer.cancel, lease)])
@@ -188,8 +263,9 @@ class Node:
 
 
 class World:
-    def __init__(self, loops=2, **handoff):
-        self.loops, self.handoff, self.now = loops, HandoffSettings(**handoff), 0.0
+    def __init__(self, loops=2, **settings):
+        self.loops, self.handoff, self.now = loops, HandoffSettings(), 0.0
+        self.settings = StageSettings(**settings)
         self.nodes, self.sent = {}, []
         self.wires, self.outputs = defaultdict(deque), defaultdict(list)
 
@@ -223,8 +299,8 @@ class World:
         return not any(
             node.engine.requests
             or node.engine.leases
-            or node.scheduler.pages.used
-            or node.scheduler.slots.used
+            or node.memory.pages.used
+            or node.memory.slots.used
             for node in self.nodes.values()
         )
 
@@ -235,6 +311,12 @@ class World:
     def tokens(self, name):
         return [output.token.id for output in self.outputs[name] if output.token]
 
+    def expected_tokens(self, request):
+        return [token for token, _ in expected(request, self.loops, self.settings)[1]]
+
     def assert_right(self, *requests):
         for each in requests:
-            assert self.tokens(each.id) == expected_tokens(each, self.loops)
+            outputs = self.outputs[each.id]
+            scores = [token.logprob for token in outputs[0].prompt.scores]
+            tokens = [(output.token.id, output.token.depth) for output in outputs if output.token]
+            assert (scores, tokens) == expected(each, self.loops, self.settings)

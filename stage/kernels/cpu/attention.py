@@ -14,7 +14,7 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
-from stage.cache.layout import PAGE_TOKENS
+from stage.api import PAGE_TOKENS
 from stage.kernels.base import KVPool, Ragged
 from stage.kernels.cpu.jit import Array, array, helper, kernel, threaded_kernel
 from stage.kernels.cpu.simd import LANES, ROWS, corner, multiply, narrow, widen
@@ -105,7 +105,7 @@ def _attend(
         head, tile = divmod(np.intp(task), len(tiles))
         span, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
         shift = starts[span] - bounds[span] + 1  # row r sees r + shift tokens
-        longest = (first + count - 1) // group + shift
+        shortest, longest = first // group + shift, (first + count - 1) // group + shift
         pages = tables[span, : -(-longest // PAGE_TOKENS)]
         kv_layer = planes[span] + layer
 
@@ -114,12 +114,15 @@ def _attend(
         for q in range(count):
             visible = weights[q, : (first + q) // group + shift]
             totals[q] = exponentiate(visible, peak(visible))
-            for hidden in range(len(visible), longest):
-                weights[q, hidden] = 0
-        mixed = _mix(weights, longest, values, pages, kv_layer, head)
+        mixed = _mix(weights, shortest, values, pages, kv_layer, head)
 
         for q in range(count):
             row, member = divmod(first + q, group)
+            # Only some queries see these. A weight of 0 would not hide a NaN from the others.
+            for at in range(shortest, row + shift):
+                page, token, weight = pages[at // PAGE_TOKENS], at % PAGE_TOKENS, weights[q, at]
+                for i in range(head_dim):
+                    mixed[q, i] += weight * widen(values[page, kv_layer, head, token, i])
             result = out[row, (head * group + member) * head_dim :]
             for i in range(head_dim):
                 result[i] = narrow(mixed[q, i] / totals[q], out)
@@ -147,7 +150,7 @@ def _mix(weights: Array, tokens: int, values: Array, pages: Array, layer: int, h
     """
     count, head_dim = len(weights), values.shape[-1]
     mixed = np.empty((count, -(-head_dim // LANES) * LANES), float32)
-    for i in range(len(pages)):
+    for i in range(-(-tokens // PAGE_TOKENS)):
         shares = corner(weights, (0, i * PAGE_TOKENS))
         filled = min(PAGE_TOKENS, tokens - i * PAGE_TOKENS)
         for column in range(0, head_dim, LANES):

@@ -1,0 +1,84 @@
+"""Measure the host's time for a step, with a device that takes none.
+
+Run it on a quiet machine: .venv/bin/python scripts/bench_scheduler.py
+"""
+
+import gc
+import random
+import time
+from collections import defaultdict
+from statistics import mean, median
+
+from stage.api import Request, SamplingParams, Token
+from stage.engine import Engine
+from stage.scheduler.batch import Purpose, Result
+from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.shape import Shape, loop_limits
+from stage.settings import StageSettings
+
+RUNNING, LOOPS, PROMPT, STEPS, ROUNDS = 256, 4, 128, 600, 7
+
+
+class Nothing:
+    """A runner, its ticket and a connector, none of which does any work."""
+
+    def submit(self, batch):
+        self.batch = batch
+        return self
+
+    def done(self):
+        return True
+
+    def collect(self):
+        token = [Token(0, LOOPS, 0.0)]
+        tokens = {None: None, Purpose.CHUNK: [], Purpose.OUTPUT: token}
+        return [
+            Result([], [tokens[p.purpose]] * len(p.spans) * bool(p.purpose))
+            for p in self.batch.passes
+        ]
+
+    def poll(self):
+        return []
+
+
+def filled_engine(waiting: int, traced: bool) -> Engine:
+    """With 256 streams that never end, and others that wait for a slot."""
+    exits = {"exit_mode": "trace", "exit_trace": (2, 3, 4, 3, 2, 4, 4)} if traced else {}
+    settings, nothing = StageSettings(max_num_seqs=RUNNING, **exits), Nothing()
+    scheduler = Scheduler(settings, Shape(200_000, LOOPS), nothing)
+    engine = Engine(scheduler, nothing, nothing, 10**6, loop_limits(settings, LOOPS, False))
+    rng = random.Random(0)
+    for number in range(RUNNING + waiting):
+        prompt = tuple(rng.randrange(1000) for _ in range(PROMPT))
+        engine.add(Request(str(number), prompt, SamplingParams(10**5, seed=number)))
+    while not all(engine.requests[str(number)].depths for number in range(RUNNING)):
+        engine.step()
+    return engine
+
+
+def step_times(engine: Engine) -> list[float]:
+    times = []
+    for _ in range(STEPS):
+        began = time.perf_counter()
+        engine.step()
+        times.append(time.perf_counter() - began)
+    return times
+
+
+def main() -> None:
+    cases = {(w, traced): filled_engine(w, traced) for traced in (False, True) for w in (400, 4000)}
+    gc.freeze()  # as a worker does
+    rounds = defaultdict(list)
+    for _ in range(ROUNDS):
+        for case, engine in cases.items():
+            rounds[case].append(mean(step_times(engine)) * 1e3)
+    for (waiting, traced), means in rounds.items():
+        depth = "traced exits" if traced else "full depth"
+        spread = f"{min(means):.2f} to {max(means):.2f}"
+        print(
+            f"{RUNNING} running, {waiting} waiting, {depth}: {median(means):.2f} ms a step ({spread})"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Huginn: a prelude and a coda with attention, around a loop that is fed its input every time.
+
+A token's state is the loop's `s` beside the prelude's `e`. `s` starts at zero where the authors
+draw noise, since noise would make the output depend on chunks, caches and workers.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stage.kernels.base import Attention
+from stage.models.base import Model
+from stage.models.config import ModelConfig, number, require, require_off, size, stored_dtype
+from stage.models.weights import Weights
+
+
+class HuginnBlock:
+    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+        hidden, wide, heads, head_dim = (
+            config.hidden,
+            config.intermediate,
+            config.heads,
+            config.head_dim,
+        )
+        self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
+        self.out = weights.linear({f"{name}.attn.proj": hidden}, hidden)
+        self.gate_up = weights.linear({f"{name}.mlp.fc": 2 * wide}, hidden)
+        self.gated = weights.kernels.gated
+        self.down = weights.linear({f"{name}.mlp.proj": hidden}, wide)
+
+        # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
+        # turns one into the other and changes no dot product.
+        rows = torch.arange(3 * hidden).view(3, heads, head_dim)
+        rows[:2] = torch.cat([rows[:2, :, 0::2], rows[:2, :, 1::2]], dim=-1)
+        order, bias = rows.flatten(), None
+        if config.qkv_bias:
+            qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
+            bias = torch.cat([qk, qk.new_zeros(hidden)])[order]
+        qkv = weights.tensor(f"{name}.attn.Wqkv.weight", 3 * hidden, hidden)
+        self.qkv = weights.kernels.linear(qkv[order], bias)
+
+    def __call__(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
+        before_attention, after_attention, before_mlp, after_mlp = self.norms
+        branch = self.out(attention(self.qkv(before_attention(x)), layer))
+        x = after_attention(x, add=branch).float()
+        branch = self.down(self.gated(self.gate_up(before_mlp(x))))
+        return after_mlp(x, add=branch).float()
+
+
+class Huginn(Model):
+    is_looped = True
+
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        super().__init__(config, weights)
+        hidden = config.hidden
+        self.state_width = 2 * hidden
+        self.embedding = weights.tensor("transformer.wte.weight", config.vocab, hidden)
+        counts = {
+            "prelude": config.prelude_layers,
+            "core_block": config.layers,
+            "coda": config.coda_layers,
+        }
+        self.first, self.core, self.last = (
+            [HuginnBlock(config, weights, f"transformer.{part}.{index}") for index in range(count)]
+            for part, count in counts.items()
+        )
+        self.adapter = weights.linear({"transformer.adapter": hidden}, 2 * hidden)
+        self.norm = weights.norm("transformer.ln_f", hidden, config.eps)
+        head = "transformer.wte" if config.tied else "lm_head"
+        self.logits = weights.linear({head: config.vocab}, hidden)
+
+    @staticmethod
+    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+        require_off(raw, "bias", "quantization_config")
+        require(raw, "injection_type", "linear")
+        hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
+        require(raw, "num_key_value_heads", heads)
+        return ModelConfig(
+            hidden=hidden,
+            intermediate=size(raw, "intermediate_size"),
+            prelude_layers=size(raw, "n_layers_in_prelude"),
+            layers=size(raw, "n_layers_in_recurrent_block"),
+            coda_layers=size(raw, "n_layers_in_coda"),
+            loops=size(raw, "mean_recurrence"),
+            heads=heads,
+            kv_heads=heads,
+            head_dim=hidden // heads,
+            vocab=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
+            context=size(raw, "block_size"),
+            eps=number(raw, "norm_eps", 1e-6),
+            rope_theta=number(raw, "rope_base", 50000),
+            tied=bool(raw.get("tie_embeddings")),
+            qkv_bias=bool(raw.get("qk_bias")),
+            stored_dtype=stored_dtype(raw),
+        )
+
+    def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
+        e = _through(
+            self.first, self.embedding[tokens].float() * self.config.hidden**0.5, attention
+        )
+        return torch.cat([torch.zeros_like(e), e], dim=1)
+
+    def loop(self, state: Tensor, attention: Attention) -> Tensor:
+        s = _through(self.core, self.adapter(state.to(self.kernels.dtype)).float(), attention)
+        return torch.cat([s, state[:, self.config.hidden :]], dim=1)
+
+    def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
+        s = state[:, : self.config.hidden].contiguous()
+        return self.norm(_through(self.last, self.norm(s).float(), attention))
+
+
+def _through(blocks: list[HuginnBlock], x: Tensor, attention: Attention | None) -> Tensor:
+    assert attention is not None
+    for layer, block in enumerate(blocks):
+        x = block(x, attention, layer)
+    return x

@@ -1,0 +1,39 @@
+"""Nanbeige: Llama's layers and final norm, run more than once."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stage.kernels.base import Attention
+from stage.models.config import ModelConfig, read_llama_fields, require_off, size
+from stage.models.llama import Llama
+
+_EXPERIMENTS = (
+    *("enable_double_loop_split", "loop_share_kv", "enable_hyper_connection", "enable_mhc"),
+    *("enable_depth_attention", "qk_layernorm", "emb_neighbor_num"),
+)
+
+
+@dataclass(frozen=True)
+class NanbeigeConfig(ModelConfig):
+    norm_in_coda: bool = False  # and not after each loop
+
+
+class Nanbeige(Llama):
+    is_looped = True
+    config: NanbeigeConfig
+
+    @staticmethod
+    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+        require_off(raw, *_EXPERIMENTS)
+        losses = raw.get("loop_loss_weights")
+        shared = read_llama_fields(raw, loops=len(losses) + 1 if losses else size(raw, "num_loops"))
+        return NanbeigeConfig(**asdict(shared), norm_in_coda=bool(raw.get("skip_loop_final_norm")))
+
+    def end_loop(self, state: Tensor, branch: Tensor) -> Tensor:
+        return state + branch if self.config.norm_in_coda else super().end_loop(state, branch)
+
+    def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
+        return self.norm(state) if self.config.norm_in_coda else super().coda(state, attention)

@@ -1,0 +1,40 @@
+"""Qwen2 and Qwen3: Llama with biases on q, k and v, or with a norm on each head of q and k."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from stage.kernels.base import Attention
+from stage.models.config import ModelConfig, read_llama_fields
+from stage.models.llama import Llama, LlamaLayer
+from stage.models.weights import Weights
+
+
+class Qwen2(Llama):
+    @staticmethod
+    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+        return replace(read_llama_fields(raw), qkv_bias=True, out_bias=False)
+
+
+class Qwen3Layer(LlamaLayer):
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        super().__init__(config, weights, index)
+        self.head_dim = config.head_dim
+        self.heads = [config.heads, config.kv_heads, config.kv_heads]
+        self.head_norms = [
+            weights.norm(f"{self.name}.self_attn.{name}", config.head_dim, config.eps)
+            for name in ("q_norm", "k_norm")
+        ]
+
+    def attend(self, x: Tensor, attention: Attention) -> Tensor:
+        qkv = self.qkv(x)
+        q, k, _ = qkv.unflatten(1, (-1, self.head_dim)).split(self.heads, dim=1)
+        for heads, norm in zip((q, k), self.head_norms, strict=True):
+            heads.copy_(norm(heads.flatten(0, 1).contiguous()).view_as(heads))
+        return self.out(attention(qkv, self.index))
+
+
+class Qwen3(Llama):
+    layer_type = Qwen3Layer

@@ -1,0 +1,118 @@
+"""Who gets in, and who is put out to make room."""
+
+from collections.abc import Callable, Iterable
+
+from stage.scheduler.memory import Memory
+from stage.scheduler.queues import WorkQueues
+from stage.scheduler.sequence import RequestStatus, Sequence
+from stage.scheduler.waiting import WaitingQueue
+from stage.settings import StageSettings
+
+
+class Admission:
+    """New prompts, imports and preempted requests all enter here, under the same checks."""
+
+    def __init__(
+        self,
+        settings: StageSettings,
+        memory: Memory,
+        queues: WorkQueues,
+        resume: Callable[[Sequence], None],
+    ) -> None:
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, None] = {}
+        self.starved: dict[Sequence, None] = {}  # running, but with no page for the next token
+        self._settings = settings
+        self._memory = memory
+        self._queues = queues
+        self._resume = resume  # queues the next work of a sequence that may run
+
+    def enqueue(self, sequence: Sequence) -> None:
+        sequence.status = RequestStatus.WAITING
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.discard(sequence)
+        self.running.pop(sequence, None)
+        self.starved.pop(sequence, None)
+        self._queues.remove(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Let sequences in, and return the imports that now have pages to read into."""
+        if self.starved:
+            return []
+        entered = []
+        while (head := self.waiting.first()) and self._fits(head):
+            entered.append(self._enter(head))
+        if head:
+            entered += self._bypass(head)
+        # The head may be waiting for the very pages that a finished import behind it holds.
+        while self._memory.slots.free and (sequence := self.waiting.first_with_pages()):
+            self._enter(sequence)
+        return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
+
+    def must_preempt(self) -> bool:
+        return bool(self.starved or self._outranked())
+
+    def preempt(self) -> None:
+        """Call it with nothing in flight, so that no victim is in any batch."""
+        while self.starved:
+            sequence = min(self.starved, key=lambda starved: starved.order)
+            if self._memory.grow(sequence, sequence.computed + 1):
+                del self.starved[sequence]
+                self._resume(sequence)
+            else:
+                self._evict(other for other in self.running if other.lease is None)
+        while victims := self._outranked():
+            self._evict(victims)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        has_slot = sequence.must_receive or self._memory.slots.free > 0
+        return has_slot and not self._memory.shortfall(sequence)
+
+    def _enter(self, sequence: Sequence) -> Sequence:
+        self.waiting.discard(sequence)
+        if not sequence.pages:
+            self._memory.take_pages(sequence)
+        if sequence.must_receive:
+            sequence.status = RequestStatus.RECEIVING
+        else:
+            self._memory.take_slot(sequence)
+            sequence.status, sequence.has_advanced = RequestStatus.ACTIVE, False
+            self.running[sequence] = None
+            self._resume(sequence)
+        return sequence
+
+    def _bypass(self, head: Sequence) -> list[Sequence]:
+        """Let others of its priority pass a blocked head. None is passed more than a bound."""
+        blocked, entered = [head], []
+        allowed = self._settings.max_bypass - head.passed
+        for sequence in self.waiting.front(self._settings.max_scan)[1:]:
+            if allowed <= 0 or sequence.request.priority > head.request.priority:
+                break
+            if self._fits(sequence):
+                entered.append(self._enter(sequence))
+                allowed -= 1
+                for other in blocked:
+                    other.passed += 1
+            else:
+                blocked.append(sequence)
+                allowed = min(allowed, self._settings.max_bypass - sequence.passed)
+        return entered
+
+    def _outranked(self) -> list[Sequence]:
+        """Those of strictly lower priority than a blocked head, if they hold enough for it."""
+        head = self.waiting.first()
+        if head is None or self._fits(head):
+            return []
+        priority = head.request.priority
+        lower = [s for s in self.running if s.request.priority > priority and s.lease is None]
+        held = sum(len(sequence.pages) for sequence in lower)
+        return lower if held >= min(self._memory.shortfall(head), self._memory.pages.used) else []
+
+    def _evict(self, candidates: Iterable[Sequence]) -> None:
+        """The lowest priority, then the largest. Newcomers are spared, so every stay advances."""
+        victim = max(candidates, key=lambda s: (s.request.priority, s.has_advanced, len(s.pages)))
+        self.remove(victim)
+        self._memory.evict(victim)
+        self.enqueue(victim)

@@ -1,0 +1,49 @@
+"""When a generated token leaves the loop."""
+
+from dataclasses import dataclass
+
+from stage.api import SamplingParams
+from stage.settings import StageSettings
+
+
+@dataclass(slots=True)
+class Exit:
+    """One token leaves after `earliest` to `latest` loops, and each gate narrows that range."""
+
+    earliest: int
+    latest: int
+    threshold: float = 1.0
+    lag: int = 0  # loops from a gate to the exit that it decides
+    cumulative: bool = True
+    staying: float = 1.0  # the chance of not having left so far
+
+    def needs_gate(self, depth: int) -> bool:
+        """Whether the gate after `depth` loops can still change anything."""
+        return self.earliest < self.latest and depth + self.lag < self.latest
+
+    def observe(self, depth: int, gate: float) -> None:
+        self.staying = (self.staying if self.cumulative else 1) * (1 - gate)
+        if self.earliest == depth + self.lag < self.latest:
+            if 1 - self.staying >= self.threshold:
+                self.latest = self.earliest
+            else:
+                self.earliest += 1
+
+
+def plan_exit(settings: StageSettings, params: SamplingParams, output: int) -> Exit:
+    """For a request's output of that index, as it is fed back."""
+    least, most, threshold = params.min_loops, params.max_loops, params.exit_threshold
+    assert least is not None and most is not None and threshold is not None
+    match settings.exit_mode:
+        case "trace":
+            trace = settings.exit_trace
+            depth = min(most, trace[(params.seed + output) % len(trace)])
+            return Exit(depth, depth)
+        case _ if threshold == 1:  # tested for, since a product of gates can round to 1
+            return Exit(most, most)
+        case "gate":
+            return Exit(least, most, threshold)
+        case "delayed":
+            return Exit(min(least + 1, most), most, threshold, lag=1)
+        case "random_lookahead":
+            return Exit(min(max(least, 2), most), most, threshold, lag=1, cumulative=False)

@@ -1,0 +1,86 @@
+"""Self-speculation: draft with the first few loops, and verify with only the rest.
+
+Drafts and outputs are sampled with the same noise, so a draft is right exactly when it equals the
+output, for greedy and sampled requests alike.
+"""
+
+from stage.api import SamplingParams, Token
+from stage.scheduler.batch import Operation, Pass, Purpose, Span
+from stage.scheduler.sequence import Sequence
+from stage.scheduler.shape import Shape
+from stage.settings import StageSettings
+
+_PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.9, 8
+_MEMORY = 0.99  # evidence fades with every token, so drafting that has stopped is tried again
+
+
+class Speculation:
+    def __init__(self, settings: StageSettings, shape: Shape) -> None:
+        self.drafted = self.accepted = 0
+        self._shape = shape
+        self._most = min(settings.speculate, settings.max_num_batched_tokens - 1)
+        self._draft_loops = settings.draft_loops or shape.loops // 2
+        self._ridge_rows = settings.ridge_rows or float("inf")
+        self._hits = self._tries = 0.0
+
+    def allows(self, params: SamplingParams) -> bool:
+        return params.max_loops == self._shape.loops and params.exit_threshold == 1
+
+    def best_drafts(self, streams: int) -> int:
+        """The number of drafts, perhaps none, that promises the most tokens for the time."""
+        hits, tries = self._hits + _PRIOR_ACCEPTANCE * _PRIOR_WEIGHT, self._tries + _PRIOR_WEIGHT
+
+        def speed(drafts: int) -> float:
+            tokens = sum((hits / tries) ** kept for kept in range(drafts + 1))
+            return tokens / self.cost(streams, drafts)
+
+        return max(range(self._most + 1), key=speed)
+
+    def cost(self, streams: int, drafts: int) -> float:
+        """Of a round, in loops of one row. Up to the ridge, more rows in a pass cost nothing."""
+        coda, deep_loops = self._shape.coda_cost, self._shape.loops - self._draft_loops
+        narrow, wide = (
+            max(1, rows / self._ridge_rows) for rows in (streams, streams * (drafts + 1))
+        )
+        return narrow * ((drafts + 1) * self._draft_loops + drafts * coda) + wide * (
+            deep_loops + coda
+        )
+
+    def passes(self, sequences: list[Sequence]) -> list[Pass]:
+        """One round. The shallow loops need no second run, since their KV ignores deeper ones."""
+        passes = []
+        for step in range(max(sequence.drafting for sequence in sequences) + 1):
+            fed = [
+                Span(s, s.computed + step, s.computed + step + 1, 0)
+                for s in sequences
+                if step <= s.drafting
+            ]
+            passes += [Pass(Operation.PRELUDE, fed), *_loops(fed, range(self._draft_loops))]
+            if guessing := [span for span in fed if step < span.sequence.drafting]:
+                passes.append(Pass(Operation.CODA, _at(guessing, self._draft_loops), Purpose.DRAFT))
+        rounds = [
+            Span(s, s.computed, s.computed + s.drafting + 1, self._shape.loops) for s in sequences
+        ]
+        passes += _loops(rounds, range(self._draft_loops, self._shape.loops))
+        return [*passes, Pass(Operation.CODA, rounds, Purpose.OUTPUT)]
+
+    def verify(self, drafts: list[Token | None], outputs: list[Token | None]) -> list[Token | None]:
+        """The outputs that follow from right drafts alone. A plain token is a round of none."""
+        right = 0
+        for draft, output in zip(drafts, outputs, strict=False):
+            if not (draft and output and draft.id == output.id):
+                break
+            right += 1
+        self.drafted += len(drafts)
+        self.accepted += right
+        self._hits = self._hits * _MEMORY + right
+        self._tries = self._tries * _MEMORY + min(right + 1, len(drafts))
+        return outputs[: right + 1]
+
+
+def _loops(spans: list[Span], depths: range) -> list[Pass]:
+    return [Pass(Operation.RECURRENT, _at(spans, depth)) for depth in depths]
+
+
+def _at(spans: list[Span], depth: int) -> list[Span]:
+    return [span._replace(depth=depth) for span in spans]

@@ -1,0 +1,90 @@
+"""The looped reference checkpoints through whole clusters, behind the hand-off."""
+
+import pytest
+
+from stage.scheduler.policy import POLICIES
+from tests.support import checkpoints
+from tests.support.cluster import at_once, serve
+from tests.support.looped import Naive, save_looped
+
+MODELS = ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"]
+SMALL = ["--dtype", "float32", "--kv-tokens", 336, "--max-num-batched-tokens", 48]
+
+
+def check(server, case, echo=False):
+    """Run a case of expected.jsonl, and return how many of its tokens were cached."""
+    reply = server.post(case["prompt"], max_tokens=24, echo=echo, **case["params"]).json()
+    (choice,) = reply["choices"]
+    scores = case["prompt_logprobs"] * echo + case["logprobs"]
+    assert choice["token_ids"] == case["token_ids"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(scores, abs=1e-3)
+    full = choice["exit_depths"][0]
+    fixed = [full] + [case["params"].get("max_loops", full)] * 23
+    assert choice["exit_depths"] == case.get("exit_depths", fixed)
+    assert choice["pdloop"]["resumes"] == 0
+    assert choice["pdloop"]["transferred_tokens"] > 0
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def check_under_pressure(server, cases, mode):
+    """Which requests meet depends on timing, so it may take several rounds to preempt one."""
+    for _ in range(10):
+        at_once(
+            lambda job: check(server, *job), [(c, echo) for echo in (False, True) for c in cases]
+        )
+        server.assert_nothing_held()
+        if server.count("num_preemptions"):
+            break
+    assert server.count("num_preemptions", mode=mode) == server.count("num_preemptions") > 0
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("name", MODELS)
+def test_every_case_cold_warm_and_preempted(name, policy):
+    folder = checkpoints.shared(name)
+    cases = checkpoints.expected_cases(folder)
+    with serve(folder, *SMALL, "--policy", policy, "--set", "stage.swap_space=50") as server:
+        for case in cases:
+            assert check(server, case) == 0
+            assert check(server, case) == (len(case["prompt"]) - 1) // 16 * 16
+            assert check(server, case, echo=True) == 0
+        check_under_pressure(server, cases, "copy")
+    with serve(folder, *SMALL, "--policy", policy, "--set", "stage.swap_space=0") as server:
+        check_under_pressure(server, cases, "replay")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_speculation_gives_the_tokens_of_plain_decoding_greedy_and_seeded(name):
+    folder = checkpoints.shared(name)
+    cases = checkpoints.expected_cases(folder)
+
+    def seeded(server):
+        fields = {"max_tokens": 24, "temperature": 0.8, "top_p": 0.95, "seed": 11}
+        choices = at_once(lambda case: server.complete(case["prompt"], **fields), cases)
+        return [choice["token_ids"] for choice in choices]
+
+    with serve(folder, *SMALL) as server:
+        plain = seeded(server)
+    # With a far ridge, drafts go on however the requests happen to meet.
+    with serve(folder, *SMALL, "--speculate", 3, "--set", "stage.ridge_rows=1000") as server:
+        assert seeded(server) == plain
+        server.assert_nothing_held()
+        assert server.count("spec_decode_num_accepted_tokens") > 0
+        drafted = server.count("spec_decode_num_draft_tokens")
+        at_once(lambda case: check(server, case), cases)
+        server.assert_nothing_held()
+        assert server.count("spec_decode_num_draft_tokens") > drafted
+
+
+def test_a_random_looped_model_with_the_flags_for_loops_layout_and_cache(tmp_path):
+    folder, prompt = save_looped(tmp_path, "ouro"), list(range(40))
+    exits = {"exit_threshold": 0.7, "min_loops": 1}
+    options = ["--loops", 5, "--no-enable-prefix-caching", "--set", "stage.kv_layout=shared"]
+    with serve(folder, *SMALL, *options) as server:
+        assert "changes the model's outputs" in server.log
+        first, second = (server.complete(prompt, **exits) for _ in range(2))
+        assert second["pdloop"]["transferred_tokens"] == 40
+    _, outputs = Naive(folder, loops=5, shared_kv=True).generate(prompt, 16, **exits)
+    assert list(zip(first["token_ids"], first["exit_depths"], strict=True)) == [
+        o[:2] for o in outputs
+    ]

@@ -1,0 +1,271 @@
+"""What each policy, exit mode and admission rule does, on a fake device."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from stage.api import SamplingParams
+from stage.cache.pool import PagePool
+from stage.scheduler.batch import Operation
+from stage.scheduler.exits import plan_exit
+from stage.scheduler.policy import POLICIES
+from stage.scheduler.sequence import RequestStatus, WorkKey
+from stage.scheduler.shape import Shape
+from stage.scheduler.speculation import Speculation
+from stage.settings import StageSettings
+from tests.support.simulation import World, request
+
+
+def one_node(pages=64, loops=4, lazy=False, **settings):
+    world = World(loops, **{"watermark": 0} | settings)
+    return world, world.add_node("w", pages, lazy)
+
+
+def add(node, *args, **fields):
+    node.engine.add(added := request(*args, **fields))
+    return added
+
+
+def loops_of(node):
+    """The spans of every RECURRENT pass so far."""
+    passes = [each for batch in node.device.history for each in batch.passes]
+    return [each.spans for each in passes if each.operation is Operation.RECURRENT]
+
+
+def status(node, name):
+    return node.engine.requests[name].status
+
+
+# Policies.
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_only_no_refill_holds_a_cohort_together(policy, lazy):
+    world, node = one_node(policy=policy, lazy=lazy)
+    requests = [add(node, name, 4, 20, exit_threshold=0.5) for name in "abcd"]
+    world.settle()
+    world.assert_right(*requests)
+    mixes_depths = any(len({span.depth for span in spans}) > 1 for spans in loops_of(node))
+    assert mixes_depths == (policy != "no-refill")
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize(
+    ("policy", "loops_of_a_batch", "shared"),
+    [("refill", 4, 0), ("no-refill", 4, 0), ("split-prefill", 1, 0), ("mixed", 1, 1)],
+)
+def test_a_long_prompt_delays_a_stream_by_a_bounded_number_of_loops(
+    policy, loops_of_a_batch, shared, batches
+):
+    world, node = one_node(policy=policy, max_num_batched_tokens=16, max_prompt_batches=batches)
+    add(node, "stream", 1, 60)
+    world.run_until(lambda: world.tokens("stream"))
+    add(node, "long", 400, 1)
+    world.settle()
+    with_stream = [
+        i for i, spans in enumerate(loops_of(node)) if spans[0].sequence.request.id == "stream"
+    ]
+    longest_wait = max(later - earlier - 1 for earlier, later in pairwise(with_stream))
+    assert longest_wait == loops_of_a_batch * batches - shared
+
+
+# Early exit.
+
+
+@pytest.mark.parametrize(
+    ("mode", "least", "threshold", "depth"),
+    [
+        ("gate", 1, 0.35, 2),
+        ("gate", 1, 0.1, 1),
+        ("gate", 3, 0.1, 3),
+        ("gate", 3, 0.65, 3),
+        ("gate", 1, 0.75, 4),
+        ("delayed", 1, 0.35, 3),
+        ("delayed", 1, 0.65, 4),
+        ("random_lookahead", 1, 0.22, 3),
+        ("random_lookahead", 1, 0.35, 4),
+    ],
+)
+def test_each_mode_leaves_where_its_rule_says(mode, least, threshold, depth):
+    """The gates are 0.2, 0.25 and 0.5, so the cumulative ones are 0.2, 0.4 and 0.7."""
+    params = SamplingParams(min_loops=least, max_loops=4, exit_threshold=threshold)
+    plan = plan_exit(StageSettings(exit_mode=mode), params, output=0)
+    for loop, gate in enumerate([0.2, 0.25, 0.5], start=1):
+        plan.observe(loop, gate)
+    assert plan.earliest == plan.latest == depth
+
+
+def test_skipped_loops_are_not_run_and_no_gate_is_computed_in_vain():
+    world, node = one_node()
+    add(node, "early", 1, 30, exit_threshold=0.5)
+    add(node, "full", 1, 30)
+    world.settle()
+    spans = [span for spans in loops_of(node) for span in spans]
+    depths = [output.token.depth for outputs in world.outputs.values() for output in outputs]
+    assert len(spans) == sum(depths) < 4 * len(depths)
+    gated = {(span.sequence.request.id, span.depth + 1) for span in spans if span.gate}
+    assert gated == {("early", 1), ("early", 2), ("early", 3)}
+
+
+def test_the_delayed_mode_runs_the_next_loop_before_it_reads_a_gate():
+    world, node = one_node(lazy=True, exit_mode="delayed")
+    add(node, "a", 1, 2, min_loops=1, exit_threshold=0.01)
+
+    def queued_loops():
+        return [t for t in node.device.queue if t.batch.works == (WorkKey.DECODE_RECURRENT,)]
+
+    world.run_until(lambda: len(queued_loops()) == 2)
+    assert queued_loops()[0].batch.passes[0].spans[0].gate
+
+
+def test_a_trace_is_a_ring_from_an_offset_that_the_seed_gives():
+    world, node = one_node(exit_mode="trace", exit_trace=(2, 3, 4))
+    add(node, "a", 3, 6, seed=1, max_loops=3)
+    world.settle()
+    assert [output.token.depth for output in world.outputs["a"]] == [4, 3, 3, 2, 3, 3]
+
+
+# Speculation.
+
+
+def test_a_round_runs_each_loop_once_for_each_token():
+    world, node = one_node(speculate=3)
+    asked = add(node, "a", 1, 5)
+    world.settle()
+    world.assert_right(asked)
+    first = next(batch for batch in node.device.history if WorkKey.SPECULATIVE in batch.works)
+    loops = [each.spans for each in first.passes if each.operation is Operation.RECURRENT]
+    drafting = [(1 + step, 2 + step, depth) for step in range(4) for depth in (0, 1)]
+    assert [(s.start, s.stop, s.depth) for (s,) in loops] == [*drafting, (1, 5, 2), (1, 5, 3)]
+
+
+def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_later():
+    speculation = Speculation(StageSettings(speculate=8, ridge_rows=16), Shape(1, loops=4))
+    alone, in_a_crowd = speculation.best_drafts(1), speculation.best_drafts(4)
+    assert alone >= in_a_crowd > speculation.best_drafts(16) == 0
+    for _ in range(30):
+        speculation.verify([None], [None, None])
+    assert speculation.best_drafts(1) == 0
+    for _ in range(300):
+        speculation.verify([], [None])
+    assert speculation.best_drafts(1) > 0
+
+
+# Admission and preemption.
+
+
+@pytest.mark.parametrize(("max_bypass", "max_scan", "passing"), [(0, 9, 0), (2, 9, 2), (9, 4, 3)])
+def test_short_requests_pass_a_blocked_one_within_both_bounds(max_bypass, max_scan, passing):
+    world, node = one_node(pages=10, max_bypass=max_bypass, max_scan=max_scan)
+    add(node, "holder", 60)
+    add(node, "long", 120)
+    for name in "uvwxyz":
+        add(node, name, 4)
+    node.step()
+    assert status(node, "long") is RequestStatus.WAITING
+    assert len(node.admission.running) == 1 + passing
+    world.settle()
+
+
+@pytest.mark.parametrize(
+    ("settings", "running", "pages"),
+    [({}, 4, 4), ({"watermark": 0.5}, 2, 2), ({"page_growth": "reserved"}, 1, 3)],
+)
+def test_pages_are_taken_as_needed_above_a_watermark_or_all_at_once(settings, running, pages):
+    world, node = one_node(pages=4, **settings)
+    requests = [add(node, name, 10, 30) for name in "abcd"]
+    node.step()
+    assert (len(node.admission.running), node.memory.pages.used) == (running, pages)
+    world.settle()
+    world.assert_right(*requests)
+    assert any(node.memory.evictions.values()) == (running > 1)
+
+
+@pytest.mark.parametrize(("priorities", "victim"), [((0, 0, 0), "large"), ((0, 0, 1), "small")])
+def test_the_victim_is_of_the_lowest_priority_and_then_the_largest(priorities, victim):
+    world, node = one_node(pages=6)
+    for name, length, priority in zip(
+        ["grower", "large", "small"], [28, 33, 2], priorities, strict=True
+    ):
+        add(node, name, length, 12, priority=priority)
+    world.run_until(lambda: node.admission.waiting and world.outputs)
+    assert node.admission.waiting.first().request.id == victim
+
+
+@pytest.mark.parametrize("limit", [{"pages": 3}, {"max_num_seqs": 1}], ids=["pages", "slots"])
+@pytest.mark.parametrize("source", [None, "p"], ids=["local", "import"])
+@pytest.mark.parametrize(("priority", "first"), [(-1, "new"), (0, "old")])
+def test_only_a_strictly_higher_priority_preempts(limit, source, priority, first):
+    world, node = one_node(**limit)
+    world.add_node("p", max_num_seqs=1)
+    old = add(node, "old", 17, 30)
+    world.run_until(lambda: world.tokens("old"))
+    new = add(node, "new", 20, 2, source=source, priority=priority)
+    world.run_until(lambda: len(node.engine.requests) == 1)
+    assert first not in node.engine.requests
+    world.settle()
+    world.assert_right(old, new)
+
+
+def test_an_export_is_under_a_lease_and_so_is_never_a_victim():
+    world, node = one_node(max_num_seqs=1, max_num_batched_tokens=4)
+    add(world.add_node("d"), "export", 60, source="w")
+    world.run_until(lambda: node.admission.running)
+    add(node, "urgent", 4, priority=-1)
+    world.settle()
+    assert not any(node.memory.evictions.values())
+
+
+def test_a_half_done_chunk_is_rewound():
+    world, node = one_node(max_num_seqs=1, max_num_batched_tokens=16)
+    slow = add(node, "slow", 40, prompt_logprobs=0)
+    sequence = node.engine.requests["slow"]
+    world.run_until(lambda: (sequence.computed, sequence.depth) == (16, 2))
+    add(node, "urgent", 4, priority=-1)
+    node.step()
+    assert (sequence.status, sequence.computed, sequence.depth) == (RequestStatus.WAITING, 16, 0)
+    world.settle()
+    world.assert_right(slow)
+
+
+def test_outputs_of_mixed_depths_are_replayed_in_one_chunk():
+    world, node = one_node(max_num_seqs=1, swap_space=0)
+    victim = add(node, "victim", 3, 30, min_loops=1, exit_threshold=0.5)
+    world.run_until(lambda: len(world.tokens("victim")) == 20)
+    add(node, "urgent", 4, priority=-1)
+    world.settle()
+    world.assert_right(victim)
+    starts = [
+        b.passes[0].spans[0] for b in node.device.history if WorkKey.PROMPT_PRELUDE in b.works
+    ]
+    assert [(span.start, span.stop) for span in starts[-2:]] == [(0, 3), (3, 22)]
+
+
+# The prefix cache.
+
+
+def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
+    pool = PagePool(4)
+    for text in ([b"a", b"aa"], [b"b", b"bb"]):
+        pages = pool.take(2)
+        for prefix, page in zip(text, pages, strict=True):
+            pool.publish(prefix, page)
+        pool.give_back(pages)
+    assert (pool.used, pool.free) == (0, 4)
+    pool.give_back(pool.take(2, pool.lookup([b"a", b"aa"])))
+    pool.take(1)
+    assert (len(pool.lookup([b"a", b"aa"])), len(pool.lookup([b"b", b"bb"]))) == (2, 1)
+
+
+@pytest.mark.parametrize(("enabled", "cached"), [(True, 16), (False, 0)])
+def test_the_cache_holds_prompts_only_and_can_be_turned_off(enabled, cached):
+    world, node = one_node(enable_prefix_caching=enabled)
+    first = add(node, "a", 20, 30, max_loops=1)
+    world.settle()
+    longer = replace(first, id="b", prompt=(*first.prompt, *world.tokens("a")))
+    node.engine.add(longer)
+    world.settle()
+    world.assert_right(longer)
+    assert world.outputs["b"][0].prompt.cached_tokens == cached
