@@ -5,6 +5,7 @@ import logging
 import signal
 import tempfile
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -34,51 +35,60 @@ def serve(config: Config, progress: Callable[[str], None], ready: Callable[[str]
     progress(f"loading {config.cluster.model}")
     if config.stage.kv_layout == "shared":
         log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
-    tokenizer = Tokenizer.load(checkpoint.folder, optional=is_dummy)
 
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent) as sockets:
-        uvloop.run(_run(config, checkpoint, tokenizer, Path(sockets), progress, ready))
+        uvloop.run(_run(config, checkpoint, Path(sockets), progress, ready))
 
 
 async def _run(
     config: Config,
     checkpoint: Checkpoint,
-    tokenizer: Tokenizer | None,
     sockets: Path,
     progress: Callable[[str], None],
     ready: Callable[[str], None],
 ) -> None:
+    stopping = _stop_signal()
+    fleet = Fleet(f"ipc://{sockets / 'router'}", progress)
+    launcher = LocalLauncher(fleet, sockets)
+    async with AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(launcher.stop)
+        try:
+            await launcher.start(config, checkpoint.folder)
+            server = await _start_server(config, checkpoint, fleet)  # while the workers load
+            cleanup.push_async_callback(server.stop)
+            await asyncio.wait([fleet.started, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if fleet.started.done():
+                fleet.started.result()
+                ready(server.url)
+                await stopping
+        finally:
+            fleet.close()  # first, so that running streams get their error before the server stops
+
+
+def _stop_signal() -> asyncio.Future[Any]:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return asyncio.create_task(stop.wait())
 
+
+async def _start_server(config: Config, checkpoint: Checkpoint, fleet: Fleet) -> HttpServer:
     name = config.router.served_model_name or config.cluster.model
-    fleet = Fleet(f"ipc://{sockets / 'router'}", progress)
+    is_dummy = config.stage.load_format == "dummy"
     service = Service(
         name=name,
         version=version("pdloop"),
         settings=config.router,
-        tokenizer=tokenizer,
         eos_token_ids=checkpoint.eos_token_ids,
+        tokenizer=await asyncio.to_thread(Tokenizer.load, checkpoint.folder, optional=is_dummy),
         fleet=fleet,
         dispatcher=Dispatcher(fleet, config.router),
         describe=lambda: _resolved(config, name, server.port, fleet),
     )
     server = HttpServer(create_app(service), config.router.host, config.router.port)
-    launcher = LocalLauncher(fleet, sockets)
-    stopping: asyncio.Future[Any] = asyncio.create_task(stop.wait())
-    try:
-        await launcher.start(config, checkpoint.folder)
-        await asyncio.wait([fleet.started, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if fleet.started.done():
-            fleet.started.result()
-            ready(server.url)
-            await stopping
-    finally:
-        fleet.close()
-        await asyncio.gather(launcher.stop(), server.stop())
+    return server
 
 
 def _resolved(config: Config, name: str, port: int, fleet: Fleet) -> dict[str, Any]:

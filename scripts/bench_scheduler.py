@@ -7,7 +7,7 @@ import gc
 import random
 import time
 from collections import defaultdict
-from statistics import mean, median
+from statistics import median
 
 from stage.api import Request, SamplingParams, Token
 from stage.engine import Engine
@@ -16,13 +16,14 @@ from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.shape import Shape, loop_limits
 from stage.settings import StageSettings
 
-RUNNING, LOOPS, PROMPT, STEPS, ROUNDS = 256, 4, 128, 600, 7
+RUNNING, LOOPS, PROMPT, STEPS, ROUNDS = 256, 4, 128, 600, 15
 
 
 class Nothing:
     """A runner, its ticket and a connector, none of which does any work."""
 
     def submit(self, batch):
+        Nothing.submitted = time.perf_counter()
         self.batch = batch
         return self
 
@@ -56,28 +57,31 @@ def filled_engine(waiting: int, traced: bool) -> Engine:
     return engine
 
 
-def step_times(engine: Engine) -> list[float]:
-    times = []
+def step_times(engine: Engine) -> dict[str, float]:
+    """Mean milliseconds from the start of a step to its submit, and to its end."""
+    scheduling = whole = 0.0
     for _ in range(STEPS):
         began = time.perf_counter()
         engine.step()
-        times.append(time.perf_counter() - began)
-    return times
+        whole += time.perf_counter() - began
+        scheduling += Nothing.submitted - began
+    return {"scheduling": scheduling / STEPS * 1e3, "with results": whole / STEPS * 1e3}
 
 
 def main() -> None:
-    cases = {(w, traced): filled_engine(w, traced) for traced in (False, True) for w in (400, 4000)}
+    cases = {
+        f"{depth}, {waiting} waiting": filled_engine(waiting, traced=depth == "traced exits")
+        for depth in ("full depth", "traced exits")
+        for waiting in (400, 4000)
+    }
     gc.freeze()  # as a worker does
     rounds = defaultdict(list)
     for _ in range(ROUNDS):
         for case, engine in cases.items():
-            rounds[case].append(mean(step_times(engine)) * 1e3)
-    for (waiting, traced), means in rounds.items():
-        depth = "traced exits" if traced else "full depth"
-        spread = f"{min(means):.2f} to {max(means):.2f}"
-        print(
-            f"{RUNNING} running, {waiting} waiting, {depth}: {median(means):.2f} ms a step ({spread})"
-        )
+            for part, milliseconds in step_times(engine).items():
+                rounds[f"{case}, {part}"].append(milliseconds)
+    for name, means in rounds.items():
+        print(f"{name}: {median(means):.2f} ms a step ({min(means):.2f} to {max(means):.2f})")
 
 
 if __name__ == "__main__":

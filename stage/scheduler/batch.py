@@ -8,6 +8,8 @@ from stage.api import Token
 from stage.scheduler.exits import Exit
 from stage.scheduler.sequence import Sequence, WorkKey
 
+NO_LOOPS = range(0)
+
 
 class Operation(Enum):
     """A part of the model."""
@@ -36,7 +38,7 @@ class Span(NamedTuple):
     stop: int
     depth: int
     offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
-    skipped: range = range(0)  # loops that it skips: their KV is copied from the loop before them
+    skipped: range = NO_LOOPS  # loops that it skips: their KV is copied from the loop before them
     gate: Exit | None = None  # what this loop's gate is to be computed for
 
 

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from stage.scheduler.batch import Span
+from stage.scheduler.batch import NO_LOOPS, Span
 from stage.scheduler.sequence import Chunk, Sequence
 
 
@@ -32,7 +32,7 @@ def in_loop(sequence: Sequence, chunk: Chunk) -> list[Span]:
     depth, spans = sequence.depth, []
     for start, stop, loops in chunk.runs:
         if depth < loops:
-            skipped = skipped_loops(sequence, loops) if depth + 1 == loops else range(0)
+            skipped = skipped_loops(sequence, loops) if depth + 1 == loops else NO_LOOPS
             spans.append(
                 Span(sequence, start, stop, depth, chunk.offset + start - chunk.start, skipped)
             )

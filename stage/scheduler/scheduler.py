@@ -5,7 +5,7 @@ from itertools import chain, islice, repeat
 from stage.api import Leg, PromptReport, Token
 from stage.scheduler import chunks
 from stage.scheduler.admission import Admission
-from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Span
+from stage.scheduler.batch import NO_LOOPS, Batch, Operation, Pass, Purpose, Span
 from stage.scheduler.exits import plan_exit
 from stage.scheduler.memory import Memory, Swapper
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
@@ -126,7 +126,7 @@ class Scheduler:
         ):
             position, depth, plan = sequence.computed, sequence.depth, sequence.exit
             gate = plan if plan and plan.needs_gate(depth + 1) else None
-            spans.append(Span(sequence, position, position + 1, depth, gate=gate))
+            spans.append(Span(sequence, position, position + 1, depth, None, NO_LOOPS, gate))
             sequence.depth += 1
             self._loop_or_leave(sequence)
         for sequence in (

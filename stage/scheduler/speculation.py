@@ -66,6 +66,10 @@ class Speculation:
 
     def verify(self, drafts: list[Token | None], outputs: list[Token | None]) -> list[Token | None]:
         """The outputs that follow from right drafts alone. A plain token is a round of none."""
+        self._hits *= _MEMORY
+        self._tries *= _MEMORY
+        if not drafts:
+            return outputs
         right = 0
         for draft, output in zip(drafts, outputs, strict=False):
             if not (draft and output and draft.id == output.id):
@@ -73,8 +77,8 @@ class Speculation:
             right += 1
         self.drafted += len(drafts)
         self.accepted += right
-        self._hits = self._hits * _MEMORY + right
-        self._tries = self._tries * _MEMORY + min(right + 1, len(drafts))
+        self._hits += right
+        self._tries += min(right + 1, len(drafts))
         return outputs[: right + 1]
 
 

@@ -1,10 +1,12 @@
 """The looped reference checkpoints through whole clusters, behind the hand-off."""
 
+from itertools import product
+
 import pytest
 
 from stage.scheduler.policy import POLICIES
 from tests.support import checkpoints
-from tests.support.cluster import at_once, serve
+from tests.support.cluster import at_once, serve, until
 from tests.support.looped import Naive, save_looped
 
 MODELS = ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"]
@@ -26,31 +28,24 @@ def check(server, case, echo=False):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def check_under_pressure(server, cases, mode):
-    """Which requests meet depends on timing, so it may take several rounds to preempt one."""
-    for _ in range(10):
-        at_once(
-            lambda job: check(server, *job), [(c, echo) for echo in (False, True) for c in cases]
-        )
-        server.assert_nothing_held()
-        if server.count("num_preemptions"):
-            break
-    assert server.count("num_preemptions", mode=mode) == server.count("num_preemptions") > 0
-
-
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_case_cold_warm_and_preempted(name, policy):
     folder = checkpoints.shared(name)
     cases = checkpoints.expected_cases(folder)
-    with serve(folder, *SMALL, "--policy", policy, "--set", "stage.swap_space=50") as server:
+    # Host memory has room for one small victim, so the others must replay.
+    with serve(folder, *SMALL, "--policy", policy, "--set", "stage.swap_space=0.2") as server:
         for case in cases:
             assert check(server, case) == 0
             assert check(server, case) == (len(case["prompt"]) - 1) // 16 * 16
-            assert check(server, case, echo=True) == 0
-        check_under_pressure(server, cases, "copy")
-    with serve(folder, *SMALL, "--policy", policy, "--set", "stage.swap_space=0") as server:
-        check_under_pressure(server, cases, "replay")
+
+        def both_were_counted():
+            """Which requests meet depends on timing, so it may take several rounds."""
+            at_once(lambda job: check(server, *job), list(product(cases, (False, True))))
+            server.assert_nothing_held()
+            return all(server.count("num_preemptions", mode=mode) for mode in ("copy", "replay"))
+
+        until(both_were_counted, seconds=120)
 
 
 @pytest.mark.parametrize("name", MODELS)
