@@ -54,7 +54,7 @@ def compare(streams: int, rounds: int, **servers: Server) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=Path(__file__).with_name("ouro-1.4b-shape"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
     trace = [2, 3, 4] * 100

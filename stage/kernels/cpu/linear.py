@@ -69,7 +69,10 @@ class WideningLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._outputs, inputs = weight.shape
         padded = functional.pad(weight, (0, 0, 0, -self._outputs % LANES))
-        self._panels = array(padded.view(-1, LANES, inputs).transpose(1, 2).contiguous())
+        panels = padded.view(-1, LANES, inputs).transpose(1, 2)
+        if weight.dtype == torch.bfloat16:  # as pairs, which `multiply` widens faster
+            panels = torch.stack(panels.chunk(2, dim=-1), dim=-1).flatten(2).view(torch.int32)
+        self._panels = array(panels.contiguous())
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ LANES = 16  # columns of a tile
 ROWS = 6  # the most rows of a tile: their sums fill 12 of AVX2's 16 registers
 
 _BFLOAT16, _FLOAT16 = types.int16, types.uint16  # see `jit.array`
+_BFLOAT16_PAIRS = types.int32  # a row of 8 words, each with column i below column i + 8
 _F16, _F32, _I16, _I32 = ir.HalfType(), ir.FloatType(), ir.IntType(16), ir.IntType(32)
 _VECTOR = ir.VectorType(_F32, LANES)
 
@@ -112,6 +113,8 @@ class _Matrix:
         self._stored = _F32 if element == types.float32 else _I16
 
     def load(self, row: Any) -> Any:
+        if self._element == _BFLOAT16_PAIRS:
+            return self._load_pairs(row)
         vector = ir.VectorType(self._stored, LANES)
         loaded = self._builder.load(self._row(row, vector), align=1, typ=vector)
         return _widen(self._builder, loaded, self._element)
@@ -131,6 +134,14 @@ class _Matrix:
         read, keep_in_l2, data = _I32(0), _I32(2), _I32(1)
         arguments = [self._row(row, ir.IntType(8)), read, keep_in_l2, data]
         _call(self._builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    def _load_pairs(self, row: Any) -> Any:
+        """A shift and a mask widen all 16, in half the instructions that plain bfloat16 takes."""
+        builder, half = self._builder, ir.VectorType(_I32, LANES // 2)
+        words = builder.load(self._row(row, half), align=1, typ=half)
+        low, high = builder.shl(words, half(16)), builder.and_(words, half(-1 << 16))
+        in_order = ir.VectorType(_I32, LANES)(list(range(LANES)))
+        return builder.bitcast(builder.shuffle_vector(low, high, in_order), _VECTOR)
 
     def _row(self, row: Any, pointee: Any) -> Any:
         builder = self._builder
