@@ -139,7 +139,7 @@ class Engine:
 
     def _apply(self, done: Pass, result: Result) -> None:
         for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
-            self.scheduler.gated(span, gate)
+            self.scheduler.progress.gated(span, gate)
         for span, tokens in zip(done.spans, result.tokens, strict=done.purpose is not None):
             if span.sequence.status is RequestStatus.FINISHED:
                 continue
@@ -149,7 +149,9 @@ class Engine:
                 case Purpose.DRAFT:
                     span.sequence.drafts += tokens
                 case Purpose.OUTPUT:
-                    self._emit(span.sequence, self.scheduler.sampled(span, tokens))
+                    self._emit(
+                        span.sequence, self.scheduler.progress.sampled(span.sequence, tokens)
+                    )
 
     def _complete_chunk(self, span: Span, scores: list[Token | None]) -> None:
         sequence = span.sequence

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, repeat
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from stage import sampler
 from stage.api import PAGE_TOKENS, Token
 from stage.buffers import Buffers, indices
 from stage.cache.layout import KVLayers, pages_for
-from stage.kernels.base import Attention, Ragged
+from stage.kernels.base import NO_TOKEN, Attention, Ragged
 from stage.models.base import Gate, Model
 from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Result, Span
 
@@ -64,11 +64,9 @@ class ModelRunner:
 
     def _prelude(self, spans: list[Span], homes: Tensor) -> Reading:
         # A token that the host has not read back yet is already at its home.
-        unknown = -1
-        tokens = indices(
-            chain.from_iterable(s.sequence.tokens[s.start : s.stop] or [unknown] for s in spans)
-        ).long()
-        sampled = tokens == unknown
+        known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in spans)
+        tokens = indices(chain.from_iterable(known)).long()
+        sampled = tokens == NO_TOKEN
         tokens[sampled] = self._buffers.tokens[homes[sampled]]
         attention = self._attention(spans, [0] * len(spans)) if self._layers.prelude else None
         self._buffers.states[homes] = self._model.prelude(tokens, attention)
@@ -76,9 +74,8 @@ class ModelRunner:
 
     def _loop(self, spans: list[Span], homes: Tensor) -> Reading:
         attention = self._attention(spans, (self._layers.of_loop(span.depth) for span in spans))
-        self._buffers.states[homes] = state = self._model.loop(
-            self._buffers.states[homes], attention
-        )
+        state = self._model.loop(self._buffers.states[homes], attention)
+        self._buffers.states[homes] = state
         gated = [row for row, span in zip(_bounds(spans), spans, strict=False) if span.gate]
         if not gated:
             return Result
@@ -123,10 +120,8 @@ class ModelRunner:
         following = indices(request.prompt[span.start + 1 : span.stop + 1])
         if not span.sequence.is_scored or not len(following):
             return []
-        blocks = zip(
-            hidden[: len(following)].split(_SCORED_ROWS), following.split(_SCORED_ROWS), strict=True
-        )
-        wanted = request.params.prompt_logprobs or 0
+        hidden, wanted = hidden[: len(following)], request.params.prompt_logprobs or 0
+        blocks = zip(hidden.split(_SCORED_ROWS), following.split(_SCORED_ROWS), strict=True)
         return [sampler.score(self._model.logits(rows), tokens, wanted) for rows, tokens in blocks]
 
     def _attention(self, spans: list[Span], first_layers: Iterable[int]) -> Attention:
@@ -156,9 +151,4 @@ def _bounds(spans: list[Span]) -> list[int]:
 
 def _read_scores(span: Span, blocks: list[sampler.Choices]) -> list[Token | None]:
     wanted = span.sequence.request.params.prompt_logprobs or 0
-    sizes = (len(block.tokens) for block in blocks)
-    return [
-        t
-        for block, n in zip(blocks, sizes, strict=True)
-        for t in block.read([span.depth] * n, [wanted] * n)
-    ]
+    return [token for block in blocks for token in block.read(repeat(span.depth), repeat(wanted))]

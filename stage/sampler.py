@@ -1,5 +1,6 @@
 """From logits to tokens with their log-probs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -21,9 +22,9 @@ class Choices:
     top_tokens: Tensor
     top_logprobs: Tensor
 
-    def read(self, depths: list[int], alternatives: list[int]) -> list[Token | None]:
+    def read(self, depths: Iterable[int], alternatives: Iterable[int]) -> list[Token | None]:
         columns = self.tokens, self.logprobs, self.top_tokens, self.top_logprobs
-        rows = zip(*(column.tolist() for column in columns), depths, alternatives, strict=True)
+        rows = zip(*(column.tolist() for column in columns), depths, alternatives, strict=False)
         return [
             Token(token, depth, logprob, tuple(islice(zip(top, tops, strict=True), wanted)))
             if token != NO_TOKEN

@@ -1,8 +1,9 @@
 """Who gets in, and who is put out to make room."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from stage.scheduler.memory import Memory
+from stage.scheduler.progress import Progress
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence
 from stage.scheduler.waiting import WaitingQueue
@@ -13,19 +14,13 @@ class Admission:
     """New prompts, imports and preempted requests all enter here, under the same checks."""
 
     def __init__(
-        self,
-        settings: StageSettings,
-        memory: Memory,
-        queues: WorkQueues,
-        resume: Callable[[Sequence], None],
+        self, settings: StageSettings, memory: Memory, queues: WorkQueues, progress: Progress
     ) -> None:
         self.waiting = WaitingQueue()
-        self.running: dict[Sequence, None] = {}
-        self.starved: dict[Sequence, None] = {}  # running, but with no page for the next token
         self._settings = settings
         self._memory = memory
         self._queues = queues
-        self._resume = resume  # queues the next work of a sequence that may run
+        self._progress = progress
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = RequestStatus.WAITING
@@ -33,13 +28,11 @@ class Admission:
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
-        self.running.pop(sequence, None)
-        self.starved.pop(sequence, None)
         self._queues.remove(sequence)
 
     def admit(self) -> list[Sequence]:
         """Let sequences in, and return the imports that now have pages to read into."""
-        if self.starved:
+        if self._queues.starved:
             return []
         entered = []
         while (head := self.waiting.first()) and self._fits(head):
@@ -52,17 +45,17 @@ class Admission:
         return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
 
     def must_preempt(self) -> bool:
-        return bool(self.starved or self._outranked())
+        return bool(self._queues.starved or self._outranked())
 
     def preempt(self) -> None:
         """Call it with nothing in flight, so that no victim is in any batch."""
-        while self.starved:
-            sequence = min(self.starved, key=lambda starved: starved.order)
+        while self._queues.starved:
+            sequence = min(self._queues.starved, key=lambda starved: starved.order)
             if self._memory.grow(sequence, sequence.computed + 1):
-                del self.starved[sequence]
-                self._resume(sequence)
+                del self._queues.starved[sequence]
+                self._progress.resume(sequence)
             else:
-                self._evict(other for other in self.running if other.lease is None)
+                self._evict(other for other in self._queues.running if other.lease is None)
         while victims := self._outranked():
             self._evict(victims)
 
@@ -79,8 +72,8 @@ class Admission:
         else:
             self._memory.take_slot(sequence)
             sequence.status, sequence.has_advanced = RequestStatus.ACTIVE, False
-            self.running[sequence] = None
-            self._resume(sequence)
+            self._queues.running[sequence] = None
+            self._progress.resume(sequence)
         return sequence
 
     def _bypass(self, head: Sequence) -> list[Sequence]:
@@ -106,7 +99,9 @@ class Admission:
         if head is None or self._fits(head):
             return []
         priority = head.request.priority
-        lower = [s for s in self.running if s.request.priority > priority and s.lease is None]
+        lower = [
+            s for s in self._queues.running if s.request.priority > priority and s.lease is None
+        ]
         held = sum(len(sequence.pages) for sequence in lower)
         return lower if held >= min(self._memory.shortfall(head), self._memory.pages.used) else []
 

@@ -8,7 +8,9 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
 
     def __init__(self) -> None:
         super().__init__({work: {} for work in WorkKey})
+        self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
         self.at_gate: set[Sequence] = set()  # in the loop, until a result says whether it stays
+        self.starved: dict[Sequence, None] = {}  # with no page for the next token
 
     def move(self, sequence: Sequence, work: WorkKey | None) -> None:
         """To the back of one queue, or out of all."""
@@ -20,7 +22,9 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
 
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
+        self.running.pop(sequence, None)
         self.at_gate.discard(sequence)
+        self.starved.pop(sequence, None)
 
     def chunk_rows(self) -> int:
         chunks = (sequence.chunk for sequence in self[WorkKey.PROMPT_RECURRENT])

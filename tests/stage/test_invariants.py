@@ -61,7 +61,7 @@ def let_prompts_run_on(patch):
 
 def preempt_with_batches_in_flight(patch):
     def preempt(self):
-        for victim in [s for s in self.running if s.tickets and not s.lease][:1]:
+        for victim in [s for s in self._queues.running if s.tickets and not s.lease][:1]:
             self.remove(victim)
             self.enqueue(victim)
         return False

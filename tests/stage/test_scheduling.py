@@ -165,7 +165,7 @@ def test_short_requests_pass_a_blocked_one_within_both_bounds(max_bypass, max_sc
         add(node, name, 4)
     node.step()
     assert status(node, "long") is RequestStatus.WAITING
-    assert len(node.admission.running) == 1 + passing
+    assert len(node.scheduler.queues.running) == 1 + passing
     world.settle()
 
 
@@ -177,7 +177,7 @@ def test_pages_are_taken_as_needed_above_a_watermark_or_all_at_once(settings, ru
     world, node = one_node(pages=4, **settings)
     requests = [add(node, name, 10, 30) for name in "abcd"]
     node.step()
-    assert (len(node.admission.running), node.memory.pages.used) == (running, pages)
+    assert (len(node.scheduler.queues.running), node.memory.pages.used) == (running, pages)
     world.settle()
     world.assert_right(*requests)
     assert any(node.memory.evictions.values()) == (running > 1)
@@ -212,7 +212,7 @@ def test_only_a_strictly_higher_priority_preempts(limit, source, priority, first
 def test_an_export_is_under_a_lease_and_so_is_never_a_victim():
     world, node = one_node(max_num_seqs=1, max_num_batched_tokens=4)
     add(world.add_node("d"), "export", 60, source="w")
-    world.run_until(lambda: node.admission.running)
+    world.run_until(lambda: node.scheduler.queues.running)
     add(node, "urgent", 4, priority=-1)
     world.settle()
     assert not any(node.memory.evictions.values())

@@ -148,7 +148,7 @@ class Machine:
             assert not node.engine.requests or node.engine.leases, "invariant 7"
             waiting = [s for s in node.engine.requests.values() if s.lease is None]
             holds_nothing = not node.memory.pages.used
-            assert not (node.admission.running or (waiting and holds_nothing)), "invariant 6"
+            assert not (node.scheduler.queues.running or (waiting and holds_nothing)), "invariant 6"
 
     def run_device(self, node):
         node.device.run_one()
