@@ -10,13 +10,20 @@ from collections import defaultdict
 from statistics import median
 
 from stage.api import Request, SamplingParams, Token
+from stage.cache.layout import pages_for
 from stage.engine import Engine
 from stage.scheduler.batch import Purpose, Result
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.shape import Shape, loop_limits
 from stage.settings import StageSettings
 
-RUNNING, LOOPS, PROMPT, STEPS, ROUNDS = 256, 4, 128, 600, 15
+RUNNING, LOOPS, STEPS, ROUNDS = 256, 4, 300, 15
+SHARED, PROMPT, OUTPUTS = 2048, 16, 4096  # tokens of a common prefix, and of each request's own
+CASES = {
+    "full depth": {"max_num_seqs": RUNNING},
+    "traced exits": {"max_num_seqs": RUNNING, "exit_mode": "trace", "exit_trace": (2, 3, 4, 3, 2)},
+    "pool full": {"max_num_seqs": 2 * RUNNING, "page_growth": "reserved", "watermark": 0},
+}
 
 
 class Nothing:
@@ -42,16 +49,19 @@ class Nothing:
         return []
 
 
-def filled_engine(waiting: int, traced: bool) -> Engine:
-    """With 256 streams that never end, and others that wait for a slot."""
-    exits = {"exit_mode": "trace", "exit_trace": (2, 3, 4, 3, 2, 4, 4)} if traced else {}
-    settings, nothing = StageSettings(max_num_seqs=RUNNING, **exits), Nothing()
-    scheduler = Scheduler(settings, Shape(200_000, LOOPS), nothing)
+def filled_engine(waiting: int, case: str) -> Engine:
+    """With 256 streams that never end, and others that wait for a slot or for pages."""
+    settings, nothing = StageSettings(**CASES[case]), Nothing()
+    # With pages reserved, the pool has room for the streams and for no other request.
+    pages = RUNNING * pages_for(PROMPT + OUTPUTS - 1) + SHARED // 16
+    scheduler = Scheduler(settings, Shape(pages, LOOPS), nothing)
     engine = Engine(scheduler, nothing, nothing, 10**6, loop_limits(settings, LOOPS, False))
     rng = random.Random(0)
     for number in range(RUNNING + waiting):
-        prompt = tuple(rng.randrange(1000) for _ in range(PROMPT))
-        engine.add(Request(str(number), prompt, SamplingParams(10**5, seed=number)))
+        while number == 1 and not engine.requests["0"].depths:  # the first caches the prefix
+            engine.step()
+        prompt = (0,) * SHARED + tuple(rng.randrange(1000) for _ in range(PROMPT))
+        engine.add(Request(str(number), prompt, SamplingParams(OUTPUTS, seed=number)))
     while not all(engine.requests[str(number)].depths for number in range(RUNNING)):
         engine.step()
     return engine
@@ -70,8 +80,8 @@ def step_times(engine: Engine) -> dict[str, float]:
 
 def main() -> None:
     cases = {
-        f"{depth}, {waiting} waiting": filled_engine(waiting, traced=depth == "traced exits")
-        for depth in ("full depth", "traced exits")
+        f"{case}, {waiting} waiting": filled_engine(waiting, case)
+        for case in CASES
         for waiting in (400, 4000)
     }
     gc.freeze()  # as a worker does

@@ -35,7 +35,7 @@ def load(folder: Path, **settings: object) -> Engine:
 
 def fix_drafts(engine: Engine, drafts: int) -> None:
     """Left to itself, the engine would draft fewer where that pays."""
-    engine.scheduler.speculation.best_drafts = lambda _: drafts
+    engine.scheduler.speculation.best_drafts = lambda *_: drafts
 
 
 def next_outputs(engine: Engine) -> list:

@@ -40,6 +40,7 @@ class Failed:
 
     lease: str
     reason: str
+    final: bool = False  # the prompt itself failed, so another attempt would too
 
 
 @dataclass(frozen=True)
@@ -71,4 +72,4 @@ class Connector(Protocol):
         """Say that it has written all of them, and the hidden state."""
 
     def cancel(self, lease: str, reason: str) -> None:
-        """End a lease early."""
+        """End a lease early. An export's importer learns that its prompt failed, and why."""

@@ -114,8 +114,8 @@ class Engine:
             case Received(report=report):
                 self.scheduler.received(sequence, report)
                 self._end_if_prompt_only(sequence)
-            case Failed(reason=reason):
-                self._fail(sequence, Finish.HANDOFF_FAILED, reason)
+            case Failed(reason=reason, final=final):
+                self._fail(sequence, Finish.ERROR if final else Finish.HANDOFF_FAILED, reason)
             case Released():
                 self._finish(sequence)
 

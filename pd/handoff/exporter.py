@@ -56,10 +56,10 @@ class Exporter:
                 lease, Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, report)
             )
 
-    def cancel(self, name: str, reason: str) -> None:
+    def cancel(self, name: str, reason: str, final: bool = True) -> None:
         if lease := self._leases.get(name):
             self._end(name)
-            self._ports.send(lease.peer, Gone(name, reason))
+            self._ports.send(lease.peer, Gone(name, reason, final))
 
     def lose_peer(self, peer: str) -> None:
         for name in [name for name, lease in self._leases.items() if lease.peer == peer]:
@@ -68,7 +68,7 @@ class Exporter:
     def tick(self) -> None:
         now = self._ports.clock()
         while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
-            self.cancel(name, "the lease expired")
+            self.cancel(name, "the lease expired", final=False)
 
     def _send(self, lease: _Lease, offer: Offer) -> None:
         lease.offer = offer

@@ -67,6 +67,8 @@ class Importer:
         match message:
             case Offer() if entry := self._live(message.lease):
                 self._take_offer(entry, message)
+            case Gone(final=True) if entry := self._live(message.lease):
+                self._fail(entry, message.reason, final=True)
             case Gone() if entry := self._live(message.lease):
                 self._fail(entry, f"{entry.peer} ended the hand-off: {message.reason}")
 
@@ -159,9 +161,9 @@ class Importer:
         self._ports.send(entry.peer, Ack(entry.lease))
         self._ports.report(Received(entry.lease, commit.report))
 
-    def _fail(self, entry: _Import, reason: str) -> None:
+    def _fail(self, entry: _Import, reason: str, final: bool = False) -> None:
         if entry.phase is not _Phase.ABANDONED:
-            self._ports.report(Failed(entry.lease, reason))
+            self._ports.report(Failed(entry.lease, reason, final))
             self._abandon(entry)
 
     def _abandon(self, entry: _Import) -> None:

@@ -54,6 +54,7 @@ class Commit(Offer):
 class Gone:
     lease: str
     reason: str
+    final: bool = False  # the prompt itself failed, and not its lease
 
 
 CODEC = Codec(1, Export, Renew, Ack, Cancel, Offer, Commit, Gone)

@@ -38,6 +38,10 @@ class PagePool:
         """By how much `take` would lower `free`."""
         return count - sum(page in self._holders for page in hits)
 
+    def freed_by(self, pages: Iterable[int]) -> int:
+        """By how much `give_back` would raise `free`."""
+        return sum(self._holders[page] == times for page, times in Counter(pages).items())
+
     def take(self, count: int, hits: Sequence[int] = ()) -> list[int]:
         """`count` pages: the cached `hits`, which others may hold too, and then blank ones."""
         for page in hits:

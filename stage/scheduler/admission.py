@@ -17,6 +17,9 @@ class Admission:
         self, settings: StageSettings, memory: Memory, queues: WorkQueues, progress: Progress
     ) -> None:
         self.waiting = WaitingQueue()
+        self._promised: set[Sequence] = set()  # imports that have pages, and a slot kept for them
+        self._scanned_at: int | None = None  # the memory's gains then, unless the queue has changed
+        self._head_outranks = False
         self._settings = settings
         self._memory = memory
         self._queues = queues
@@ -25,14 +28,17 @@ class Admission:
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = RequestStatus.WAITING
         self.waiting.add(sequence)
+        self._scanned_at = None
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
+        self._promised.discard(sequence)
         self._queues.remove(sequence)
+        self._scanned_at = None
 
     def admit(self) -> list[Sequence]:
         """Let sequences in, and return the imports that now have pages to read into."""
-        if self._queues.starved:
+        if self._queues.starved or self._scanned_at == self._memory.gains:
             return []
         entered = []
         while (head := self.waiting.first()) and self._fits(head):
@@ -40,12 +46,13 @@ class Admission:
         if head:
             entered += self._bypass(head)
         # The head may be waiting for the very pages that a finished import behind it holds.
-        while self._memory.slots.free and (sequence := self.waiting.first_with_pages()):
+        while sequence := self.waiting.first_with_pages():
             self._enter(sequence)
+        self._scanned_at, self._head_outranks = self._memory.gains, bool(self._outranked())
         return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
 
     def must_preempt(self) -> bool:
-        return bool(self._queues.starved or self._outranked())
+        return bool(self._queues.starved) or self._head_outranks
 
     def preempt(self) -> None:
         """Call it with nothing in flight, so that no victim is in any batch."""
@@ -58,9 +65,10 @@ class Admission:
                 self._evict(other for other in self._queues.running if other.lease is None)
         while victims := self._outranked():
             self._evict(victims)
+        self._scanned_at = None
 
     def _fits(self, sequence: Sequence) -> bool:
-        has_slot = sequence.must_receive or self._memory.slots.free > 0
+        has_slot = sequence in self._promised or self._memory.slots.free > len(self._promised)
         return has_slot and not self._memory.shortfall(sequence)
 
     def _enter(self, sequence: Sequence) -> Sequence:
@@ -69,11 +77,11 @@ class Admission:
             self._memory.take_pages(sequence)
         if sequence.must_receive:
             sequence.status = RequestStatus.RECEIVING
+            self._promised.add(sequence)
         else:
+            self._promised.discard(sequence)
             self._memory.take_slot(sequence)
-            sequence.status, sequence.has_advanced = RequestStatus.ACTIVE, False
-            self._queues.running[sequence] = None
-            self._progress.resume(sequence)
+            self._progress.start(sequence)
         return sequence
 
     def _bypass(self, head: Sequence) -> list[Sequence]:
@@ -102,12 +110,13 @@ class Admission:
         lower = [
             s for s in self._queues.running if s.request.priority > priority and s.lease is None
         ]
-        held = sum(len(sequence.pages) for sequence in lower)
+        held = self._memory.pages.freed_by(page for sequence in lower for page in sequence.pages)
         return lower if held >= min(self._memory.shortfall(head), self._memory.pages.used) else []
 
     def _evict(self, candidates: Iterable[Sequence]) -> None:
         """The lowest priority, then the largest. Newcomers are spared, so every stay advances."""
-        victim = max(candidates, key=lambda s: (s.request.priority, s.has_advanced, len(s.pages)))
+        size = self._memory.pages.freed_by
+        victim = max(candidates, key=lambda s: (s.request.priority, s.has_advanced, size(s.pages)))
         self.remove(victim)
         self._memory.evict(victim)
         self.enqueue(victim)

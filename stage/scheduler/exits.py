@@ -30,6 +30,10 @@ class Exit:
                 self.earliest += 1
 
 
+def may_leave_early(settings: StageSettings, loops: int, params: SamplingParams) -> bool:
+    return settings.exit_mode == "trace" or params.max_loops != loops or params.exit_threshold != 1
+
+
 def plan_exit(settings: StageSettings, params: SamplingParams, output: int) -> Exit:
     """For a request's output of that index, as it is fed back."""
     least, most, threshold = params.min_loops, params.max_loops, params.exit_threshold

@@ -27,6 +27,7 @@ class Memory:
         self.slots = Allocator(settings.max_num_seqs)
         self.swapped: dict[Sequence, tuple[object, int]] = {}  # a host copy and its pages
         self.evictions = {"copy": 0, "replay": 0}
+        self.gains = 0  # counts the events after which a blocked request might fit
         self._settings = settings
         self._swapper = swapper
         self._watermark = math.ceil(settings.watermark * pages)
@@ -68,6 +69,7 @@ class Memory:
         for prefix in sequence.hashes[sequence.published : written // PAGE_TOKENS]:
             self.pages.publish(prefix, sequence.pages[sequence.published])
             sequence.published += 1
+            self.gains += 1
 
     def evict(self, sequence: Sequence) -> None:
         """Take all that it holds. It keeps its progress only if host memory has room for a copy."""
@@ -113,7 +115,9 @@ class Memory:
         if sequence.slot is not None:
             self.slots.give_back([sequence.slot])
             sequence.slot = None
+            self.gains += 1
 
     def _free_pages(self, sequence: Sequence, keep: int = 0) -> None:
         self.pages.give_back(sequence.pages[keep:])
         sequence.pages = sequence.pages[:keep]
+        self.gains += 1

@@ -1,8 +1,8 @@
 """Policies name the work queues that run next. They change speed, never output.
 
-A policy is one round of turns, repeated for ever. A turn with empty queues is skipped, and every
-round gives each queue a turn. So nothing starves, and between two turns of a stream prompts get at
-most `max_prompt_batches` batches that loop.
+A policy is one round of turns, repeated for ever. A turn with empty queues is skipped. Streams and
+prompts take turns within each round, so neither starves, and `max_prompt_batches` is the length of
+the prompts' turn.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,7 +31,9 @@ class Policy:
         """Before each loop, tokens that are done leave and their successors join."""
         yield from [CHUNK] * self.settings.max_prompt_batches
         yield SPECULATE
-        yield from [CODA, PRELUDE, LOOP] * self.loops
+        for _ in range(self.loops):
+            yield from self._refill()
+            yield LOOP
 
     def no_refill(self) -> Iterator[Turn]:
         """A cohort finishes its loops before any member goes on."""
@@ -44,19 +46,26 @@ class Policy:
         """Refill, and a chunk yields after each loop."""
         yield SPECULATE
         for _ in range(self.loops):
-            yield from (CODA, PRELUDE, LOOP)
+            yield from self._refill()
+            yield LOOP
             yield from self._chunk_loops(self.settings.max_prompt_batches)
 
     def mixed(self) -> Iterator[Turn]:
         """Split-prefill, and chunks ride in the streams' loop when both fit in one batch."""
         yield SPECULATE
         for _ in range(self.loops):
-            yield from (CODA, PRELUDE)
+            yield from self._refill()
             yield from self._new_chunks()
             rows = len(self.queues[WorkKey.DECODE_RECURRENT]) + self.queues.chunk_rows()
             fits = rows <= self.settings.max_num_batched_tokens
             yield from [LOOP + CHUNK_LOOP] if fits else [LOOP, CHUNK_LOOP]
             yield from self._chunk_loops(self.settings.max_prompt_batches - 1)
+
+    def _refill(self) -> Iterator[Turn]:
+        """If every token runs every loop, a newcomer waits once, and then all share each coda."""
+        yield CODA
+        if self.queues.shallow or not self.queues[WorkKey.DECODE_RECURRENT]:
+            yield PRELUDE
 
     def _chunk_loops(self, count: int) -> Iterator[Turn]:
         for _ in range(count):

@@ -1,8 +1,9 @@
 """What a running sequence needs next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from stage.api import Leg, Token
+from stage.api import Leg, SamplingParams, Token
 from stage.scheduler.batch import Span
 from stage.scheduler.memory import Memory
 from stage.scheduler.queues import WorkQueues
@@ -16,6 +17,14 @@ class Progress:
     memory: Memory
     speculation: Speculation
     chunk_work: WorkKey  # with which the policy starts a chunk
+    may_leave_early: Callable[[SamplingParams], bool]
+
+    def start(self, sequence: Sequence) -> None:
+        sequence.status, sequence.has_advanced = RequestStatus.ACTIVE, False
+        self.queues.running[sequence] = None
+        if self.may_leave_early(sequence.request.params):
+            self.queues.shallow.add(sequence)
+        self.resume(sequence)
 
     def resume(self, sequence: Sequence) -> None:
         """For one that was just admitted, or has just completed a chunk."""
@@ -47,11 +56,11 @@ class Progress:
 
     def next_tokens(self, sequences: list[Sequence]) -> None:
         """A round of speculation if that pays and has room, else one token if that has room."""
-        best = self.speculation.best_drafts(len(self.queues.running))
+        shallow = self.queues.shallow
+        best = self.speculation.best_drafts(len(self.queues.running) - len(shallow), len(shallow))
         for sequence in sequences:
             left = sequence.final_len - sequence.computed
-            speculates = best > 0 and self.speculation.allows(sequence.request.params)
-            drafts = min(best, left - 1) if speculates else 0
+            drafts = 0 if sequence in shallow else min(best, left - 1)
             if not left:
                 self.queues.move(sequence, None)
             elif drafts and self.memory.grow(sequence, sequence.computed + drafts + 1):

@@ -9,6 +9,7 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
     def __init__(self) -> None:
         super().__init__({work: {} for work in WorkKey})
         self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
+        self.shallow: set[Sequence] = set()  # streams whose tokens may leave the loop early
         self.at_gate: set[Sequence] = set()  # in the loop, until a result says whether it stays
         self.starved: dict[Sequence, None] = {}  # with no page for the next token
 
@@ -23,6 +24,7 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
         self.running.pop(sequence, None)
+        self.shallow.discard(sequence)
         self.at_gate.discard(sequence)
         self.starved.pop(sequence, None)
 

@@ -1,12 +1,13 @@
 """Turns work queues into batches."""
 
+from functools import partial
 from itertools import chain, islice, repeat
 
 from stage.api import PromptReport
 from stage.scheduler import chunks
 from stage.scheduler.admission import Admission
 from stage.scheduler.batch import NO_LOOPS, Batch, Operation, Pass, Purpose, Span
-from stage.scheduler.exits import plan_exit
+from stage.scheduler.exits import may_leave_early, plan_exit
 from stage.scheduler.memory import Memory, Swapper
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
 from stage.scheduler.progress import Progress
@@ -28,7 +29,10 @@ class Scheduler:
         self._budget = settings.max_num_batched_tokens
         self._loops = shape.loops
         one_round, self._chunk_work = POLICIES[settings.policy]
-        self.progress = Progress(self.queues, self.memory, self.speculation, self._chunk_work)
+        is_shallow = partial(may_leave_early, settings, shape.loops)
+        self.progress = Progress(
+            self.queues, self.memory, self.speculation, self._chunk_work, is_shallow
+        )
         self.admission = Admission(settings, self.memory, self.queues, self.progress)
         policy = Policy(self.queues, settings, shape.loops)
         self._turns = chain.from_iterable(map(one_round, repeat(policy)))

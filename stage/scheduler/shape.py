@@ -22,7 +22,8 @@ def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimi
         and not has_gate,
         "stage.exit_mode trace and stage.exit_trace need each other": (mode == "trace")
         != bool(trace),
-        "stage.exit_trace needs depths of 1 or more": min(trace, default=1) < 1,
+        f"stage.exit_trace needs depths from 1 to {loops}": any(not 1 <= d <= loops for d in trace),
+        f"stage.min_loops needs to be at most {loops}": settings.min_loops > max(2, loops),
         "stage.kv_layout shared needs a model with several loops": (
             settings.kv_layout == "shared" and loops == 1
         ),

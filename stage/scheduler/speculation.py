@@ -4,7 +4,7 @@ Drafts and outputs are sampled with the same noise, so a draft is right exactly 
 output, for greedy and sampled requests alike.
 """
 
-from stage.api import SamplingParams, Token
+from stage.api import Token
 from stage.scheduler.batch import Operation, Pass, Purpose, Span
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.shape import Shape
@@ -23,20 +23,22 @@ class Speculation:
         self._ridge_rows = settings.ridge_rows or float("inf")
         self._hits = self._tries = 0.0
 
-    def allows(self, params: SamplingParams) -> bool:
-        return params.max_loops == self._shape.loops and params.exit_threshold == 1
+    def best_drafts(self, streams: int, others: int) -> int:
+        """The number of drafts, perhaps none, that promises the most tokens for the time.
 
-    def best_drafts(self, streams: int) -> int:
-        """The number of drafts, perhaps none, that promises the most tokens for the time."""
+        `others` cannot draft. They share the streams' batches only while those do not draft either.
+        """
         hits, tries = self._hits + _PRIOR_ACCEPTANCE * _PRIOR_WEIGHT, self._tries + _PRIOR_WEIGHT
 
         def speed(drafts: int) -> float:
-            tokens = sum((hits / tries) ** kept for kept in range(drafts + 1))
-            return tokens / self.cost(streams, drafts)
+            if not drafts:
+                return (streams + others) / self._cost(streams + others, 0)
+            tokens = streams * sum((hits / tries) ** kept for kept in range(drafts + 1)) + others
+            return tokens / (self._cost(streams, drafts) + (self._cost(others, 0) if others else 0))
 
         return max(range(self._most + 1), key=speed)
 
-    def cost(self, streams: int, drafts: int) -> float:
+    def _cost(self, streams: int, drafts: int) -> float:
         """Of a round, in loops of one row. Up to the ridge, more rows in a pass cost nothing."""
         coda, deep_loops = self._shape.coda_cost, self._shape.loops - self._draft_loops
         narrow, wide = (

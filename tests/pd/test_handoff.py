@@ -38,9 +38,9 @@ def reading(node, region):
     return [read for read in node.reads if read.region == region and not read.done]
 
 
-def assert_failed(world, name, reason):
+def assert_failed(world, name, reason, finish=Finish.HANDOFF_FAILED):
     (output,) = world.outputs[name]
-    assert (output.token, output.finish) == (None, Finish.HANDOFF_FAILED)
+    assert (output.token, output.finish) == (None, finish)
     assert reason in output.error
 
 
@@ -227,7 +227,7 @@ def test_a_commit_of_another_length_is_refused_though_its_seal_is_good(world, de
 def test_a_prompt_that_prefill_refuses_fails_with_its_reason(world, prefill):
     start(world.add_node("d", pages=64), "a", 200)
     world.settle()
-    assert_failed(world, "a", "never fit")
+    assert_failed(world, "a", "never fit", Finish.ERROR)
 
 
 def test_losing_the_peer_ends_its_leases_on_either_side(world, prefill, decode):

@@ -54,7 +54,7 @@ def test_rows_at_different_depths_share_a_recurrent_batch(world):
     for name in "bcd":
         for _ in range(4):
             world.turn()
-        requests += add(decode, request(name, 4, 12, source=prefill.name))
+        requests += add(decode, request(name, 4, 12, source=prefill.name, max_loops=2))
     world.settle()
     recurrent = [b for b in decode.device.history if WorkKey.DECODE_RECURRENT in b.works]
     assert any(len({span.depth for span in batch.passes[0].spans}) > 1 for batch in recurrent)

@@ -1,11 +1,13 @@
 """The looped families on the real runner, against their arithmetic written out."""
 
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
 from stage.api import Request, SamplingParams, SetupError
 from stage.scheduler.policy import POLICIES
+from stage.scheduler.sequence import WorkKey
 from tests.support import checkpoints, local
 from tests.support.checkpoints import VOCAB, edit_config
 from tests.support.looped import CONFIGS, Naive, save_looped
@@ -68,11 +70,34 @@ def test_preempted_requests_go_on_with_the_same_output(model, policy, mode, swap
     assert evictions[mode] == sum(evictions.values()) > 0
 
 
+@pytest.mark.parametrize("swap_space", [10, 0], ids=["copy", "replay"])
+def test_a_request_may_be_preempted_for_priority_at_any_point_of_a_token(model, swap_space):
+    folder, cases = model
+    engine = start(folder, max_num_seqs=1, swap_space=swap_space, speculate=2)
+    step, urgent, works = engine.step, count(), set()
+
+    def interrupt():
+        """After each step, until it has been preempted once at this work, depth and position."""
+        outputs = step()
+        for sequence in list(engine.scheduler.queues.running):
+            point = sequence.request.id, sequence.work, sequence.depth, sequence.computed // 8
+            if sequence.request.priority == 0 and point not in works:
+                works.add(point)
+                engine.add(Request(f"urgent {next(urgent)}", (7,), SamplingParams(2), priority=-1))
+        return outputs
+
+    engine.step = interrupt
+    assert_runs(engine, cases[-3:])
+    assert {WorkKey.DECODE_RECURRENT, WorkKey.DECODE_CODA} <= {point[1] for point in works}
+    assert sum(engine.scheduler.memory.evictions.values()) > 10
+
+
 @pytest.mark.parametrize("drafts", [1, 4])
 def test_speculation_gives_the_same_output_beside_requests_that_cannot_speculate(model, drafts):
     folder, cases = model
     engine = start(folder, speculate=drafts, ridge_rows=1000, kv_tokens=160)
     assert_runs(engine, cases)
+    assert_runs(engine, [case for case in cases if case[0].params == GREEDY])
     assert 0 < engine.scheduler.speculation.accepted < engine.scheduler.speculation.drafted
 
 
@@ -121,7 +146,9 @@ def test_the_servers_exit_defaults_apply_unless_a_request_has_its_own(tmp_path):
         ("ouro", {"speculate": 2, "kv_layout": "shared"}, "needs stage.kv_layout last_exited"),
         ("ouro", {"speculate": 2, "draft_loops": 4}, "stage.draft_loops needs to be below 4"),
         ("ouro", {"exit_mode": "trace"}, "stage.exit_trace need each other"),
-        ("ouro", {"exit_mode": "trace", "exit_trace": (0,)}, "depths of 1 or more"),
+        ("ouro", {"exit_mode": "trace", "exit_trace": (0,)}, "depths from 1 to 4"),
+        ("ouro", {"exit_mode": "trace", "exit_trace": (2, 5)}, "depths from 1 to 4"),
+        ("ouro", {"min_loops": 5}, "stage.min_loops needs to be at most 4"),
         ("ouro", {"max_loops": 5}, "stage.max_loops is 5"),
         ("nanbeige", {"exit_threshold": 0.5}, "stage.exit_threshold must be 1"),
         ("nanbeige", {"exit_mode": "delayed"}, "needs a model with an exit gate"),

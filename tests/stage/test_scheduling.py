@@ -71,6 +71,17 @@ def test_a_long_prompt_delays_a_stream_by_a_bounded_number_of_loops(
     assert longest_wait == loops_of_a_batch * batches - shared
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+def test_streams_at_full_depth_fall_into_step_and_share_each_coda(policy):
+    world, node = one_node(policy=policy)
+    for name in "abcd":
+        add(node, name, 4, 40)
+        for _ in range(7):
+            node.step()
+    world.settle()
+    assert sum(WorkKey.DECODE_CODA in batch.works for batch in node.device.history) < 50
+
+
 # Early exit.
 
 
@@ -143,14 +154,15 @@ def test_a_round_runs_each_loop_once_for_each_token():
 
 def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_later():
     speculation = Speculation(StageSettings(speculate=8, ridge_rows=16), Shape(1, loops=4))
-    alone, in_a_crowd = speculation.best_drafts(1), speculation.best_drafts(4)
-    assert alone >= in_a_crowd > speculation.best_drafts(16) == 0
+    alone, in_a_crowd = speculation.best_drafts(1, 0), speculation.best_drafts(4, 0)
+    assert alone >= in_a_crowd > speculation.best_drafts(16, 0) == 0
+    assert speculation.best_drafts(1, others=1) == 0
     for _ in range(30):
         speculation.verify([None], [None, None])
-    assert speculation.best_drafts(1) == 0
+    assert speculation.best_drafts(1, 0) == 0
     for _ in range(300):
         speculation.verify([], [None])
-    assert speculation.best_drafts(1) > 0
+    assert speculation.best_drafts(1, 0) > 0
 
 
 # Admission and preemption.
@@ -207,6 +219,28 @@ def test_only_a_strictly_higher_priority_preempts(limit, source, priority, first
     assert first not in node.engine.requests
     world.settle()
     world.assert_right(old, new)
+
+
+def test_imports_with_no_slot_in_sight_leave_the_pages_to_those_that_run():
+    world, node = one_node(pages=12, max_num_seqs=1)
+    world.add_node("p", max_num_seqs=8)
+    requests = [add(node, name, 40, 60, source="p") for name in "abcdef"]
+    world.settle()
+    world.assert_right(*requests)
+    assert not any(node.memory.evictions.values())
+
+
+def test_nobody_is_preempted_for_pages_that_others_would_still_hold():
+    world, node = one_node(pages=16)
+    add(node, "a, urgent", 161, 14, priority=-1)
+    world.run_until(lambda: world.outputs)
+    for name in ("a1", "a2"):  # the same prompt
+        add(node, name, 161, 14, priority=1)
+    world.run_until(lambda: len(world.outputs) == 3)
+    add(node, "large", 120)
+    node.step()
+    assert status(node, "large") is RequestStatus.WAITING
+    assert not any(node.memory.evictions.values())
 
 
 def test_an_export_is_under_a_lease_and_so_is_never_a_victim():

@@ -41,7 +41,7 @@ class Machine:
             loops,
             policy=policy,
             exit_mode=mode,
-            exit_trace=(2, 1, 4, 4, 3) if mode == "trace" else (),
+            exit_trace=(2, 1, loops, loops, loops - 1) if mode == "trace" else (),
             speculate=rng.choice([0, 1, 3]) if loops > 1 and mode != "trace" else 0,
         )
         self.prefill, self.decode = self.nodes = [
@@ -139,13 +139,14 @@ class Machine:
         streams = [s for s in node.engine.requests.values() if s.work in STREAMING]
         finished = {s for s in self.sequences(node) if s.status is RequestStatus.FINISHED}
         node.device.history.clear()
-        node.step()
+        node.step()  # which itself raises if invariant 7 is broken
         assert not node.events, "invariant 9"
         for batch in node.device.history:
             assert batch.sequences.isdisjoint(finished), "invariant 8"
             self.check_batch(node, batch, streams)
         if node.engine.idle:
-            assert not node.engine.requests or node.engine.leases, "invariant 7"
+            head = node.admission.waiting.first()
+            assert not (head and node.admission._fits(head)), "invariant 6"
             waiting = [s for s in node.engine.requests.values() if s.lease is None]
             holds_nothing = not node.memory.pages.used
             assert not (node.scheduler.queues.running or (waiting and holds_nothing)), "invariant 6"
@@ -205,7 +206,9 @@ class Machine:
         for stream in streams:
             # In one round, a queue gives at least one sequence its turn.
             rounds = settings.max_num_seqs if budget < 16 or settings.speculate else 1
-            splits = self.world.loops if stream.work is WorkKey.SPECULATIVE else 1
+            # A stream between tokens may wait for a whole token of the others.
+            between = stream.work in (WorkKey.SPECULATIVE, WorkKey.DECODE_PRELUDE)
+            splits = self.world.loops + 1 if between else 1
             if stream in batch.sequences or stream.work not in STREAMING:
                 del self.waited[stream]
             assert self.waited[stream] <= settings.max_prompt_batches * splits * rounds, (
@@ -247,7 +250,7 @@ class Machine:
         if last.finish is Finish.ERROR:
             assert is_poisoned or len(request.prompt) == 300, "invariant 11"
         elif last.finish is Finish.HANDOFF_FAILED:
-            assert self.faults or is_poisoned, "invariant 11"
+            assert self.faults, "invariant 11"
         else:
             self.world.assert_right(request)
             stopped = last.token and last.token.id in request.params.stop_token_ids
