@@ -66,6 +66,8 @@ def test_speculation_gives_the_tokens_of_plain_decoding_greedy_and_seeded(name):
         server.assert_nothing_held()
         assert server.count("spec_decode_num_accepted_tokens") > 0
         drafted = server.count("spec_decode_num_draft_tokens")
+        for case in cases:
+            check(server, case)
         at_once(lambda case: check(server, case), cases)
         server.assert_nothing_held()
         assert server.count("spec_decode_num_draft_tokens") > drafted

@@ -41,8 +41,9 @@ def test_smollm_gives_the_greedy_tokens_of_transformers_in_float32(smollm):
             model=SMOLLM, messages=question, temperature=0, stream=True
         )
         chunks = [chunk.choices[0] for chunk in stream]
-    for choice in alone + together:
+    for choice in alone:  # the second time, decode has most pages cached
         assert choice["pdloop"]["transferred_tokens"] == len(choice["prompt_token_ids"])
+    for choice in alone + together:
         assert_greedy(model, choice["prompt_token_ids"], *result(choice))
     assert "Paris" in "".join(chunk.delta.content for chunk in chunks)
     assert chunks[-1].finish_reason == "stop"
@@ -105,9 +106,9 @@ def requests():
 
 
 def run_all(tiny, requests, *roles):
-    """The pools are too small for all of the requests at once."""
+    """The pools are too small for all of the requests at once, and every page must travel."""
     options = ["--dtype", "float32", "--max-num-batched-tokens", 32, "--kv-tokens", 400]
-    with serve(tiny, *options, *roles) as server:
+    with serve(tiny, *options, "--no-enable-prefix-caching", *roles) as server:
         return at_once(lambda fields: server.complete(**fields), requests)
 
 
