@@ -68,6 +68,7 @@ class Stage:
         source = weights.dummy(stored) if is_dummy else weights.stored(checkpoint)
         loaded = weights.Weights(source, _KERNELS[settings.kernels](dtype))
         self.model = model = model_type(config, loaded)
+        weights.release_freed_memory()
         is_random = settings.exit_mode == "random_lookahead"
         gate = random_gate(model.state_width) if is_random else model.gate
         self.buffers = Buffers(model, layout, pages, self.max_model_len, settings)

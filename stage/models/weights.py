@@ -1,7 +1,9 @@
 """Reading weights by name, and turning them into operations."""
 
+import ctypes
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +25,7 @@ class Weights:
         self._source = source
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        release_freed_memory()
         tensor = self._source(name, shape)
         self.checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data, self.checksum)
         return tensor
@@ -35,6 +38,12 @@ class Weights:
         weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
         return self.kernels.linear(torch.cat(weights), torch.cat(biases) if bias else None)
+
+
+def release_freed_memory() -> None:
+    """Packing leaves holes in the heap that add up to half the model, and glibc keeps them."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def stored(checkpoint: Checkpoint) -> Source:
