@@ -256,6 +256,7 @@ def test_a_client_that_leaves_before_the_first_token_aborts_its_request(server, 
         until(lambda: server.workers("decode")[0]["leases"] == 0)
     finally:
         prefill.resume()
+    server.complete([2])  # by now prefill has read all that was sent while it was stopped
 
 
 def test_cluster_shows_the_resolved_settings_and_each_worker(server):

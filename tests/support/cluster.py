@@ -114,9 +114,9 @@ class Server:
             return [w for w in self.workers() if w["requests"] or w["pages_used"] or w["leases"]]
 
         deadline = time.monotonic() + 5  # sooner than a forgotten lease would expire
-        while held() and time.monotonic() < deadline:
+        while (holding := held()) and time.monotonic() < deadline:
             time.sleep(0.02)
-        assert not held()
+        assert not holding
         assert {w["id"] for w in self.workers() if w["state"] != "ready"} <= self._killed
         assert "Traceback" not in self.log
 
