@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pd import config
+from pdloop.bench.cli import bench
 from pdloop.progress import StartupProgress
 from stage.api import SetupError
 
@@ -81,6 +82,9 @@ def serve(
 
     with StartupProgress() as progress:
         cluster.serve(settings, progress.step, progress.ready)
+
+
+app.command()(bench)
 
 
 def main() -> None:

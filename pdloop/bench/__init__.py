@@ -1,0 +1,1 @@
+"""`pdloop bench`: load for any OpenAI-style server. It imports nothing, so `--help` stays quick."""

@@ -1,0 +1,104 @@
+"""The flags of `pdloop bench`. All heavy imports wait until it runs."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pdloop.bench import checks
+from stage.api import SetupError
+
+_SHAPE = {"input_len": 128, "output_len": 128, "requests": 32}
+_TRACE_ONLY = ("skip", "max_len", "shrink")
+_ANY_WORKLOAD = ("requests", "seed", "vocab_size")
+_RUN = ("clients", "rate", "speed", "model", "max_ttft_ms", "max_gap_ms", "timeout", "label")
+
+Int = int | None
+Float = float | None
+Text = str | None
+
+
+def _flag(metavar: str, text: str, default: object = None, **more: Any) -> Any:
+    """Flags arrive unset, so that one that contradicts another can be told from a default."""
+    shown = False if default is None else str(default)
+    return typer.Option(metavar=metavar, help=text, show_default=shown, **more)
+
+
+def bench(
+    context: typer.Context,
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="URL", help="The server; with --plot, saved results instead."),
+    ] = None,
+    input_len: Annotated[Int, _flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
+    output_len: Annotated[Int, _flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
+    requests: Annotated[
+        Int, _flag("N", "Requests to send.", f"{_SHAPE['requests']}, or the whole trace")
+    ] = None,
+    trace: Annotated[Path | None, _flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
+    skip: Annotated[Int, _flag("N", "Pass over the trace's first N requests.", 0)] = None,
+    shrink: Annotated[Float, _flag("F", "Divide the trace's lengths by F.", 1)] = None,
+    max_len: Annotated[Int, _flag("N", "Leave out requests over N tokens, in plus out.")] = None,
+    clients: Annotated[Int, _flag("N", "A closed loop of N clients.", "1 without a trace")] = None,
+    rate: Annotated[Float, _flag("R", "Poisson arrivals, R a second.")] = None,
+    speed: Annotated[Float, _flag("X", "Replay the trace X times as fast.", 1)] = None,
+    max_ttft_ms: Annotated[Float, _flag("MS", "Goodput's limit on the first token.")] = None,
+    max_gap_ms: Annotated[Float, _flag("MS", "Goodput's limit on every token gap.")] = None,
+    model: Annotated[Text, _flag("NAME", "The name in the API.", "the server's first")] = None,
+    api_key: Annotated[Text, _flag("KEY", "A bearer token.", envvar="PDLOOP_API_KEY")] = None,
+    vocab_size: Annotated[Int, _flag("N", "Keep token ids below N, for a tiny model.")] = None,
+    timeout: Annotated[Float, _flag("SECONDS", "The longest that a request may take.", 600)] = None,
+    seed: Annotated[Int, _flag("N", "For prompts and arrivals.", "random")] = None,
+    label: Annotated[Text, _flag("TEXT", "The result's name in plots.", "the URL")] = None,
+    output: Annotated[Path | None, _flag("FILE", "Save the result as JSON.")] = None,
+    plot: Annotated[Path | None, _flag("IMAGE", "Plot saved results, and run nothing.")] = None,
+) -> None:
+    """Measure any OpenAI-style server, or plot saved results together."""
+    flags = {name: value for name, value in context.params.items() if value is not None}
+    if plot:
+        # The key may come from the environment.
+        _refuse(flags, flags.keys() - {"targets", "plot", "api_key"}, "does not go with --plot")
+        _plot(targets or [], plot)
+        return
+    if not targets or len(targets) > 1 or targets[0].endswith(".json"):
+        raise SetupError("give one URL to measure, or --plot IMAGE and saved results")
+    if trace:
+        _refuse(flags, {"input_len", "output_len"}, "does not go with --trace, which has lengths")
+    else:
+        _refuse(flags, {*_TRACE_ONLY, "speed"}, "needs --trace")
+    if output:
+        checks.writable(output)
+        if trace and trace.resolve() == output.resolve():
+            raise SetupError(f"--output would overwrite the trace {trace}")
+
+    from pdloop.bench import report, runner, workload
+
+    if trace:
+        load = workload.from_trace(trace, **_pick(flags, *_TRACE_ONLY, *_ANY_WORKLOAD))
+    else:
+        load = workload.fixed(**_SHAPE | _pick(flags, *_SHAPE, *_ANY_WORKLOAD))
+    result = runner.run(targets[0], load, api_key=api_key, progress=True, **_pick(flags, *_RUN))
+    try:
+        if output:
+            result.save(output)
+    finally:  # neither a full disk nor a closed pipe may cost both the file and the report
+        typer.echo(report.report(result))
+    raise typer.Exit(130 if result.summary.unfinished else 1 if result.summary.failed else 0)
+
+
+def _plot(files: list[str], image: Path) -> None:
+    if not files or any("://" in file for file in files):
+        raise SetupError("--plot takes saved results, as in: pdloop bench --plot out.png a.json")
+
+    from pdloop.bench import plot, result
+
+    plot.plot([result.load(Path(file)) for file in files], image)
+
+
+def _pick(flags: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: flags[name] for name in names if name in flags}
+
+
+def _refuse(flags: dict[str, Any], names: set[str], reason: str) -> None:
+    if found := sorted(names & flags.keys()):
+        raise SetupError(f"{checks.flag(found[0])} {reason}")

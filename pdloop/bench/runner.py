@@ -1,0 +1,179 @@
+"""Sending a workload, in a closed loop or at set times."""
+
+import asyncio
+import random
+import resource
+import signal
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from datetime import UTC, datetime
+from itertools import accumulate, pairwise
+
+import uvloop
+
+from pdloop.bench import checks
+from pdloop.bench.client import Client, base_url, encode
+from pdloop.bench.progress import RunProgress
+from pdloop.bench.result import Record, Result, Settings
+from pdloop.bench.stream import Stream
+from pdloop.bench.summary import summarise
+from pdloop.bench.workload import Workload
+from stage.api import SetupError
+
+
+def run(
+    url: str,
+    workload: Workload,
+    *,
+    clients: int | None = None,
+    rate: float | None = None,
+    speed: float | None = None,
+    model: str | None = None,
+    api_key: str | None = None,
+    max_ttft_ms: float | None = None,
+    max_gap_ms: float | None = None,
+    timeout: float = 600,
+    label: str | None = None,
+    progress: bool = False,
+) -> Result:
+    """With no pace given, a trace keeps its own times and a fixed shape has one client.
+
+    Ctrl-C ends the run and returns what finished; `summary.unfinished` counts the rest.
+    """
+    if len(paces := checks.given(clients=clients, rate=rate, speed=speed)) > 1:
+        raise SetupError(f"{' and '.join(paces)} each set when requests are sent; give only one")
+    checks.at_least(1, clients=clients)
+    checks.positive(rate=rate, speed=speed, timeout=timeout)
+    checks.positive(max_ttft_ms=max_ttft_ms, max_gap_ms=max_gap_ms)
+    if speed and not workload.source.trace:
+        raise SetupError("--speed needs --trace")
+    if not paces:
+        clients, speed = (None, 1) if workload.source.trace else (1, None)
+    root = base_url(url)
+
+    async def measure() -> Result:
+        async with aclosing(Client(root, api_key, timeout)) as client:
+            settings = Settings(
+                url=root,
+                model=model or await client.first_model(),
+                workload=workload.source,
+                clients=clients,
+                rate=rate,
+                speed=speed,
+                max_ttft_ms=max_ttft_ms,
+                max_gap_ms=max_gap_ms,
+                timeout_s=timeout,
+            )
+            started = datetime.now(UTC).isoformat(timespec="seconds")
+            with RunProgress(len(workload.requests), progress) as shown:
+                records = await _Run(client, workload, settings, shown).records()
+        return Result(
+            label=label or root,
+            started=started,
+            settings=settings,
+            summary=summarise(records, settings),
+            requests=records,
+        )
+
+    _allow_many_connections()
+    return uvloop.run(measure())
+
+
+def arrivals(workload: Workload, settings: Settings) -> list[float]:
+    """When each request is due, in seconds from the start."""
+    if settings.rate:
+        draw = random.Random(workload.source.seed).expovariate
+        return list(accumulate((draw(settings.rate) for _ in workload.requests[1:]), initial=0.0))
+    return [request.time_s / (settings.speed or 1) for request in workload.requests]
+
+
+class _Run:
+    def __init__(
+        self, client: Client, workload: Workload, settings: Settings, progress: RunProgress
+    ) -> None:
+        self._client = client
+        self._workload = workload
+        self._clients = settings.clients
+        self._progress = progress
+        self._bodies = [encode(request, settings.model) for request in workload.requests]
+        self._schedule = sorted((due, n) for n, due in enumerate(arrivals(workload, settings)))
+        self._records: list[Record] = []
+        self._origin = time.perf_counter()
+
+    async def records(self) -> list[Record]:
+        await _until_ctrl_c(self._closed_loop(self._clients) if self._clients else self._timed())
+        return sorted(self._records, key=lambda record: record.index)
+
+    async def _closed_loop(self, clients: int) -> None:
+        waiting = iter(range(len(self._bodies)))
+
+        async def one_client() -> None:
+            for index in waiting:
+                await self._send(index, time.perf_counter())
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(clients, len(self._bodies))):
+                group.create_task(one_client())
+
+    async def _timed(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for due_s, index in self._schedule:
+                due = self._origin + due_s
+                # Timers count whole milliseconds and may wake early.
+                while (early := due - time.perf_counter()) > 0:
+                    await asyncio.sleep(max(early, 0.001))
+                group.create_task(self._send(index, due))
+
+    async def _send(self, index: int, start: float) -> None:
+        request, stream = self._workload.requests[index], Stream()
+        self._progress.sent()
+        failure = await self._client.complete(self._bodies[index], stream)
+        end, times = time.perf_counter(), stream.token_times(request.output_len)
+        record = Record(
+            index=index,
+            input_len=len(request.prompt),
+            output_len=request.output_len,
+            start_s=round(start - self._origin, 6),
+            end_s=round(end - self._origin, 6),
+            ttft_ms=_ms(times[0] - start) if times else None,
+            gaps_ms=[_ms(later - earlier) for earlier, later in pairwise(times)],
+            output_tokens=len(times) if stream.output_tokens is None else stream.output_tokens,
+            has_usage=stream.output_tokens is not None,
+            cached_tokens=stream.cached_tokens,
+            failure=failure,
+        )
+        self._records.append(record)
+        self._progress.ended(failed=failure is not None)
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 3)
+
+
+async def _until_ctrl_c(work: Coroutine[None, None, None]) -> None:
+    task = asyncio.create_task(work)
+    with _cancelled_by_ctrl_c(task), suppress(asyncio.CancelledError):
+        await task
+
+
+@contextmanager
+def _cancelled_by_ctrl_c(task: asyncio.Task[None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(
+        signal.SIGINT, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel)
+    )
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _allow_many_connections() -> None:
+    """A server that falls behind timed arrivals soon holds more than the usual 1,024 open."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # some systems refuse their own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

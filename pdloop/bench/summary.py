@@ -1,0 +1,50 @@
+"""From the records of a run to its figures."""
+
+from collections import Counter
+
+import numpy as np
+
+from pdloop.bench.result import Percentiles, Record, Settings, Summary
+
+
+def summarise(records: list[Record], settings: Settings) -> Summary:
+    completed = [record for record in records if not record.failure]
+    failures = Counter(record.failure.cause for record in records if record.failure)
+    duration_s = max((record.end_s for record in records), default=0.0)
+    output_tokens = sum(record.output_tokens for record in completed)
+    cached = [record.cached_tokens for record in completed if record.cached_tokens is not None]
+    has_limits = settings.max_ttft_ms or settings.max_gap_ms
+    good = sum(_is_good(record, settings) for record in completed) if has_limits else None
+
+    def per_second(count: int) -> float:
+        return count / duration_s if count else 0.0
+
+    return Summary(
+        completed=len(completed),
+        failed=failures.total(),
+        unfinished=settings.workload.requests - len(records),
+        short=sum(record.output_tokens < record.output_len for record in completed),
+        failures=dict(failures.most_common()),
+        duration_s=duration_s,
+        requests_per_s=per_second(len(completed)),
+        output_tokens_per_s=per_second(output_tokens),
+        input_tokens=sum(record.input_len for record in completed),
+        output_tokens=output_tokens,
+        cached_tokens=sum(cached) if cached else None,
+        ttft_ms=_percentiles([r.ttft_ms for r in completed if r.ttft_ms is not None]),
+        gap_ms=_percentiles([gap for record in completed for gap in record.gaps_ms]),
+        good=good,
+        goodput_per_s=None if good is None else per_second(good),
+    )
+
+
+def _is_good(record: Record, settings: Settings) -> bool:
+    if record.output_tokens < record.output_len or record.ttft_ms is None:
+        return False
+    late = settings.max_ttft_ms and record.ttft_ms > settings.max_ttft_ms
+    stalled = settings.max_gap_ms and max(record.gaps_ms, default=0) > settings.max_gap_ms
+    return not (late or stalled)
+
+
+def _percentiles(values: list[float]) -> Percentiles | None:
+    return Percentiles(*np.percentile(values, [50, 90, 99]).round(3).tolist()) if values else None

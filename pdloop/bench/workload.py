@@ -1,0 +1,107 @@
+"""What to send: requests of one shape, or those of a trace."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from pdloop.bench import checks
+from pdloop.bench.prompts import PromptMaker, Tokens
+from pdloop.bench.result import Source
+from pdloop.bench.traces import read_trace
+from pdloop.bench.traces.rows import BLOCK_TOKENS, Row
+from stage.api import SetupError
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Tokens
+    output_len: int
+    time_s: float  # in the trace, after the earliest request
+
+
+@dataclass(frozen=True)
+class Workload:
+    source: Source
+    requests: list[Request]
+
+
+def fixed(
+    input_len: int,
+    output_len: int,
+    requests: int,
+    *,
+    seed: int | None = None,
+    vocab_size: int | None = None,
+) -> Workload:
+    checks.at_least(1, input_len=input_len, output_len=output_len, requests=requests)
+    source = Source(
+        requests=requests,
+        seed=_or_random(seed),
+        vocab_size=vocab_size,
+        input_len=input_len,
+        output_len=output_len,
+    )
+    return _build(source, [Row(0, input_len, output_len)] * requests)
+
+
+def from_trace(
+    path: Path,
+    *,
+    requests: int | None = None,
+    skip: int = 0,
+    max_len: int | None = None,
+    shrink: float = 1,
+    seed: int | None = None,
+    vocab_size: int | None = None,
+) -> Workload:
+    """Skip, then shrink, then leave out what is over `max_len`, until `requests` are found."""
+    checks.at_least(0, skip=skip)
+    checks.at_least(1, requests=requests, max_len=max_len, shrink=shrink)
+    if shrink > BLOCK_TOKENS:
+        raise SetupError(f"--shrink must be at most {BLOCK_TOKENS}, not {shrink:g}")
+    rows = read_trace(path)
+    if skip >= len(rows):
+        raise SetupError(f"--skip {skip} leaves none of the {len(rows)} requests in {path}")
+    chosen: list[Row] = []
+    left_out = 0
+    for row in rows[skip:]:
+        if len(chosen) == requests:
+            break
+        input_len, output_len = (max(1, round(n / shrink)) for n in (row.input_len, row.output_len))
+        if max_len and input_len + output_len > max_len:
+            left_out += 1
+        else:
+            chosen.append(row._replace(input_len=input_len, output_len=output_len))
+    if not chosen:
+        raise SetupError(f"--max-len {max_len} leaves out every request of {path}; try --shrink")
+    if requests and len(chosen) < requests:
+        raise SetupError(f"--requests is {requests}, but {path} has only {len(chosen)} to give")
+    source = Source(
+        requests=len(chosen),
+        seed=_or_random(seed),
+        vocab_size=vocab_size,
+        trace=path.name,
+        skip=skip,
+        max_len=max_len,
+        shrink=shrink,
+        left_out=left_out,
+    )
+    return _build(source, chosen)
+
+
+def _or_random(seed: int | None) -> int:
+    """A second run with the same prompts would measure the server's prefix cache."""
+    if seed is not None and not 0 <= seed < 2**63:
+        raise SetupError(f"--seed must be from 0 to 2**63 - 1, not {seed}")
+    return secrets.randbits(32) if seed is None else seed
+
+
+def _build(source: Source, rows: list[Row]) -> Workload:
+    checks.at_least(4, vocab_size=source.vocab_size)
+    prompts = PromptMaker(source.seed, source.vocab_size, source.shrink)
+    origin = min(row.time_s for row in rows)
+    requests = [
+        Request(prompts.make(row.input_len, row.hash_ids), row.output_len, row.time_s - origin)
+        for row in rows
+    ]
+    return Workload(source, requests)
