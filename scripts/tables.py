@@ -1,0 +1,15 @@
+"""For the benchmarks: figures as Markdown."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+
+def spread(values: Sequence[float], digits: int = 1) -> str:
+    """As "median (low to high)"."""
+    middle, low, high = (f"{f(values):,.{digits}f}" for f in (median, min, max))
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = ("| " + " | ".join(cells) + " |" for cells in (header, *rows))
+    return "\n".join([head, "|---" * len(header) + "|", *body])
