@@ -41,9 +41,7 @@ class Buffers:
     def __init__(
         self, model: Model, layout: PageLayout, pages: int, positions: int, settings: StageSettings
     ) -> None:
-        self.kv = KVPool(
-            torch.empty(pages, *layout.shape, dtype=model.kernels.dtype), model.rotation(positions)
-        )
+        self.kv = KVPool(model.kernels.pages((pages, *layout.shape)), model.rotation(positions))
         self._ring = settings.speculate + 1
         self._first_ring = pages
         self._first_chunk = pages + settings.max_num_seqs * self._ring

@@ -13,8 +13,7 @@ from stage.cache.sizing import longest_request, pool_pages
 from stage.connector import Connector
 from stage.engine import Engine
 from stage.kernels.base import Kernels
-from stage.kernels.cpu import CpuKernels
-from stage.kernels.cpu.linear import is_native
+from stage.kernels.cpu import CpuKernels, fastest_dtype
 from stage.kernels.reference import ReferenceKernels
 from stage.models import family, weights
 from stage.models.base import random_gate
@@ -37,9 +36,7 @@ class Stage:
 
     def __init__(self, checkpoint: Checkpoint, settings: StageSettings, memory: int) -> None:
         if settings.dtype == "auto":
-            settings = replace(
-                settings, dtype="bfloat16" if is_native(torch.bfloat16) else "float32"
-            )
+            settings = replace(settings, dtype=fastest_dtype())
         model_type = family(checkpoint.config["model_type"])
         config = model_type.read_config(checkpoint.config)
         dtype, stored = _DTYPES[settings.dtype], _DTYPES.get(config.stored_dtype, torch.float32)

@@ -4,12 +4,18 @@ Activations and KV have the kernels' `dtype`. The residual stream is always floa
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
+
+
+def interleaved(dtype: torch.dtype) -> int:
+    """How many steps of a sum lie side by side in memory. CPUs multiply bfloat16 in pairs."""
+    return 2 if dtype == torch.bfloat16 else 1
 
 
 @dataclass(frozen=True)
@@ -19,20 +25,22 @@ class KVPool:
     pages: Tensor  # [pages, *PageLayout.shape]
     rotation: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
 
-    @property
+    @cached_property
     def values(self) -> Tensor:
-        """[pages, KV layers, KV heads, 16 tokens, head_dim]"""
-        return self.pages[:, :, :, 0]
+        """[pages, KV layers, KV heads, 16 tokens / n, head_dim, n], with n `interleaved`."""
+        *outer, _, _, head_dim = self.pages.shape
+        return self.pages[:, :, :, 0].view(*outer, -1, head_dim, interleaved(self.pages.dtype))
 
-    @property
+    @cached_property
     def keys(self) -> Tensor:
-        """[pages, KV layers, KV heads, head_dim, 16 tokens]: one load serves 16 dot products."""
-        *outer, tokens, head_dim = self.values.shape
-        return self.pages[:, :, :, 1].view(*outer, head_dim, tokens)
+        """[pages, KV layers, KV heads, head_dim / n, 16 tokens, n]: a load serves 16 tokens."""
+        *outer, _, tokens, _ = self.pages.shape
+        return self.pages[:, :, :, 1].view(*outer, -1, tokens, interleaved(self.pages.dtype))
 
     def repeat(self, page: int, token: int, layers: range, times: int) -> None:
         """Copy one token's KV in `layers` to each of the next `times` runs of as many layers."""
-        for stored in (self.values[page, :, :, token], self.keys[page, :, :, :, token]):
+        row, step = divmod(token, self.values.shape[-1])
+        for stored in (self.values[page, :, :, row, :, step], self.keys[page, :, :, :, token]):
             runs = stored[layers.start : layers.stop + times * len(layers)].unflatten(
                 0, (-1, len(layers))
             )
@@ -63,6 +71,13 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
+class Embedding(Linear, Protocol):
+    """One copy of a weight that serves as the embedding and, if they are tied, as the head."""
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        """As float32."""
+
+
 class Norm(Protocol):
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         """The RMS norm of each row of `x`, after adding `add` to `x` in place."""
@@ -78,6 +93,11 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepare an [out, in] weight, given in the type that it was stored in."""
+
+    def embedding(self, weight: Tensor) -> Embedding: ...
+
+    def pages(self, shape: tuple[int, ...]) -> Tensor:
+        """Memory for a `KVPool`."""
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 

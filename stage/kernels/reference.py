@@ -1,12 +1,14 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Attention, Draws, KVPool, Linear, Norm, Ragged
+from stage.kernels.base import NO_TOKEN, Attention, Draws, Embedding, KVPool, Linear, Norm, Ragged
 
 
 class ReferenceKernels:
@@ -17,6 +19,12 @@ class ReferenceKernels:
         weight = weight.to(self.dtype).float()
         bias = None if bias is None else bias.to(self.dtype).float()
         return lambda x: functional.linear(x.float(), weight, bias).to(self.dtype)
+
+    def embedding(self, weight: Tensor) -> Embedding:
+        return _Embedding(weight.to(self.dtype).float(), self.dtype)
+
+    def pages(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         def norm(x: Tensor, add: Tensor | None = None) -> Tensor:
@@ -48,19 +56,34 @@ class ReferenceKernels:
         return torch.tensor(tokens), logits.logsumexp(dim=-1)
 
 
+@dataclass(frozen=True)
+class _Embedding:
+    weight: Tensor
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.float(), self.weight).to(self.dtype)
+
+    def rows(self, tokens: Tensor) -> Tensor:
+        return self.weight[tokens]
+
+
 def _attend(qkv: Tensor, heads: int, start: int, layer: int, table: Tensor, pool: KVPool) -> Tensor:
-    kv_heads, _, head_dim = pool.values.shape[2:]
+    kv_heads, _, head_dim, steps = pool.values.shape[2:]
     q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
     seen = torch.arange(start + len(qkv))
     pages, offsets, new = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS, seen[start:]
-    keys, values = pool.keys[:, layer].permute(0, 3, 1, 2), pool.values[:, layer].transpose(1, 2)
+    keys = pool.keys[:, layer].movedim(3, 1)  # [pages, tokens, KV heads, head_dim / n, n]
+    values = pool.values[:, layer].permute(0, 2, 4, 1, 3)  # [pages, tokens / n, n, ...]
+    rows, within = offsets // steps, offsets % steps
 
-    keys[pages[new], offsets[new]] = _rotate(k, pool.rotation[new]).to(keys.dtype)
-    values[pages[new], offsets[new]] = v.to(values.dtype)
+    k = _rotate(k, pool.rotation[new]).unflatten(2, (-1, steps))
+    keys[pages[new], offsets[new]] = k.to(keys.dtype)
+    values[pages[new], rows[new], within[new]] = v.to(values.dtype)
     out = functional.scaled_dot_product_attention(
         _rotate(q, pool.rotation[new]).transpose(0, 1),
-        keys[pages, offsets].float().transpose(0, 1),
-        values[pages, offsets].float().transpose(0, 1),
+        keys[pages, offsets].flatten(2).float().transpose(0, 1),
+        values[pages, rows, within].float().transpose(0, 1),
         attn_mask=seen <= new[:, None],
         enable_gqa=True,
     )

@@ -56,7 +56,7 @@ class Huginn(Model):
         super().__init__(config, weights)
         hidden = config.hidden
         self.state_width = 2 * hidden
-        self.embedding = weights.tensor("transformer.wte.weight", config.vocab, hidden)
+        self.embedding = weights.embedding("transformer.wte", config.vocab, hidden)
         counts = {
             "prelude": config.prelude_layers,
             "core_block": config.layers,
@@ -68,8 +68,8 @@ class Huginn(Model):
         )
         self.adapter = weights.linear({"transformer.adapter": hidden}, 2 * hidden)
         self.norm = weights.norm("transformer.ln_f", hidden, config.eps)
-        head = "transformer.wte" if config.tied else "lm_head"
-        self.logits = weights.linear({head: config.vocab}, hidden)
+        head = {"lm_head": config.vocab}
+        self.logits = self.embedding if config.tied else weights.linear(head, hidden)
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
@@ -97,9 +97,7 @@ class Huginn(Model):
         )
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        e = _through(
-            self.first, self.embedding[tokens].float() * self.config.hidden**0.5, attention
-        )
+        e = _through(self.first, self.embedding.rows(tokens) * self.config.hidden**0.5, attention)
         return torch.cat([torch.zeros_like(e), e], dim=1)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:

@@ -44,18 +44,18 @@ class Llama(Model):
 
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         super().__init__(config, weights)
-        self.embedding = weights.tensor("model.embed_tokens.weight", config.vocab, config.hidden)
+        self.embedding = weights.embedding("model.embed_tokens", config.vocab, config.hidden)
         self.layers = [self.layer_type(config, weights, index) for index in range(config.layers)]
         self.norm = weights.norm("model.norm", config.hidden, config.eps)
-        head = "model.embed_tokens" if config.tied else "lm_head"
-        self.logits = weights.linear({head: config.vocab}, config.hidden)
+        head = {"lm_head": config.vocab}
+        self.logits = self.embedding if config.tied else weights.linear(head, config.hidden)
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         return read_llama_fields(raw)
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        return self.embedding[tokens].float()
+        return self.embedding.rows(tokens)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         branch = None  # each norm first adds the last branch to `state`, in the same pass

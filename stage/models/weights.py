@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.kernels.base import Kernels, Linear, Norm
+from stage.kernels.base import Embedding, Kernels, Linear, Norm
 from stage.models.checkpoint import Checkpoint
 
 Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by name and expected shape
@@ -32,6 +32,9 @@ class Weights:
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return self.kernels.norm(self.tensor(f"{name}.weight", width), eps)
+
+    def embedding(self, name: str, vocab: int, width: int) -> Embedding:
+        return self.kernels.embedding(self.tensor(f"{name}.weight", vocab, width))
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
         """One matmul for the named layers, with their outputs side by side."""

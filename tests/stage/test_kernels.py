@@ -10,7 +10,7 @@ import torch
 from stage.cache.layout import PageLayout, pages_for
 from stage.kernels import noise
 from stage.kernels.base import NO_TOKEN, Draws, KVPool, Ragged
-from stage.kernels.cpu import CpuKernels, linear, simd, softmax
+from stage.kernels.cpu import CpuKernels, onednn, simd, softmax
 from stage.kernels.cpu.jit import array
 from stage.kernels.reference import ReferenceKernels
 
@@ -45,15 +45,33 @@ def test_linear_equals_the_reference(tuned, dtype, stored, outputs, inputs, bias
         assert_close(ours(x), reference(x))
 
 
-def test_linear_works_without_the_private_onednn_operators(monkeypatch):
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+def test_embedding_equals_the_reference_as_a_table_and_as_a_head(tuned, dtype, stored):
+    weight, tokens = (torch.randn(150, 23) / 5).to(stored), torch.tensor([0, 149, 64, 63, 64])
+    ours, reference = (kernels(dtype).embedding(weight) for kernels in (tuned, ReferenceKernels))
+    x = torch.randn(3, 23).to(dtype)
+    assert torch.equal(ours.rows(tokens), reference.rows(tokens))
+    assert_close(ours(x), reference(x))
+
+
+def test_onednn_equals_the_reference(dtype):
+    if not onednn.is_available(dtype):
+        pytest.skip(f"oneDNN has no {dtype} on this CPU")
+    weight, bias, x = ((torch.randn(shape) / 3).to(dtype) for shape in [(37, 23), 37, (5, 23)])
+    expected = ReferenceKernels(dtype).linear(weight, bias)(x)
+    assert_close(onednn.OneDnnLinear(weight, bias)(x), expected)
+
+
+def test_a_cpu_with_a_matrix_unit_does_without_the_private_onednn_operators(monkeypatch):
+    monkeypatch.setattr(onednn, "FEATURES", frozenset({"amx-bf16"}))
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    weight, x = torch.randn(32, 16), torch.randn(3, 16)
-    assert_close(linear.prepack(weight, None, torch.float32)(x), x @ weight.T)
+    weight, x = torch.eye(16).bfloat16(), torch.randn(3, 16).bfloat16()
+    assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None)(x), x)
 
 
-def test_a_widened_row_does_not_depend_on_its_batch():
-    multiply = linear.WideningLinear(torch.randn(48, 200).bfloat16(), None)
-    x = torch.randn(61, 200)
+def test_a_row_does_not_depend_on_its_batch(dtype):
+    multiply = CpuKernels(dtype).linear(torch.randn(48, 200).bfloat16(), None)
+    x = torch.randn(161, 200).to(dtype)
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
 
 

@@ -1,18 +1,36 @@
-"""The tuned CPU path: prepacked matmuls, and numba for everything else."""
+"""The tuned CPU path: numba kernels around one register-tiled product."""
+
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Attention, Draws, KVPool, Linear, Norm, Ragged
-from stage.kernels.cpu import attention, linear, rowwise, sampling
+from stage.kernels.base import Attention, Draws, Embedding, KVPool, Linear, Norm, Ragged
+from stage.kernels.cpu import attention, memory, onednn, rowwise, sampling, tile
+from stage.kernels.cpu.linear import PanelLinear
+
+
+def fastest_dtype() -> Literal["bfloat16", "float32"]:
+    is_native = tile.left_type(torch.bfloat16) == torch.bfloat16 or onednn.is_faster(torch.bfloat16)
+    return "bfloat16" if is_native else "float32"
 
 
 class CpuKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self._arena = memory.Arena()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return linear.prepack(weight, bias, self.dtype)
+        bias = None if bias is None else bias.to(self.dtype, copy=True)
+        if onednn.is_faster(self.dtype):
+            return onednn.OneDnnLinear(weight.to(self.dtype), bias)
+        return PanelLinear(weight, bias, self.dtype, self._arena)
+
+    def embedding(self, weight: Tensor) -> Embedding:
+        return PanelLinear(weight, None, self.dtype, self._arena)
+
+    def pages(self, shape: tuple[int, ...]) -> Tensor:
+        return memory.allocate(shape, self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return rowwise.RmsNorm(weight, eps, self.dtype)

@@ -1,11 +1,10 @@
 """Attention that reads pages in place, for prompts and for decoding alike.
 
 The queries that share a KV head are stacked, row by row and then head by head, and cut into
-tiles. A tile multiplies each page of keys, then each page of values, so every load serves all
+tiles. A tile multiplies all the keys that it sees, then all the values, so every load serves all
 of its queries.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,145 +15,158 @@ from torch import Tensor
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.base import KVPool, Ragged
-from stage.kernels.cpu.jit import Array, array, helper, kernel, threaded_kernel
-from stage.kernels.cpu.simd import LANES, ROWS, corner, multiply, narrow, widen
-from stage.kernels.cpu.softmax import exponentiate, peak
+from stage.kernels.cpu.jit import Array, array, helper, kernel, serial_kernel
+from stage.kernels.cpu.rotary import rotate_and_store
+from stage.kernels.cpu.simd import address, narrow, widen
+from stage.kernels.cpu.softmax import exponentiate
+from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply, steps_per_row
 
 assert PAGE_TOKENS == LANES
 
-Spans = tuple[Array, Array, Array, Array]  # the fields of `Ragged`
+_AHEAD = 8  # pages between the one that is read and the one that is prefetched
+_SOFTMAX_STEP = 64  # rows are padded to this, so that their loops end on a whole vector
 
 
 class PagedAttention:
     def __init__(self, pool: KVPool, ragged: Ragged, heads: int) -> None:
-        self._keys, self._values = array(pool.keys), array(pool.values)
-        self._rotation = array(pool.rotation)
-        bounds = array(ragged.bounds)
-        self._spans = bounds, array(ragged.starts), array(ragged.planes), array(ragged.tables)
-
-        kv_heads, _, head_dim = self._values.shape[2:]
-        group, rows = heads // kv_heads, int(bounds[-1])
-        self._queries = np.empty((kv_heads, rows * group, head_dim), float32)
+        keys, values = array(pool.keys), array(pool.values)
+        kv_heads, _, head_dim, _ = values.shape[2:]
+        spans = tuple(map(array, (ragged.bounds, ragged.starts, ragged.planes, ragged.tables)))
+        rows, group = int(spans[0][-1]), heads // kv_heads
+        places, tiles = _cut(spans, group)
+        queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
+        operands = array(queries), keys, values
+        self._storing = *operands, array(pool.rotation), places
+        self._attending = *operands, tiles, *_offsets(spans, keys, values)
         self._out_shape = rows, heads * head_dim
-        self._tiles = np.array(
-            [
-                (span, first, min(ROWS, stop - first))
-                for span, (start, stop) in enumerate(pairwise((bounds * group).tolist()))
-                for first in range(start, stop, ROWS)
-            ]
-        )
 
     def __call__(self, qkv: Tensor, layer: int) -> Tensor:
         out = torch.empty(self._out_shape, dtype=qkv.dtype)
-        operands = self._queries, self._keys, self._values, self._spans, layer
-        _rotate_and_store(array(qkv), self._rotation, *operands)
-        _attend(array(out), self._tiles, *operands)
+        rotate_and_store(array(qkv), layer, *self._storing)
+        _attend(array(out), layer, *self._attending)
         return out
 
 
+@serial_kernel
+def _cut(spans: Any, group: int) -> tuple[Array, Array]:
+    """The place of each row, and each tile as (span, first query, queries, shift).
+
+    Row r sees r + shift tokens.
+    """
+    bounds, starts, planes, tables = spans
+    places = np.empty((bounds[-1], 3), np.intp)
+    tiles, count = np.empty((bounds[-1] * group // ROWS + len(starts), 4), np.intp), 0
+    for span in range(len(starts)):
+        shift, stop = starts[span] - bounds[span] + 1, bounds[span + 1] * group
+        for row in range(bounds[span], bounds[span + 1]):
+            places[row, 0], places[row, 2] = row + shift - 1, planes[span]
+            places[row, 1] = tables[span, places[row, 0] // PAGE_TOKENS]
+        for first in range(bounds[span] * group, stop, ROWS):
+            tiles[count, 0], tiles[count, 1] = span, first
+            tiles[count, 2], tiles[count, 3] = min(ROWS, stop - first), shift
+            count += 1
+    return places, tiles[:count]
+
+
+@serial_kernel
+def _offsets(spans: Any, keys: Array, values: Array) -> tuple[Array, Array, Array, Array]:
+    """The rows and columns of keys, then of values, as `multiply` takes them.
+
+    Each span's pages run on to what is read after them, for the prefetches: a head's values follow
+    its keys, and then come the next head's keys.
+    """
+    bounds, starts, planes, tables = spans
+    page_bytes, layer_bytes, head_bytes, row_bytes, column_bytes, _ = values.strides
+    rows, head_dim, to_values = values.shape[3], values.shape[4], -head_bytes // 2
+    key_columns = np.empty((len(starts), tables.shape[1] + _AHEAD + VECTORS), np.intp)
+    value_rows = np.empty((len(starts), key_columns.shape[1] * rows), np.intp)
+    for span in range(len(starts)):
+        pages = -(-(starts[span] + bounds[span + 1] - bounds[span]) // PAGE_TOKENS)
+        for i in range(pages + _AHEAD + VECTORS):
+            page = tables[span, i % pages] * page_bytes + planes[span] * layer_bytes
+            key_columns[span, i] = page + (to_values if i >= pages else 0)
+            page += head_bytes - to_values if i >= pages else 0
+            for row in range(rows):
+                value_rows[span, i * rows + row] = page + row * row_bytes
+    key_rows = np.empty(keys.shape[3], np.intp)
+    for row in range(len(key_rows)):
+        key_rows[row] = row * keys.strides[3]
+    # Columns past head_dim go unused. The last load may run on into the keys, which follow.
+    value_columns = np.empty(-(-head_dim // COLUMNS) * VECTORS, np.intp)
+    for vector in range(len(value_columns)):
+        value_columns[vector] = min(vector, (head_dim - 1) // LANES) * LANES * column_bytes
+    return key_rows, key_columns, value_rows, value_columns
+
+
 @kernel
-def _rotate_and_store(
-    qkv: Array,
-    rotation: Array,
+def _attend(
+    out: Array,
+    layer: int,
     queries: Array,
     keys: Array,
     values: Array,
-    spans: Spans,
-    layer: int,
+    tiles: Array,
+    key_rows: Array,
+    key_columns: Array,
+    value_rows: Array,
+    value_columns: Array,
 ) -> None:
-    """Write rotated, scaled queries to `queries`, and rotated keys and values to their pages."""
-    bounds, starts, planes, tables = spans
     kv_heads, stacked, head_dim = queries.shape
-    group = stacked // len(qkv)
-    heads = qkv.reshape(len(qkv), -1, head_dim)
-    scale, key = float32(head_dim**-0.5), np.empty(head_dim, float32)
-    for span in range(len(starts)):
-        kv_layer = planes[span] + layer
-        for row in range(bounds[span], bounds[span + 1]):
-            position = starts[span] + row - bounds[span]
-            page, token = tables[span, position // PAGE_TOKENS], position % PAGE_TOKENS
-            for head in range(kv_heads):
-                for member in range(group):
-                    query = queries[head, row * group + member]
-                    _rotate(query, heads[row, head * group + member], rotation[position], scale)
-                _rotate(key, heads[row, kv_heads * group + head], rotation[position], float32(1))
-                value = heads[row, kv_heads * (group + 1) + head]
-                for i in range(head_dim):
-                    keys[page, kv_layer, head, i, token] = narrow(key[i], keys)
-                    values[page, kv_layer, head, token, i] = value[i]
-
-
-@helper
-def _rotate(out: Array, x: Array, rotation: Array, scale: float32) -> None:
-    half = len(x) // 2
-    for i in range(half):
-        u, v = widen(x[i]) * scale, widen(x[half + i]) * scale
-        cos, sin = rotation[0, i], rotation[1, i]
-        out[i] = u * cos - v * sin
-        out[half + i] = v * cos + u * sin
-
-
-@threaded_kernel
-def _attend(
-    out: Array, tiles: Array, queries: Array, keys: Array, values: Array, spans: Spans, layer: int
-) -> None:
-    bounds, starts, planes, tables = spans
-    kv_heads, stacked, head_dim = queries.shape
-    group = stacked // len(out)
+    group, scale = stacked // len(out), float32(head_dim**-0.5)
     for task in prange(kv_heads * len(tiles)):
         head, tile = divmod(np.intp(task), len(tiles))
-        span, first, count = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        shift = starts[span] - bounds[span] + 1  # row r sees r + shift tokens
+        span, first, count, shift = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3]
         shortest, longest = first // group + shift, (first + count - 1) // group + shift
-        pages = tables[span, : -(-longest // PAGE_TOKENS)]
-        kv_layer = planes[span] + layer
 
-        weights = _scores(queries[head, first : first + count], keys, pages, kv_layer, head)
-        totals = np.empty(count, float32)
+        tile_queries = queries[head, first : first + count]
+        scores = _scores(tile_queries, keys[0, layer, head], key_rows, key_columns[span], longest)
+        weights, totals = np.empty(scores.shape, queries.dtype), np.empty(count, float32)
         for q in range(count):
-            visible = weights[q, : (first + q) // group + shift]
-            totals[q] = exponentiate(visible, peak(visible))
-        mixed = _mix(weights, shortest, values, pages, kv_layer, head)
+            scores[q, (first + q) // group + shift :] = -np.inf
+            totals[q] = exponentiate(weights[q], scores[q], scale)
 
+        origin, rows = values[0, layer, head], value_rows[span]
+        shared = shortest - shortest % steps_per_row(values)
+        mixed = _mix(weights, origin, rows, value_columns, shared)
         for q in range(count):
             row, member = divmod(first + q, group)
             # Only some queries see these. A weight of 0 would not hide a NaN from the others.
-            for at in range(shortest, row + shift):
-                page, token, weight = pages[at // PAGE_TOKENS], at % PAGE_TOKENS, weights[q, at]
-                for i in range(head_dim):
-                    mixed[q, i] += weight * widen(values[page, kv_layer, head, token, i])
-            result = out[row, (head * group + member) * head_dim :]
+            for token in range(shared, row + shift):
+                _mix_one(mixed[q], widen(weights[q, token]), origin, rows, token)
+            result, share = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
             for i in range(head_dim):
-                result[i] = narrow(mixed[q, i] / totals[q], out)
+                result[i] = narrow(mixed[q, i] * share, out)
 
 
 @helper
-def _scores(queries: Array, keys: Array, pages: Array, layer: int, head: Any) -> Array:
-    """queries @ keys. Columns past the last token hold whatever the page did, and go unused."""
-    count, head_dim = queries.shape
-    scores = np.empty((count, len(pages) * PAGE_TOKENS), float32)
-    for i in range(len(pages)):
-        page = corner(keys, (pages[i], layer, head, 0, 0))
-        upcoming = corner(keys, (pages[min(i + 1, len(pages) - 1)], layer, head, 0, 0))
-        tile = corner(scores, (0, i * PAGE_TOKENS))
-        multiply(tile, corner(queries, (0, 0)), page, upcoming, count, head_dim, False)
+def _scores(queries: Array, origin: Array, rows: Array, pages: Array, tokens: int) -> Array:
+    """queries @ keys. Columns past the last token hold whatever their page did."""
+    scores = np.empty((len(queries), -(-tokens // _SOFTMAX_STEP) * _SOFTMAX_STEP), float32)
+    left = address(queries, (0, 0)), queries.strides[0]
+    keys = address(origin, (0, 0, 0)), address(rows, (0,))
+    for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
+        out = address(scores, (0, page * PAGE_TOKENS)), scores.strides[0]
+        right, upcoming = address(pages, (page,)), address(pages, (page + _AHEAD,))
+        multiply(out, left, (*keys, right), (*keys, upcoming), len(queries), len(rows))
     return scores
 
 
 @helper
-def _mix(weights: Array, tokens: int, values: Array, pages: Array, layer: int, head: Any) -> Array:
-    """weights[:, :tokens] @ values.
-
-    If 16 does not divide head_dim, the last load runs on into the page's keys, which follow its
-    values. Those columns go unused.
-    """
-    count, head_dim = len(weights), values.shape[-1]
-    mixed = np.empty((count, -(-head_dim // LANES) * LANES), float32)
-    for i in range(-(-tokens // PAGE_TOKENS)):
-        shares = corner(weights, (0, i * PAGE_TOKENS))
-        filled = min(PAGE_TOKENS, tokens - i * PAGE_TOKENS)
-        for column in range(0, head_dim, LANES):
-            page = corner(values, (pages[i], layer, head, 0, column))
-            upcoming = corner(values, (pages[min(i + 1, len(pages) - 1)], layer, head, 0, column))
-            multiply(corner(mixed, (0, column)), shares, page, upcoming, count, filled, i > 0)
+def _mix(weights: Array, origin: Array, rows: Array, columns: Array, tokens: int) -> Array:
+    """weights[:, :tokens] @ values."""
+    mixed = np.empty((len(weights), len(columns) * LANES), float32)
+    left, values = (address(weights, (0, 0)), weights.strides[0]), address(origin, (0, 0, 0))
+    for vector in range(0, len(columns), VECTORS):
+        out = address(mixed, (0, vector * LANES)), mixed.strides[0]
+        right = values, address(rows, (0,)), address(columns, (vector,))
+        upcoming = values, address(rows, (_AHEAD * len(origin),)), right[2]
+        multiply(out, left, right, upcoming, len(weights), tokens // steps_per_row(origin))
     return mixed
+
+
+@helper
+def _mix_one(mixed: Array, weight: Any, origin: Array, rows: Array, token: int) -> None:
+    steps, values = steps_per_row(origin), address(origin, (0, 0, 0))
+    first = rows[token // steps] // origin.itemsize + token % steps
+    for i in range(origin.shape[1]):
+        mixed[i] += weight * widen(values[first + i * steps])

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import torch
+from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -24,12 +25,22 @@ def array(tensor: Tensor) -> Array:
     return (tensor.view(carrier) if carrier else tensor).numpy()
 
 
+_THREADS: int = numba.config.NUMBA_NUM_THREADS
+_TARGET: str | None = numba.config.CPU_FEATURES  # set to compile for a lesser CPU than this one
+FEATURES = frozenset(
+    name[1:]
+    for name in (get_host_cpu_features() if _TARGET is None else _TARGET).split(",")
+    if name.startswith("+")
+)
+
+
 def _cache_folder() -> Path:
     """numba notices a change only in a kernel's own file, so name the folder after all of them."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or Path(home, "pdloop")) / digest[:16]
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(home, "pdloop"))
+    return folder / digest[:16] / ("threaded" if _THREADS > 1 else "serial")
 
 
 numba.config.CACHE_DIR = str(_cache_folder())
@@ -43,7 +54,8 @@ def _compiler(**options: Any) -> Callable[[Function], Function]:
 _REORDER = {"reassoc", "contract", "nsz"}
 
 # Kernels release the GIL, because the transfer thread must keep running beside them.
-kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True)
-threaded_kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True, parallel=True)
+# With one thread, `prange` is a plain loop, which compiles and starts sooner.
+kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True, parallel=_THREADS > 1)
+serial_kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True)
 helper = _compiler(fastmath=_REORDER)
 scalar = _compiler(fastmath={"contract"}, forceinline=True)  # evaluated as written

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import prange
 from numpy import float32
 from torch import Tensor
 
@@ -34,7 +35,7 @@ def gated(gate_up: Tensor) -> Tensor:
 @kernel
 def _norm(out: Array, x: Array, add: Any, weight: Array, eps: float) -> None:
     rows, width = x.shape
-    for row in range(rows):
+    for row in prange(rows):
         squares = float32(0)
         for i in range(width):
             value = widen(x[row, i])
@@ -50,7 +51,7 @@ def _norm(out: Array, x: Array, add: Any, weight: Array, eps: float) -> None:
 @kernel
 def _gated(out: Array, gate_up: Array) -> None:
     rows, width = out.shape
-    for row in range(rows):
+    for row in prange(rows):
         gates, ups = gate_up[row, :width], gate_up[row, width:]
         for i in range(width):
             gate = widen(gates[i])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import prange
 from numpy import float32, int32
 from torch import Tensor
 
@@ -33,9 +34,8 @@ def _sample(
     top_p: Array,
     keys: Array,
 ) -> None:
-    weights = np.empty(logits.shape[1], float32)
-    for i in range(len(logits)):
-        row = logits[i]
+    for i in prange(len(logits)):
+        row, weights = logits[i], np.empty(logits.shape[1], float32)
         top = peak(row)
         log_totals[i] = top + np.log(_weigh(weights, row, top, float32(1)))
         if not np.isfinite(log_totals[i]):

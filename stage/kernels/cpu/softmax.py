@@ -6,12 +6,13 @@ import numpy as np
 from numpy import float32, int32
 
 from stage.kernels.cpu.jit import Array, helper, scalar
-from stage.kernels.cpu.simd import from_bits, to_bits
+from stage.kernels.cpu.simd import from_bits, narrow, to_bits
 
 _LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
 _LN2_LOW = float32(np.log(2) - 355 / 512)
 _ROUNDER = float32(1.5 * 2**23)  # a sum with this has the nearest integer in its low bits
+_BIASED_ROUNDER = _ROUNDER + float32(127)  # and with this, that integer as an exponent's bits
 _UNDERFLOW = float32(-87)
 
 
@@ -30,6 +31,16 @@ def exp(x: Any) -> Any:
 
 
 @scalar
+def rough_exp2(x: Any) -> Any:
+    """2^x for x <= 0, within a twentieth of bfloat16's rounding, in half the instructions."""
+    x = float32(-127) if x < float32(-127) else x
+    rounded = x + _BIASED_ROUNDER
+    rest = x - (rounded - _BIASED_ROUNDER)
+    series = (float32(0.05500893) * rest + float32(0.24221096)) * rest + float32(0.69328293)
+    return (series * rest + float32(1)) * from_bits(int32(to_bits(rounded) << 23))
+
+
+@scalar
 def _sortable(bits: Any) -> Any:
     """Map a float's bits to an integer of the same order, or back."""
     return int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
@@ -45,11 +56,12 @@ def peak(row: Array) -> Any:
 
 
 @helper
-def exponentiate(row: Array, top: Any) -> Any:
-    """Replace each x with e^(x - top), and return their sum."""
-    total = float32(0)
+def exponentiate(out: Array, row: Array, scale: Any) -> Any:
+    """Write the softmax of `scale` times the row, still to be divided by the sum that it returns."""
+    top, total = peak(row), float32(0)
     for i in range(len(row)):
-        weight = exp(row[i] - top)
-        row[i] = weight
+        below = row[i] - top
+        weight = rough_exp2(below * (scale * _LOG2_E)) if out.itemsize == 2 else exp(below * scale)
+        out[i] = narrow(weight, out)
         total += weight
     return total

@@ -1,0 +1,38 @@
+"""oneDNN's matmuls, for CPUs with 16-bit instructions that `tile.multiply` does not use.
+
+Its operators are private to torch, so only this file names them.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stage.kernels.cpu.jit import FEATURES
+
+_INSTRUCTIONS = {
+    torch.bfloat16: {"amx-bf16", "bf16"},  # Intel's matrix unit, and Arm's
+    torch.float16: {"amx-fp16", "avx512fp16"},
+}
+_OPERATORS = "_reorder_linear_weight", "_linear_pointwise"
+_CHECKS = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+
+
+def is_faster(dtype: torch.dtype) -> bool:
+    return bool(FEATURES.intersection(_INSTRUCTIONS.get(dtype, ()))) and is_available(dtype)
+
+
+def is_available(dtype: torch.dtype) -> bool:
+    if not all(hasattr(torch.ops.mkldnn, name) for name in (*_OPERATORS, *_CHECKS.values())):
+        return False
+    return dtype not in _CHECKS or bool(getattr(torch.ops.mkldnn, _CHECKS[dtype])())
+
+
+class OneDnnLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        self._bias = bias
+        self._multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x, self._weight, self._bias, "none", [], "")

@@ -1,0 +1,59 @@
+"""RoPE, fused with writing keys and values to their pages."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from stage.api import PAGE_TOKENS
+from stage.kernels.cpu.jit import Array, kernel, scalar
+from stage.kernels.cpu.simd import narrow, widen
+from stage.kernels.cpu.tile import steps_per_row
+
+
+@kernel
+def rotate_and_store(
+    qkv: Array,
+    layer: int,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    rotation: Array,
+    places: Array,
+) -> None:
+    """`places` has each row's position, page and first KV layer. Queries are stacked by KV head."""
+    kv_heads, stacked, head_dim = queries.shape
+    group = stacked // len(qkv)
+    heads = qkv.reshape(len(qkv), -1, head_dim)
+    for task in prange(len(qkv)):
+        row, steps = np.intp(task), steps_per_row(keys)
+        position, page, plane = places[row, 0], places[row, 1], places[row, 2]
+        token, angles = position % PAGE_TOKENS, rotation[position]
+        rotated = np.empty(head_dim, qkv.dtype)
+        for head in range(kv_heads):
+            for member in range(group):
+                _rotate(
+                    queries[head, row * group + member], heads[row, head * group + member], angles
+                )
+            key, value = (
+                heads[row, kv_heads * group + head],
+                heads[row, kv_heads * (group + 1) + head],
+            )
+            _rotate(rotated, key, angles)
+            key_block, value_block = (
+                keys[page, plane + layer, head],
+                values[page, plane + layer, head],
+            )
+            for i in range(head_dim // steps):
+                for step in range(steps):
+                    key_block[i, token, step] = rotated[i * steps + step]
+            for i in range(head_dim):
+                value_block[token // steps, i, token % steps] = value[i]
+
+
+@scalar
+def _rotate(out: Array, x: Array, angles: Any) -> None:
+    half = len(x) // 2
+    for i in range(half):
+        u, v, cos, sin = widen(x[i]), widen(x[half + i]), angles[0, i], angles[1, i]
+        out[i], out[half + i] = narrow(u * cos - v * sin, out), narrow(v * cos + u * sin, out)
