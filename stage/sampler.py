@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,10 +38,10 @@ def sample(kernels: Kernels, logits: Tensor, spans: list[Span]) -> Choices:
     """The token that follows each row of the spans."""
     rows = [(s.sequence.request.params, at + 1) for s in spans for at in range(s.start, s.stop)]
     draws = Draws(
-        temperature=torch.tensor([params.temperature for params, _ in rows], dtype=torch.float32),
-        top_k=torch.tensor([params.top_k for params, _ in rows]),
-        top_p=torch.tensor([params.top_p for params, _ in rows], dtype=torch.float32),
-        keys=torch.tensor([noise.key(params.seed, position) for params, position in rows]),
+        temperature=_column((params.temperature for params, _ in rows), np.float32),
+        top_k=_column((params.top_k for params, _ in rows), np.int64),
+        top_p=_column((params.top_p for params, _ in rows), np.float32),
+        keys=_column((noise.key(params.seed, position) for params, position in rows), np.int64),
     )
     logits = logits.float()
     tokens, log_totals = kernels.sample(logits, draws)
@@ -56,7 +57,14 @@ def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Choices:
     )
 
 
+def _column(values: Iterable[float], dtype: type) -> Tensor:
+    return torch.from_numpy(np.fromiter(values, dtype))
+
+
 def _describe(logits: Tensor, tokens: Tensor, log_totals: Tensor, alternatives: int) -> Choices:
-    chosen = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+    logprobs = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0] - log_totals
+    if not alternatives:
+        nothing = torch.empty(len(tokens), 0)
+        return Choices(tokens, logprobs, nothing, nothing)
     top = logits.topk(min(alternatives, logits.shape[1]))
-    return Choices(tokens, chosen - log_totals, top.indices, top.values - log_totals[:, None])
+    return Choices(tokens, logprobs, top.indices, top.values - log_totals[:, None])

@@ -40,9 +40,9 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        """Nearly all that are kept in memory. A tied head counts, since it is packed apart."""
+        """Nearly all that are kept in memory."""
         layers = self.prelude_layers + self.layers + self.coda_layers
-        return layers * self._layer_parameters + 2 * self.vocab * self.hidden
+        return layers * self._layer_parameters + (1 if self.tied else 2) * self.vocab * self.hidden
 
     @property
     def coda_cost(self) -> float:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.base import KVPool, Ragged
-from stage.kernels.cpu.jit import Array, array, helper, kernel, serial_kernel
+from stage.kernels.cpu.jit import Array, Handle, array, handle, helper, kernel, serial_kernel
 from stage.kernels.cpu.rotary import rotate_and_store
-from stage.kernels.cpu.simd import address, narrow, widen
+from stage.kernels.cpu.simd import address, narrow, unpack, widen
 from stage.kernels.cpu.softmax import exponentiate
 from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply, steps_per_row
 
@@ -41,9 +41,9 @@ class PagedAttention:
         self._out_shape = rows, heads * head_dim
 
     def __call__(self, qkv: Tensor, layer: int) -> Tensor:
-        out = torch.empty(self._out_shape, dtype=qkv.dtype)
-        rotate_and_store(array(qkv), layer, *self._storing)
-        _attend(array(out), layer, *self._attending)
+        out = torch.empty(*self._out_shape, dtype=qkv.dtype)
+        rotate_and_store(handle(qkv), layer, *self._storing)
+        _attend(handle(out), layer, *self._attending)
         return out
 
 
@@ -100,7 +100,7 @@ def _offsets(spans: Any, keys: Array, values: Array) -> tuple[Array, Array, Arra
 
 @kernel
 def _attend(
-    out: Array,
+    result: Handle,
     layer: int,
     queries: Array,
     keys: Array,
@@ -111,6 +111,7 @@ def _attend(
     value_rows: Array,
     value_columns: Array,
 ) -> None:
+    out = unpack(result)
     kv_heads, stacked, head_dim = queries.shape
     group, scale = stacked // len(out), float32(head_dim**-0.5)
     for task in prange(kv_heads * len(tiles)):
@@ -133,9 +134,9 @@ def _attend(
             # Only some queries see these. A weight of 0 would not hide a NaN from the others.
             for token in range(shared, row + shift):
                 _mix_one(mixed[q], widen(weights[q, token]), origin, rows, token)
-            result, share = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
+            target, share = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
             for i in range(head_dim):
-                result[i] = narrow(mixed[q, i] * share, out)
+                target[i] = narrow(mixed[q, i] * share, out)
 
 
 @helper

@@ -7,16 +7,25 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[Any]
+Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # numba has no 16-bit floats, so they travel as integers, and the signedness tells which kind.
 _CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+_ELEMENTS = {torch.bfloat16: np.int16(0), torch.float16: np.uint16(0), torch.float32: np.float32(0)}
+
+
+def handle(matrix: Tensor) -> Handle:
+    """For `simd.unpack`, at a quarter of the cost of `array`. It does not keep the tensor alive."""
+    assert matrix.is_contiguous()
+    return matrix.data_ptr(), *matrix.shape, _ELEMENTS[matrix.dtype]
 
 
 def array(tensor: Tensor) -> Array:

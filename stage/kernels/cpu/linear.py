@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.kernels.base import interleaved
-from stage.kernels.cpu.jit import Array, array, kernel
+from stage.kernels.cpu.jit import Array, Handle, array, handle, kernel
 from stage.kernels.cpu.memory import Arena
-from stage.kernels.cpu.simd import address
+from stage.kernels.cpu.simd import address, unpack
 from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
 
 _BLOCK_TILES = 16  # tiles of input that stay in cache while the weights stream past
@@ -48,7 +48,7 @@ class PanelLinear:
         if self._padding[1]:
             x = functional.pad(x, self._padding)
         out = torch.empty(x.shape[0], self._width, dtype=self._dtype)
-        _matmul(array(out), array(x), *self._operands)
+        _matmul(handle(out), handle(x), *self._operands)
         if self._outputs < self._width:
             out = out[:, : self._outputs].contiguous()
         return out if self._bias is None else out.add_(self._bias)
@@ -65,7 +65,8 @@ def _offsets(count: int, stride: int) -> Array:
 
 
 @kernel
-def _matmul(out: Array, x: Array, panels: Array, steps: Array, vectors: Array) -> None:
+def _matmul(result: Handle, given: Handle, panels: Array, steps: Array, vectors: Array) -> None:
+    out, x = unpack(result), unpack(given)
     rows, depth = len(x), panels.shape[1]
     tiles = -(-rows // ROWS)
     height = -(-rows // tiles)  # 8 rows are 4 + 4, since a tile of 2 leaves the CPU waiting

@@ -6,14 +6,14 @@ import numpy as np
 from numba import prange
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.cpu.jit import Array, kernel, scalar
-from stage.kernels.cpu.simd import narrow, widen
+from stage.kernels.cpu.jit import Array, Handle, kernel, scalar
+from stage.kernels.cpu.simd import narrow, unpack, widen
 from stage.kernels.cpu.tile import steps_per_row
 
 
 @kernel
 def rotate_and_store(
-    qkv: Array,
+    given: Handle,
     layer: int,
     queries: Array,
     keys: Array,
@@ -22,6 +22,7 @@ def rotate_and_store(
     places: Array,
 ) -> None:
     """`places` has each row's position, page and first KV layer. Queries are stacked by KV head."""
+    qkv = unpack(given)
     kv_heads, stacked, head_dim = queries.shape
     group = stacked // len(qkv)
     heads = qkv.reshape(len(qkv), -1, head_dim)

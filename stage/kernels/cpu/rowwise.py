@@ -8,8 +8,8 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
-from stage.kernels.cpu.jit import Array, array, kernel
-from stage.kernels.cpu.simd import narrow, widen
+from stage.kernels.cpu.jit import Array, Handle, handle, kernel
+from stage.kernels.cpu.simd import narrow, unpack, widen
 from stage.kernels.cpu.softmax import exp
 
 
@@ -21,26 +21,27 @@ class RmsNorm:
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self._dtype)
-        _norm(array(out), array(x), None if add is None else array(add), self._weight, self._eps)
+        _norm(handle(out), handle(x), None if add is None else handle(add), self._weight, self._eps)
         return out
 
 
 def gated(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-    _gated(array(out), array(gate_up))
+    _gated(handle(out), handle(gate_up))
     return out
 
 
 @kernel
-def _norm(out: Array, x: Array, add: Any, weight: Array, eps: float) -> None:
+def _norm(result: Handle, given: Handle, add: Any, weight: Array, eps: float) -> None:
+    out, x = unpack(result), unpack(given)
     rows, width = x.shape
     for row in prange(rows):
         squares = float32(0)
         for i in range(width):
             value = widen(x[row, i])
             if add is not None:
-                value += widen(add[row, i])
+                value += widen(unpack(add)[row, i])
                 x[row, i] = narrow(value, x)
             squares += value * value
         scale = float32(1 / np.sqrt(squares / width + eps))
@@ -49,7 +50,8 @@ def _norm(out: Array, x: Array, add: Any, weight: Array, eps: float) -> None:
 
 
 @kernel
-def _gated(out: Array, gate_up: Array) -> None:
+def _gated(result: Handle, given: Handle) -> None:
+    out, gate_up = unpack(result), unpack(given)
     rows, width = out.shape
     for row in prange(rows):
         gates, ups = gate_up[row, :width], gate_up[row, width:]

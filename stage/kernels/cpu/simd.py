@@ -7,11 +7,11 @@ They are written in LLVM's portable types, which become AVX2, AVX-512 or NEON.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stage.kernels.cpu.jit import FEATURES
+from stage.kernels.cpu.jit import FEATURES, Handle, scalar
 
 
 class _BFloatType(ir.Type):  # type: ignore[misc]
@@ -61,6 +61,19 @@ def address(_: Any, x: Any, index: Any) -> Any:
         return cgutils.get_item_pointer(context, builder, x, view, indices)
 
     return types.CPointer(x.dtype)(x, types.UniTuple(types.intp, x.ndim)), generate
+
+
+@intrinsic
+def _pointer(_: Any, location: Any, element: Any) -> Any:
+    kind = types.CPointer(element)
+    return kind(location, element), lambda c, b, _s, args: b.inttoptr(args[0], c.get_value_type(kind))
+
+
+@scalar
+def unpack(matrix: Handle) -> Any:
+    """The array behind a `jit.handle`."""
+    location, rows, columns, element = matrix
+    return carray(_pointer(location, element), (rows, columns))
 
 
 def emit_widen(builder: Any, value: Any, element: Any) -> Any:

@@ -57,7 +57,7 @@ def peak(row: Array) -> Any:
 
 @helper
 def exponentiate(out: Array, row: Array, scale: Any) -> Any:
-    """Write the softmax of `scale` times the row, still to be divided by the sum that it returns."""
+    """Write the softmax of `scale` times the row, undivided, and return the divisor."""
     top, total = peak(row), float32(0)
     for i in range(len(row)):
         below = row[i] - top
