@@ -45,6 +45,7 @@ class Config:
         return described
 
 
+_ADAPTIVE_GAP_TARGET = 4.0
 _COUNTS = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_COUNTS, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
@@ -73,6 +74,8 @@ def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
                 "the cluster has no workers, since a count that is not given is 0 once another is; "
                 "set prefill, decode or both to 1 or more"
             )
+    if given.get("placement") == "adaptive":
+        given.setdefault("stage.gap_target", _ADAPTIVE_GAP_TARGET)
 
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     for name, value in given.items():

@@ -10,6 +10,7 @@ from pd.spec import WorkerSpec
 from router.messages import (
     ROUTER,
     Abort,
+    CacheNews,
     Join,
     Load,
     Meet,
@@ -47,6 +48,9 @@ class Worker:
                 max_model_len=stage.max_model_len,
                 limits=stage.limits,
                 vocab=stage.model.config.vocab,
+                costs=stage.shape.costs,
+                gap_target=stage.settings.gap_target,
+                caches_prefixes=stage.settings.enable_prefix_caching,
             )
         )
 
@@ -55,7 +59,10 @@ class Worker:
         while not (unfit := self._connector.unfit):
             for _, message in self._channel.receive():
                 self._handle(message)
-            if outputs := self._engine.step():
+            outputs = self._engine.step()
+            if news := self._engine.scheduler.memory.pages.news():
+                self._send(CacheNews(news))
+            if outputs:
                 self._send(Outputs(outputs))
             self._report()
             if self._engine.idle:
@@ -83,7 +90,13 @@ class Worker:
         memory, speculation = engine.scheduler.memory, engine.scheduler.speculation
         status = Status(
             Load(len(engine.requests), memory.pages.used, len(engine.leases)),
-            Totals(dict(memory.evictions), speculation.drafted, speculation.accepted),
+            Totals(
+                dict(memory.evictions),
+                speculation.drafted,
+                speculation.accepted,
+                *self._connector.transferred,
+            ),
+            engine.scheduler.meter.costs,
         )
         if status != self._reported:
             self._reported, self._next_report = status, time.monotonic() + _REPORT_EVERY_S

@@ -51,7 +51,7 @@ def serve(
     ] = None,
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
-    placement: Annotated[Text, _flag("NAME", "How requests get workers.", "split")] = None,
+    placement: Annotated[Text, _flag("NAME", "split or adaptive.", "split")] = None,
     policy: Annotated[
         Text, _flag("NAME", "refill, no-refill, split-prefill or mixed.", _DEFAULTS["policy"])
     ] = None,

@@ -51,10 +51,11 @@ class Service:
             message = f"the model {body.model!r} does not exist; this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
         request = await asyncio.to_thread(prepare, self.intake(), body)
+        prefixes = await asyncio.to_thread(api.prefix_hashes, request.prompt)
 
         @contextmanager
         def running() -> Iterator[Reply]:
-            with self.dispatcher.run(request) as generation:
+            with self.dispatcher.run(request, prefixes) as generation:
                 yield shape(generation, body, self.name, self.tokenizer)
 
         return ReplyResponse(running, body.stream)
@@ -103,7 +104,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        return Response(metrics.render(service.fleet), media_type=metrics.CONTENT_TYPE)
+        return Response(service.dispatcher.metrics.render(), media_type=metrics.CONTENT_TYPE)
 
     @app.get("/cluster")
     async def cluster() -> Response:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import product
 
+from router.ledger import Ledger
 from router.messages import (
     CODEC,
     ROUTER,
+    CacheNews,
     Join,
     Load,
     Meet,
@@ -20,7 +22,7 @@ from router.messages import (
     Totals,
     Unfit,
 )
-from stage.api import Output, SetupError
+from stage.api import Costs, Output, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 
@@ -48,11 +50,9 @@ class Worker:
     joined: Join | None = None
     load: Load = field(default_factory=Load)  # by its own last report
     totals: Totals = field(default_factory=Totals)
+    costs: Costs = field(init=False)  # from when it joins
     peers: set[str] = field(default_factory=set)  # those whose contact it has been sent
-
-    # By the router's count, which is never behind.
-    streams: int = 0
-    prompt_tokens: int = 0  # still to be computed there
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 class Fleet:
@@ -96,6 +96,7 @@ class Fleet:
         if worker.state is State.DOWN:
             return
         worker.state, worker.load = State.DOWN, Load()
+        worker.ledger.cached.clear()
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif not self._closed:
@@ -120,8 +121,10 @@ class Fleet:
             case Outputs(outputs):
                 for output, notify in product(outputs, self.on_output):
                     notify(output)
-            case Status():
-                worker.load, worker.totals = message.load, message.totals
+            case Status(load, totals, costs):
+                worker.load, worker.totals, worker.costs = load, totals, costs
+            case CacheNews(prefixes):
+                worker.ledger.learn(prefixes)
             case Progress(text):
                 self._progress(f"{name}: {text}")
             case Join():
@@ -138,7 +141,7 @@ class Fleet:
                 difference = f"its {key} is {found}, but the other workers' is {expected}"
                 self.lose(worker.id, f"{difference}; give all the same model and settings")
                 return
-        worker.state, worker.joined = State.READY, join
+        worker.state, worker.joined, worker.costs = State.READY, join, join.costs
         self.tightest = min(first, join, key=lambda joined: joined.max_model_len)
         everyone = all(other.state is State.READY for other in self.workers.values())
         if everyone and not self.started.done():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stage.api import LoopLimits, Output, Request
+from stage.api import Costs, LoopLimits, Output, Request
 from transport.codec import Codec
 from transport.memory import Contact
 
@@ -56,6 +56,9 @@ class Join:
     max_model_len: int
     limits: LoopLimits
     vocab: int
+    costs: Costs
+    gap_target: float | None = None
+    caches_prefixes: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,22 @@ class Totals:
     preemptions: dict[str, int] = field(default_factory=dict)  # by "copy" and by "replay"
     drafted: int = 0
     accepted: int = 0
+    transfer_bytes: int = 0
+    transfer_s: float = 0.0
 
 
 @dataclass(frozen=True)
 class Status:
     load: Load
     totals: Totals
+    costs: Costs
+
+
+@dataclass(frozen=True)
+class CacheNews:
+    """The prefixes that have come into its cache (True), or have left it."""
+
+    prefixes: dict[bytes, bool]
 
 
 @dataclass(frozen=True)
@@ -92,4 +105,4 @@ class Unfit:
     reason: str
 
 
-CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Status, Outputs, Unfit)
+CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Status, CacheNews, Outputs, Unfit)

@@ -1,9 +1,19 @@
-"""Choosing the workers for a request."""
+"""Choosing the workers for a request.
+
+A route's price is in seconds: what the request waits, plus what it makes others wait. The cheapest
+route wins, and the placements differ only in the routes that they allow.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from router.fleet import Role, Worker
+from router.ledger import Booking, Ledger
+from stage.api import PAGE_TOKENS, Costs, Request
+
+_TYPICAL_REPLY = 256  # tokens, for a request that may stop by itself
+_TRANSFER_IN_READS = 4  # moving KV takes about as long as reading it this often
 
 
 @dataclass(frozen=True)
@@ -18,14 +28,86 @@ class Route:
         return self.prefill is not self.decode
 
 
-def split(workers: Sequence[Worker]) -> Route:
-    """The decoder with the fewest streams, and the prefill worker with the shortest backlog.
+class Quote:
+    """The prices for one request, at one moment."""
 
-    A `both` worker computes its own prompts, and so does any worker while the other role is empty.
-    """
-    prefills = [worker for worker in workers if worker.role is Role.PREFILL]
-    decoders = [worker for worker in workers if worker.role is not Role.PREFILL]
-    decode = min(decoders or prefills, key=lambda worker: worker.streams)
-    if decode.role is not Role.DECODE or not prefills:
-        return Route(decode, decode)
-    return Route(min(prefills, key=lambda worker: worker.prompt_tokens), decode)
+    def __init__(
+        self, request: Request, prefixes: Sequence[bytes], workers: Sequence[Worker], now: float
+    ) -> None:
+        self._workers, self._now = workers, now
+        self._prefills = [worker for worker in workers if worker.role is Role.PREFILL]
+        # One worker's figures alone would tilt placement by their noise.
+        self._costs = Costs(*map(fmean, zip(*(worker.costs for worker in workers), strict=True)))
+        joined = workers[0].joined
+        assert joined is not None
+        self._loops, self._gap_target = joined.limits.loops, joined.gap_target
+
+        self._prefixes = prefixes if joined.caches_prefixes else ()
+        self._length, params = len(request.prompt), request.params
+        usable = 0 if params.prompt_logprobs is not None else (self._length - 1) // PAGE_TOKENS
+        self._hittable = self._prefixes[:usable]
+        self._outputs = params.max_tokens
+        if params.stop_token_ids:
+            self._outputs = min(self._outputs, _TYPICAL_REPLY)
+        self._context = self._length + self._outputs // 2
+
+        prefills = max(1, len(self._prefills))
+        self._queue = sum(len(worker.ledger.prompts) for worker in workers) / prefills
+        # Each request in flight stands for a client that spends this share of its time on prompts.
+        self._prefill_load = sum(worker.ledger.prompt_share for worker in workers) / prefills
+
+    def cheapest(self, adaptive: bool) -> Route:
+        decodes = [worker for worker in self._workers if worker.role is Role.DECODE]
+        routes = []
+        if self._prefills and decodes:
+            source = min(self._prefills, key=lambda worker: self._prompt_price(worker.ledger))
+            routes = [Route(source, decode) for decode in decodes]
+        anywhere = adaptive or not routes
+        routes += [
+            Route(each, each) for each in self._workers if anywhere or each.role is Role.BOTH
+        ]
+        return min(routes, key=self._price)
+
+    def booking(self, route: Route) -> Booking:
+        prompt_s = self._prompt_s(route.prefill.ledger)
+        alone_s = prompt_s + self._outputs * self._costs.step(self._loops, 1, self._context)
+        return Booking(self._prefixes, prompt_s, prompt_s / alone_s, self._context, self._outputs)
+
+    def _price(self, route: Route) -> float:
+        price = self._prompt_price(route.prefill.ledger) + self._stream_price(route.decode)
+        if route.is_split:
+            ledger = route.decode.ledger
+            moved = self._length - ledger.cached_tokens(self._hittable)
+            price += (
+                self._step_s(ledger) + moved * self._loops * self._costs.read * _TRANSFER_IN_READS
+            )
+        return price
+
+    def _prompt_price(self, ledger: Ledger) -> float:
+        own_s = self._prompt_s(ledger)
+        wait_s = ledger.backlog_s(self._now) + own_s
+        price = (
+            wait_s + own_s * self._queue
+        )  # later prompts wait for this one, about as many as now
+        if streams := len(ledger.begun):
+            step_s, steps = self._step_s(ledger), ledger.tokens_to_come / streams
+            room_s = (self._gap_target - 1) * step_s if self._gap_target else own_s
+            price += min(wait_s / room_s, steps) * step_s  # their steps come between its chunks
+            if own_s > room_s or not self._gap_target:
+                price += streams * min(own_s, steps * room_s)
+        return price
+
+    def _stream_price(self, worker: Worker) -> float:
+        ledger = worker.ledger
+        before_s = self._step_s(ledger)
+        after_s = self._costs.step(self._loops, ledger.streams + 1, ledger.context + self._context)
+        price = self._outputs * (after_s + (after_s - before_s) * ledger.streams)
+        if worker.role is Role.PREFILL and self._gap_target:  # prompts stretch its steps
+            price /= max(1 - self._prefill_load, 1 / self._gap_target)
+        return price
+
+    def _prompt_s(self, ledger: Ledger) -> float:
+        return self._costs.prompt(self._loops, ledger.cached_tokens(self._hittable), self._length)
+
+    def _step_s(self, ledger: Ledger) -> float:
+        return self._costs.step(self._loops, ledger.streams, ledger.context)

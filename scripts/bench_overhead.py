@@ -11,9 +11,9 @@ from statistics import median
 import numba
 import psutil
 import torch
-from serving import Server, serve, token_gaps
+from serving import SMOLLM, Server, serve, token_gaps
 
-from stage.kernels.cpu import linear
+from stage.kernels.cpu import CpuKernels, onednn
 from stage.models import family
 from stage.models.checkpoint import locate
 
@@ -36,9 +36,10 @@ def prepacked(server: Server, model: str) -> dict[str, list]:
         layers = [matmul(shape) for shape in layer * config.layers]
         return [*layers * config.loops, matmul((config.vocab, hidden))]
 
-    packed = {"pdloop's matmuls": one_token(lambda weight: linear.prepack(weight, None, dtype))}
-    if linear.onednn_computes(dtype):
-        packed["oneDNN's matmuls"] = one_token(lambda w: linear.OneDnnLinear(w.to(dtype), None))
+    kernels = CpuKernels(dtype)
+    packed = {"pdloop's matmuls": one_token(lambda weight: kernels.linear(weight, None))}
+    if onednn.is_available(dtype):
+        packed["oneDNN's matmuls"] = one_token(lambda w: onednn.OneDnnLinear(w.to(dtype), None))
     return packed
 
 
@@ -59,7 +60,7 @@ def idle_share(pid: int, seconds: float = 10) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=SMOLLM)
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
 

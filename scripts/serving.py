@@ -1,14 +1,25 @@
 """For the benchmarks: a cluster in a child process, and a client that times its tokens."""
 
 import json
-import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
+
+from launching import launch
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdloop.bench.result import Summary
+from pdloop.bench.runner import run
+from pdloop.bench.workload import Workload
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
@@ -24,28 +35,40 @@ class Server:
 
 @contextmanager
 def serve(*options: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "pdloop", "serve", "--port", "0", *map(str, options)]
-    began, line = time.perf_counter(), ""
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            for line in process.stderr:
-                if "ready at" in line:
-                    break
-            else:
-                sys.exit(line)
-            url, startup_s = line.split()[-1], time.perf_counter() - began
-            cluster = json.load(_open(f"{url}/cluster"))
-            yield Server(url, process.pid, startup_s, cluster["settings"], cluster["workers"])
-        finally:
-            process.terminate()
+    command = [sys.executable, "-m", "pdloop", "serve", *options]
+    with tempfile.NamedTemporaryFile() as log, launch(command, Path(log.name)) as server:
+        cluster = json.load(_open(f"{server.url}/cluster"))
+        yield Server(
+            server.url, server.pid, server.ready_s, cluster["settings"], cluster["workers"]
+        )
 
 
-def token_times(server: Server, prompt: list[int], outputs: int, **fields: object) -> list[float]:
-    """When each token of one greedy stream arrived."""
+def metrics(server: Server) -> Counter[str]:
+    """Each sample of /metrics, summed over its labels."""
+    totals: Counter[str] = Counter()
+    for family in text_string_to_metric_families(_open(f"{server.url}/metrics").read().decode()):
+        for sample in family.samples:
+            totals[sample.name.removeprefix("pdloop_")] += sample.value
+    return totals
+
+
+def measure(server: Server, load: Workload, clients: int) -> Summary:
+    summary = run(server.url, load, clients=clients).summary
+    if summary.completed != len(load.requests):
+        sys.exit(f"only {summary.completed} requests completed; failures: {summary.failures}")
+    return summary
+
+
+def tokens(server: Server, prompt: list[int], outputs: int, **fields: object) -> Iterator[float]:
+    """When each token of one greedy stream arrives."""
     body = {"prompt": prompt, "max_tokens": outputs, "temperature": 0, "ignore_eos": True}
     data = json.dumps(body | fields | {"stream": True}).encode()
     with _open(f"{server.url}/v1/completions", data) as stream:
-        times = [time.perf_counter() for line in stream if b'"choices"' in line]
+        yield from (time.perf_counter() for line in stream if b'"choices"' in line)
+
+
+def token_times(server: Server, prompt: list[int], outputs: int, **fields: object) -> list[float]:
+    times = list(tokens(server, prompt, outputs, **fields))
     if len(times) != outputs:
         sys.exit(f"a stream broke after {len(times)} of {outputs} tokens")
     return times

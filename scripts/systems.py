@@ -45,6 +45,7 @@ def vllm(python: Path, model: str) -> list[System]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_AOT_COMPILE": "0",  # else it fails to load its cache, and compiles at each start
     }
     serve: list[object] = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server"]
     serve += ["--model", model, "--dtype", "bfloat16", "--max-model-len", 4096]

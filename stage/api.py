@@ -3,8 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 PAGE_TOKENS = 16
 
@@ -102,6 +103,7 @@ class PromptReport:
     cached_tokens: int = 0  # not computed, thanks to the prefix cache of the worker that ran it
     transferred_tokens: int = 0
     scores: tuple[Token, ...] = ()  # of every token but the first, if they were asked for
+    computed_at: float = field(default=0.0, compare=False)  # by that worker's wall clock
 
 
 class Finish(StrEnum):
@@ -120,6 +122,25 @@ class Output:
     finish: Finish | None = None
     error: str = ""
     prompt: PromptReport | None = None  # comes with the first output
+
+
+class Costs(NamedTuple):
+    """The seconds that a device takes for each part of a batch."""
+
+    coda: float  # sampling the next tokens
+    loop: float  # one pass through the looped layers, however few its rows
+    row: float  # each row of that pass
+    read: float  # each token whose KV the pass reads
+    pair: float  # each row with each token that it attends to
+
+    def step(self, loops: int, streams: int, context: int) -> float:
+        """One token for each stream. `context` counts the tokens of all."""
+        attention = context * (self.read + self.pair)
+        return self.coda + loops * (self.loop + streams * self.row + attention)
+
+    def prompt(self, loops: int, start: int, stop: int) -> float:
+        """What these tokens add to the passes that carry them."""
+        return loops * (stop - start) * (self.row + self.pair * (start + stop + 1) / 2)
 
 
 def prefix_hashes(prompt: Sequence[int]) -> list[bytes]:

@@ -1,5 +1,6 @@
 """The step loop. One class serves every role, since each request says where it starts and ends."""
 
+import time
 from collections import deque
 from dataclasses import replace
 from itertools import count
@@ -45,7 +46,7 @@ class Engine:
         self._connector = connector
         self._max_model_len = max_model_len
         self._limits = limits
-        self._in_flight: deque[tuple[Batch, Ticket]] = deque()
+        self._in_flight: deque[tuple[Batch, Ticket, float]] = deque()  # and when it left
         self._outputs: list[Output] = []
         self._arrivals = count()
 
@@ -67,7 +68,8 @@ class Engine:
             self.scheduler.admission.preempt()
             self._admit()
         if batch := self.scheduler.schedule():
-            self._in_flight.append((batch, self._runner.submit(batch)))
+            submitted = time.perf_counter()
+            self._in_flight.append((batch, self._runner.submit(batch), submitted))
         self.idle = not self._in_flight
         if self.idle and not self.leases:
             self._check_empty()
@@ -129,8 +131,10 @@ class Engine:
     def _collect(self, keep: int) -> None:
         """Apply every batch that is done, and wait for more until only `keep` are in flight."""
         while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0][1].done()):
-            batch, ticket = self._in_flight.popleft()
-            for done, result in zip(batch.passes, ticket.collect(), strict=True):
+            batch, ticket, submitted = self._in_flight.popleft()
+            results = ticket.collect()
+            self.scheduler.meter.observe(batch, submitted, time.perf_counter())
+            for done, result in zip(batch.passes, results, strict=True):
                 self._apply(done, result)
             for sequence in batch.sequences:
                 sequence.tickets -= 1
@@ -159,6 +163,8 @@ class Engine:
             self._fail(sequence, Finish.ERROR, _NOT_FINITE)
             return
         sequence.scores[span.start :] = filter(None, scores)
+        if span.stop == sequence.prompt_len:
+            sequence.computed_at = time.time()
         self.scheduler.memory.publish(sequence, span.stop)
         if sequence.lease is None:
             if span.stop == sequence.prompt_len:

@@ -51,7 +51,7 @@ class Stage:
 
         weight_bytes = config.parameters * min(dtype.itemsize, stored.itemsize)
         pages = pool_pages(layout, settings, weight_bytes, memory)
-        self.shape = Shape(pages, loops, config.coda_cost)
+        self.shape = Shape(pages, loops, config.coda_cost, config.guess_costs(dtype.itemsize))
         self.max_model_len = longest_request(settings.max_model_len, config.context, pages)
         self.settings = replace(
             settings,

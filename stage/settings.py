@@ -15,6 +15,7 @@ class StageSettings:
     max_num_seqs: int = field(default=256, metadata={"ge": 1, "le": 65536})
     max_num_batched_tokens: int = field(default=256, metadata={"ge": 1})
     max_prompt_batches: int = field(default=1, metadata={"ge": 1, "le": 1024})
+    gap_target: float | None = field(default=None, metadata={"gt": 1})  # in steps with no prompt
     kernels: Literal["tuned", "reference"] = "tuned"
 
     # Admission and preemption.

@@ -1,9 +1,10 @@
 """Reading another process's memory over NIXL."""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transport.memory import Exposure, Region, descriptors
@@ -24,6 +25,9 @@ _READ_ERRORS: tuple[type[Exception], ...] = (ValueError, *_NIXL_ERRORS)
 @dataclass(eq=False)
 class NixlRead:
     peer: str
+    region: str
+    size: int = 0
+    began: float = field(default_factory=time.perf_counter)
     done: bool = False
     error: str | None = None
 
@@ -39,6 +43,7 @@ class NixlReader:
         extents = [(r.address, r.block_bytes * r.blocks, 0, "") for r in regions.values()]
         self._agent.register_memory(extents, "DRAM")
         self.exposure = Exposure(self._agent.get_agent_metadata(), regions)
+        self.totals = dict.fromkeys(regions, (0, 0.0))  # bytes read, and seconds in those reads
         self._peers: dict[str, Exposure] = {}
         self._linked: set[str] = set()  # peers whose metadata the agent has loaded
         self._stale: set[str] = set()  # links to drop once their last read has ended
@@ -55,11 +60,12 @@ class NixlReader:
         self, peer: str, region: str, source: Sequence[int], target: Sequence[int]
     ) -> NixlRead:
         """Start copying blocks of the peer's region to blocks of ours of the same name."""
-        read, agent = NixlRead(peer), self._agent
+        read, agent = NixlRead(peer, region), self._agent
         try:
             if (exposure := self._peers.get(peer)) is None:
                 raise ValueError(f"{peer} is not a known peer")
             ours = self.exposure.regions[region]
+            read.size = len(target) * ours.block_bytes
             remote, local = descriptors(exposure.regions[region], source, ours, target)
             if peer not in self._linked:
                 agent.add_remote_agent(exposure.metadata)
@@ -98,3 +104,6 @@ class NixlReader:
                 handle.release()
         if error:
             self._stale.add(read.peer)  # a later read builds the link anew
+        else:
+            size, seconds = self.totals[read.region]
+            self.totals[read.region] = size + read.size, seconds + time.perf_counter() - read.began

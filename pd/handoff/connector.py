@@ -48,6 +48,11 @@ class NixlConnector:
             return f"{stuck} of its pages are quarantined behind reads that do not end"
         return None
 
+    @property
+    def transferred(self) -> tuple[int, float]:
+        """The bytes of pages read so far, and the seconds that those reads took."""
+        return self._side.reader.totals["pages"]
+
     def add_peer(self, peer: str, contact: Contact) -> None:
         self._thread.call(self._side.add_peer, peer, contact)
 

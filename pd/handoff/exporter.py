@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
+from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew
 from pd.handoff.ports import Ports
 from stage.api import Leg, PromptReport
 from stage.cache.layout import pages_for, row_of
@@ -25,7 +25,7 @@ class Exporter:
     def __init__(self, ports: Ports) -> None:
         self._ports = ports
         self._leases: dict[str, _Lease] = {}  # in the order in which they expire
-        self._offered: set[str] = set()
+        self._offered: set[str] = set()  # those that the peer may be reading
 
     @property
     def busy(self) -> bool:
@@ -41,6 +41,9 @@ class Exporter:
             case Renew(names):
                 for name in names:
                     self._renew(peer, name)
+            case Fetched(name, ready) if (lease := self._leases.get(name)) and lease.offer:
+                if ready == lease.offer.ready:
+                    self._offered.discard(name)
             case Ack(name) | Cancel(name) if name in self._leases:
                 self._end(name)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from pd.handoff.messages import Ack, Cancel, Commit, Export, Gone, Offer, Renew
+from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew
 from pd.handoff.ports import Ports
 from stage.api import PAGE_TOKENS, Request
 from stage.cache.layout import pages_for, row_of
@@ -118,6 +118,8 @@ class Importer:
                 entry.phase = _Phase.REST
             case _Phase.PAGES, _:
                 self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
+                if not entry.reads:
+                    self._ports.send(entry.peer, Fetched(entry.lease, offer.ready))
             case _Phase.REST, Commit(row=their_row) if not entry.reads:
                 # Strictly last: a seal that still stands now stood during every read.
                 self._read(entry, "seals", [their_row], [row])

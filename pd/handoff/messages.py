@@ -20,6 +20,14 @@ class Renew:
 
 
 @dataclass(frozen=True)
+class Fetched:
+    """All that an offer of `ready` tokens allows is read, so the exporter need not poll for it."""
+
+    lease: str
+    ready: int
+
+
+@dataclass(frozen=True)
 class Ack:
     lease: str
 
@@ -57,4 +65,4 @@ class Gone:
     final: bool = False  # the prompt itself failed, and not its lease
 
 
-CODEC = Codec(1, Export, Renew, Ack, Cancel, Offer, Commit, Gone)
+CODEC = Codec(1, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Gone)

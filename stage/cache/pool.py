@@ -16,6 +16,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changed: set[bytes] = set()  # since the last `news`
 
     @property
     def free(self) -> int:
@@ -48,7 +49,9 @@ class PagePool:
             self._idle.pop(page, None)
         while self._blank.free < count - len(hits):
             evicted, _ = self._idle.popitem(last=False)
-            del self._page_of[self._hash_of.pop(evicted)]
+            prefix = self._hash_of.pop(evicted)
+            del self._page_of[prefix]
+            self._changed ^= {prefix}
             self._blank.give_back([evicted])
         pages = [*hits, *self._blank.take(count - len(hits))]
         self._holders.update(pages)
@@ -58,6 +61,12 @@ class PagePool:
         """Cache a held page that nobody will write to again."""
         if prefix not in self._page_of:
             self._page_of[prefix], self._hash_of[page] = page, prefix
+            self._changed ^= {prefix}
+
+    def news(self) -> dict[bytes, bool]:
+        """The prefixes that have come (True) or gone since the last call."""
+        changed, self._changed = self._changed, set()
+        return {prefix: prefix in self._page_of for prefix in changed}
 
     def give_back(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives its continuations

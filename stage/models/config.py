@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stage.api import SetupError
+from stage.api import Costs, SetupError
 
 _LLAMA3 = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 
@@ -49,6 +49,18 @@ class ModelConfig:
         """The weights that a token meets outside the loop, as a share of those inside."""
         outside = (self.prelude_layers + self.coda_layers) * self._layer_parameters
         return (outside + self.vocab * self.hidden) / (self.layers * self._layer_parameters)
+
+    def guess_costs(self, element_bytes: int) -> Costs:
+        """For a fast core. Too hopeful a guess attracts the work that corrects it."""
+        read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
+        weights, width = self.layers * self._layer_parameters, 2 * self.layers * self.head_dim
+        return Costs(
+            coda=self.coda_cost * weights * read_s,
+            loop=weights * read_s,
+            row=weights * multiply_s,
+            read=width * self.kv_heads * read_s,
+            pair=width * self.heads * multiply_s,
+        )
 
     @property
     def _layer_parameters(self) -> int:

@@ -49,6 +49,20 @@ class Memory:
         if sequence.cached_tokens is None:  # finding its own pages after preemption saves nothing
             sequence.cached_tokens = sequence.computed
 
+    def catch_up(self, sequence: Sequence) -> None:
+        """Before its next chunk, take the pages that others have cached since it was admitted."""
+        first = sequence.published
+        if sequence.computed != first * PAGE_TOKENS or not (hits := self._hits(sequence, first)):
+            return
+        blank = sequence.pages[first : first + len(hits)]
+        sequence.pages[first : first + len(hits)] = self.pages.take(len(hits), hits)
+        self.pages.give_back(blank)
+        sequence.published += len(hits)
+        sequence.computed += len(hits) * PAGE_TOKENS
+        if sequence.cached_tokens == first * PAGE_TOKENS and not sequence.depths:
+            sequence.cached_tokens = sequence.computed
+        self.gains += 1
+
     def take_slot(self, sequence: Sequence) -> None:
         (sequence.slot,) = self.slots.take(1)
         if copy := self.swapped.pop(sequence, None):
@@ -101,7 +115,7 @@ class Memory:
         is_reserved = self._settings.page_growth == "reserved"
         return pages_for(sequence.final_len if is_reserved else len(sequence.tokens))
 
-    def _hits(self, sequence: Sequence) -> list[int]:
+    def _hits(self, sequence: Sequence, first: int = 0) -> list[int]:
         """Never the page of the last token: that is yet to be written, and its row is private."""
         if not self._settings.enable_prefix_caching:
             return []
@@ -109,7 +123,7 @@ class Memory:
             sequence.hashes = prefix_hashes(sequence.request.prompt)
         if sequence.is_scored:  # KV holds no logits
             return []
-        return self.pages.lookup(sequence.hashes[: pages_for(sequence.prompt_len) - 1])
+        return self.pages.lookup(sequence.hashes[first : pages_for(sequence.prompt_len) - 1])
 
     def _free_slot(self, sequence: Sequence) -> None:
         if sequence.slot is not None:

@@ -1,5 +1,6 @@
 """Turns work queues into batches."""
 
+import math
 from functools import partial
 from itertools import chain, islice, repeat
 
@@ -15,6 +16,7 @@ from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
 from stage.scheduler.shape import Shape
 from stage.scheduler.speculation import Speculation
+from stage.scheduler.timing import CostMeter
 from stage.settings import StageSettings
 
 
@@ -25,6 +27,7 @@ class Scheduler:
         self.queues = WorkQueues()
         self.memory = Memory(settings, shape.pages, swapper)
         self.speculation = Speculation(settings, shape)
+        self.meter = CostMeter(shape.costs)
         self._settings = settings
         self._budget = settings.max_num_batched_tokens
         self._loops = shape.loops
@@ -54,6 +57,7 @@ class Scheduler:
         """Queue an import as if its prompt had just been computed here."""
         sequence.transferred_tokens = sequence.prompt_len - sequence.computed
         sequence.cached_tokens, sequence.scores = report.cached_tokens, list(report.scores)
+        sequence.computed_at = report.computed_at
         sequence.computed, sequence.depth = sequence.prompt_len, self._loops
         self.memory.publish(sequence, sequence.prompt_len)
         self.admission.enqueue(sequence)
@@ -87,16 +91,30 @@ class Scheduler:
         """Chunks leave room in the batch for the streams, up to half of it."""
         streams = len(self.queues.running) - len(self.queues[self._chunk_work])
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
+        seconds, costs = self._time_for_chunks(), self.meter.costs
         for sequence in sorted(self.queues[self._chunk_work], key=lambda each: each.order):
-            # With one plane for all loops, a token must be done before the next one looks at it.
-            most = 1 if self._settings.kv_layout == "shared" else room - offset
+            self.memory.catch_up(sequence)
+            row_s = costs.prompt(self._loops, sequence.computed, sequence.computed + 1)
+            most = int(min(room - offset, max(1, seconds / row_s)))
+            if self._settings.kv_layout == "shared":
+                most = 1  # with one plane for all loops, a token must be done before the next looks
             sequence.chunk, sequence.depth = chunks.cut(sequence, most, offset, self._loops), 0
             spans.append(chunks.whole(sequence, sequence.chunk))
             self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
-            offset += sequence.chunk.stop - sequence.chunk.start
-            if offset == room:
+            rows = sequence.chunk.stop - sequence.chunk.start
+            offset, seconds = offset + rows, seconds - rows * row_s
+            if offset == room or seconds < row_s:
                 break
         return [Pass(Operation.PRELUDE, spans)]
+
+    def _time_for_chunks(self) -> float:
+        """By how much they may lengthen the streams' step."""
+        target, prompts = self._settings.gap_target, self.queues[self._chunk_work]
+        if target is None or len(self.queues.running) == len(prompts):
+            return math.inf
+        lengths = [each.computed for each in self.queues.running if each not in prompts]
+        step_s = self.meter.costs.step(self._loops, len(lengths), sum(lengths))
+        return (target - 1) * step_s / self._settings.max_prompt_batches
 
     def _start_tokens(self) -> list[Pass]:
         spans = []

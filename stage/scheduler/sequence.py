@@ -53,6 +53,7 @@ class Sequence:
     drafts: list[Token | None] = field(default_factory=list)
     cached_tokens: int | None = None
     transferred_tokens: int = 0
+    computed_at: float = 0.0
 
     # Progress, counted when work is submitted.
     computed: int = 0  # tokens that have left the loop
@@ -108,4 +109,5 @@ class Sequence:
 
     @property
     def report(self) -> PromptReport:
-        return PromptReport(self.cached_tokens or 0, self.transferred_tokens, tuple(self.scores))
+        cached, scores = self.cached_tokens or 0, tuple(self.scores)
+        return PromptReport(cached, self.transferred_tokens, scores, self.computed_at)

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from stage.api import LoopLimits, ParamError, SamplingParams, SetupError
+from stage.api import Costs, LoopLimits, ParamError, SamplingParams, SetupError
 from stage.settings import StageSettings
+
+_SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, read=1e-6, pair=1e-7)
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,7 @@ class Shape:
     pages: int
     loops: int
     coda_cost: float = 0.0  # of a prelude and a coda, in loops
+    costs: Costs = _SMALL_MODEL  # a guess, until batches have been timed
 
 
 def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimits:

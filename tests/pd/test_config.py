@@ -114,3 +114,11 @@ def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "_control_groups", lambda: [tmp_path / "absent", tmp_path])
     assert resources.available_memory() == 850
     assert resources.threads_for(tuple(range(5000, 5032)), workers=2) == 2
+
+
+@pytest.mark.parametrize(
+    ("placement", "assignments", "target"),
+    [("split", [], None), ("adaptive", [], 4), ("adaptive", ["stage.gap_target=2"], 2)],
+)
+def test_adaptive_placement_brings_a_gap_target(placement, assignments, target):
+    assert config.load(None, {"placement": placement}, assignments).stage.gap_target == target

@@ -65,6 +65,20 @@ def test_full_pages_are_read_while_the_prompt_is_still_being_computed(world, dec
     assert sum(len(read.ours) for read in decode.reads) == sent(world, Offer)[-1].ready // 16
 
 
+def test_the_exporter_polls_fast_only_while_an_offer_may_be_being_read(world, prefill, decode):
+    start(decode, "a", 100)
+    world.run_until(lambda: reading(decode, "pages"), reads=False)
+    prefill.step = lambda: None
+    for _ in range(3):
+        world.turn(reads=False)
+        assert prefill.exporter.busy
+    world.run_until(lambda: not prefill.exporter.busy, turns=10)
+    assert not sent(world, Commit) and not reading(decode, "pages")
+    del prefill.step
+    world.run_until(lambda: reading(decode, "pages"), reads=False)
+    assert prefill.exporter.busy
+
+
 def test_nothing_is_offered_before_the_device_has_written_it(world, prefill, decode):
     prefill.device.lazy = True
     start(decode, "a", 100)

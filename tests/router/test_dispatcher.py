@@ -5,19 +5,29 @@ from dataclasses import replace
 
 import pytest
 
-from router import placement
 from router.dispatcher import Dispatcher
 from router.errors import ApiError
-from router.fleet import Fleet, Role, State, Worker
+from router.fleet import Fleet, Role, State
 from router.messages import CODEC, ROUTER, Abort, Join, Meet, Outputs, PeerDown, Submit
 from router.settings import RouterSettings
-from stage.api import Finish, Leg, LoopLimits, Output, Request, SamplingParams, SetupError, Token
+from stage.api import (
+    Costs,
+    Finish,
+    Leg,
+    LoopLimits,
+    Output,
+    Request,
+    SamplingParams,
+    SetupError,
+    Token,
+)
 from transport.channel import AsyncChannel
 from transport.codec import Codec
 from transport.memory import Contact, Exposure
 
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-JOIN = Join({"dtype": "float32"}, Contact("nowhere", Exposure(b"", {})), {}, 8, 128, LIMITS, 100)
+CONTACT = Contact("nowhere", Exposure(b"", {}))
+JOIN = Join({"dtype": "float32"}, CONTACT, {}, 8, 128, LIMITS, 100, Costs(1, 1, 1, 1, 1))
 REQUEST = Request("r", (1, 2, 3), SamplingParams())
 
 
@@ -68,7 +78,9 @@ def run(tmp_path):
         stand = Stand(tmp_path)
         try:
             await asyncio.wait_for(scenario(stand), 30)
-            assert not any(w.streams or w.prompt_tokens for w in stand.fleet.workers.values())
+            for ledger in (worker.ledger for worker in stand.fleet.workers.values()):
+                assert not (ledger.streams or ledger.context or ledger.prompts or ledger.begun)
+                assert not (ledger.tokens_to_come or ledger.cached_tokens([b"prefix"]))
         finally:
             stand.fleet.close()
             for worker in stand.workers:
@@ -81,7 +93,7 @@ def test_a_failed_handoff_is_tried_again_and_the_old_attempt_is_ignored(run):
     @run
     async def _(stand):
         decode = await stand.pair()
-        with stand.dispatcher.run(REQUEST) as generation:
+        with stand.dispatcher.run(REQUEST, [b"prefix"]) as generation:
             await decode.expect(Meet)
             first = await decode.next_request()
             assert (first.leg, first.source) == (Leg.IMPORT, "p")
@@ -98,7 +110,7 @@ def test_attempts_are_bounded(run):
     @run
     async def _(stand):
         decode = await stand.pair()
-        with stand.dispatcher.run(REQUEST) as generation:
+        with stand.dispatcher.run(REQUEST, []) as generation:
             await decode.expect(Meet)
             for _ in range(3):
                 decode.answer(await decode.next_request(), finish=Finish.HANDOFF_FAILED)
@@ -110,7 +122,7 @@ def test_leaving_early_aborts_the_attempt(run):
     @run
     async def _(stand):
         decode = await stand.pair()
-        with stand.dispatcher.run(REQUEST):
+        with stand.dispatcher.run(REQUEST, []):
             await decode.expect(Meet)
             request = await decode.next_request()
         assert await decode.expect(Abort) == Abort(request.id)
@@ -121,7 +133,7 @@ def test_a_request_runs_whole_once_the_other_role_has_nobody(run):
     async def _(stand):
         decode = await stand.pair()
         stand.fleet.lose("p", "a test")
-        with stand.dispatcher.run(REQUEST):
+        with stand.dispatcher.run(REQUEST, []):
             assert await decode.expect(PeerDown) == PeerDown("p")
             assert (await decode.next_request()).leg is Leg.WHOLE
 
@@ -149,20 +161,3 @@ def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run
         with pytest.raises(SetupError, match=f"d could not start: .*{difference}"):
             await stand.fleet.started
         assert stand.fleet.workers["d"].state is State.DOWN
-
-
-@pytest.mark.parametrize(
-    ("loads", "expected"),
-    [
-        ({"p0": 90, "p1": 10, "d0": 1, "d1": 2}, ("p1", "d0")),
-        ({"p0": 0, "d0": 2, "b0": 1}, ("b0", "b0")),
-        ({"p0": 0, "d0": 1, "b0": 2}, ("p0", "d0")),
-        ({"p0": 2, "p1": 1}, ("p1", "p1")),
-        ({"d0": 0}, ("d0", "d0")),
-    ],
-)
-def test_split_takes_the_least_loaded_of_each_role(loads, expected):
-    roles = {role[0]: role for role in Role}
-    workers = [Worker(n, roles[n[0]], 0, streams=x, prompt_tokens=x) for n, x in loads.items()]
-    route = placement.split(workers)
-    assert (route.prefill.id, route.decode.id) == expected

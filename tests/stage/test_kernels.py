@@ -1,5 +1,8 @@
 """Each tuned kernel is held to the plain torch reference."""
 
+import os
+import subprocess
+import sys
 from itertools import accumulate
 
 import numba
@@ -121,14 +124,15 @@ def test_attention_equals_the_reference(tuned, dtype, heads, kv_heads, head_dim)
     assert_close(ours.pages.nan_to_num(nan=99), reference.pages.nan_to_num(nan=99))
 
 
-def test_a_nan_does_not_reach_the_rows_before_it(tuned):
+@pytest.mark.parametrize("bad", [16, 17])
+def test_a_nan_does_not_reach_the_rows_before_it(tuned, dtype, bad):
     """Their pages may go into the prefix cache."""
-    pool = KVPool(torch.zeros(2, *PageLayout(1, 1, 16, 4).shape), torch.ones(32, 2, 8))
+    pool = KVPool(torch.zeros(2, *PageLayout(1, 1, 16, 4).shape).to(dtype), torch.ones(32, 2, 8))
     ragged = Ragged(*(torch.tensor(x, dtype=torch.int32) for x in ([0, 20], [0], [0], [[0, 1]])))
-    qkv = torch.randn(20, 48)
-    qkv[16] = torch.nan
-    out = tuned(torch.float32).attention(pool, ragged, 1)(qkv, 0)
-    assert out.isfinite().all(dim=1).tolist() == [True] * 16 + [False] * 4
+    qkv = torch.randn(20, 48).to(dtype)
+    qkv[bad] = torch.nan
+    out = tuned(dtype).attention(pool, ragged, 1)(qkv, 0)
+    assert out.isfinite().all(dim=1).tolist() == [True] * bad + [False] * (20 - bad)
 
 
 def draws(rows, temperature=1.0, top_k=0, top_p=1.0):
@@ -190,6 +194,22 @@ def test_exp_is_accurate_to_float32():
     x = -np.geomspace(1e-6, 86, 2000, dtype=np.float32)
     ours = [softmax.exp(value) for value in x]
     np.testing.assert_allclose(ours, np.exp(x.astype(float)), rtol=2**-22)
+
+
+def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
+    x = -np.geomspace(1e-6, 125, 2000, dtype=np.float32)
+    ours = [softmax.rough_exp2(value) for value in x]
+    np.testing.assert_allclose(ours, np.exp2(x.astype(float)), rtol=2**-8 / 20)
+    assert softmax.rough_exp2(np.float32(-np.inf)) == 0
+
+
+@pytest.mark.skipif(not simd.HAS_BFLOAT16, reason="the other tests already run the portable tile")
+def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
+    lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    chosen = "bfloat16 and (attention or linear or narrowing) and not float32 and not .float16"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
+    run = subprocess.run(command, env=os.environ | lesser | {"NUMBA_NUM_THREADS": "1"})
+    assert run.returncode == 0
 
 
 @pytest.mark.parametrize("narrow_type", DTYPES[1:], ids=str)

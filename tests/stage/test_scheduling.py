@@ -303,3 +303,13 @@ def test_the_cache_holds_prompts_only_and_can_be_turned_off(enabled, cached):
     world.settle()
     world.assert_right(longer)
     assert world.outputs["b"][0].prompt.cached_tokens == cached
+
+
+@pytest.mark.parametrize("source", [None, "p"])
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(source):
+    world, node = one_node(max_num_batched_tokens=32)
+    world.add_node("p", 64)
+    requests = [add(node, name, 100, source=source) for name in ("a1", "a2", "a3")]
+    world.settle()
+    world.assert_right(*requests)
+    assert [world.outputs[each.id][0].prompt.cached_tokens for each in requests] == [0, 96, 96]

@@ -76,11 +76,12 @@ class Server:
         os.kill(worker["pid"], signal.SIGKILL)
 
     def count(self, name, **labels):
-        """A counter of /metrics, summed over the workers."""
+        return self.sample(f"{name}_total", **labels)
+
+    def sample(self, name, **labels):
+        """A value of /metrics, summed over the workers."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [
-            s for family in families for s in family.samples if s.name == f"pdloop_{name}_total"
-        ]
+        samples = [s for family in families for s in family.samples if s.name == f"pdloop_{name}"]
         assert samples
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 

@@ -58,6 +58,7 @@ class Machine:
                 watermark=rng.choice([0, 0, 0.1]),
                 max_bypass=rng.choice([0, 2]),
                 max_scan=rng.choice([2, 32]),
+                gap_target=[None, None, 2][seed % 3],
             )
             for name in ("prefill", "decode")
         ]
@@ -65,6 +66,7 @@ class Machine:
         self.texts = [[rng.randrange(VOCAB) for _ in range(300)] for _ in range(3)]
         self.live = {}  # by id: the request and its node
         self.seen = Counter()
+        self.cached = {node: set() for node in self.nodes}  # as the router would know it
         self.waited = Counter()  # by stream: prompt batches since it last ran
         self.moves = {
             self.arrive: 4,
@@ -181,7 +183,7 @@ class Machine:
     # Checks.
 
     def sequences(self, node):
-        in_flight = {s for batch, _ in node.engine._in_flight for s in batch.sequences}
+        in_flight = {s for batch, *_ in node.engine._in_flight for s in batch.sequences}
         return {*node.engine.requests.values(), *node.engine.leases.values(), *in_flight}
 
     def check(self):
@@ -198,7 +200,8 @@ class Machine:
         settings, budget = node.settings, node.settings.max_num_batched_tokens
         rows = [sum(span.stop - span.start for span in each.spans) for each in batch.passes]
         assert max(rows) <= budget, "invariant 10"
-        if CHUNK_STARTS.intersection(batch.works) and rows[0] < budget - budget // 2:
+        has_room = rows[0] < budget - budget // 2 and not settings.gap_target
+        if CHUNK_STARTS.intersection(batch.works) and has_room:
             assert node.scheduler.queues[batch.works[0]].keys() <= batch.sequences, "invariant 9"
 
         if CHUNK_LOOPS.intersection(batch.works):
@@ -221,7 +224,7 @@ class Machine:
         assert Counter(queued) == Counter((s, s.work) for s in sequences if s.work), "invariant 1"
         assert all(s.status is RequestStatus.ACTIVE for s, _ in queued), "invariant 1"
 
-        for batch, _ in node.engine._in_flight:
+        for batch, *_ in node.engine._in_flight:
             for sequence in batch.sequences:
                 assert sequence.status is not RequestStatus.WAITING, "invariant 4"
                 assert sequence.pages and sequence.slot is not None, "invariant 5"
@@ -233,6 +236,8 @@ class Machine:
         assert all(holders[page] == 1 and page not in pool._hash_of for page in private), (
             "invariant 2"
         )
+        self.cached[node] ^= pool.news().keys()
+        assert self.cached[node] == pool._page_of.keys(), "invariant 2"
         assert len(slots) == len(set(slots)) == node.memory.slots.used, "invariant 2"
         in_host = sum(pages for _, pages in node.memory.swapped.values())
         assert in_host <= node.settings.swap_space * pool.total, "invariant 2"

@@ -214,6 +214,7 @@ class Node:
         self.exporter, self.importer = Exporter(ports), Importer(ports, self._read)
         self.settings = replace(world.settings, **settings)
         self.scheduler = Scheduler(self.settings, Shape(pages, world.loops), self.device)
+        self.scheduler.meter.observe = lambda *_: None  # real time would make runs differ
         self.memory, self.admission = self.scheduler.memory, self.scheduler.admission
         limits = loop_limits(self.settings, world.loops, has_gate=True)
         self.engine = Engine(self.scheduler, self.device, self, pages * PAGE_TOKENS, limits)

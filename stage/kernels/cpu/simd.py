@@ -39,6 +39,12 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 
 
 @intrinsic
+def is_bfloat16(_: Any, x: Any) -> Any:
+    """A constant of the compiled code."""
+    return types.boolean(x), lambda c, *_: c.get_constant(types.boolean, x.dtype == BFLOAT16)
+
+
+@intrinsic
 def to_bits(_: Any, value: Any) -> Any:
     return types.int32(types.float32), lambda _c, b, _s, args: b.bitcast(args[0], I32)
 
@@ -66,7 +72,9 @@ def address(_: Any, x: Any, index: Any) -> Any:
 @intrinsic
 def _pointer(_: Any, location: Any, element: Any) -> Any:
     kind = types.CPointer(element)
-    return kind(location, element), lambda c, b, _s, args: b.inttoptr(args[0], c.get_value_type(kind))
+    return kind(location, element), lambda c, b, _s, args: b.inttoptr(
+        args[0], c.get_value_type(kind)
+    )
 
 
 @scalar

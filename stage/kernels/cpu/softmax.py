@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32, int32
 
 from stage.kernels.cpu.jit import Array, helper, scalar
-from stage.kernels.cpu.simd import from_bits, narrow, to_bits
+from stage.kernels.cpu.simd import from_bits, is_bfloat16, narrow, to_bits
 
 _LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
@@ -61,7 +61,7 @@ def exponentiate(out: Array, row: Array, scale: Any) -> Any:
     top, total = peak(row), float32(0)
     for i in range(len(row)):
         below = row[i] - top
-        weight = rough_exp2(below * (scale * _LOG2_E)) if out.itemsize == 2 else exp(below * scale)
+        weight = rough_exp2(below * (scale * _LOG2_E)) if is_bfloat16(out) else exp(below * scale)
         out[i] = narrow(weight, out)
         total += weight
     return total

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stage.kernels.cpu.jit import FEATURES
+from stage.kernels.cpu.jit import FEATURES, Array, scalar
 from stage.kernels.cpu.simd import (
     BF16,
     BFLOAT16,
@@ -27,6 +27,7 @@ from stage.kernels.cpu.simd import (
     I32,
     emit_narrow,
     emit_widen,
+    is_bfloat16,
 )
 
 LANES = 16
@@ -44,11 +45,10 @@ def left_type(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 and HAS_BFLOAT16 else torch.float32
 
 
-@intrinsic
-def steps_per_row(_: Any, right: Any) -> Any:
-    """`base.interleaved` for an array, as a constant of the compiled code."""
-    steps = 2 if right.dtype == BFLOAT16 else 1
-    return types.intp(right), lambda context, *_: context.get_constant(types.intp, steps)
+@scalar
+def steps_per_row(right: Array) -> int:
+    """`base.interleaved`, inside a kernel."""
+    return 2 if is_bfloat16(right) else 1
 
 
 @intrinsic

@@ -1,0 +1,50 @@
+"""Placement in a real cluster: it changes where a request runs, never what it returns."""
+
+import pytest
+
+from tests.support.checkpoints import VOCAB
+from tests.support.cluster import at_once, serve, until
+
+
+def prompt(seed, length):
+    return [(seed + 7 * i) % VOCAB for i in range(length)]
+
+
+@pytest.fixture(scope="module")
+def adaptive(tiny):
+    roles = ["--prefill", 2, "--decode", 1, "--placement", "adaptive"]
+    with serve(tiny, "--dtype", "float32", "--kv-tokens", 2048, *roles) as running:
+        yield running
+
+
+def test_adaptive_uses_every_worker_and_gives_the_tokens_of_split(adaptive, server):
+    shapes = [(3, 120), (200, 4), (20, 60), (150, 30)] * 4
+    requests = [{"prompt": prompt(i, n), "max_tokens": m} for i, (n, m) in enumerate(shapes)]
+    ours, split = (at_once(lambda r, s=s: s.complete(**r), requests) for s in (adaptive, server))
+    assert [choice["token_ids"] for choice in ours] == [choice["token_ids"] for choice in split]
+    used = {choice["pdloop"][role] for choice in ours for role in ("prefill", "decode")}
+    assert used == {worker["id"] for worker in adaptive.workers()}
+    assert any(choice["pdloop"]["prefill"] == choice["pdloop"]["decode"] for choice in ours)
+
+
+def test_the_router_learns_which_worker_has_a_prefix(adaptive):
+    texts = [prompt(40 + i, 192) for i in range(6)]
+    first = at_once(lambda text: adaptive.complete(text, max_tokens=1), texts)
+    assert len({choice["pdloop"]["prefill"] for choice in first}) > 1
+    for text in texts:
+        usage = adaptive.post([*text, 1], max_tokens=1).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 192
+
+
+def test_a_handoff_is_timed_and_its_bytes_are_counted(server):
+    def read():
+        names = "handoff_seconds_count", "time_to_first_token_seconds_count", "transfer_bytes_total"
+        return [server.sample(name) for name in names]
+
+    before = read()
+    server.complete(prompt(90, 40), max_tokens=3)
+    until(lambda: read()[2] > before[2])
+    assert read()[:2] == [before[0] + 1, before[1] + 1]
+    assert (
+        0 < server.sample("handoff_seconds_sum") < server.sample("time_to_first_token_seconds_sum")
+    )

@@ -1,0 +1,160 @@
+"""Which workers a request gets."""
+
+from dataclasses import replace
+
+import pytest
+
+from router.fleet import Role, Worker
+from router.ledger import Ledger
+from router.messages import Join
+from router.placement import Quote
+from stage.api import Costs, LoopLimits, Request, SamplingParams, prefix_hashes
+
+# About those of a small model on one core: a step takes 12 ms, and a prompt 1 ms a token.
+COSTS = Costs(coda=2e-3, loop=9e-3, row=1e-3, read=1e-6, pair=3e-7)
+JOIN = Join({}, None, {}, 8, 8192, LoopLimits(1, False, 1, 1, 1.0), 100, COSTS)
+
+
+class Cluster:
+    """Workers whose role is the first letter of their name."""
+
+    def __init__(self, *names, adaptive=False, **joined):
+        roles = {role[0]: role for role in Role}
+        join = replace(JOIN, gap_target=4 if adaptive else None, **joined)
+        self.workers = {name: Worker(name, roles[name[0]], 0, joined=join) for name in names}
+        for worker in self.workers.values():
+            worker.costs = COSTS
+        self.adaptive, self.now, self._texts = adaptive, 0.0, iter(range(1, 1000))
+
+    def text(self, length):
+        return (next(self._texts),) * length
+
+    def place(self, prompt, outputs=100, streaming=False, **params):
+        prompt = self.text(prompt) if isinstance(prompt, int) else prompt
+        request = Request("r", prompt, SamplingParams(outputs, **params))
+        quote = Quote(request, prefix_hashes(prompt), list(self.workers.values()), self.now)
+        route = quote.cheapest(self.adaptive)
+        booking = quote.booking(route)
+        route.prefill.ledger.add_prompt(booking, self.now)
+        route.decode.ledger.add_stream(booking)
+        if streaming:
+            route.prefill.ledger.end_prompt(booking, self.now)
+            route.decode.ledger.count_token(booking)
+        return route.prefill.id, route.decode.id
+
+    def cache(self, name, prompt, present=True):
+        self.workers[name].ledger.learn(dict.fromkeys(prefix_hashes(prompt), present))
+
+
+def streaming(*names):
+    """An adaptive cluster whose decode workers run streams that came from long prompts."""
+    cluster = Cluster(*names, adaptive=True)
+    cluster.adaptive = False
+    for _ in range(6):
+        cluster.place(1000, 200, streaming=True)
+    cluster.adaptive = True
+    return cluster
+
+
+def test_split_spreads_prompts_by_their_time_and_streams_by_their_steps():
+    cluster = Cluster("p0", "p1", "d0", "d1")
+    routes = [cluster.place(length) for length in (2000, 100, 100, 100)]
+    assert [prefill for prefill, _ in routes] == ["p0", "p1", "p1", "p1"]
+    assert [decode for _, decode in routes[:3]] == ["d0", "d1", "d1"]
+
+
+@pytest.mark.parametrize("length", [1, 2000])
+def test_split_always_splits_while_both_roles_have_somebody(length):
+    cluster = Cluster("p0", "d0")
+    assert {cluster.place(length, streaming=index % 2) for index in range(20)} == {("p0", "d0")}
+
+
+@pytest.mark.parametrize("names", [("p0", "p1"), ("d0", "d1"), ("b0", "b1"), ("p0", "b0")])
+def test_with_no_pair_to_split_over_every_worker_runs_requests_whole(names):
+    cluster = Cluster(*names)
+    assert {cluster.place(100) for _ in range(4)} == {(name, name) for name in names}
+
+
+def test_a_worker_of_both_roles_shares_the_load_of_a_pair():
+    cluster = Cluster("p0", "d0", "b0")
+    assert {cluster.place(100) for _ in range(4)} == {("p0", "d0"), ("b0", "b0")}
+
+
+def test_the_backlog_shrinks_as_the_oldest_prompt_runs_but_by_no_more_than_that_prompt():
+    cluster = Cluster("p0", "d0")
+    cluster.place(1000)
+    cluster.place(1000)
+    backlog = cluster.workers["p0"].ledger.backlog_s
+    assert backlog(0.5) == pytest.approx(backlog(0) - 0.5)
+    assert backlog(1e6) == pytest.approx(backlog(0) / 2)
+
+
+def test_a_prompt_goes_to_its_cached_prefix_until_that_is_evicted():
+    cluster = Cluster("p0", "p1", "d0", "d1")
+    known = cluster.text(640)
+    for name in ("p1", "d1"):
+        cluster.cache(name, known)
+    assert cluster.place((*known, 0)) == ("p1", "d1")
+    cluster = Cluster("p0", "p1", "d0")
+    cluster.cache("p1", known)
+    cluster.cache("p1", known, present=False)
+    assert cluster.place((*known, 0))[0] == "p0"
+
+
+def test_a_prefix_that_is_still_being_computed_counts_as_cached():
+    cluster = Cluster("p0", "p1", "d0")
+    shared = cluster.text(1000)
+    cluster.place(500)
+    assert {cluster.place((*shared, index))[0] for index in range(4)} == {"p1"}
+
+
+def test_a_short_cached_prefix_is_not_worth_a_long_wait():
+    cluster = Cluster("p0", "p1", "d0")
+    known = cluster.text(32)
+    cluster.cache("p0", known)
+    assert [cluster.place(known + cluster.text(1000))[0] for _ in range(2)] == ["p0", "p1"]
+
+
+@pytest.mark.parametrize(
+    ("joined", "params"), [({"caches_prefixes": False}, {}), ({}, {"prompt_logprobs": 0})]
+)
+def test_a_request_that_can_take_no_hit_is_not_drawn_to_one(joined, params):
+    cluster = Cluster("p0", "p1", "d0", **joined)
+    prompt = cluster.text(1000)
+    assert [cluster.place(prompt, **params)[0] for _ in range(2)] == ["p0", "p1"]
+
+
+@pytest.mark.parametrize("pages", [0, 1, 2, 7, 8])
+def test_the_ledger_finds_the_longest_cached_prefix(pages):
+    ledger, hashes = Ledger(), prefix_hashes(range(128))
+    ledger.learn(dict.fromkeys(hashes[:pages], True))
+    assert ledger.cached_tokens(hashes) == 16 * pages
+
+
+def test_adaptive_keeps_a_long_prompt_away_from_streams():
+    assert streaming("p0", "d0").place(1000) == ("p0", "d0")
+
+
+def test_adaptive_runs_a_short_or_mostly_cached_prompt_on_its_decode_worker():
+    cluster = streaming("p0", "d0")
+    known = cluster.text(1000)
+    cluster.cache("d0", known)
+    assert cluster.place((*known, 0)) == ("d0", "d0")
+    assert streaming("p0", "d0").place(8) == ("d0", "d0")
+
+
+def test_adaptive_gives_prompts_to_a_decode_worker_once_prefill_is_far_behind():
+    cluster = streaming("p0", "d0")
+    assert {cluster.place(1000)[0] for _ in range(12)} == {"p0", "d0"}
+
+
+def test_adaptive_shares_prompts_evenly_when_streams_are_short():
+    cluster = Cluster("p0", "d0", adaptive=True)
+    assert sorted(cluster.place(2048, 16)[0] for _ in range(8)) == ["d0"] * 4 + ["p0"] * 4
+
+
+def test_adaptive_gives_an_idle_prefill_worker_whole_requests():
+    cluster = Cluster("p0", "d0", adaptive=True)
+    routes = [cluster.place(32, 256, streaming=True) for _ in range(8)]
+    assert 3 <= routes.count(("p0", "p0")) <= 4
+    assert ("d0", "p0") not in routes
