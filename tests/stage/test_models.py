@@ -78,7 +78,8 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tin
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_nothing_compiles_after_the_warm_up(tiny, dtype):
     running = engine(tiny, dtype=dtype)
-    kernels = [attention._rotate_and_store, attention._attend, linear._matmul, sampling._sample]
+    kernels = [attention.rotate_and_store, attention._cut, attention._offsets, attention._attend]
+    kernels += [linear._matmul, sampling._sample]
     kernels += [rowwise._norm, rowwise._gated]
     before = [len(kernel.signatures) for kernel in kernels]
     local.generate(

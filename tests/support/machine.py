@@ -58,7 +58,7 @@ class Machine:
                 watermark=rng.choice([0, 0, 0.1]),
                 max_bypass=rng.choice([0, 2]),
                 max_scan=rng.choice([2, 32]),
-                gap_target=[None, None, 2][seed % 3],
+                gap_target=rng.choice([None, None, 2]),
             )
             for name in ("prefill", "decode")
         ]
