@@ -94,11 +94,11 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    account(linear, "_matmul", "matmuls")
+    account(attention, "_attend", "attention")
     stage = Stage(locate(args.model, None, weights=True), StageSettings(dtype=args.dtype), 2**34)
     engine, config = stage.start(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
-    account(linear, "_matmul", "matmuls")
-    account(attention, "_attend", "attention")
 
     head = config.vocab * config.hidden
     layers = config.parameters - head * (1 if config.tied else 2)

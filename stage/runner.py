@@ -37,6 +37,7 @@ class CpuTicket:
 class ModelRunner:
     def __init__(self, model: Model, layers: KVLayers, buffers: Buffers, gate: Gate | None) -> None:
         self._model = model
+        self._run_loop = model.kernels.capture(model.loop)
         self._layers = layers
         self._buffers = buffers
         self._gate = gate
@@ -74,7 +75,7 @@ class ModelRunner:
 
     def _loop(self, spans: list[Span], homes: Tensor) -> Reading:
         attention = self._attention(spans, (self._layers.of_loop(span.depth) for span in spans))
-        state = self._model.loop(self._buffers.states[homes], attention)
+        state = self._run_loop(self._buffers.states[homes], attention)
         self._buffers.states[homes] = state
         gated = [row for row, span in zip(_bounds(spans), spans, strict=False) if span.gate]
         if not gated:

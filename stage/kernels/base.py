@@ -88,6 +88,10 @@ class Attention(Protocol):
         """Rotate q and k, write k and v to their pages, and attend causally over those pages."""
 
 
+class Loop(Protocol):
+    def __call__(self, state: Tensor, attention: Attention, /) -> Tensor: ...
+
+
 class Kernels(Protocol):
     dtype: torch.dtype
 
@@ -106,6 +110,9 @@ class Kernels(Protocol):
 
     def gated(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up, for rows that hold the two side by side."""
+
+    def capture(self, loop: Loop) -> Loop:
+        """The same, maybe faster. `loop` must not read values, and a result lasts one call."""
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         """Each row's token by Gumbel-max, and the log-sum-exp of its float32 logits.

@@ -8,7 +8,17 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Attention, Draws, Embedding, KVPool, Linear, Norm, Ragged
+from stage.kernels.base import (
+    NO_TOKEN,
+    Attention,
+    Draws,
+    Embedding,
+    KVPool,
+    Linear,
+    Loop,
+    Norm,
+    Ragged,
+)
 
 
 class ReferenceKernels:
@@ -49,6 +59,9 @@ class ReferenceKernels:
     def gated(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
+
+    def capture(self, loop: Loop) -> Loop:
+        return loop
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         rows = zip(logits, draws.temperature, draws.top_k, draws.top_p, draws.keys, strict=True)

@@ -135,6 +135,31 @@ def test_a_nan_does_not_reach_the_rows_before_it(tuned, dtype, bad):
     assert out.isfinite().all(dim=1).tolist() == [True] * bad + [False] * (20 - bad)
 
 
+@pytest.mark.parametrize("library", [False, True], ids=["own matmul", "oneDNN"])
+def test_a_captured_loop_follows_new_states_and_places_through_torch_operations(tuned, library):
+    kernels, weight, bias = tuned(torch.float32), torch.randn(48, 16), torch.randn(48)
+    project = onednn.OneDnnLinear(weight, bias) if library else kernels.linear(weight, bias)
+    norm = kernels.norm(torch.randn(16), 1e-5)
+
+    def loop(state, attention):
+        qkv = project(norm(state))
+        q, k, _ = qkv.split(16, dim=1)
+        q.copy_(k * 2)
+        qkv[:, 0] = state.max(dim=1).values
+        return torch.cat([norm(state, add=attention(qkv, 0)), state], dim=1)
+
+    captured = kernels.capture(loop)
+    pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(64, 2, 8)
+    ours, plain = (KVPool(torch.zeros(pages), rotation) for _ in range(2))
+    start = 0
+    for rows in [1, 3, 1, 20, 3, 1, 3]:
+        places = [0, rows], [start], [0], [[2, 0, 3, 1]]
+        ragged = Ragged(*(torch.tensor(x, dtype=torch.int32) for x in places))
+        state, start = torch.randn(rows, 16), start + rows
+        result = captured(state.clone(), kernels.attention(ours, ragged, 1))
+        assert torch.equal(result, loop(state, kernels.attention(plain, ragged, 1)))
+
+
 def draws(rows, temperature=1.0, top_k=0, top_p=1.0):
     return Draws(
         torch.full((rows,), temperature),

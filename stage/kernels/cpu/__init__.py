@@ -5,9 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Attention, Draws, Embedding, KVPool, Linear, Norm, Ragged
+from stage.kernels.base import Attention, Draws, Embedding, KVPool, Linear, Loop, Norm, Ragged
 from stage.kernels.cpu import attention, memory, onednn, rowwise, sampling, tile
 from stage.kernels.cpu.linear import PanelLinear
+from stage.kernels.cpu.replay import ReplayedLoop
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
@@ -40,6 +41,9 @@ class CpuKernels:
 
     def gated(self, gate_up: Tensor) -> Tensor:
         return rowwise.gated(gate_up)
+
+    def capture(self, loop: Loop) -> Loop:
+        return ReplayedLoop(loop)
 
     def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, draws)

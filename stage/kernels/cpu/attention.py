@@ -5,6 +5,7 @@ tiles. A tile multiplies all the keys that it sees, then all the values, so ever
 of its queries.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from stage.kernels.cpu.jit import Array, Handle, array, handle, helper, kernel, 
 from stage.kernels.cpu.rotary import rotate_and_store
 from stage.kernels.cpu.simd import address, narrow, unpack, widen
 from stage.kernels.cpu.softmax import exponentiate
+from stage.kernels.cpu.tape import launch
 from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply, steps_per_row
 
 assert PAGE_TOKENS == LANES
@@ -40,11 +42,14 @@ class PagedAttention:
         self._attending = *operands, tiles, *_offsets(spans, keys, values)
         self._out_shape = rows, heads * head_dim
 
-    def __call__(self, qkv: Tensor, layer: int) -> Tensor:
+    def __call__(self, qkv: Tensor, layer: int, run: Callable[..., None] | None = None) -> Tensor:
         out = torch.empty(*self._out_shape, dtype=qkv.dtype)
-        rotate_and_store(handle(qkv), layer, *self._storing)
-        _attend(handle(out), layer, *self._attending)
+        launch(run or self.run, handle(out), handle(qkv), layer)
         return out
+
+    def run(self, out: Handle, qkv: Handle, layer: int) -> None:
+        rotate_and_store(qkv, layer, *self._storing)
+        _attend(out, layer, *self._attending)
 
 
 @serial_kernel

@@ -16,6 +16,7 @@ from stage.kernels.base import interleaved
 from stage.kernels.cpu.jit import Array, Handle, array, handle, kernel
 from stage.kernels.cpu.memory import Arena
 from stage.kernels.cpu.simd import address, unpack
+from stage.kernels.cpu.tape import launch
 from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
 
 _BLOCK_TILES = 16  # tiles of input that stay in cache while the weights stream past
@@ -48,7 +49,7 @@ class PanelLinear:
         if self._padding[1]:
             x = functional.pad(x, self._padding)
         out = torch.empty(x.shape[0], self._width, dtype=self._dtype)
-        _matmul(handle(out), handle(x), *self._operands)
+        launch(_matmul, handle(out), handle(x), *self._operands)
         if self._outputs < self._width:
             out = out[:, : self._outputs].contiguous()
         return out if self._bias is None else out.add_(self._bias)

@@ -11,6 +11,7 @@ from torch import Tensor
 from stage.kernels.cpu.jit import Array, Handle, handle, kernel
 from stage.kernels.cpu.simd import narrow, unpack, widen
 from stage.kernels.cpu.softmax import exp
+from stage.kernels.cpu.tape import launch
 
 
 class RmsNorm:
@@ -21,14 +22,15 @@ class RmsNorm:
 
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self._dtype)
-        _norm(handle(out), handle(x), None if add is None else handle(add), self._weight, self._eps)
+        added = None if add is None else handle(add)
+        launch(_norm, handle(out), handle(x), added, self._weight, self._eps)
         return out
 
 
 def gated(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-    _gated(handle(out), handle(gate_up))
+    launch(_gated, handle(out), handle(gate_up))
     return out
 
 
