@@ -27,6 +27,7 @@ class ClusterSettings:
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+    lend_cores: bool = True
 
 
 @dataclass(frozen=True)

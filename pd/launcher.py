@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from pd import resources
+from pd import lending, resources
 from pd.config import Config
 from pd.spec import WorkerSpec
 from router.fleet import Fleet, Role
@@ -35,32 +35,41 @@ class LocalLauncher:
                 f"too little memory: each of {len(roles)} workers needs over {OVERHEAD >> 20} MiB, "
                 f"but its share is {memory >> 20} MiB; start fewer workers or free some memory"
             )
-        shares = resources.share_cores(len(roles), resources.usable_cores())
-        for number, (role, cores) in enumerate(zip(roles, shares, strict=True)):
-            name = f"{role}-{number}"
+        shares = [
+            lending.Share(number, cores, resources.threads_for(cores, len(roles)))
+            for number, cores in enumerate(
+                resources.share_cores(len(roles), resources.usable_cores())
+            )
+        ]
+        board = self._sockets / "idle"
+        board.write_bytes(bytes(len(roles)))
+        for role, share, lenders in zip(roles, shares, lending.lenders(roles, shares), strict=True):
+            name = f"{role}-{share.number}"
             spec = WorkerSpec(
                 id=name,
                 address=f"ipc://{self._sockets / name}",
                 router=self._fleet.address,
                 folder=str(folder),
-                cores=cores,
+                share=share,
+                lenders=lenders if config.cluster.lend_cores else (),
+                board=str(board),
                 memory=memory,
                 stage=config.stage,
                 handoff=config.handoff,
             )
-            await self._spawn(role, spec, resources.threads_for(cores, len(roles)))
+            await self._spawn(role, spec)
 
     async def stop(self) -> None:
         for name in self._processes:
             self._kill(name)
         await asyncio.gather(*self._watchers)
 
-    async def _spawn(self, role: Role, spec: WorkerSpec, threads: int) -> None:
+    async def _spawn(self, role: Role, spec: WorkerSpec) -> None:
         environment = {
             "UCX_NET_DEVICES": "lo",  # on one host, UCX has no business on other interfaces
             **os.environ,
-            "OMP_NUM_THREADS": str(threads),
-            "NUMBA_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": str(spec.share.threads),
+            "NUMBA_NUM_THREADS": str(sum(share.threads for share in (spec.share, *spec.lenders))),
         }
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "pd.process"),  # -P: a user's router.py shadows nothing

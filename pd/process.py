@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
-    os.sched_setaffinity(0, spec.cores)  # before any thread starts, so that all inherit it
+    # OpenMP counts the cores at import, and any threads beyond them would sleep between kernels.
+    os.sched_setaffinity(0, [core for each in (spec.share, *spec.lenders) for core in each.cores])
     logging.basicConfig(format=f"{spec.id}: %(message)s")
     threading.Thread(target=_follow_launcher, daemon=True).start()
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pd.handoff.settings import HandoffSettings
+from pd.lending import Share
 from stage.settings import StageSettings
 
 
@@ -12,7 +13,9 @@ class WorkerSpec:
     address: str  # where peers reach it
     router: str  # where it reaches the router
     folder: str  # the checkpoint
-    cores: tuple[int, ...]
+    share: Share
+    lenders: tuple[Share, ...]
+    board: str  # the file on which workers post that they are idle
     memory: int  # the bytes that it may use
     stage: StageSettings
     handoff: HandoffSettings

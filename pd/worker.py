@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
+from pd.lending import Cores
 from pd.spec import WorkerSpec
 from router.messages import (
     ROUTER,
@@ -21,6 +22,7 @@ from router.messages import (
     Submit,
     Totals,
 )
+from stage.kernels.cpu.jit import use_threads
 from stage.loader import Stage
 from stage.models.checkpoint import Checkpoint
 from transport.channel import Channel, wait
@@ -32,6 +34,7 @@ class Worker:
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         self._send(Progress("loading the model"))
+        self._cores = Cores(Path(spec.board), spec.share, spec.lenders, use_threads)
         stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, spec.memory)
         self._connector = NixlConnector(spec.id, spec.address, stage.buffers.shared, spec.handoff)
         self._send(Progress("warming up (the first start compiles kernels)"))
@@ -59,6 +62,7 @@ class Worker:
         while not (unfit := self._connector.unfit):
             for _, message in self._channel.receive():
                 self._handle(message)
+            self._cores.borrow()
             outputs = self._engine.step()
             if news := self._engine.scheduler.memory.pages.news():
                 self._send(CacheNews(news))
@@ -66,7 +70,9 @@ class Worker:
                 self._send(Outputs(outputs))
             self._report()
             if self._engine.idle:
+                self._cores.post(idle=True)
                 wait([self._channel], self._connector.events, _REPORT_EVERY_S)
+                self._cores.post(idle=False)
         return unfit
 
     def _handle(self, message: object) -> None:

@@ -105,4 +105,4 @@ class Unfit:
     reason: str
 
 
-CODEC = Codec(1, Submit, Abort, Meet, PeerDown, Progress, Join, Status, CacheNews, Outputs, Unfit)
+CODEC = Codec(2, Submit, Abort, Meet, PeerDown, Progress, Join, Status, CacheNews, Outputs, Unfit)

@@ -51,10 +51,10 @@ class Quote:
             self._outputs = min(self._outputs, _TYPICAL_REPLY)
         self._context = self._length + self._outputs // 2
 
-        prefills = max(1, len(self._prefills))
-        self._queue = sum(len(worker.ledger.prompts) for worker in workers) / prefills
+        self._shortest_queue = min(len(each.ledger.prompts) for each in self._prefills or workers)
         # Each request in flight stands for a client that spends this share of its time on prompts.
-        self._prefill_load = sum(worker.ledger.prompt_share for worker in workers) / prefills
+        demand = sum(worker.ledger.prompt_share for worker in workers)
+        self._prefill_load = demand / len(self._prefills or workers)
 
     def cheapest(self, adaptive: bool) -> Route:
         decodes = [worker for worker in self._workers if worker.role is Role.DECODE]
@@ -78,17 +78,15 @@ class Quote:
         if route.is_split:
             ledger = route.decode.ledger
             moved = self._length - ledger.cached_tokens(self._hittable)
-            price += (
-                self._step_s(ledger) + moved * self._loops * self._costs.read * _TRANSFER_IN_READS
-            )
+            token_s = _TRANSFER_IN_READS * self._loops * self._costs.read
+            price += self._step_s(ledger) + moved * token_s
         return price
 
     def _prompt_price(self, ledger: Ledger) -> float:
         own_s = self._prompt_s(ledger)
         wait_s = ledger.backlog_s(self._now) + own_s
-        price = (
-            wait_s + own_s * self._queue
-        )  # later prompts wait for this one, about as many as now
+        # While no worker is free, later prompts wait for whatever this one has to compute.
+        price = wait_s + own_s * self._shortest_queue
         if streams := len(ledger.begun):
             step_s, steps = self._step_s(ledger), ledger.tokens_to_come / streams
             room_s = (self._gap_target - 1) * step_s if self._gap_target else own_s

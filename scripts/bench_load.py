@@ -5,6 +5,7 @@ Run it on a quiet machine: .venv/bin/python scripts/bench_load.py azure_conv_202
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 import torch
@@ -42,6 +43,8 @@ def main() -> None:
                 f"{metrics(server)['num_preemptions_total']:.0f} preemptions so far",
                 flush=True,
             )
+        if 2 * summary.input_tokens < server.settings["kv_tokens"]:
+            sys.exit("the pools were not filled, so their memory is unknown; raise --requests")
         element = getattr(torch, server.settings["dtype"]).itemsize
         page = PageLayout(config.layers, config.kv_heads, config.head_dim, element).page_bytes
         pool = server.settings["kv_tokens"] // PAGE_TOKENS * page

@@ -66,7 +66,7 @@ def main() -> None:
 
     with serve(args.model, "--dtype", args.dtype):
         pass  # fills the caches of downloads and kernels
-    with serve(args.model, "--dtype", args.dtype) as server:
+    with serve(args.model, "--dtype", args.dtype, "--set", "cluster.lend_cores=false") as server:
         print(f"{server.settings['dtype']}, ready after {server.startup_s:.1f} s")
         # The matmuls get the cores of the decode worker, which sleeps while they run.
         cores, everywhere = os.sched_getaffinity(server.workers[-1]["pid"]), os.sched_getaffinity(0)

@@ -7,6 +7,7 @@ Run it on a quiet machine; docs/benchmarking.md tells how to install the peers:
 """
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -130,6 +131,9 @@ def make_folder(folder: Path) -> None:
 def main() -> int:
     args = parse()
     checks.at_least(1, rounds=args.rounds)
+    if not os.sched_getaffinity(0) >= systems.CORES:
+        raise SetupError("the comparison needs cores 0 and 1")
+    os.sched_setaffinity(0, systems.CORES)  # every server inherits it
     chosen, notes = choose_systems(args)
     rounds = [make_workloads(args.trace) for _ in range(args.rounds + 1)]
     make_folder(args.output)

@@ -70,7 +70,7 @@ class Scoreboard:
         header = ["figure", "system", "median", "best peer", "median", "ratio", "target", "verdict"]
         parts = [
             markdown(["system", *DIGITS], figures),
-            markdown(header, map(self._judge, TARGETS)),
+            markdown(header, (self._judge(target, rounds) for target in TARGETS)),
             "\n".join(f"- {problem}" for problem in self.problems),
         ]
         return "\n\n".join(filter(None, parts))
@@ -84,7 +84,7 @@ class Scoreboard:
             parts.append("failed or short requests")
         return "; ".join(parts)
 
-    def _judge(self, target: Target) -> list[str]:
+    def _judge(self, target: Target, rounds: int) -> list[str]:
         figure = target.figure
         goal = f"{'at least' if target.is_floor else 'at most'} {target.ratio}"
         medians = {
@@ -101,7 +101,8 @@ class Scoreboard:
         is_met = ratio >= target.ratio if target.is_floor else ratio <= target.ratio
         verdict = "met" if is_met else "missed"
         involved = [target.system, *rivals]
-        if measured != rivals or any((name, figure) in self._flawed for name in involved):
+        is_whole = all(len(self._values[name, figure]) == rounds for name in involved)
+        if not is_whole or any((name, figure) in self._flawed for name in involved):
             verdict += ", but with failures"
         ours, theirs = (f"{medians[name]:,.{DIGITS[figure]}f}" for name in (target.system, best))
         return [figure, target.system, ours, best, theirs, f"{ratio:.2f}", goal, verdict]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stage.api import SetupError
 
+CORES = {0, 1}
 AZURE, SHORT, LONG = LOADS = ("azure", "short", "long")
 SPLIT, BOTH = "pdloop split", "pdloop --both 1"
 PDLOOP, VLLM, LLAMA = "pdloop", "vLLM", "llama.cpp"

@@ -51,7 +51,7 @@ class ModelConfig:
         return (outside + self.vocab * self.hidden) / (self.layers * self._layer_parameters)
 
     def guess_costs(self, element_bytes: int) -> Costs:
-        """For a fast core. Too hopeful a guess attracts the work that corrects it."""
+        """For a fast core. They serve until batches have been timed."""
         read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
         weights, width = self.layers * self._layer_parameters, 2 * self.layers * self.head_dim
         return Costs(

@@ -52,15 +52,18 @@ class Memory:
     def catch_up(self, sequence: Sequence) -> None:
         """Before its next chunk, take the pages that others have cached since it was admitted."""
         first = sequence.published
-        if sequence.computed != first * PAGE_TOKENS or not (hits := self._hits(sequence, first)):
+        if sequence.tickets or sequence.computed // PAGE_TOKENS != first:
+            return  # the pages to be replaced may be in use
+        if not (hits := self._hits(sequence, first)):
             return
         blank = sequence.pages[first : first + len(hits)]
         sequence.pages[first : first + len(hits)] = self.pages.take(len(hits), hits)
         self.pages.give_back(blank)
         sequence.published += len(hits)
-        sequence.computed += len(hits) * PAGE_TOKENS
-        if sequence.cached_tokens == first * PAGE_TOKENS and not sequence.depths:
-            sequence.cached_tokens = sequence.computed
+        saved = sequence.published * PAGE_TOKENS - sequence.computed
+        sequence.computed += saved
+        # After a preemption it may be saving the same tokens again.
+        sequence.cached_tokens = min(sequence.computed, (sequence.cached_tokens or 0) + saved)
         self.gains += 1
 
     def take_slot(self, sequence: Sequence) -> None:

@@ -104,8 +104,17 @@ def test_a_prompt_goes_to_its_cached_prefix_until_that_is_evicted():
 def test_a_prefix_that_is_still_being_computed_counts_as_cached():
     cluster = Cluster("p0", "p1", "d0")
     shared = cluster.text(1000)
-    cluster.place(500)
+    cluster.place(1500)
     assert {cluster.place((*shared, index))[0] for index in range(4)} == {"p1"}
+
+
+def test_a_popular_prefix_does_not_leave_another_worker_idle():
+    cluster = Cluster("p0", "p1", "d0")
+    shared = cluster.text(1600)
+    cluster.cache("p0", shared)
+    chosen = [cluster.place(shared + cluster.text(400))[0] for _ in range(20)]
+    assert chosen[:3] == ["p0"] * 3
+    assert chosen.count("p1") >= 7
 
 
 def test_a_short_cached_prefix_is_not_worth_a_long_wait():

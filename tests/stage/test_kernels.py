@@ -13,7 +13,7 @@ import torch
 from stage.cache.layout import PageLayout, pages_for
 from stage.kernels import noise
 from stage.kernels.base import NO_TOKEN, Draws, KVPool, Ragged
-from stage.kernels.cpu import CpuKernels, onednn, simd, softmax
+from stage.kernels.cpu import CpuKernels, onednn, simd, softmax, tile
 from stage.kernels.cpu.jit import array
 from stage.kernels.reference import ReferenceKernels
 
@@ -66,7 +66,7 @@ def test_onednn_equals_the_reference(dtype):
 
 
 def test_a_cpu_with_a_matrix_unit_does_without_the_private_onednn_operators(monkeypatch):
-    monkeypatch.setattr(onednn, "FEATURES", frozenset({"amx-bf16"}))
+    monkeypatch.setattr(onednn, "_cpu_flags", lambda: {"amx_bf16"})
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     weight, x = torch.eye(16).bfloat16(), torch.randn(3, 16).bfloat16()
     assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None)(x), x)
@@ -228,10 +228,10 @@ def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
     assert softmax.rough_exp2(np.float32(-np.inf)) == 0
 
 
-@pytest.mark.skipif(not simd.HAS_BFLOAT16, reason="the other tests already run the portable tile")
+@pytest.mark.skipif(tile.VECTORS == 1, reason="the other tests already run the narrow tile")
 def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    chosen = "bfloat16 and (attention or linear or narrowing) and not float32 and not .float16"
+    chosen = "(attention or linear or narrowing) and not .float16"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     run = subprocess.run(command, env=os.environ | lesser | {"NUMBA_NUM_THREADS": "1"})
     assert run.returncode == 0

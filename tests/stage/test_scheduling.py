@@ -313,3 +313,11 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once(source):
     world.settle()
     world.assert_right(*requests)
     assert [world.outputs[each.id][0].prompt.cached_tokens for each in requests] == [0, 96, 96]
+
+
+def test_a_prompt_that_began_beside_its_twin_takes_the_rest_from_the_cache():
+    world, node = one_node(max_num_batched_tokens=70)
+    requests = [add(node, "a1", 50), add(node, "a2", 100)]
+    world.settle()
+    world.assert_right(*requests)
+    assert world.outputs["a2"][0].prompt.cached_tokens == 48 - 20

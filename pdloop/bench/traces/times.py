@@ -12,7 +12,8 @@ from pdloop.bench.traces.rows import Cell, LineError
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
 _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?\d{2,4}")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
-_MINUTES_ONLY = re.compile(r"\d+:\d\d([.,]\d+)?")  # what Excel makes of fractions of a second
+_SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
+_CLOCK_ONLY = re.compile(r"[\d:]+:\d\d([.,]\d+)?( ?[AP]M)?", re.IGNORECASE)
 _CURE = "write it like 2023-11-16 18:15:46.68"
 # The ranges that the years 2000 to 2100 take in each unit, and the unit in seconds.
 _UNITS = ((36_526, 73_051, 86_400.0), (9.4e8, 4.2e9, 1.0), (9.4e11, 4.2e12, 1e-3))
@@ -61,10 +62,12 @@ def _intervals(column: list[Cell], day_first: bool) -> list[float]:
 
 
 def _moment(cell: Cell, day_first: bool) -> datetime:
-    if _MINUTES_ONLY.fullmatch(cell.text):
-        raise _error(cell, "has lost its date, and its hour or its seconds")
+    if _CLOCK_ONLY.fullmatch(cell.text):
+        raise _error(cell, "has lost its date")
     if not _CLOCK.search(cell.text):
         raise _error(cell, "has no time of day")
+    if not _SECONDS.search(cell.text):
+        raise _error(cell, "has lost its seconds")
     with suppress(ValueError):
         return datetime.fromisoformat(cell.text)  # far quicker, and what published traces use
     try:

@@ -43,6 +43,13 @@ FEATURES = frozenset(
 )
 
 
+def use_threads(count: int) -> None:
+    """For the kernels that this thread runs from now on; at most NUMBA_NUM_THREADS."""
+    if _THREADS > 1:
+        numba.set_num_threads(count)
+        torch.set_num_threads(count)  # second: numba's first call changes this too
+
+
 def _cache_folder() -> Path:
     """numba notices a change only in a kernel's own file, so name the folder after all of them."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))

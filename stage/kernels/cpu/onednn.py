@@ -4,28 +4,34 @@ Its operators are private to torch, so only this file names them.
 """
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from stage.kernels.cpu.jit import FEATURES
-
 _INSTRUCTIONS = {
-    torch.bfloat16: {"amx-bf16", "bf16"},  # Intel's matrix unit, and Arm's
-    torch.float16: {"amx-fp16", "avx512fp16"},
+    torch.bfloat16: {"amx_bf16", "bf16"},  # Intel's matrix unit, and Arm's
+    torch.float16: {"amx_fp16", "avx512_fp16"},
 }
 _OPERATORS = "_reorder_linear_weight", "_linear_pointwise"
 _CHECKS = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
 
 
 def is_faster(dtype: torch.dtype) -> bool:
-    return bool(FEATURES.intersection(_INSTRUCTIONS.get(dtype, ()))) and is_available(dtype)
+    return bool(_cpu_flags().intersection(_INSTRUCTIONS.get(dtype, ()))) and is_available(dtype)
 
 
 def is_available(dtype: torch.dtype) -> bool:
     if not all(hasattr(torch.ops.mkldnn, name) for name in (*_OPERATORS, *_CHECKS.values())):
         return False
     return dtype not in _CHECKS or bool(getattr(torch.ops.mkldnn, _CHECKS[dtype])())
+
+
+@cache
+def _cpu_flags() -> frozenset[str]:
+    """From Linux, since LLVM does not report Arm's bfloat16."""
+    return frozenset(Path("/proc/cpuinfo").read_text().split())
 
 
 class OneDnnLinear:

@@ -8,9 +8,9 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
-from stage.kernels.cpu.jit import Array, Handle, handle, kernel
+from stage.kernels.cpu.jit import Array, Handle, handle, helper, kernel
 from stage.kernels.cpu.simd import narrow, unpack, widen
-from stage.kernels.cpu.softmax import exp
+from stage.kernels.cpu.softmax import exp_for
 from stage.kernels.cpu.tape import launch
 
 
@@ -37,18 +37,27 @@ def gated(gate_up: Tensor) -> Tensor:
 @kernel
 def _norm(result: Handle, given: Handle, add: Any, weight: Array, eps: float) -> None:
     out, x = unpack(result), unpack(given)
-    rows, width = x.shape
-    for row in prange(rows):
-        squares = float32(0)
-        for i in range(width):
-            value = widen(x[row, i])
-            if add is not None:
-                value += widen(unpack(add)[row, i])
-                x[row, i] = narrow(value, x)
-            squares += value * value
-        scale = float32(1 / np.sqrt(squares / width + eps))
-        for i in range(width):
-            out[row, i] = narrow(widen(x[row, i]) * scale * weight[i], out)
+    for row in prange(len(x)):
+        _add(x[row], add, row)
+        _normalise(out[row], x[row], weight, eps)
+
+
+@helper
+def _add(x: Array, matrix: Any, row: int) -> None:
+    if matrix is not None:
+        added = unpack(matrix)[row]
+        for i in range(len(x)):
+            x[i] = narrow(widen(x[i]) + widen(added[i]), x)
+
+
+@helper
+def _normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
+    squares = float32(0)
+    for i in range(len(x)):
+        squares += widen(x[i]) * widen(x[i])
+    scale = float32(1 / np.sqrt(squares / len(x) + eps))
+    for i in range(len(x)):
+        out[i] = narrow(widen(x[i]) * scale * weight[i], out)
 
 
 @kernel
@@ -59,6 +68,6 @@ def _gated(result: Handle, given: Handle) -> None:
         gates, ups = gate_up[row, :width], gate_up[row, width:]
         for i in range(width):
             gate = widen(gates[i])
-            small = exp(-abs(gate))
+            small = exp_for(out, -abs(gate))
             sigmoid = (small if gate < 0 else float32(1)) / (float32(1) + small)
             out[row, i] = narrow(gate * sigmoid * widen(ups[i]), out)

@@ -41,6 +41,12 @@ def rough_exp2(x: Any) -> Any:
 
 
 @scalar
+def exp_for(out: Array, x: Any) -> Any:
+    """e^x for x <= 0, as exactly as the type of `out` can tell."""
+    return rough_exp2(x * _LOG2_E) if is_bfloat16(out) else exp(x)
+
+
+@scalar
 def _sortable(bits: Any) -> Any:
     """Map a float's bits to an integer of the same order, or back."""
     return int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
@@ -60,8 +66,7 @@ def exponentiate(out: Array, row: Array, scale: Any) -> Any:
     """Write the softmax of `scale` times the row, undivided, and return the divisor."""
     top, total = peak(row), float32(0)
     for i in range(len(row)):
-        below = row[i] - top
-        weight = rough_exp2(below * (scale * _LOG2_E)) if is_bfloat16(out) else exp(below * scale)
+        weight = exp_for(out, (row[i] - top) * scale)
         out[i] = narrow(weight, out)
         total += weight
     return total

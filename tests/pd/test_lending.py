@@ -1,0 +1,53 @@
+"""A decode worker runs on an idle prefill worker's cores too."""
+
+import os
+
+import pytest
+
+from pd.lending import Cores, Share, lenders
+from router.fleet import Role
+from tests.support.cluster import until
+
+P, D, B = Role
+
+
+@pytest.mark.parametrize(
+    ("roles", "cores", "expected"),
+    [
+        ([P, D], [0, 1], [[], [0]]),
+        ([P, P, P, D, D], [0, 1, 2, 3, 4], [[], [], [], [0, 2], [1]]),
+        ([P, D, D, B], [0, 1, 2, 3], [[], [0], [], []]),
+        ([P, B], [0, 1], [[], []]),
+        ([P, P, D], [0, 1, 0], [[], [], []]),
+    ],
+)
+def test_a_prefill_worker_lends_to_one_decode_worker_unless_cores_are_shared(
+    roles, cores, expected
+):
+    shares = [Share(number, (core,), 1) for number, core in enumerate(cores)]
+    assert [[share.number for share in lent] for lent in lenders(roles, shares)] == expected
+
+
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+
+
+def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_works(
+    tmp_path, monkeypatch
+):
+    masks, threads = {}, []
+    monkeypatch.setattr(os, "sched_setaffinity", masks.__setitem__)
+    (board := tmp_path / "board").write_bytes(bytes(2))
+    prefill, decode = Share(0, (0, 1), 2), Share(1, (2,), 1)
+    lender = Cores(board, prefill, (), lambda _: None)
+    borrower = Cores(board, decode, (prefill,), threads.append)
+    for idle, cores in [(False, [2]), (True, [2, 0, 1]), (True, [2, 0, 1]), (False, [2])]:
+        lender.post(idle)
+        borrower.borrow()
+        assert masks[os.getpid()] == cores
+    assert threads == [1, 3, 1]
+
+
+@two_cores
+def test_a_real_decode_worker_gets_the_cores_of_an_idle_prefill_worker(server):
+    prefill, decode = (worker["pid"] for worker in server.workers())
+    until(lambda: os.sched_getaffinity(prefill) < os.sched_getaffinity(decode))
