@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation trace")
     parser.add_argument("model", nargs="?", default=SMOLLM)
-    parser.add_argument("--requests", type=int, default=800)
+    parser.add_argument("--requests", type=int, default=600)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--shrink", type=float, default=32, help="32 makes a block one page")
     args = parser.parse_args()

@@ -134,7 +134,8 @@ def test_a_handoff_from_a_worker_that_dies_is_tried_again_with_the_same_tokens(t
 def test_dummy_weights_serve_token_ids_from_pinned_workers_beside_a_users_modules(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "router.py").write_text("raise SystemExit('shadowed')")
-    with serve(".", "--load-format", "dummy", *SMALL, cwd=tmp_path) as server:
+    options = ["--load-format", "dummy", "--set", "cluster.lend_cores=false", *SMALL]
+    with serve(".", *options, cwd=tmp_path) as server:
         choice = server.complete([1, 2, 3])
         assert (len(choice["token_ids"]), choice["text"]) == (16, "")
         assert "no tokenizer" in server.post("text").json()["error"]["message"]
