@@ -13,21 +13,21 @@ from typing import Any
 
 import uvloop
 
-from pd import gpus
 from pd.config import Config
+from pd.control.scaling import Scaler
+from pd.control.supervisor import Supervisor
+from pd.host import gpus
 from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
-from pd.scaling import Scaler
-from pd.supervisor import Supervisor
 from router.app import create_app
-from router.dispatcher import Dispatcher
-from router.fleet import Fleet, Role
-from router.schemas import Sampling
-from router.server import HttpServer, listen
-from router.service import ServedModel, Service
-from router.template import read_template
-from router.text import Tokenizer
+from router.dispatch.dispatcher import Dispatcher
+from router.fleet.workers import Fleet, Role
+from router.http.server import HttpServer, listen
+from router.http.service import ServedModel, Service
+from router.protocols.schemas import Sampling
+from router.text.chat_template import read_template
+from router.text.tokenizer import Tokenizer
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, locate
 

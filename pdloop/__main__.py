@@ -1,3 +1,3 @@
-from pdloop.cli import main
+from pdloop.cli.app import main
 
 main()

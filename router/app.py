@@ -8,18 +8,24 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from router import scaling
-from router.access import KeyGuard
 from router.errors import ApiError
-from router.intake import Intake, Order
+from router.http import scaling
+from router.http.access import KeyGuard
+from router.http.responses import ReplyResponse, error_response, json_response
+from router.http.service import Service, SomeBody
 from router.monitoring import routes as monitoring
-from router.replies.base import Reply
-from router.replies.chat import ChatReply
-from router.replies.completion import CompletionReply
-from router.replies.native import NativeReply
-from router.responses import ReplyResponse, error_response, json_response
-from router.schemas import ChatBody, CompletionBody, DetokenizeBody, OpenEndedBody, TokenizeBody
-from router.service import Service, SomeBody
+from router.protocols.chat import ChatReply
+from router.protocols.completions import CompletionReply
+from router.protocols.input_processor import Intake, Order
+from router.protocols.native import NativeReply
+from router.protocols.reply import Reply
+from router.protocols.schemas import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    OpenEndedBody,
+    TokenizeBody,
+)
 
 
 def create_app(

@@ -21,10 +21,10 @@ from stage.devices.cuda import Cuda, Work
 from stage.devices.gpu import Gpu
 from stage.engine import Engine
 from stage.kernels.base import Draws, KVPool, Place
-from stage.loader import Stage
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
+from stage.startup import Stage
 
 OURO = Path(__file__).with_name("ouro-1.4b-shape")
 ROUNDS, REPEATS = 5, 10

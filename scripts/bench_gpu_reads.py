@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import torch
 from tables import spread
 
-from pd import gpus
+from pd.host import gpus
 from transport.memory import Region
 from transport.reader import NixlReader
 

@@ -11,7 +11,7 @@ from serving import SMOLLM, measure, serve
 from pdloop.bench import workload
 from stage.api import PAGE_TOKENS, hittable_pages, prefix_hashes
 from stage.cache.layout import pages_for
-from stage.cache.pool import PagePool
+from stage.cache.page_pool import PagePool
 
 
 def hits_of_one_cache(load: workload.Workload, pages: int) -> int:

@@ -25,7 +25,7 @@ from simulation import SimulatedLauncher
 from tables import markdown, spread
 
 from pd import cluster, config
-from router.attempts import Attempts
+from router.dispatch.attempts import Attempts
 
 # (clients, prompt tokens, output tokens). A router that falls behind writes several tokens at once,
 # so the first load, which it may keep up with, costs it the most for each.

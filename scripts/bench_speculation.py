@@ -13,13 +13,13 @@ from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
-from pd.resources import available_memory
+from pd.host.resources import available_memory
 from stage.api import Request, SamplingParams
 from stage.devices.cpu import Cpu
 from stage.engine import Engine
-from stage.loader import Stage
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
+from stage.startup import Stage
 
 DRAFTS = (0, 1, 2, 4, 8)
 ROUNDS = 5

@@ -23,9 +23,9 @@ from stage.api import Request, SamplingParams
 from stage.devices.cpu import Cpu
 from stage.engine import Engine
 from stage.kernels.cpu import attention, linear, memory, onednn
-from stage.loader import Stage
 from stage.models.checkpoint import locate
 from stage.settings import StageSettings
+from stage.startup import Stage
 
 ROUNDS, STEPS = 5, 20
 spent: Counter[str] = Counter()

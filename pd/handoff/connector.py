@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from pd.handoff.context import Ports
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
-from pd.handoff.ports import Ports
 from pd.handoff.settings import HandoffSettings
 from stage.api import PromptReport, Request, SetupError
 from stage.connector import Event

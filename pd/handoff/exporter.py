@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from pd.handoff.context import Ports
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
-from pd.handoff.ports import Ports
 from stage.api import Leg, PromptReport
 from stage.cache.layout import pages_for, row_of
 from stage.connector import Released, Requested

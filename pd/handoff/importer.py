@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from pd.handoff.context import Ports
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
-from pd.handoff.ports import Ports
 from stage.api import PAGE_TOKENS, Request
 from stage.cache.layout import pages_for, row_of
 from stage.connector import Failed, Offered, Received, Released

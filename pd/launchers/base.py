@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Protocol
 
-from router.fleet import Role
+from router.fleet.workers import Role
 from stage.settings import StageSettings
 from transport.keys import Keys
 

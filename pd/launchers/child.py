@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
-from pd.gpus import GpuShare
-from pd.spec import CUT_OFF, WorkerSpec
+from pd.host.gpus import GpuShare
+from pd.worker.spec import CUT_OFF, WorkerSpec
 
 
 async def spawn(
@@ -22,7 +22,7 @@ async def spawn(
     if gpu:
         gpu.enter(environment)
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "pd.process"),  # -P: a user's router.py shadows nothing
+        *(sys.executable, "-P", "-m", "pd.worker.process"),
         stdin=asyncio.subprocess.PIPE,
         env=environment,
         start_new_session=True,  # Ctrl-C reaches the launcher alone

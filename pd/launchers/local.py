@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pd import gpus, lending, resources
 from pd.config import Config
+from pd.host import gpus, lending, resources
 from pd.launchers import child
 from pd.launchers.base import Order
-from pd.spec import WorkerSpec
-from router.fleet import Role
+from pd.worker.spec import WorkerSpec
+from router.fleet.workers import Role
 
 _LOOK_EVERY_S = 1
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes

@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from pd import network, resources
 from pd.config import ClusterSettings, Config
+from pd.host import network, resources
 from pd.launchers import ray_cluster
 from pd.launchers.base import Order
-from router.fleet import Role
+from router.fleet.workers import Role
 from stage.api import SetupError
 from transport.keys import Keys
 
@@ -60,7 +60,7 @@ class RayLauncher:
         return set()
 
     async def start(self, order: Order) -> "_Reservation":
-        from pd.launchers.node import Started
+        from pd.launchers.ray_actor import Started
 
         reservation = _Reservation(self._ray, self._thread, self._needs)
         with ExitStack() as unless_started:
@@ -84,7 +84,7 @@ class RayLauncher:
         self._cleanup.close()
 
     def _errand(self, order: Order) -> bytes:
-        from pd.launchers.node import Errand
+        from pd.launchers.ray_actor import Errand
 
         threads = math.ceil(self._needs["CPU"])
         if self._is_local and not self._config.cluster.worker_cpus:
@@ -191,7 +191,7 @@ class _Reservation:
         return self._group.ready()
 
     def _start(self, errand: bytes) -> Any:
-        from pd.launchers.node import ActorOfHolder
+        from pd.launchers.ray_actor import ActorOfHolder
 
         inside = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group)
         amounts = {"num_cpus": self._needed["CPU"], "num_gpus": self._needed.get("GPU", 0)}

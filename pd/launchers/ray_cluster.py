@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from unittest import mock
 from urllib.parse import urlsplit
 
-from pd import gpus, resources
+from pd.host import gpus, resources
 from stage.api import SetupError
 
 Result = TypeVar("Result")

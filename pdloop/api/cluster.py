@@ -11,8 +11,8 @@ import msgspec
 
 from pdloop.api import requests
 from pdloop.api.batch import Batch
-from pdloop.api.child import Child
 from pdloop.api.params import SamplingParams
+from pdloop.api.process import Child
 from pdloop.api.requests import Chat, Params, Prompt, Request
 from pdloop.api.results import CompletionOutput, RequestOutput
 from pdloop.client import Client

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from router.generation import Generation
+from router.dispatch.generation import Generation
 from stage.api import Token
 
 _SECONDS = 120

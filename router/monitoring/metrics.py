@@ -17,9 +17,9 @@ from prometheus_client.core import (
     Metric,
 )
 
-from router.dispatcher import Dispatcher
-from router.fleet import Fleet, State, Worker
-from router.generation import Ending, Generation
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.generation import Ending, Generation
+from router.fleet.workers import Fleet, State, Worker
 from stage.api import Token
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -9,12 +9,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.errors import ApiError
-from router.fleet import State, Worker
+from router.fleet.workers import State, Worker
+from router.http.responses import json_response
+from router.http.service import Service
 from router.monitoring import metrics
 from router.monitoring.history import History
 from router.monitoring.trace import trace
-from router.responses import json_response
-from router.service import Service
 
 _PAGE = {
     "/": ("index.html", "text/html"),

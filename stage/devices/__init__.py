@@ -4,7 +4,7 @@ import torch
 
 from stage.api import SetupError
 from stage.devices.base import Device
-from stage.devices.host import Host
+from stage.devices.reference import Host
 from stage.settings import StageSettings
 
 

@@ -4,10 +4,10 @@ from typing import Literal
 
 import torch
 
-from stage.devices.host import Host
+from stage.devices.reference import Host
 from stage.kernels import cpu
 from stage.kernels.base import Kernels
-from stage.kernels.cpu.jit import use_threads
+from stage.kernels.cpu.primitives.jit import use_threads
 
 
 class Cpu(Host):

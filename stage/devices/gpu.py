@@ -8,7 +8,7 @@ import torch
 from stage.cache import sizing
 from stage.devices.base import Queue
 from stage.devices.cuda import Cuda
-from stage.devices.graphs import GraphQueue
+from stage.devices.cuda_graphs import GraphQueue
 from stage.kernels.base import Kernels
 from stage.kernels.gpu import TritonKernels
 from stage.settings import StageSettings

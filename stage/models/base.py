@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Linear
+from stage.layers.weight_loader import Weights
 from stage.models.config import ModelConfig
-from stage.models.weights import Weights
 
 Gate = Callable[[Tensor], Tensor]  # from states to the chance that each leaves the loop now
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.layers.weight_loader import Weights
 from stage.models.base import Model
 from stage.models.config import ModelConfig, number, require, require_off, size, stored_dtype
-from stage.models.weights import Weights
 
 
 class HuginnBlock:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.layers.weight_loader import Weights
 from stage.models.base import Model
 from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.weights import Weights
 
 
 class LlamaLayer:

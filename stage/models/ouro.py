@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.layers.weight_loader import Weights
 from stage.models.base import linear_gate
 from stage.models.config import ModelConfig, read_llama_fields, size
 from stage.models.llama import Llama, LlamaLayer
-from stage.models.weights import Weights
 
 
 class OuroLayer(LlamaLayer):

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.layers.weight_loader import Weights
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.llama import Llama, LlamaLayer
-from stage.models.weights import Weights
 
 
 class Qwen2(Llama):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from stage.scheduler.memory import Memory
-from stage.scheduler.progress import Progress
+from stage.scheduler.kv_cache_manager import Memory
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence
+from stage.scheduler.transitions import Progress
 from stage.scheduler.waiting import WaitingQueue
 from stage.settings import StageSettings
 

@@ -9,15 +9,15 @@ from stage.api import PromptReport
 from stage.scheduler import chunks
 from stage.scheduler.admission import Admission
 from stage.scheduler.batch import NO_LOOPS, Batch, Operation, Pass, Purpose, Span
+from stage.scheduler.cost_model import CostMeter
 from stage.scheduler.exits import may_leave_early, plan_exit
-from stage.scheduler.memory import Memory, Swapper
+from stage.scheduler.kv_cache_manager import Memory, Swapper
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
-from stage.scheduler.progress import Progress
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
 from stage.scheduler.shape import Shape
 from stage.scheduler.speculation import Speculation
-from stage.scheduler.timing import CostMeter
+from stage.scheduler.transitions import Progress
 from stage.settings import StageSettings
 
 

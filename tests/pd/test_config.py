@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pd import config, resources
+from pd import config
+from pd.host import resources
 from stage.api import SetupError
 from stage.cache.sizing import Needs, fit_host
 

@@ -11,13 +11,13 @@ from unittest import mock
 import pytest
 import torch
 
-from pd import gpus
 from pd.config import Config
 from pd.handoff.connector import NixlConnector
 from pd.handoff.settings import HandoffSettings
+from pd.host import gpus
 from pd.launchers.base import Order
 from pd.launchers.local import LocalLauncher
-from router.fleet import Role
+from router.fleet.workers import Role
 from stage.api import SetupError
 from stage.settings import StageSettings
 from tests.support import cluster, gpu

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from pd import resources
-from pd.lending import Allotment, Board, Cores, Seat, Share, allot
-from pd.resources import OtherLoad, usable_cores
-from router.fleet import Role
+from pd.host import resources
+from pd.host.lending import Allotment, Board, Cores, Seat, Share, allot
+from pd.host.resources import OtherLoad, usable_cores
+from router.fleet.workers import Role
 from tests.support.cluster import until
 
 P, D, B = Role

@@ -4,7 +4,7 @@ from itertools import count, repeat
 
 import pytest
 
-from pd.pulse import Loop
+from pd.worker.watchdog import Loop
 from router.messages import BEAT_EVERY_S
 from tests.support.simulation import World, request
 

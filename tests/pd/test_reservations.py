@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from pd.config import ClusterSettings
-from pd.launchers.node import memory_share
 from pd.launchers.ray import needs, shortage
+from pd.launchers.ray_actor import memory_share
 
 GIB = 2**30
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.scaling import plan
-from pd.supervisor import Place
-from router.fleet import Role, State, Worker
+from pd.control.scaling import plan
+from pd.control.supervisor import Place
+from router.fleet.workers import Role, State, Worker
 from tests.support import cluster
 from tests.support.cluster import events, is_running, serve, until
 from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from pd import supervisor
 from pd.config import ClusterSettings, Config
-from router.fleet import Role
+from pd.control import supervisor
+from router.fleet.workers import Role
 from tests.support.scripted import eventually, play
 
 

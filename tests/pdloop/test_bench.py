@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from pdloop.bench import workload
 from pdloop.bench.result import load
 from pdloop.bench.runner import run
-from pdloop.cli import app
+from pdloop.cli.app import app
 from stage.api import SetupError
 from tests.support.checkpoints import VOCAB
 from tests.support.cluster import serve, until

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from pdloop.chat import _tame
+from pdloop.cli.chat import _tame
 from tests.support.cluster import KEY, SERVE, until
 from tests.support.http import chat
 

@@ -10,8 +10,8 @@ import typer
 
 import pdloop
 from pd import config
-from pdloop.cli import app
-from router import schemas
+from pdloop.cli.app import app
+from router.protocols import schemas
 
 PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 COMMANDS = typer.main.get_command(app).commands

@@ -10,10 +10,10 @@ from contextlib import closing
 import psutil
 import pytest
 
-from pd import resources
 from pd.config import Config
+from pd.host import resources
 from pd.launchers.local import LocalLauncher
-from router.fleet import Role
+from router.fleet.workers import Role
 from stage.api import SetupError
 from tests.support.checkpoints import edit_config
 from tests.support.cluster import PATIENT, SERVE, events, is_running, serve, until

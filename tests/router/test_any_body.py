@@ -6,7 +6,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router import schemas
+from router.protocols import schemas
 from tests.support.checkpoints import VOCAB
 from tests.support.http import CHAT, COMPLETIONS
 

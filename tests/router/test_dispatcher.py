@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from router.errors import ApiError
-from router.fleet import Role, State
+from router.fleet.workers import Role, State
 from router.messages import Abort, Join, Meet, PeerDown, Submit
 from stage.api import Leg, SetupError
 from tests.support.scripted import JOIN, make

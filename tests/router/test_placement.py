@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from router.fleet import Role, Worker
-from router.ledger import Ledger
+from router.fleet.load import Ledger
+from router.fleet.placement import Quote
+from router.fleet.workers import Role, Worker
 from router.messages import Join
-from router.placement import Quote
 from stage.api import Costs, LoopLimits, Request, SamplingParams, prefix_hashes
 
 # About those of a small model on one core: a step takes 12 ms, and a prompt 1 ms a token.

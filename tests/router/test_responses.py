@@ -2,9 +2,9 @@
 
 import asyncio
 
+from router.dispatch.output_queue import Inbox
 from router.errors import ApiError
-from router.inbox import Inbox
-from router.responses import _events
+from router.http.responses import _events
 
 
 def test_waiting_events_share_a_write_of_bounded_size_and_none_waits_for_a_later_one():

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from router.errors import ApiError
-from router.fleet import Role, State
+from router.fleet.workers import Role, State
 from router.messages import ROUTER, Abort, Beat, Submit
 from stage.api import Finish, Leg
 from tests.support.scripted import JOIN, eventually, make

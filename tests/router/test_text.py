@@ -4,11 +4,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.detokenizer import Detokenizer, StopStrings
 from router.errors import ApiError
-from router.schemas import Sampling
-from router.template import read_template
-from router.text import Tokenizer
+from router.protocols.schemas import Sampling
+from router.text.chat_template import read_template
+from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.tokenizer import Tokenizer
 from stage.api import SetupError
 from tests.support.checkpoints import VOCAB, save_tokenizer
 

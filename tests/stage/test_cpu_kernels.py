@@ -14,8 +14,9 @@ import torch
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import KVPool, Place
-from stage.kernels.cpu import CpuKernels, onednn, simd, softmax, tasks, tile
-from stage.kernels.cpu.jit import array
+from stage.kernels.cpu import CpuKernels, onednn
+from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
+from stage.kernels.cpu.primitives.jit import array
 from stage.kernels.reference import ReferenceKernels
 from tests.stage import test_operations
 from tests.stage.test_operations import DTYPES, assert_close

@@ -8,7 +8,7 @@ from stage.api import Finish
 from stage.engine import Engine
 from stage.scheduler import policy
 from stage.scheduler.admission import Admission
-from stage.scheduler.memory import Memory
+from stage.scheduler.kv_cache_manager import Memory
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import WorkKey

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from stage.api import SamplingParams
-from stage.cache.pool import PagePool
+from stage.cache.page_pool import PagePool
 from stage.scheduler.batch import Operation
 from stage.scheduler.exits import plan_exit
 from stage.scheduler.policy import POLICIES

@@ -6,7 +6,7 @@ import pytest
 
 from stage.api import Costs
 from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Span
-from stage.scheduler.timing import CostMeter
+from stage.scheduler.cost_model import CostMeter
 from tests.support.simulation import World, request
 
 TRUE = Costs(coda=2e-3, loop=9e-3, row=1e-3, read=1e-6, pair=3e-7)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import triton
 
-from stage.kernels.gpu import attention, rowwise, sampling, store
+from stage.kernels.gpu import attention, rowwise, sampling
+from stage.kernels.gpu import kv_write as store
 
 LEAST_SHARED_BYTES = 99 * 1024  # for one program, on sm_86 and sm_89
 

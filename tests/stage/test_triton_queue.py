@@ -11,9 +11,9 @@ from stage.api import Request, SamplingParams, SetupError
 from stage.cache.sizing import GpuMemory, Needs, fit_gpu
 from stage.devices import open_device
 from stage.devices.base import Call
-from stage.devices.graphs import GraphQueue, buckets
+from stage.devices.cuda_graphs import GraphQueue, buckets
 from stage.kernels.base import KVPool, Place
-from stage.kernels.gpu import plan
+from stage.kernels.gpu import metadata as plan
 from stage.settings import StageSettings
 from tests.support import checkpoints, dry_run, gpu, local
 from tests.support.gpu import LateCuda

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from stage.api import Request, SamplingParams
 from stage.devices.gpu import Gpu
-from stage.models.weights import Weights
+from stage.layers.weight_loader import Weights
 from tests.support import local
 
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from stage.api import Request, SamplingParams
 from stage.devices import open_device
-from stage.loader import Stage
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
+from stage.startup import Stage
 
 
 class NoPeers:

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, silu
 
 from stage.kernels.reference import ReferenceKernels
+from stage.layers.weight_loader import Weights
 from stage.models import family
-from stage.models.weights import Weights
 from tests.support.checkpoints import SIZES, VOCAB, save_tokenizer
 
 _LLAMA = SIZES | {"head_dim": 24, "rms_norm_eps": 1e-6, "rope_theta": 1000.0}

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import replace
 
-from router.detokenizer import Detokenizer
-from router.dispatcher import Dispatcher
-from router.fleet import Fleet, Role
-from router.generation import Generation
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.generation import Generation
+from router.fleet.workers import Fleet, Role
 from router.messages import CODEC, ROUTER, Beat, Join, Meet, Outputs, PeerDown, Submit
 from router.settings import RouterSettings
+from router.text.detokenizer import Detokenizer
 from stage.api import (
     Costs,
     LoopLimits,

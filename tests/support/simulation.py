@@ -11,9 +11,9 @@ from itertools import count, product
 
 import numpy as np
 
+from pd.handoff.context import Ports
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
-from pd.handoff.ports import Ports
 from pd.handoff.settings import HandoffSettings
 from stage.api import PAGE_TOKENS, Leg, Request, SamplingParams, Token
 from stage.cache.layout import row_of

@@ -19,9 +19,10 @@ from stage.kernels.base import (
     Place,
     tabulate,
 )
-from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling, tile
+from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
+from stage.kernels.cpu.graphed_loop import ReplayedLoop
 from stage.kernels.cpu.linear import PanelLinear
-from stage.kernels.cpu.replay import ReplayedLoop
+from stage.kernels.cpu.primitives import tile
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:

@@ -16,7 +16,9 @@ from torch import Tensor
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.base import KVPool
-from stage.kernels.cpu.jit import (
+from stage.kernels.cpu.graph import launch
+from stage.kernels.cpu.layout import keys_in, values_in
+from stage.kernels.cpu.primitives.jit import (
     Array,
     Handle,
     array,
@@ -26,13 +28,19 @@ from stage.kernels.cpu.jit import (
     scalar,
     serial_kernel,
 )
-from stage.kernels.cpu.layout import keys_in, values_in
+from stage.kernels.cpu.primitives.simd import address, aligned, narrow, unpack, widen
+from stage.kernels.cpu.primitives.softmax import exponentiate
+from stage.kernels.cpu.primitives.tasks import claim, divide
+from stage.kernels.cpu.primitives.tile import (
+    COLUMNS,
+    LANES,
+    ROWS,
+    VECTORS,
+    left_type,
+    multiply,
+    steps_per_row,
+)
 from stage.kernels.cpu.rotary import rotate_and_store
-from stage.kernels.cpu.simd import address, aligned, narrow, unpack, widen
-from stage.kernels.cpu.softmax import exponentiate
-from stage.kernels.cpu.tape import launch
-from stage.kernels.cpu.tasks import claim, divide
-from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply, steps_per_row
 
 assert PAGE_TOKENS == LANES
 

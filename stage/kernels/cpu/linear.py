@@ -12,13 +12,13 @@ from numba import prange
 from torch import Tensor
 from torch.nn import functional
 
-from stage.kernels.cpu.jit import Array, Handle, array, handle, helper, kernel
+from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.layout import interleaved
 from stage.kernels.cpu.memory import Arena
-from stage.kernels.cpu.simd import address, unpack
-from stage.kernels.cpu.tape import launch
-from stage.kernels.cpu.tasks import claim, divide
-from stage.kernels.cpu.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
+from stage.kernels.cpu.primitives.jit import Array, Handle, array, handle, helper, kernel
+from stage.kernels.cpu.primitives.simd import address, unpack
+from stage.kernels.cpu.primitives.tasks import claim, divide
+from stage.kernels.cpu.primitives.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
 
 _BLOCK_TILES = 16  # tiles of input that stay in cache while the weights stream past
 

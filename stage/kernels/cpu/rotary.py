@@ -6,9 +6,9 @@ import numpy as np
 from numba import prange
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.cpu.jit import Array, Handle, kernel, scalar
-from stage.kernels.cpu.simd import narrow, unpack, widen
-from stage.kernels.cpu.tile import steps_per_row
+from stage.kernels.cpu.primitives.jit import Array, Handle, kernel, scalar
+from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
+from stage.kernels.cpu.primitives.tile import steps_per_row
 
 
 @kernel

@@ -8,10 +8,10 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
-from stage.kernels.cpu.jit import Array, Handle, handle, helper, kernel
-from stage.kernels.cpu.simd import narrow, unpack, widen
-from stage.kernels.cpu.softmax import exp_for
-from stage.kernels.cpu.tape import launch
+from stage.kernels.cpu.graph import launch
+from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper, kernel
+from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
+from stage.kernels.cpu.primitives.softmax import exp_for
 
 
 class RmsNorm:

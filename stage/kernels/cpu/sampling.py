@@ -10,9 +10,9 @@ from torch import Tensor
 
 from stage.kernels import noise
 from stage.kernels.base import NO_TOKEN, Draws
-from stage.kernels.cpu.jit import Array, array, helper, kernel, scalar
-from stage.kernels.cpu.simd import from_bits, to_bits
-from stage.kernels.cpu.softmax import exp, peak
+from stage.kernels.cpu.primitives.jit import Array, array, helper, kernel, scalar
+from stage.kernels.cpu.primitives.simd import from_bits, to_bits
+from stage.kernels.cpu.primitives.softmax import exp, peak
 
 _scramble, _uniform = scalar(noise.scramble), scalar(noise.uniform)
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.kernels.base import Attention, Draws, Embedding, KVPool, Linear, Loop, Norm, Place
-from stage.kernels.gpu import attention, plan, rowwise, sampling, store
+from stage.kernels.gpu import attention, rowwise, sampling
+from stage.kernels.gpu import kv_write as store
+from stage.kernels.gpu import metadata as plan
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stage.kernels.base import KVPool
-from stage.kernels.gpu import plan as planning
+from stage.kernels.gpu import metadata as planning
 from stage.kernels.gpu.jit import INFINITY, PAGE, kernel
-from stage.kernels.gpu.store import (
+from stage.kernels.gpu.kv_write import (
     HEADER_FIELDS,
     ROW_FIELDS,
     key_offset,

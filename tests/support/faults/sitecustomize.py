@@ -17,7 +17,7 @@ def _inject(folder):
     if (folder / "broken").exists():
         os._exit(3)
 
-    from stage.runner import ModelRunner
+    from stage.runner.model_runner import ModelRunner
     from transport.reader import NixlRead, NixlReader
 
     def read(self, peer, region, *blocks):
@@ -43,5 +43,5 @@ def _is_midway(batch):
     return any(len(each.depths) - len(each.request.depths) >= 20 for each in batch.sequences)
 
 
-if "pd.process" in sys.orig_argv:
+if "pd.worker.process" in sys.orig_argv:
     _inject(Path(os.environ["FAULTS"]))

@@ -1,0 +1,1 @@
+"""Supervising, restarting and scaling the workers."""

@@ -1,0 +1,68 @@
+"""A worker's process: `python -m pd.worker.process`, with its spec on standard input."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+
+from pd.worker.spec import WorkerSpec
+from pd.worker.watchdog import Pulse
+from router.messages import CODEC, PULSE, ROUTER, Unfit
+from stage.api import SetupError
+from transport.channel import Channel
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
+    _end_with(spec.launcher)
+    if spec.seat:
+        # OpenMP counts the cores at import, and threads beyond them would sleep between kernels.
+        shares = spec.seat.first.own, *spec.seat.first.lenders
+        os.sched_setaffinity(0, [core for share in shares for core in share.cores])
+    logging.basicConfig(format=f"{spec.id}: %(message)s")
+    threading.current_thread().name = "engine"
+
+    channel, beats = (Channel(name, CODEC, spec.keys) for name in (spec.id, spec.id + PULSE))
+    breaks = [each.connect_once(ROUTER, spec.router) for each in (channel, beats)]
+    pulse = Pulse(beats, spec.timeout_s, lambda: any(has_broken() for has_broken in breaks))
+    pulse.start()
+    channel.send(ROUTER, Unfit(_serve(spec, channel, pulse)))
+    # The launcher kills it now. Finalisers would release memory that reads may still touch.
+    threading.Event().wait()
+
+
+def _serve(spec: WorkerSpec, channel: Channel, pulse: Pulse) -> str:
+    try:
+        gc.disable()  # it would walk torch again and again as that loads
+        from pd.worker.worker import Worker  # torch sizes its thread pool at import
+
+        gc.freeze()
+        gc.enable()
+        worker = Worker(spec, channel)
+        pulse.watch(worker.loops())
+        return worker.run()
+    except SetupError as error:
+        return str(error)
+    except Exception as error:
+        log.exception("crashed")
+        return f"it crashed with {error!r}"
+
+
+def _end_with(launcher: int) -> None:
+    """The kernel sees to it, since this process may be frozen by then."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != launcher:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""What a launcher tells a worker."""
+
+from dataclasses import dataclass
+
+from pd.handoff.settings import HandoffSettings
+from pd.host.lending import Seat
+from stage.settings import StageSettings
+from transport.keys import Keys
+
+CUT_OFF = 75  # the status with which a worker ends when it has lost the router
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    id: str  # never reused
+    address: str  # to bind, for its peers
+    router: str  # where it reaches the router
+    keys: Keys | None
+    launcher: int  # the process that it must not outlive
+    timeout_s: float  # after which one of its loops counts as stuck
+    folder: str  # the checkpoint
+    seat: Seat | None  # if it has cores of its own
+    memory: int  # the bytes of the host's that it may use
+    gpu_sharers: int  # the workers on its GPU, itself included
+    stage: StageSettings
+    handoff: HandoffSettings

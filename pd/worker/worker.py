@@ -1,0 +1,146 @@
+"""A worker: one engine, between the router's channel and the connector."""
+
+import gc
+import threading
+import time
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+
+from pd.handoff.connector import NixlConnector
+from pd.host.lending import Cores
+from pd.worker.spec import WorkerSpec
+from pd.worker.watchdog import Loop
+from router.messages import (
+    ROUTER,
+    Abort,
+    AskForSteps,
+    Beat,
+    CacheNews,
+    Join,
+    Load,
+    Meet,
+    Outputs,
+    PeerDown,
+    Progress,
+    Status,
+    Steps,
+    Submit,
+    Totals,
+)
+from stage.devices import open_device
+from stage.models.checkpoint import Checkpoint
+from stage.startup import Stage
+from transport.channel import Channel, wait
+
+_REPORT_EVERY_S = 0.2
+_PATIENCE = 50  # times the expected length of a step: the first costs are a guess for a fast core
+_LONGEST_READ_S = 60  # on one host, NIXL copies a whole prompt inside one call
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
+        self._channel = channel
+        self._send(
+            Progress(f"loading the model on the {'GPU' if spec.stage.device == 'cuda' else 'CPU'}")
+        )
+        device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
+        self._cores = Cores(spec.seat, device.use_threads) if spec.seat else None
+        stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device)
+        self._connector = NixlConnector(
+            spec.id, spec.address, stage.buffers.shared, spec.handoff, spec.keys
+        )
+        self._connector.thread.call(device.attach)
+        self._send(Progress("warming up (the first start compiles kernels)"))
+        self._engine = stage.start(self._connector)
+        self._reported: Status | None = None
+        self._next_report = 0.0
+        gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
+        self._send(
+            Join(
+                signature=stage.signature,
+                contact=self._connector.contact,
+                settings=asdict(stage.settings),
+                pages=stage.shape.pages,
+                max_model_len=stage.max_model_len,
+                limits=stage.limits,
+                vocab=stage.model.config.vocab,
+                costs=stage.shape.costs,
+                gap_target=stage.settings.gap_target,
+                caches_prefixes=stage.settings.enable_prefix_caching,
+            )
+        )
+
+    def loops(self) -> list[Loop]:
+        """Those that must keep turning."""
+        engine, transfer = self._engine, self._connector.thread
+        return [
+            Loop.of(
+                threading.current_thread(),
+                lambda: engine.steps,
+                lambda: _PATIENCE * engine.expected_s,
+            ),
+            Loop.of(transfer, lambda: transfer.turns, lambda: _LONGEST_READ_S),
+        ]
+
+    def run(self) -> str:
+        """Serve until this worker is unfit, and return why."""
+        while not (unfit := self._connector.unfit):
+            for _, message in self._channel.receive():
+                self._handle(message)
+            if self._cores:
+                self._cores.borrow()
+            outputs = self._engine.step()
+            if news := self._engine.scheduler.memory.pages.news():
+                self._send(CacheNews(news))
+            if outputs:
+                self._send(Outputs(outputs))
+            self._report()
+            if self._engine.idle:
+                with self._cores.lent() if self._cores else nullcontext():
+                    wait([self._channel], self._connector.events, _REPORT_EVERY_S)
+        return unfit
+
+    def _handle(self, message: object) -> None:
+        match message:
+            case Submit(requests):
+                for request in requests:
+                    self._engine.add(request)
+            case Abort(request_id):
+                self._engine.abort(request_id)
+            case Meet(peer, contact):
+                self._connector.add_peer(peer, contact)
+            case PeerDown(peer):
+                self._connector.lose_peer(peer)
+                self._send(Beat())
+            case AskForSteps():
+                self._send(Steps(self._engine.scheduler.meter.steps))
+            case _:
+                raise RuntimeError(f"the router sent {message}")
+
+    def _report(self) -> None:
+        engine = self._engine
+        if not engine.idle and time.monotonic() < self._next_report:
+            return
+        memory, speculation = engine.scheduler.memory, engine.scheduler.speculation
+        status = Status(
+            Load(
+                len(engine.requests),
+                memory.pages.used,
+                len(engine.leases),
+                self._connector.quarantined,
+            ),
+            Totals(
+                dict(memory.evictions),
+                speculation.drafted,
+                speculation.accepted,
+                *self._connector.transferred,
+            ),
+            engine.scheduler.meter.costs,
+        )
+        if status != self._reported:
+            self._reported, self._next_report = status, time.monotonic() + _REPORT_EVERY_S
+            self._send(status)
+
+    def _send(self, message: object) -> None:
+        self._channel.send(ROUTER, message)

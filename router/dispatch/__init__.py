@@ -1,0 +1,1 @@
+"""Seeing each request through: admission limits, attempts on workers, and resuming."""

@@ -1,0 +1,34 @@
+"""A request's pieces, on their way to its client."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from router.dispatch.generation import Generation, Piece
+from router.errors import ApiError
+
+
+class Inbox:
+    """Choices that get too far ahead of the client pause, and wake once it has read everything."""
+
+    def __init__(
+        self, generations: Sequence[Generation], wake: Callable[[list[Generation]], None]
+    ) -> None:
+        self.generations = generations
+        self.paused: list[Generation] = []
+        self._wake = wake
+        self._unread: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+
+    @property
+    def unread(self) -> int:
+        return self._unread.qsize()
+
+    def put(self, item: Piece | ApiError) -> None:
+        self._unread.put_nowait(item)
+
+    async def get(self) -> Piece:
+        if self.paused and self._unread.empty():
+            paused, self.paused = self.paused, []
+            self._wake(paused)
+        if isinstance(item := await self._unread.get(), ApiError):
+            raise item
+        return item

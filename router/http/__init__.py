@@ -1,0 +1,1 @@
+"""The HTTP server, its routes, the API key and the limits on request bodies."""

@@ -1,0 +1,36 @@
+"""The API key. Every path needs it unless it is listed as open, so a new route is born guarded."""
+
+import hashlib
+import hmac
+from collections.abc import Collection
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from router.errors import ApiError
+from router.http.responses import error_response
+
+_REFUSAL = ApiError(
+    401,
+    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+    code="invalid_api_key",
+    headers={"WWW-Authenticate": "Bearer"},
+)
+
+
+class KeyGuard:
+    """Plain ASGI, because Starlette's own middleware class hides disconnects."""
+
+    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:
+        self._app = app
+        self._digest = hashlib.sha256(key.encode()).digest()
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_allowed = scope["path"] in self._open_paths or self._has_key(scope)
+        await (self._app if is_allowed else error_response(_REFUSAL))(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        """Comparing digests takes the same time for any key, even one of another length."""
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+        return is_right and scheme.lower() == b"bearer"

@@ -1,0 +1,90 @@
+"""Sending a reply for as long as its client stays."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.output_queue import Inbox
+from router.errors import ApiError
+from router.protocols.reply import Reply
+
+_EVENT = b"data: %s\n\n"
+_FULL_WRITE_BYTES = 2**14
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the tokens back
+]
+
+
+def json_response(content: object) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return Response(
+        msgspec.json.encode(error.body), error.status, error.headers, "application/json"
+    )
+
+
+class ReplyResponse(Response):
+    """The request runs only inside this response, so it cannot outlive its connection."""
+
+    def __init__(self, reply: Reply, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self._reply = reply
+        self._dispatcher = dispatcher
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self._send(send))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if sending.done():
+                sending.result()
+        finally:
+            sending.cancel()
+            leaving.cancel()
+
+    async def _send(self, send: Send) -> None:
+        reply = self._reply
+        with self._dispatcher.run(reply.order.generations) as inbox:
+            if reply.order.is_streamed:
+                chunks = reply.chunks(inbox)
+                headers, parts = _STREAM_HEADERS, _events(chunks, inbox)
+                # With nobody alive, it may yet need the status 503.
+                first = b"" if self._dispatcher.has_workers else _EVENT % await anext(chunks)
+            else:
+                headers, parts = _JSON_HEADERS, reply.whole(inbox)
+                first = await anext(parts)  # until then, an error can have its own status
+                if len(reply.order.generations) == 1:  # that was all of it
+                    headers = [*headers, (b"content-length", b"%d" % len(first))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for part in parts:
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+            await send({"type": "http.response.body"})
+
+
+async def _events(chunks: AsyncIterator[bytes], inbox: Inbox) -> AsyncIterator[bytes]:
+    """Those that are waiting go out together, so a router that falls behind can catch up."""
+    ready, last = b"", b"[DONE]"
+    try:
+        async for chunk in chunks:
+            ready += _EVENT % chunk
+            if not inbox.unread or len(ready) > _FULL_WRITE_BYTES:
+                yield ready
+                ready = b""
+    except ApiError as error:
+        last = msgspec.json.encode(error.body)
+    yield ready + _EVENT % last
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

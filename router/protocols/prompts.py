@@ -1,0 +1,99 @@
+"""From what clients send to token ids that the model knows, and back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from router.errors import ApiError
+from router.protocols.schemas import DetokenizeBody, Message, Rendering, TokenizeBody
+from router.text.tokenizer import Tokenizer
+
+_MOST_FOR_A_CLIENT = 2**18  # tokens in the tokenizer's routes, which also take whole documents
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Its methods tokenize, so call them off the event loop."""
+
+    tokenizer: Tokenizer | None
+    vocab: int
+    max_model_len: int
+
+    def need_tokenizer(self, param: str | None) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ApiError(400, "this model has no tokenizer, so it takes only token ids", param)
+        return self.tokenizer
+
+    def render(self, messages: list[Message], how: Rendering) -> str:
+        if how.continue_final_message and how.add_generation_prompt:
+            param = "add_generation_prompt"
+            raise ApiError(400, f"{param} must be false with continue_final_message", param)
+        return self.need_tokenizer("messages").template.render(
+            [message.model_dump() for message in messages],
+            open_turn=not how.continue_final_message and how.add_generation_prompt is not False,
+            continue_last=how.continue_final_message,
+            variables=how.chat_template_kwargs,
+        )
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        tokenizer = self.need_tokenizer(param)
+        if tokenizer.surely_exceeds(text, self.max_model_len):
+            raise self._too_long(f"the prompt has {len(text)} characters", param)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def check(self, prompt: Collection[int], max_tokens: int | None, param: str) -> int:
+        """Return the most tokens that may follow it."""
+        room = self.max_model_len - len(prompt)
+        if not prompt:
+            raise ApiError(400, "the prompt is empty; send at least one token", param)
+        if room < (1 if max_tokens is None else max_tokens):
+            rest = "leaves no room" if max_tokens is None else f"max_tokens is {max_tokens}"
+            sizes = f"the prompt has {len(prompt)} tokens and {rest}"
+            raise self._too_long(sizes, "max_tokens" if room > 0 else param)
+        self.check_ids(prompt, param)
+        return room if max_tokens is None else max_tokens
+
+    def check_ids(self, tokens: Collection[int], param: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocab:
+                message = f"token id {token} is outside the vocabulary of 0 to {self.vocab - 1}"
+                raise ApiError(400, message, param)
+
+    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
+        if body.messages is not None and body.prompt is None:
+            text, param = self.render(body.messages, body), "messages"
+        elif body.prompt is not None and body.messages is None:
+            text, param = body.prompt, "prompt"
+        else:
+            raise ApiError(400, "send either prompt or messages", "prompt")
+        tokenizer = self.need_tokenizer(param)
+        if tokenizer.surely_exceeds(text, self._most_for_a_client):
+            raise self._too_many(param)
+        special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+        tokens = tokenizer.encode(text, add_special_tokens=special)
+        if len(tokens) > self._most_for_a_client:
+            raise self._too_many(param)
+        return {
+            "count": len(tokens),
+            "max_model_len": self.max_model_len,
+            "tokens": tokens,
+            "token_strs": list(map(tokenizer.name, tokens)) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
+        if len(body.tokens) > self._most_for_a_client:
+            raise self._too_many("tokens")
+        self.check_ids(body.tokens, "tokens")
+        return {"prompt": self.need_tokenizer("tokens").spell(body.tokens)}
+
+    @property
+    def _most_for_a_client(self) -> int:
+        return max(_MOST_FOR_A_CLIENT, self.max_model_len)
+
+    def _too_many(self, param: str) -> ApiError:
+        limit = f"this route takes at most {self._most_for_a_client} tokens"
+        return ApiError(400, f"{param} is too long: {limit}; send it in parts", param)
+
+    def _too_long(self, sizes: str, param: str) -> ApiError:
+        limit = f"the maximum context length is {self.max_model_len} tokens"
+        return ApiError(400, f"{sizes}, but {limit}", param, "context_length_exceeded")

@@ -1,0 +1,1 @@
+"""The tokenizer, chat templates, the detokenizer and stop strings."""

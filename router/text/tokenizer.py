@@ -1,0 +1,120 @@
+"""Text to tokens, and tokens back to text."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+from router.errors import ApiError
+from router.text.chat_template import ChatTemplate
+from router.text.detokenizer import BROKEN
+from stage.api import SetupError
+
+_CUT_MARGIN = 256  # tokens by which the start of a text may seem longer when it is cut off
+
+# A byte-level vocabulary writes a visible byte as itself, and the others as U+0100 onwards.
+_VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class Tokenizer:
+    """Encoding takes time, so call it off the event loop."""
+
+    def __init__(self, wrapped: Any, template: str | None = None) -> None:
+        self._wrapped = wrapped
+        self._backend = wrapped.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.template = ChatTemplate(wrapped, template)
+        self.end_of_turn = self._find_end_of_turn()
+        self._anchor = self.encode(".", add_special_tokens=False)
+        self.spelling = cache(self._spelling)
+
+    @classmethod
+    def load(
+        cls, folder: Path, *, optional: bool, template: str | None = None
+    ) -> "Tokenizer | None":
+        if not (folder / "tokenizer.json").is_file():
+            if optional:
+                return None
+            raise SetupError(f"{folder} has no tokenizer.json; add the model's tokenizer files")
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        from transformers import PreTrainedTokenizerFast  # takes a second
+
+        try:
+            wrapped = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:  # tokenizers raises the base class itself
+            cause = " ".join(str(error).split())
+            raise SetupError(
+                f"cannot load the tokenizer in {folder} ({cause}); restore it"
+            ) from None
+        return cls(wrapped, template)
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """Enough for a client to build prompts as the server would."""
+        return self._wrapped.special_tokens_map | {  # type: ignore[no-any-return]
+            "tokenizer_class": type(self._wrapped).__name__,
+            "chat_template": self.template.source,
+        }
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Judged by the text's start, since encoding takes a hundred times the text's memory."""
+        enough = tokens + _CUT_MARGIN
+        size = 4 * enough
+        while size < len(text):
+            if len(self.encode(text[:size], add_special_tokens=False)) > enough:
+                return True
+            size *= 2
+        return False
+
+    def split(self, text: str, *, add_special_tokens: bool) -> list[str]:
+        """Each token's share of `text`, such that they join to exactly that text."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        ends = list(accumulate((end for _, end in encoding.offsets), max))
+        return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """With special tokens written out."""
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def name(self, token: int) -> str:
+        """Its entry in the vocabulary. A model may have more ids than its tokenizer."""
+        return self._backend.id_to_token(token) or ""
+
+    def _spelling(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        # Alone, a word would lose its leading space to some decoders.
+        text = self.spell([*self._anchor, token]).removeprefix(self.spell(self._anchor))
+        if BROKEN in text:
+            name = self.name(token)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+                return bytes.fromhex(byte[1])
+            if _BYTE_OF.keys() >= set(name):
+                return bytes(map(_BYTE_OF.__getitem__, name))
+        return text.encode()
+
+    def _find_end_of_turn(self) -> frozenset[int]:
+        """What ends a chat reply. Some templates close turns with a token that is not EOS."""
+        ends = {self._wrapped.eos_token_id} - {None}
+        added = self._backend.get_added_tokens_decoder()
+        special = {token for token, entry in added.items() if entry.special}
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+        with suppress(ApiError):
+            closing = self.template.render(chat, open_turn=False).partition("REPLY")[2].strip()
+            ends |= special.intersection(self.encode(closing, add_special_tokens=False)[:1])
+        return frozenset(ends)

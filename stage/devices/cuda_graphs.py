@@ -1,0 +1,130 @@
+"""A GPU's queue. A call is one copy in, one graph, and its outputs copied out; none is waited for.
+
+All graphs read their arguments from one fixed buffer. That is safe because the stream runs in
+order: the next call's copy cannot overtake this one's graph. A call that has no graph, being of a
+rare kind or too large for the buffer, launches its kernels one by one.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stage.devices.base import Call, Column, Mark, Outputs
+from stage.devices.cuda import Cuda, Event, Work
+from stage.devices.pinned_pool import Staging
+
+_FIXED_BYTES = 2**22
+_ALIGNMENT = 16  # Triton would compile again for a pointer that lacks it
+_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
+
+
+def buckets(most_rows: int) -> list[int]:
+    """Powers of two up to 8, and then steps that pad by less than 8 rows or a quarter."""
+    sizes = [1]
+    while (last := sizes[-1]) < most_rows:
+        sizes.append(min(most_rows, last + max(min(last, 8), 2 ** last.bit_length() // 8)))
+    return sizes
+
+
+@dataclass
+class _Mark:
+    """Holds the staging of the calls before it, until its event has shown that they ran."""
+
+    staging: Staging
+    event: Event | None = None
+    blocks: list[Tensor] = field(default_factory=list)
+    results: list[tuple[Outputs, Tensor]] = field(default_factory=list)
+
+    def hold(self, size: int) -> Tensor:
+        self.blocks.append(self.staging.take(size))
+        return self.blocks[-1][:size]
+
+    def done(self) -> bool:
+        return self.event is not None and self.event.query()
+
+    def wait(self) -> None:
+        assert self.event is not None
+        self.event.synchronize()
+        for outputs, staged in self.results:
+            outputs.append(staged.tolist())
+        self.staging.give_back(self.blocks)
+        self.blocks, self.results = [], []
+
+
+class GraphQueue:
+    def __init__(self, cuda: Cuda, most_rows: int) -> None:
+        self.buckets = buckets(most_rows)
+        self._cuda = cuda
+        self._fixed = torch.zeros(_FIXED_BYTES, dtype=torch.uint8, device=cuda.device)
+        self._pool = cuda.graph_pool()
+        self._graphs: dict[Hashable, Work] = {}
+        self._next = _Mark(Staging(cuda.pinned))
+
+    def padded(self, rows: int) -> int:
+        return self.buckets[bisect_left(self.buckets, rows)]
+
+    def prepare(self, call: Call) -> None:
+        staged = self._stage(call)
+        if len(staged) <= _FIXED_BYTES:
+            self._cuda.launch(partial(self._load, staged))
+            self._graphs[_key(call)] = self._cuda.capture(_bind(call, self._fixed), self._pool)
+        self.mark().wait()
+
+    def run(self, call: Call) -> Outputs:
+        staged, mark, outputs = self._stage(call), self._next, Outputs()
+        graph = self._graphs.get(_key(call)) if len(staged) <= _FIXED_BYTES else None
+
+        def work() -> None:
+            if graph:
+                self._load(staged)
+                results = graph()
+            else:
+                results = _bind(call, staged.to(self._cuda.device, non_blocking=True))()
+            for result in results:
+                target = mark.hold(result.nbytes).view(result.dtype).view(result.shape)
+                mark.results.append((outputs, target.copy_(result, non_blocking=True)))
+
+        self._cuda.launch(work)
+        return outputs
+
+    def mark(self) -> Mark:
+        mark, self._next = self._next, _Mark(self._next.staging)
+        mark.event = self._cuda.event()
+        return mark
+
+    def _stage(self, call: Call) -> Tensor:
+        """The columns one after the other, and then the plan."""
+        arrays = *call.columns, call.plan
+        *starts, size = _offsets(arrays)
+        staged = self._next.hold(size)
+        raw = staged.numpy()
+        for start, array in zip(starts, arrays, strict=True):
+            raw[start : start + array.nbytes] = array.ravel().view(np.uint8)
+        return staged
+
+    def _load(self, staged: Tensor) -> None:
+        self._fixed[: len(staged)].copy_(staged, non_blocking=True)
+
+
+def _key(call: Call) -> Hashable:
+    return call.program, *(column.shape for column in call.columns)
+
+
+def _offsets(arrays: Sequence[Column]) -> list[int]:
+    return list(accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each in arrays), initial=0))
+
+
+def _bind(call: Call, raw: Tensor) -> Work:
+    """The program, with its arguments where `_stage` laid them. The plan has all the rest."""
+    *starts, end = _offsets(call.columns)
+    columns = [
+        raw[start : start + column.nbytes].view(_DTYPES[column.dtype.name]).view(column.shape)
+        for start, column in zip(starts, call.columns, strict=True)
+    ]
+    return partial(call.program, raw[end:].view(torch.int32), *columns)

@@ -1,0 +1,1 @@
+"""What model families share: weight loading, RoPE and exit gates."""

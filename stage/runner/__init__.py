@@ -1,0 +1,1 @@
+"""Turning a scheduled batch into calls on the device."""

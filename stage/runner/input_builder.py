@@ -1,0 +1,127 @@
+"""From spans to the arguments of each program, on the host.
+
+Every column has `rows` entries. Those beyond the spans are padding: they take their state from the
+scratch home, and write to that and to the scratch page.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+
+from stage.api import PAGE_TOKENS
+from stage.devices.base import Call, Column
+from stage.kernels import noise
+from stage.kernels.base import NO_TOKEN, Place
+from stage.runner.programs import Programs
+from stage.sampling import penalties
+from stage.scheduler.batch import Span
+
+_NO_PLAN = np.zeros(0, np.int32)
+_TRIED_ALTERNATIVES = 20
+
+
+@dataclass(frozen=True)
+class Calls:
+    programs: Programs
+
+    def prelude(self, spans: list[Span], rows: int) -> Call:
+        known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in spans)
+        columns = self._homes(spans, rows), _column(chain.from_iterable(known), rows)
+        plan = self._plan(spans, repeat(0), rows) if self.programs.layers.prelude else _NO_PLAN
+        return Call(self.programs.prelude, plan, columns)
+
+    def loop(self, spans: list[Span], rows: int) -> Call:
+        planes = (self.programs.layers.of_loop(span.depth) for span in spans)
+        return Call(self.programs.loop, self._plan(spans, planes, rows), [self._homes(spans, rows)])
+
+    def repeat(self, spans: list[Span], rows: int) -> Call:
+        copies = np.zeros((rows, 4), np.int32)
+        copies[:, 0] = self.programs.buffers.kv.scratch
+        for copy, (span, position) in zip(copies, _positions(spans), strict=False):
+            page, token = divmod(position, PAGE_TOKENS)
+            first = self.programs.layers.of_loop(span.skipped.start - 1)
+            copy[:] = span.sequence.pages[page], token, first, len(span.skipped)
+        return Call(self.programs.repeat, _NO_PLAN, [copies])
+
+    def sample(self, spans: list[Span], rows: int) -> Call:
+        """The token that follows each row."""
+        buffers, program = self.programs.buffers, self.programs.sample
+        chosen = [(span.sequence, at + 1) for span, at in _positions(spans)]
+        params = [sequence.request.params for sequence, _ in chosen]
+        keys = (
+            noise.key(each.seed, at) if each.temperature else 0
+            for each, (_, at) in zip(params, chosen, strict=True)
+        )
+        columns = [
+            self._homes(spans, rows),
+            _column((buffers.home(*each) for each in chosen), rows, buffers.scratch),
+            _column((each.temperature for each in params), rows, dtype=np.float32),
+            _column((each.top_k for each in params), rows),
+            _column((each.top_p for each in params), rows, dtype=np.float32),
+            _column((each.min_p for each in params), rows, dtype=np.float32),
+            _column(keys, rows),
+        ]
+        if any(map(penalties.are_possible, params)):
+            columns += penalties.describe(chosen, buffers.home, self.programs.model.config.vocab)
+        if alternatives := max((each.logprobs or 0 for each in params), default=0):
+            program = partial(program, alternatives=alternatives)
+        return Call(program, self._coda_plan(spans, rows), columns)
+
+    def complete(self, spans: list[Span], rows: int) -> Call:
+        plan = self._coda_plan(spans, rows)
+        return Call(self.programs.complete, plan, [self._homes(spans, rows)])
+
+    def score(self, spans: list[Span], rows: int) -> Call:
+        """Complete the chunks, and score the `scored_tokens` of each."""
+        scored, tokens, first = list[int](), list[int](), 0
+        for span in spans:
+            following = scored_tokens(span)
+            scored += range(first, first + len(following))
+            tokens += following
+            first += span.stop - span.start
+        wanted = max(span.sequence.request.params.prompt_logprobs or 0 for span in spans)
+        columns = self._homes(spans, rows), np.array(scored), np.array(tokens)
+        program = partial(self.programs.score, alternatives=wanted)
+        return Call(program, self._coda_plan(spans, rows), columns)
+
+    def rarest(self, sampled: int, rows: int) -> Iterator[Call]:
+        """Of padding alone, the calls that are too rare to prepare, and take the most memory."""
+        _, plan, columns = self.sample([], sampled)
+        program = partial(self.programs.sample, alternatives=_TRIED_ALTERNATIVES)
+        yield Call(program, plan, [*columns, *penalties.EXAMPLE])
+        _, plan, (homes,) = self.complete([], rows)
+        program = partial(self.programs.score, alternatives=_TRIED_ALTERNATIVES)
+        yield Call(program, plan, [homes, np.arange(rows), np.zeros(rows, np.int64)])
+
+    def _homes(self, spans: list[Span], rows: int) -> Column:
+        buffers = self.programs.buffers
+        return _column(chain.from_iterable(map(buffers.homes, spans)), rows, buffers.scratch)
+
+    def _coda_plan(self, spans: list[Span], rows: int) -> Column:
+        layers = self.programs.layers
+        return self._plan(spans, repeat(layers.of_coda), rows) if layers.coda else _NO_PLAN
+
+    def _plan(self, spans: list[Span], planes: Iterable[int], rows: int) -> Column:
+        places = [
+            Place(span.start, span.stop, plane, span.sequence.pages)
+            for span, plane in zip(spans, planes, strict=False)
+        ]
+        return self.programs.model.kernels.plan(self.programs.buffers.kv, places, rows)
+
+
+def scored_tokens(span: Span) -> tuple[int, ...]:
+    """Each row scores the prompt's next token, so the prompt's last row has nothing to score."""
+    sequence = span.sequence
+    return sequence.request.prompt[span.start + 1 : span.stop + 1] if sequence.is_scored else ()
+
+
+def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:
+    return ((span, at) for span in spans for at in range(span.start, span.stop))
+
+
+def _column(values: Iterable[float], rows: int, padding: int = 0, dtype: Any = np.int64) -> Column:
+    return np.fromiter(chain(values, repeat(padding)), dtype, rows)

@@ -1,0 +1,1 @@
+"""Applying penalties to logits, drawing tokens and computing log-probs."""

@@ -1,0 +1,141 @@
+"""From settings and a checkpoint to a warm engine."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
+from stage.cache.layout import KVLayers, PageLayout
+from stage.cache.sizing import Needs, longest_request
+from stage.connector import Connector
+from stage.devices.base import Device
+from stage.engine import Engine
+from stage.layers import weight_loader as weights
+from stage.models import family
+from stage.models.base import random_gate
+from stage.models.checkpoint import Checkpoint
+from stage.runner.buffers import Buffers
+from stage.runner.model_runner import ModelRunner
+from stage.runner.programs import Programs
+from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.shape import Shape, loop_limits
+from stage.settings import StageSettings
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Stage:
+    """A loaded model with its pool. `settings` has a value wherever the given ones said auto."""
+
+    settings: StageSettings
+    max_model_len: int
+
+    def __init__(self, checkpoint: Checkpoint, settings: StageSettings, device: Device) -> None:
+        self._device = device
+        try:
+            self._load(checkpoint, replace(settings, device=device.name))
+        except torch.OutOfMemoryError as error:
+            numbers = ". ".join(str(error).split(". ")[:3])
+            raise SetupError(
+                f"too little GPU memory ({numbers}); lower --max-num-batched-tokens, "
+                "--max-num-seqs or --gpu-memory-utilization"
+            ) from None
+
+    def start(self, connector: Connector) -> Engine:
+        """Run every kernel once, so that none compiles under a request, and return an engine."""
+        self._time(connector, prompt_len=1, max_tokens=1)
+        if self.settings.speculate and self.settings.ridge_rows is None:
+            rows = min(self._device.probe_rows, self.max_model_len)
+            one, many = (min(self._time(connector, n, 0) for _ in range(2)) for n in (1, rows))
+            self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
+        return self._engine(connector)
+
+    def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
+        device = self._device
+        if settings.dtype == "auto":
+            settings = replace(settings, dtype=device.fastest_dtype())
+        model_type = family(checkpoint.config["model_type"])
+        config = model_type.read_config(checkpoint.config)
+        dtype, stored = _DTYPES[settings.dtype], _DTYPES.get(config.stored_dtype, torch.float32)
+
+        loops = settings.loops or config.loops
+        if loops > 1 and not model_type.is_looped:
+            raise SetupError(f"--loops {loops} needs a looped model; leave it out for a dense one")
+        self.limits = loop_limits(settings, loops, model_type.has_gate)
+        settings = replace(
+            settings,
+            loops=loops,
+            max_num_batched_tokens=settings.budget,
+            swap_space=settings.swap_share,
+        )
+        planes = 1 if settings.kv_layout == "shared" else loops
+        self._layers = KVLayers(config.prelude_layers, config.layers, planes, config.coda_layers)
+        self._layout = layout = PageLayout(
+            self._layers.total, config.kv_heads, config.head_dim, dtype.itemsize
+        )
+
+        narrow = min(dtype.itemsize, stored.itemsize)
+        needs = Needs(
+            weights=config.parameters * dtype.itemsize,
+            narrow_weights=config.parameters * narrow,
+            page=layout.page_bytes,
+            row=model_type.state_width(config) * torch.float32.itemsize,
+        )
+        hoped = self._fit(settings, needs, config.context)  # may refuse, before a long load
+
+        is_dummy = settings.load_format == "dummy"
+        source = weights.dummy(stored) if is_dummy else weights.stored(checkpoint)
+        loaded = weights.Weights(source, device.kernels(dtype))
+        self.model = model_type(config, loaded)
+        weights.release_freed_memory()
+
+        device.measure(lambda: self._build(hoped, pages=0, is_trial=True))
+        self.settings = self._fit(settings, needs, config.context)
+        assert self.settings.kv_tokens and self.settings.max_model_len
+        pages, self.max_model_len = (
+            self.settings.kv_tokens // PAGE_TOKENS,
+            self.settings.max_model_len,
+        )
+        self.shape = Shape(pages, loops, config.coda_cost, config.guess_costs(dtype.itemsize))
+        self.buffers, self.runner = self._build(self.settings, pages)
+        # KV means the same to two engines only if they agree on all of this.
+        self.signature = {
+            "dtype": settings.dtype,
+            "loops": str(loops),
+            "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
+            "weights fingerprint": f"{loaded.checksum:08x}",
+            "model config": str(config),
+        }
+
+    def _fit(self, settings: StageSettings, needs: Needs, context: int) -> StageSettings:
+        fitted = self._device.fit(settings, needs)
+        assert fitted.kv_tokens
+        longest = longest_request(settings.max_model_len, context, fitted.kv_tokens // PAGE_TOKENS)
+        return replace(fitted, max_model_len=longest)
+
+    def _build(
+        self, settings: StageSettings, pages: int, is_trial: bool = False
+    ) -> tuple[Buffers, ModelRunner]:
+        model = self.model
+        assert settings.max_model_len
+        gate = model.gate
+        if settings.exit_mode == "random_lookahead":
+            gate = random_gate(model.state_width(model.config), model.kernels.device)
+        buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
+        programs = Programs(model, self._layers, buffers, gate)
+        runner = ModelRunner(programs, self._device.queue(settings.most_rows))
+        runner.prepare(settings.max_num_seqs * (settings.speculate + 1), only_largest=is_trial)
+        return buffers, runner
+
+    def _time(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:
+        """Run one request in an engine of its own, which leaves nothing cached or counted."""
+        engine, began = self._engine(connector), time.perf_counter()
+        engine.add(Request("warm-up", (0,) * prompt_len, SamplingParams(max_tokens)))
+        while engine.requests or not engine.idle:
+            engine.step()
+        return time.perf_counter() - began
+
+    def _engine(self, connector: Connector) -> Engine:
+        scheduler = Scheduler(self.settings, self.shape, self.buffers)
+        return Engine(scheduler, self.runner, connector, self.max_model_len, self.limits)
