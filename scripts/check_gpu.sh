@@ -62,12 +62,12 @@ fi
 
 stage="torch triton numpy safetensors transformers"
 part "stage tests" 270 "$stage" -m tests.support.cases --only triton \
-  tests.stage.test_operations tests.stage.test_triton_engine
-part "stage benchmark" 90 "$stage" scripts/bench_gpu.py
-part "handoff" 30 "torch numpy nixl" scripts/bench_gpu_reads.py
+  tests.stage.kernels.test_operations tests.stage.devices.test_triton_engine
+part "stage benchmark" 90 "$stage" scripts/bench/gpu/kernels.py
+part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
 part "cluster tests" 60 "$stage pdloop pytest pytest-timeout hypothesis httpx openai" \
-  -m pytest -q tests/pd/test_gpus.py
-part "cluster benchmark" 140 "$stage pdloop" scripts/bench_gpu_cluster.py
+  -m pytest -q tests/pd/host/test_gpus.py
+part "cluster benchmark" 140 "$stage pdloop" scripts/bench/gpu/cluster.py
 
 printf '\n## Summary\n\n'
 printf '%s\n' "${outcomes[@]}"

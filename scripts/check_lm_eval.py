@@ -13,7 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from serving import SMOLLM, metrics, serve
+sys.path.append(str(Path(__file__).with_name("bench")))
+from lib import SMOLLM
+from lib.serving import metrics, serve
 
 TOLERANCE = 1e-3  # of a log-likelihood, in float32
 CAPITALS = {

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     """The router's files are short, so with them last, parallel workers finish together."""
-    items.sort(key=lambda item: item.path.parent.name in ("router", "transport"))
+    items.sort(key=lambda item: item.nodeid.startswith(("tests/router", "tests/transport")))
 
 
 def pytest_generate_tests(metafunc):

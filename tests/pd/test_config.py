@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import yaml
 
@@ -7,8 +5,9 @@ from pd import config
 from pd.host import resources
 from stage.api import SetupError
 from stage.cache.sizing import Needs, fit_host
+from tests.support import ROOT
 
-EXAMPLES = sorted(Path(__file__).parents[2].glob("configs/*.yaml"))
+EXAMPLES = sorted(ROOT.glob("configs/*.yaml"))
 
 
 @pytest.fixture

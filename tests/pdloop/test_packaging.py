@@ -4,13 +4,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
-from tests.support import cluster
+from tests.support import ROOT, cluster
 
-ROOT = Path(__file__).parents[2]
 PACKAGES = ("pdloop/", "pd/", "router/", "stage/", "transport/")
 
 

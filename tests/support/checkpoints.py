@@ -1,14 +1,14 @@
 """Checkpoints for tests: small random ones made on the spot, and the shared reference ones."""
 
 import json
-from pathlib import Path
 from unittest import SkipTest
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-SHARED = Path(__file__).parents[3] / "shared" / "checkpoints"
+from tests.support import SHARED
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCAB = len(SPECIAL) + 256
@@ -30,9 +30,9 @@ SIZES = {
 
 
 def shared(name):
-    if not (SHARED / name).is_dir():
+    if not (folder := SHARED / "checkpoints" / name).is_dir():
         raise SkipTest(f"the reference checkpoint {name} is not beside this clone")
-    return SHARED / name
+    return folder
 
 
 def expected_cases(folder):

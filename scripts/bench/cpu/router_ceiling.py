@@ -1,0 +1,159 @@
+"""The router's own ceiling on one core, against simulated workers, and the cost of a placement.
+
+Run it on a quiet machine with two cores or more.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median, quantiles
+from urllib.parse import urlsplit
+
+import psutil
+import uvloop
+
+from pd import cluster, config
+from router.dispatch.attempts import Attempts
+
+sys.path.append(str(Path(__file__).parents[1]))
+from lib import SMOLLM
+from lib.simulation import SimulatedLauncher
+from lib.tables import markdown, spread
+
+# (clients, prompt tokens, output tokens). A router that falls behind writes several tokens at once,
+# so the first load, which it may keep up with, costs it the most for each.
+LOADS = {
+    "256 streams": (256, 512, 256),
+    "1,024 streams": (1024, 512, 256),
+    "one token each": (64, 512, 1),
+}
+STEP_S = 0.01
+PREFIXES = 16  # that prompts begin with, for half their length
+
+
+def run_router(workers: int, core: int, others: set[int], parent: Connection) -> None:
+    """The whole router, on one core. At SIGUSR1 it sends the seconds of each placement since."""
+    seconds, start = [], Attempts.start
+
+    def timed(self: Attempts, generations: list) -> list:
+        began = time.thread_time()
+        started = start(self, generations)
+        seconds.extend([(time.thread_time() - began) / len(started)] if started else [])
+        return started
+
+    def send(*_: object) -> None:
+        parent.send(seconds)
+        seconds.clear()
+
+    Attempts.start = timed
+    signal.signal(signal.SIGUSR1, send)
+    os.sched_setaffinity(0, [core])
+    counts = {"prefill": workers // 2, "decode": workers // 2}
+    settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **counts})
+    cluster.serve(
+        settings, lambda _: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, others)
+    )
+
+
+@contextmanager
+def router(workers: int) -> Iterator[tuple[str, psutil.Process, Connection]]:
+    *others, core = cores = sorted(os.sched_getaffinity(0))
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=run_router, args=(workers, core, set(others), theirs))
+    process.start()
+    theirs.close()
+    os.sched_setaffinity(0, others)
+    try:
+        yield ours.recv(), psutil.Process(process.pid), ours
+    finally:
+        os.sched_setaffinity(0, cores)
+        os.kill(process.pid, signal.SIGINT)
+        process.join()
+
+
+class Client(asyncio.Protocol):
+    """Streams one request after another. It only counts, to leave its core to the workers."""
+
+    tokens = requests = 0
+
+    def __init__(self, prompt: int, outputs: int) -> None:
+        self._prompt, self._outputs = prompt, outputs
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+        self._ask(random.randint(1, self._outputs))  # so that streams do not all end together
+
+    def data_received(self, data: bytes) -> None:
+        assert b'{"error":' not in data, data
+        Client.tokens += data.count(b'"choices"')
+        if data.endswith(b"\r\n0\r\n\r\n") or data == b"0\r\n\r\n":
+            Client.requests += 1
+            self._ask(self._outputs)
+
+    def _ask(self, outputs: int) -> None:
+        half, own = self._prompt // 2, random.randrange(2**14)
+        prompt = [random.randrange(PREFIXES)] * half + list(range(own, own + half))
+        body = json.dumps({"prompt": prompt, "max_tokens": outputs, "stream": True}).encode()
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+        self.transport.write(head + body)
+
+
+async def drive(
+    url: str, process: psutil.Process, load: tuple[int, int, int], rounds: int, seconds: float
+) -> list[tuple[float, float, float]]:
+    """For each round: tokens and requests a second, and how busy the router's core was."""
+    (clients, *sizes), address, loop = load, urlsplit(url), asyncio.get_running_loop()
+    connected = [
+        await loop.create_connection(lambda: Client(*sizes), address.hostname, address.port)
+        for _ in range(clients)
+    ]
+    marks = []
+    for _ in range(rounds + 1):
+        await asyncio.sleep(seconds)
+        busy_s = sum(process.cpu_times()[:2])
+        marks.append((time.perf_counter(), Client.tokens, Client.requests, busy_s))
+    for transport, _ in connected:
+        transport.abort()
+    await asyncio.sleep(1)
+    return [
+        tuple((b - a) / (after[0] - before[0]) for a, b in zip(before[1:], after[1:], strict=True))
+        for before, after in pairwise(marks)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, nargs="+", default=[4, 64, 640])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4)
+    args = parser.parse_args()
+
+    rows = []
+    for workers in args.workers:
+        with router(workers) as (url, process, pipe):
+            for name, load in LOADS.items():
+                rates = uvloop.run(drive(url, process, load, args.rounds, args.seconds))
+                tokens, requests, busy = zip(*rates, strict=True)
+                process.send_signal(signal.SIGUSR1)
+                placing = [1e3 * each for each in pipe.recv()]
+                costs = f"{median(placing):.2f}", f"{quantiles(placing, n=100)[-1]:.2f}"
+                figures = spread(tokens, 0), spread(requests, 0), f"{median(busy):.0%}"
+                rows.append([str(workers), name, *figures, *costs])
+    header = ["workers", "load", "tokens/s", "requests/s", "of its core", "placement, ms", "p99"]
+    print(markdown(header, rows))
+
+
+if __name__ == "__main__":
+    main()

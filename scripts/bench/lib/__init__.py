@@ -1,0 +1,6 @@
+"""What the benchmarks share. Each script adds the parent folder to its path to import this."""
+
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURO_SHAPE = Path(__file__).with_name("ouro-1.4b-shape")

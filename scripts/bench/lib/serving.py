@@ -1,0 +1,98 @@
+"""For the benchmarks: a cluster in a child process, and a client that times its tokens."""
+
+import json
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from pdloop.bench.result import Summary
+from pdloop.bench.runner import run
+from pdloop.bench.workload import Workload, from_trace
+
+from lib.launching import launch
+
+_open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+@dataclass
+class Server:
+    url: str
+    pid: int
+    startup_s: float
+    settings: dict
+    workers: list[dict]
+
+
+@contextmanager
+def serve(*options: object) -> Iterator[Server]:
+    command = [sys.executable, "-m", "pdloop", "serve", *options]
+    with tempfile.NamedTemporaryFile() as log, launch(command, Path(log.name)) as server:
+        cluster = json.load(_open(f"{server.url}/cluster"))
+        yield Server(
+            server.url, server.pid, server.ready_s, cluster["settings"], cluster["workers"]
+        )
+
+
+def get(server: Server, path: str) -> bytes:
+    with _open(server.url + path) as response:
+        return response.read()
+
+
+def workers(server: Server) -> list[dict]:
+    """As they are now."""
+    return json.loads(get(server, "/cluster"))["workers"]
+
+
+def metrics(server: Server) -> Counter[str]:
+    """Each sample of /metrics, summed over its labels."""
+    totals: Counter[str] = Counter()
+    for family in text_string_to_metric_families(get(server, "/metrics").decode()):
+        for sample in family.samples:
+            totals[sample.name.removeprefix("pdloop_")] += sample.value
+    return totals
+
+
+def azure_lengths(trace: Path, requests: int = 24) -> Workload:
+    """The same stretch of the trace for every benchmark, with new prompts each time."""
+    return from_trace(trace, skip=1000, requests=requests, max_len=4096)
+
+
+def measure(server: Server, load: Workload, clients: int) -> Summary:
+    summary = run(server.url, load, clients=clients).summary
+    if summary.completed != len(load.requests):
+        sys.exit(f"only {summary.completed} requests completed; failures: {summary.failures}")
+    return summary
+
+
+def chunks(server: Server, prompt: list[int], outputs: int, **fields: object) -> Iterator[dict]:
+    """Of one greedy stream."""
+    body = {"prompt": prompt, "max_tokens": outputs, "temperature": 0, "ignore_eos": True}
+    data = json.dumps(body | fields | {"stream": True}).encode()
+    with _open(f"{server.url}/v1/completions", data) as stream:
+        yield from (json.loads(line[5:]) for line in stream if b'"choices"' in line)
+
+
+def tokens(server: Server, prompt: list[int], outputs: int, **fields: object) -> Iterator[float]:
+    """When each token of one greedy stream arrives."""
+    for _ in chunks(server, prompt, outputs, **fields):
+        yield time.perf_counter()
+
+
+def token_times(server: Server, prompt: list[int], outputs: int, **fields: object) -> list[float]:
+    times = list(tokens(server, prompt, outputs, **fields))
+    if len(times) != outputs:
+        sys.exit(f"a stream broke after {len(times)} of {outputs} tokens")
+    return times
+
+
+def token_gaps(server: Server, prompt: list[int], outputs: int) -> list[float]:
+    return [later - earlier for earlier, later in pairwise(token_times(server, prompt, outputs))]

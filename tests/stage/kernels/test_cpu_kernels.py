@@ -1,0 +1,134 @@
+"""What only the CPU kernels do. `test_operations` holds them to the reference."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from itertools import islice
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from stage.cache.layout import PageLayout
+from stage.kernels import noise
+from stage.kernels.base import KVPool, Place
+from stage.kernels.cpu import CpuKernels, onednn
+from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
+from stage.kernels.cpu.primitives.jit import array
+from stage.kernels.reference import ReferenceKernels
+from tests.stage.kernels import test_operations
+from tests.stage.kernels.test_operations import DTYPES, assert_close
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def test_onednn_equals_the_reference(dtype):
+    if not onednn.is_available(dtype):
+        pytest.skip(f"oneDNN has no {dtype} on this CPU")
+    weight, bias, x = ((torch.randn(shape) / 3).to(dtype) for shape in [(37, 23), 37, (5, 23)])
+    expected = ReferenceKernels(dtype).linear(weight, bias)(x)
+    assert_close(onednn.OneDnnLinear(weight, bias)(x), expected)
+
+
+def test_a_cpu_with_a_matrix_unit_does_without_the_private_onednn_operators(monkeypatch):
+    monkeypatch.setattr(onednn, "_cpu_flags", lambda: {"amx_bf16"})
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    weight, x = torch.eye(16).bfloat16(), torch.randn(3, 16).bfloat16()
+    assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None)(x), x)
+
+
+def test_a_row_does_not_depend_on_its_batch(dtype):
+    multiply = CpuKernels(dtype).linear(torch.randn(48, 200).bfloat16(), None)
+    x = torch.randn(161, 200).to(dtype)
+    assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("library", [False, True], ids=["own matmul", "oneDNN"])
+def test_a_captured_loop_follows_new_states_and_places_through_torch_operations(library):
+    torch.manual_seed(0)
+    kernels, weight, bias = CpuKernels(torch.float32), torch.randn(48, 16), torch.randn(48)
+    project = onednn.OneDnnLinear(weight, bias) if library else kernels.linear(weight, bias)
+    norm = kernels.norm(torch.randn(16), 1e-5)
+
+    def loop(state, attention):
+        qkv = project(norm(state))
+        q, k, _ = qkv.split(16, dim=1)
+        q.copy_(k * 2)
+        qkv[:, 0] = state.max(dim=1).values
+        return torch.cat([norm(state, add=attention(qkv, 0)), state], dim=1)
+
+    captured = kernels.capture(loop)
+    pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(64, 2, 8)
+    ours, plain = (KVPool(torch.zeros(pages), rotation, 1, 64) for _ in range(2))
+    start = 0
+    for rows in [1, 3, 1, 20, 3, 1, 3]:
+        places = [Place(start, start + rows, 0, [2, 0, 3, 1])]
+        plan = torch.from_numpy(kernels.plan(ours, places, rows))
+        state, start = torch.randn(rows, 16), start + rows
+        result = captured(state.clone(), kernels.attention(ours, plan))
+        assert torch.equal(result, loop(state, kernels.attention(plain, plan)))
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 1000])
+def test_each_task_goes_to_one_thread_even_if_the_others_never_get_to_theirs(count):
+    runs = tasks.divide(count)
+    threads = [iter(partial(tasks.claim, runs, thread), -1) for thread in range(len(runs))]
+    firsts = [task for thread in threads for task in islice(thread, 2)]
+    assert sorted([*firsts, *threads[-1]]) == list(range(count))
+    assert not [task for thread in threads for task in thread]
+
+
+def test_every_half_of_the_seed_and_the_position_change_the_noise():
+    seeds = [0, 1, -1, 2**32, 2**32 + 1, 2**63 - 1, -(2**63)]
+    assert len({noise.key(seed, position) for seed in seeds for position in range(50)}) == 350
+
+
+def test_exp_is_accurate_to_float32():
+    x = -np.geomspace(1e-6, 86, 2000, dtype=np.float32)
+    ours = [softmax.exp(value) for value in x]
+    np.testing.assert_allclose(ours, np.exp(x.astype(float)), rtol=2**-22)
+
+
+def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
+    x = -np.geomspace(1e-6, 125, 2000, dtype=np.float32)
+    ours = [softmax.rough_exp2(value) for value in x]
+    np.testing.assert_allclose(ours, np.exp2(x.astype(float)), rtol=2**-8 / 20)
+    assert softmax.rough_exp2(np.float32(-np.inf)) == 0
+
+
+@pytest.mark.skipif(tile.VECTORS == 1, reason="the other tests already run the narrow tile")
+def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
+    lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    chosen = "(numba and (attention or linear) or narrowing) and (float32 or bfloat16)"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        test_operations.__file__,
+        "-k",
+        chosen,
+    ]
+    run = subprocess.run(command, env=os.environ | lesser | {"NUMBA_NUM_THREADS": "1"})
+    assert run.returncode == 0
+
+
+@pytest.mark.parametrize("narrow_type", DTYPES[1:], ids=str)
+def test_narrowing_rounds_as_torch_does(narrow_type):
+    @numba.njit
+    def convert(out, x):
+        for i in range(len(x)):
+            out[i] = simd.narrow(x[i], out)
+
+    ties = 1 + torch.arange(4096) / 4096
+    x = torch.cat([ties, -ties, torch.tensor([0, 1e-30, 3.4e38, torch.inf, torch.nan])])
+    out = torch.empty(len(x), dtype=narrow_type)
+    convert(array(out), array(x))
+    torch.testing.assert_close(out, x.to(narrow_type), atol=0, rtol=0, equal_nan=True)

@@ -1,0 +1,38 @@
+"""Every launch of the real models, compiled for GPUs that need not be there."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from stage.kernels.gpu import attention, rowwise, sampling
+from stage.kernels.gpu import kv_write as store
+from tests.support import ROOT
+
+LEAST_SHARED_BYTES = 99 * 1024  # for one program, on sm_86 and sm_89
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up(capability):
+    command = [sys.executable, "-m", "tests.support.dry_run", str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
+
+    declared = {
+        name
+        for module in (attention, rowwise, sampling, store)
+        for name, value in vars(module).items()
+        if isinstance(value, triton.KernelInterface) and is_launched(module, name)
+    }
+    assert {kernel["name"] for kernel in report["kernels"]} == declared
+    assert all(kernel["cubin"] for kernel in report["kernels"])
+    assert max(kernel["shared"] for kernel in report["kernels"]) <= LEAST_SHARED_BYTES
+    assert report["late"] == []
+
+
+def is_launched(module, name):
+    return f"@kernel\ndef {name}(" in Path(module.__file__).read_text()
