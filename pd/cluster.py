@@ -25,11 +25,11 @@ from router.dispatch.dispatcher import Dispatcher
 from router.fleet.workers import Fleet, Role
 from router.http.server import HttpServer, listen
 from router.http.service import ServedModel, Service
-from router.protocols.schemas import Sampling
+from router.protocols.schemas import SamplingFields
 from router.text.chat_template import read_template
 from router.text.tokenizer import Tokenizer
 from stage.api import SetupError
-from stage.models.checkpoint import Checkpoint, locate
+from stage.models.checkpoint import Checkpoint, find_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,10 @@ def serve(
     listen(config.router.host, config.router.port).close()  # fail before a long download
     is_dummy = config.stage.load_format == "dummy"
     if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
-        gpus.usable("cuda")  # likewise
-    checkpoint = locate(config.cluster.model, config.cluster.revision, weights=not is_dummy)
+        gpus.visible("cuda")  # likewise
+    checkpoint = find_checkpoint(
+        config.cluster.model, config.cluster.revision, weights=not is_dummy
+    )
     progress(f"loading {config.cluster.model}")
     if config.stage.kv_layout == "shared":
         log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
@@ -85,7 +87,7 @@ async def _run(
                 raise outcome
             if outcome == signal.SIGTERM:
                 seconds = config.cluster.drain_timeout_s
-                if dispatcher.open:
+                if dispatcher.unfinished:
                     log.warning("draining for up to %g s; another signal stops at once", seconds)
                 await _first(dispatcher.drain(), asyncio.sleep(seconds), signals.get())
         finally:
@@ -142,7 +144,7 @@ def _load_model(config: Config, checkpoint: Checkpoint) -> ServedModel:
     return ServedModel(
         name=config.router.served_model_name or config.cluster.model,
         eos_token_ids=checkpoint.eos_token_ids,
-        defaults=Sampling.defaults(checkpoint.read("generation_config.json")),
+        defaults=SamplingFields.defaults(checkpoint.read("generation_config.json")),
         tokenizer=Tokenizer.load(checkpoint.folder, optional=is_dummy, template=template),
     )
 
@@ -150,5 +152,5 @@ def _load_model(config: Config, checkpoint: Checkpoint) -> ServedModel:
 def _resolved(config: Config, name: str, port: int, fleet: Fleet) -> dict[str, Any]:
     """The settings with what only the running cluster knows filled in."""
     router = replace(config.router, served_model_name=name, port=port)
-    stage = replace(config.stage, **(fleet.tightest.settings if fleet.tightest else {}))
+    stage = replace(config.stage, **(fleet.worker_info.settings if fleet.worker_info else {}))
     return replace(config, router=router, stage=stage).describe()

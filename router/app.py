@@ -10,20 +10,20 @@ from starlette.requests import ClientDisconnect
 
 from router.errors import ApiError
 from router.http import scaling
-from router.http.access import KeyGuard
+from router.http.access import ApiKeyMiddleware
 from router.http.responses import ReplyResponse, error_response, json_response
 from router.http.service import Service, SomeBody
 from router.monitoring import routes as monitoring
 from router.protocols.chat import ChatReply
 from router.protocols.completions import CompletionReply
-from router.protocols.input_processor import Intake, Order
+from router.protocols.input_processor import InputProcessor, ParsedRequest
 from router.protocols.native import NativeReply
 from router.protocols.reply import Reply
 from router.protocols.schemas import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
-    OpenEndedBody,
+    NativeCompletionBody,
     TokenizeBody,
 )
 
@@ -36,7 +36,7 @@ def create_app(
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)
     if key := service.settings.api_key:
-        app.add_middleware(KeyGuard, key=key, open_paths=monitoring.OPEN_PATHS)
+        app.add_middleware(ApiKeyMiddleware, key=key, open_paths=monitoring.OPEN_PATHS)
     app.include_router(_generating(service))
     app.include_router(_informing(service))
 
@@ -54,27 +54,27 @@ def _generating(service: Service) -> APIRouter:
     def add(
         path: str,
         schema: type[SomeBody],
-        take: Callable[[Intake, SomeBody], Order],
-        shape: type[Reply],
+        take: Callable[[InputProcessor, SomeBody], ParsedRequest],
+        reply_type: type[Reply],
     ) -> None:
         @routes.post(path)
         async def generate(http: Request) -> Response:
-            service.dispatcher.backlog.check_room()  # before any work goes into the body
-            order = await service.order(http, schema, take)
-            reply = shape(order, service.model.name, service.model.tokenizer)
+            service.dispatcher.limiter.check_room()  # before any work goes into the body
+            parsed = await service.parse(http, schema, take)
+            reply = reply_type(parsed, service.model.name, service.model.tokenizer)
             return ReplyResponse(reply, service.dispatcher)
 
-        if shape is NativeReply:
+        if reply_type is NativeReply:
 
             @routes.post(f"{path}/check")
             async def check(http: Request) -> Response:
-                await service.order(http, schema, take)
+                await service.parse(http, schema, take)
                 return json_response({})
 
-    add("/v1/completions", CompletionBody, Intake.completion, CompletionReply)
-    add("/v1/chat/completions", ChatBody, Intake.chat, ChatReply)
-    add("/internal/generate", OpenEndedBody, Intake.completion, NativeReply)
-    add("/internal/chat", ChatBody, Intake.chat, NativeReply)
+    add("/v1/completions", CompletionBody, InputProcessor.completion, CompletionReply)
+    add("/v1/chat/completions", ChatBody, InputProcessor.chat, ChatReply)
+    add("/internal/generate", NativeCompletionBody, InputProcessor.completion, NativeReply)
+    add("/internal/chat", ChatBody, InputProcessor.chat, NativeReply)
     return routes
 
 
@@ -83,7 +83,7 @@ def _informing(service: Service) -> APIRouter:
 
     def card() -> dict[str, Any]:
         known = {"id": service.model.name, "object": "model", "created": created}
-        return known | {"owned_by": "pdloop", "max_model_len": service.shape.max_model_len}
+        return known | {"owned_by": "pdloop", "max_model_len": service.worker_info.max_model_len}
 
     @routes.get("/v1/models")
     async def models() -> Response:
@@ -96,15 +96,15 @@ def _informing(service: Service) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        return json_response(await service.read(http, TokenizeBody, service.prompts.tokenize))
+        return json_response(await service.read(http, TokenizeBody, service.encoder.tokenize))
 
     @routes.post("/detokenize")
     async def detokenize(http: Request) -> Response:
-        return json_response(await service.read(http, DetokenizeBody, service.prompts.detokenize))
+        return json_response(await service.read(http, DetokenizeBody, service.encoder.detokenize))
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        return json_response(service.prompts.need_tokenizer(None).info)
+        return json_response(service.encoder.require_tokenizer(None).info)
 
     return routes
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stage.api import Costs, LoopLimits, Output, Request, Step
+from stage.api import Costs, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
-from transport.memory import Contact
+from transport.memory import PeerInfo
 
 ROUTER = "router"  # its name on the channel
-PULSE = " pulse"  # follows a worker's id in the name of its channel for beats
-BEAT_EVERY_S = 0.5
+HEARTBEAT_SUFFIX = " pulse"  # follows a worker's id in the name of its channel for beats
+HEARTBEAT_INTERVAL_S = 0.5
 
 
 def start_timeout_s(timeout_s: float) -> float:
@@ -33,22 +33,22 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Meet:
+class AddPeer:
     """Sent once, ahead of the first request that imports from `peer`."""
 
     peer: str
-    contact: Contact
+    peer_info: PeerInfo
 
 
 @dataclass(frozen=True)
 class PeerDown:
-    """The worker answers with a `Beat`, since it may have failed too."""
+    """The worker answers with a `Heartbeat`, since it may have failed too."""
 
     peer: str
 
 
 @dataclass(frozen=True)
-class AskForSteps:
+class GetSteps:
     pass
 
 
@@ -56,21 +56,21 @@ class AskForSteps:
 
 
 @dataclass(frozen=True)
-class Progress:
+class StartupStep:
     text: str
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     pass
 
 
 @dataclass(frozen=True)
-class Join:
+class WorkerInfo:
     """The worker is warm. It is let in only if its signature equals that of the others."""
 
     signature: dict[str, str]
-    contact: Contact
+    peer_info: PeerInfo
     settings: dict[str, Any]  # its engine's, with every automatic value filled in
     pages: int
     max_model_len: int
@@ -108,7 +108,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class CacheNews:
+class CacheEvents:
     """The prefixes that have come into its cache (True), or have left it."""
 
     prefixes: dict[bytes, bool]
@@ -120,12 +120,12 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class Steps:
-    latest: list[Step]
+class RecentSteps:
+    latest: list[StepRecord]
 
 
 @dataclass(frozen=True)
-class Unfit:
+class FatalError:
     """The worker cannot start or cannot go on, and asks to be ended."""
 
     reason: str
@@ -133,6 +133,6 @@ class Unfit:
 
 CODEC = Codec(
     4,
-    *(Submit, Abort, Meet, PeerDown, AskForSteps),
-    *(Progress, Beat, Join, Status, CacheNews, Outputs, Steps, Unfit),
+    *(Submit, Abort, AddPeer, PeerDown, GetSteps),
+    *(StartupStep, Heartbeat, WorkerInfo, Status, CacheEvents, Outputs, RecentSteps, FatalError),
 )

@@ -74,7 +74,7 @@ class LoopLimits:
         return replace(params, min_loops=least, max_loops=most, exit_threshold=threshold)
 
 
-class Leg(StrEnum):
+class Phase(StrEnum):
     """The part of a request that one engine runs."""
 
     WHOLE = "whole"
@@ -88,7 +88,7 @@ class Request:
     prompt: tuple[int, ...]
     params: SamplingParams
     priority: int = 0  # lower is sooner
-    leg: Leg = Leg.WHOLE
+    phase: Phase = Phase.WHOLE
     source: str | None = None  # the worker that an import's prompt comes from
     is_resumed: bool = False  # it has waited once already, so it goes first among its priority
     outputs: tuple[int, ...] = ()  # made by earlier attempts, to be replayed at their `depths`
@@ -102,23 +102,24 @@ class Token:
     id: int
     depth: int  # loops run to produce it
     logprob: float
-    alternatives: tuple[tuple[int, float], ...] = ()  # (token, log-prob), likeliest first
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # (token, log-prob), likeliest first
 
 
 @dataclass(frozen=True, slots=True)
-class PromptReport:
+class PrefillStats:
     """What became of a prompt."""
 
     cached_tokens: int = 0  # not computed, thanks to the prefix cache of the worker that ran it
     transferred_tokens: int = 0
-    scores: tuple[Token, ...] = ()  # of every token but the first, if they were asked for
+    prompt_logprobs: tuple[Token, ...] = ()  # of every token but the first, if they were asked for
     started_at: float = field(default=0.0, compare=False)  # by that worker's wall clock
     computed_at: float = field(default=0.0, compare=False)
 
 
-class Finish(StrEnum):
+class FinishReason(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    ABORT = "abort"  # the client left, or another choice of the request failed
     ERROR = "error"  # another attempt would end the same way
     HANDOFF_FAILED = "handoff_failed"  # another attempt may succeed
 
@@ -129,12 +130,12 @@ class Output:
 
     request_id: str
     token: Token | None = None
-    finish: Finish | None = None
+    finish_reason: FinishReason | None = None
     error: str = ""
-    prompt: PromptReport | None = None  # comes with the first output that is not a replay
+    prefill_stats: PrefillStats | None = None  # comes with the first output that is not a replay
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     """A batch that a device has run."""
 
     work: str
@@ -151,20 +152,20 @@ class Costs(NamedTuple):
     coda: float  # sampling the next tokens
     loop: float  # one pass through the looped layers, however few its rows
     row: float  # each row of that pass
-    read: float  # each token whose KV the pass reads
-    pair: float  # each row with each token that it attends to
+    kv_read: float  # each token whose KV the pass reads
+    attention: float  # each row with each token that it attends to
 
     def step(self, loops: int, streams: int, context: int) -> float:
         """One token for each stream. `context` counts the tokens of all."""
-        attention = context * (self.read + self.pair)
+        attention = context * (self.kv_read + self.attention)
         return self.coda + loops * (self.loop + streams * self.row + attention)
 
     def prompt(self, loops: int, start: int, stop: int) -> float:
         """What these tokens add to the passes that carry them."""
-        return loops * (stop - start) * (self.row + self.pair * (start + stop + 1) / 2)
+        return loops * (stop - start) * (self.row + self.attention * (start + stop + 1) / 2)
 
 
-def hittable_pages(prompt_len: int) -> int:
+def max_cached_pages(prompt_len: int) -> int:
     """Never the page of the last token: that is yet to be written, and its row is private."""
     return (prompt_len - 1) // PAGE_TOKENS
 

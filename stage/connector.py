@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from stage.api import PromptReport, Request
+from stage.api import PrefillStats, Request
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Received:
     """An import's pages and hidden state have arrived intact."""
 
     lease: str
-    report: PromptReport  # the exporter's
+    prefill_stats: PrefillStats  # the exporter's
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ class Released:
     lease: str
 
 
-Event = Requested | Offered | Received | Failed | Released
+ConnectorEvent = Requested | Offered | Received | Failed | Released
 
 
 class Connector(Protocol):
     """No call blocks, and a call about a lease that has ended does nothing."""
 
-    def poll(self) -> list[Event]:
+    def poll(self) -> list[ConnectorEvent]:
         """What has happened since the last poll, in order."""
 
     def open(self, request: Request) -> str:
@@ -68,7 +68,7 @@ class Connector(Protocol):
     def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
         """Say that the device has written the first `ready` tokens of an export."""
 
-    def commit(self, lease: str, pages: Sequence[int], report: PromptReport) -> None:
+    def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
         """Say that it has written all of them, and the hidden state."""
 
     def cancel(self, lease: str, reason: str) -> None:

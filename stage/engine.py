@@ -6,9 +6,26 @@ from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
-from stage.api import PAGE_TOKENS, Finish, Leg, LoopLimits, Output, ParamError, Request, Token
-from stage.connector import Connector, Event, Failed, Offered, Received, Released, Requested
-from stage.scheduler.batch import Batch, Pass, Purpose, Result, Span
+from stage.api import (
+    PAGE_TOKENS,
+    FinishReason,
+    LoopLimits,
+    Output,
+    ParamError,
+    Phase,
+    Request,
+    Token,
+)
+from stage.connector import (
+    Connector,
+    ConnectorEvent,
+    Failed,
+    Offered,
+    Received,
+    Released,
+    Requested,
+)
+from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
 
@@ -21,7 +38,7 @@ class Ticket(Protocol):
 
     def done(self) -> bool: ...
 
-    def collect(self) -> list[Result]:
+    def collect(self) -> list[PassResult]:
         """Wait for the batch, and return the result of each pass."""
 
 
@@ -53,12 +70,12 @@ class Engine:
         self._arrivals = count()
 
     @property
-    def expected_s(self) -> float:
+    def expected_step_s(self) -> float:
         """For the present step, which may run a batch or move KV. Any thread may ask."""
-        meter, batch = self.scheduler.meter, self._batch
-        held = self.scheduler.memory.pages.used * PAGE_TOKENS
+        meter, batch = self.scheduler.cost_model, self._batch
+        held = self.scheduler.kv_cache.pool.num_used * PAGE_TOKENS
         return max(
-            meter.predict(batch) if batch else 0, held * self._limits.loops * meter.costs.read
+            meter.predict(batch) if batch else 0, held * self._limits.loops * meter.costs.kv_read
         )
 
     def add(self, request: Request) -> None:
@@ -103,16 +120,16 @@ class Engine:
                 raise ParamError("max_tokens", f"and the prompt never fit in {self._max_model_len}")
             sequence.request = replace(request, params=self._limits.resolve(request.params))
         except ParamError as error:
-            self._fail(sequence, Finish.ERROR, str(error))
+            self._fail(sequence, FinishReason.ERROR, str(error))
             return
-        if request.leg is Leg.IMPORT:
+        if request.phase is Phase.IMPORT:
             # It joins the queue at its first offer: until then it would only block others.
             sequence.lease = self._connector.open(sequence.request)
             self.leases[sequence.lease] = sequence
         else:
             self.scheduler.admission.enqueue(sequence)
 
-    def _accept(self, event: Event) -> None:
+    def _accept(self, event: ConnectorEvent) -> None:
         if isinstance(event, Requested):
             sequence = Sequence(event.request, next(self._arrivals), lease=event.lease)
             self.leases[event.lease] = sequence
@@ -124,21 +141,25 @@ class Engine:
             sequence.lease = None
         match event:
             case _ if sequence.status is RequestStatus.FINISHED:
-                self.scheduler.memory.release(sequence)
+                self.scheduler.kv_cache.free(sequence)
             case Offered():
                 self.scheduler.admission.enqueue(sequence)
-            case Received(report=report):
-                self.scheduler.received(sequence, report)
+            case Received(prefill_stats=prefill_stats):
+                self.scheduler.on_received(sequence, prefill_stats)
                 self._end_if_prompt_only(sequence)
             case Failed(reason=reason, final=final):
-                self._fail(sequence, Finish.ERROR if final else Finish.HANDOFF_FAILED, reason)
+                self._fail(
+                    sequence, FinishReason.ERROR if final else FinishReason.HANDOFF_FAILED, reason
+                )
             case Released():
                 self._finish(sequence)
 
     def _admit(self) -> None:
         for sequence in self.scheduler.admission.admit():
             assert sequence.lease is not None
-            self._connector.receive(sequence.lease, sequence.prompt_pages, sequence.published)
+            self._connector.receive(
+                sequence.lease, sequence.prompt_pages, sequence.num_cached_pages
+            )
 
     # Results.
 
@@ -147,51 +168,56 @@ class Engine:
         while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0][1].done()):
             batch, ticket, submitted = self._in_flight.popleft()
             results = ticket.collect()
-            self.scheduler.meter.observe(batch, submitted, time.perf_counter())
+            self.scheduler.cost_model.observe(batch, submitted, time.perf_counter())
             for done, result in zip(batch.passes, results, strict=True):
                 self._apply(done, result)
             for sequence in batch.sequences:
-                sequence.tickets -= 1
+                sequence.num_tickets -= 1
                 if sequence.status is not RequestStatus.ACTIVE:
-                    self.scheduler.memory.release(sequence)
+                    self.scheduler.kv_cache.free(sequence)
 
-    def _apply(self, done: Pass, result: Result) -> None:
+    def _apply(self, done: Pass, result: PassResult) -> None:
         for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
-            self.scheduler.progress.gated(span, gate)
+            self.scheduler.transitions.on_gate(span, gate)
         for span, tokens in zip(done.spans, result.tokens, strict=done.purpose is not None):
             if span.sequence.status is RequestStatus.FINISHED:
                 continue
             match done.purpose:
-                case Purpose.CHUNK:
+                case CodaPurpose.CHUNK:
                     self._complete_chunk(span, tokens)
-                case Purpose.DRAFT:
+                case CodaPurpose.DRAFT:
                     span.sequence.drafts += tokens
-                case Purpose.OUTPUT:
+                case CodaPurpose.OUTPUT:
                     self._emit(
-                        span.sequence, self.scheduler.progress.sampled(span.sequence, tokens)
+                        span.sequence, self.scheduler.transitions.on_sampled(span.sequence, tokens)
                     )
 
     def _complete_chunk(self, span: Span, scores: list[Token | None]) -> None:
         sequence = span.sequence
         if not all(scores):
-            self._fail(sequence, Finish.ERROR, _NOT_FINITE)
+            self._fail(sequence, FinishReason.ERROR, _NOT_FINITE)
             return
-        sequence.scores[span.start :] = filter(None, scores)
+        sequence.prompt_logprobs[span.start :] = filter(None, scores)
         if span.stop == sequence.prompt_len:
             sequence.computed_at = time.time()
-        self.scheduler.memory.publish(sequence, span.stop)
+        self.scheduler.kv_cache.cache_full_pages(sequence, span.stop)
         if sequence.lease is None:
             if span.stop == sequence.prompt_len:
                 self._end_if_prompt_only(sequence)
         elif span.stop < sequence.prompt_len:
-            self._connector.offer(sequence.lease, sequence.pages, span.stop)
+            self._connector.offer(sequence.lease, sequence.page_table, span.stop)
         else:
-            self._connector.commit(sequence.lease, sequence.pages, sequence.report)
+            self._connector.commit(sequence.lease, sequence.page_table, sequence.prefill_stats)
 
     def _end_if_prompt_only(self, sequence: Sequence) -> None:
         if sequence.request.params.max_tokens == 0:
             self._outputs.append(
-                Output(sequence.request.id, None, Finish.LENGTH, prompt=sequence.report)
+                Output(
+                    sequence.request.id,
+                    None,
+                    FinishReason.LENGTH,
+                    prefill_stats=sequence.prefill_stats,
+                )
             )
             self._finish(sequence)
 
@@ -199,29 +225,31 @@ class Engine:
         request = sequence.request
         for token in tokens:
             if token is None:
-                self._fail(sequence, Finish.ERROR, _NOT_FINITE)
+                self._fail(sequence, FinishReason.ERROR, _NOT_FINITE)
                 return
-            report = sequence.report if len(sequence.depths) == len(request.depths) else None
+            prefill_stats = (
+                sequence.prefill_stats if len(sequence.depths) == len(request.depths) else None
+            )
             sequence.tokens.append(token.id)
             sequence.depths.append(token.depth)
             sequence.has_advanced = True
-            if report:
-                self.scheduler.memory.publish(sequence, sequence.prompt_len)
+            if prefill_stats:
+                self.scheduler.kv_cache.cache_full_pages(sequence, sequence.prompt_len)
             finish = None
             if token.id in request.params.stop_token_ids:
-                finish = Finish.STOP
+                finish = FinishReason.STOP
             elif len(sequence.depths) == request.params.max_tokens:
-                finish = Finish.LENGTH
-            self._outputs.append(Output(request.id, token, finish, prompt=report))
+                finish = FinishReason.LENGTH
+            self._outputs.append(Output(request.id, token, finish, prefill_stats=prefill_stats))
             if finish:
                 self._finish(sequence)
                 return
 
     # Going out.
 
-    def _fail(self, sequence: Sequence, finish: Finish, reason: str) -> None:
-        if sequence.request.leg is not Leg.EXPORT:  # an export answers to its importer alone
-            self._outputs.append(Output(sequence.request.id, finish=finish, error=reason))
+    def _fail(self, sequence: Sequence, finish: FinishReason, reason: str) -> None:
+        if sequence.request.phase is not Phase.EXPORT:  # an export answers to its importer alone
+            self._outputs.append(Output(sequence.request.id, finish_reason=finish, error=reason))
         self._finish(sequence, reason)
 
     def _finish(self, sequence: Sequence, reason: str = "") -> None:
@@ -232,10 +260,10 @@ class Engine:
 
     def _check_empty(self) -> None:
         """With nothing to run and nothing to wait for, whatever is left would stay for ever."""
-        memory = self.scheduler.memory
-        if self.requests or memory.pages.used or memory.slots.used or memory.swapped:
+        kv_cache = self.scheduler.kv_cache
+        if self.requests or kv_cache.pool.num_used or kv_cache.slots.num_used or kv_cache.swapped:
             raise RuntimeError(
                 f"the engine is stuck with {len(self.requests)} requests, "
-                f"{memory.pages.used} pages, {memory.slots.used} slots "
-                f"and {len(memory.swapped)} host copies"
+                f"{kv_cache.pool.num_used} pages, {kv_cache.slots.num_used} slots "
+                f"and {len(kv_cache.swapped)} host copies"
             )

@@ -42,7 +42,7 @@ class StageSettings:
     ridge_rows: float | None = field(default=None, metadata={"ge": 1})
 
     @property
-    def budget(self) -> int:
+    def token_budget(self) -> int:
         """The most tokens in a batch. A GPU needs more of them to be busy."""
         return self.max_num_batched_tokens or (2048 if self.device == "cuda" else 256)
 
@@ -53,6 +53,6 @@ class StageSettings:
         return default if self.swap_space is None else self.swap_space
 
     @property
-    def most_rows(self) -> int:
+    def max_rows(self) -> int:
         """Of a pass, each of which has its own place in the pool."""
-        return min(self.budget, self.kv_tokens or self.budget)
+        return min(self.token_budget, self.kv_tokens or self.token_budget)

@@ -7,19 +7,19 @@ import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
 from stage.cache.layout import KVLayers, PageLayout
-from stage.cache.sizing import Needs, longest_request
+from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
 from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
-from stage.layers import weight_loader as weights
-from stage.models import family
+from stage.layers import weight_loader
+from stage.models import model_class
 from stage.models.base import random_gate
 from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import Shape, loop_limits
+from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -42,7 +42,7 @@ class Stage:
                 "--max-num-seqs or --gpu-memory-utilization"
             ) from None
 
-    def start(self, connector: Connector) -> Engine:
+    def create_engine(self, connector: Connector) -> Engine:
         """Run every kernel once, so that none compiles under a request, and return an engine."""
         self._time(connector, prompt_len=1, max_tokens=1)
         if self.settings.speculate and self.settings.ridge_rows is None:
@@ -55,7 +55,7 @@ class Stage:
         device = self._device
         if settings.dtype == "auto":
             settings = replace(settings, dtype=device.fastest_dtype())
-        model_type = family(checkpoint.config["model_type"])
+        model_type = model_class(checkpoint.config["model_type"])
         config = model_type.read_config(checkpoint.config)
         dtype, stored = _DTYPES[settings.dtype], _DTYPES.get(config.stored_dtype, torch.float32)
 
@@ -66,38 +66,46 @@ class Stage:
         settings = replace(
             settings,
             loops=loops,
-            max_num_batched_tokens=settings.budget,
+            max_num_batched_tokens=settings.token_budget,
             swap_space=settings.swap_share,
         )
         planes = 1 if settings.kv_layout == "shared" else loops
-        self._layers = KVLayers(config.prelude_layers, config.layers, planes, config.coda_layers)
+        self._layers = KVLayers(
+            config.prelude_layers, config.num_layers, planes, config.coda_layers
+        )
         self._layout = layout = PageLayout(
-            self._layers.total, config.kv_heads, config.head_dim, dtype.itemsize
+            self._layers.total, config.num_kv_heads, config.head_dim, dtype.itemsize
         )
 
         narrow = min(dtype.itemsize, stored.itemsize)
-        needs = Needs(
+        needs = MemoryNeeds(
             weights=config.parameters * dtype.itemsize,
             narrow_weights=config.parameters * narrow,
             page=layout.page_bytes,
             row=model_type.state_width(config) * torch.float32.itemsize,
         )
-        hoped = self._fit(settings, needs, config.context)  # may refuse, before a long load
+        hoped = self._fit(settings, needs, config.max_positions)  # may refuse, before a long load
 
         is_dummy = settings.load_format == "dummy"
-        source = weights.dummy(stored) if is_dummy else weights.stored(checkpoint)
-        loaded = weights.Weights(source, device.kernels(dtype))
+        source = (
+            weight_loader.random_weights(stored)
+            if is_dummy
+            else weight_loader.safetensors_weights(checkpoint)
+        )
+        loaded = weight_loader.WeightLoader(source, device.kernels(dtype))
         self.model = model_type(config, loaded)
-        weights.release_freed_memory()
+        weight_loader.release_freed_memory()
 
-        device.measure(lambda: self._build(hoped, pages=0, is_trial=True))
-        self.settings = self._fit(settings, needs, config.context)
+        device.profile_memory(lambda: self._build(hoped, pages=0, is_trial=True))
+        self.settings = self._fit(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         pages, self.max_model_len = (
             self.settings.kv_tokens // PAGE_TOKENS,
             self.settings.max_model_len,
         )
-        self.shape = Shape(pages, loops, config.coda_cost, config.guess_costs(dtype.itemsize))
+        self.profile = EngineProfile(
+            pages, loops, config.coda_cost, config.guess_costs(dtype.itemsize)
+        )
         self.buffers, self.runner = self._build(self.settings, pages)
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
@@ -108,10 +116,12 @@ class Stage:
             "model config": str(config),
         }
 
-    def _fit(self, settings: StageSettings, needs: Needs, context: int) -> StageSettings:
-        fitted = self._device.fit(settings, needs)
+    def _fit(self, settings: StageSettings, needs: MemoryNeeds, context: int) -> StageSettings:
+        fitted = self._device.size_kv_pool(settings, needs)
         assert fitted.kv_tokens
-        longest = longest_request(settings.max_model_len, context, fitted.kv_tokens // PAGE_TOKENS)
+        longest = resolve_max_model_len(
+            settings.max_model_len, context, fitted.kv_tokens // PAGE_TOKENS
+        )
         return replace(fitted, max_model_len=longest)
 
     def _build(
@@ -124,8 +134,10 @@ class Stage:
             gate = random_gate(model.state_width(model.config), model.kernels.device)
         buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
         programs = Programs(model, self._layers, buffers, gate)
-        runner = ModelRunner(programs, self._device.queue(settings.most_rows))
-        runner.prepare(settings.max_num_seqs * (settings.speculate + 1), only_largest=is_trial)
+        runner = ModelRunner(programs, self._device.create_stream(settings.max_rows))
+        runner.capture_graphs(
+            settings.max_num_seqs * (settings.speculate + 1), only_largest=is_trial
+        )
         return buffers, runner
 
     def _time(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:
@@ -137,5 +149,5 @@ class Stage:
         return time.perf_counter() - began
 
     def _engine(self, connector: Connector) -> Engine:
-        scheduler = Scheduler(self.settings, self.shape, self.buffers)
+        scheduler = Scheduler(self.settings, self.profile, self.buffers)
         return Engine(scheduler, self.runner, connector, self.max_model_len, self.limits)

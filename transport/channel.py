@@ -7,7 +7,7 @@ from typing import Any, cast
 import zmq
 
 from transport.codec import Codec
-from transport.keys import Keys
+from transport.keys import CurveKeys
 from transport.mailbox import Mailbox
 
 # An idle end learns within seconds that the other has closed, and bears a minute of silence.
@@ -26,7 +26,7 @@ class Channel:
     is unknown or gone are dropped.
     """
 
-    def __init__(self, name: str, codec: Codec, keys: Keys | None = None) -> None:
+    def __init__(self, name: str, codec: Codec, keys: CurveKeys | None = None) -> None:
         self._codec, self._keys = codec, keys
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self.socket.set(zmq.ROUTING_ID, name.encode())
@@ -40,7 +40,7 @@ class Channel:
     def bind(self, address: str) -> str:
         """Return the address, with the port filled in if that was `*`."""
         if self._keys:
-            self._keys.guard(self.socket)
+            self._keys.configure_server(self.socket)
         self.socket.bind(address)
         return cast(bytes, self.socket.get(zmq.LAST_ENDPOINT)).decode()
 
@@ -56,7 +56,7 @@ class Channel:
 
     def connect(self, peer: str, address: str) -> None:
         if self._keys:
-            self._keys.present(self.socket)
+            self._keys.configure_client(self.socket)
         self.socket.set(zmq.CONNECT_ROUTING_ID, peer.encode())
         self.socket.connect(address)
         self._addresses[peer] = address
@@ -92,7 +92,7 @@ class AsyncChannel(Channel):
         name: str,
         codec: Codec,
         handle: Callable[[str, object], None],
-        keys: Keys | None = None,
+        keys: CurveKeys | None = None,
     ) -> None:
         super().__init__(name, codec, keys)
         self._handle = handle

@@ -9,24 +9,24 @@ from zmq.auth.thread import ThreadAuthenticator
 
 
 @dataclass(frozen=True)
-class Keys:
+class CurveKeys:
     """One pair serves both ends of every channel. So each end proves that it has the secret."""
 
     public: str
     secret: str = field(repr=False)
 
     @classmethod
-    def make(cls) -> Self:
+    def generate(cls) -> Self:
         return cls(*(key.decode() for key in zmq.curve_keypair()))
 
-    def guard(self, socket: "zmq.Socket[bytes]") -> None:
+    def configure_server(self, socket: "zmq.Socket[bytes]") -> None:
         """Before it binds. Without an authenticator, a server would admit a client of any key."""
         _authenticator().configure_curve_callback(self.public, self)
         socket.set(zmq.ZAP_DOMAIN, self.public.encode())
         socket.set(zmq.CURVE_SECRETKEY, self.secret.encode())
         socket.set(zmq.CURVE_SERVER, 1)
 
-    def present(self, socket: "zmq.Socket[bytes]") -> None:
+    def configure_client(self, socket: "zmq.Socket[bytes]") -> None:
         """Before it connects."""
         socket.set(zmq.CURVE_SECRETKEY, self.secret.encode())
         socket.set(zmq.CURVE_PUBLICKEY, self.public.encode())

@@ -19,7 +19,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Exposure:
+class AgentInfo:
     """All that a peer needs to read an agent's regions."""
 
     metadata: bytes
@@ -27,11 +27,11 @@ class Exposure:
 
 
 @dataclass(frozen=True)
-class Contact:
+class PeerInfo:
     """How to reach a process: the address of its channel, and its readable memory."""
 
     address: str
-    exposure: Exposure
+    agent_info: AgentInfo
 
 
 class Read(Protocol):

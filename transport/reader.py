@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from transport.memory import Exposure, Region, descriptors
+from transport.memory import AgentInfo, Region, descriptors
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read at import
 
@@ -22,7 +22,7 @@ _NIXL_ERRORS: tuple[type[Exception], ...] = tuple(
 _READ_ERRORS: tuple[type[Exception], ...] = (ValueError, *_NIXL_ERRORS)
 
 
-class Unregistered(Exception):
+class RegistrationError(Exception):
     """NIXL has refused a region."""
 
 
@@ -49,16 +49,18 @@ class NixlReader:
             try:
                 self._agent.register_memory([extent], region.kind)
             except _NIXL_ERRORS as error:
-                raise Unregistered(f"NIXL cannot register the {key} as {region.kind}") from error
-        self.exposure = Exposure(self._agent.get_agent_metadata(), regions)
+                raise RegistrationError(
+                    f"NIXL cannot register the {key} as {region.kind}"
+                ) from error
+        self.agent_info = AgentInfo(self._agent.get_agent_metadata(), regions)
         self.totals = dict.fromkeys(regions, (0, 0.0))  # bytes read, and seconds in those reads
-        self._peers: dict[str, Exposure] = {}
+        self._peers: dict[str, AgentInfo] = {}
         self._linked: set[str] = set()  # peers whose metadata the agent has loaded
         self._stale: set[str] = set()  # links to drop once their last read has ended
         self._handles: dict[NixlRead, Any] = {}
 
-    def add_peer(self, peer: str, exposure: Exposure) -> None:
-        self._peers[peer] = exposure
+    def add_peer(self, peer: str, agent_info: AgentInfo) -> None:
+        self._peers[peer] = agent_info
 
     def remove_peer(self, peer: str) -> None:
         self._peers.pop(peer, None)
@@ -70,13 +72,13 @@ class NixlReader:
         """Start copying blocks of the peer's region to blocks of ours of the same name."""
         read, agent = NixlRead(peer, region), self._agent
         try:
-            if (exposure := self._peers.get(peer)) is None:
+            if (agent_info := self._peers.get(peer)) is None:
                 raise ValueError(f"{peer} is not a known peer")
-            ours, theirs = self.exposure.regions[region], exposure.regions[region]
+            ours, theirs = self.agent_info.regions[region], agent_info.regions[region]
             read.size = len(target) * ours.block_bytes
             remote, local = descriptors(theirs, source, ours, target)
             if peer not in self._linked:
-                agent.add_remote_agent(exposure.metadata)
+                agent.add_remote_agent(agent_info.metadata)
                 self._linked.add(peer)
             sides = (
                 agent.get_xfer_descs(local, ours.kind),

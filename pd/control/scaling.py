@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from pd.control.supervisor import Place, Supervisor
+from pd.control.supervisor import Supervisor, WorkerSlot
 from router.dispatch.dispatcher import Dispatcher
-from router.fleet.workers import Role, State, Worker
+from router.fleet.workers import Role, WorkerHandle, WorkerState
 from router.messages import Load
 from stage.api import SetupError
 
@@ -19,34 +19,34 @@ _LOOK_EVERY_S = 0.05
 _REPORT_LAG_S = 0.5  # after which a worker's load shows all that it was sent
 
 
-class Plan(NamedTuple):
+class ScalingPlan(NamedTuple):
     added: list[Role]
-    changed: dict[Place, Role]
-    removed: list[Place]
+    changed: dict[WorkerSlot, Role]
+    removed: list[WorkerSlot]
 
 
-def plan(places: list[Place], wanted: Mapping[Role, int]) -> Plan:
+def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
     """Warm workers stay before cold ones, then those in their own role, and then the busiest."""
-    lacking, changed = Counter(wanted), dict[Place, Role]()
-    removed = [place for place in places if place.keeper.done()]  # they were given up
-    alive = sorted((place for place in places if place not in removed), key=_work, reverse=True)
+    lacking, changed = Counter(wanted), dict[WorkerSlot, Role]()
+    removed = [slot for slot in slots if slot.task.done()]  # they were given up
+    alive = sorted((slot for slot in slots if slot not in removed), key=_work, reverse=True)
     for is_warm in (True, False):
         spare = []
-        for place in alive:
-            if (place.worker.state is State.READY) == is_warm:
-                if lacking[place.worker.role]:
-                    lacking[place.worker.role] -= 1
+        for slot in alive:
+            if (slot.worker.state is WorkerState.READY) == is_warm:
+                if lacking[slot.worker.role]:
+                    lacking[slot.worker.role] -= 1
                 else:
-                    spare.append(place)
+                    spare.append(slot)
         movers = dict(zip(spare, lacking.elements(), strict=False))
         lacking -= Counter(movers.values())
         changed |= movers
         removed += spare[len(movers) :]
-    return Plan(list(lacking.elements()), changed, removed)
+    return ScalingPlan(list(lacking.elements()), changed, removed)
 
 
-def _work(place: Place) -> int:
-    return place.worker.ledger.streams + len(place.worker.ledger.prompts)
+def _work(slot: WorkerSlot) -> int:
+    return slot.worker.load.streams + len(slot.worker.load.prompts)
 
 
 class Scaler:
@@ -57,7 +57,7 @@ class Scaler:
 
     @property
     def counts(self) -> dict[Role, int]:
-        roles = [place.worker.role for place in self._supervisor.places]
+        roles = [slot.worker.role for slot in self._supervisor.slots]
         return {role: roles.count(role) for role in Role}
 
     async def scale(self, changes: Mapping[Role, int]) -> None:
@@ -80,39 +80,41 @@ class Scaler:
             if not any(wanted.values()):
                 raise ValueError("that would leave no worker; keep 1 or more of some role")
             _, changed, removed = await self._grow(wanted)
-            for place, role in changed.items():
-                log.warning("%s becomes a %s worker", place.worker.id, role)
-                place.worker.role = role
-            self._supervisor.rearrange()
+            for slot, role in changed.items():
+                log.warning("%s becomes a %s worker", slot.worker.id, role)
+                slot.worker.role = role
+            self._supervisor.reassign_slots()
             # Two that trade roles could each be full of exports that wait for the other's room.
-            await self._retire(removed, also_vacated=changed)
+            await self._retire(removed, also_migrated=changed)
 
-    async def _grow(self, wanted: Mapping[Role, int]) -> Plan:
+    async def _grow(self, wanted: Mapping[Role, int]) -> ScalingPlan:
         """Start all that is missing, or none. Loads move meanwhile, so return a fresh plan."""
-        new: list[Place] = []
+        new: list[WorkerSlot] = []
         try:
-            while (made := plan(self._supervisor.places, wanted)).added:
-                new += (places := self._supervisor.add(made.added))
-                await _warm([place.worker for place in places])
+            while (made := plan(self._supervisor.slots, wanted)).added:
+                new += (slots := self._supervisor.add(made.added))
+                await _warm([slot.worker for slot in slots])
         except SetupError:
             await self._retire(new)
             raise
         return made
 
-    async def _retire(self, places: list[Place], also_vacated: Iterable[Place] = ()) -> None:
-        leaving = [place.worker for place in places if place.worker.state is State.READY]
+    async def _retire(
+        self, slots: list[WorkerSlot], also_migrated: Iterable[WorkerSlot] = ()
+    ) -> None:
+        leaving = [slot.worker for slot in slots if slot.worker.state is WorkerState.READY]
         for worker in leaving:
             log.warning("%s is draining", worker.id)
-            worker.state = State.DRAINING
-        self._dispatcher.vacate([*leaving, *(place.worker for place in also_vacated)])
+            worker.state = WorkerState.DRAINING
+        self._dispatcher.migrate_from([*leaving, *(slot.worker for slot in also_migrated)])
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
-            await _until(lambda: all(each.load == Load() for each in leaving), self._drain_s)
-        await self._supervisor.remove(places)
+            await _until(lambda: all(each.usage == Load() for each in leaving), self._drain_s)
+        await self._supervisor.remove(slots)
 
 
-async def _warm(workers: list[Worker]) -> None:
-    await _until(lambda: any(w.failure for w in workers) or all(w.joined for w in workers))
+async def _warm(workers: list[WorkerHandle]) -> None:
+    await _until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
     if failed := next((worker for worker in workers if worker.failure), None):
         raise SetupError(f"{failed.id} could not start: {failed.failure}")
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from pd.handoff.context import Ports
+from pd.handoff.context import HandoffContext
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
 from pd.handoff.settings import HandoffSettings
-from stage.api import PromptReport, Request, SetupError
-from stage.connector import Event
+from stage.api import PrefillStats, Request, SetupError
+from stage.connector import ConnectorEvent
 from transport.channel import Channel
 from transport.codec import Unreadable
-from transport.keys import Keys
+from transport.keys import CurveKeys
 from transport.mailbox import Mailbox
-from transport.memory import Contact, Region
-from transport.reader import NixlReader, Unregistered
+from transport.memory import PeerInfo, Region
+from transport.reader import NixlReader, RegistrationError
 from transport.thread import TransferThread
 
 log = logging.getLogger(__name__)
@@ -35,18 +35,18 @@ class NixlConnector:
         address: str,
         buffers: Mapping[str, Any],
         settings: HandoffSettings,
-        keys: Keys | None = None,
+        keys: CurveKeys | None = None,
     ) -> None:
-        self.events: Mailbox[Event] = Mailbox()
+        self.events: Mailbox[ConnectorEvent] = Mailbox()
         self._side = _TransferSide(name, address, buffers, settings, keys, self.events)
-        self.contact = Contact(self._side.address, self._side.reader.exposure)
+        self.peer_info = PeerInfo(self._side.address, self._side.reader.agent_info)
         self._max_stuck_pages = settings.max_quarantine * len(buffers["pages"])
         self._leases = (f"{name}/{number}" for number in count())
         self.thread = TransferThread(self._side.channels, self._side.reader.poll, self._side)
         self.thread.start()
 
     @property
-    def unfit(self) -> str | None:
+    def fatal_error(self) -> str | None:
         """Why this worker should be replaced, if it should."""
         if not self.thread.is_alive():
             return "its transfer thread has died"
@@ -63,13 +63,13 @@ class NixlConnector:
         """The bytes of pages read so far, and the seconds that those reads took."""
         return self._side.reader.totals["pages"]
 
-    def add_peer(self, peer: str, contact: Contact) -> None:
-        self.thread.call(self._side.add_peer, peer, contact)
+    def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
+        self.thread.call(self._side.add_peer, peer, peer_info)
 
-    def lose_peer(self, peer: str) -> None:
-        self.thread.call(self._side.lose_peer, peer)
+    def remove_peer(self, peer: str) -> None:
+        self.thread.call(self._side.remove_peer, peer)
 
-    def poll(self) -> list[Event]:
+    def poll(self) -> list[ConnectorEvent]:
         return self.events.take_all()
 
     def open(self, request: Request) -> str:
@@ -83,8 +83,8 @@ class NixlConnector:
     def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
         self.thread.call(self._side.exporter.offer, lease, tuple(pages), ready)
 
-    def commit(self, lease: str, pages: Sequence[int], report: PromptReport) -> None:
-        self.thread.call(self._side.exporter.commit, lease, tuple(pages), report)
+    def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
+        self.thread.call(self._side.exporter.commit, lease, tuple(pages), prefill_stats)
 
     def cancel(self, lease: str, reason: str) -> None:
         self.thread.call(self._side.cancel, lease, reason)
@@ -99,8 +99,8 @@ class _TransferSide:
         address: str,
         buffers: Mapping[str, Any],
         settings: HandoffSettings,
-        keys: Keys | None,
-        events: Mailbox[Event],
+        keys: CurveKeys | None,
+        events: Mailbox[ConnectorEvent],
     ) -> None:
         seals = np.zeros(len(buffers["rows"]), np.int64)
         regions = {
@@ -115,7 +115,7 @@ class _TransferSide:
         regions["seals"] = Region(seals.ctypes.data, seals.itemsize, len(seals))
         try:
             self.reader = NixlReader(name, regions)
-        except Unregistered as error:
+        except RegistrationError as error:
             raise SetupError(
                 f"{error}; for a GPU, UCX needs libcuda.so.1 and libnvidia-ml.so.1, "
                 "and UCX_TLS must not leave out cuda"
@@ -125,23 +125,24 @@ class _TransferSide:
         ]
         self.address = self._exports.bind(address)
         self.exporter = Exporter(
-            Ports(settings, self._exports.send, events.put, time.monotonic, seals)
+            HandoffContext(settings, self._exports.send, events.put, time.monotonic, seals)
         )
         self.importer = Importer(
-            Ports(settings, self._imports.send, events.put, time.monotonic, seals), self.reader.read
+            HandoffContext(settings, self._imports.send, events.put, time.monotonic, seals),
+            self.reader.read,
         )
 
     @property
     def busy(self) -> bool:
         return self.exporter.busy or self.importer.busy
 
-    def add_peer(self, peer: str, contact: Contact) -> None:
-        self._imports.connect(peer, contact.address)
-        self.reader.add_peer(peer, contact.exposure)
+    def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
+        self._imports.connect(peer, peer_info.address)
+        self.reader.add_peer(peer, peer_info.agent_info)
 
-    def lose_peer(self, peer: str) -> None:
-        self.exporter.lose_peer(peer)
-        self.importer.lose_peer(peer)
+    def remove_peer(self, peer: str) -> None:
+        self.exporter.remove_peer(peer)
+        self.importer.remove_peer(peer)
         self._imports.disconnect(peer)
         self.reader.remove_peer(peer)
 

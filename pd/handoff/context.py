@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pd.handoff.settings import HandoffSettings
-from stage.connector import Event
+from stage.connector import ConnectorEvent
 
 
 @dataclass(frozen=True)
-class Ports:
+class HandoffContext:
     settings: HandoffSettings
     send: Callable[[str, object], None]  # a message to a peer
-    report: Callable[[Event], None]  # an event to the engine
+    emit: Callable[[ConnectorEvent], None]  # an event to the engine
     clock: Callable[[], float]
     seals: NDArray[np.int64]  # one for each row, in memory that peers can read; 0 is no seal

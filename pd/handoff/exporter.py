@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pd.handoff.context import Ports
+from pd.handoff.context import HandoffContext
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
-from stage.api import Leg, PromptReport
-from stage.cache.layout import pages_for, row_of
+from stage.api import Phase, PrefillStats
+from stage.cache.layout import pages_for, state_row
 from stage.connector import Released, Requested
 
 
@@ -22,8 +22,8 @@ class _Lease:
 
 
 class Exporter:
-    def __init__(self, ports: Ports) -> None:
-        self._ports = ports
+    def __init__(self, context: HandoffContext) -> None:
+        self._context = context
         self._leases: dict[str, _Lease] = {}  # in the order in which they expire
         self._offered: set[str] = set()  # those that the peer may be reading
 
@@ -37,11 +37,11 @@ class Exporter:
                 seal = 1 + secrets.randbits(62)
                 self._leases[name] = _Lease(peer, len(request.prompt), seal, self._deadline())
                 # Two attempts at one request may overlap here, so the lease names the export.
-                self._ports.report(Requested(name, replace(request, id=name, leg=Leg.EXPORT)))
+                self._context.emit(Requested(name, replace(request, id=name, phase=Phase.EXPORT)))
             case Renew(names):
                 for name in names:
                     self._renew(peer, name)
-                self._ports.send(peer, Renewed(tuple(n for n in names if n in self._leases)))
+                self._context.send(peer, Renewed(tuple(n for n in names if n in self._leases)))
             case Fetched(name, ready) if (lease := self._leases.get(name)) and lease.offer:
                 if ready == lease.offer.ready:
                     self._offered.discard(name)
@@ -52,49 +52,50 @@ class Exporter:
         if lease := self._leases.get(name):
             self._send(lease, Offer(name, lease.seal, tuple(pages[: pages_for(ready)]), ready))
 
-    def commit(self, name: str, pages: Sequence[int], report: PromptReport) -> None:
+    def commit(self, name: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
         if lease := self._leases.get(name):
-            lease.row = row_of(pages, lease.tokens)
-            self._ports.seals[lease.row] = lease.seal
+            lease.row = state_row(pages, lease.tokens)
+            self._context.seals[lease.row] = lease.seal
             self._send(
-                lease, Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, report)
+                lease,
+                Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, prefill_stats),
             )
 
     def cancel(self, name: str, reason: str, final: bool = True) -> None:
         if lease := self._leases.get(name):
             self._end(name)
-            self._ports.send(lease.peer, Gone(name, reason, final))
+            self._context.send(lease.peer, Gone(name, reason, final))
 
-    def lose_peer(self, peer: str) -> None:
+    def remove_peer(self, peer: str) -> None:
         for name in [name for name, lease in self._leases.items() if lease.peer == peer]:
             self._end(name)
 
     def tick(self) -> None:
-        now = self._ports.clock()
+        now = self._context.clock()
         while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
             self.cancel(name, "the lease expired", final=False)
 
     def _send(self, lease: _Lease, offer: Offer) -> None:
         lease.offer = offer
         self._offered.add(offer.lease)
-        self._ports.send(lease.peer, offer)
+        self._context.send(lease.peer, offer)
 
     def _renew(self, peer: str, name: str) -> None:
         if lease := self._leases.pop(name, None):
             lease.expires = self._deadline()
             self._leases[name] = lease
             if lease.offer:  # had it been lost, both sides would wait for ever
-                self._ports.send(peer, lease.offer)
+                self._context.send(peer, lease.offer)
         else:
-            self._ports.send(peer, Gone(name, "the lease is unknown"))
+            self._context.send(peer, Gone(name, "the lease is unknown"))
 
     def _deadline(self) -> float:
-        return self._ports.clock() + self._ports.settings.lease_timeout_s
+        return self._context.clock() + self._context.settings.lease_timeout_s
 
     def _end(self, name: str) -> None:
         """The only way out. The seal goes first, so no reader can take reused pages for these."""
         lease = self._leases.pop(name)
         self._offered.discard(name)
         if lease.row is not None:
-            self._ports.seals[lease.row] = 0
-        self._ports.report(Released(name))
+            self._context.seals[lease.row] = 0
+        self._context.emit(Released(name))

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from pd.handoff.context import Ports
+from pd.handoff.context import HandoffContext
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
 from stage.api import PAGE_TOKENS, Request
-from stage.cache.layout import pages_for, row_of
+from stage.cache.layout import pages_for, state_row
 from stage.connector import Failed, Offered, Received, Released
 from transport.memory import Read
 
@@ -17,7 +17,7 @@ StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, re
 _RENEWALS_PER_TIMEOUT = 4
 
 
-class _Phase(Enum):
+class _State(Enum):
     PAGES = auto()  # reading full pages as they are offered
     REST = auto()  # reading the last pages and the hidden state
     SEAL = auto()
@@ -30,7 +30,7 @@ class _Import:
     peer: str
     tokens: int
     confirmed: float  # when the peer was last known to keep the lease
-    phase: _Phase = _Phase.PAGES
+    state: _State = _State.PAGES
     offer: Offer | None = None  # the fullest so far
     pages: Sequence[int] = ()  # ours, once the engine has reserved them
     requested: int = 0  # how many of them are cached or have been asked for
@@ -38,8 +38,8 @@ class _Import:
 
 
 class Importer:
-    def __init__(self, ports: Ports, start_read: StartRead) -> None:
-        self._ports = ports
+    def __init__(self, context: HandoffContext, start_read: StartRead) -> None:
+        self._context = context
         self._start_read = start_read
         self._imports: dict[str, _Import] = {}
         self._reading: dict[str, _Import] = {}
@@ -54,9 +54,9 @@ class Importer:
     def open(self, lease: str, request: Request) -> None:
         assert request.source is not None
         self._imports[lease] = _Import(
-            lease, request.source, len(request.prompt), self._ports.clock()
+            lease, request.source, len(request.prompt), self._context.clock()
         )
-        self._ports.send(request.source, Export(lease, replace(request, outputs=(), depths=())))
+        self._context.send(request.source, Export(lease, replace(request, outputs=(), depths=())))
 
     def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
         if entry := self._live(lease):
@@ -73,29 +73,31 @@ class Importer:
                 self._take_offer(entry, message)
             case Renewed(leases):
                 for renewed in filter(None, map(self._live, leases)):
-                    renewed.confirmed = self._ports.clock()
+                    renewed.confirmed = self._context.clock()
             case Gone(final=True) if entry := self._live(message.lease):
                 self._fail(entry, message.reason, final=True)
             case Gone() if entry := self._live(message.lease):
                 self._fail(entry, f"{entry.peer} ended the hand-off: {message.reason}")
 
-    def lose_peer(self, peer: str) -> None:
+    def remove_peer(self, peer: str) -> None:
         for entry in list(self._imports.values()):
             if entry.peer == peer:
                 self._fail(entry, f"{peer} is down")
 
     def tick(self) -> None:
-        now = self._ports.clock()
+        now = self._context.clock()
         self.stuck_pages = sum(self._watch(entry, now) for entry in list(self._reading.values()))
-        abandoned = (entry for entry in self._reading.values() if entry.phase is _Phase.ABANDONED)
+        abandoned = (entry for entry in self._reading.values() if entry.state is _State.ABANDONED)
         self.quarantined_pages = sum(len(entry.pages) for entry in abandoned)
         if now >= self._next_renewal:
-            self._next_renewal = now + self._ports.settings.lease_timeout_s / _RENEWALS_PER_TIMEOUT
+            self._next_renewal = (
+                now + self._context.settings.lease_timeout_s / _RENEWALS_PER_TIMEOUT
+            )
             self._renew(now)
 
     def _live(self, lease: str) -> _Import | None:
         entry = self._imports.get(lease)
-        return entry if entry and entry.phase is not _Phase.ABANDONED else None
+        return entry if entry and entry.state is not _State.ABANDONED else None
 
     def _take_offer(self, entry: _Import, offer: Offer) -> None:
         last = entry.offer
@@ -107,7 +109,7 @@ class Importer:
             self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
         elif last is None:
             entry.offer = offer
-            self._ports.report(Offered(entry.lease))
+            self._context.emit(Offered(entry.lease))
         elif offer.seal != last.seal:
             self._fail(entry, f"{entry.peer} changed the seal during the hand-off")
         elif offer.ready > last.ready:
@@ -119,22 +121,22 @@ class Importer:
         offer = entry.offer
         if offer is None or not entry.pages:
             return
-        row = row_of(entry.pages, entry.tokens)
-        match entry.phase, offer:
-            case _Phase.PAGES, Commit(row=their_row):
+        row = state_row(entry.pages, entry.tokens)
+        match entry.state, offer:
+            case _State.PAGES, Commit(row=their_row):
                 self._read_pages(entry, offer.pages)
                 self._read(entry, "rows", [their_row], [row])
-                entry.phase = _Phase.REST
-            case _Phase.PAGES, _:
+                entry.state = _State.REST
+            case _State.PAGES, _:
                 self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
                 if not entry.reads:
-                    self._ports.send(entry.peer, Fetched(entry.lease, offer.ready))
-            case _Phase.REST, Commit(row=their_row) if not entry.reads:
+                    self._context.send(entry.peer, Fetched(entry.lease, offer.ready))
+            case _State.REST, Commit(row=their_row) if not entry.reads:
                 # Strictly last: a seal that still stands now stood during every read.
                 self._read(entry, "seals", [their_row], [row])
-                entry.phase = _Phase.SEAL
-            case _Phase.SEAL, Commit() as commit if not entry.reads:
-                self._check_seal(entry, commit, int(self._ports.seals[row]))
+                entry.state = _State.SEAL
+            case _State.SEAL, Commit() as commit if not entry.reads:
+                self._check_seal(entry, commit, int(self._context.seals[row]))
 
     def _read_pages(self, entry: _Import, theirs: Sequence[int]) -> None:
         if (start := entry.requested) < len(theirs):
@@ -145,7 +147,7 @@ class Importer:
         self, entry: _Import, region: str, theirs: Sequence[int], ours: Sequence[int]
     ) -> None:
         read = self._start_read(entry.peer, region, theirs, ours)
-        entry.reads.append((read, self._ports.clock() + self._ports.settings.read_timeout_s))
+        entry.reads.append((read, self._context.clock() + self._context.settings.read_timeout_s))
         self._reading[entry.lease] = entry
 
     def _watch(self, entry: _Import, now: float) -> int:
@@ -155,7 +157,7 @@ class Importer:
         if not entry.reads:
             del self._reading[entry.lease]
         overdue = any(deadline <= now for _, deadline in entry.reads)
-        if entry.phase is _Phase.ABANDONED:
+        if entry.state is _State.ABANDONED:
             self._release_if_quiet(entry)
         elif errors or overdue:
             cause = f"failed: {errors[0]}" if errors else "timed out"
@@ -169,30 +171,30 @@ class Importer:
             self._fail(entry, f"{entry.peer} let go of the pages before they were read")
             return
         del self._imports[entry.lease]
-        self._ports.send(entry.peer, Ack(entry.lease))
-        self._ports.report(Received(entry.lease, commit.report))
+        self._context.send(entry.peer, Ack(entry.lease))
+        self._context.emit(Received(entry.lease, commit.prefill_stats))
 
     def _fail(self, entry: _Import, reason: str, final: bool = False) -> None:
-        if entry.phase is not _Phase.ABANDONED:
-            self._ports.report(Failed(entry.lease, reason, final))
+        if entry.state is not _State.ABANDONED:
+            self._context.emit(Failed(entry.lease, reason, final))
             self._abandon(entry)
 
     def _abandon(self, entry: _Import) -> None:
-        entry.phase = _Phase.ABANDONED
-        self._ports.send(entry.peer, Cancel(entry.lease))
+        entry.state = _State.ABANDONED
+        self._context.send(entry.peer, Cancel(entry.lease))
         self._release_if_quiet(entry)
 
     def _release_if_quiet(self, entry: _Import) -> None:
         if not entry.reads:
             del self._imports[entry.lease]
-            self._ports.report(Released(entry.lease))
+            self._context.emit(Released(entry.lease))
 
     def _renew(self, now: float) -> None:
-        wanted, timeout_s = defaultdict(list), self._ports.settings.lease_timeout_s
+        wanted, timeout_s = defaultdict(list), self._context.settings.lease_timeout_s
         for entry in list(self._imports.values()):
             if now - entry.confirmed > timeout_s:
                 self._fail(entry, f"{entry.peer} has not answered for {timeout_s:g} s")
-            if entry.phase is not _Phase.ABANDONED:
+            if entry.state is not _State.ABANDONED:
                 wanted[entry.peer].append(entry.lease)
         for peer, leases in wanted.items():
-            self._ports.send(peer, Renew(tuple(leases)))
+            self._context.send(peer, Renew(tuple(leases)))

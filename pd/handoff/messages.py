@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stage.api import PromptReport, Request
+from stage.api import PrefillStats, Request
 from transport.codec import Codec
 
 # From the importer.
@@ -55,7 +55,7 @@ class Commit(Offer):
     """The last offer. The hidden state and the seal are in `row`."""
 
     row: int
-    report: PromptReport
+    prefill_stats: PrefillStats
 
 
 @dataclass(frozen=True)

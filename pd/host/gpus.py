@@ -19,7 +19,7 @@ class GpuShare:
     name: str  # as CUDA_VISIBLE_DEVICES spells it
     sharers: int
 
-    def enter(self, environment: MutableMapping[str, str]) -> None:
+    def apply_to(self, environment: MutableMapping[str, str]) -> None:
         """Into that of its worker, to which it is the only GPU."""
         environment[_VISIBLE] = self.name
         # Without NVLink, UCX would by default read through host memory and TCP.
@@ -29,7 +29,7 @@ class GpuShare:
             environment.pop(variable, None)
 
 
-def usable(device: str) -> list[str]:
+def visible(device: str) -> list[str]:
     """None if the workers are to run on the CPU."""
     count, listed = 0 if device == "cpu" else _count(), os.environ.get(_VISIBLE)
     if device == "cuda" and not count:
@@ -43,13 +43,13 @@ def usable(device: str) -> list[str]:
     return [str(name).strip() for name in names]
 
 
-def spread(names: list[str], places: Iterable[int], held: Mapping[int, str]) -> dict[int, str]:
+def assign(names: list[str], slots: Iterable[int], held: Mapping[int, str]) -> dict[int, str]:
     """Each place keeps the GPU that it holds, or takes the first of those with the fewest."""
-    places = list(places) if names else []
-    taken = {place: held[place] for place in places if place in held}
-    for place in places:
-        if place not in taken:
-            taken[place] = min(names, key=list(taken.values()).count)
+    slots = list(slots) if names else []
+    taken = {slot: held[slot] for slot in slots if slot in held}
+    for slot in slots:
+        if slot not in taken:
+            taken[slot] = min(names, key=list(taken.values()).count)
     return taken
 
 

@@ -20,12 +20,12 @@ import msgspec
 from pd.host import resources
 from router.fleet.workers import Role
 
-_CROWDED, _EDITION, _IDLE = range(3)  # where things stand on the board
-_MOST_PLACES = 2**13
+_CROWDED, _VERSION, _IDLE = range(3)  # where things stand on the board
+_MAX_SLOTS = 2**13
 
 
 @dataclass(frozen=True)
-class Share:
+class CoreShare:
     """One worker's own part of the host."""
 
     number: int  # of its place
@@ -34,9 +34,9 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Allotment:
-    own: Share
-    lenders: tuple[Share, ...] = ()
+class CoreAllocation:
+    own: CoreShare
+    lenders: tuple[CoreShare, ...] = ()
 
     @property
     def most_threads(self) -> int:
@@ -44,34 +44,34 @@ class Allotment:
 
 
 @dataclass(frozen=True)
-class Seat:
-    board: str
-    first: Allotment  # until the board has another
+class CoreAssignment:
+    idle_table: str
+    first: CoreAllocation  # until the board has another
 
 
-def allot(
+def allocate_cores(
     roles: Mapping[int, Role], most_threads: Mapping[int, int], may_lend: bool
-) -> dict[int, Allotment]:
+) -> dict[int, CoreAllocation]:
     """Nobody lends to two, and nobody lends at all if cores are shared already.
 
     A worker that is running cannot have more threads than it was started for.
     """
     usable, own = resources.usable_cores(), {}
-    for place, cores in zip(roles, resources.share_cores(len(roles), usable), strict=True):
+    for slot, cores in zip(roles, resources.share_cores(len(roles), usable), strict=True):
         threads = resources.threads_for(cores, len(roles))
-        own[place] = Share(place, cores, min(threads, most_threads.get(place, threads)))
-    allotments = {place: Allotment(share) for place, share in own.items()}
+        own[slot] = CoreShare(slot, cores, min(threads, most_threads.get(slot, threads)))
+    allocations = {slot: CoreAllocation(share) for slot, share in own.items()}
     if may_lend and len(roles) <= len(usable):
-        idlers = [own[place] for place, role in roles.items() if role is Role.PREFILL]
-        borrowers = [place for place, role in roles.items() if role is Role.DECODE]
-        for turn, place in enumerate(borrowers):
-            lent = Allotment(own[place], tuple(idlers[turn :: len(borrowers)]))
-            if lent.most_threads <= most_threads.get(place, lent.most_threads):
-                allotments[place] = lent
-    return allotments
+        idlers = [own[slot] for slot, role in roles.items() if role is Role.PREFILL]
+        borrowers = [slot for slot, role in roles.items() if role is Role.DECODE]
+        for turn, slot in enumerate(borrowers):
+            lent = CoreAllocation(own[slot], tuple(idlers[turn :: len(borrowers)]))
+            if lent.most_threads <= most_threads.get(slot, lent.most_threads):
+                allocations[slot] = lent
+    return allocations
 
 
-class Board:
+class IdleTable:
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("r+b") as file:
@@ -79,7 +79,7 @@ class Board:
 
     @classmethod
     def create(cls, path: Path) -> Self:
-        path.write_bytes(bytes(_IDLE + _MOST_PLACES))
+        path.write_bytes(bytes(_IDLE + _MAX_SLOTS))
         return cls(path)
 
     @property
@@ -90,57 +90,60 @@ class Board:
     def is_crowded(self, value: bool) -> None:
         self._bytes[_CROWDED] = value
 
-    def post(self, place: int, *, idle: bool) -> None:
-        self._bytes[_IDLE + place] = idle
+    def set_idle(self, slot: int, *, idle: bool) -> None:
+        self._bytes[_IDLE + slot] = idle
 
-    def is_idle(self, place: int) -> bool:
-        return bool(self._bytes[_IDLE + place])
+    def is_idle(self, slot: int) -> bool:
+        return bool(self._bytes[_IDLE + slot])
 
     @property
-    def edition(self) -> int:
+    def version(self) -> int:
         """It changes after the allotments have."""
-        return self._bytes[_EDITION]
+        return self._bytes[_VERSION]
 
-    def publish(self, allotments: Mapping[int, Allotment]) -> None:
+    def publish(self, allocations: Mapping[int, CoreAllocation]) -> None:
         draft = self.path.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(allotments))
+        draft.write_bytes(msgspec.json.encode(allocations))
         draft.replace(self.path.with_suffix(".json"))
-        self._bytes[_EDITION] = (self.edition + 1) % 256
+        self._bytes[_VERSION] = (self.version + 1) % 256
 
-    def allotments(self) -> dict[int, Allotment]:
+    def allocations(self) -> dict[int, CoreAllocation]:
         published = self.path.with_suffix(".json").read_bytes()
-        return msgspec.json.decode(published, type=dict[int, Allotment])
+        return msgspec.json.decode(published, type=dict[int, CoreAllocation])
 
 
-class Cores:
+class CoreLender:
     """Those that this process runs on."""
 
-    def __init__(self, seat: Seat, use_threads: Callable[[int], None]) -> None:
-        self._board, self._use_threads = Board(Path(seat.board)), use_threads
-        self._allotment, self._most_threads = seat.first, seat.first.most_threads
-        self._edition: int | None = None
-        self._run_with([seat.first.own])
+    def __init__(self, cores: CoreAssignment, set_num_threads: Callable[[int], None]) -> None:
+        self._idle_table, self._set_num_threads = IdleTable(Path(cores.idle_table)), set_num_threads
+        self._allocation, self._most_threads = cores.first, cores.first.most_threads
+        self._version: int | None = None
+        self._run_with([cores.first.own])
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        self._board.post(self._allotment.own.number, idle=True)
+        self._idle_table.set_idle(self._allocation.own.number, idle=True)
         yield
-        self._board.post(self._allotment.own.number, idle=False)
+        self._idle_table.set_idle(self._allocation.own.number, idle=False)
 
     def borrow(self) -> None:
         """Take the cores of the lenders that are idle now, and give back the others."""
-        board, place = self._board, self._allotment.own.number
-        if board.edition != self._edition:
-            self._edition = board.edition
-            self._allotment = board.allotments().get(place, self._allotment)
-        lenders = () if board.is_crowded else self._allotment.lenders
-        shares = [self._allotment.own, *(each for each in lenders if board.is_idle(each.number))]
+        idle_table, slot = self._idle_table, self._allocation.own.number
+        if idle_table.version != self._version:
+            self._version = idle_table.version
+            self._allocation = idle_table.allocations().get(slot, self._allocation)
+        lenders = () if idle_table.is_crowded else self._allocation.lenders
+        shares = [
+            self._allocation.own,
+            *(each for each in lenders if idle_table.is_idle(each.number)),
+        ]
         if shares != self._shares:
             self._run_with(shares)
 
-    def _run_with(self, shares: list[Share]) -> None:
+    def _run_with(self, shares: list[CoreShare]) -> None:
         self._shares, cores = shares, [core for share in shares for core in share.cores]
         for thread in Path("/proc/self/task").iterdir():
             with suppress(OSError):  # the thread has ended, or the core was taken from us
                 os.sched_setaffinity(int(thread.name), cores)
-        self._use_threads(min(self._most_threads, sum(share.threads for share in shares)))
+        self._set_num_threads(min(self._most_threads, sum(share.threads for share in shares)))

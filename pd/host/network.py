@@ -7,7 +7,7 @@ import psutil
 from stage.api import SetupError
 
 
-def choose(interface: str | None, node: str) -> tuple[str, str]:
+def find_interface(interface: str | None, node: str) -> tuple[str, str]:
     """An interface and its IPv4 address: the one named, or else that which has the node's."""
     known = [
         (name, address.address)

@@ -14,7 +14,7 @@ from stage.api import SetupError
 from stage.cache.sizing import OVERHEAD
 
 
-class OtherLoad:
+class ExternalLoad:
     """How many of these cores are kept busy by processes other than the workers."""
 
     def __init__(self, cores: list[int]) -> None:

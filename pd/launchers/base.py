@@ -6,18 +6,20 @@ from typing import Protocol
 
 from router.fleet.workers import Role
 from stage.settings import StageSettings
-from transport.keys import Keys
+from transport.keys import CurveKeys
 
 
 @dataclass(frozen=True)
-class Order:
+class LaunchRequest:
     """For one worker."""
 
-    place: int
+    slot: int
     name: str  # never reused
     router: str  # where it reaches the router
     stage: StageSettings
-    is_patient: bool = False  # it waits for room without limit, since a lost node may come back
+    waits_for_resources: bool = (
+        False  # it waits for room without limit, since a lost node may come back
+    )
 
 
 class Process(Protocol):
@@ -29,7 +31,7 @@ class Process(Protocol):
 
     def kill(self) -> None: ...
 
-    async def ended(self) -> str:
+    async def wait(self) -> str:
         """Wait until all that it held is free, and tell how it ended."""
 
 
@@ -39,16 +41,16 @@ class Launcher(Protocol):
         """For the router to bind."""
 
     @property
-    def keys(self) -> Keys | None:
+    def keys(self) -> CurveKeys | None:
         """Of all control sockets, unless their folder guards them."""
 
-    def arrange(self, roles: Mapping[int, Role]) -> Set[int]:
+    def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
         """These are the places from now on. Return those that lend their cores while idle.
 
         If it raises a `SetupError`, nothing has changed.
         """
 
-    async def start(self, order: Order) -> Process:
+    async def start(self, launch: LaunchRequest) -> Process:
         """A `SetupError` tells the user why not."""
 
     def close(self) -> None:

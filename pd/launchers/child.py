@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from pd.host.gpus import GpuShare
-from pd.worker.spec import CUT_OFF, WorkerSpec
+from pd.worker.spec import ROUTER_LOST_STATUS, WorkerSpec
 
 
 async def spawn(
@@ -20,7 +20,7 @@ async def spawn(
     environment = {**defaults, **os.environ}
     environment["OMP_NUM_THREADS"], environment["NUMBA_NUM_THREADS"] = map(str, threads)
     if gpu:
-        gpu.enter(environment)
+        gpu.apply_to(environment)
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "pd.worker.process"),
         stdin=asyncio.subprocess.PIPE,
@@ -28,16 +28,16 @@ async def spawn(
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
     assert process.stdin is not None
-    with suppress(RuntimeError):  # it has ended already, as `ending` will tell
+    with suppress(RuntimeError):  # it has ended already, as `wait_for_exit` will tell
         process.stdin.write(msgspec.json.encode(spec) + b"\n")
     process.stdin.close()
     return process
 
 
-async def ending(process: asyncio.subprocess.Process) -> str:
+async def wait_for_exit(process: asyncio.subprocess.Process) -> str:
     code = await process.wait()
     if code == -signal.SIGKILL:
         return "its process was killed, by a user or for lack of memory"
-    if code == CUT_OFF:
+    if code == ROUTER_LOST_STATUS:
         return "its connection to the router was refused or broke"
     return f"its process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"

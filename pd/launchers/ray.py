@@ -13,10 +13,10 @@ import msgspec
 from pd.config import ClusterSettings, Config
 from pd.host import network, resources
 from pd.launchers import ray_cluster
-from pd.launchers.base import Order
+from pd.launchers.base import LaunchRequest
 from router.fleet.workers import Role
 from stage.api import SetupError
-from transport.keys import Keys
+from transport.keys import CurveKeys
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ class RayLauncher:
         self._config, self._is_local = config, cluster.ray == "local"
         with ExitStack() as cleanup:
             self._ray = ray = cleanup.enter_context(
-                ray_cluster.private(device) if self._is_local else ray_cluster.joined(cluster.ray)
+                ray_cluster.private(device) if self._is_local else ray_cluster.info(cluster.ray)
             )
-            host = network.choose(cluster.interface, ray.util.get_node_ip_address())[1]
+            host = network.find_interface(cluster.interface, ray.util.get_node_ip_address())[1]
             self._at_first: Amounts = ray.cluster_resources()
             self._cleanup = cleanup.pop_all()
-        self.address, self.keys = network.any_port(host), Keys.make()
+        self.address, self.keys = network.any_port(host), CurveKeys.generate()
         self._thread, self._workers = ray_cluster.RayThread(), 0
         has_gpus = device == "cuda" or (device == "auto" and "GPU" in self._at_first)
         self._needs = needs(cluster, has_gpus, self._at_first)
@@ -48,7 +48,7 @@ class RayLauncher:
         is_folder = self._is_local or Path(cluster.model).expanduser().exists()
         self._model = (str(folder), None) if is_folder else (cluster.model, folder.name)
 
-    def arrange(self, roles: Mapping[int, Role]) -> Set[int]:
+    def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
         for name, amount in self._needs.items():
             has = self._at_first.get(name, 0)
             if self._is_local and amount * len(roles) > has:  # no node will join
@@ -59,21 +59,21 @@ class RayLauncher:
         self._workers = len(roles)
         return set()
 
-    async def start(self, order: Order) -> "_Reservation":
-        from pd.launchers.ray_actor import Started
+    async def start(self, launch: LaunchRequest) -> "_Reservation":
+        from pd.launchers.ray_actor import StartResult
 
         reservation = _Reservation(self._ray, self._thread, self._needs)
         with ExitStack() as unless_started:
             unless_started.callback(reservation.kill)
             try:
                 await self._thread.call(self._check_own_node)
-                await self._wait_for_room(await self._thread.call(reservation.ask), order)
-                answer = await reservation.start(self._errand(order))
+                await self._wait_for_room(await self._thread.call(reservation.ask), launch)
+                answer = await reservation.start(self._remote_spec(launch))
             except self._ray.exceptions.RayError as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 hint = "; install pdloop on every node" if "No module named" in cause else ""
                 raise SetupError(f"Ray could not run it ({cause}){hint}") from None
-            started = msgspec.json.decode(answer, type=Started)
+            started = msgspec.json.decode(answer, type=StartResult)
             if started.error:
                 raise SetupError(f"on the node {started.host}, {started.error}")
             unless_started.pop_all()
@@ -83,15 +83,15 @@ class RayLauncher:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _errand(self, order: Order) -> bytes:
-        from pd.launchers.ray_actor import Errand
+    def _remote_spec(self, launch: LaunchRequest) -> bytes:
+        from pd.launchers.ray_actor import RemoteSpec
 
         threads = math.ceil(self._needs["CPU"])
         if self._is_local and not self._config.cluster.worker_cpus:
             cores = resources.share_cores(self._workers, resources.usable_cores())[0]
             threads = resources.threads_for(cores, self._workers)
-        errand = Errand(
-            order,
+        remote = RemoteSpec(
+            launch,
             self.keys,
             model=self._model[0],
             revision=self._model[1],
@@ -103,17 +103,17 @@ class RayLauncher:
             timeout_s=self._config.router.worker_timeout_s,
             handoff=self._config.handoff,
         )
-        return msgspec.json.encode(errand)
+        return msgspec.json.encode(remote)
 
-    async def _wait_for_room(self, granted: Any, order: Order) -> None:
+    async def _wait_for_room(self, granted: Any, launch: LaunchRequest) -> None:
         waiting, seconds = asyncio.ensure_future(granted), self._config.cluster.placement_timeout_s
         try:
             while not (await asyncio.wait([waiting], timeout=seconds))[0]:
                 has, free = await self._thread.call(self._take_stock)
                 message = shortage(self._needs, has, free, seconds)
-                if not order.is_patient:
+                if not launch.waits_for_resources:
                     raise SetupError(message)
-                log.error("%s goes on waiting: %s", order.name, message)
+                log.error("%s goes on waiting: %s", launch.name, message)
             waiting.result()
         finally:
             waiting.cancel()
@@ -168,14 +168,14 @@ class _Reservation:
         self._group: Any = None
         self._actor: Any = None
 
-    async def start(self, errand: bytes) -> bytes:
-        answer: bytes = await (await self._thread.call(lambda: self._start(errand)))
+    async def start(self, remote: bytes) -> bytes:
+        answer: bytes = await (await self._thread.call(lambda: self._start(remote)))
         return answer
 
     def kill(self) -> None:
         self._thread.post(self._release)
 
-    async def ended(self) -> str:
+    async def wait(self) -> str:
         try:
             return str(await (await self._thread.call(self._ask_for_ending)))
         except self._ray.exceptions.RayError:
@@ -190,16 +190,16 @@ class _Reservation:
         self._group = self._ray.util.placement_group([dict(self._needed)], strategy="SPREAD")
         return self._group.ready()
 
-    def _start(self, errand: bytes) -> Any:
-        from pd.launchers.ray_actor import ActorOfHolder
+    def _start(self, remote: bytes) -> Any:
+        from pd.launchers.ray_actor import RemoteWorkerActor
 
         inside = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group)
         amounts = {"num_cpus": self._needed["CPU"], "num_gpus": self._needed.get("GPU", 0)}
-        self._actor = ActorOfHolder.options(**amounts, scheduling_strategy=inside).remote()
-        return self._actor.start.remote(errand)
+        self._actor = RemoteWorkerActor.options(**amounts, scheduling_strategy=inside).remote()
+        return self._actor.start.remote(remote)
 
     def _ask_for_ending(self) -> Any:
-        return self._actor.ended.remote()
+        return self._actor.wait.remote()
 
     def _release(self) -> None:
         """The kernel ends the worker with its parent."""

@@ -16,11 +16,11 @@ import ray
 from pd.handoff.settings import HandoffSettings
 from pd.host import gpus, network, resources
 from pd.launchers import child
-from pd.launchers.base import Order
+from pd.launchers.base import LaunchRequest
 from pd.worker.spec import WorkerSpec
 from stage.api import SetupError
-from stage.models.checkpoint import locate
-from transport.keys import Keys
+from stage.models.checkpoint import find_checkpoint
+from transport.keys import CurveKeys
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ _LOOK_EVERY_S = 1
 
 
 @dataclass(frozen=True)
-class Errand:
+class RemoteSpec:
     """All of a `WorkerSpec` that does not depend on the node."""
 
-    order: Order
-    keys: Keys
+    launch: LaunchRequest
+    keys: CurveKeys
     model: str  # a folder that every node has, or a hub id
     revision: str | None
     interface: str | None
@@ -45,65 +45,65 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Started:
+class StartResult:
     host: str
     pid: int = 0
     error: str = ""
 
 
-class Holder:
+class WorkerActor:
     """Arguments and results are JSON, so no object of ours is pickled."""
 
-    async def start(self, errand: bytes) -> bytes:
+    async def start(self, remote: bytes) -> bytes:
         node = ray.util.get_node_ip_address()
         try:
-            started = await self._start(msgspec.json.decode(errand, type=Errand), node)
+            started = await self._start(msgspec.json.decode(remote, type=RemoteSpec), node)
         except msgspec.ValidationError as error:
-            started = Started(node, error=f"{error}; install the same pdloop on every node")
+            started = StartResult(node, error=f"{error}; install the same pdloop on every node")
         except (SetupError, OSError) as error:
-            started = Started(node, error=str(error))
+            started = StartResult(node, error=str(error))
         return msgspec.json.encode(started)
 
-    async def ended(self) -> str:
-        return await child.ending(self._process)
+    async def wait(self) -> str:
+        return await child.wait_for_exit(self._process)
 
-    async def _start(self, errand: Errand, node: str) -> Started:
-        order, gpu = errand.order, None
-        if errand.gpu_sharers:
-            gpu = gpus.GpuShare(str(ray.get_gpu_ids()[0]), errand.gpu_sharers)
-        interface, host = network.choose(errand.interface, node)
-        await _wait_for_link(interface, order)
-        checkpoint = locate(
-            errand.model, errand.revision, weights=order.stage.load_format != "dummy"
+    async def _start(self, remote: RemoteSpec, node: str) -> StartResult:
+        launch, gpu = remote.launch, None
+        if remote.gpu_sharers:
+            gpu = gpus.GpuShare(str(ray.get_gpu_ids()[0]), remote.gpu_sharers)
+        interface, host = network.find_interface(remote.interface, node)
+        await _wait_for_link(interface, launch)
+        checkpoint = find_checkpoint(
+            remote.model, remote.revision, weights=launch.stage.load_format != "dummy"
         )
         spec = WorkerSpec(
-            id=order.name,
+            id=launch.name,
             address=network.any_port(host),
-            router=order.router,
-            keys=errand.keys,
+            router=launch.router,
+            keys=remote.keys,
             launcher=os.getpid(),
-            timeout_s=errand.timeout_s,
+            timeout_s=remote.timeout_s,
             folder=str(checkpoint.folder),
-            seat=None,
-            memory=min(memory_share(errand, _own_resources()), resources.available_memory()),
-            gpu_sharers=errand.gpu_sharers or 1,
-            stage=replace(order.stage, device="cuda" if gpu else "cpu"),
-            handoff=errand.handoff,
+            cores=None,
+            memory=min(memory_share(remote, _own_resources()), resources.available_memory()),
+            gpu_sharers=remote.gpu_sharers or 1,
+            stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
+            handoff=remote.handoff,
         )
-        threads = errand.threads, errand.threads
+        threads = remote.threads, remote.threads
         self._process = await child.spawn(spec, {"UCX_NET_DEVICES": interface}, threads, gpu)
-        return Started(host, self._process.pid)
+        return StartResult(host, self._process.pid)
 
 
-ActorOfHolder: Any = ray.remote(Holder)
+RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
 
-def memory_share(errand: Errand, has: Mapping[str, float]) -> int:
+def memory_share(remote: RemoteSpec, has: Mapping[str, float]) -> int:
     """Of what was free when Ray started, for the most workers that it could put on this node."""
-    room = int(has["CPU"] / errand.cpus)
-    if errand.gpu_sharers:
-        room = min(room, int(has["GPU"]) * errand.gpu_sharers)
-    return resources.memory_share(int(has["memory"]), min(errand.workers, room))
+    room = int(has["CPU"] / remote.cpus)
+    if remote.gpu_sharers:
+        room = min(room, int(has["GPU"]) * remote.gpu_sharers)
+    return resources.memory_share(int(has["memory"]), min(remote.workers, room))
 
 
 def _own_resources() -> Mapping[str, float]:
@@ -113,12 +113,12 @@ def _own_resources() -> Mapping[str, float]:
     return has
 
 
-async def _wait_for_link(interface: str, order: Order) -> None:
+async def _wait_for_link(interface: str, launch: LaunchRequest) -> None:
     """NIXL cannot start without one, and failing for that would use up the restarts."""
     if not network.has_link(interface):
         problem = f"the network interface {interface} has no link"
-        if not order.is_patient:
+        if not launch.waits_for_resources:
             raise SetupError(problem)
-        log.error("%s is waiting: %s", order.name, problem)
+        log.error("%s is waiting: %s", launch.name, problem)
     while not network.has_link(interface):
         await asyncio.sleep(_LOOK_EVERY_S)

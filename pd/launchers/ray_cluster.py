@@ -72,7 +72,7 @@ def private(device: str) -> Iterator[Any]:
             ray.init(
                 "local",
                 num_cpus=len(resources.usable_cores()),
-                num_gpus=len(gpus.usable(device)),
+                num_gpus=len(gpus.visible(device)),
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 logging_level=logging.ERROR,
@@ -86,7 +86,7 @@ def private(device: str) -> Iterator[Any]:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[Any]:
+def info(address: str) -> Iterator[Any]:
     """Ray, as someone else has started it."""
     ray = _import_ray()
     try:

@@ -11,8 +11,8 @@ import threading
 import msgspec
 
 from pd.worker.spec import WorkerSpec
-from pd.worker.watchdog import Pulse
-from router.messages import CODEC, PULSE, ROUTER, Unfit
+from pd.worker.watchdog import Watchdog
+from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError
 from stage.api import SetupError
 from transport.channel import Channel
 
@@ -24,23 +24,25 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
     _end_with(spec.launcher)
-    if spec.seat:
+    if spec.cores:
         # OpenMP counts the cores at import, and threads beyond them would sleep between kernels.
-        shares = spec.seat.first.own, *spec.seat.first.lenders
+        shares = spec.cores.first.own, *spec.cores.first.lenders
         os.sched_setaffinity(0, [core for share in shares for core in share.cores])
     logging.basicConfig(format=f"{spec.id}: %(message)s")
     threading.current_thread().name = "engine"
 
-    channel, beats = (Channel(name, CODEC, spec.keys) for name in (spec.id, spec.id + PULSE))
+    channel, beats = (
+        Channel(name, CODEC, spec.keys) for name in (spec.id, spec.id + HEARTBEAT_SUFFIX)
+    )
     breaks = [each.connect_once(ROUTER, spec.router) for each in (channel, beats)]
-    pulse = Pulse(beats, spec.timeout_s, lambda: any(has_broken() for has_broken in breaks))
-    pulse.start()
-    channel.send(ROUTER, Unfit(_serve(spec, channel, pulse)))
+    watchdog = Watchdog(beats, spec.timeout_s, lambda: any(has_broken() for has_broken in breaks))
+    watchdog.start()
+    channel.send(ROUTER, FatalError(_serve(spec, channel, watchdog)))
     # The launcher kills it now. Finalisers would release memory that reads may still touch.
     threading.Event().wait()
 
 
-def _serve(spec: WorkerSpec, channel: Channel, pulse: Pulse) -> str:
+def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
     try:
         gc.disable()  # it would walk torch again and again as that loads
         from pd.worker.worker import Worker  # torch sizes its thread pool at import
@@ -48,7 +50,7 @@ def _serve(spec: WorkerSpec, channel: Channel, pulse: Pulse) -> str:
         gc.freeze()
         gc.enable()
         worker = Worker(spec, channel)
-        pulse.watch(worker.loops())
+        watchdog.watch(worker.loops())
         return worker.run()
     except SetupError as error:
         return str(error)

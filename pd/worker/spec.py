@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from pd.handoff.settings import HandoffSettings
-from pd.host.lending import Seat
+from pd.host.lending import CoreAssignment
 from stage.settings import StageSettings
-from transport.keys import Keys
+from transport.keys import CurveKeys
 
-CUT_OFF = 75  # the status with which a worker ends when it has lost the router
+ROUTER_LOST_STATUS = 75  # the status with which a worker ends when it has lost the router
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,11 @@ class WorkerSpec:
     id: str  # never reused
     address: str  # to bind, for its peers
     router: str  # where it reaches the router
-    keys: Keys | None
+    keys: CurveKeys | None
     launcher: int  # the process that it must not outlive
     timeout_s: float  # after which one of its loops counts as stuck
     folder: str  # the checkpoint
-    seat: Seat | None  # if it has cores of its own
+    cores: CoreAssignment | None  # if it has cores of its own
     memory: int  # the bytes of the host's that it may use
     gpu_sharers: int  # the workers on its GPU, itself included
     stage: StageSettings

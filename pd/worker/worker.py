@@ -8,25 +8,25 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
-from pd.host.lending import Cores
+from pd.host.lending import CoreLender
 from pd.worker.spec import WorkerSpec
-from pd.worker.watchdog import Loop
+from pd.worker.watchdog import WatchedLoop
 from router.messages import (
     ROUTER,
     Abort,
-    AskForSteps,
-    Beat,
-    CacheNews,
-    Join,
+    AddPeer,
+    CacheEvents,
+    GetSteps,
+    Heartbeat,
     Load,
-    Meet,
     Outputs,
     PeerDown,
-    Progress,
+    RecentSteps,
+    StartupStep,
     Status,
-    Steps,
     Submit,
     Totals,
+    WorkerInfo,
 )
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
@@ -42,64 +42,66 @@ class Worker:
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         self._send(
-            Progress(f"loading the model on the {'GPU' if spec.stage.device == 'cuda' else 'CPU'}")
+            StartupStep(
+                f"loading the model on the {'GPU' if spec.stage.device == 'cuda' else 'CPU'}"
+            )
         )
         device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
-        self._cores = Cores(spec.seat, device.use_threads) if spec.seat else None
+        self._cores = CoreLender(spec.cores, device.set_num_threads) if spec.cores else None
         stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device)
         self._connector = NixlConnector(
-            spec.id, spec.address, stage.buffers.shared, spec.handoff, spec.keys
+            spec.id, spec.address, stage.buffers.transfer_regions, spec.handoff, spec.keys
         )
         self._connector.thread.call(device.attach)
-        self._send(Progress("warming up (the first start compiles kernels)"))
-        self._engine = stage.start(self._connector)
+        self._send(StartupStep("warming up (the first start compiles kernels)"))
+        self._engine = stage.create_engine(self._connector)
         self._reported: Status | None = None
         self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
         self._send(
-            Join(
+            WorkerInfo(
                 signature=stage.signature,
-                contact=self._connector.contact,
+                peer_info=self._connector.peer_info,
                 settings=asdict(stage.settings),
-                pages=stage.shape.pages,
+                pages=stage.profile.pages,
                 max_model_len=stage.max_model_len,
                 limits=stage.limits,
-                vocab=stage.model.config.vocab,
-                costs=stage.shape.costs,
+                vocab=stage.model.config.vocab_size,
+                costs=stage.profile.costs,
                 gap_target=stage.settings.gap_target,
                 caches_prefixes=stage.settings.enable_prefix_caching,
             )
         )
 
-    def loops(self) -> list[Loop]:
+    def loops(self) -> list[WatchedLoop]:
         """Those that must keep turning."""
         engine, transfer = self._engine, self._connector.thread
         return [
-            Loop.of(
+            WatchedLoop.of(
                 threading.current_thread(),
                 lambda: engine.steps,
-                lambda: _PATIENCE * engine.expected_s,
+                lambda: _PATIENCE * engine.expected_step_s,
             ),
-            Loop.of(transfer, lambda: transfer.turns, lambda: _LONGEST_READ_S),
+            WatchedLoop.of(transfer, lambda: transfer.turns, lambda: _LONGEST_READ_S),
         ]
 
     def run(self) -> str:
         """Serve until this worker is unfit, and return why."""
-        while not (unfit := self._connector.unfit):
+        while not (fatal_error := self._connector.fatal_error):
             for _, message in self._channel.receive():
                 self._handle(message)
             if self._cores:
                 self._cores.borrow()
             outputs = self._engine.step()
-            if news := self._engine.scheduler.memory.pages.news():
-                self._send(CacheNews(news))
+            if news := self._engine.scheduler.kv_cache.pool.take_cache_events():
+                self._send(CacheEvents(news))
             if outputs:
                 self._send(Outputs(outputs))
             self._report()
             if self._engine.idle:
                 with self._cores.lent() if self._cores else nullcontext():
                     wait([self._channel], self._connector.events, _REPORT_EVERY_S)
-        return unfit
+        return fatal_error
 
     def _handle(self, message: object) -> None:
         match message:
@@ -108,13 +110,13 @@ class Worker:
                     self._engine.add(request)
             case Abort(request_id):
                 self._engine.abort(request_id)
-            case Meet(peer, contact):
-                self._connector.add_peer(peer, contact)
+            case AddPeer(peer, peer_info):
+                self._connector.add_peer(peer, peer_info)
             case PeerDown(peer):
-                self._connector.lose_peer(peer)
-                self._send(Beat())
-            case AskForSteps():
-                self._send(Steps(self._engine.scheduler.meter.steps))
+                self._connector.remove_peer(peer)
+                self._send(Heartbeat())
+            case GetSteps():
+                self._send(RecentSteps(self._engine.scheduler.cost_model.steps))
             case _:
                 raise RuntimeError(f"the router sent {message}")
 
@@ -122,21 +124,21 @@ class Worker:
         engine = self._engine
         if not engine.idle and time.monotonic() < self._next_report:
             return
-        memory, speculation = engine.scheduler.memory, engine.scheduler.speculation
+        kv_cache, speculator = engine.scheduler.kv_cache, engine.scheduler.speculator
         status = Status(
             Load(
                 len(engine.requests),
-                memory.pages.used,
+                kv_cache.pool.num_used,
                 len(engine.leases),
                 self._connector.quarantined,
             ),
             Totals(
-                dict(memory.evictions),
-                speculation.drafted,
-                speculation.accepted,
+                dict(kv_cache.preemptions),
+                speculator.drafted,
+                speculator.accepted,
                 *self._connector.transferred,
             ),
-            engine.scheduler.meter.costs,
+            engine.scheduler.cost_model.costs,
         )
         if status != self._reported:
             self._reported, self._next_report = status, time.monotonic() + _REPORT_EVERY_S

@@ -9,7 +9,7 @@ from router.settings import RouterSettings
 _RETRY_AFTER_S = 1
 
 
-class Backlog:
+class AdmissionLimiter:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._waiting: set[Generation] = set()

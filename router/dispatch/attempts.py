@@ -6,27 +6,27 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from router.dispatch.generation import Generation
-from router.fleet.placement import Quote, Route
-from router.fleet.workers import Fleet, Worker
+from router.fleet.placement import PairSelector, WorkerPair
+from router.fleet.workers import Fleet, WorkerHandle
 from router.messages import Abort, Submit
 from router.settings import RouterSettings
-from stage.api import Leg, Request
+from stage.api import Phase, Request
 
 
 class Attempts:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
-        self._running: dict[str, tuple[Generation, Route]] = {}
-        self._trials: dict[Generation, Route] = {}  # of suspects, until their next token
+        self._running: dict[str, tuple[Generation, WorkerPair]] = {}
+        self._trials: dict[Generation, WorkerPair] = {}  # of suspects, until their next token
 
-    def get(self, name: str) -> tuple[Generation, Route] | None:
+    def get(self, name: str) -> tuple[Generation, WorkerPair] | None:
         return self._running.get(name)
 
-    def needing(self, worker: Worker) -> list[Generation]:
+    def running_on(self, worker: WorkerHandle) -> list[Generation]:
         return [
             generation
-            for generation, route in self._running.values()
-            if worker is route.decode or generation.booking in worker.ledger.prompts
+            for generation, pair in self._running.values()
+            if worker is pair.decode or generation.estimate in worker.load.prompts
         ]
 
     def start(self, generations: Iterable[Generation]) -> list[Generation]:
@@ -35,51 +35,51 @@ class Attempts:
         The decode worker alone is told, so nothing about a request can overtake it.
         """
         now, started = time.monotonic(), []
-        submits: defaultdict[Worker, list[Request]] = defaultdict(list)
+        submits: defaultdict[WorkerHandle, list[Request]] = defaultdict(list)
         for generation in generations:
             if not (workers := self._workers_for(generation)):
                 break
             request = generation.next_attempt()
-            quote = Quote(request, generation.prefixes, workers, now)
-            route = self._route(generation, quote, workers)
+            selector = PairSelector(request, generation.prefixes, workers, now)
+            pair = self._choose_pair(generation, selector, workers)
             if generation.crashes:
-                self._trials[generation] = route
-            route.prefill.has_had_requests = route.decode.has_had_requests = True
-            if route.is_split:
-                self._fleet.introduce(route.prefill, route.decode)
-                request = replace(request, leg=Leg.IMPORT, source=route.prefill.id)
-                if route.prefill.id in route.decode.avoided:  # this one tests the link for all
-                    self.avoid(route)
-            generation.attempt, generation.route = request.id, route
+                self._trials[generation] = pair
+            pair.prefill.has_had_requests = pair.decode.has_had_requests = True
+            if pair.is_split:
+                self._fleet.add_peer(pair.prefill, pair.decode)
+                request = replace(request, phase=Phase.IMPORT, source=pair.prefill.id)
+                if pair.prefill.id in pair.decode.avoided_until:  # this one tests the link for all
+                    self.avoid_link(pair)
+            generation.attempt, generation.pair = request.id, pair
             generation.attempts += 1
-            generation.booking = booking = quote.booking(route)
-            route.prefill.ledger.add_prompt(booking, now)
-            route.decode.ledger.add_stream(booking)
-            self._running[request.id] = generation, route
-            submits[route.decode].append(request)
+            generation.estimate = estimate = selector.estimate(pair)
+            pair.prefill.load.add_prompt(estimate, now)
+            pair.decode.load.add_stream(estimate)
+            self._running[request.id] = generation, pair
+            submits[pair.decode].append(request)
             started.append(generation)
         for worker, requests in submits.items():
             self._fleet.send(worker, Submit(requests))
         return started
 
-    def prove(self, generation: Generation, route: Route) -> None:
+    def record_first_token(self, generation: Generation, pair: WorkerPair) -> None:
         """A token speaks for its request, its workers and their link."""
-        self._end_prompt(generation, route)
-        route.prefill.has_served = route.decode.has_served = True
-        route.decode.avoided.pop(route.prefill.id, None)
+        self._end_prompt(generation, pair)
+        pair.prefill.has_served = pair.decode.has_served = True
+        pair.decode.avoided_until.pop(pair.prefill.id, None)
 
-    def avoid(self, route: Route) -> None:
-        route.decode.avoided[route.prefill.id] = time.monotonic() + self._settings.avoid_link_s
+    def avoid_link(self, pair: WorkerPair) -> None:
+        pair.decode.avoided_until[pair.prefill.id] = time.monotonic() + self._settings.avoid_link_s
 
     def end(self, generation: Generation, *, abort: bool) -> None:
         if running := self._running.pop(generation.attempt, None):
-            _, route = running
-            self._end_prompt(generation, route)
-            route.decode.ledger.end_stream(generation.booking)
+            _, pair = running
+            self._end_prompt(generation, pair)
+            pair.decode.load.end_stream(generation.estimate)
             if abort:
-                self._fleet.send(route.decode, Abort(generation.attempt))
+                self._fleet.send(pair.decode, Abort(generation.attempt))
 
-    def _workers_for(self, generation: Generation) -> list[Worker]:
+    def _workers_for(self, generation: Generation) -> list[WorkerHandle]:
         """A suspect gets workers that are known to be well, and that have no other suspect.
 
         On its last chance it keeps new requests away too. It never bars one of higher priority,
@@ -87,21 +87,23 @@ class Attempts:
         """
         if not (self._trials or generation.crashes):
             return self._fleet.ready
-        barred: set[Worker] = set()
-        for suspect, route in self._trials.items():
+        barred: set[WorkerHandle] = set()
+        for suspect, pair in self._trials.items():
             bars = generation.crashes or suspect.crashes + 1 == self._settings.max_crashes
             if bars and suspect.request.priority <= generation.request.priority:
-                barred |= {route.prefill, route.decode}
+                barred |= {pair.prefill, pair.decode}
         free = (worker for worker in self._fleet.ready if worker not in barred)
-        return [worker for worker in free if not (generation.crashes and worker.is_in_doubt)]
+        return [worker for worker in free if not (generation.crashes and worker.is_unconfirmed)]
 
-    def _route(self, generation: Generation, quote: Quote, workers: list[Worker]) -> Route:
-        led = None if generation.attempts else generation.route  # a follower has its leader's
+    def _choose_pair(
+        self, generation: Generation, selector: PairSelector, workers: list[WorkerHandle]
+    ) -> WorkerPair:
+        led = None if generation.attempts else generation.pair  # a follower has its leader's
         if led and led.prefill in workers and led.decode in workers:
             return led
         may_split = generation.failed_handoffs < self._settings.max_handoffs
-        return quote.cheapest(self._settings.placement == "adaptive", may_split=may_split)
+        return selector.select(self._settings.placement == "adaptive", may_split=may_split)
 
-    def _end_prompt(self, generation: Generation, route: Route) -> None:
-        route.prefill.ledger.end_prompt(generation.booking, time.monotonic())
+    def _end_prompt(self, generation: Generation, pair: WorkerPair) -> None:
+        pair.prefill.load.end_prompt(generation.estimate, time.monotonic())
         self._trials.pop(generation, None)

@@ -7,48 +7,50 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from router.dispatch.admission_limiter import Backlog
+from router.dispatch.admission_limiter import AdmissionLimiter
 from router.dispatch.attempts import Attempts
-from router.dispatch.generation import Ending, Generation
-from router.dispatch.output_queue import Inbox
-from router.dispatch.pending_queue import Lobby
+from router.dispatch.generation import Generation
+from router.dispatch.output_queue import OutputQueue
+from router.dispatch.pending_queue import PendingQueue
 from router.errors import ApiError
-from router.fleet.placement import Route
-from router.fleet.workers import Fleet, Worker
+from router.fleet.placement import WorkerPair
+from router.fleet.workers import Fleet, WorkerHandle
 from router.settings import RouterSettings
-from stage.api import Finish, Output, Token
+from stage.api import FinishReason, Output, Token
 
 log = logging.getLogger(__name__)
 
 _STOPPING = "the cluster is stopping"
 
 
-class Watcher(Protocol):
-    def begun(self, generation: Generation) -> None:
+class Listener(Protocol):
+    def on_first_token(self, generation: Generation) -> None:
         """Its prompt is done."""
 
-    def token(self, token: Token, gap_s: float | None) -> None:
+    def on_token(self, token: Token, gap_s: float | None) -> None:
         """A first token has no gap."""
 
-    def ended(self, generation: Generation) -> None: ...
+    def on_finish(self, generation: Generation) -> None: ...
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self.backlog = Backlog(settings)
-        self.open: dict[Generation, Inbox] = {}  # accepted and not ended, oldest first
+        self.limiter = AdmissionLimiter(settings)
+        self.unfinished: dict[Generation, OutputQueue] = {}  # accepted and not ended, oldest first
         self.resumes = self.failed_handoffs = 0
         self.is_draining = False
-        self.watchers: list[Watcher] = []
+        self.listeners: list[Listener] = []
         self._fleet, self._settings = fleet, settings
         self._attempts = Attempts(fleet, settings)
-        self._lobby = Lobby(fleet, self._attempts, settings.worker_wait_s, self._give_up_waiting)
+        self._pending = PendingQueue(
+            fleet, self._attempts, settings.worker_wait_s, self._give_up_waiting
+        )
         self._replies = 0  # that are not yet sent in full
         self._quiet = asyncio.Event()
         self._quiet.set()
         fleet.on_output.append(self._deliver)
-        fleet.on_ready.append(self._lobby.advance)
-        fleet.on_loss.append(self._resume_those_of)
+        fleet.on_ready.append(self._pending.start_ready)
+        fleet.on_failure.append(self._resume_those_of)
 
     @property
     def has_workers(self) -> bool:
@@ -61,21 +63,21 @@ class Dispatcher:
             raise ApiError(503, "the cluster is still starting")
 
     @contextmanager
-    def run(self, generations: Sequence[Generation]) -> Iterator[Inbox]:
+    def run(self, generations: Sequence[Generation]) -> Iterator[OutputQueue]:
         """Start a request's choices, and abort those that have not ended when the block does."""
         self.check_accepting()
-        self.backlog.add(generations)
-        inbox = Inbox(generations, self._begin)
-        self.open |= dict.fromkeys(generations, inbox)
+        self.limiter.add(generations)
+        outputs = OutputQueue(generations, self._begin)
+        self.unfinished |= dict.fromkeys(generations, outputs)
         self._replies += 1
         self._quiet.clear()
         try:
             self._begin(each for each in generations if not each.is_follower)
-            yield inbox
+            yield outputs
         finally:
             for generation in generations:
-                self._close(generation, Ending.ABORT)
-            self._lobby.advance()
+                self._close(generation, FinishReason.ABORT)
+            self._pending.start_ready()
             self._replies -= 1
             if not self._replies:
                 self._quiet.set()
@@ -85,74 +87,78 @@ class Dispatcher:
         self.is_draining = True
         await self._quiet.wait()
 
-    def vacate(self, workers: Iterable[Worker]) -> None:
+    def migrate_from(self, workers: Iterable[WorkerHandle]) -> None:
         """Place anew all that these have. That is no fault, so no resume is counted."""
-        moved = {each: None for worker in workers for each in self._attempts.needing(worker)}
+        moved = {each: None for worker in workers for each in self._attempts.running_on(worker)}
         for generation in moved:
             self._attempts.end(generation, abort=True)
         self._begin(moved)
 
     def stop(self) -> None:
         self.is_draining = True
-        for generation in list(self.open):
+        for generation in list(self.unfinished):
             self._fail(generation, ApiError(503, _STOPPING))
 
     def _begin(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
-            if not generation.ending:
-                self._lobby.add(generation)
-        self._lobby.advance()
+            if not generation.finish_reason:
+                self._pending.add(generation)
+        self._pending.start_ready()
 
     # Outputs.
 
     def _deliver(self, output: Output) -> None:
         if not (attempt := self._attempts.get(output.request_id)):
             return  # it is over
-        generation, route = attempt
-        route.decode.ledger.count_token(generation.booking)
-        if output.finish:
+        generation, pair = attempt
+        pair.decode.load.count_token(generation.estimate)
+        if output.finish_reason:
             self._attempts.end(generation, abort=False)
-        if output.finish is Finish.HANDOFF_FAILED:
-            self._resume_after_handoff(generation, route, output.error)
-        elif output.finish is Finish.ERROR:
+        if output.finish_reason is FinishReason.HANDOFF_FAILED:
+            self._resume_after_handoff(generation, pair, output.error)
+        elif output.finish_reason is FinishReason.ERROR:
             self._fail(generation, ApiError(500, output.error))
         else:
-            self._advance(generation, route, output)
-        if output.prompt or output.finish:
-            self._lobby.advance()
+            self._advance(generation, pair, output)
+        if output.prefill_stats or output.finish_reason:
+            self._pending.start_ready()
 
-    def _advance(self, generation: Generation, route: Route, output: Output) -> None:
-        now, inbox, last = time.monotonic(), self.open[generation], generation.timeline.last_token
-        inbox.put(piece := generation.take(output, now))
-        if output.prompt:
-            self._attempts.prove(generation, route)
+    def _advance(self, generation: Generation, pair: WorkerPair, output: Output) -> None:
+        now, outputs, last = (
+            time.monotonic(),
+            self.unfinished[generation],
+            generation.timeline.last_token,
+        )
+        outputs.put(delta := generation.add_output(output, now))
+        if output.prefill_stats:
+            self._attempts.record_first_token(generation, pair)
         if not last:
-            self.backlog.discard(generation)
+            self.limiter.discard(generation)
             self._begin(generation.followers)
-        for watcher in self.watchers:
+        for listener in self.listeners:
             if not last:
-                watcher.begun(generation)
+                listener.on_first_token(generation)
             if output.token:
-                watcher.token(output.token, now - last if last else None)
-        if piece.finish:
-            self._close(generation, piece.finish)
-        elif inbox.unread >= self._settings.max_unread_tokens:
+                listener.on_token(output.token, now - last if last else None)
+        if delta.finish_reason:
+            self._close(generation, delta.finish_reason)
+        elif outputs.unread >= self._settings.max_unread_tokens:
             self._attempts.end(generation, abort=True)
-            inbox.paused.append(generation)
+            outputs.paused.append(generation)
 
     # Faults.
 
-    def _resume_after_handoff(self, generation: Generation, route: Route, reason: str) -> None:
+    def _resume_after_handoff(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
         log.warning(
-            "the hand-off of %s to %s failed: %s", generation.attempt, route.decode.id, reason
+            "the hand-off of %s to %s failed: %s", generation.attempt, pair.decode.id, reason
         )
-        self._attempts.avoid(route)
+        self._attempts.avoid_link(pair)
         self.failed_handoffs += 1
         generation.failed_handoffs += 1
         self._resume(generation)
 
-    def _resume_those_of(self, worker: Worker, reason: str) -> None:
-        if affected := self._attempts.needing(worker):
+    def _resume_those_of(self, worker: WorkerHandle, reason: str) -> None:
+        if affected := self._attempts.running_on(worker):
             log.warning("sequences to resume without %s: %d", worker.id, len(affected))
         for generation in affected:
             self._attempts.end(generation, abort=True)
@@ -166,13 +172,13 @@ class Dispatcher:
                 )
                 log.error("%s: %s", generation.request.id, message)
                 self._fail(generation, ApiError(500, message))
-        self._lobby.advance()
+        self._pending.start_ready()
 
     def _resume(self, generation: Generation) -> None:
-        if not generation.ending:
+        if not generation.finish_reason:
             generation.resumes += 1
             self.resumes += 1
-            self._lobby.add(generation)
+            self._pending.add(generation)
 
     def _give_up_waiting(self, generation: Generation) -> None:
         seconds = self._settings.worker_wait_s
@@ -182,19 +188,19 @@ class Dispatcher:
 
     def _fail(self, generation: Generation, error: ApiError) -> None:
         """With it go the other choices of its request."""
-        if inbox := self.open.get(generation):
-            inbox.put(error)
-            self._close(generation, Ending.ERROR)
-            for other in inbox.generations:
-                self._close(other, Ending.ABORT)
+        if outputs := self.unfinished.get(generation):
+            outputs.put(error)
+            self._close(generation, FinishReason.ERROR)
+            for other in outputs.generations:
+                self._close(other, FinishReason.ABORT)
 
-    def _close(self, generation: Generation, ending: Ending) -> None:
-        if generation.ending:
+    def _close(self, generation: Generation, finish_reason: FinishReason) -> None:
+        if generation.finish_reason:
             return
-        generation.ending = ending
+        generation.finish_reason = finish_reason
         self._attempts.end(generation, abort=True)
-        self._lobby.discard(generation)
-        self.backlog.discard(generation)
-        del self.open[generation]
-        for watcher in self.watchers:
-            watcher.ended(generation)
+        self._pending.discard(generation)
+        self.limiter.discard(generation)
+        del self.unfinished[generation]
+        for listener in self.listeners:
+            listener.on_finish(generation)

@@ -3,30 +3,22 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from typing import NamedTuple
 
-from router.fleet.load import Booking
-from router.fleet.placement import Route
+from router.fleet.load import LoadEstimate
+from router.fleet.placement import WorkerPair
 from router.text.detokenizer import Detokenizer, StopStrings
-from stage.api import Finish, Output, PromptReport, Request, Token
+from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
 
-class Ending(StrEnum):
-    STOP = "stop"
-    LENGTH = "length"
-    ABORT = "abort"  # its client left, or another choice of its request failed
-    ERROR = "error"
-
-
-class Piece(NamedTuple):
+class OutputDelta(NamedTuple):
     """One output and the text that it sets free."""
 
     choice: int
     token: Token | None  # none if no tokens were asked for
     text: str
     offset: int  # where the token's own text begins
-    finish: Ending | None
+    finish_reason: FinishReason | None
 
 
 @dataclass(slots=True)
@@ -39,17 +31,17 @@ class Timeline:
     first_token: float = 0.0
     last_token: float = 0.0
 
-    def mark_prompt(self, report: PromptReport, now: float, is_split: bool) -> None:
+    def mark_prompt(self, prefill_stats: PrefillStats, now: float, is_split: bool) -> None:
         """A worker's wall clock may differ from ours, so its marks are kept in order by force."""
         offset = now - time.time()
         self.first_token = now
         self.computed = (
-            min(max(report.computed_at + offset, self.arrived), now) if is_split else now
+            min(max(prefill_stats.computed_at + offset, self.arrived), now) if is_split else now
         )
-        self.started = min(max(report.started_at + offset, self.arrived), self.computed)
+        self.started = min(max(prefill_stats.started_at + offset, self.arrived), self.computed)
 
     @property
-    def phases(self) -> dict[str, float]:
+    def intervals(self) -> dict[str, float]:
         """The seconds of each, in order."""
         return {
             "queue": self.started - self.arrived,
@@ -75,22 +67,22 @@ class Generation:
 
     # Its latest attempt.
     attempt: str = ""
-    route: Route | None = None
-    booking: Booking = field(init=False)
+    pair: WorkerPair | None = None
+    estimate: LoadEstimate = field(init=False)
 
     attempts: int = 0
     resumes: int = 0  # the attempts that a fault has ended
     crashes: int = 0  # workers lost under it since its last token
     failed_handoffs: int = 0  # likewise
 
-    report: PromptReport = field(default_factory=PromptReport)
+    prefill_stats: PrefillStats = field(default_factory=PrefillStats)
     tokens: list[int] = field(default_factory=list)  # its outputs so far
     depths: list[int] = field(default_factory=list)
-    ending: Ending | None = None
+    finish_reason: FinishReason | None = None
     _characters: int = 0
 
     @property
-    def outputs(self) -> int:
+    def num_outputs(self) -> int:
         return len(self.tokens)
 
     def next_attempt(self) -> Request:
@@ -105,37 +97,46 @@ class Generation:
             depths=tuple(self.depths),
         )
 
-    def take(self, output: Output, now: float) -> Piece:
+    def add_output(self, output: Output, now: float) -> OutputDelta:
         """Count in a token, a good end, or both. A stop string may bring the end sooner."""
-        token, finish = output.token, Ending(output.finish) if output.finish else None
-        if output.prompt:
-            self._take_report(output.prompt, now)
+        token, finish_reason = output.token, output.finish_reason
+        if output.prefill_stats:
+            self._take_report(output.prefill_stats, now)
         self.timeline.last_token = now
         if token:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
 
         new = ""
-        if token and (output.finish is not Finish.STOP or self.stops.is_included):
+        if token and (output.finish_reason is not FinishReason.STOP or self.stops.is_included):
             new = self.detokenizer.push(token.id)
-        if finish:
-            new += self.detokenizer.rest()
+        if finish_reason:
+            new += self.detokenizer.flush()
         offset, self._characters = self._characters, self._characters + len(new)
-        may_match = self.outputs > self.request.params.min_tokens
-        text = self.stops.push(new, may_match=may_match, is_last=finish is not None)
-        return Piece(
-            self.choice, token, text, offset, Ending.STOP if self.stops.has_matched else finish
+        may_match = self.num_outputs > self.request.params.min_tokens
+        text = self.stops.push(new, may_match=may_match, is_last=finish_reason is not None)
+        return OutputDelta(
+            self.choice,
+            token,
+            text,
+            offset,
+            FinishReason.STOP if self.stops.has_matched else finish_reason,
         )
 
-    def _take_report(self, report: PromptReport, now: float) -> None:
+    def _take_report(self, prefill_stats: PrefillStats, now: float) -> None:
         """Followers use their leader's scores, since a prompt that is scored can take no hit."""
-        assert self.route is not None
+        assert self.pair is not None
         self.crashes = self.failed_handoffs = 0
         if self.tokens:  # the client has had the first report
-            self.report = replace(self.report, transferred_tokens=report.transferred_tokens)
+            self.prefill_stats = replace(
+                self.prefill_stats, transferred_tokens=prefill_stats.transferred_tokens
+            )
             return
-        self.report = replace(report, scores=report.scores or self.report.scores)
-        self.timeline.mark_prompt(report, now, self.route.is_split)
+        self.prefill_stats = replace(
+            prefill_stats,
+            prompt_logprobs=prefill_stats.prompt_logprobs or self.prefill_stats.prompt_logprobs,
+        )
+        self.timeline.mark_prompt(prefill_stats, now, self.pair.is_split)
         for follower in self.followers:
-            follower.report = PromptReport(scores=report.scores)
-            follower.route = self.route  # where their prompt is cached now
+            follower.prefill_stats = PrefillStats(prompt_logprobs=prefill_stats.prompt_logprobs)
+            follower.pair = self.pair  # where their prompt is cached now

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from router.dispatch.generation import Generation, Piece
+from router.dispatch.generation import Generation, OutputDelta
 from router.errors import ApiError
 
 
-class Inbox:
+class OutputQueue:
     """Choices that get too far ahead of the client pause, and wake once it has read everything."""
 
     def __init__(
@@ -16,16 +16,16 @@ class Inbox:
         self.generations = generations
         self.paused: list[Generation] = []
         self._wake = wake
-        self._unread: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self._unread: asyncio.Queue[OutputDelta | ApiError] = asyncio.Queue()
 
     @property
     def unread(self) -> int:
         return self._unread.qsize()
 
-    def put(self, item: Piece | ApiError) -> None:
+    def put(self, item: OutputDelta | ApiError) -> None:
         self._unread.put_nowait(item)
 
-    async def get(self) -> Piece:
+    async def get(self) -> OutputDelta:
         if self.paused and self._unread.empty():
             paused, self.paused = self.paused, []
             self._wake(paused)

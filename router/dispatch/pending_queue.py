@@ -15,7 +15,7 @@ from router.fleet.workers import Fleet
 _RECHECK_S = 0.1
 
 
-class Lobby:
+class PendingQueue:
     def __init__(
         self, fleet: Fleet, attempts: Attempts, wait_s: float, give_up: Callable[[Generation], None]
     ) -> None:
@@ -34,7 +34,7 @@ class Lobby:
             if not line:
                 del self._lines[_rank(generation)]
 
-    def advance(self) -> None:
+    def start_ready(self) -> None:
         """Start those that may start."""
         is_stalled = bool(self._lines) and not self._fleet.has_ready
         if is_stalled:

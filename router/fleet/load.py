@@ -9,7 +9,7 @@ from stage.api import PAGE_TOKENS
 
 
 @dataclass(eq=False)
-class Booking:
+class LoadEstimate:
     """One attempt, as placement predicted it."""
 
     prefixes: Sequence[bytes]
@@ -20,19 +20,21 @@ class Booking:
 
 
 @dataclass
-class Ledger:
+class WorkerLoad:
     cached: set[bytes] = field(default_factory=set)  # by the worker's word
     streams: int = 0  # booked here, whether or not they have begun
     context: int = 0  # of all those
     prompt_share: float = 0.0  # likewise
     tokens_to_come: int = 0  # in the streams that have begun
-    begun: set[Booking] = field(default_factory=set)
-    prompts: dict[Booking, None] = field(default_factory=dict)  # to be computed here, oldest first
+    streaming: set[LoadEstimate] = field(default_factory=set)
+    prompts: dict[LoadEstimate, None] = field(
+        default_factory=dict
+    )  # to be computed here, oldest first
     prompt_s: float = 0.0  # of all those
     _oldest_since: float = 0.0
     _promised: Counter[bytes] = field(default_factory=Counter)  # what `prompts` will have cached
 
-    def learn(self, news: Mapping[bytes, bool]) -> None:
+    def apply_cache_events(self, news: Mapping[bytes, bool]) -> None:
         self.cached.difference_update(news)
         self.cached.update(prefix for prefix, is_cached in news.items() if is_cached)
 
@@ -50,41 +52,41 @@ class Ledger:
             return 0.0
         return self.prompt_s - min(now - self._oldest_since, next(iter(self.prompts)).prompt_s)
 
-    def add_prompt(self, booking: Booking, now: float) -> None:
+    def add_prompt(self, estimate: LoadEstimate, now: float) -> None:
         if not self.prompts:
             self._oldest_since = now
-        self.prompts[booking] = None
-        self.prompt_s += booking.prompt_s
-        self._promised.update(booking.prefixes)
+        self.prompts[estimate] = None
+        self.prompt_s += estimate.prompt_s
+        self._promised.update(estimate.prefixes)
 
-    def end_prompt(self, booking: Booking, now: float) -> None:
-        if booking not in self.prompts:
+    def end_prompt(self, estimate: LoadEstimate, now: float) -> None:
+        if estimate not in self.prompts:
             return
-        if booking is next(iter(self.prompts)):
+        if estimate is next(iter(self.prompts)):
             self._oldest_since = now
-        del self.prompts[booking]
-        self.prompt_s = self.prompt_s - booking.prompt_s if self.prompts else 0.0
-        for prefix in booking.prefixes:
+        del self.prompts[estimate]
+        self.prompt_s = self.prompt_s - estimate.prompt_s if self.prompts else 0.0
+        for prefix in estimate.prefixes:
             if left := self._promised.pop(prefix) - 1:
                 self._promised[prefix] = left
 
-    def add_stream(self, booking: Booking) -> None:
+    def add_stream(self, estimate: LoadEstimate) -> None:
         self.streams += 1
-        self.context += booking.context
-        self.prompt_share += booking.prompt_share
+        self.context += estimate.context
+        self.prompt_share += estimate.prompt_share
 
-    def count_token(self, booking: Booking) -> None:
-        if booking not in self.begun:
-            self.begun.add(booking)
-            self.tokens_to_come += booking.outputs
-        if booking.outputs > 1:  # a stream that outlasts the guess is always about to end
-            booking.outputs -= 1
+    def count_token(self, estimate: LoadEstimate) -> None:
+        if estimate not in self.streaming:
+            self.streaming.add(estimate)
+            self.tokens_to_come += estimate.outputs
+        if estimate.outputs > 1:  # a stream that outlasts the guess is always about to end
+            estimate.outputs -= 1
             self.tokens_to_come -= 1
 
-    def end_stream(self, booking: Booking) -> None:
+    def end_stream(self, estimate: LoadEstimate) -> None:
         self.streams -= 1
-        self.context -= booking.context
-        self.prompt_share -= booking.prompt_share
-        if booking in self.begun:
-            self.begun.remove(booking)
-            self.tokens_to_come -= booking.outputs
+        self.context -= estimate.context
+        self.prompt_share -= estimate.prompt_share
+        if estimate in self.streaming:
+            self.streaming.remove(estimate)
+            self.tokens_to_come -= estimate.outputs

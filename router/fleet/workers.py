@@ -8,31 +8,31 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import product
 
-from router.fleet.load import Ledger
+from router.fleet.load import WorkerLoad
 from router.messages import (
-    BEAT_EVERY_S,
     CODEC,
-    PULSE,
+    HEARTBEAT_INTERVAL_S,
+    HEARTBEAT_SUFFIX,
     ROUTER,
-    AskForSteps,
-    Beat,
-    CacheNews,
-    Join,
+    AddPeer,
+    CacheEvents,
+    FatalError,
+    GetSteps,
+    Heartbeat,
     Load,
-    Meet,
     Outputs,
     PeerDown,
-    Progress,
+    RecentSteps,
+    StartupStep,
     Status,
-    Steps,
     Totals,
-    Unfit,
+    WorkerInfo,
     start_timeout_s,
 )
-from stage.api import Costs, Output, SetupError, Step
+from stage.api import Costs, Output, SetupError, StepRecord
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
-from transport.keys import Keys
+from transport.keys import CurveKeys
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Role(StrEnum):
     BOTH = "both"
 
 
-class State(StrEnum):
+class WorkerState(StrEnum):
     STARTING = "starting"
     READY = "ready"
     DRAINING = "draining"  # it gets no new request, and will be removed
@@ -53,45 +53,51 @@ class State(StrEnum):
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerHandle:
     id: str
     role: Role
     pid: int | None = None  # once it has a process
     host: str | None = None
-    lends: bool = False  # its cores to a decode worker, whenever it is idle
-    state: State = State.STARTING
-    joined: Join | None = None
-    joined_at: float | None = None
+    lends_cores: bool = False  # its cores to a decode worker, whenever it is idle
+    state: WorkerState = WorkerState.STARTING
+    info: WorkerInfo | None = None
+    ready_at: float | None = None
     silent_s: float = 0.0
-    is_in_doubt: bool = False  # it has not spoken since another worker was lost
+    is_unconfirmed: bool = False  # it has not spoken since another worker was lost
     has_had_requests: bool = False
     has_served: bool = False  # one of them has made a token
     failure: str = ""  # why it is down
-    load: Load = field(default_factory=Load)  # by its own last report
+    usage: Load = field(default_factory=Load)  # by its own last report
     totals: Totals = field(default_factory=Totals)
     costs: Costs = field(init=False)  # from when it joins
     peers: set[str] = field(default_factory=set)  # those whose contact it has been sent
-    avoided: dict[str, float] = field(default_factory=dict)  # those whose link failed: until when
-    ledger: Ledger = field(default_factory=Ledger)
-    steps: asyncio.Future[list[Step]] | None = None  # those last asked for
+    avoided_until: dict[str, float] = field(
+        default_factory=dict
+    )  # those whose link failed: until when
+    load: WorkerLoad = field(default_factory=WorkerLoad)
+    steps: asyncio.Future[list[StepRecord]] | None = None  # those last asked for
 
     @property
     def pages(self) -> int:
-        return self.joined.pages if self.joined else 0
+        return self.info.pages if self.info else 0
 
 
 class Fleet:
     """Whoever starts the workers announces each with `expect`, and each one's end with `lose`."""
 
     def __init__(
-        self, address: str, keys: Keys | None, timeout_s: float, progress: Callable[[str], None]
+        self,
+        address: str,
+        keys: CurveKeys | None,
+        timeout_s: float,
+        progress: Callable[[str], None],
     ) -> None:
-        self.workers: dict[str, Worker] = {}
-        self.tightest: Join | None = None  # of the worker that takes the shortest requests
+        self.workers: dict[str, WorkerHandle] = {}
+        self.worker_info: WorkerInfo | None = None  # of the worker that takes the shortest requests
         self.on_output: list[Callable[[Output], None]] = []
         self.on_ready: list[Callable[[], None]] = []  # one has joined, or is out of doubt
-        self.on_loss: list[Callable[[Worker, str], None]] = []  # with the reason
-        self.losses = 0
+        self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
+        self.num_failures = 0
         self.is_in_service = False  # from when it has started until it is closed
         # Done when every worker is warm, or with a SetupError when one is lost before that.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -101,7 +107,7 @@ class Fleet:
         self._watchdog = asyncio.create_task(self._watch(timeout_s))
 
     @property
-    def ready(self) -> list[Worker]:
+    def ready(self) -> list[WorkerHandle]:
         """The workers that may be given requests."""
         return list(self._ready())
 
@@ -109,53 +115,53 @@ class Fleet:
     def has_ready(self) -> bool:
         return any(self._ready())
 
-    def expect(self, name: str, role: Role) -> Worker:
-        self.workers[name] = Worker(name, role)
+    def add(self, name: str, role: Role) -> WorkerHandle:
+        self.workers[name] = WorkerHandle(name, role)
         return self.workers[name]
 
-    def forget(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         """One that is down."""
         del self.workers[name]
 
-    def send(self, worker: Worker, message: object) -> None:
-        if worker.state in (State.READY, State.DRAINING):
+    def send(self, worker: WorkerHandle, message: object) -> None:
+        if worker.state in (WorkerState.READY, WorkerState.DRAINING):
             self._channel.send(worker.id, message)
 
-    def introduce(self, source: Worker, importer: Worker) -> None:
-        assert source.joined is not None
+    def add_peer(self, source: WorkerHandle, importer: WorkerHandle) -> None:
+        assert source.info is not None
         if source.id not in importer.peers:
             importer.peers.add(source.id)
-            self.send(importer, Meet(source.id, source.joined.contact))
+            self.send(importer, AddPeer(source.id, source.info.peer_info))
 
-    async def recent_steps(self) -> dict[str, list[Step]]:
+    async def recent_steps(self) -> dict[str, list[StepRecord]]:
         """Of each worker that answers in time."""
         answers = {}
         for worker in self.ready:
             if worker.steps is None or worker.steps.done():
                 worker.steps = asyncio.get_running_loop().create_future()
-                self.send(worker, AskForSteps())
+                self.send(worker, GetSteps())
             answers[worker.id] = worker.steps
         if answers:
             await asyncio.wait(answers.values(), timeout=_STEPS_TIMEOUT_S)
         return {name: answer.result() for name, answer in answers.items() if answer.done()}
 
-    def lose(self, name: str, reason: str, *, is_planned: bool = False) -> None:
+    def mark_down(self, name: str, reason: str, *, is_planned: bool = False) -> None:
         worker = self.workers[name]
-        if worker.state is State.DOWN:
+        if worker.state is WorkerState.DOWN:
             return
-        worker.state, worker.load, worker.failure = State.DOWN, Load(), reason
-        worker.ledger.cached.clear()
-        self.losses += not is_planned
+        worker.state, worker.usage, worker.failure = WorkerState.DOWN, Load(), reason
+        worker.load.cached.clear()
+        self.num_failures += not is_planned
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif self.is_in_service and not is_planned:
             log.error("%s is down: %s", name, reason)
         for other in self.workers.values():
             self.send(other, PeerDown(name))
-            other.is_in_doubt = True
+            other.is_unconfirmed = True
             other.peers.discard(name)
-            other.avoided.pop(name, None)
-        for notify in self.on_loss:
+            other.avoided_until.pop(name, None)
+        for notify in self.on_failure:
             notify(worker, reason)
 
     def close(self) -> None:
@@ -163,26 +169,26 @@ class Fleet:
         self._watchdog.cancel()
         self.started.cancel()
         for name in self.workers:
-            self.lose(name, "the cluster is stopping")
+            self.mark_down(name, "the cluster is stopping")
         self._channel.close()
 
-    def _ready(self) -> Iterator[Worker]:
-        workers, ready = self.workers.values() if self.is_in_service else (), State.READY
+    def _ready(self) -> Iterator[WorkerHandle]:
+        workers, ready = self.workers.values() if self.is_in_service else (), WorkerState.READY
         return (worker for worker in workers if worker.state is ready)
 
     async def _watch(self, timeout_s: float) -> None:
         """Silence is counted in our own turns, so a pause of the router condemns nobody."""
         while True:
-            await asyncio.sleep(BEAT_EVERY_S)
+            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
             for worker in self.workers.values():
-                worker.silent_s += 0 if worker.pid is None else BEAT_EVERY_S
-                limit = timeout_s if worker.joined else start_timeout_s(timeout_s)
+                worker.silent_s += 0 if worker.pid is None else HEARTBEAT_INTERVAL_S
+                limit = timeout_s if worker.info else start_timeout_s(timeout_s)
                 if worker.silent_s > limit:
-                    self.lose(worker.id, f"it has been frozen or out of reach for {limit:g} s")
+                    self.mark_down(worker.id, f"it has been frozen or out of reach for {limit:g} s")
 
     def _handle(self, sender: str, message: object) -> None:
-        worker = self.workers.get(name := sender.removesuffix(PULSE))
-        if worker is None or worker.state is State.DOWN:
+        worker = self.workers.get(name := sender.removesuffix(HEARTBEAT_SUFFIX))
+        if worker is None or worker.state is WorkerState.DOWN:
             return  # a worker that was given up on can do no harm
         worker.silent_s = 0
         match message:
@@ -190,40 +196,40 @@ class Fleet:
                 for output, notify in product(outputs, self.on_output):
                     notify(output)
             case Status(load, totals, costs):
-                worker.load, worker.totals, worker.costs = load, totals, costs
-            case CacheNews(prefixes):
-                worker.ledger.learn(prefixes)
-            case Steps(latest) if worker.steps:
+                worker.usage, worker.totals, worker.costs = load, totals, costs
+            case CacheEvents(prefixes):
+                worker.load.apply_cache_events(prefixes)
+            case RecentSteps(latest) if worker.steps:
                 worker.steps.set_result(latest)
-            case Progress(text) if not self.is_in_service:
+            case StartupStep(text) if not self.is_in_service:
                 self._progress(f"{name}: {text}")
-            case Beat() if worker.is_in_doubt:
-                self._vouch_for(worker)
-            case Join():
-                self._join(worker, message)
-            case Unfit(reason):
-                self.lose(name, reason)
+            case Heartbeat() if worker.is_unconfirmed:
+                self._confirm(worker)
+            case WorkerInfo():
+                self._register(worker, message)
+            case FatalError(reason):
+                self.mark_down(name, reason)
             case Unreadable(reason):
-                self.lose(name, f"it sent {reason}; install the same pdloop for every worker")
+                self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")
 
-    def _join(self, worker: Worker, join: Join) -> None:
-        first = self.tightest or join
+    def _register(self, worker: WorkerHandle, info: WorkerInfo) -> None:
+        first = self.worker_info or info
         for key, expected in first.signature.items():
-            if (found := join.signature.get(key)) != expected:
+            if (found := info.signature.get(key)) != expected:
                 difference = f"its {key} is {found}, but the other workers' is {expected}"
-                self.lose(worker.id, f"{difference}; give all the same model and settings")
+                self.mark_down(worker.id, f"{difference}; give all the same model and settings")
                 return
-        worker.state, worker.joined, worker.costs = State.READY, join, join.costs
-        self.tightest = min(first, join, key=lambda joined: joined.max_model_len)
-        worker.joined_at = time.monotonic()
+        worker.state, worker.info, worker.costs = WorkerState.READY, info, info.costs
+        self.worker_info = min(first, info, key=lambda info: info.max_model_len)
+        worker.ready_at = time.monotonic()
         if self.is_in_service:
             log.warning("%s is ready", worker.id)
-        elif all(other.state is State.READY for other in self.workers.values()):
+        elif all(other.state is WorkerState.READY for other in self.workers.values()):
             self.is_in_service = True
             self.started.set_result(None)
-        self._vouch_for(worker)
+        self._confirm(worker)
 
-    def _vouch_for(self, worker: Worker) -> None:
-        worker.is_in_doubt = False
+    def _confirm(self, worker: WorkerHandle) -> None:
+        worker.is_unconfirmed = False
         for notify in self.on_ready:
             notify()

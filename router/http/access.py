@@ -17,7 +17,7 @@ _REFUSAL = ApiError(
 )
 
 
-class KeyGuard:
+class ApiKeyMiddleware:
     """Plain ASGI, because Starlette's own middleware class hides disconnects."""
 
     def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:

@@ -13,7 +13,7 @@ _LARGE = 2**18  # bytes
 _LARGE_AT_ONCE = 2  # parsed, a body can take thirty times its size
 
 
-class Uploads:
+class BodyReader:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._turns = asyncio.Semaphore(_LARGE_AT_ONCE)

@@ -8,7 +8,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.output_queue import Inbox
+from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
 from router.protocols.reply import Reply
 
@@ -53,16 +53,16 @@ class ReplyResponse(Response):
 
     async def _send(self, send: Send) -> None:
         reply = self._reply
-        with self._dispatcher.run(reply.order.generations) as inbox:
-            if reply.order.is_streamed:
-                chunks = reply.chunks(inbox)
-                headers, parts = _STREAM_HEADERS, _events(chunks, inbox)
+        with self._dispatcher.run(reply.parsed.generations) as outputs:
+            if reply.parsed.stream:
+                chunks = reply.chunks(outputs)
+                headers, parts = _STREAM_HEADERS, _events(chunks, outputs)
                 # With nobody alive, it may yet need the status 503.
                 first = b"" if self._dispatcher.has_workers else _EVENT % await anext(chunks)
             else:
-                headers, parts = _JSON_HEADERS, reply.whole(inbox)
+                headers, parts = _JSON_HEADERS, reply.whole(outputs)
                 first = await anext(parts)  # until then, an error can have its own status
-                if len(reply.order.generations) == 1:  # that was all of it
+                if len(reply.parsed.generations) == 1:  # that was all of it
                     headers = [*headers, (b"content-length", b"%d" % len(first))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": first, "more_body": True})
@@ -71,13 +71,13 @@ class ReplyResponse(Response):
             await send({"type": "http.response.body"})
 
 
-async def _events(chunks: AsyncIterator[bytes], inbox: Inbox) -> AsyncIterator[bytes]:
+async def _events(chunks: AsyncIterator[bytes], outputs: OutputQueue) -> AsyncIterator[bytes]:
     """Those that are waiting go out together, so a router that falls behind can catch up."""
     ready, last = b"", b"[DONE]"
     try:
         async for chunk in chunks:
             ready += _EVENT % chunk
-            if not inbox.unread or len(ready) > _FULL_WRITE_BYTES:
+            if not outputs.unread or len(ready) > _FULL_WRITE_BYTES:
                 yield ready
                 ready = b""
     except ApiError as error:

@@ -34,7 +34,7 @@ def create_routes(service: Service, scale: Scale, show: Callable[[], dict[str, A
             message = "with no API key, scaling answers only on loopback, and not to a web page"
             raise ApiError(403, f"{message}; start the server with --api-key")
         service.dispatcher.check_accepting()
-        async with service.uploads.read(http) as raw:
+        async with service.body_reader.read(http) as raw:
             changes = _read(raw)
         try:
             await scale(changes)

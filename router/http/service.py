@@ -11,10 +11,10 @@ from fastapi import Request
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.fleet.workers import Fleet
-from router.http.body_reader import Uploads
-from router.messages import Join
-from router.protocols.input_processor import Intake, Order
-from router.protocols.prompts import Prompts
+from router.http.body_reader import BodyReader
+from router.messages import WorkerInfo
+from router.protocols.input_processor import InputProcessor, ParsedRequest
+from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body
 from router.settings import RouterSettings
 from router.text.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ class ServedModel:
     name: str
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
-    defaults: Mapping[str, Any]  # for the fields of `Sampling`
+    defaults: Mapping[str, Any]  # for the fields of `SamplingFields`
 
 
 class Service:
@@ -36,27 +36,37 @@ class Service:
         self, model: ServedModel, fleet: Fleet, dispatcher: Dispatcher, settings: RouterSettings
     ) -> None:
         self.model, self.fleet, self.dispatcher, self.settings = model, fleet, dispatcher, settings
-        self.uploads = Uploads(settings)
+        self.body_reader = BodyReader(settings)
 
     @property
-    def shape(self) -> Join:
+    def worker_info(self) -> WorkerInfo:
         """What every worker can take."""
         self.dispatcher.check_accepting()
-        assert self.fleet.tightest is not None
-        return self.fleet.tightest
+        assert self.fleet.worker_info is not None
+        return self.fleet.worker_info
 
     @property
-    def prompts(self) -> Prompts:
-        return Prompts(self.model.tokenizer, self.shape.vocab, self.shape.max_model_len)
-
-    async def order(
-        self, http: Request, schema: type[SomeBody], take: Callable[[Intake, SomeBody], Order]
-    ) -> Order:
-        model, now = self.model, time.monotonic()
-        intake = Intake(
-            self.prompts, model.eos_token_ids, model.defaults, self.shape.limits, self.settings, now
+    def encoder(self) -> PromptEncoder:
+        return PromptEncoder(
+            self.model.tokenizer, self.worker_info.vocab, self.worker_info.max_model_len
         )
-        return await self.read(http, schema, lambda body: take(intake, body))
+
+    async def parse(
+        self,
+        http: Request,
+        schema: type[SomeBody],
+        take: Callable[[InputProcessor, SomeBody], ParsedRequest],
+    ) -> ParsedRequest:
+        model, now = self.model, time.monotonic()
+        processor = InputProcessor(
+            self.encoder,
+            model.eos_token_ids,
+            model.defaults,
+            self.worker_info.limits,
+            self.settings,
+            now,
+        )
+        return await self.read(http, schema, lambda body: take(processor, body))
 
     async def read(
         self, http: Request, schema: type[SomeBody], use: Callable[[SomeBody], Made]
@@ -73,7 +83,7 @@ class Service:
                 error.__context__ = None
                 return error.with_traceback(None)
 
-        async with self.uploads.read(http) as raw:
+        async with self.body_reader.read(http) as raw:
             made = await asyncio.to_thread(work, raw)
             raw.clear()
         if isinstance(made, ApiError):

@@ -37,58 +37,63 @@ class _Second:
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     id: str
     arrived: float  # by the monotonic clock
-    phases: dict[str, float]
+    intervals: dict[str, float]
     prefill: str | None
     decode: str | None
     prompt_tokens: int
     cached_tokens: int
     outputs: int
     resumes: int
-    ending: str | None
+    finish_reason: str | None
 
     @classmethod
-    def of(cls, generation: Generation) -> "Record":
+    def of(cls, generation: Generation) -> "RequestRecord":
         """Until its first token, the router cannot tell a prompt that runs from one that waits."""
-        timeline, route = generation.timeline, generation.route
+        timeline, pair = generation.timeline, generation.pair
         waited = {"queue": time.monotonic() - timeline.arrived}
         return cls(
             id=generation.request.id,
             arrived=timeline.arrived,
-            phases=timeline.phases if timeline.first_token else waited,
-            prefill=route.prefill.id if route else None,
-            decode=route.decode.id if route else None,
+            intervals=timeline.intervals if timeline.first_token else waited,
+            prefill=pair.prefill.id if pair else None,
+            decode=pair.decode.id if pair else None,
             prompt_tokens=len(generation.request.prompt),
-            cached_tokens=generation.report.cached_tokens,
-            outputs=generation.outputs,
+            cached_tokens=generation.prefill_stats.cached_tokens,
+            outputs=generation.num_outputs,
             resumes=generation.resumes,
-            ending=generation.ending,
+            finish_reason=generation.finish_reason,
         )
 
 
 class History:
     def __init__(self) -> None:
         self._seconds: dict[int, _Second] = {}
-        self._ended: deque[Record] = deque(maxlen=_REQUESTS)
+        self._ended: deque[RequestRecord] = deque(maxlen=_REQUESTS)
 
-    def begun(self, generation: Generation) -> None:
+    def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
         self._now().first_token.add(timeline.first_token - timeline.arrived)
 
-    def token(self, token: Token, gap_s: float | None) -> None:
+    def on_token(self, token: Token, gap_s: float | None) -> None:
         second = self._now()
         second.tokens += 1
         if gap_s is not None:
             second.gap.add(gap_s)
 
-    def ended(self, generation: Generation) -> None:
-        self._ended.append(Record.of(generation))
+    def on_finish(self, generation: Generation) -> None:
+        self._ended.append(RequestRecord.of(generation))
 
-    def records(self, still_open: Iterable[Generation], most: int = _REQUESTS) -> list[Record]:
+    def records(
+        self, still_open: Iterable[Generation], most: int = _REQUESTS
+    ) -> list[RequestRecord]:
         """Up to `most` that have ended and as many of the oldest open ones, in order of arrival."""
-        found = [*islice(reversed(self._ended), most), *map(Record.of, islice(still_open, most))]
+        found = [
+            *islice(reversed(self._ended), most),
+            *map(RequestRecord.of, islice(still_open, most)),
+        ]
         return sorted(found, key=lambda record: record.arrived)
 
     def series(self) -> list[dict[str, Any]]:

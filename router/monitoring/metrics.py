@@ -18,9 +18,9 @@ from prometheus_client.core import (
 )
 
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.generation import Ending, Generation
-from router.fleet.workers import Fleet, State, Worker
-from stage.api import Token
+from router.dispatch.generation import Generation
+from router.fleet.workers import Fleet, WorkerHandle, WorkerState
+from stage.api import FinishReason, Token
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -29,27 +29,27 @@ _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in _
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LOOPS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64]
 
-_PHASES = {
+_INTERVALS = {
     "queue": "From arrival until a worker starts on the prompt.",
     "prefill": "Computing the prompt.",
     "transfer": "From the end of a split prompt to its first token.",
     "decode": "From the first token to the last.",
 }
-Readings = dict[str, tuple[str, Callable[[Worker], float]]]
+Readings = dict[str, tuple[str, Callable[[WorkerHandle], float]]]
 _WORKER_GAUGES: Readings = {
     "kv_cache_usage_perc": (
         "The share of the pool that requests hold, from 0 to 1.",
-        lambda worker: worker.load.pages_used / max(1, worker.pages),
+        lambda worker: worker.usage.pages_used / max(1, worker.pages),
     ),
-    "kv_pages_used": ("Pages that requests hold.", lambda worker: worker.load.pages_used),
+    "kv_pages_used": ("Pages that requests hold.", lambda worker: worker.usage.pages_used),
     "kv_pages_quarantined": (
         "Pages that wait for the reads of an abandoned hand-off to end.",
-        lambda worker: worker.load.quarantined_pages,
+        lambda worker: worker.usage.quarantined_pages,
     ),
     "kv_pages": ("Pages in the pool.", lambda worker: worker.pages),
-    "leases": ("Open hand-offs.", lambda worker: worker.load.leases),
-    "worker_requests": ("Requests on the worker.", lambda worker: worker.load.requests),
-    "worker_up": ("1 if it is ready.", lambda worker: worker.state is State.READY),
+    "leases": ("Open hand-offs.", lambda worker: worker.usage.leases),
+    "worker_requests": ("Requests on the worker.", lambda worker: worker.usage.requests),
+    "worker_up": ("1 if it is ready.", lambda worker: worker.state is WorkerState.READY),
 }
 _WORKER_COUNTERS: Readings = {
     "spec_decode_num_draft_tokens": ("Tokens drafted.", lambda worker: worker.totals.drafted),
@@ -96,9 +96,9 @@ class Metrics:
             _SECONDS, "inter_token_latency_seconds", "Between two tokens of a stream."
         )
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self._phases = {
-            phase: histogram(f"request_{phase}_time_seconds", text)
-            for phase, text in _PHASES.items()
+        self._intervals = {
+            interval: histogram(f"request_{interval}_time_seconds", text)
+            for interval, text in _INTERVALS.items()
         }
         self._prompt_sizes = histogram("request_prompt_tokens", "Lengths of prompts.", _TOKENS)
         self._reply_sizes = histogram("request_generation_tokens", "Lengths of replies.", _TOKENS)
@@ -107,55 +107,55 @@ class Metrics:
         self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens that were looked for.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens that nobody had to compute.")
-        self._endings = Tally(dict.fromkeys(Ending, 0))
+        self._endings = Tally(stop=0, length=0, abort=0, error=0)
 
         waiting = self._made(Gauge, "num_requests_waiting", "Sequences with no token yet.")
-        waiting.set_function(lambda: len(dispatcher.backlog))
+        waiting.set_function(lambda: len(dispatcher.limiter))
         running = self._made(Gauge, "num_requests_running", "Sequences past their first token.")
-        running.set_function(lambda: len(dispatcher.open) - len(dispatcher.backlog))
+        running.set_function(lambda: len(dispatcher.unfinished) - len(dispatcher.limiter))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def begun(self, generation: Generation) -> None:
+    def on_first_token(self, generation: Generation) -> None:
         timeline, length = generation.timeline, len(generation.request.prompt)
         self._first_token.observe(timeline.first_token - timeline.arrived)
-        is_split = generation.route and generation.route.is_split
-        for phase in ("queue", "prefill", "transfer") if is_split else ("queue", "prefill"):
-            self._phases[phase].observe(timeline.phases[phase])
+        is_split = generation.pair and generation.pair.is_split
+        for interval in ("queue", "prefill", "transfer") if is_split else ("queue", "prefill"):
+            self._intervals[interval].observe(timeline.intervals[interval])
         if not generation.is_follower:
             self._prompt_tokens.inc(length)
             self._queries.inc(length)
-            self._hits.inc(generation.report.cached_tokens)
+            self._hits.inc(generation.prefill_stats.cached_tokens)
 
-    def token(self, token: Token, gap_s: float | None) -> None:
+    def on_token(self, token: Token, gap_s: float | None) -> None:
         self._depths.observe(token.depth)
         if gap_s is not None:
             self._gap.observe(gap_s)
 
-    def ended(self, generation: Generation) -> None:
-        assert generation.ending is not None
-        self._endings[generation.ending] += 1
-        if generation.ending in (Ending.STOP, Ending.LENGTH):
+    def on_finish(self, generation: Generation) -> None:
+        assert generation.finish_reason is not None
+        self._endings[generation.finish_reason] += 1
+        if generation.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
             timeline = generation.timeline
             self._latency.observe(timeline.last_token - timeline.arrived)
-            self._phases["decode"].observe(timeline.phases["decode"])
+            self._intervals["decode"].observe(timeline.intervals["decode"])
             self._prompt_sizes.observe(len(generation.request.prompt))
-            self._reply_sizes.observe(generation.outputs)
+            self._reply_sizes.observe(generation.num_outputs)
 
     def collect(self) -> Iterator[Metric]:
         """What is counted elsewhere, read at the moment of a scrape."""
         endings = _family(
             CounterMetricFamily, "request_success", "Sequences ended.", "finished_reason"
         )
-        for ending, count in self._endings.items():
-            endings.add_metric([self._model, ending], count)
+        for finish_reason, count in self._endings.items():
+            endings.add_metric([self._model, finish_reason], count)
         yield from (endings, self._gap.family(self._model), self._depths.family(self._model))
         for name, text, count in (
             ("generation_tokens", "Tokens generated.", sum(self._depths.counts)),
             ("resumes", "Attempts that a fault has ended.", self._dispatcher.resumes),
             ("handoff_failures", "Hand-offs that failed.", self._dispatcher.failed_handoffs),
-            ("worker_failures", "Workers that were lost.", self._fleet.losses),
+            ("worker_failures", "Workers that were lost.", self._fleet.num_failures),
         ):
             total = _family(CounterMetricFamily, name, text)
             total.add_metric([self._model], count)

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.errors import ApiError
-from router.fleet.workers import State, Worker
+from router.fleet.workers import WorkerHandle, WorkerState
 from router.http.responses import json_response
 from router.http.service import Service
 from router.monitoring import metrics
@@ -36,7 +36,7 @@ OPEN_PATHS = frozenset({"/health", "/metrics", *_PAGE})  # they need no API key
 def create_routes(service: Service, show: Callable[[], dict[str, Any]]) -> APIRouter:
     routes, fleet, dispatcher = APIRouter(), service.fleet, service.dispatcher
     figures, history = metrics.Metrics(service.model.name, fleet, dispatcher), History()
-    dispatcher.watchers += figures, history
+    dispatcher.listeners += figures, history
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -56,24 +56,24 @@ def create_routes(service: Service, show: Callable[[], dict[str, Any]]) -> APIRo
     @routes.get("/debug/trace")
     async def recent_steps() -> Response:
         steps = await fleet.recent_steps()
-        events = await asyncio.to_thread(trace, steps, history.records(dispatcher.open))
+        events = await asyncio.to_thread(trace, steps, history.records(dispatcher.unfinished))
         return json_response(events)
 
     @routes.get("/internal/status")
     async def status() -> Response:
-        tokenizer, shape = service.model.tokenizer, fleet.tightest
+        tokenizer, info = service.model.tokenizer, fleet.worker_info
         return json_response(
             {
                 "model": service.model.name,
                 "has_tokenizer": tokenizer is not None,
                 "has_chat": bool(tokenizer and tokenizer.template.source),
-                "limits": shape and shape.limits,
+                "limits": info and info.limits,
                 "now": time.monotonic(),
-                "waiting": len(dispatcher.backlog),
-                "running": len(dispatcher.open) - len(dispatcher.backlog),
+                "waiting": len(dispatcher.limiter),
+                "running": len(dispatcher.unfinished) - len(dispatcher.limiter),
                 "workers": describe_workers(service),
                 "seconds": history.series(),
-                "requests": history.records(dispatcher.open, _ROWS),
+                "requests": history.records(dispatcher.unfinished, _ROWS),
             }
         )
 
@@ -91,15 +91,15 @@ def describe_workers(service: Service) -> list[dict[str, Any]]:
     return [_describe(w, service.dispatcher.is_draining) for w in service.fleet.workers.values()]
 
 
-def _describe(worker: Worker, is_draining: bool) -> dict[str, Any]:
+def _describe(worker: WorkerHandle, is_draining: bool) -> dict[str, Any]:
     return {
         "id": worker.id,
         "role": worker.role,
         "host": worker.host,
         "pid": worker.pid,
-        "state": "draining" if is_draining and worker.state is State.READY else worker.state,
-        "requests": worker.load.requests,
-        "pages_used": worker.load.pages_used,
+        "state": "draining" if is_draining and worker.state is WorkerState.READY else worker.state,
+        "requests": worker.usage.requests,
+        "pages_used": worker.usage.pages_used,
         "pages_total": worker.pages,
-        "leases": worker.load.leases,
+        "leases": worker.usage.leases,
     }

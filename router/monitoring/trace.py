@@ -4,15 +4,17 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from router.monitoring.history import Record
-from stage.api import Step
+from router.monitoring.history import RequestRecord
+from stage.api import StepRecord
 
 Event = dict[str, Any]
 
 _ROUTER = 1  # processes are numbered from here: real ids could repeat across hosts
 
 
-def trace(steps: Mapping[str, Sequence[Step]], records: Sequence[Record]) -> dict[str, Any]:
+def trace(
+    steps: Mapping[str, Sequence[StepRecord]], records: Sequence[RequestRecord]
+) -> dict[str, Any]:
     events = [_name("process_name", _ROUTER, _ROUTER, "router")]
     for thread, record in enumerate(records, _ROUTER + len(steps) + 1):
         events += _request(thread, record)
@@ -25,15 +27,15 @@ def trace(steps: Mapping[str, Sequence[Step]], records: Sequence[Record]) -> dic
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _request(thread: int, record: Record) -> Iterator[Event]:
+def _request(thread: int, record: RequestRecord) -> Iterator[Event]:
     yield _name("thread_name", _ROUTER, thread, record.id)
     began = record.arrived + time.time() - time.monotonic()
     facts = {
-        name: value for name, value in vars(record).items() if name not in ("arrived", "phases")
+        name: value for name, value in vars(record).items() if name not in ("arrived", "intervals")
     }
-    for phase, seconds in record.phases.items():
+    for interval, seconds in record.intervals.items():
         if seconds:
-            yield _slice(phase, _ROUTER, thread, began, seconds) | {"args": facts}
+            yield _slice(interval, _ROUTER, thread, began, seconds) | {"args": facts}
         began += seconds
 
 

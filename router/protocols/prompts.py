@@ -5,38 +5,39 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.errors import ApiError
-from router.protocols.schemas import DetokenizeBody, Message, Rendering, TokenizeBody
+from router.protocols.schemas import ChatTemplateOptions, DetokenizeBody, Message, TokenizeBody
 from router.text.tokenizer import Tokenizer
 
 _MOST_FOR_A_CLIENT = 2**18  # tokens in the tokenizer's routes, which also take whole documents
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptEncoder:
     """Its methods tokenize, so call them off the event loop."""
 
     tokenizer: Tokenizer | None
     vocab: int
     max_model_len: int
 
-    def need_tokenizer(self, param: str | None) -> Tokenizer:
+    def require_tokenizer(self, param: str | None) -> Tokenizer:
         if self.tokenizer is None:
             raise ApiError(400, "this model has no tokenizer, so it takes only token ids", param)
         return self.tokenizer
 
-    def render(self, messages: list[Message], how: Rendering) -> str:
+    def render(self, messages: list[Message], how: ChatTemplateOptions) -> str:
         if how.continue_final_message and how.add_generation_prompt:
             param = "add_generation_prompt"
             raise ApiError(400, f"{param} must be false with continue_final_message", param)
-        return self.need_tokenizer("messages").template.render(
+        return self.require_tokenizer("messages").template.render(
             [message.model_dump() for message in messages],
-            open_turn=not how.continue_final_message and how.add_generation_prompt is not False,
-            continue_last=how.continue_final_message,
+            add_generation_prompt=not how.continue_final_message
+            and how.add_generation_prompt is not False,
+            continue_final_message=how.continue_final_message,
             variables=how.chat_template_kwargs,
         )
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        tokenizer = self.need_tokenizer(param)
+        tokenizer = self.require_tokenizer(param)
         if tokenizer.surely_exceeds(text, self.max_model_len):
             raise self._too_long(f"the prompt has {len(text)} characters", param)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -66,7 +67,7 @@ class Prompts:
             text, param = body.prompt, "prompt"
         else:
             raise ApiError(400, "send either prompt or messages", "prompt")
-        tokenizer = self.need_tokenizer(param)
+        tokenizer = self.require_tokenizer(param)
         if tokenizer.surely_exceeds(text, self._most_for_a_client):
             raise self._too_many(param)
         special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
@@ -77,14 +78,16 @@ class Prompts:
             "count": len(tokens),
             "max_model_len": self.max_model_len,
             "tokens": tokens,
-            "token_strs": list(map(tokenizer.name, tokens)) if body.return_token_strs else None,
+            "token_strs": list(map(tokenizer.id_to_token, tokens))
+            if body.return_token_strs
+            else None,
         }
 
     def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
         if len(body.tokens) > self._most_for_a_client:
             raise self._too_many("tokens")
         self.check_ids(body.tokens, "tokens")
-        return {"prompt": self.need_tokenizer("tokens").spell(body.tokens)}
+        return {"prompt": self.require_tokenizer("tokens").decode_with_special(body.tokens)}
 
     @property
     def _most_for_a_client(self) -> int:

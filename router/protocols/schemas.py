@@ -78,7 +78,7 @@ def _template_role(role: Any) -> Any:
 
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=_LONGEST_STOP)]],
     Field(max_length=_MOST_STOPS, fail_fast=True),
@@ -121,7 +121,7 @@ class Body(_Object):
         return body
 
 
-class Sampling(_Object):
+class SamplingFields(_Object):
     """The fields whose defaults a model may give."""
 
     temperature: float = Field(1.0, ge=0, le=100)
@@ -135,11 +135,11 @@ class Sampling(_Object):
     @staticmethod
     def defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            checked = Sampling.model_validate(dict(generation_config))
+            checked = SamplingFields.model_validate(dict(generation_config))
         except pydantic.ValidationError as error:
             problem = f"generation_config.json has a bad {_explain(error)}"
             raise SetupError(f"{problem}; change or remove that entry") from None
-        return checked.model_dump(include=set(Sampling.model_fields), exclude_unset=True)
+        return checked.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
 
 
 class StreamOptions(_Object):
@@ -147,7 +147,7 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body, Sampling):
+class GenerationBody(Body, SamplingFields):
     """What completions and chats have in common."""
 
     n: int = Field(1, ge=1, lt=2**63)
@@ -174,11 +174,11 @@ class CompletionBody(GenerationBody):
     prompt: Annotated[Any, AfterValidator(_prompts)]
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: NumLogprobs | None = None
     add_special_tokens: bool = True
 
 
-class OpenEndedBody(CompletionBody):
+class NativeCompletionBody(CompletionBody):
     """For the Python API, where a `max_tokens` of None is the rest of the context."""
 
     max_tokens: int | None = Field(None, ge=1)
@@ -203,7 +203,7 @@ class Message(_Object):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)]
 
 
-class Rendering(_Object):
+class ChatTemplateOptions(_Object):
     """How messages become a prompt."""
 
     add_generation_prompt: bool | None = None  # unless the last message is continued
@@ -211,17 +211,17 @@ class Rendering(_Object):
     chat_template_kwargs: dict[str, Any] = Field({})
 
 
-class ChatBody(GenerationBody, Rendering):
+class ChatBody(GenerationBody, ChatTemplateOptions):
     unsupported = UNSUPPORTED | {"echo": (False,)}
 
     messages: Messages
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: NumLogprobs = 0
     add_special_tokens: bool = False
 
 
-class TokenizeBody(Body, Rendering):
+class TokenizeBody(Body, ChatTemplateOptions):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None  # as in a completion, or as in a chat

@@ -41,8 +41,8 @@ class ChatTemplate:
         self,
         messages: list[dict[str, Any]],
         *,
-        open_turn: bool = True,
-        continue_last: bool = False,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """A chat as the model reads it. The template writes any special tokens itself."""
@@ -55,8 +55,8 @@ class ChatTemplate:
         try:
             return self._render(
                 messages,
-                add_generation_prompt=open_turn,
-                continue_final_message=continue_last,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 **variables or {},
             )
         except Exception as error:  # a template can fail in any way that Python can

@@ -19,13 +19,13 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         self._pending.append(token)
-        piece = self.rest()
+        piece = self.flush()
         if (not piece or piece.endswith(BROKEN)) and len(self._pending) < _MOST_PENDING:
             return ""
         self._context, self._pending = self._pending, []
         return piece
 
-    def rest(self) -> str:
+    def flush(self) -> str:
         """The text that is being held back."""
         known, text = self._decode(self._context), self._decode(self._context + self._pending)
         # A context that ends inside a character is spelled differently once that is complete.

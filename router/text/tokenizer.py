@@ -34,7 +34,7 @@ class Tokenizer:
         self.template = ChatTemplate(wrapped, template)
         self.end_of_turn = self._find_end_of_turn()
         self._anchor = self.encode(".", add_special_tokens=False)
-        self.spelling = cache(self._spelling)
+        self.token_bytes = cache(self._token_bytes)
 
     @classmethod
     def load(
@@ -88,20 +88,22 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
 
-    def spell(self, tokens: Sequence[int]) -> str:
+    def decode_with_special(self, tokens: Sequence[int]) -> str:
         """With special tokens written out."""
         return str(self._backend.decode(tokens, skip_special_tokens=False))
 
-    def name(self, token: int) -> str:
+    def id_to_token(self, token: int) -> str:
         """Its entry in the vocabulary. A model may have more ids than its tokenizer."""
         return self._backend.id_to_token(token) or ""
 
-    def _spelling(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
         # Alone, a word would lose its leading space to some decoders.
-        text = self.spell([*self._anchor, token]).removeprefix(self.spell(self._anchor))
+        text = self.decode_with_special([*self._anchor, token]).removeprefix(
+            self.decode_with_special(self._anchor)
+        )
         if BROKEN in text:
-            name = self.name(token)
+            name = self.id_to_token(token)
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
             if _BYTE_OF.keys() >= set(name):
@@ -115,6 +117,10 @@ class Tokenizer:
         special = {token for token, entry in added.items() if entry.special}
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         with suppress(ApiError):
-            closing = self.template.render(chat, open_turn=False).partition("REPLY")[2].strip()
+            closing = (
+                self.template.render(chat, add_generation_prompt=False)
+                .partition("REPLY")[2]
+                .strip()
+            )
             ends |= special.intersection(self.encode(closing, add_special_tokens=False)[:1])
         return frozenset(ends)

@@ -49,7 +49,7 @@ class PageLayout:
         return self.kv_layers * self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * self.element_bytes
 
 
-def row_of(pages: Sequence[int], prompt_len: int) -> int:
+def state_row(pages: Sequence[int], prompt_len: int) -> int:
     """The row that keeps a prompt's last hidden state and, in a hand-off, its seal.
 
     Rows are numbered like pages, and a prompt uses that of its last page. So a row is reserved,

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
-from stage.cache.id_allocator import Allocator
+from stage.cache.id_allocator import IdAllocator
 
 
 class PagePool:
@@ -11,22 +11,22 @@ class PagePool:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._blank = Allocator(total)
+        self._blank = IdAllocator(total)
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._changed: set[bytes] = set()  # since the last `news`
+        self._changed: set[bytes] = set()  # since the last `take_cache_events`
 
     @property
-    def free(self) -> int:
-        return self._blank.free + len(self._idle)
+    def num_free(self) -> int:
+        return self._blank.num_free + len(self._idle)
 
     @property
-    def used(self) -> int:
+    def num_used(self) -> int:
         return len(self._holders)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+    def find_cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         pages = []
         for prefix in hashes:
@@ -35,44 +35,44 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def cost(self, hits: Sequence[int], count: int) -> int:
-        """By how much `take` would lower `free`."""
+    def num_needed(self, hits: Sequence[int], count: int) -> int:
+        """By how much `allocate` would lower `num_free`."""
         return count - sum(page in self._holders for page in hits)
 
     def freed_by(self, pages: Iterable[int]) -> int:
-        """By how much `give_back` would raise `free`."""
+        """By how much `free` would raise `num_free`."""
         return sum(self._holders[page] == times for page, times in Counter(pages).items())
 
-    def take(self, count: int, hits: Sequence[int] = ()) -> list[int]:
+    def allocate(self, count: int, hits: Sequence[int] = ()) -> list[int]:
         """`count` pages: the cached `hits`, which others may hold too, and then blank ones."""
         for page in hits:
             self._idle.pop(page, None)
-        while self._blank.free < count - len(hits):
+        while self._blank.num_free < count - len(hits):
             evicted, _ = self._idle.popitem(last=False)
             prefix = self._hash_of.pop(evicted)
             del self._page_of[prefix]
             self._changed ^= {prefix}
-            self._blank.give_back([evicted])
-        pages = [*hits, *self._blank.take(count - len(hits))]
+            self._blank.free([evicted])
+        pages = [*hits, *self._blank.allocate(count - len(hits))]
         self._holders.update(pages)
         return pages
 
-    def publish(self, prefix: bytes, page: int) -> None:
+    def cache(self, prefix: bytes, page: int) -> None:
         """Cache a held page that nobody will write to again."""
         if prefix not in self._page_of:
             self._page_of[prefix], self._hash_of[page] = page, prefix
             self._changed ^= {prefix}
 
-    def news(self) -> dict[bytes, bool]:
+    def take_cache_events(self) -> dict[bytes, bool]:
         """The prefixes that have come (True) or gone since the last call."""
         changed, self._changed = self._changed, set()
         return {prefix: prefix in self._page_of for prefix in changed}
 
-    def give_back(self, pages: Sequence[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives its continuations
             if holders := self._holders.pop(page) - 1:
                 self._holders[page] = holders
             elif page in self._hash_of:
                 self._idle[page] = None
             else:
-                self._blank.give_back([page])
+                self._blank.free([page])

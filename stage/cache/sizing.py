@@ -14,7 +14,7 @@ _GPU_OVERHEAD = _GIB  # what torch cannot count: the context, loaded kernels, gr
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryNeeds:
     """In bytes."""
 
     weights: int
@@ -31,7 +31,7 @@ class GpuMemory:
     peak: int | None  # of the weights and a trial run, once that has been measured
 
 
-def fit_host(settings: StageSettings, needs: Needs, memory: int) -> StageSettings:
+def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageSettings:
     page_cost = round(needs.page * (1 + settings.swap_share))
     fixed = {"for weights": needs.narrow_weights, "to run": OVERHEAD}
     pool = "for KV and its swap space", page_cost, _DEFAULT_POOL // needs.page
@@ -39,7 +39,9 @@ def fit_host(settings: StageSettings, needs: Needs, memory: int) -> StageSetting
     return replace(settings, kv_tokens=pages * PAGE_TOKENS)
 
 
-def fit_gpu(settings: StageSettings, needs: Needs, gpu: GpuMemory, host: int) -> StageSettings:
+def fit_gpu(
+    settings: StageSettings, needs: MemoryNeeds, gpu: GpuMemory, host: int
+) -> StageSettings:
     """The share is of the whole GPU, so it does not depend on which worker starts first."""
     running = max(0, (gpu.peak or 0) - needs.weights)
     fixed = {"for weights": needs.weights, "to run": running + _GPU_OVERHEAD}
@@ -93,7 +95,7 @@ def _gib(size: int) -> str:
     return f"{size / _GIB:.2f} GiB"
 
 
-def longest_request(asked: int | None, context: int, pages: int) -> int:
+def resolve_max_model_len(asked: int | None, context: int, pages: int) -> int:
     """The limit on prompt plus output. One that was asked for is met or refused, never lowered."""
     pool = pages * PAGE_TOKENS
     if asked is None:

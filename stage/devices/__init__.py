@@ -4,7 +4,7 @@ import torch
 
 from stage.api import SetupError
 from stage.devices.base import Device
-from stage.devices.reference import Host
+from stage.devices.reference import ReferenceDevice
 from stage.settings import StageSettings
 
 
@@ -16,13 +16,13 @@ def open_device(settings: StageSettings, memory: int, sharers: int = 1) -> Devic
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         if settings.kernels == "reference":
             raise SetupError("stage.kernels reference runs only on a CPU; add --device cpu")
-        from stage.devices.cuda import Cuda
-        from stage.devices.gpu import Gpu
+        from stage.devices.cuda import CudaRuntime
+        from stage.devices.gpu import GpuDevice
 
-        return Gpu(Cuda(), memory, sharers)
+        return GpuDevice(CudaRuntime(), memory, sharers)
 
     if settings.kernels == "reference":
-        return Host(memory)
-    from stage.devices.cpu import Cpu
+        return ReferenceDevice(memory)
+    from stage.devices.cpu import CpuDevice
 
-    return Cpu(memory)
+    return CpuDevice(memory)

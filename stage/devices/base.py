@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.cache.sizing import Needs
+from stage.cache.sizing import MemoryNeeds
 from stage.kernels.base import Kernels
 from stage.settings import StageSettings
 
@@ -23,36 +23,38 @@ class Call(NamedTuple):
     """
 
     program: Callable[..., Sequence[Tensor]]
-    plan: NDArray[np.int32]  # of its attention; the one argument whose size a graph does not fix
+    attn_metadata: NDArray[
+        np.int32
+    ]  # of its attention; the one argument whose size a graph does not fix
     columns: Sequence[Column]
 
 
-class Mark(Protocol):
+class Event(Protocol):
     """A point in a queue."""
 
-    def done(self) -> bool: ...
+    def query(self) -> bool: ...
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Until the calls before it have run, and their outputs are filled in."""
 
 
-class Queue(Protocol):
+class Stream(Protocol):
     """Runs calls in order."""
 
     @property
     def buckets(self) -> Sequence[int]:
-        """The numbers of rows for which to `prepare` calls, from the least up."""
+        """The numbers of rows for which to `capture` calls, from the least up."""
 
     def padded(self, rows: int) -> int:
         """The rows that a call should have in order to carry these."""
 
-    def prepare(self, call: Call) -> None:
+    def capture(self, call: Call) -> None:
         """Make calls of this program with columns of these shapes faster. It may run the call."""
 
     def run(self, call: Call) -> Outputs:
         """The list may stay empty until the next mark has been waited for."""
 
-    def mark(self) -> Mark: ...
+    def record_event(self) -> Event: ...
 
 
 class Device(Protocol):
@@ -67,15 +69,15 @@ class Device(Protocol):
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
 
-    def fit(self, settings: StageSettings, needs: Needs) -> StageSettings:
+    def size_kv_pool(self, settings: StageSettings, needs: MemoryNeeds) -> StageSettings:
         """With the pool's size filled in, or a `SetupError` with the numbers."""
 
-    def measure(self, trial: Callable[[], object]) -> None:
-        """Learn for `fit` what running takes, if that is not known, from a trial with no pool."""
+    def profile_memory(self, trial: Callable[[], object]) -> None:
+        """Learn for `size_kv_pool` what running takes, if that is not known, from a trial with no pool."""
 
-    def queue(self, most_rows: int) -> Queue: ...
+    def create_stream(self, max_rows: int) -> Stream: ...
 
-    def use_threads(self, count: int) -> None:
+    def set_num_threads(self, count: int) -> None:
         """Of the host, for this thread's work from now on."""
 
     def attach(self) -> None:

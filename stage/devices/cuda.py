@@ -14,13 +14,13 @@ Work = Callable[[], Sequence[Tensor]]
 _OLDEST = 8, 0  # the first with bfloat16 and asynchronous copies, and the oldest that Triton serves
 
 
-class Event(Protocol):
+class CudaEvent(Protocol):
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
 
-class Cuda:
+class CudaRuntime:
     """The first visible GPU. All work goes to the current stream, and so runs in order."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Cuda:
         """The work only queues kernels and copies. They touch their memory at some later time."""
         work()
 
-    def event(self) -> Event:
+    def event(self) -> CudaEvent:
         """One that completes when all that has been launched has run."""
         event = torch.cuda.Event()
         event.record()

@@ -15,69 +15,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stage.devices.base import Call, Column, Mark, Outputs
-from stage.devices.cuda import Cuda, Event, Work
-from stage.devices.pinned_pool import Staging
+from stage.devices.base import Call, Column, Event, Outputs
+from stage.devices.cuda import CudaEvent, CudaRuntime, Work
+from stage.devices.pinned_pool import PinnedPool
 
 _FIXED_BYTES = 2**22
 _ALIGNMENT = 16  # Triton would compile again for a pointer that lacks it
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 
-def buckets(most_rows: int) -> list[int]:
+def buckets(max_rows: int) -> list[int]:
     """Powers of two up to 8, and then steps that pad by less than 8 rows or a quarter."""
     sizes = [1]
-    while (last := sizes[-1]) < most_rows:
-        sizes.append(min(most_rows, last + max(min(last, 8), 2 ** last.bit_length() // 8)))
+    while (last := sizes[-1]) < max_rows:
+        sizes.append(min(max_rows, last + max(min(last, 8), 2 ** last.bit_length() // 8)))
     return sizes
 
 
 @dataclass
-class _Mark:
+class _StagedEvent:
     """Holds the staging of the calls before it, until its event has shown that they ran."""
 
-    staging: Staging
-    event: Event | None = None
+    staging: PinnedPool
+    cuda_event: CudaEvent | None = None
     blocks: list[Tensor] = field(default_factory=list)
     results: list[tuple[Outputs, Tensor]] = field(default_factory=list)
 
     def hold(self, size: int) -> Tensor:
-        self.blocks.append(self.staging.take(size))
+        self.blocks.append(self.staging.allocate(size))
         return self.blocks[-1][:size]
 
-    def done(self) -> bool:
-        return self.event is not None and self.event.query()
+    def query(self) -> bool:
+        return self.cuda_event is not None and self.cuda_event.query()
 
-    def wait(self) -> None:
-        assert self.event is not None
-        self.event.synchronize()
+    def synchronize(self) -> None:
+        assert self.cuda_event is not None
+        self.cuda_event.synchronize()
         for outputs, staged in self.results:
             outputs.append(staged.tolist())
-        self.staging.give_back(self.blocks)
+        self.staging.free(self.blocks)
         self.blocks, self.results = [], []
 
 
-class GraphQueue:
-    def __init__(self, cuda: Cuda, most_rows: int) -> None:
-        self.buckets = buckets(most_rows)
+class CudaGraphStream:
+    def __init__(self, cuda: CudaRuntime, max_rows: int) -> None:
+        self.buckets = buckets(max_rows)
         self._cuda = cuda
         self._fixed = torch.zeros(_FIXED_BYTES, dtype=torch.uint8, device=cuda.device)
         self._pool = cuda.graph_pool()
         self._graphs: dict[Hashable, Work] = {}
-        self._next = _Mark(Staging(cuda.pinned))
+        self._next = _StagedEvent(PinnedPool(cuda.pinned))
 
     def padded(self, rows: int) -> int:
         return self.buckets[bisect_left(self.buckets, rows)]
 
-    def prepare(self, call: Call) -> None:
+    def capture(self, call: Call) -> None:
         staged = self._stage(call)
         if len(staged) <= _FIXED_BYTES:
             self._cuda.launch(partial(self._load, staged))
             self._graphs[_key(call)] = self._cuda.capture(_bind(call, self._fixed), self._pool)
-        self.mark().wait()
+        self.record_event().synchronize()
 
     def run(self, call: Call) -> Outputs:
-        staged, mark, outputs = self._stage(call), self._next, Outputs()
+        staged, event, outputs = self._stage(call), self._next, Outputs()
         graph = self._graphs.get(_key(call)) if len(staged) <= _FIXED_BYTES else None
 
         def work() -> None:
@@ -87,20 +87,20 @@ class GraphQueue:
             else:
                 results = _bind(call, staged.to(self._cuda.device, non_blocking=True))()
             for result in results:
-                target = mark.hold(result.nbytes).view(result.dtype).view(result.shape)
-                mark.results.append((outputs, target.copy_(result, non_blocking=True)))
+                target = event.hold(result.nbytes).view(result.dtype).view(result.shape)
+                event.results.append((outputs, target.copy_(result, non_blocking=True)))
 
         self._cuda.launch(work)
         return outputs
 
-    def mark(self) -> Mark:
-        mark, self._next = self._next, _Mark(self._next.staging)
-        mark.event = self._cuda.event()
-        return mark
+    def record_event(self) -> Event:
+        event, self._next = self._next, _StagedEvent(self._next.staging)
+        event.cuda_event = self._cuda.event()
+        return event
 
     def _stage(self, call: Call) -> Tensor:
         """The columns one after the other, and then the plan."""
-        arrays = *call.columns, call.plan
+        arrays = *call.columns, call.attn_metadata
         *starts, size = _offsets(arrays)
         staged = self._next.hold(size)
         raw = staged.numpy()

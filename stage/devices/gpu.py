@@ -6,19 +6,19 @@ from typing import Literal
 import torch
 
 from stage.cache import sizing
-from stage.devices.base import Queue
-from stage.devices.cuda import Cuda
-from stage.devices.cuda_graphs import GraphQueue
+from stage.devices.base import Stream
+from stage.devices.cuda import CudaRuntime
+from stage.devices.cuda_graphs import CudaGraphStream
 from stage.kernels.base import Kernels
 from stage.kernels.gpu import TritonKernels
 from stage.settings import StageSettings
 
 
-class Gpu:
+class GpuDevice:
     name: Literal["cuda"] = "cuda"
     probe_rows = 1024
 
-    def __init__(self, cuda: Cuda, host_memory: int, sharers: int) -> None:
+    def __init__(self, cuda: CudaRuntime, host_memory: int, sharers: int) -> None:
         self._cuda, self._host_memory, self._sharers = cuda, host_memory, sharers
         self._peak: int | None = None
 
@@ -28,18 +28,18 @@ class Gpu:
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return TritonKernels(dtype, self._cuda.device, self._cuda.processors)
 
-    def fit(self, settings: StageSettings, needs: sizing.Needs) -> StageSettings:
+    def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         free, total = self._cuda.free_and_total()
         gpu = sizing.GpuMemory(total, free + self._cuda.held(), self._sharers, self._peak)
         return sizing.fit_gpu(settings, needs, gpu, self._host_memory)
 
-    def measure(self, trial: Callable[[], object]) -> None:
+    def profile_memory(self, trial: Callable[[], object]) -> None:
         self._peak = self._cuda.peak(trial)
 
-    def queue(self, most_rows: int) -> Queue:
-        return GraphQueue(self._cuda, most_rows)
+    def create_stream(self, max_rows: int) -> Stream:
+        return CudaGraphStream(self._cuda, max_rows)
 
-    def use_threads(self, count: int) -> None:
+    def set_num_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
     def attach(self) -> None:

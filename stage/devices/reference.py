@@ -7,14 +7,14 @@ from typing import Literal
 import torch
 
 from stage.cache import sizing
-from stage.devices.base import Call, Mark, Outputs, Queue
+from stage.devices.base import Call, Event, Outputs, Stream
 from stage.kernels.base import Kernels
 from stage.kernels.reference import ReferenceKernels
 from stage.settings import StageSettings
 
 
 @dataclass(frozen=True)
-class Host:
+class ReferenceDevice:
     memory: int
     name: Literal["cpu"] = "cpu"
     probe_rows: int = 32
@@ -25,23 +25,23 @@ class Host:
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return ReferenceKernels(dtype)
 
-    def fit(self, settings: StageSettings, needs: sizing.Needs) -> StageSettings:
+    def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         return sizing.fit_host(settings, needs, self.memory)
 
-    def measure(self, trial: Callable[[], object]) -> None:
+    def profile_memory(self, trial: Callable[[], object]) -> None:
         """`sizing.OVERHEAD` covers it."""
 
-    def queue(self, most_rows: int) -> Queue:
-        return _AtOnce()
+    def create_stream(self, max_rows: int) -> Stream:
+        return _SyncStream()
 
-    def use_threads(self, count: int) -> None:
+    def set_num_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
     def attach(self) -> None:
         """Every thread can."""
 
 
-class _AtOnce:
+class _SyncStream:
     """A queue that is always empty, and so its own mark."""
 
     buckets = ()
@@ -49,18 +49,18 @@ class _AtOnce:
     def padded(self, rows: int) -> int:
         return rows
 
-    def prepare(self, call: Call) -> None:
+    def capture(self, call: Call) -> None:
         """With no buckets, there is nothing to prepare."""
 
     def run(self, call: Call) -> Outputs:
-        arguments = map(torch.from_numpy, (call.plan, *call.columns))
+        arguments = map(torch.from_numpy, (call.attn_metadata, *call.columns))
         return [output.tolist() for output in call.program(*arguments)]
 
-    def mark(self) -> Mark:
+    def record_event(self) -> Event:
         return self
 
-    def done(self) -> bool:
+    def query(self) -> bool:
         return True
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Every call has run."""

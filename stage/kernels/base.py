@@ -22,7 +22,7 @@ class KVPool:
     """Pages of KV, and how they are written and read. The kernels order each head's block."""
 
     pages: Tensor  # [pages, *PageLayout.shape]
-    rotation: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
+    cos_sin_cache: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # of queries
     window: int  # the most tokens that a query sees, its own among them
 
@@ -35,29 +35,29 @@ class KVPool:
         return self.pages.shape[-1]
 
     @property
-    def scratch(self) -> int:
+    def scratch_page(self) -> int:
         """The page that padding rows write to, and that no sequence is given."""
         return len(self.pages) - 1
 
 
-class Place(NamedTuple):
+class AttentionSpan(NamedTuple):
     """Where a run of rows belongs: tokens `start` to `stop` of the sequence with these pages."""
 
     start: int
     stop: int
     plane: int  # the KV layer at which their loop, prelude or coda begins
-    pages: list[int]
+    page_table: list[int]
 
 
-def tabulate(places: Sequence[Place]) -> NDArray[np.int32]:
+def pack_spans(spans: Sequence[AttentionSpan]) -> NDArray[np.int32]:
     """The plan for kernels that need no padding: a row for each place, with its fields in turn."""
-    table = np.zeros((len(places), 3 + pages_for(max(place.stop for place in places))), np.int32)
-    for row, (start, stop, plane, pages) in zip(table, places, strict=True):
+    table = np.zeros((len(spans), 3 + pages_for(max(span.stop for span in spans))), np.int32)
+    for row, (start, stop, plane, pages) in zip(table, spans, strict=True):
         row[: 3 + pages_for(stop)] = start, stop, plane, *pages[: pages_for(stop)]
     return table
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to sample each row."""
 
     temperature: Tensor  # float32
@@ -74,7 +74,7 @@ class Linear(Protocol):
 class Embedding(Linear, Protocol):
     """One copy of a weight that serves as the embedding and, if they are tied, as the head."""
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def lookup(self, tokens: Tensor) -> Tensor:
         """As float32."""
 
 
@@ -104,29 +104,31 @@ class Kernels(Protocol):
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 
-    def pages(self, shape: tuple[int, ...]) -> Tensor:
+    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         """Memory for a `KVPool`."""
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
-    def plan(self, pool: KVPool, places: Sequence[Place], rows: int) -> NDArray[np.int32]:
+    def build_attn_metadata(
+        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+    ) -> NDArray[np.int32]:
         """On the host, for one pass through the layers. Rows beyond the places are padding."""
 
-    def attention(self, pool: KVPool, plan: Tensor) -> Attention: ...
+    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention: ...
 
-    def repeat(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
         """Copy a token's KV in a run of `layers` to the runs after it.
 
         Each row of `copies` is int32: a page, a token in it, the first layer, and how many times.
         """
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up, for rows that hold the two side by side."""
 
     def capture(self, loop: Loop) -> Loop:
         """The same, maybe faster. `loop` must not read values, and a result lasts one call."""
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
         """Each row's token by Gumbel-max, and the log-sum-exp of its float32 logits.
 
         After the temperature comes min-p. Then top-k and top-p each keep the fewest likeliest

@@ -14,14 +14,14 @@ from stage.kernels import noise
 from stage.kernels.base import (
     NO_TOKEN,
     Attention,
-    Draws,
+    AttentionSpan,
     Embedding,
     KVPool,
     Linear,
     Loop,
     Norm,
-    Place,
-    tabulate,
+    SamplingMetadata,
+    pack_spans,
 )
 
 
@@ -39,7 +39,7 @@ class ReferenceKernels:
     def embedding(self, weight: Tensor) -> Embedding:
         return _Embedding(weight.to(self.dtype).float(), self.dtype)
 
-    def pages(self, shape: tuple[int, ...]) -> Tensor:
+    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
@@ -50,34 +50,36 @@ class ReferenceKernels:
 
         return norm
 
-    def plan(self, pool: KVPool, places: Sequence[Place], rows: int) -> NDArray[np.int32]:
-        return tabulate(places)
+    def build_attn_metadata(
+        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+    ) -> NDArray[np.int32]:
+        return pack_spans(spans)
 
-    def attention(self, pool: KVPool, plan: Tensor) -> Attention:
+    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
         def attention(qkv: Tensor, layer: int) -> Tensor:
-            spans = qkv.split((plan[:, 1] - plan[:, 0]).tolist())
+            spans = qkv.split((attn_metadata[:, 1] - attn_metadata[:, 0]).tolist())
             outputs = [
                 _attend(rows, int(place[0]), int(place[2]) + layer, place[3:], pool)
-                for rows, place in zip(spans, plan, strict=True)
+                for rows, place in zip(spans, attn_metadata, strict=True)
             ]
             return torch.cat(outputs).to(self.dtype)
 
         return attention
 
-    def repeat(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
         for page, token, first, times in copies.tolist():
             for layer in range(first + layers, first + (times + 1) * layers):
                 pool.pages[page, layer, :, :, token] = pool.pages[page, layer - layers, :, :, token]
 
-    def gated(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
 
     def capture(self, loop: Loop) -> Loop:
         return loop
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        columns = (column.tolist() for column in draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+        columns = (column.tolist() for column in metadata)
         tokens = list(map(_draw, logits, *columns))
         return torch.tensor(tokens), logits.logsumexp(dim=-1)
 
@@ -90,7 +92,7 @@ class _Embedding:
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x.float(), self.weight).to(self.dtype)
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def lookup(self, tokens: Tensor) -> Tensor:
         return self.weight[tokens]
 
 
@@ -101,10 +103,10 @@ def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: KVPool) ->
     pages, offsets, new = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS, seen[start:]
     keys, values = pool.pages[:, layer].movedim(3, 1).unbind(3)  # [pages, tokens, KV heads, dim]
 
-    keys[pages[new], offsets[new]] = _rotate(k, pool.rotation[new]).to(keys.dtype)
+    keys[pages[new], offsets[new]] = _rotate(k, pool.cos_sin_cache[new]).to(keys.dtype)
     values[pages[new], offsets[new]] = v.to(values.dtype)
     out = functional.scaled_dot_product_attention(
-        _rotate(q, pool.rotation[new]).transpose(0, 1),
+        _rotate(q, pool.cos_sin_cache[new]).transpose(0, 1),
         keys[pages, offsets].float().transpose(0, 1),
         values[pages, offsets].float().transpose(0, 1),
         attn_mask=(seen <= new[:, None]) & (seen > new[:, None] - pool.window),
@@ -113,8 +115,8 @@ def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: KVPool) ->
     return out.transpose(0, 1).flatten(1)
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation[:, None].unbind(dim=2)
+def _rotate(x: Tensor, cos_sin_cache: Tensor) -> Tensor:
+    cos, sin = cos_sin_cache[:, None].unbind(dim=2)
     u, v = x.chunk(2, dim=-1)
     return torch.cat([u * cos - v * sin, v * cos + u * sin], dim=-1)
 

@@ -13,13 +13,13 @@ from stage.api import SetupError
 from stage.kernels.base import Embedding, Kernels, Linear, Norm
 from stage.models.checkpoint import Checkpoint
 
-Source = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by name and expected shape
+TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by name and expected shape
 
 
-class Weights:
+class WeightLoader:
     """What a model is built from. It keeps a checksum of all that the model has read."""
 
-    def __init__(self, source: Source, kernels: Kernels) -> None:
+    def __init__(self, source: TensorSource, kernels: Kernels) -> None:
         self.kernels = kernels
         self.checksum = 0
         self._source = source
@@ -49,7 +49,7 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def stored(checkpoint: Checkpoint) -> Source:
+def safetensors_weights(checkpoint: Checkpoint) -> TensorSource:
     files = {}
     for path in checkpoint.weight_files:
         try:
@@ -71,7 +71,7 @@ def stored(checkpoint: Checkpoint) -> Source:
     return read
 
 
-def dummy(dtype: torch.dtype) -> Source:
+def random_weights(dtype: torch.dtype) -> TensorSource:
     """Random weights, seeded by name so that every worker makes the same ones."""
 
     def make(name: str, shape: tuple[int, ...]) -> Tensor:

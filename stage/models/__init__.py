@@ -18,5 +18,5 @@ FAMILIES = {
 }
 
 
-def family(model_type: str) -> "type[Model]":
+def model_class(model_type: str) -> "type[Model]":
     return cast("type[Model]", resolve_name(FAMILIES[model_type]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Linear
-from stage.layers.weight_loader import Weights
+from stage.layers.weight_loader import WeightLoader
 from stage.models.config import ModelConfig
 
 Gate = Callable[[Tensor], Tensor]  # from states to the chance that each leaves the loop now
@@ -24,16 +24,16 @@ class Model(ABC):
     is_looped: ClassVar[bool] = False
     has_gate: ClassVar[bool] = False
 
-    logits: Linear  # from what `coda` returns
+    lm_head: Linear  # from what `coda` returns
     gate: Gate | None = None
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         self.config = config
         self.kernels = weights.kernels
 
     @staticmethod
     def state_width(config: ModelConfig) -> int:
-        return config.hidden
+        return config.hidden_size
 
     @staticmethod
     @abstractmethod
@@ -49,7 +49,7 @@ class Model(ABC):
     @abstractmethod
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor: ...
 
-    def rotation(self, positions: int) -> Tensor:
+    def cos_sin_cache(self, positions: int) -> Tensor:
         """The RoPE table of `KVPool`."""
         head_dim = self.config.head_dim
         frequencies = 1 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)

@@ -53,7 +53,7 @@ class Checkpoint:
         return frozenset(ids)
 
 
-def locate(model: str, revision: str | None, *, weights: bool) -> Checkpoint:
+def find_checkpoint(model: str, revision: str | None, *, weights: bool) -> Checkpoint:
     """Find `model`, download what is missing, and check that it can be served."""
     path = Path(model).expanduser()
     is_local = path.exists() or model.startswith(("/", ".", "~"))

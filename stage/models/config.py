@@ -11,20 +11,20 @@ _LLAMA3 = "factor", "low_freq_factor", "high_freq_factor", "original_max_positio
 
 @dataclass(frozen=True)
 class ModelConfig:
-    hidden: int
-    intermediate: int
-    layers: int  # in the loop
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int  # in the loop
     loops: int  # as trained
-    heads: int
-    kv_heads: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    vocab: int
-    context: int
+    vocab_size: int
+    max_positions: int
     eps: float
     rope_theta: float
-    tied: bool
+    tie_embeddings: bool
     stored_dtype: str
-    window: int | None = None  # of every layer's attention
+    sliding_window: int | None = None  # of every layer's attention
     prelude_layers: int = 0
     coda_layers: int = 0
     rope_llama3: tuple[float, ...] = ()  # the values of `_LLAMA3`, if frequencies are scaled
@@ -33,40 +33,48 @@ class ModelConfig:
     mlp_bias: bool = False
 
     def __post_init__(self) -> None:
-        if self.heads % self.kv_heads or self.head_dim % 2:
+        if self.num_heads % self.num_kv_heads or self.head_dim % 2:
             raise SetupError(
-                f"config.json has {self.heads} heads of size {self.head_dim} over {self.kv_heads} "
+                f"config.json has {self.num_heads} heads of size {self.head_dim} over {self.num_kv_heads} "
                 "KV heads; the size must be even, and the KV heads must divide the heads"
             )
 
     @property
     def parameters(self) -> int:
         """Nearly all that are kept in memory."""
-        layers = self.prelude_layers + self.layers + self.coda_layers
-        return layers * self._layer_parameters + (1 if self.tied else 2) * self.vocab * self.hidden
+        layers = self.prelude_layers + self.num_layers + self.coda_layers
+        return (
+            layers * self._layer_parameters
+            + (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_size
+        )
 
     @property
     def coda_cost(self) -> float:
         """The weights that a token meets outside the loop, as a share of those inside."""
         outside = (self.prelude_layers + self.coda_layers) * self._layer_parameters
-        return (outside + self.vocab * self.hidden) / (self.layers * self._layer_parameters)
+        return (outside + self.vocab_size * self.hidden_size) / (
+            self.num_layers * self._layer_parameters
+        )
 
     def guess_costs(self, element_bytes: int) -> Costs:
         """For a fast core. They serve until batches have been timed."""
         read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
-        weights, width = self.layers * self._layer_parameters, 2 * self.layers * self.head_dim
+        weights, width = (
+            self.num_layers * self._layer_parameters,
+            2 * self.num_layers * self.head_dim,
+        )
         return Costs(
             coda=self.coda_cost * weights * read_s,
             loop=weights * read_s,
             row=weights * multiply_s,
-            read=width * self.kv_heads * read_s,
-            pair=width * self.heads * multiply_s,
+            kv_read=width * self.num_kv_heads * read_s,
+            attention=width * self.num_heads * multiply_s,
         )
 
     @property
     def _layer_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (attention + 3 * self.intermediate)
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)
 
 
 def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
@@ -85,19 +93,19 @@ def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
     if raw.get("use_sliding_window"):  # for only some layers; within its length, it hides nothing
         context = min(context, size(raw, "sliding_window", context))
     return ModelConfig(
-        hidden=hidden,
-        intermediate=size(raw, "intermediate_size"),
-        layers=size(raw, "num_hidden_layers"),
+        hidden_size=hidden,
+        intermediate_size=size(raw, "intermediate_size"),
+        num_layers=size(raw, "num_hidden_layers"),
         loops=loops,
-        heads=heads,
-        kv_heads=size(raw, "num_key_value_heads", heads),
+        num_heads=heads,
+        num_kv_heads=size(raw, "num_key_value_heads", heads),
         head_dim=size(raw, "head_dim", hidden // heads),
-        vocab=size(raw, "vocab_size"),
-        context=context,
+        vocab_size=size(raw, "vocab_size"),
+        max_positions=context,
         eps=number(raw, "rms_norm_eps", 1e-6),
         rope_theta=number(rope, "rope_theta", number(raw, "rope_theta", 10000)),
         rope_llama3=tuple(number(rope, name) for name in _LLAMA3 if rope_type == "llama3"),
-        tied=bool(raw.get("tie_word_embeddings")),
+        tie_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("attention_bias")),
         out_bias=bool(raw.get("attention_bias")),
         mlp_bias=bool(raw.get("mlp_bias")),

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention
-from stage.layers.weight_loader import Weights
+from stage.layers.weight_loader import WeightLoader
 from stage.models.base import Model
 from stage.models.config import ModelConfig, number, require, require_off, size, stored_dtype
 
 
 class HuginnBlock:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
         hidden, wide, heads, head_dim = (
-            config.hidden,
-            config.intermediate,
-            config.heads,
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_heads,
             config.head_dim,
         )
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
-        self.out = weights.linear({f"{name}.attn.proj": hidden}, hidden)
-        self.gate_up = weights.linear({f"{name}.mlp.fc": 2 * wide}, hidden)
-        self.gated = weights.kernels.gated
-        self.down = weights.linear({f"{name}.mlp.proj": hidden}, wide)
+        self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden)
+        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * wide}, hidden)
+        self.silu_and_mul = weights.kernels.silu_and_mul
+        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, wide)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
         # turns one into the other and changes no dot product.
@@ -39,26 +39,26 @@ class HuginnBlock:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
             bias = torch.cat([qk, qk.new_zeros(hidden)])[order]
         qkv = weights.tensor(f"{name}.attn.Wqkv.weight", 3 * hidden, hidden)
-        self.qkv = weights.kernels.linear(qkv[order], bias)
+        self.qkv_proj = weights.kernels.linear(qkv[order], bias)
 
     def __call__(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
         before_attention, after_attention, before_mlp, after_mlp = self.norms
-        branch = self.out(attention(self.qkv(before_attention(x)), layer))
+        branch = self.o_proj(attention(self.qkv_proj(before_attention(x)), layer))
         x = after_attention(x, add=branch).float()
-        branch = self.down(self.gated(self.gate_up(before_mlp(x))))
+        branch = self.down_proj(self.silu_and_mul(self.gate_up_proj(before_mlp(x))))
         return after_mlp(x, add=branch).float()
 
 
 class Huginn(Model):
     is_looped = True
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
-        hidden = config.hidden
-        self.embedding = weights.embedding("transformer.wte", config.vocab, hidden)
+        hidden = config.hidden_size
+        self.embed_tokens = weights.embedding("transformer.wte", config.vocab_size, hidden)
         counts = {
             "prelude": config.prelude_layers,
-            "core_block": config.layers,
+            "core_block": config.num_layers,
             "coda": config.coda_layers,
         }
         self.first, self.core, self.last = (
@@ -67,12 +67,12 @@ class Huginn(Model):
         )
         self.adapter = weights.linear({"transformer.adapter": hidden}, 2 * hidden)
         self.norm = weights.norm("transformer.ln_f", hidden, config.eps)
-        head = {"lm_head": config.vocab}
-        self.logits = self.embedding if config.tied else weights.linear(head, hidden)
+        head = {"lm_head": config.vocab_size}
+        self.lm_head = self.embed_tokens if config.tie_embeddings else weights.linear(head, hidden)
 
     @staticmethod
     def state_width(config: ModelConfig) -> int:
-        return 2 * config.hidden
+        return 2 * config.hidden_size
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
@@ -81,34 +81,36 @@ class Huginn(Model):
         hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
         require(raw, "num_key_value_heads", heads)
         return ModelConfig(
-            hidden=hidden,
-            intermediate=size(raw, "intermediate_size"),
+            hidden_size=hidden,
+            intermediate_size=size(raw, "intermediate_size"),
             prelude_layers=size(raw, "n_layers_in_prelude"),
-            layers=size(raw, "n_layers_in_recurrent_block"),
+            num_layers=size(raw, "n_layers_in_recurrent_block"),
             coda_layers=size(raw, "n_layers_in_coda"),
             loops=size(raw, "mean_recurrence"),
-            heads=heads,
-            kv_heads=heads,
+            num_heads=heads,
+            num_kv_heads=heads,
             head_dim=hidden // heads,
-            vocab=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
-            context=size(raw, "block_size"),
+            vocab_size=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
+            max_positions=size(raw, "block_size"),
             eps=number(raw, "norm_eps", 1e-6),
             rope_theta=number(raw, "rope_base", 50000),
-            tied=bool(raw.get("tie_embeddings")),
+            tie_embeddings=bool(raw.get("tie_embeddings")),
             qkv_bias=bool(raw.get("qk_bias")),
             stored_dtype=stored_dtype(raw),
         )
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        e = _through(self.first, self.embedding.rows(tokens) * self.config.hidden**0.5, attention)
+        e = _through(
+            self.first, self.embed_tokens.lookup(tokens) * self.config.hidden_size**0.5, attention
+        )
         return torch.cat([torch.zeros_like(e), e], dim=1)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         s = _through(self.core, self.adapter(state.to(self.kernels.dtype)).float(), attention)
-        return torch.cat([s, state[:, self.config.hidden :]], dim=1)
+        return torch.cat([s, state[:, self.config.hidden_size :]], dim=1)
 
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
-        s = state[:, : self.config.hidden].contiguous()
+        s = state[:, : self.config.hidden_size].contiguous()
         return self.norm(_through(self.last, self.norm(s).float(), attention))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
-from stage.layers.weight_loader import Weights
+from stage.layers.weight_loader import WeightLoader
 from stage.models.base import Model
 from stage.models.config import ModelConfig, read_llama_fields
 
@@ -14,54 +14,62 @@ from stage.models.config import ModelConfig, read_llama_fields
 class LlamaLayer:
     """Two branches. Each returns what is to be added to the residual stream."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index = index
         self.name = name = f"model.layers.{index}"
-        hidden, wide = config.hidden, config.intermediate
-        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        hidden, wide = config.hidden_size, config.intermediate_size
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
 
         qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
-        self.attention_norm = weights.norm(f"{name}.input_layernorm", hidden, config.eps)
-        self.qkv = weights.linear(qkv, hidden, bias=config.qkv_bias)
-        self.out = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.out_bias)
+        self.input_layernorm = weights.norm(f"{name}.input_layernorm", hidden, config.eps)
+        self.qkv_proj = weights.linear(qkv, hidden, bias=config.qkv_bias)
+        self.o_proj = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.out_bias)
 
         gate_up = {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}
-        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", hidden, config.eps)
-        self.gate_up = weights.linear(gate_up, hidden, bias=config.mlp_bias)
-        self.gated = weights.kernels.gated
-        self.down = weights.linear({f"{mlp}.down_proj": hidden}, wide, bias=config.mlp_bias)
+        self.post_attention_layernorm = weights.norm(
+            f"{name}.post_attention_layernorm", hidden, config.eps
+        )
+        self.gate_up_proj = weights.linear(gate_up, hidden, bias=config.mlp_bias)
+        self.silu_and_mul = weights.kernels.silu_and_mul
+        self.down_proj = weights.linear({f"{mlp}.down_proj": hidden}, wide, bias=config.mlp_bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Tensor:
-        return self.out(attention(self.qkv(x), self.index))
+        return self.o_proj(attention(self.qkv_proj(x), self.index))
 
     def mlp(self, x: Tensor) -> Tensor:
-        return self.down(self.gated(self.gate_up(x)))
+        return self.down_proj(self.silu_and_mul(self.gate_up_proj(x)))
 
 
 class Llama(Model):
     layer_type = LlamaLayer
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
-        self.embedding = weights.embedding("model.embed_tokens", config.vocab, config.hidden)
-        self.layers = [self.layer_type(config, weights, index) for index in range(config.layers)]
-        self.norm = weights.norm("model.norm", config.hidden, config.eps)
-        head = {"lm_head": config.vocab}
-        self.logits = self.embedding if config.tied else weights.linear(head, config.hidden)
+        self.embed_tokens = weights.embedding(
+            "model.embed_tokens", config.vocab_size, config.hidden_size
+        )
+        self.layers = [
+            self.layer_type(config, weights, index) for index in range(config.num_layers)
+        ]
+        self.norm = weights.norm("model.norm", config.hidden_size, config.eps)
+        head = {"lm_head": config.vocab_size}
+        self.lm_head = (
+            self.embed_tokens if config.tie_embeddings else weights.linear(head, config.hidden_size)
+        )
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         return read_llama_fields(raw)
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        return self.embedding.rows(tokens)
+        return self.embed_tokens.lookup(tokens)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         branch = None  # each norm first adds the last branch to `state`, in the same pass
         for layer in self.layers:
-            branch = layer.attend(layer.attention_norm(state, add=branch), attention)
-            branch = layer.mlp(layer.mlp_norm(state, add=branch))
+            branch = layer.attend(layer.input_layernorm(state, add=branch), attention)
+            branch = layer.mlp(layer.post_attention_layernorm(state, add=branch))
         assert branch is not None
         return self.end_loop(state, branch)
 

@@ -12,5 +12,5 @@ class Mistral(Llama):
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         config = read_llama_fields({**raw, "use_sliding_window": False})
-        window = size({"sliding_window": 4096, **raw}, "sliding_window", config.context)
-        return replace(config, window=window)
+        window = size({"sliding_window": 4096, **raw}, "sliding_window", config.max_positions)
+        return replace(config, sliding_window=window)

@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
-from stage.layers.weight_loader import Weights
+from stage.layers.weight_loader import WeightLoader
 from stage.models.base import linear_gate
 from stage.models.config import ModelConfig, read_llama_fields, size
 from stage.models.llama import Llama, LlamaLayer
 
 
 class OuroLayer(LlamaLayer):
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         super().__init__(config, weights, index)
         self.after_attention, self.after_mlp = (
-            weights.norm(f"{self.name}.{norm}_2", config.hidden, config.eps)
+            weights.norm(f"{self.name}.{norm}_2", config.hidden_size, config.eps)
             for norm in ("input_layernorm", "post_attention_layernorm")
         )
 
@@ -31,10 +31,10 @@ class Ouro(Llama):
     layer_type = OuroLayer
     is_looped = has_gate = True
 
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         self.gate = linear_gate(
-            weights.tensor("model.early_exit_gate.weight", 1, config.hidden),
+            weights.tensor("model.early_exit_gate.weight", 1, config.hidden_size),
             float(weights.tensor("model.early_exit_gate.bias", 1)),
             self.kernels.device,
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stage.cache.layout import PageLayout, row_of
+from stage.cache.layout import PageLayout, state_row
 from stage.kernels.base import KVPool
 from stage.models.base import Model
 from stage.scheduler.batch import Span
@@ -36,52 +36,62 @@ class Buffers:
         self, model: Model, layout: PageLayout, pages: int, positions: int, settings: StageSettings
     ) -> None:
         config, device = model.config, model.kernels.device
-        stored = model.kernels.pages((pages + 1, *layout.shape))
+        stored = model.kernels.allocate_pages((pages + 1, *layout.shape))
         self.kv = KVPool(
-            stored, model.rotation(positions), config.heads, config.window or positions
+            stored,
+            model.cos_sin_cache(positions),
+            config.num_heads,
+            config.sliding_window or positions,
         )
         self._ring = settings.speculate + 1
         self._first_ring = pages
         self._first_chunk = pages + settings.max_num_seqs * self._ring
-        self.scratch = self._first_chunk + settings.most_rows
-        self.states = torch.empty(self.scratch + 1, model.state_width(config), device=device)
-        self.tokens = torch.zeros(self.scratch + 1, dtype=torch.int64, device=device)  # sampled
+        self.scratch_index = self._first_chunk + settings.max_rows
+        self.states = torch.empty(self.scratch_index + 1, model.state_width(config), device=device)
+        self.tokens = torch.zeros(
+            self.scratch_index + 1, dtype=torch.int64, device=device
+        )  # sampled
 
     @property
-    def shared(self) -> dict[str, Tensor]:
+    def transfer_regions(self) -> dict[str, Tensor]:
         """What a hand-off moves, both indexed by page."""
-        return {"pages": self.kv.pages[: self.kv.scratch], "rows": self.states[: self._first_ring]}
+        return {
+            "pages": self.kv.pages[: self.kv.scratch_page],
+            "rows": self.states[: self._first_ring],
+        }
 
-    def home(self, sequence: Sequence, position: int) -> int:
+    def state_index(self, sequence: Sequence, position: int) -> int:
         if position < sequence.prompt_len:
-            return row_of(sequence.pages, sequence.prompt_len)
+            return state_row(sequence.page_table, sequence.prompt_len)
         assert sequence.slot is not None
         return self._first_ring + sequence.slot * self._ring + position % self._ring
 
-    def homes(self, span: Span) -> list[int]:
+    def state_indices(self, span: Span) -> list[int]:
         sequence, start, stop, _, offset, *_ = span
         if offset is None:
-            return [self.home(sequence, at) for at in range(start, stop)]
-        homes = list(range(self._first_chunk + offset, self._first_chunk + offset + stop - start))
+            return [self.state_index(sequence, at) for at in range(start, stop)]
+        state_indices = list(
+            range(self._first_chunk + offset, self._first_chunk + offset + stop - start)
+        )
         if stop == sequence.prompt_len:
-            homes[-1] = self.home(sequence, stop - 1)
-        return homes
+            state_indices[-1] = self.state_index(sequence, stop - 1)
+        return state_indices
 
     # Both ways, each copy has ended when it returns. No ticket guards these pages, so a write that
     # was still queued could land after an import has been read into them.
 
-    def save(self, sequence: Sequence, pages: int) -> object:
+    def swap_out(self, sequence: Sequence, pages: int) -> object:
         saved = torch.empty(pages, *self.kv.pages.shape[1:], dtype=self.kv.pages.dtype)
-        for copy, page in zip(saved, sequence.pages, strict=False):
+        for copy, page in zip(saved, sequence.page_table, strict=False):
             copy.copy_(self.kv.pages[page])
         return _HostCopy(saved, self.states[self._newest(sequence)].to("cpu", copy=True))
 
-    def restore(self, sequence: Sequence, snapshot: object, cached: int) -> None:
+    def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
         assert isinstance(snapshot, _HostCopy)
-        for copy, page in zip(snapshot.pages[cached:], sequence.pages[cached:], strict=False):
+        for copy, page in zip(snapshot.pages[cached:], sequence.page_table[cached:], strict=False):
             self.kv.pages[page].copy_(copy)
         self.states[self._newest(sequence)].copy_(snapshot.state)
 
     def _newest(self, sequence: Sequence) -> int:
         """Between batches, only the newest known token can have a state that is still needed."""
-        return self.home(sequence, len(sequence.tokens) - 1)
+        return self.state_index(sequence, len(sequence.tokens) - 1)

@@ -15,37 +15,45 @@ import numpy as np
 from stage.api import PAGE_TOKENS
 from stage.devices.base import Call, Column
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Place
+from stage.kernels.base import NO_TOKEN, AttentionSpan
 from stage.runner.programs import Programs
 from stage.sampling import penalties
 from stage.scheduler.batch import Span
 
-_NO_PLAN = np.zeros(0, np.int32)
-_TRIED_ALTERNATIVES = 20
+_NO_ATTENTION = np.zeros(0, np.int32)
+_WORST_CASE_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
-class Calls:
+class InputBuilder:
     programs: Programs
 
     def prelude(self, spans: list[Span], rows: int) -> Call:
         known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in spans)
-        columns = self._homes(spans, rows), _column(chain.from_iterable(known), rows)
-        plan = self._plan(spans, repeat(0), rows) if self.programs.layers.prelude else _NO_PLAN
-        return Call(self.programs.prelude, plan, columns)
+        columns = self._state_indices(spans, rows), _column(chain.from_iterable(known), rows)
+        attn_metadata = (
+            self._attn_metadata(spans, repeat(0), rows)
+            if self.programs.layers.prelude
+            else _NO_ATTENTION
+        )
+        return Call(self.programs.prelude, attn_metadata, columns)
 
     def loop(self, spans: list[Span], rows: int) -> Call:
         planes = (self.programs.layers.of_loop(span.depth) for span in spans)
-        return Call(self.programs.loop, self._plan(spans, planes, rows), [self._homes(spans, rows)])
+        return Call(
+            self.programs.loop,
+            self._attn_metadata(spans, planes, rows),
+            [self._state_indices(spans, rows)],
+        )
 
-    def repeat(self, spans: list[Span], rows: int) -> Call:
+    def copy_kv(self, spans: list[Span], rows: int) -> Call:
         copies = np.zeros((rows, 4), np.int32)
-        copies[:, 0] = self.programs.buffers.kv.scratch
+        copies[:, 0] = self.programs.buffers.kv.scratch_page
         for copy, (span, position) in zip(copies, _positions(spans), strict=False):
             page, token = divmod(position, PAGE_TOKENS)
             first = self.programs.layers.of_loop(span.skipped.start - 1)
-            copy[:] = span.sequence.pages[page], token, first, len(span.skipped)
-        return Call(self.programs.repeat, _NO_PLAN, [copies])
+            copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
+        return Call(self.programs.copy_kv, _NO_ATTENTION, [copies])
 
     def sample(self, spans: list[Span], rows: int) -> Call:
         """The token that follows each row."""
@@ -57,8 +65,8 @@ class Calls:
             for each, (_, at) in zip(params, chosen, strict=True)
         )
         columns = [
-            self._homes(spans, rows),
-            _column((buffers.home(*each) for each in chosen), rows, buffers.scratch),
+            self._state_indices(spans, rows),
+            _column((buffers.state_index(*each) for each in chosen), rows, buffers.scratch_index),
             _column((each.temperature for each in params), rows, dtype=np.float32),
             _column((each.top_k for each in params), rows),
             _column((each.top_p for each in params), rows, dtype=np.float32),
@@ -66,16 +74,18 @@ class Calls:
             _column(keys, rows),
         ]
         if any(map(penalties.are_possible, params)):
-            columns += penalties.describe(chosen, buffers.home, self.programs.model.config.vocab)
-        if alternatives := max((each.logprobs or 0 for each in params), default=0):
-            program = partial(program, alternatives=alternatives)
-        return Call(program, self._coda_plan(spans, rows), columns)
+            columns += penalties.describe(
+                chosen, buffers.state_index, self.programs.model.config.vocab_size
+            )
+        if num_logprobs := max((each.logprobs or 0 for each in params), default=0):
+            program = partial(program, num_logprobs=num_logprobs)
+        return Call(program, self._coda_metadata(spans, rows), columns)
 
-    def complete(self, spans: list[Span], rows: int) -> Call:
-        plan = self._coda_plan(spans, rows)
-        return Call(self.programs.complete, plan, [self._homes(spans, rows)])
+    def write_coda_kv(self, spans: list[Span], rows: int) -> Call:
+        attn_metadata = self._coda_metadata(spans, rows)
+        return Call(self.programs.write_coda_kv, attn_metadata, [self._state_indices(spans, rows)])
 
-    def score(self, spans: list[Span], rows: int) -> Call:
+    def score_prompt(self, spans: list[Span], rows: int) -> Call:
         """Complete the chunks, and score the `scored_tokens` of each."""
         scored, tokens, first = list[int](), list[int](), 0
         for span in spans:
@@ -84,39 +94,53 @@ class Calls:
             tokens += following
             first += span.stop - span.start
         wanted = max(span.sequence.request.params.prompt_logprobs or 0 for span in spans)
-        columns = self._homes(spans, rows), np.array(scored), np.array(tokens)
-        program = partial(self.programs.score, alternatives=wanted)
-        return Call(program, self._coda_plan(spans, rows), columns)
+        columns = self._state_indices(spans, rows), np.array(scored), np.array(tokens)
+        program = partial(self.programs.score_prompt, num_logprobs=wanted)
+        return Call(program, self._coda_metadata(spans, rows), columns)
 
-    def rarest(self, sampled: int, rows: int) -> Iterator[Call]:
+    def worst_case_calls(self, sampled: int, rows: int) -> Iterator[Call]:
         """Of padding alone, the calls that are too rare to prepare, and take the most memory."""
-        _, plan, columns = self.sample([], sampled)
-        program = partial(self.programs.sample, alternatives=_TRIED_ALTERNATIVES)
-        yield Call(program, plan, [*columns, *penalties.EXAMPLE])
-        _, plan, (homes,) = self.complete([], rows)
-        program = partial(self.programs.score, alternatives=_TRIED_ALTERNATIVES)
-        yield Call(program, plan, [homes, np.arange(rows), np.zeros(rows, np.int64)])
+        _, attn_metadata, columns = self.sample([], sampled)
+        program = partial(self.programs.sample, num_logprobs=_WORST_CASE_LOGPROBS)
+        yield Call(program, attn_metadata, [*columns, *penalties.EXAMPLE])
+        _, attn_metadata, (state_indices,) = self.write_coda_kv([], rows)
+        program = partial(self.programs.score_prompt, num_logprobs=_WORST_CASE_LOGPROBS)
+        yield Call(
+            program, attn_metadata, [state_indices, np.arange(rows), np.zeros(rows, np.int64)]
+        )
 
-    def _homes(self, spans: list[Span], rows: int) -> Column:
+    def _state_indices(self, spans: list[Span], rows: int) -> Column:
         buffers = self.programs.buffers
-        return _column(chain.from_iterable(map(buffers.homes, spans)), rows, buffers.scratch)
+        return _column(
+            chain.from_iterable(map(buffers.state_indices, spans)), rows, buffers.scratch_index
+        )
 
-    def _coda_plan(self, spans: list[Span], rows: int) -> Column:
+    def _coda_metadata(self, spans: list[Span], rows: int) -> Column:
         layers = self.programs.layers
-        return self._plan(spans, repeat(layers.of_coda), rows) if layers.coda else _NO_PLAN
+        return (
+            self._attn_metadata(spans, repeat(layers.of_coda), rows)
+            if layers.coda
+            else _NO_ATTENTION
+        )
 
-    def _plan(self, spans: list[Span], planes: Iterable[int], rows: int) -> Column:
-        places = [
-            Place(span.start, span.stop, plane, span.sequence.pages)
+    def _attn_metadata(self, spans: list[Span], planes: Iterable[int], rows: int) -> Column:
+        attn_spans = [
+            AttentionSpan(span.start, span.stop, plane, span.sequence.page_table)
             for span, plane in zip(spans, planes, strict=False)
         ]
-        return self.programs.model.kernels.plan(self.programs.buffers.kv, places, rows)
+        return self.programs.model.kernels.build_attn_metadata(
+            self.programs.buffers.kv, attn_spans, rows
+        )
 
 
 def scored_tokens(span: Span) -> tuple[int, ...]:
     """Each row scores the prompt's next token, so the prompt's last row has nothing to score."""
     sequence = span.sequence
-    return sequence.request.prompt[span.start + 1 : span.stop + 1] if sequence.is_scored else ()
+    return (
+        sequence.request.prompt[span.start + 1 : span.stop + 1]
+        if sequence.needs_prompt_logprobs
+        else ()
+    )
 
 
 def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:

@@ -6,59 +6,59 @@ from itertools import accumulate, islice
 
 import torch
 
-from stage.devices.base import Call, Mark, Outputs, Queue
-from stage.runner.input_builder import Calls, scored_tokens
+from stage.devices.base import Call, Event, Outputs, Stream
+from stage.runner.input_builder import InputBuilder, scored_tokens
 from stage.runner.programs import Programs
 from stage.sampling import sampler
-from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Result, Span
+from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResult, Span
 
-Reading = Callable[[], Result]  # of a pass, once the device has run it
+Reading = Callable[[], PassResult]  # of a pass, once the device has run it
 
 
 @dataclass(frozen=True)
-class QueuedBatch:
-    mark: Mark
+class SubmittedBatch:
+    event: Event
     readings: list[Reading]
 
     def done(self) -> bool:
-        return self.mark.done()
+        return self.event.query()
 
-    def collect(self) -> list[Result]:
-        self.mark.wait()
+    def collect(self) -> list[PassResult]:
+        self.event.synchronize()
         return [read() for read in self.readings]
 
 
 class ModelRunner:
-    def __init__(self, programs: Programs, queue: Queue) -> None:
-        self._calls = Calls(programs)
+    def __init__(self, programs: Programs, stream: Stream) -> None:
+        self._inputs = InputBuilder(programs)
         self._layers = programs.layers
-        self._queue = queue
+        self._stream = stream
 
     @torch.inference_mode()
-    def prepare(self, most_sampled: int, only_largest: bool = False) -> None:
+    def capture_graphs(self, most_sampled: int, only_largest: bool = False) -> None:
         """Every operation in every bucket. The largest is first, so the rest reuse its memory."""
-        calls, queue = self._calls, self._queue
-        if not queue.buckets:
+        inputs, stream = self._inputs, self._stream
+        if not stream.buckets:
             return
-        sampled = queue.padded(min(most_sampled, queue.buckets[-1]))
-        makers = {calls.loop: queue.buckets[-1], calls.prelude: queue.buckets[-1]}
-        makers[calls.sample] = sampled
+        sampled = stream.padded(min(most_sampled, stream.buckets[-1]))
+        makers = {inputs.loop: stream.buckets[-1], inputs.prelude: stream.buckets[-1]}
+        makers[inputs.sample] = sampled
         if self._layers.coda:
-            makers[calls.complete] = queue.buckets[-1]
+            makers[inputs.write_coda_kv] = stream.buckets[-1]
         if self._layers.planes > 1:
-            makers[calls.repeat] = queue.buckets[-1]
-        for rows in reversed(queue.buckets):
+            makers[inputs.copy_kv] = stream.buckets[-1]
+        for rows in reversed(stream.buckets):
             for make, most in makers.items():
                 if rows == most or (rows < most and not only_largest):
-                    queue.prepare(make([], rows))
-        for call in calls.rarest(sampled, queue.buckets[-1]):
-            queue.run(call)
-        queue.mark().wait()
+                    stream.capture(make([], rows))
+        for call in inputs.worst_case_calls(sampled, stream.buckets[-1]):
+            stream.run(call)
+        stream.record_event().synchronize()
 
     @torch.inference_mode()
-    def submit(self, batch: Batch) -> QueuedBatch:
+    def submit(self, batch: Batch) -> SubmittedBatch:
         readings = [self._run(each) for each in batch.passes]
-        return QueuedBatch(self._queue.mark(), readings)
+        return SubmittedBatch(self._stream.record_event(), readings)
 
     def _run(self, current: Pass) -> Reading:
         spans = current.spans
@@ -67,40 +67,40 @@ class ModelRunner:
                 reading = self._prelude(spans)
             case Operation.RECURRENT, _:
                 reading = self._loop(spans)
-            case Operation.CODA, Purpose.CHUNK:
+            case Operation.CODA, CodaPurpose.CHUNK:
                 reading = self._complete_chunks(spans)
             case _:
                 reading = self._sample(spans)
         if self._layers.planes > 1 and (left := [span for span in spans if span.skipped]):
-            self._call(self._calls.repeat, left)
+            self._call(self._inputs.copy_kv, left)
         return reading
 
     def _prelude(self, spans: list[Span]) -> Reading:
-        self._call(self._calls.prelude, spans)
-        return Result
+        self._call(self._inputs.prelude, spans)
+        return PassResult
 
     def _loop(self, spans: list[Span]) -> Reading:
-        outputs = self._call(self._calls.loop, spans)
+        outputs = self._call(self._inputs.loop, spans)
         firsts = accumulate(map(_rows, spans), initial=0)
         gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
-        return lambda: Result(gates=[outputs[0][row] for row in gated])
+        return lambda: PassResult(gates=[outputs[0][row] for row in gated])
 
     def _sample(self, spans: list[Span]) -> Reading:
-        outputs = self._call(self._calls.sample, spans)
+        outputs = self._call(self._inputs.sample, spans)
         wanted = [span.sequence.request.params.logprobs for span in spans]
         return lambda: _read(outputs, spans, list(map(_rows, spans)), wanted)
 
     def _complete_chunks(self, spans: list[Span]) -> Reading:
         counts, outputs = [len(scored_tokens(span)) for span in spans], Outputs()
         if any(counts):
-            outputs = self._call(self._calls.score, spans)
+            outputs = self._call(self._inputs.score_prompt, spans)
         elif self._layers.coda:
-            self._call(self._calls.complete, spans)
+            self._call(self._inputs.write_coda_kv, spans)
         wanted = [span.sequence.request.params.prompt_logprobs for span in spans]
         return lambda: _read(outputs, spans, counts, wanted)
 
     def _call(self, make: Callable[[list[Span], int], Call], spans: list[Span]) -> Outputs:
-        return self._queue.run(make(spans, self._queue.padded(sum(map(_rows, spans)))))
+        return self._stream.run(make(spans, self._stream.padded(sum(map(_rows, spans)))))
 
 
 def _rows(span: Span) -> int:
@@ -108,12 +108,12 @@ def _rows(span: Span) -> int:
 
 
 def _read(
-    outputs: Outputs, spans: list[Span], counts: list[int], alternatives: list[int | None]
-) -> Result:
+    outputs: Outputs, spans: list[Span], counts: list[int], num_logprobs: list[int | None]
+) -> PassResult:
     rows = zip(*outputs, strict=True)
-    return Result(
+    return PassResult(
         tokens=[
             [sampler.read(span.depth, wanted or 0, *row) for row in islice(rows, count)]
-            for span, count, wanted in zip(spans, counts, alternatives, strict=True)
+            for span, count, wanted in zip(spans, counts, num_logprobs, strict=True)
         ]
     )

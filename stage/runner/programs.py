@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stage.cache.layout import KVLayers
-from stage.kernels.base import NO_TOKEN, Attention, Draws
+from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
 from stage.models.base import Gate, Model
 from stage.runner.buffers import Buffers
 from stage.sampling import sampler
@@ -29,53 +29,70 @@ class Programs:
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
 
-    def prelude(self, plan: Tensor, homes: Tensor, known: Tensor) -> Sequence[Tensor]:
+    def prelude(
+        self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor
+    ) -> Sequence[Tensor]:
         """A token that the host has not read back yet is already at its home."""
-        tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, homes))
-        attention = self._attention(plan) if self.layers.prelude else None
-        self.buffers.states.index_copy_(0, homes, self.model.prelude(tokens, attention))
+        tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
+        attention = self._attention(attn_metadata) if self.layers.prelude else None
+        self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
-    def loop(self, plan: Tensor, homes: Tensor) -> Sequence[Tensor]:
+    def loop(self, attn_metadata: Tensor, state_indices: Tensor) -> Sequence[Tensor]:
         """Each row's gate, if the model has one."""
-        state = self._run_loop(self.buffers.states.index_select(0, homes), self._attention(plan))
-        self.buffers.states.index_copy_(0, homes, state)
+        state = self._run_loop(
+            self.buffers.states.index_select(0, state_indices), self._attention(attn_metadata)
+        )
+        self.buffers.states.index_copy_(0, state_indices, state)
         return (self.gate(state),) if self.gate else ()
 
-    def repeat(self, _: Tensor, copies: Tensor) -> Sequence[Tensor]:
+    def copy_kv(self, _: Tensor, copies: Tensor) -> Sequence[Tensor]:
         """Later tokens find a token's last KV in every loop that it skipped."""
-        self.model.kernels.repeat(self.buffers.kv, copies, self.layers.core)
+        self.model.kernels.copy_kv(self.buffers.kv, copies, self.layers.core)
         return ()
 
     def sample(
-        self, plan: Tensor, homes: Tensor, following: Tensor, *how: Tensor, alternatives: int = 0
+        self,
+        attn_metadata: Tensor,
+        state_indices: Tensor,
+        following: Tensor,
+        *how: Tensor,
+        num_logprobs: int = 0,
     ) -> Sequence[Tensor]:
         """`how` is the draws, and then the penalties if there are any."""
-        logits = self.model.logits(self._coda(plan, homes)).float()
-        draws, changes = Draws(*how[: len(Draws._fields)]), how[len(Draws._fields) :]
+        logits = self.model.lm_head(self._coda(attn_metadata, state_indices)).float()
+        metadata, changes = (
+            SamplingMetadata(*how[: len(SamplingMetadata._fields)]),
+            how[len(SamplingMetadata._fields) :],
+        )
         changed = Penalties(*changes).apply(logits, self.buffers.tokens) if changes else logits
-        tokens, *rest = sampler.sample(self.model.kernels, logits, changed, draws, alternatives)
+        tokens, *rest = sampler.sample(self.model.kernels, logits, changed, metadata, num_logprobs)
         # A failed row runs on with token 0 until its failure is collected.
         self.buffers.tokens.index_copy_(0, following, tokens.clamp(min=0))
         return tokens, *rest
 
-    def complete(self, plan: Tensor, homes: Tensor) -> Sequence[Tensor]:
+    def write_coda_kv(self, attn_metadata: Tensor, state_indices: Tensor) -> Sequence[Tensor]:
         """For the sake of the coda's KV."""
-        self._coda(plan, homes)
+        self._coda(attn_metadata, state_indices)
         return ()
 
-    def score(
-        self, plan: Tensor, homes: Tensor, rows: Tensor, tokens: Tensor, alternatives: int
+    def score_prompt(
+        self,
+        attn_metadata: Tensor,
+        state_indices: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+        num_logprobs: int,
     ) -> Sequence[Tensor]:
         """Complete, and say how likely each of `rows` finds its token."""
-        hidden = self._coda(plan, homes).index_select(0, rows)
+        hidden = self._coda(attn_metadata, state_indices).index_select(0, rows)
         blocks = zip(hidden.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
-        scores = [sampler.score(self.model.logits(x), known, alternatives) for x, known in blocks]
+        scores = [sampler.score(self.model.lm_head(x), known, num_logprobs) for x, known in blocks]
         return [torch.cat(parts) for parts in zip(*scores, strict=True)]
 
-    def _coda(self, plan: Tensor, homes: Tensor) -> Tensor:
-        attention = self._attention(plan) if self.layers.coda else None
-        return self.model.coda(self.buffers.states.index_select(0, homes), attention)
+    def _coda(self, attn_metadata: Tensor, state_indices: Tensor) -> Tensor:
+        attention = self._attention(attn_metadata) if self.layers.coda else None
+        return self.model.coda(self.buffers.states.index_select(0, state_indices), attention)
 
-    def _attention(self, plan: Tensor) -> Attention:
-        return self.model.kernels.attention(self.buffers.kv, plan)
+    def _attention(self, attn_metadata: Tensor) -> Attention:
+        return self.model.kernels.attention(self.buffers.kv, attn_metadata)

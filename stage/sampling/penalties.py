@@ -59,7 +59,7 @@ def are_possible(params: SamplingParams) -> bool:
 
 
 def describe(
-    rows: list[tuple[Sequence, int]], home: Callable[[Sequence, int], int], vocab: int
+    rows: list[tuple[Sequence, int]], state_index: Callable[[Sequence, int], int], vocab: int
 ) -> list[Column]:
     """The fields of `Penalties`, for rows that each choose a sequence's token at a position."""
     biases, banned = dict[int, float](), list[int]()
@@ -70,7 +70,7 @@ def describe(
         if outputs < params.min_tokens:
             banned += (row * vocab + token for token in params.stop_token_ids)
         if _depend_on_tokens(params):
-            unread = [~home(sequence, at) for at in range(len(sequence.tokens), position)]
+            unread = [~state_index(sequence, at) for at in range(len(sequence.tokens), position)]
             seen += np.asarray(sequence.tokens[:position], np.int32), np.array(unread, np.int32)
             runs += sequence.prompt_len, row, False, outputs, row, True
             factors += [

@@ -10,44 +10,48 @@ from itertools import islice
 from torch import Tensor
 
 from stage.api import Token
-from stage.kernels.base import NO_TOKEN, Draws, Kernels
+from stage.kernels.base import NO_TOKEN, Kernels, SamplingMetadata
 
 
 def sample(
-    kernels: Kernels, logits: Tensor, penalised: Tensor, draws: Draws, alternatives: int
+    kernels: Kernels,
+    logits: Tensor,
+    penalised: Tensor,
+    metadata: SamplingMetadata,
+    num_logprobs: int,
 ) -> Sequence[Tensor]:
-    tokens, log_totals = kernels.sample(penalised, draws)
+    tokens, log_totals = kernels.sample(penalised, metadata)
     if penalised is not logits:  # log-probs are those of the model itself
-        return score(logits, tokens, alternatives)
-    return _describe(logits, tokens, log_totals, alternatives)
+        return score(logits, tokens, num_logprobs)
+    return _describe(logits, tokens, log_totals, num_logprobs)
 
 
-def score(logits: Tensor, tokens: Tensor, alternatives: int) -> Sequence[Tensor]:
+def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]:
     """How likely each row finds a token that is already known."""
     logits = logits.float()
     log_totals = logits.logsumexp(dim=1)
     tokens = tokens.masked_fill(~log_totals.isfinite(), NO_TOKEN)
-    return _describe(logits, tokens, log_totals, alternatives)
+    return _describe(logits, tokens, log_totals, num_logprobs)
 
 
 def read(
     depth: int,
-    alternatives: int,
+    num_logprobs: int,
     token: int,
     logprob: float,
     top_tokens: Sequence[int] = (),
     top_logprobs: Sequence[float] = (),
 ) -> Token | None:
     """One row, on the host."""
-    top = tuple(islice(zip(top_tokens, top_logprobs, strict=True), alternatives))
+    top = tuple(islice(zip(top_tokens, top_logprobs, strict=True), num_logprobs))
     return None if token == NO_TOKEN else Token(token, depth, logprob, top)
 
 
 def _describe(
-    logits: Tensor, tokens: Tensor, log_totals: Tensor, alternatives: int
+    logits: Tensor, tokens: Tensor, log_totals: Tensor, num_logprobs: int
 ) -> Sequence[Tensor]:
     logprobs = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0] - log_totals
-    if not alternatives:
+    if not num_logprobs:
         return tokens, logprobs
-    top = logits.topk(min(alternatives, logits.shape[1]))
+    top = logits.topk(min(num_logprobs, logits.shape[1]))
     return tokens, logprobs, top.indices, top.values - log_totals[:, None]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from stage.scheduler.kv_cache_manager import Memory
+from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence
-from stage.scheduler.transitions import Progress
+from stage.scheduler.transitions import Transitions
 from stage.scheduler.waiting import WaitingQueue
 from stage.settings import StageSettings
 
@@ -14,16 +14,20 @@ class Admission:
     """New prompts, imports and preempted requests all enter here, under the same checks."""
 
     def __init__(
-        self, settings: StageSettings, memory: Memory, queues: WorkQueues, progress: Progress
+        self,
+        settings: StageSettings,
+        kv_cache: KVCacheManager,
+        queues: WorkQueues,
+        transitions: Transitions,
     ) -> None:
         self.waiting = WaitingQueue()
         self._promised: set[Sequence] = set()  # imports that have pages, and a slot kept for them
         self._scanned_at: int | None = None  # the memory's gains then, unless the queue has changed
         self._head_outranks = False
         self._settings = settings
-        self._memory = memory
+        self._kv_cache = kv_cache
         self._queues = queues
-        self._progress = progress
+        self._transitions = transitions
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = RequestStatus.WAITING
@@ -38,7 +42,7 @@ class Admission:
 
     def admit(self) -> list[Sequence]:
         """Let sequences in, and return the imports that now have pages to read into."""
-        if self._queues.starved or self._scanned_at == self._memory.gains:
+        if self._queues.awaiting_page or self._scanned_at == self._kv_cache.version:
             return []
         entered = []
         while (head := self.waiting.first()) and self._fits(head):
@@ -48,19 +52,19 @@ class Admission:
         # The head may be waiting for the very pages that a finished import behind it holds.
         while sequence := self.waiting.first_with_pages():
             self._enter(sequence)
-        self._scanned_at, self._head_outranks = self._memory.gains, bool(self._outranked())
+        self._scanned_at, self._head_outranks = self._kv_cache.version, bool(self._outranked())
         return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
 
     def must_preempt(self) -> bool:
-        return bool(self._queues.starved) or self._head_outranks
+        return bool(self._queues.awaiting_page) or self._head_outranks
 
     def preempt(self) -> None:
         """Call it with nothing in flight, so that no victim is in any batch."""
-        while self._queues.starved:
-            sequence = min(self._queues.starved, key=lambda starved: starved.order)
-            if self._memory.grow(sequence, sequence.computed + 1):
-                del self._queues.starved[sequence]
-                self._progress.resume(sequence)
+        while self._queues.awaiting_page:
+            sequence = min(self._queues.awaiting_page, key=lambda starved: starved.sort_key)
+            if self._kv_cache.grow(sequence, sequence.num_computed + 1):
+                del self._queues.awaiting_page[sequence]
+                self._transitions.resume(sequence)
             else:
                 self._evict(other for other in self._queues.running if other.lease is None)
         while victims := self._outranked():
@@ -68,26 +72,26 @@ class Admission:
         self._scanned_at = None
 
     def _fits(self, sequence: Sequence) -> bool:
-        has_slot = sequence in self._promised or self._memory.slots.free > len(self._promised)
-        return has_slot and not self._memory.shortfall(sequence)
+        has_slot = sequence in self._promised or self._kv_cache.slots.num_free > len(self._promised)
+        return has_slot and not self._kv_cache.num_missing_pages(sequence)
 
     def _enter(self, sequence: Sequence) -> Sequence:
         self.waiting.discard(sequence)
-        if not sequence.pages:
-            self._memory.take_pages(sequence)
-        if sequence.must_receive:
+        if not sequence.page_table:
+            self._kv_cache.allocate(sequence)
+        if sequence.awaits_import:
             sequence.status = RequestStatus.RECEIVING
             self._promised.add(sequence)
         else:
             self._promised.discard(sequence)
-            self._memory.take_slot(sequence)
-            self._progress.start(sequence)
+            self._kv_cache.allocate_slot(sequence)
+            self._transitions.start(sequence)
         return sequence
 
     def _bypass(self, head: Sequence) -> list[Sequence]:
         """Let others of its priority pass a blocked head. None is passed more than a bound."""
         blocked, entered = [head], []
-        allowed = self._settings.max_bypass - head.passed
+        allowed = self._settings.max_bypass - head.times_bypassed
         for sequence in self.waiting.front(self._settings.max_scan)[1:]:
             if allowed <= 0 or sequence.request.priority > head.request.priority:
                 break
@@ -95,10 +99,10 @@ class Admission:
                 entered.append(self._enter(sequence))
                 allowed -= 1
                 for other in blocked:
-                    other.passed += 1
+                    other.times_bypassed += 1
             else:
                 blocked.append(sequence)
-                allowed = min(allowed, self._settings.max_bypass - sequence.passed)
+                allowed = min(allowed, self._settings.max_bypass - sequence.times_bypassed)
         return entered
 
     def _outranked(self) -> list[Sequence]:
@@ -110,13 +114,21 @@ class Admission:
         lower = [
             s for s in self._queues.running if s.request.priority > priority and s.lease is None
         ]
-        held = self._memory.pages.freed_by(page for sequence in lower for page in sequence.pages)
-        return lower if held >= min(self._memory.shortfall(head), self._memory.pages.used) else []
+        held = self._kv_cache.pool.freed_by(
+            page for sequence in lower for page in sequence.page_table
+        )
+        return (
+            lower
+            if held >= min(self._kv_cache.num_missing_pages(head), self._kv_cache.pool.num_used)
+            else []
+        )
 
     def _evict(self, candidates: Iterable[Sequence]) -> None:
         """The lowest priority, then the largest. Newcomers are spared, so every stay advances."""
-        size = self._memory.pages.freed_by
-        victim = max(candidates, key=lambda s: (s.request.priority, s.has_advanced, size(s.pages)))
+        size = self._kv_cache.pool.freed_by
+        victim = max(
+            candidates, key=lambda s: (s.request.priority, s.has_advanced, size(s.page_table))
+        )
         self.remove(victim)
-        self._memory.evict(victim)
+        self._kv_cache.preempt(victim)
         self.enqueue(victim)

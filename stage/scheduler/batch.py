@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from stage.api import Token
-from stage.scheduler.exits import Exit
+from stage.scheduler.exits import ExitRule
 from stage.scheduler.sequence import Sequence, WorkKey
 
 NO_LOOPS = range(0)
@@ -19,7 +19,7 @@ class Operation(Enum):
     CODA = auto()
 
 
-class Purpose(Enum):
+class CodaPurpose(Enum):
     """What a coda is run for."""
 
     CHUNK = auto()  # to complete known tokens, and to score them if that was asked for
@@ -39,7 +39,7 @@ class Span(NamedTuple):
     depth: int
     offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
     skipped: range = NO_LOOPS  # loops that it skips: their KV is copied from the loop before them
-    gate: Exit | None = None  # what this loop's gate is to be computed for
+    gate: ExitRule | None = None  # what this loop's gate is to be computed for
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Pass:
 
     operation: Operation
     spans: list[Span]
-    purpose: Purpose | None = None
+    purpose: CodaPurpose | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class PassResult:
     """Of one pass. A token is None where the logits were not finite."""
 
     gates: list[float] = field(default_factory=list)  # for each span that asked for one

@@ -8,11 +8,11 @@ from stage.scheduler.sequence import Chunk, Sequence
 
 def cut(sequence: Sequence, most: int, offset: int, loops: int) -> Chunk:
     """A prompt runs every loop. An output is replayed at the depth that it had the first time."""
-    start, prompt_len = sequence.computed, sequence.prompt_len
+    start, prompt_len = sequence.num_computed, sequence.prompt_len
     if start < prompt_len:
         stop = min(prompt_len, start + most)
         return Chunk(start, stop, offset, ((start, stop, loops),))
-    stop = min(sequence.chunked_len, start + most)
+    stop = min(sequence.prefill_len, start + most)
     runs = []
     # The loops run on one output are recorded as the depth of the next.
     for depth, group in groupby(

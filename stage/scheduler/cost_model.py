@@ -4,8 +4,8 @@ import time
 from collections import deque
 from operator import mul
 
-from stage.api import Costs, Step
-from stage.scheduler.batch import Batch, Operation, Purpose
+from stage.api import Costs, StepRecord
+from stage.scheduler.batch import Batch, CodaPurpose, Operation
 from stage.scheduler.sequence import WorkKey
 
 _RATE = 0.2  # the share of an error that one batch corrects
@@ -13,7 +13,7 @@ _MOST_SURPRISE = 2  # so that a stall of the machine teaches little
 _REMEMBERED = 8192  # batches
 
 
-class CostMeter:
+class CostModel:
     def __init__(self, guess: Costs) -> None:
         self.costs = guess
         self._free_since = 0.0
@@ -22,10 +22,12 @@ class CostMeter:
         )
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepRecord]:
         to_wall_clock = time.time() - time.perf_counter()
         return [
-            Step(" + ".join(work.name for work in works), began + to_wall_clock, seconds, *sizes)
+            StepRecord(
+                " + ".join(work.name for work in works), began + to_wall_clock, seconds, *sizes
+            )
             for works, began, seconds, *sizes in self._latest
         ]
 
@@ -61,6 +63,6 @@ def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:
                 rows += stop - start
                 reads += stop
                 pairs += (stop - start) * (start + stop + 1) // 2
-        elif each.purpose in (Purpose.OUTPUT, Purpose.DRAFT):
+        elif each.purpose in (CodaPurpose.OUTPUT, CodaPurpose.DRAFT):
             codas += 1
     return codas, loops, rows, reads, pairs

@@ -7,7 +7,7 @@ from stage.settings import StageSettings
 
 
 @dataclass(slots=True)
-class Exit:
+class ExitRule:
     """One token leaves after `earliest` to `latest` loops, and each gate narrows that range."""
 
     earliest: int
@@ -30,11 +30,11 @@ class Exit:
                 self.earliest += 1
 
 
-def may_leave_early(settings: StageSettings, loops: int, params: SamplingParams) -> bool:
+def may_exit_early(settings: StageSettings, loops: int, params: SamplingParams) -> bool:
     return settings.exit_mode == "trace" or params.max_loops != loops or params.exit_threshold != 1
 
 
-def plan_exit(settings: StageSettings, params: SamplingParams, output: int) -> Exit:
+def exit_rule_for(settings: StageSettings, params: SamplingParams, output: int) -> ExitRule:
     """For a request's output of that index, as it is fed back."""
     least, most, threshold = params.min_loops, params.max_loops, params.exit_threshold
     assert least is not None and most is not None and threshold is not None
@@ -42,12 +42,12 @@ def plan_exit(settings: StageSettings, params: SamplingParams, output: int) -> E
         case "trace":
             trace = settings.exit_trace
             depth = min(most, trace[(params.seed + output) % len(trace)])
-            return Exit(depth, depth)
+            return ExitRule(depth, depth)
         case _ if threshold == 1:  # tested for, since a product of gates can round to 1
-            return Exit(most, most)
+            return ExitRule(most, most)
         case "gate":
-            return Exit(least, most, threshold)
+            return ExitRule(least, most, threshold)
         case "delayed":
-            return Exit(min(least + 1, most), most, threshold, lag=1)
+            return ExitRule(min(least + 1, most), most, threshold, lag=1)
         case "random_lookahead":
-            return Exit(min(max(least, 2), most), most, threshold, lag=1, cumulative=False)
+            return ExitRule(min(max(least, 2), most), most, threshold, lag=1, cumulative=False)

@@ -3,8 +3,8 @@
 import math
 from typing import Protocol
 
-from stage.api import PAGE_TOKENS, Leg, hittable_pages, prefix_hashes
-from stage.cache.id_allocator import Allocator
+from stage.api import PAGE_TOKENS, Phase, max_cached_pages, prefix_hashes
+from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
 from stage.scheduler.sequence import RequestStatus, Sequence
@@ -14,99 +14,99 @@ from stage.settings import StageSettings
 class Swapper(Protocol):
     """Copies a sequence that has nothing in flight to host memory and back."""
 
-    def save(self, sequence: Sequence, pages: int) -> object:
+    def swap_out(self, sequence: Sequence, pages: int) -> object:
         """Its first `pages` pages, and its hidden state."""
 
-    def restore(self, sequence: Sequence, snapshot: object, cached: int) -> None:
+    def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
         """Into its new pages and slot, leaving out the first `cached` pages."""
 
 
-class Memory:
+class KVCacheManager:
     def __init__(self, settings: StageSettings, pages: int, swapper: Swapper) -> None:
-        self.pages = PagePool(pages)
-        self.slots = Allocator(settings.max_num_seqs)
+        self.pool = PagePool(pages)
+        self.slots = IdAllocator(settings.max_num_seqs)
         self.swapped: dict[Sequence, tuple[object, int]] = {}  # a host copy and its pages
-        self.evictions = {"copy": 0, "replay": 0}
-        self.gains = 0  # counts the events after which a blocked request might fit
+        self.preemptions = {"copy": 0, "replay": 0}
+        self.version = 0  # counts the events after which a blocked request might fit
         self._settings = settings
         self._swapper = swapper
         self._watermark = math.ceil(settings.watermark * pages)
 
-    def shortfall(self, sequence: Sequence) -> int:
+    def num_missing_pages(self, sequence: Sequence) -> int:
         """How many more pages must be free before the sequence may take its own."""
-        if sequence.pages:
+        if sequence.page_table:
             return 0
-        needed = self.pages.cost(self._hits(sequence), self._pages_to_start(sequence))
+        needed = self.pool.num_needed(self._hits(sequence), self._pages_to_start(sequence))
         # The watermark is room for others to grow, so a request that is alone may take it.
-        kept = self._watermark if self.pages.used else 0
-        return max(0, needed + kept - self.pages.free)
+        kept = self._watermark if self.pool.num_used else 0
+        return max(0, needed + kept - self.pool.num_free)
 
-    def take_pages(self, sequence: Sequence) -> None:
+    def allocate(self, sequence: Sequence) -> None:
         hits = self._hits(sequence)
-        sequence.pages = self.pages.take(self._pages_to_start(sequence), hits)
-        sequence.published = len(hits)
-        sequence.computed = max(sequence.computed, len(hits) * PAGE_TOKENS)
+        sequence.page_table = self.pool.allocate(self._pages_to_start(sequence), hits)
+        sequence.num_cached_pages = len(hits)
+        sequence.num_computed = max(sequence.num_computed, len(hits) * PAGE_TOKENS)
         if sequence.cached_tokens is None:  # finding its own pages after preemption saves nothing
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = sequence.num_computed
 
-    def catch_up(self, sequence: Sequence) -> None:
+    def adopt_cached_pages(self, sequence: Sequence) -> None:
         """Before its next chunk, take the pages that others have cached since it was admitted."""
-        first = sequence.published
-        if sequence.tickets or sequence.computed // PAGE_TOKENS != first:
+        first = sequence.num_cached_pages
+        if sequence.num_tickets or sequence.num_computed // PAGE_TOKENS != first:
             return  # the pages to be replaced may be in use
         if not (hits := self._hits(sequence, first)):
             return
-        blank = sequence.pages[first : first + len(hits)]
-        sequence.pages[first : first + len(hits)] = self.pages.take(len(hits), hits)
-        self.pages.give_back(blank)
-        sequence.published += len(hits)
-        saved = sequence.published * PAGE_TOKENS - sequence.computed
-        sequence.computed += saved
+        blank = sequence.page_table[first : first + len(hits)]
+        sequence.page_table[first : first + len(hits)] = self.pool.allocate(len(hits), hits)
+        self.pool.free(blank)
+        sequence.num_cached_pages += len(hits)
+        saved = sequence.num_cached_pages * PAGE_TOKENS - sequence.num_computed
+        sequence.num_computed += saved
         # After a preemption it may be saving the same tokens again.
-        sequence.cached_tokens = min(sequence.computed, (sequence.cached_tokens or 0) + saved)
-        self.gains += 1
+        sequence.cached_tokens = min(sequence.num_computed, (sequence.cached_tokens or 0) + saved)
+        self.version += 1
 
-    def take_slot(self, sequence: Sequence) -> None:
-        (sequence.slot,) = self.slots.take(1)
+    def allocate_slot(self, sequence: Sequence) -> None:
+        (sequence.slot,) = self.slots.allocate(1)
         if copy := self.swapped.pop(sequence, None):
-            self._swapper.restore(sequence, copy[0], sequence.published)
+            self._swapper.swap_in(sequence, copy[0], sequence.num_cached_pages)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for that many tokens in all, if the pool has it."""
-        lacking = pages_for(tokens) - len(sequence.pages)
-        if 0 < lacking <= self.pages.free:
-            sequence.pages += self.pages.take(lacking)
+        lacking = pages_for(tokens) - len(sequence.page_table)
+        if 0 < lacking <= self.pool.num_free:
+            sequence.page_table += self.pool.allocate(lacking)
             return True
         return lacking <= 0
 
-    def publish(self, sequence: Sequence, written: int) -> None:
+    def cache_full_pages(self, sequence: Sequence, written: int) -> None:
         """Cache the prompt's full pages among the first `written` tokens."""
-        if not sequence.depths and sequence.request.leg is not Leg.EXPORT:
+        if not sequence.depths and sequence.request.phase is not Phase.EXPORT:
             written = min(written, sequence.prompt_len - 1)  # the first coda may write KV there
-        for prefix in sequence.hashes[sequence.published : written // PAGE_TOKENS]:
-            self.pages.publish(prefix, sequence.pages[sequence.published])
-            sequence.published += 1
-            self.gains += 1
+        for prefix in sequence.page_hashes[sequence.num_cached_pages : written // PAGE_TOKENS]:
+            self.pool.cache(prefix, sequence.page_table[sequence.num_cached_pages])
+            sequence.num_cached_pages += 1
+            self.version += 1
 
-    def evict(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """Take all that it holds. It keeps its progress only if host memory has room for a copy."""
-        assert not sequence.tickets and sequence.lease is None
+        assert not sequence.num_tickets and sequence.lease is None
         if sequence.chunk:
             sequence.chunk, sequence.depth = None, 0
-        written = pages_for(min(sequence.computed + 1, len(sequence.tokens)))
+        written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
         in_host = sum(pages for _, pages in self.swapped.values())
-        if in_host + written <= self._settings.swap_share * self.pages.total:
-            self.swapped[sequence] = self._swapper.save(sequence, written), written
-            self.evictions["copy"] += 1
+        if in_host + written <= self._settings.swap_share * self.pool.total:
+            self.swapped[sequence] = self._swapper.swap_out(sequence, written), written
+            self.preemptions["copy"] += 1
         else:
-            sequence.computed, sequence.depth, sequence.exit = 0, 0, None
-            self.evictions["replay"] += 1
+            sequence.num_computed, sequence.depth, sequence.exit_rule = 0, 0, None
+            self.preemptions["replay"] += 1
         self._free_slot(sequence)
         self._free_pages(sequence)
 
-    def release(self, sequence: Sequence) -> None:
+    def free(self, sequence: Sequence) -> None:
         """Free whatever the sequence is done with and neither the device nor a lease can touch."""
-        if sequence.tickets or sequence.status is RequestStatus.ACTIVE:
+        if sequence.num_tickets or sequence.status is RequestStatus.ACTIVE:
             return
         self._free_slot(sequence)
         if sequence.status is RequestStatus.FINISHED:
@@ -116,24 +116,26 @@ class Memory:
     def _pages_to_start(self, sequence: Sequence) -> int:
         """At least enough for one more token, so that whatever is admitted advances."""
         is_reserved = self._settings.page_growth == "reserved"
-        return pages_for(sequence.final_len if is_reserved else len(sequence.tokens))
+        return pages_for(sequence.max_kv_len if is_reserved else len(sequence.tokens))
 
     def _hits(self, sequence: Sequence, first: int = 0) -> list[int]:
         if not self._settings.enable_prefix_caching:
             return []
-        if not sequence.hashes:
-            sequence.hashes = prefix_hashes(sequence.request.prompt)
-        if sequence.is_scored:  # KV holds no logits
+        if not sequence.page_hashes:
+            sequence.page_hashes = prefix_hashes(sequence.request.prompt)
+        if sequence.needs_prompt_logprobs:  # KV holds no logits
             return []
-        return self.pages.lookup(sequence.hashes[first : hittable_pages(sequence.prompt_len)])
+        return self.pool.find_cached_prefix(
+            sequence.page_hashes[first : max_cached_pages(sequence.prompt_len)]
+        )
 
     def _free_slot(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
-            self.slots.give_back([sequence.slot])
+            self.slots.free([sequence.slot])
             sequence.slot = None
-            self.gains += 1
+            self.version += 1
 
     def _free_pages(self, sequence: Sequence, keep: int = 0) -> None:
-        self.pages.give_back(sequence.pages[keep:])
-        sequence.pages = sequence.pages[:keep]
-        self.gains += 1
+        self.pool.free(sequence.page_table[keep:])
+        sequence.page_table = sequence.page_table[:keep]
+        self.version += 1

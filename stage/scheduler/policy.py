@@ -39,8 +39,8 @@ class Policy:
         """A cohort finishes its loops before any member goes on."""
         yield from [CHUNK] * self.settings.max_prompt_batches
         yield from (SPECULATE, CODA, PRELUDE)
-        while self.queues.at_gate or self.queues[WorkKey.DECODE_RECURRENT]:
-            yield WAIT if self.queues.at_gate else LOOP
+        while self.queues.awaiting_gate or self.queues[WorkKey.DECODE_RECURRENT]:
+            yield WAIT if self.queues.awaiting_gate else LOOP
 
     def split_prefill(self) -> Iterator[Turn]:
         """Refill, and a chunk yields after each loop."""
@@ -57,14 +57,14 @@ class Policy:
             yield from self._refill()
             yield from self._new_chunks()
             rows = len(self.queues[WorkKey.DECODE_RECURRENT]) + self.queues.chunk_rows()
-            fits = rows <= self.settings.budget
+            fits = rows <= self.settings.token_budget
             yield from [LOOP + CHUNK_LOOP] if fits else [LOOP, CHUNK_LOOP]
             yield from self._chunk_loops(self.settings.max_prompt_batches - 1)
 
     def _refill(self) -> Iterator[Turn]:
         """If every token runs every loop, a newcomer waits once, and then all share each coda."""
         yield CODA
-        if self.queues.shallow or not self.queues[WorkKey.DECODE_RECURRENT]:
+        if self.queues.early_exiting or not self.queues[WorkKey.DECODE_RECURRENT]:
             yield PRELUDE
 
     def _chunk_loops(self, count: int) -> Iterator[Turn]:

@@ -9,9 +9,11 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
     def __init__(self) -> None:
         super().__init__({work: {} for work in WorkKey})
         self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
-        self.shallow: set[Sequence] = set()  # streams whose tokens may leave the loop early
-        self.at_gate: set[Sequence] = set()  # in the loop, until a result says whether it stays
-        self.starved: dict[Sequence, None] = {}  # with no page for the next token
+        self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
+        self.awaiting_gate: set[Sequence] = (
+            set()
+        )  # in the loop, until a result says whether it stays
+        self.awaiting_page: dict[Sequence, None] = {}  # with no page for the next token
 
     def move(self, sequence: Sequence, work: WorkKey | None) -> None:
         """To the back of one queue, or out of all."""
@@ -24,9 +26,9 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
         self.running.pop(sequence, None)
-        self.shallow.discard(sequence)
-        self.at_gate.discard(sequence)
-        self.starved.pop(sequence, None)
+        self.early_exiting.discard(sequence)
+        self.awaiting_gate.discard(sequence)
+        self.awaiting_page.pop(sequence, None)
 
     def chunk_rows(self) -> int:
         chunks = (sequence.chunk for sequence in self[WorkKey.PROMPT_RECURRENT])

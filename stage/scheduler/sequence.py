@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 
-from stage.api import Leg, PromptReport, Request, Token
+from stage.api import Phase, PrefillStats, Request, Token
 from stage.cache.layout import pages_for
-from stage.scheduler.exits import Exit
+from stage.scheduler.exits import ExitRule
 
 
 class RequestStatus(Enum):
@@ -50,7 +50,7 @@ class Sequence:
     prompt_len: int = field(init=False)
     tokens: "array[int]" = field(init=False)  # the prompt, then the outputs
     depths: list[int] = field(init=False)  # of each output
-    scores: list[Token] = field(default_factory=list)  # of the prompt's tokens
+    prompt_logprobs: list[Token] = field(default_factory=list)  # of the prompt's tokens
     drafts: list[Token | None] = field(default_factory=list)
     cached_tokens: int | None = None
     transferred_tokens: int = 0
@@ -58,24 +58,24 @@ class Sequence:
     computed_at: float = 0.0
 
     # Progress, counted when work is submitted.
-    computed: int = 0  # tokens that have left the loop
+    num_computed: int = 0  # tokens that have left the loop
     depth: int = 0  # loops run on the newest token or chunk
     chunk: Chunk | None = None
-    exit: Exit | None = None  # of the generated token that is in the loop
-    drafting: int = 0  # drafts in its next round
+    exit_rule: ExitRule | None = None  # of the generated token that is in the loop
+    num_drafts: int = 0  # drafts in its next round
 
     # What it holds.
-    pages: list[int] = field(default_factory=list)
+    page_table: list[int] = field(default_factory=list)
     slot: int | None = None
-    hashes: list[bytes] = field(default_factory=list)  # of its prompt's full pages
-    published: int = 0  # leading pages that came from the prefix cache or were given to it
+    page_hashes: list[bytes] = field(default_factory=list)  # of its prompt's full pages
+    num_cached_pages: int = 0  # leading pages that came from the prefix cache or were given to it
 
     # Who else may be touching its pages.
-    tickets: int = 0
+    num_tickets: int = 0
     lease: str | None = None
 
     # What keeps it from waiting for ever.
-    passed: int = 0  # how often others were admitted ahead of it
+    times_bypassed: int = 0  # how often others were admitted ahead of it
     has_advanced: bool = False  # whether it has made a token since it last took a slot
 
     def __post_init__(self) -> None:
@@ -85,36 +85,36 @@ class Sequence:
         self.prompt_len = len(request.prompt)
 
     @property
-    def order(self) -> tuple[int, bool, int]:
+    def sort_key(self) -> tuple[int, bool, int]:
         return self.request.priority, not self.request.is_resumed, self.arrival
 
     @property
-    def must_receive(self) -> bool:
-        return self.lease is not None and self.request.leg is Leg.IMPORT
+    def awaits_import(self) -> bool:
+        return self.lease is not None and self.request.phase is Phase.IMPORT
 
     @property
     def prompt_pages(self) -> list[int]:
-        return self.pages[: pages_for(self.prompt_len)]
+        return self.page_table[: pages_for(self.prompt_len)]
 
     @property
-    def chunked_len(self) -> int:
+    def prefill_len(self) -> int:
         """The tokens whose depths are known: the prompt, and every output but the last."""
         return max(self.prompt_len, len(self.tokens) - 1)
 
     @property
-    def final_len(self) -> int:
+    def max_kv_len(self) -> int:
         """The most tokens that it will ever keep KV for. The last output is never fed back."""
-        if self.request.leg is Leg.EXPORT:
+        if self.request.phase is Phase.EXPORT:
             return self.prompt_len
         return self.prompt_len + max(0, self.request.params.max_tokens - 1)
 
     @property
-    def is_scored(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and not self.depths
 
     @property
-    def report(self) -> PromptReport:
-        cached, scores = self.cached_tokens or 0, tuple(self.scores)
-        return PromptReport(
+    def prefill_stats(self) -> PrefillStats:
+        cached, scores = self.cached_tokens or 0, tuple(self.prompt_logprobs)
+        return PrefillStats(
             cached, self.transferred_tokens, scores, self.started_at, self.computed_at
         )

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from stage.api import Costs, LoopLimits, ParamError, SamplingParams, SetupError
 from stage.settings import StageSettings
 
-_SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, read=1e-6, pair=1e-7)
+_SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
 
 
 @dataclass(frozen=True)
-class Shape:
+class EngineProfile:
     pages: int
     loops: int
     coda_cost: float = 0.0  # of a prelude and a coda, in loops

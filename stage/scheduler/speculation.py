@@ -5,25 +5,25 @@ output, for greedy and sampled requests alike.
 """
 
 from stage.api import Token
-from stage.scheduler.batch import Operation, Pass, Purpose, Span
+from stage.scheduler.batch import CodaPurpose, Operation, Pass, Span
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.shape import Shape
+from stage.scheduler.shape import EngineProfile
 from stage.settings import StageSettings
 
 _PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.9, 8
 _MEMORY = 0.99  # evidence fades with every token, so drafting that has stopped is tried again
 
 
-class Speculation:
-    def __init__(self, settings: StageSettings, shape: Shape) -> None:
+class Speculator:
+    def __init__(self, settings: StageSettings, profile: EngineProfile) -> None:
         self.drafted = self.accepted = 0
-        self._shape = shape
-        self._most = min(settings.speculate, settings.budget - 1)
-        self._draft_loops = settings.draft_loops or shape.loops // 2
+        self._profile = profile
+        self._most = min(settings.speculate, settings.token_budget - 1)
+        self._draft_loops = settings.draft_loops or profile.loops // 2
         self._ridge_rows = settings.ridge_rows or float("inf")
         self._hits = self._tries = 0.0
 
-    def best_drafts(self, streams: int, others: int) -> int:
+    def best_num_drafts(self, streams: int, others: int) -> int:
         """The number of drafts, perhaps none, that promises the most tokens for the time.
 
         `others` cannot draft. They share the streams' batches only while those do not draft either.
@@ -40,7 +40,7 @@ class Speculation:
 
     def _cost(self, streams: int, drafts: int) -> float:
         """Of a round, in loops of one row. Up to the ridge, more rows in a pass cost nothing."""
-        coda, deep_loops = self._shape.coda_cost, self._shape.loops - self._draft_loops
+        coda, deep_loops = self._profile.coda_cost, self._profile.loops - self._draft_loops
         narrow, wide = (
             max(1, rows / self._ridge_rows) for rows in (streams, streams * (drafts + 1))
         )
@@ -51,20 +51,23 @@ class Speculation:
     def passes(self, sequences: list[Sequence]) -> list[Pass]:
         """One round. The shallow loops need no second run, since their KV ignores deeper ones."""
         passes = []
-        for step in range(max(sequence.drafting for sequence in sequences) + 1):
+        for step in range(max(sequence.num_drafts for sequence in sequences) + 1):
             fed = [
-                Span(s, s.computed + step, s.computed + step + 1, 0)
+                Span(s, s.num_computed + step, s.num_computed + step + 1, 0)
                 for s in sequences
-                if step <= s.drafting
+                if step <= s.num_drafts
             ]
             passes += [Pass(Operation.PRELUDE, fed), *_loops(fed, range(self._draft_loops))]
-            if guessing := [span for span in fed if step < span.sequence.drafting]:
-                passes.append(Pass(Operation.CODA, _at(guessing, self._draft_loops), Purpose.DRAFT))
+            if guessing := [span for span in fed if step < span.sequence.num_drafts]:
+                passes.append(
+                    Pass(Operation.CODA, _at(guessing, self._draft_loops), CodaPurpose.DRAFT)
+                )
         rounds = [
-            Span(s, s.computed, s.computed + s.drafting + 1, self._shape.loops) for s in sequences
+            Span(s, s.num_computed, s.num_computed + s.num_drafts + 1, self._profile.loops)
+            for s in sequences
         ]
-        passes += _loops(rounds, range(self._draft_loops, self._shape.loops))
-        return [*passes, Pass(Operation.CODA, rounds, Purpose.OUTPUT)]
+        passes += _loops(rounds, range(self._draft_loops, self._profile.loops))
+        return [*passes, Pass(Operation.CODA, rounds, CodaPurpose.OUTPUT)]
 
     def verify(self, drafts: list[Token | None], outputs: list[Token | None]) -> list[Token | None]:
         """The outputs that follow from right drafts alone. A plain token is a round of none."""

@@ -3,87 +3,89 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stage.api import Leg, SamplingParams, Token
+from stage.api import Phase, SamplingParams, Token
 from stage.scheduler.batch import Span
-from stage.scheduler.kv_cache_manager import Memory
+from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
-from stage.scheduler.speculation import Speculation
+from stage.scheduler.speculation import Speculator
 
 
 @dataclass(frozen=True)
-class Progress:
+class Transitions:
     queues: WorkQueues
-    memory: Memory
-    speculation: Speculation
+    kv_cache: KVCacheManager
+    speculator: Speculator
     chunk_work: WorkKey  # with which the policy starts a chunk
-    may_leave_early: Callable[[SamplingParams], bool]
+    may_exit_early: Callable[[SamplingParams], bool]
 
     def start(self, sequence: Sequence) -> None:
         sequence.status, sequence.has_advanced = RequestStatus.ACTIVE, False
         self.queues.running[sequence] = None
-        if self.may_leave_early(sequence.request.params):
-            self.queues.shallow.add(sequence)
+        if self.may_exit_early(sequence.request.params):
+            self.queues.early_exiting.add(sequence)
         self.resume(sequence)
 
     def resume(self, sequence: Sequence) -> None:
         """For one that was just admitted, or has just completed a chunk."""
-        if sequence.exit is not None:
-            self.loop_or_leave(sequence)
-        elif sequence.computed < sequence.chunked_len:
+        if sequence.exit_rule is not None:
+            self.loop_or_exit(sequence)
+        elif sequence.num_computed < sequence.prefill_len:
             self.queues.move(sequence, self.chunk_work)
-        elif sequence.request.leg is Leg.EXPORT:
+        elif sequence.request.phase is Phase.EXPORT:
             self.queues.remove(sequence)
             sequence.status = RequestStatus.TRANSFERRING
         elif sequence.request.params.max_tokens == 0:
             self.queues.move(sequence, None)
-        elif sequence.computed == len(sequence.tokens):
+        elif sequence.num_computed == len(sequence.tokens):
             self.queues.move(sequence, WorkKey.DECODE_CODA)
         else:
             self.next_tokens([sequence])
 
-    def loop_or_leave(self, sequence: Sequence) -> None:
-        plan = sequence.exit
-        assert plan is not None
-        if sequence.depth < plan.earliest:
+    def loop_or_exit(self, sequence: Sequence) -> None:
+        rule = sequence.exit_rule
+        assert rule is not None
+        if sequence.depth < rule.earliest:
             self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
-        elif sequence.depth == plan.latest:
-            sequence.computed, sequence.exit = sequence.computed + 1, None
+        elif sequence.depth == rule.latest:
+            sequence.num_computed, sequence.exit_rule = sequence.num_computed + 1, None
             self.queues.move(sequence, WorkKey.DECODE_CODA)
         else:
             self.queues.move(sequence, None)
-            self.queues.at_gate.add(sequence)
+            self.queues.awaiting_gate.add(sequence)
 
     def next_tokens(self, sequences: list[Sequence]) -> None:
         """A round of speculation if that pays and has room, else one token if that has room."""
-        shallow = self.queues.shallow
-        best = self.speculation.best_drafts(len(self.queues.running) - len(shallow), len(shallow))
+        early_exiting = self.queues.early_exiting
+        best = self.speculator.best_num_drafts(
+            len(self.queues.running) - len(early_exiting), len(early_exiting)
+        )
         for sequence in sequences:
-            left = sequence.final_len - sequence.computed
-            drafts = 0 if sequence in shallow else min(best, left - 1)
+            left = sequence.max_kv_len - sequence.num_computed
+            drafts = 0 if sequence in early_exiting else min(best, left - 1)
             if not left:
                 self.queues.move(sequence, None)
-            elif drafts and self.memory.grow(sequence, sequence.computed + drafts + 1):
-                sequence.drafting = drafts
+            elif drafts and self.kv_cache.grow(sequence, sequence.num_computed + drafts + 1):
+                sequence.num_drafts = drafts
                 self.queues.move(sequence, WorkKey.SPECULATIVE)
-            elif self.memory.grow(sequence, sequence.computed + 1):
+            elif self.kv_cache.grow(sequence, sequence.num_computed + 1):
                 self.queues.move(sequence, WorkKey.DECODE_PRELUDE)
             else:
                 self.queues.move(sequence, None)
-                self.queues.starved[sequence] = None
+                self.queues.awaiting_page[sequence] = None
 
-    def gated(self, span: Span, gate: float) -> None:
+    def on_gate(self, span: Span, gate: float) -> None:
         assert span.gate is not None
         span.gate.observe(span.depth + 1, gate)
-        if span.sequence in self.queues.at_gate:
-            self.queues.at_gate.remove(span.sequence)
-            self.loop_or_leave(span.sequence)
+        if span.sequence in self.queues.awaiting_gate:
+            self.queues.awaiting_gate.remove(span.sequence)
+            self.loop_or_exit(span.sequence)
 
-    def sampled(self, sequence: Sequence, tokens: list[Token | None]) -> list[Token | None]:
+    def on_sampled(self, sequence: Sequence, tokens: list[Token | None]) -> list[Token | None]:
         """Which of a coda's tokens are outputs. The KV of wrong drafts is simply written over."""
-        tokens = self.speculation.verify(sequence.drafts, tokens)
+        tokens = self.speculator.verify(sequence.drafts, tokens)
         if sequence.drafts:
             sequence.drafts = []
-            sequence.computed += len(tokens)
+            sequence.num_computed += len(tokens)
             self.next_tokens([sequence])
         return tokens

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from stage.scheduler.sequence import Sequence
 
-_order = attrgetter("order")
+_sort_key = attrgetter("sort_key")
 
 
 class WaitingQueue:
@@ -19,13 +19,13 @@ class WaitingQueue:
         return len(self._all)
 
     def add(self, sequence: Sequence) -> None:
-        insort(self._all, sequence, key=_order)
-        if sequence.pages:
-            insort(self._with_pages, sequence, key=_order)
+        insort(self._all, sequence, key=_sort_key)
+        if sequence.page_table:
+            insort(self._with_pages, sequence, key=_sort_key)
 
     def discard(self, sequence: Sequence) -> None:
         for line in (self._all, self._with_pages):
-            index = bisect_left(line, sequence.order, key=_order)
+            index = bisect_left(line, sequence.sort_key, key=_sort_key)
             if index < len(line) and line[index] is sequence:
                 del line[index]
 

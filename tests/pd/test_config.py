@@ -4,7 +4,7 @@ import yaml
 from pd import config
 from pd.host import resources
 from stage.api import SetupError
-from stage.cache.sizing import Needs, fit_host
+from stage.cache.sizing import MemoryNeeds, fit_host
 from tests.support import ROOT
 
 EXAMPLES = sorted(ROOT.glob("configs/*.yaml"))
@@ -111,7 +111,7 @@ def test_the_key_comes_from_a_flag_the_environment_or_the_file_and_is_never_show
 def test_memory_utilization_bounds_a_pool_that_is_given_no_size(load):
     def pool_bytes(**flags):
         stage = load("stage:\n  swap_space: 0", **flags).stage
-        return fit_host(stage, Needs(2**29, 2**29, 4096, 0), memory=2**31).kv_tokens * 256
+        return fit_host(stage, MemoryNeeds(2**29, 2**29, 4096, 0), memory=2**31).kv_tokens * 256
 
     assert pool_bytes(gpu_memory_utilization=0.75) == 2**29
     assert pool_bytes(gpu_memory_utilization=0.25, kv_tokens=2**21) == 2**29

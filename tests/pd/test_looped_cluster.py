@@ -58,7 +58,7 @@ def test_speculation_gives_the_tokens_of_plain_decoding_greedy_and_seeded(name):
 
     prompts = [case["prompt"] for case in cases]
     fields = {"max_tokens": 24, "temperature": 0.8, "top_p": 0.95, "seed": 11}
-    plain = local.generate(local.load(folder).start(local.NoPeers()), prompts, **fields)
+    plain = local.generate(local.load(folder).create_engine(local.NoPeers()), prompts, **fields)
     # With a far ridge, drafts go on however the requests happen to meet.
     with serve(folder, *SMALL, "--speculate", 3, "--set", "stage.ridge_rows=1000") as server:
         seeded = at_once(lambda prompt: server.complete(prompt, **fields)["token_ids"], prompts)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from stage.api import SetupError
-from stage.models.checkpoint import locate
+from stage.models.checkpoint import find_checkpoint
 from tests.support.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
 from tests.support.cluster import at_once, serve, until
 
@@ -24,7 +24,7 @@ def result(choice):
 @pytest.fixture(scope="module")
 def smollm():
     try:
-        folder = locate(SMOLLM, None, weights=True).folder
+        folder = find_checkpoint(SMOLLM, None, weights=True).folder
     except SetupError as error:
         pytest.skip(str(error))
     return lambda dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from stage.api import Finish
+from stage.api import FinishReason
 from stage.scheduler.sequence import RequestStatus, WorkKey
 from tests.support.simulation import POISON, World, request
 
@@ -85,7 +85,7 @@ def test_work_submitted_past_a_stop_token_gives_no_output(world):
     add(node, request("a", 4, 9, stop_token_ids=(second,)))
     world.settle()
     assert world.tokens("a") == [first, second]
-    assert world.outputs["a"][-1].finish is Finish.STOP
+    assert world.outputs["a"][-1].finish_reason is FinishReason.STOP
 
 
 def test_a_late_result_does_not_reach_a_new_request_with_the_same_id(world):
@@ -93,7 +93,7 @@ def test_a_late_result_does_not_reach_a_new_request_with_the_same_id(world):
     add(node, request("a", 4))
     world.run_until(lambda: any(WorkKey.DECODE_CODA in b.works for b in node.device.history))
     node.engine.abort("a")
-    assert node.memory.pages.used == node.memory.slots.used == 1
+    assert node.kv_cache.pool.num_used == node.kv_cache.slots.num_used == 1
     again = add(node, request("a", 9))
     world.settle()
     world.assert_right(*again)
@@ -123,7 +123,7 @@ def test_what_can_never_fit_is_refused_without_being_queued(world):
     _, fits = add(node, request("a", 30, 3), request("b", 30, 2))
     assert len(node.admission.waiting) == 1
     world.settle()
-    assert [(o.token, o.finish) for o in world.outputs["a"]] == [(None, Finish.ERROR)]
+    assert [(o.token, o.finish_reason) for o in world.outputs["a"]] == [(None, FinishReason.ERROR)]
     world.assert_right(fits)
 
 
@@ -131,13 +131,13 @@ def test_a_request_with_non_finite_logits_fails_alone(world):
     node = world.add_node("w")
     _, healthy = add(node, replace(request("a", 4), prompt=(POISON,)), request("b", 4))
     world.settle()
-    assert [output.finish for output in world.outputs["a"]] == [Finish.ERROR]
+    assert [output.finish_reason for output in world.outputs["a"]] == [FinishReason.ERROR]
     world.assert_right(healthy)
 
 
 def test_work_that_cannot_advance_is_an_error_and_not_a_spin(world):
     node = world.add_node("w", pages=2)
-    node.memory.pages.take(2)
+    node.kv_cache.pool.take(2)
     add(node, request("a", 4))
     with pytest.raises(RuntimeError, match="stuck"):
         node.step()

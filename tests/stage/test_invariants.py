@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from stage.api import Finish
+from stage.api import FinishReason
 from stage.engine import Engine
 from stage.scheduler import policy
 from stage.scheduler.admission import Admission
@@ -33,7 +33,7 @@ def test_invariants_hold_in_any_order_of_events(name):
     seen = explore(name)
     aborts = [f"abort while {status}" for status in ("WAITING", "RECEIVING", "ACTIVE")]
     faults = ["never", "twice", "late", "resumed"]
-    for case in [*aborts, *faults, *Finish, "copy", "replay", "right", "wrong", "cache hit"]:
+    for case in [*aborts, *faults, *FinishReason, "copy", "replay", "right", "wrong", "cache hit"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
@@ -62,7 +62,7 @@ def let_prompts_run_on(patch):
 
 def preempt_with_batches_in_flight(patch):
     def preempt(self):
-        for victim in [s for s in self._queues.running if s.tickets and not s.lease][:1]:
+        for victim in [s for s in self._queues.running if s.num_tickets and not s.lease][:1]:
             self.remove(victim)
             self.enqueue(victim)
         return False
@@ -72,18 +72,18 @@ def preempt_with_batches_in_flight(patch):
 
 def free_under_the_device(patch):
     def finish(self, sequence):
-        tickets, sequence.tickets = sequence.tickets, 0
+        tickets, sequence.num_tickets = sequence.num_tickets, 0
         original(self, sequence)
-        sequence.tickets = tickets
+        sequence.num_tickets = tickets
 
-    original = Scheduler.finish
+    original = Scheduler.finish_reason
     patch.setattr(Scheduler, "finish", finish)
 
 
 def wait_for_offers(patch):
     def admit(self):
         if not any(
-            sequence.must_receive and not sequence.pages for sequence in self.leases.values()
+            sequence.awaits_import and not sequence.page_table for sequence in self.leases.values()
         ):
             original(self)
 

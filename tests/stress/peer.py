@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from pd.handoff.connector import NixlConnector
-from stage.api import PAGE_TOKENS, Leg, Request, SamplingParams, Token
-from stage.cache.layout import row_of
+from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
+from stage.cache.layout import state_row
 from stage.engine import Engine
-from stage.scheduler.batch import Purpose, Result
+from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import Shape, loop_limits
+from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 from transport.channel import wait
 
@@ -50,22 +50,25 @@ class PatternRunner:
 
     def _run(self, current):
         if current.purpose is None:
-            return Result()
-        is_prompt = current.purpose is Purpose.CHUNK
+            return PassResult()
+        is_prompt = current.purpose is CodaPurpose.CHUNK
         for span in current.spans:
-            prompt, pages = span.sequence.request.prompt, np.array(span.sequence.pages)
+            prompt, pages = span.sequence.request.prompt, np.array(span.sequence.page_table)
             start = span.start if is_prompt else 0
             positions = np.arange(start, span.stop)
             places = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
             kv = pattern(prompt, start, span.stop, TOKEN_WORDS)
-            row, state = row_of(pages, len(prompt)), ~pattern(prompt, 0, span.stop, ROW_WORDS)[-1]
+            row, state = (
+                state_row(pages, len(prompt)),
+                ~pattern(prompt, 0, span.stop, ROW_WORDS)[-1],
+            )
             if is_prompt:
                 self.pages[places], self.rows[row] = kv, state
             else:
                 assert np.array_equal(self.pages[places], kv), "wrong KV"
                 assert np.array_equal(self.rows[row], state), "wrong hidden state"
                 self.verified_bytes += kv.nbytes + state.nbytes
-        return Result(tokens=[[] if is_prompt else [Token(0, 1, 0.0)] for _ in current.spans])
+        return PassResult(tokens=[[] if is_prompt else [Token(0, 1, 0.0)] for _ in current.spans])
 
 
 class Peer:
@@ -76,24 +79,24 @@ class Peer:
         buffers = {name: torch.from_numpy(getattr(self.runner, name)) for name in ("pages", "rows")}
         self.connector = NixlConnector(name, address, buffers, settings)
         stage = StageSettings(max_num_batched_tokens=40)
-        self.scheduler = Scheduler(stage, Shape(PAGES, loops=1), swapper=None)
+        self.scheduler = Scheduler(stage, EngineProfile(PAGES, loops=1), swapper=None)
         limits = loop_limits(stage, loops=1, has_gate=False)
         self.engine = Engine(self.scheduler, self.runner, self.connector, LONGEST + 1, limits)
         self.random, self.seen, self.sources = random.Random(seed), Counter(), set()
         self.doomed = {}  # requests to abort, by the status in which to do it
 
     def step(self):
-        assert self.connector.unfit is None
+        assert self.connector.fatal_error is None
         rng, running = self.random, self.engine.requests
         while self.sources and len(running) < 12:
             prompt = tuple(rng.randrange(1000) for _ in range(rng.randint(1, LONGEST)))
             source = rng.choice(sorted(self.sources))
             name = f"{source} {rng.random()}"
-            self.engine.add(Request(name, prompt, SamplingParams(1), 0, Leg.IMPORT, source))
+            self.engine.add(Request(name, prompt, SamplingParams(1), 0, Phase.IMPORT, source))
             if rng.random() < 0.3:
                 self.doomed[name] = rng.choice(["WAITING", "RECEIVING"])
         for output in self.engine.step():
-            self.seen[re.sub(r"p\d+", "p", output.error) or str(output.finish)] += 1
+            self.seen[re.sub(r"p\d+", "p", output.error) or str(output.finish_reason)] += 1
             if output.token:
                 self.seen[f"from {output.request_id.split()[0]}"] += 1
         for name, status in list(self.doomed.items()):
@@ -107,15 +110,15 @@ class Peer:
 
     # What the test may ask for.
 
-    def contact(self):
-        return self.connector.contact
+    def peer_info(self):
+        return self.connector.peer_info
 
-    def meet(self, source, contact):
-        self.connector.add_peer(source, contact)
+    def meet(self, source, peer_info):
+        self.connector.add_peer(source, peer_info)
         self.sources.add(source)
 
     def lose(self, peer):
-        self.connector.lose_peer(peer)
+        self.connector.remove_peer(peer)
         self.sources.discard(peer)
 
     def tally(self):
@@ -128,7 +131,7 @@ class Peer:
         self.sources.clear()
         while self.engine.requests or self.engine.leases:
             self.step()
-        return self.scheduler.memory.pages.used + self.scheduler.memory.slots.used
+        return self.scheduler.kv_cache.pool.num_used + self.scheduler.kv_cache.slots.num_used
 
 
 def main(pipe, *arguments):

@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from stage.api import Request, SamplingParams
-from stage.devices.gpu import Gpu
-from stage.layers.weight_loader import Weights
+from stage.devices.gpu import GpuDevice
+from stage.layers.weight_loader import WeightLoader
 from tests.support import local
 
 
@@ -108,7 +108,7 @@ class DryCuda(TorchDispatchMode):
 
 
 def load(folder, cuda, **settings):
-    return local.load(folder, Gpu(cuda, 2**34, 1), load_format="dummy", **settings)
+    return local.load(folder, GpuDevice(cuda, 2**34, 1), load_format="dummy", **settings)
 
 
 def _valueless(self, name, *shape):
@@ -136,7 +136,7 @@ def compile_launches(capability):
 
 
 def main(capability, dtypes=("bfloat16", "float16")):
-    compiled, Weights.tensor = compile_launches(int(capability)), _valueless
+    compiled, WeightLoader.tensor = compile_launches(int(capability)), _valueless
     report = {"late": []}
     for (model_type, config), dtype in product(MODELS.items(), dtypes):
         with tempfile.TemporaryDirectory() as folder:
@@ -144,7 +144,7 @@ def main(capability, dtypes=("bfloat16", "float16")):
             stage = load(Path(folder), DryCuda(), dtype=dtype, max_num_batched_tokens=17)
         warm = set(compiled)
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
-        local.run(stage.start(local.NoPeers()), requests)
+        local.run(stage.create_engine(local.NoPeers()), requests)
         report["late"] += [compiled[key].name for key in compiled.keys() - warm]
     report["kernels"] = [
         {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}

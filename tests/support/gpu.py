@@ -18,12 +18,12 @@ if not IS_REAL:
 
 from triton.runtime import interpreter  # noqa: E402
 
-from stage.devices.cuda import Cuda  # noqa: E402
-from stage.devices.gpu import Gpu  # noqa: E402
+from stage.devices.cuda import CudaRuntime  # noqa: E402
+from stage.devices.gpu import GpuDevice  # noqa: E402
 
 
 class LateCuda:
-    """`Cuda` on CPU tensors. What is launched runs in order, but at random later moments."""
+    """`CudaRuntime` on CPU tensors. What is launched runs in order, but at random later moments."""
 
     device = torch.device("cpu")
     processors = 1
@@ -100,11 +100,11 @@ class _LateEvent:
 
 
 def cuda(seed=0):
-    return Cuda() if IS_REAL else LateCuda(seed)
+    return CudaRuntime() if IS_REAL else LateCuda(seed)
 
 
 def device(calls=None):
-    return Gpu(calls or cuda(), host_memory=2**34, sharers=1)
+    return GpuDevice(calls or cuda(), host_memory=2**34, sharers=1)
 
 
 def _hasten_the_interpreter():

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, silu
 
 from stage.kernels.reference import ReferenceKernels
-from stage.layers.weight_loader import Weights
-from stage.models import family
+from stage.layers.weight_loader import WeightLoader
+from stage.models import model_class
 from tests.support.checkpoints import SIZES, VOCAB, save_tokenizer
 
 _LLAMA = SIZES | {"head_dim": 24, "rms_norm_eps": 1e-6, "rope_theta": 1000.0}
@@ -34,8 +34,8 @@ def save_looped(folder, model_type, **changes):
         return tensors.setdefault(name, tensor * 0.3 if "layernorm_2" in name else tensor)
 
     torch.manual_seed(0)
-    kind = family(model_type)
-    kind(kind.read_config(raw), Weights(make, ReferenceKernels(torch.float32)))
+    kind = model_class(model_type)
+    kind(kind.read_config(raw), WeightLoader(make, ReferenceKernels(torch.float32)))
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(raw))
     save_tokenizer(folder)

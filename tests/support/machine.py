@@ -19,7 +19,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from stage.api import PAGE_TOKENS, Finish, Leg, Request, SamplingParams
+from stage.api import PAGE_TOKENS, FinishReason, Phase, Request, SamplingParams
 from stage.scheduler.sequence import RequestStatus, WorkKey
 from tests.support.simulation import POISON, VOCAB, World, expected
 
@@ -94,8 +94,8 @@ class Machine:
         assert not self.live, "invariant 3"
         assert self.world.is_empty(), "invariant 8"
         for node in self.nodes:
-            self.seen.update(node.memory.evictions)
-            speculation = node.scheduler.speculation
+            self.seen.update(node.kv_cache.preemptions)
+            speculation = node.scheduler.speculator
             self.seen.update(
                 right=speculation.accepted, wrong=speculation.drafted - speculation.accepted
             )
@@ -126,7 +126,7 @@ class Machine:
         if rng.random() < 0.3 and prompt[0] != POISON:
             request = self.resumed(request)
         if rng.random() < 0.7:
-            request, node = replace(request, leg=Leg.IMPORT, source="prefill"), self.decode
+            request, node = replace(request, phase=Phase.IMPORT, source="prefill"), self.decode
         self.live[name] = request, node
         node.engine.add(request)
 
@@ -163,7 +163,7 @@ class Machine:
             head = node.admission.waiting.first()
             assert not (head and node.admission._fits(head)), "invariant 6"
             waiting = [s for s in node.engine.requests.values() if s.lease is None]
-            holds_nothing = not node.memory.pages.used
+            holds_nothing = not node.kv_cache.pool.num_used
             assert not (node.scheduler.queues.running or (waiting and holds_nothing)), "invariant 6"
 
     def run_device(self, node):
@@ -213,13 +213,13 @@ class Machine:
             self.check_accounts(node)
         for name, outputs in list(self.world.outputs.items()):
             assert name in self.live, "invariant 5"
-            if outputs[-1].finish:
+            if outputs[-1].finish_reason:
                 self.check_result(self.live.pop(name)[0], outputs)
                 del self.world.outputs[name]
 
     def check_batch(self, node, batch, streams):
         self.seen[batch.works] += 1
-        settings, budget = node.settings, node.settings.budget
+        settings, budget = node.settings, node.settings.token_budget
         rows = [sum(span.stop - span.start for span in each.spans) for each in batch.passes]
         assert max(rows) <= budget, "invariant 10"
         has_room = rows[0] < budget - budget // 2 and not settings.gap_target
@@ -241,7 +241,7 @@ class Machine:
             )
 
     def check_accounts(self, node):
-        sequences, pool = self.sequences(node), node.memory.pages
+        sequences, pool = self.sequences(node), node.kv_cache.pool
         queued = [(s, work) for work, line in node.scheduler.queues.items() for s in line]
         assert Counter(queued) == Counter((s, s.work) for s in sequences if s.work), "invariant 1"
         assert all(s.status is RequestStatus.ACTIVE for s, _ in queued), "invariant 1"
@@ -249,37 +249,43 @@ class Machine:
         for batch, *_ in node.engine._in_flight:
             for sequence in batch.sequences:
                 assert sequence.status is not RequestStatus.WAITING, "invariant 4"
-                assert sequence.pages and sequence.slot is not None, "invariant 5"
+                assert sequence.page_table and sequence.slot is not None, "invariant 5"
 
-        holders = Counter(page for sequence in sequences for page in sequence.pages)
-        private = [page for sequence in sequences for page in sequence.pages[sequence.published :]]
+        holders = Counter(page for sequence in sequences for page in sequence.page_table)
+        private = [
+            page
+            for sequence in sequences
+            for page in sequence.page_table[sequence.num_cached_pages :]
+        ]
         slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
-        assert holders == pool._holders and pool.used + pool.free == pool.total, "invariant 2"
+        assert holders == pool._holders and pool.num_used + pool.num_free == pool.total, (
+            "invariant 2"
+        )
         assert all(holders[page] == 1 and page not in pool._hash_of for page in private), (
             "invariant 2"
         )
-        self.cached[node] ^= pool.news().keys()
+        self.cached[node] ^= pool.take_cache_events().keys()
         assert self.cached[node] == pool._page_of.keys(), "invariant 2"
-        assert len(slots) == len(set(slots)) == node.memory.slots.used, "invariant 2"
-        in_host = sum(pages for _, pages in node.memory.swapped.values())
+        assert len(slots) == len(set(slots)) == node.kv_cache.slots.num_used, "invariant 2"
+        in_host = sum(pages for _, pages in node.kv_cache.swapped.values())
         assert in_host <= node.settings.swap_space * pool.total, "invariant 2"
 
-        leased = {page for sequence in node.engine.leases.values() for page in sequence.pages}
+        leased = {page for sequence in node.engine.leases.values() for page in sequence.page_table}
         for read in node.reads:
             assert read.done or leased.issuperset(read.ours), "invariant 2"
         for sequence in node.admission.waiting.front(100):
-            assert sequence.final_len <= pool.total * PAGE_TOKENS, "invariant 10"
-            assert sequence.passed <= node.settings.max_bypass, "invariant 3"
+            assert sequence.max_kv_len <= pool.total * PAGE_TOKENS, "invariant 10"
+            assert sequence.times_bypassed <= node.settings.max_bypass, "invariant 3"
 
     def check_result(self, request, outputs):
         last, is_poisoned = outputs[-1], request.prompt[0] == POISON
-        self.seen[last.finish] += 1
-        if last.finish is Finish.ERROR:
+        self.seen[last.finish_reason] += 1
+        if last.finish_reason is FinishReason.ERROR:
             assert is_poisoned or len(request.prompt) == 300, "invariant 11"
-        elif last.finish is Finish.HANDOFF_FAILED:
+        elif last.finish_reason is FinishReason.HANDOFF_FAILED:
             assert self.faults, "invariant 11"
         else:
             self.world.assert_right(request)
             stopped = last.token and last.token.id in request.params.stop_token_ids
-            assert last.finish is (Finish.STOP if stopped else Finish.LENGTH)
-            self.seen["cache hit"] += outputs[0].prompt.cached_tokens > 0
+            assert last.finish_reason is (FinishReason.STOP if stopped else FinishReason.LENGTH)
+            self.seen["cache hit"] += outputs[0].prefill_stats.cached_tokens > 0

@@ -3,49 +3,50 @@
 import asyncio
 from dataclasses import replace
 
+from transport.kv_cache import AgentInfo, PeerInfo
+
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
 from router.fleet.workers import Fleet, Role
-from router.messages import CODEC, ROUTER, Beat, Join, Meet, Outputs, PeerDown, Submit
+from router.messages import CODEC, ROUTER, AddPeer, Heartbeat, Outputs, PeerDown, Submit, WorkerInfo
 from router.settings import RouterSettings
 from router.text.detokenizer import Detokenizer
 from stage.api import (
     Costs,
     LoopLimits,
     Output,
-    PromptReport,
+    PrefillStats,
     Request,
     SamplingParams,
     Token,
 )
 from transport.channel import AsyncChannel
-from transport.memory import Contact, Exposure
 
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-CONTACT = Contact("nowhere", Exposure(b"", {}))
+PEER_INFO = PeerInfo("nowhere", AgentInfo(b"", {}))
 SIGNATURE = {"dtype": "float32", "page layout": "usual"}
-JOIN = Join(SIGNATURE, CONTACT, {}, 8, 128, LIMITS, 100, Costs(1, 1, 1, 1, 1))
+INFO = WorkerInfo(SIGNATURE, PEER_INFO, {}, 8, 128, LIMITS, 100, Costs(1, 1, 1, 1, 1))
 REQUEST = Request("r", (1, 2, 3), SamplingParams())
 
 
 class ScriptedWorker:
     is_frozen = False
 
-    def __init__(self, fleet, name, join=JOIN, codec=CODEC):
+    def __init__(self, fleet, name, info=INFO, codec=CODEC):
         self.name, self._inbox, self._begun = name, asyncio.Queue(), set()
         self.channel = AsyncChannel(name, codec, self._take)
         self.channel.connect(ROUTER, fleet.address)
-        self.channel.send(ROUTER, join)
+        self.channel.send(ROUTER, info)
 
     def _take(self, _, message):
         self._inbox.put_nowait(message)
         if isinstance(message, PeerDown) and not self.is_frozen:
-            self.channel.send(ROUTER, Beat())
+            self.channel.send(ROUTER, Heartbeat())
 
     async def expect(self, kind):
         """The next message of that kind. Only news of peers may come before it."""
         while not isinstance(message := await self._inbox.get(), kind):
-            assert isinstance(message, Meet | PeerDown)
+            assert isinstance(message, AddPeer | PeerDown)
         return message
 
     async def next_request(self):
@@ -54,7 +55,7 @@ class ScriptedWorker:
 
     def answer(self, request, token=None, finish=None):
         token = None if token is None else Token(token, token % 4 + 1, 0.0)
-        report = PromptReport() if token and request.id not in self._begun else None
+        report = PrefillStats() if token and request.id not in self._begun else None
         self._begun.add(request.id)
         self.channel.send(ROUTER, Outputs([Output(request.id, token, finish, "a reason", report)]))
 
@@ -79,7 +80,7 @@ class Stand:
         self.workers = []
 
     def add(self, name, role, *args, **options):
-        self.fleet.expect(name, role).pid = 0
+        self.fleet.add(name, role).pid = 0
         return self.connect(name, *args, **options)
 
     def connect(self, *args, **options):
@@ -88,7 +89,7 @@ class Stand:
 
     async def join(self, name, role=Role.BOTH):
         worker = self.add(name, role)
-        await eventually(lambda: self.fleet.workers[name].joined)
+        await eventually(lambda: self.fleet.workers[name].info)
         return worker
 
     def run(self, name="r"):
@@ -108,10 +109,10 @@ def play(scenario, folder, **settings):
         stand = Stand(folder, RouterSettings(**{"worker_timeout_s": 300} | settings))
         try:
             await asyncio.wait_for(scenario(stand), 30)
-            assert not (stand.dispatcher.open or stand.dispatcher.backlog)
-            for ledger in (worker.ledger for worker in stand.fleet.workers.values()):
-                assert not (ledger.streams or ledger.context or ledger.prompts or ledger.begun)
-                assert not (ledger.tokens_to_come or ledger.cached_tokens([b"prefix"]))
+            assert not (stand.dispatcher.unfinished or stand.dispatcher.limiter)
+            for load in (worker.load for worker in stand.fleet.workers.values()):
+                assert not (load.streams or load.context or load.prompts or load.streaming)
+                assert not (load.tokens_to_come or load.cached_tokens([b"prefix"]))
         finally:
             stand.fleet.close()
             for worker in stand.workers:

@@ -11,16 +11,16 @@ from itertools import count, product
 
 import numpy as np
 
-from pd.handoff.context import Ports
+from pd.handoff.context import HandoffContext
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
 from pd.handoff.settings import HandoffSettings
-from stage.api import PAGE_TOKENS, Leg, Request, SamplingParams, Token
-from stage.cache.layout import row_of
+from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
+from stage.cache.layout import state_row
 from stage.engine import Engine
-from stage.scheduler.batch import Operation, Purpose, Result
+from stage.scheduler.batch import CodaPurpose, Operation, PassResult
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import Shape, loop_limits
+from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 VOCAB = 50
@@ -88,8 +88,8 @@ def expected(request, loops, settings):
 
 def request(name, prompt_len, max_tokens=4, source=None, priority=0, **params):
     prompt = tuple(mix(ord(name[0]), i) % VOCAB for i in range(prompt_len))
-    leg = Leg.IMPORT if source else Leg.WHOLE
-    return Request(name, prompt, SamplingParams(max_tokens, **params), priority, leg, source)
+    phase = Phase.IMPORT if source else Phase.WHOLE
+    return Request(name, prompt, SamplingParams(max_tokens, **params), priority, phase, source)
 
 
 @dataclass
@@ -128,27 +128,27 @@ class FakeDevice:
             ticket = self.queue.popleft()
             ticket.results = [self._run(each) for each in ticket.batch.passes]
 
-    def save(self, sequence, pages):
-        store, home = self._home(sequence, len(sequence.tokens) - 1)
-        return self.pages[sequence.pages[:pages]], store[home] if store is self.rows else store.get(
-            home
-        )
+    def swap_out(self, sequence, pages):
+        store, state_index = self._state_index(sequence, len(sequence.tokens) - 1)
+        return self.pages[sequence.page_table[:pages]], store[
+            state_index
+        ] if store is self.rows else store.get(state_index)
 
-    def restore(self, sequence, snapshot, cached):
+    def swap_in(self, sequence, snapshot, cached):
         pages, state = snapshot
-        self.pages[sequence.pages[cached : len(pages)]] = pages[cached:]
-        store, home = self._home(sequence, len(sequence.tokens) - 1)
-        store[home] = state
+        self.pages[sequence.page_table[cached : len(pages)]] = pages[cached:]
+        store, state_index = self._state_index(sequence, len(sequence.tokens) - 1)
+        store[state_index] = state
 
-    def _home(self, sequence, position, span=None):
+    def _state_index(self, sequence, position, span=None):
         if span and span.offset is not None:
             return self._states, span.offset + position - span.start
         if position < sequence.prompt_len:
-            return self.rows, row_of(sequence.pages, sequence.prompt_len)
+            return self.rows, state_row(sequence.page_table, sequence.prompt_len)
         return self._states, (sequence.slot, position)
 
     def _run(self, current):
-        result = Result()
+        result = PassResult()
         for span in current.spans:
             tokens = [self._row(current, span, at, result) for at in range(span.start, span.stop)]
             if current.operation is Operation.CODA:
@@ -156,31 +156,35 @@ class FakeDevice:
                 result.tokens.append([None if poisoned else token for token in tokens if token])
         for span in current.spans:
             for at, plane in product(range(span.start, span.stop), span.skipped):
-                planes = self.pages[span.sequence.pages[at // PAGE_TOKENS], :, at % PAGE_TOKENS]
+                planes = self.pages[
+                    span.sequence.page_table[at // PAGE_TOKENS], :, at % PAGE_TOKENS
+                ]
                 planes[plane] = planes[span.skipped.start - 1]
         return result
 
     def _row(self, current, span, at, result):
         sequence = span.sequence
-        store, home = self._home(sequence, at, span)
+        store, state_index = self._state_index(sequence, at, span)
         if current.operation is Operation.PRELUDE:
             is_known = at < len(sequence.tokens)
-            store[home] = sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
+            store[state_index] = (
+                sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
+            )
         elif current.operation is Operation.RECURRENT:
-            self.pages[sequence.pages[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = store[
-                home
-            ]
-            plane = self.pages[sequence.pages, span.depth].ravel()[: at + 1].tolist()
-            store[home] = loop(plane, span.depth)
+            self.pages[sequence.page_table[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = (
+                store[state_index]
+            )
+            plane = self.pages[sequence.page_table, span.depth].ravel()[: at + 1].tolist()
+            store[state_index] = loop(plane, span.depth)
             if span.gate:
-                result.gates.append(gate(store[home]))
-        elif current.purpose is not Purpose.CHUNK:
-            token = self._tokens[sequence.slot, at + 1] = choose(int(store[home]))
+                result.gates.append(gate(store[state_index]))
+        elif current.purpose is not CodaPurpose.CHUNK:
+            token = self._tokens[sequence.slot, at + 1] = choose(int(store[state_index]))
             return Token(token, span.depth, 0.0)
         elif at + 1 == sequence.prompt_len:
-            self.rows[row_of(sequence.pages, sequence.prompt_len)] = store[home]
-        elif sequence.is_scored:
-            return Token(sequence.tokens[at + 1], span.depth, gate(store[home]))
+            self.rows[state_row(sequence.page_table, sequence.prompt_len)] = store[state_index]
+        elif sequence.needs_prompt_logprobs:
+            return Token(sequence.tokens[at + 1], span.depth, gate(store[state_index]))
         return None
 
 
@@ -210,12 +214,14 @@ class Node:
         self.seals = np.zeros(pages, np.int64)
         self.regions = {"pages": self.device.pages, "rows": self.device.rows, "seals": self.seals}
         self.events, self.calls, self.reads = [], deque(), []
-        ports = Ports(world.handoff, self._send, self.events.append, lambda: world.now, self.seals)
-        self.exporter, self.importer = Exporter(ports), Importer(ports, self._read)
+        context = HandoffContext(
+            world.handoff, self._send, self.events.append, lambda: world.now, self.seals
+        )
+        self.exporter, self.importer = Exporter(context), Importer(context, self._read)
         self.settings = replace(world.settings, **settings)
-        self.scheduler = Scheduler(self.settings, Shape(pages, world.loops), self.device)
-        self.scheduler.meter.observe = lambda *_: None  # real time would make runs differ
-        self.memory, self.admission = self.scheduler.memory, self.scheduler.admission
+        self.scheduler = Scheduler(self.settings, EngineProfile(pages, world.loops), self.device)
+        self.scheduler.cost_model.observe = lambda *_: None  # real time would make runs differ
+        self.kv_cache, self.admission = self.scheduler.kv_cache, self.scheduler.admission
         limits = loop_limits(self.settings, world.loops, has_gate=True)
         self.engine = Engine(self.scheduler, self.device, self, pages * PAGE_TOKENS, limits)
         self._leases = count()
@@ -259,7 +265,7 @@ class Node:
 
     def _read(self, peer, region, theirs, ours):
         queued = (s for ticket in self.device.queue for s in ticket.batch.sequences)
-        writing = {page for s in queued for page in s.pages[s.published :]}
+        writing = {page for s in queued for page in s.page_table[s.num_cached_pages :]}
         assert writing.isdisjoint(ours), "a read was posted over the device's own work"
         source = self.world.nodes[peer].regions[region]
         self.reads.append(FakeRead(region, source, list(theirs), self.regions[region], list(ours)))
@@ -303,8 +309,8 @@ class World:
         return not any(
             node.engine.requests
             or node.engine.leases
-            or node.memory.pages.used
-            or node.memory.slots.used
+            or node.kv_cache.pool.num_used
+            or node.kv_cache.slots.num_used
             for node in self.nodes.values()
         )
 
@@ -321,7 +327,7 @@ class World:
     def assert_right(self, *requests):
         for each in requests:
             outputs = self.outputs[each.id]
-            scores = [token.logprob for token in outputs[0].prompt.scores]
+            scores = [token.logprob for token in outputs[0].prefill_stats.prompt_logprobs]
             tokens = [(output.token.id, output.token.depth) for output in outputs if output.token]
             right_scores, right_tokens = expected(each, self.loops, self.settings)
             assert (scores, tokens) == (right_scores, right_tokens[len(each.outputs) :]), "wrong"

@@ -12,7 +12,7 @@ SAMPLING = {"max_tokens": 150, "temperature": 0.8, "seed": 5}
 
 
 def expected_tokens(folder):
-    results = local.generate(local.load(folder).start(local.NoPeers()), PROMPTS, **SAMPLING)
+    results = local.generate(local.load(folder).create_engine(local.NoPeers()), PROMPTS, **SAMPLING)
     return [[token.id for token in tokens] for tokens in results]
 
 

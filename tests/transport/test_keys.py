@@ -11,7 +11,7 @@ import zmq
 from tests.support.cluster import until
 from transport.channel import Channel
 from transport.codec import Codec
-from transport.keys import Keys
+from transport.keys import CurveKeys
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Word:
     text: str
 
 
-CODEC, KEYS = Codec(1, Word), Keys.make()
+CODEC, KEYS = Codec(1, Word), CurveKeys.generate()
 
 
 class KnowsThePublicKey:
     def present(self, client):
-        Keys.make().present(client)
+        CurveKeys.generate().present(client)
         client.set(zmq.CURVE_SERVERKEY, KEYS.public.encode())
 
 
@@ -42,7 +42,7 @@ def call(server, name, keys):
     return closing(client)
 
 
-@pytest.mark.parametrize("keys", [None, Keys.make(), KnowsThePublicKey()])
+@pytest.mark.parametrize("keys", [None, CurveKeys.generate(), KnowsThePublicKey()])
 def test_a_process_without_the_secret_is_turned_away_unheard(server, keys):
     with call(server, "stranger", keys) as stranger, call(server, "worker", KEYS) as worker:
         until(stranger.has_broken)

@@ -106,7 +106,7 @@ def test_a_read_keeps_its_handle_and_its_link_until_it_has_ended(monkeypatch):
     memory = np.zeros(8, np.int64)
     reader = NixlReader("patient", {"blocks": Region(memory.ctypes.data, 8, 8)})
     agent = reader._agent = Mock(**{"transfer.return_value": "PROC"})
-    reader.add_peer("gone", reader.exposure)
+    reader.add_peer("gone", reader.agent_info)
     read, handle = reader.read("gone", "blocks", [0], [1]), agent.initialize_xfer.return_value
     reader.remove_peer("gone")
     for state, has_ended in [("PROC", False), ("PROC", False), ("ERR", True)]:
@@ -131,7 +131,7 @@ def test_a_bad_read_fails_alone_and_the_link_still_works(monkeypatch):
         return started.error
 
     assert "not a known peer" in read([1], [1])
-    reader.add_peer("peer", peer.exposure)
+    reader.add_peer("peer", peer.agent_info)
     assert read([1], [7]) is None
     for outside in (8, -1):
         assert "outside" in read([outside], [0])

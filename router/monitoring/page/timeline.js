@@ -21,14 +21,14 @@ export function showTimeline(requests, now) {
   );
 }
 
-const length = (request) => Object.values(request.phases).reduce((sum, seconds) => sum + seconds);
+const length = (request) => Object.values(request.intervals).reduce((sum, seconds) => sum + seconds);
 
 function row(request, first, share) {
-  const phases = Object.entries(request.phases).filter(([, seconds]) => seconds > 0);
+  const phases = Object.entries(request.intervals).filter(([, seconds]) => seconds > 0);
   const bars = phases.map(([phase, seconds]) => styled(element("span", phase), { width: share(seconds) }));
   if (bars.length) styled(bars[0], { marginLeft: share(request.arrived - first) });
   const cached = request.cached_tokens ? ` (${count(request.cached_tokens)} cached)` : "";
-  const state = request.ending ?? (request.outputs ? "streaming" : "waiting");
+  const state = request.finish_reason ?? (request.outputs ? "streaming" : "waiting");
   const made = element(
     "div",
     "request",
@@ -37,6 +37,6 @@ function row(request, first, share) {
     element("div", "track", ...bars),
     element("span", state === "error" ? "problem" : "faint", state),
   );
-  made.title = [request.id, ...phases.map(([phase, seconds]) => `${phase} ${duration(seconds)}`)].join("\n");
+  made.title = [request.id, ...intervals.map(([phase, seconds]) => `${phase} ${duration(seconds)}`)].join("\n");
   return made;
 }

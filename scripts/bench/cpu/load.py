@@ -12,8 +12,8 @@ import torch
 
 from stage.api import PAGE_TOKENS
 from stage.cache.layout import PageLayout
-from stage.models import family
-from stage.models.checkpoint import locate
+from stage.models import model_class
+from stage.models.checkpoint import find_checkpoint
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
@@ -31,8 +31,8 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="Azure's conversation trace")
     parser.add_argument("--requests", type=int, default=100, help="enough to fill the pools")
     args = parser.parse_args()
-    checkpoint = locate(SMOLLM, None, weights=True)
-    config = family(checkpoint.config["model_type"]).read_config(checkpoint.config)
+    checkpoint = find_checkpoint(SMOLLM, None, weights=True)
+    config = model_class(checkpoint.config["model_type"]).read_config(checkpoint.config)
     weights = sum(file.stat().st_size for file in checkpoint.weight_files)
 
     with serve(SMOLLM) as server:
@@ -48,7 +48,9 @@ def main() -> None:
         if 2 * summary.input_tokens < server.settings["kv_tokens"]:
             sys.exit("the pools were not filled, so their memory is unknown; raise --requests")
         element = getattr(torch, server.settings["dtype"]).itemsize
-        page = PageLayout(config.layers, config.kv_heads, config.head_dim, element).page_bytes
+        page = PageLayout(
+            config.num_layers, config.num_kv_heads, config.head_dim, element
+        ).page_bytes
         pool = server.settings["kv_tokens"] // PAGE_TOKENS * page
         for worker in server.workers:
             rest = peak_bytes(worker["pid"]) - weights - pool

@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from stage.kernels.cpu import CpuKernels, onednn
-from stage.models import family
-from stage.models.checkpoint import locate
+from stage.models import model_class
+from stage.models.checkpoint import find_checkpoint
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
@@ -27,19 +27,19 @@ ROUNDS = 5
 
 def prepacked(server: Server, model: str) -> dict[str, list]:
     """Every matmul of one token, with random weights: as pdloop packs them, and as oneDNN does."""
-    raw = locate(model, None, weights=False).config
-    config = family(raw["model_type"]).read_config(raw)
+    raw = find_checkpoint(model, None, weights=False).config
+    config = model_class(raw["model_type"]).read_config(raw)
     dtype, stored = getattr(torch, server.settings["dtype"]), getattr(torch, config.stored_dtype)
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    hidden, wide = config.hidden, config.intermediate
+    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    hidden, wide = config.hidden_size, config.intermediate_size
     layer = [(q + 2 * kv, hidden), (hidden, q), (2 * wide, hidden), (hidden, wide)]
 
     def one_token(pack) -> list:
         def matmul(shape):
             return pack(torch.randn(shape).to(stored)), torch.randn(1, shape[1]).to(dtype)
 
-        layers = [matmul(shape) for shape in layer * config.layers]
-        return [*layers * config.loops, matmul((config.vocab, hidden))]
+        layers = [matmul(shape) for shape in layer * config.num_layers]
+        return [*layers * config.loops, matmul((config.vocab_size, hidden))]
 
     kernels = CpuKernels(dtype)
     packed = {"pdloop's matmuls": one_token(lambda weight: kernels.linear(weight, None))}

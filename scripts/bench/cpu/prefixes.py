@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pdloop.bench import workload
-from stage.api import PAGE_TOKENS, hittable_pages, prefix_hashes
+from stage.api import PAGE_TOKENS, max_cached_pages, prefix_hashes
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
 
@@ -22,11 +22,11 @@ def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
     pool, found = PagePool(pages), 0
     for request in load.requests:
         hashes, needed = prefix_hashes(list(request.prompt)), pages_for(len(request.prompt))
-        hits = pool.lookup(hashes[: hittable_pages(len(request.prompt))])
-        held = pool.take(needed, hits)
+        hits = pool.find_cached_prefix(hashes[: max_cached_pages(len(request.prompt))])
+        held = pool.allocate(needed, hits)
         for prefix, page in zip(hashes, held, strict=False):
-            pool.publish(prefix, page)
-        pool.give_back(held)
+            pool.cache(prefix, page)
+        pool.free(held)
         found += len(hits) * PAGE_TOKENS
     return found
 

@@ -12,9 +12,9 @@ from statistics import median
 from stage.api import Request, SamplingParams, Token
 from stage.cache.layout import pages_for
 from stage.engine import Engine
-from stage.scheduler.batch import Purpose, Result
+from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import Shape, loop_limits
+from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 RUNNING, LOOPS, STEPS, ROUNDS = 256, 4, 300, 15
@@ -39,9 +39,9 @@ class Nothing:
 
     def collect(self):
         token = [Token(0, LOOPS, 0.0)]
-        tokens = {None: None, Purpose.CHUNK: [], Purpose.OUTPUT: token}
+        tokens = {None: None, CodaPurpose.CHUNK: [], CodaPurpose.OUTPUT: token}
         return [
-            Result([], [tokens[p.purpose]] * len(p.spans) * bool(p.purpose))
+            PassResult([], [tokens[p.purpose]] * len(p.spans) * bool(p.purpose))
             for p in self.batch.passes
         ]
 
@@ -54,7 +54,7 @@ def filled_engine(waiting: int, case: str) -> Engine:
     settings, nothing = StageSettings(**CASES[case]), Nothing()
     # With pages reserved, the pool has room for the streams and for no other request.
     pages = RUNNING * pages_for(PROMPT + OUTPUTS - 1) + SHARED // 16
-    scheduler = Scheduler(settings, Shape(pages, LOOPS), nothing)
+    scheduler = Scheduler(settings, EngineProfile(pages, LOOPS), nothing)
     engine = Engine(scheduler, nothing, nothing, 10**6, loop_limits(settings, LOOPS, False))
     rng = random.Random(0)
     for number in range(RUNNING + waiting):

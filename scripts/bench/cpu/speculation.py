@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 from pd.host.resources import available_memory
 from stage.api import Request, SamplingParams
-from stage.devices.cpu import Cpu
+from stage.devices.cpu import CpuDevice
 from stage.engine import Engine
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -33,16 +33,16 @@ def load(folder: Path, **settings: object) -> Engine:
     stage = Stage(
         Checkpoint(folder),
         StageSettings(speculate=max(DRAFTS), **settings),
-        Cpu(available_memory()),
+        CpuDevice(available_memory()),
     )
-    engine = stage.start(SimpleNamespace(poll=list))
+    engine = stage.create_engine(SimpleNamespace(poll=list))
     print(f"{folder.name}: {stage.settings.dtype}, ridge at {stage.settings.ridge_rows} rows")
     return engine
 
 
 def fix_drafts(engine: Engine, drafts: int) -> None:
     """Left to itself, the engine would draft fewer where that pays."""
-    engine.scheduler.speculation.best_drafts = lambda *_: drafts
+    engine.scheduler.speculator.best_num_drafts = lambda *_: drafts
 
 
 def next_outputs(engine: Engine) -> list:
@@ -67,7 +67,7 @@ def round_costs(engine: Engine) -> dict[int, float]:
 def acceptance(engine: Engine, prompts: list[list[int]], drafts: int) -> float:
     """The share of drafts that are kept, over 128 greedy tokens after each prompt."""
     fix_drafts(engine, drafts)
-    speculation = engine.scheduler.speculation
+    speculation = engine.scheduler.speculator
     speculation.drafted = speculation.accepted = 0
     for number, prompt in enumerate(prompts):
         engine.add(Request(str(number), tuple(prompt), SamplingParams(128, temperature=0)))

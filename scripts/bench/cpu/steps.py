@@ -20,10 +20,10 @@ from types import SimpleNamespace
 import torch
 
 from stage.api import Request, SamplingParams
-from stage.devices.cpu import Cpu
+from stage.devices.cpu import CpuDevice
 from stage.engine import Engine
 from stage.kernels.cpu import attention, linear, memory, onednn
-from stage.models.checkpoint import locate
+from stage.models.checkpoint import find_checkpoint
 from stage.settings import StageSettings
 from stage.startup import Stage
 
@@ -102,21 +102,23 @@ def main() -> None:
     account(linear, "_matmul", "matmuls")
     account(attention, "_attend", "attention")
     stage = Stage(
-        locate(args.model, None, weights=True), StageSettings(dtype=args.dtype), Cpu(2**34)
+        find_checkpoint(args.model, None, weights=True),
+        StageSettings(dtype=args.dtype),
+        CpuDevice(2**34),
     )
-    engine, config = stage.start(SimpleNamespace(poll=list)), stage.model.config
+    engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
 
-    head = config.vocab * config.hidden
-    layers = config.parameters - head * (1 if config.tied else 2)
-    width = 2 * config.layers * config.head_dim
+    head = config.vocab_size * config.hidden_size
+    layers = config.parameters - head * (1 if config.tie_embeddings else 2)
+    width = 2 * config.num_layers * config.head_dim
     stored = min(dtype.itemsize, getattr(torch, config.stored_dtype).itemsize)
 
     def prompt_flops(n: int) -> float:
-        return 2 * n * (layers + width * config.heads * n / 2)
+        return 2 * n * (layers + width * config.num_heads * n / 2)
 
     def step_bytes(tokens: int) -> float:
-        return (layers + head) * stored + tokens * width * config.kv_heads * dtype.itemsize
+        return (layers + head) * stored + tokens * width * config.num_kv_heads * dtype.itemsize
 
     cases = {  # the work, and its FLOPs or its bytes
         "prompt of 1,024 tokens": (lambda: prefill(engine, 1024), prompt_flops(1024), 0),

@@ -17,10 +17,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from stage.api import Request, SamplingParams
 from stage.cache.layout import PageLayout, pages_for
-from stage.devices.cuda import Cuda, Work
-from stage.devices.gpu import Gpu
+from stage.devices.cuda import CudaRuntime, Work
+from stage.devices.gpu import GpuDevice
 from stage.engine import Engine
-from stage.kernels.base import Draws, KVPool, Place
+from stage.kernels.base import AttentionSpan, KVPool, SamplingMetadata
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -38,7 +38,7 @@ STREAMS, PROMPT, OUTPUTS = (1, 8, 64), 128, 24
 COPIED_BYTES = 2**30
 
 
-class Switchable(Cuda):
+class Switchable(CudaRuntime):
     """Can launch a graph's kernels one by one instead."""
 
     is_eager = False
@@ -49,7 +49,7 @@ class Switchable(Cuda):
 
 
 @torch.inference_mode()
-def seconds(cuda: Cuda, work: Callable[[], object]) -> float:
+def seconds(cuda: CudaRuntime, work: Callable[[], object]) -> float:
     """As a graph, so that launching costs neither side anything."""
 
     def without_outputs() -> tuple[()]:
@@ -66,29 +66,33 @@ def seconds(cuda: Cuda, work: Callable[[], object]) -> float:
     return median(times)
 
 
-def memory_rate(cuda: Cuda) -> float:
+def memory_rate(cuda: CudaRuntime) -> float:
     """Bytes read and written by a plain copy, each second."""
     source, target = torch.randn(2, COPIED_BYTES // 4, device=cuda.device)
     return 2 * COPIED_BYTES / seconds(cuda, lambda: target.copy_(source))
 
 
-def attention_row(cuda: Cuda, model: Model, rate: float, shape: tuple[int, int, int]) -> list[str]:
+def attention_row(
+    cuda: CudaRuntime, model: Model, rate: float, shape: tuple[int, int, int]
+) -> list[str]:
     """Ours also rotates, stores and follows scattered pages. torch gets contiguous KV, ready."""
     (sequences, new, tokens), config, kernels = shape, model.config, model.kernels
     count, like = pages_for(tokens), {"dtype": kernels.dtype, "device": cuda.device}
-    layout = PageLayout(LAYERS, config.kv_heads, config.head_dim, kernels.dtype.itemsize)
+    layout = PageLayout(LAYERS, config.num_kv_heads, config.head_dim, kernels.dtype.itemsize)
     pages = torch.randn(sequences * count + 1, *layout.shape, **like)
-    pool = KVPool(pages, model.rotation(tokens), config.heads, tokens)
+    pool = KVPool(pages, model.cos_sin_cache(tokens), config.num_heads, tokens)
     tables = torch.randperm(sequences * count).view(sequences, count).tolist()
-    places = [Place(tokens - new, tokens, 0, table) for table in tables]
-    plan = torch.from_numpy(kernels.plan(pool, places, sequences * new)).to(cuda.device)
-    width = (config.heads + 2 * config.kv_heads) * config.head_dim
+    places = [AttentionSpan(tokens - new, tokens, 0, table) for table in tables]
+    plan = torch.from_numpy(kernels.build_attn_metadata(pool, places, sequences * new)).to(
+        cuda.device
+    )
+    width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     qkv, attend = torch.randn(sequences * new, width, **like), kernels.attention(pool, plan)
     ours = seconds(cuda, lambda: [attend(qkv, layer) for layer in range(LAYERS)]) / LAYERS
 
-    q = torch.randn(sequences, config.heads, new, config.head_dim, **like)
-    kv = torch.randn(LAYERS, 2, sequences, config.kv_heads, tokens, config.head_dim, **like)
-    how = {"is_causal": new > 1, "enable_gqa": config.heads > config.kv_heads}
+    q = torch.randn(sequences, config.num_heads, new, config.head_dim, **like)
+    kv = torch.randn(LAYERS, 2, sequences, config.num_kv_heads, tokens, config.head_dim, **like)
+    how = {"is_causal": new > 1, "enable_gqa": config.num_heads > config.num_kv_heads}
     theirs = seconds(cuda, lambda: [scaled_dot_product_attention(q, k, v, **how) for k, v in kv])
     theirs, limit = theirs / LAYERS, kv[0].nbytes / rate
     return [
@@ -99,8 +103,8 @@ def attention_row(cuda: Cuda, model: Model, rate: float, shape: tuple[int, int, 
     ]
 
 
-def sampling_rows(cuda: Cuda, model: Model) -> Iterator[list[str]]:
-    logits = 3 * torch.randn(STREAMS[-1], model.config.vocab, device=cuda.device)
+def sampling_rows(cuda: CudaRuntime, model: Model) -> Iterator[list[str]]:
+    logits = 3 * torch.randn(STREAMS[-1], model.config.vocab_size, device=cuda.device)
     ways = {
         "greedy": (0.0, 0, 1.0),
         "temperature 1": (1.0, 0, 1.0),
@@ -108,8 +112,8 @@ def sampling_rows(cuda: Cuda, model: Model) -> Iterator[list[str]]:
     }
     for name, how in ways.items():
         columns = (torch.full([len(logits)], value, device=cuda.device) for value in (*how, 0.0, 1))
-        draws = Draws(*columns)
-        took = seconds(cuda, lambda draws=draws: model.kernels.sample(logits, draws))
+        metadata = SamplingMetadata(*columns)
+        took = seconds(cuda, lambda metadata=metadata: model.kernels.sample(logits, metadata))
         yield [name, f"{took * 1e6:,.1f}"]
 
 
@@ -128,13 +132,15 @@ def step_ms(engine: Engine, streams: int, vocab: int) -> float:
 
 
 def step_rows(cuda: Switchable, stage: Stage, rate: float) -> Iterator[list[str]]:
-    engine, config = stage.start(SimpleNamespace(poll=list)), stage.model.config
-    head = config.vocab * config.hidden
-    weights = (config.parameters - head * (1 if config.tied else 2)) * stage.shape.loops + head
+    engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
+    head = config.vocab_size * config.hidden_size
+    weights = (
+        config.parameters - head * (1 if config.tie_embeddings else 2)
+    ) * stage.profile.loops + head
     for streams in STREAMS:
         times: dict[bool, list[float]] = {True: [], False: []}
         for cuda.is_eager in [True, False] * 3:
-            times[cuda.is_eager].append(step_ms(engine, streams, config.vocab))
+            times[cuda.is_eager].append(step_ms(engine, streams, config.vocab_size))
         kv = stage.buffers.kv.pages[0].nbytes * streams * pages_for(PROMPT + OUTPUTS // 2)
         limit = (weights * stage.model.kernels.dtype.itemsize + kv) / rate * 1e3
         eager, graphs = map(median, times.values())
@@ -145,7 +151,7 @@ def step_rows(cuda: Switchable, stage: Stage, rate: float) -> Iterator[list[str]
 def report(cuda: Switchable, folder: Path, dtype: str) -> None:
     room = STREAMS[-1] * (PROMPT + 2 * OUTPUTS)
     settings = StageSettings(dtype=dtype, load_format="dummy", kv_tokens=room)
-    stage = Stage(Checkpoint(folder), settings, Gpu(cuda, host_memory=0, sharers=1))
+    stage = Stage(Checkpoint(folder), settings, GpuDevice(cuda, host_memory=0, sharers=1))
     rate = memory_rate(cuda)
     print(f"{folder.name} in {stage.settings.dtype}; a copy moves {rate / 1e9:,.0f} GB/s\n")
     header = ["attention of one layer", "ours, µs", "torch", "KV at that rate", "ratio", "reached"]

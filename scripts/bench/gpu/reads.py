@@ -39,7 +39,7 @@ def expose(name: str, device: str, count: int) -> tuple[torch.Tensor, NixlReader
 
 def export(device: str, count: int, parent: Connection) -> None:
     _pages, reader = expose("prefill", device, count)
-    parent.send(reader.exposure)
+    parent.send(reader.agent_info)
     while not parent.poll(0.001):
         reader.poll()
 
@@ -86,14 +86,14 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--pages", type=int, default=64)
     args = parser.parse_args()
-    shares = gpus.spread(gpus.usable(args.device), range(2), {})
+    shares = gpus.assign(gpus.visible(args.device), range(2), {})
     context = multiprocessing.get_context("spawn")
     free_bytes(args.device)  # before the environment changes
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     workers = []
     for number, job in enumerate((export, read)):
         if shares:
-            gpus.GpuShare(shares[number], sharers=1).enter(os.environ)
+            gpus.GpuShare(shares[number], sharers=1).apply_to(os.environ)
         ours, theirs = context.Pipe()
         process = context.Process(target=job, args=(args.device, args.pages, theirs), daemon=True)
         process.start()

@@ -10,43 +10,54 @@ from multiprocessing.queues import SimpleQueue
 
 import uvloop
 
-from pd.launchers.base import Order
+from pd.launchers.base import LaunchRequest
 from router.messages import (
-    BEAT_EVERY_S,
     CODEC,
+    HEARTBEAT_INTERVAL_S,
     ROUTER,
     Abort,
-    Beat,
-    CacheNews,
-    Join,
+    CacheEvents,
+    Heartbeat,
     Load,
     Outputs,
     Status,
     Submit,
     Totals,
+    WorkerInfo,
 )
-from stage.api import Costs, Finish, LoopLimits, Output, PromptReport, Request, Token, prefix_hashes
+from stage.api import (
+    Costs,
+    FinishReason,
+    LoopLimits,
+    Output,
+    PrefillStats,
+    Request,
+    Token,
+    prefix_hashes,
+)
 from transport.channel import AsyncChannel
-from transport.keys import Keys
-from transport.memory import Contact, Exposure
+from transport.keys import CurveKeys
+from transport.memory import AgentInfo, PeerInfo
 
-COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, read=5e-8, pair=1e-9)  # roughly a GPU's
+COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, read=5e-8, attention=1e-9)  # roughly a GPU's
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-JOIN = Join({}, Contact("", Exposure(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
+INFO = WorkerInfo({}, PeerInfo("", AgentInfo(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
 
 
 class SimulatedWorker:
     """Each step gives each of its streams a token, in one message."""
 
-    def __init__(self, order: Order, keys: Keys, step_s: float, everyone: dict) -> None:
+    def __init__(
+        self, launch: LaunchRequest, keys: CurveKeys, step_s: float, everyone: dict
+    ) -> None:
         self._step_s, self._everyone = step_s, everyone
         self._streams: dict[str, tuple[Request, int]] = {}
         self.has_news = False
         self._stepping: asyncio.Task | None = None
-        self.channel = AsyncChannel(order.name, CODEC, self._handle, keys)
-        self.channel.connect(ROUTER, order.router)
-        self.channel.send(ROUTER, JOIN)
+        self.channel = AsyncChannel(launch.name, CODEC, self._handle, keys)
+        self.channel.connect(ROUTER, launch.router)
+        self.channel.send(ROUTER, INFO)
         self._reporting = asyncio.create_task(self._report())
 
     def _handle(self, _: str, message: object) -> None:
@@ -54,7 +65,7 @@ class SimulatedWorker:
             case Submit(requests):
                 for request in requests:
                     self._streams[request.id] = request, 0
-                    news = CacheNews(dict.fromkeys(prefix_hashes(request.prompt), True))
+                    news = CacheEvents(dict.fromkeys(prefix_hashes(request.prompt), True))
                     for worker in {self, self._everyone.get(request.source, self)}:
                         worker.channel.send(ROUTER, news)
                         worker.has_news = True
@@ -69,9 +80,9 @@ class SimulatedWorker:
             outputs = []
             for name, (request, made) in list(self._streams.items()):
                 self._streams[name] = request, made + 1
-                finish = Finish.LENGTH if made + 1 == request.params.max_tokens else None
+                finish = FinishReason.LENGTH if made + 1 == request.params.max_tokens else None
                 token = Token(1000 + (request.prompt[-1] + 37 * made) % 20000, 1, -1.0)
-                outputs.append(Output(name, token, finish, prompt=None if made else PromptReport()))
+                outputs.append(Output(name, token, finish, prompt=None if made else PrefillStats()))
                 if finish:
                     del self._streams[name]
             self.channel.send(ROUTER, Outputs(outputs))
@@ -80,18 +91,18 @@ class SimulatedWorker:
         """As often as a real one: its beats, and its status while it is busy."""
         for turn in count():
             await asyncio.sleep(REPORT_EVERY_S)
-            if turn % int(BEAT_EVERY_S / REPORT_EVERY_S) == 0:
-                self.channel.send(ROUTER, Beat())
+            if turn % int(HEARTBEAT_INTERVAL_S / REPORT_EVERY_S) == 0:
+                self.channel.send(ROUTER, Heartbeat())
             if self._streams or self.has_news:
                 self.has_news = False
                 self.channel.send(ROUTER, Status(Load(len(self._streams)), Totals(), COSTS))
 
 
-def run_workers(orders: SimpleQueue, keys: Keys, step_s: float, cores: Set[int]) -> None:
+def run_workers(orders: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:
     async def run() -> None:
         everyone: dict[str, SimulatedWorker] = {}
-        while order := await asyncio.to_thread(orders.get):
-            everyone[order.name] = SimulatedWorker(order, keys, step_s, everyone)
+        while launch := await asyncio.to_thread(orders.get):
+            everyone[launch.name] = SimulatedWorker(launch, keys, step_s, everyone)
 
     os.sched_setaffinity(0, cores)
     uvloop.run(run())
@@ -104,16 +115,16 @@ class SimulatedLauncher:
 
     def __init__(self, step_s: float, cores: Set[int]) -> None:
         context = multiprocessing.get_context("spawn")
-        self.keys, self._orders = Keys.make(), context.SimpleQueue()
+        self.keys, self._orders = CurveKeys.generate(), context.SimpleQueue()
         arguments = self._orders, self.keys, step_s, cores
         self._process = context.Process(target=run_workers, args=arguments, daemon=True)
         self._process.start()
 
-    def arrange(self, roles: Mapping) -> Set[int]:
+    def assign_slots(self, roles: Mapping) -> Set[int]:
         return set()
 
-    async def start(self, order: Order) -> "_Pretence":
-        self._orders.put(order)
+    async def start(self, launch: LaunchRequest) -> "_Pretence":
+        self._orders.put(launch)
         return _Pretence()
 
     def close(self) -> None:
@@ -129,6 +140,6 @@ class _Pretence:
     def kill(self) -> None:
         self.killed.set()
 
-    async def ended(self) -> str:
+    async def wait(self) -> str:
         await self.killed.wait()
         return "it was killed"

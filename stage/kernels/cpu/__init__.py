@@ -10,17 +10,17 @@ from torch import Tensor
 
 from stage.kernels.base import (
     Attention,
-    Draws,
+    AttentionSpan,
     Embedding,
     KVPool,
     Linear,
     Loop,
     Norm,
-    Place,
-    tabulate,
+    SamplingMetadata,
+    pack_spans,
 )
 from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
-from stage.kernels.cpu.graphed_loop import ReplayedLoop
+from stage.kernels.cpu.graphed_loop import GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
 from stage.kernels.cpu.primitives import tile
 
@@ -46,26 +46,28 @@ class CpuKernels:
     def embedding(self, weight: Tensor) -> Embedding:
         return PanelLinear(weight, None, self.dtype, self._arena)
 
-    def pages(self, shape: tuple[int, ...]) -> Tensor:
+    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return memory.allocate(shape, self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return rowwise.RmsNorm(weight, eps, self.dtype)
 
-    def plan(self, pool: KVPool, places: Sequence[Place], rows: int) -> NDArray[np.int32]:
-        return tabulate(places)
+    def build_attn_metadata(
+        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+    ) -> NDArray[np.int32]:
+        return pack_spans(spans)
 
-    def attention(self, pool: KVPool, plan: Tensor) -> Attention:
-        return attention.PagedAttention(pool, plan)
+    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
+        return attention.PagedAttention(pool, attn_metadata)
 
-    def repeat(self, pool: KVPool, copies: Tensor, layers: int) -> None:
-        layout.repeat(pool.pages, copies, layers)
+    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+        layout.copy_kv(pool.pages, copies, layers)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        return rowwise.gated(gate_up)
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_and_mul(gate_up)
 
     def capture(self, loop: Loop) -> Loop:
-        return ReplayedLoop(loop)
+        return GraphedLoop(loop)
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, metadata)

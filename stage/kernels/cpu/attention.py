@@ -49,15 +49,19 @@ _SOFTMAX_STEP = 64  # rows are padded to this, so that their loops end on a whol
 
 
 class PagedAttention:
-    def __init__(self, pool: KVPool, plan: Tensor) -> None:
-        keys, values, spans = array(keys_in(pool.pages)), array(values_in(pool.pages)), array(plan)
+    def __init__(self, pool: KVPool, attn_metadata: Tensor) -> None:
+        keys, values, spans = (
+            array(keys_in(pool.pages)),
+            array(values_in(pool.pages)),
+            array(attn_metadata),
+        )
         kv_heads, _, head_dim, _ = values.shape[2:]
         group = pool.heads // kv_heads
-        places, tiles = _cut(spans, group)
-        rows = len(places)
+        slot_mapping, tiles = _cut(spans, group)
+        rows = len(slot_mapping)
         queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
         operands = array(queries), keys, values
-        self._storing = *operands, array(pool.rotation), places
+        self._storing = *operands, array(pool.cos_sin_cache), slot_mapping
         self._attending = pool.window, *operands, tiles, *_offsets(spans, keys, values)
         self._out_shape = rows, pool.heads * head_dim
 
@@ -80,19 +84,19 @@ def _cut(spans: Array, group: int) -> tuple[Array, Array]:
     rows, end = 0, 0
     for span in range(len(spans)):
         rows += spans[span, 1] - spans[span, 0]
-    places = np.empty((rows, 3), np.intp)
+    slot_mapping = np.empty((rows, 3), np.intp)
     tiles, count = np.empty((rows * group // ROWS + len(spans), 4), np.intp), 0
     for span in range(len(spans)):
         begin, end = end, end + spans[span, 1] - spans[span, 0]
         shift = spans[span, 0] - begin + 1
         for row in range(begin, end):
-            places[row, 0], places[row, 2] = row + shift - 1, spans[span, 2]
-            places[row, 1] = spans[span, 3 + places[row, 0] // PAGE_TOKENS]
+            slot_mapping[row, 0], slot_mapping[row, 2] = row + shift - 1, spans[span, 2]
+            slot_mapping[row, 1] = spans[span, 3 + slot_mapping[row, 0] // PAGE_TOKENS]
         for first in range(begin * group, end * group, ROWS):
             tiles[count, 0], tiles[count, 1] = span, first
             tiles[count, 2], tiles[count, 3] = min(ROWS, end * group - first), shift
             count += 1
-    return places, tiles[:count]
+    return slot_mapping, tiles[:count]
 
 
 @serial_kernel

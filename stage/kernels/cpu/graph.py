@@ -26,7 +26,7 @@ def launch(kernel: Callable[..., None], *arguments: Any) -> None:
         calls.append(partial(kernel, *arguments))
 
 
-class Tape(TorchFunctionMode):
+class CpuGraph(TorchFunctionMode):
     """Records launches and torch's own operations, and keeps every tensor that they made."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], first: Tensor) -> None:

@@ -6,16 +6,16 @@ from torch import Tensor
 
 from stage.kernels.base import Attention, Loop
 from stage.kernels.cpu.attention import PagedAttention
-from stage.kernels.cpu.graph import Tape
+from stage.kernels.cpu.graph import CpuGraph
 from stage.kernels.cpu.primitives.jit import Handle
 
 _MOST_ROWS = 8  # a tape keeps the activations of every layer, and larger passes gain little
 
 
-class ReplayedLoop:
+class GraphedLoop:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._tapes: dict[int, Tape] = {}
+        self._graphs: dict[int, CpuGraph] = {}
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         rows = state.shape[0]
@@ -23,11 +23,11 @@ class ReplayedLoop:
             return self._loop(state, attention)
         assert isinstance(attention, PagedAttention)
         self._attention = attention
-        if tape := self._tapes.get(rows):
-            return tape.replay(state)
+        if graph := self._graphs.get(rows):
+            return graph.replay(state)
         recorded = partial(attention, run=self._attend)
-        self._tapes[rows] = Tape(lambda given: self._loop(given, recorded), state)
-        return self._tapes[rows].result
+        self._graphs[rows] = CpuGraph(lambda given: self._loop(given, recorded), state)
+        return self._graphs[rows].result
 
     def _attend(self, out: Handle, qkv: Handle, layer: int) -> None:
         """On the tape in place of the kernels, since each pass has other positions and pages."""

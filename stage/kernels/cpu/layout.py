@@ -21,7 +21,7 @@ def keys_in(pages: Tensor) -> Tensor:
     return pages[:, :, :, 1].view(*outer, -1, tokens, interleaved(pages.dtype))
 
 
-def repeat(pages: Tensor, copies: Tensor, layers: int) -> None:
+def copy_kv(pages: Tensor, copies: Tensor, layers: int) -> None:
     keys, values = keys_in(pages), values_in(pages)
     for page, token, first, times in copies.tolist():
         row, step = divmod(token, values.shape[-1])

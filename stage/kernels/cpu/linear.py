@@ -55,7 +55,7 @@ class PanelLinear:
             out = out[:, : self._outputs].contiguous()
         return out if self._bias is None else out.add_(self._bias)
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def lookup(self, tokens: Tensor) -> Tensor:
         found = self._panels[tokens // COLUMNS, :, tokens % COLUMNS]
         return found.flatten(1)[:, : self._inputs].float()
 

@@ -18,18 +18,18 @@ def rotate_and_store(
     queries: Array,
     keys: Array,
     values: Array,
-    rotation: Array,
-    places: Array,
+    cos_sin_cache: Array,
+    slot_mapping: Array,
 ) -> None:
-    """`places` has each row's position, page and first KV layer. Queries are stacked by KV head."""
+    """`slot_mapping` has each row's position, page and first KV layer. Queries are stacked by KV head."""
     qkv = unpack(given)
     kv_heads, stacked, head_dim = queries.shape
     group = stacked // len(qkv)
     heads = qkv.reshape(len(qkv), -1, head_dim)
     for task in prange(len(qkv)):
         row, steps = np.intp(task), steps_per_row(keys)
-        position, page, plane = places[row, 0], places[row, 1], places[row, 2]
-        token, angles = position % PAGE_TOKENS, rotation[position]
+        position, page, plane = slot_mapping[row, 0], slot_mapping[row, 1], slot_mapping[row, 2]
+        token, angles = position % PAGE_TOKENS, cos_sin_cache[position]
         rotated = np.empty(head_dim, qkv.dtype)
         for head in range(kv_heads):
             for member in range(group):

@@ -27,10 +27,10 @@ class RmsNorm:
         return out
 
 
-def gated(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-    launch(_gated, handle(out), handle(gate_up))
+    launch(_silu_and_mul, handle(out), handle(gate_up))
     return out
 
 
@@ -61,7 +61,7 @@ def _normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
 
 
 @kernel
-def _gated(result: Handle, given: Handle) -> None:
+def _silu_and_mul(result: Handle, given: Handle) -> None:
     out, gate_up = unpack(result), unpack(given)
     rows, width = out.shape
     for row in prange(rows):

@@ -9,7 +9,7 @@ from numpy import float32, int32
 from torch import Tensor
 
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Draws
+from stage.kernels.base import NO_TOKEN, SamplingMetadata
 from stage.kernels.cpu.primitives.jit import Array, array, helper, kernel, scalar
 from stage.kernels.cpu.primitives.simd import from_bits, to_bits
 from stage.kernels.cpu.primitives.softmax import exp, peak
@@ -17,9 +17,9 @@ from stage.kernels.cpu.primitives.softmax import exp, peak
 _scramble, _uniform = scalar(noise.scramble), scalar(noise.uniform)
 
 
-def sample(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
     tokens, log_totals = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
-    _sample(*map(array, (tokens, log_totals, logits, *draws)))
+    _sample(*map(array, (tokens, log_totals, logits, *metadata)))
     return tokens, log_totals
 
 

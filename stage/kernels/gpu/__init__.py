@@ -10,10 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from stage.kernels.base import Attention, Draws, Embedding, KVPool, Linear, Loop, Norm, Place
-from stage.kernels.gpu import attention, rowwise, sampling
-from stage.kernels.gpu import kv_write as store
-from stage.kernels.gpu import metadata as plan
+from stage.kernels.base import (
+    Attention,
+    AttentionSpan,
+    Embedding,
+    KVPool,
+    Linear,
+    Loop,
+    Norm,
+    SamplingMetadata,
+)
+from stage.kernels.gpu import attention, kv_write, metadata, rowwise, sampling
 
 
 @dataclass(frozen=True)
@@ -28,29 +35,31 @@ class TritonKernels:
     def embedding(self, weight: Tensor) -> Embedding:
         return _Matrix(self._moved(weight), None)
 
-    def pages(self, shape: tuple[int, ...]) -> Tensor:
+    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return rowwise.RmsNorm(weight.to(self.device), eps, self.dtype)
 
-    def plan(self, pool: KVPool, places: Sequence[Place], rows: int) -> NDArray[np.int32]:
-        return plan.make(pool, places, rows, self.processors)
+    def build_attn_metadata(
+        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+    ) -> NDArray[np.int32]:
+        return metadata.build(pool, spans, rows, self.processors)
 
-    def attention(self, pool: KVPool, plan: Tensor) -> Attention:
-        return partial(attention.attend, pool, plan, self.processors)
+    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
+        return partial(attention.attend, pool, attn_metadata, self.processors)
 
-    def repeat(self, pool: KVPool, copies: Tensor, layers: int) -> None:
-        store.repeat(pool, copies, layers)
+    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+        kv_write.copy_kv(pool, copies, layers)
 
-    def gated(self, gate_up: Tensor) -> Tensor:
-        return rowwise.gated(gate_up)
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_and_mul(gate_up)
 
     def capture(self, loop: Loop) -> Loop:
         return loop  # the device's queue captures whole programs
 
-    def sample(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, params: SamplingMetadata) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits, params)
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
@@ -64,5 +73,5 @@ class _Matrix:
     def __call__(self, x: Tensor, /) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def lookup(self, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, self.weight).float()

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stage.kernels.base import KVPool
-from stage.kernels.gpu import metadata as planning
+from stage.kernels.gpu import metadata
 from stage.kernels.gpu.jit import INFINITY, PAGE, kernel
 from stage.kernels.gpu.kv_write import (
     HEADER_FIELDS,
@@ -21,24 +21,24 @@ from stage.kernels.gpu.kv_write import (
     rotate_and_store,
 )
 
-PIECE_FIELDS = tl.constexpr(planning.PIECE_FIELDS)
-MERGE_FIELDS = tl.constexpr(planning.MERGE_FIELDS)
-MOST_PARTS = tl.constexpr(planning.MOST_PARTS)
+PIECE_FIELDS = tl.constexpr(metadata.PIECE_FIELDS)
+MERGE_FIELDS = tl.constexpr(metadata.MERGE_FIELDS)
+MOST_PARTS = tl.constexpr(metadata.MOST_PARTS)
 # Below every score, yet finite: a query may see nothing of a block, and inf - inf is NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
 
-def attend(pool: KVPool, plan: Tensor, processors: int, qkv: Tensor, layer: int) -> Tensor:
+def attend(pool: KVPool, attn_metadata: Tensor, processors: int, qkv: Tensor, layer: int) -> Tensor:
     """Padding rows get no task, so their output is whatever the memory held."""
-    queries = rotate_and_store(pool, plan, qkv, layer)
-    tilings = planning.tilings(pool, processors)[: 1 + (len(qkv) > planning.NARROW_ROWS)]
+    queries = rotate_and_store(pool, attn_metadata, qkv, layer)
+    tilings = metadata.tilings(pool, processors)[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
     room = sum(tiling.most_parts for tiling in tilings) * pool.heads
-    out, padded = torch.empty_like(queries), planning.padded_dim(pool.head_dim)
+    out, padded = torch.empty_like(queries), metadata.padded_dim(pool.head_dim)
     parts = qkv.new_empty(room, pool.head_dim, dtype=torch.float32)
     log_totals = qkv.new_empty(room, dtype=torch.float32)
     for section, tiling in enumerate(tilings):
         _attend[(tiling.wanted * pool.kv_heads,)](
-            *(out, parts, log_totals, queries, pool.pages, plan, layer),
+            *(out, parts, log_totals, queries, pool.pages, attn_metadata, layer),
             **page_shape(pool),
             HEADS=pool.heads,
             PADDED=padded,
@@ -50,7 +50,9 @@ def attend(pool: KVPool, plan: Tensor, processors: int, qkv: Tensor, layer: int)
             num_warps=tiling.warps,
             num_stages=3,
         )
-    _merge[(4 * processors,)](out, parts, log_totals, plan, pool.heads, pool.head_dim, padded)
+    _merge[(4 * processors,)](
+        out, parts, log_totals, attn_metadata, pool.heads, pool.head_dim, padded
+    )
     return out
 
 
@@ -61,7 +63,7 @@ def _attend(
     log_totals: tl.tensor,
     queries: tl.tensor,
     pages: tl.tensor,
-    plan: tl.tensor,
+    attn_metadata: tl.tensor,
     layer: tl.tensor,
     LAYERS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -75,14 +77,14 @@ def _attend(
     TOKENS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    pieces = tl.load(plan + SECTION)
-    tasks = (tl.load(plan + SECTION + 1) - pieces) // PIECE_FIELDS * KV_HEADS
+    pieces = tl.load(attn_metadata + SECTION)
+    tasks = (tl.load(attn_metadata + SECTION + 1) - pieces) // PIECE_FIELDS * KV_HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        piece, kv_head = plan + pieces + task // KV_HEADS * PIECE_FIELDS, task % KV_HEADS
+        piece, kv_head = attn_metadata + pieces + task // KV_HEADS * PIECE_FIELDS, task % KV_HEADS
         row, rows, part = tl.load(piece), tl.load(piece + 1), tl.load(piece + 4)
         begin, end = tl.load(piece + 2), tl.load(piece + 3)
-        described = plan + HEADER_FIELDS + row * ROW_FIELDS
-        kv_layer, table = tl.load(described + 1) + layer, plan + tl.load(described + 2)
+        described = attn_metadata + HEADER_FIELDS + row * ROW_FIELDS
+        kv_layer, table = tl.load(described + 1) + layer, attn_metadata + tl.load(described + 2)
 
         query, element = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         position, is_query = (tl.load(described) + query // GROUP)[:, None], query // GROUP < rows
@@ -124,16 +126,16 @@ def _merge(
     out: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
-    plan: tl.tensor,
+    attn_metadata: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """A task is one head of one row."""
-    merges = tl.load(plan + 2)
-    tasks = (tl.load(plan + 3) - merges) // MERGE_FIELDS * HEADS
+    merges = tl.load(attn_metadata + 2)
+    tasks = (tl.load(attn_metadata + 3) - merges) // MERGE_FIELDS * HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        merge, head = plan + merges + task // HEADS * MERGE_FIELDS, task % HEADS
+        merge, head = attn_metadata + merges + task // HEADS * MERGE_FIELDS, task % HEADS
         index, element = tl.arange(0, MOST_PARTS), tl.arange(0, PADDED)
         part = (tl.load(merge + 1) + index * tl.load(merge + 2)) * HEADS + head
         is_part = index < tl.load(merge + 3)

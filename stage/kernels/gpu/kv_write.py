@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stage.kernels.base import KVPool
-from stage.kernels.gpu import metadata as planning
+from stage.kernels.gpu import metadata
 from stage.kernels.gpu.jit import (
     BLOCK_ELEMENTS,
     INFINITY,
@@ -19,7 +19,7 @@ from stage.kernels.gpu.jit import (
     power_of_two,
 )
 
-HEADER_FIELDS, ROW_FIELDS = tl.constexpr(planning.HEADER_FIELDS), tl.constexpr(planning.ROW_FIELDS)
+HEADER_FIELDS, ROW_FIELDS = tl.constexpr(metadata.HEADER_FIELDS), tl.constexpr(metadata.ROW_FIELDS)
 
 
 def page_shape(pool: KVPool) -> dict[str, int]:
@@ -41,14 +41,14 @@ def key_offset(
     return (page.to(tl.int64) * (LAYERS * KV_HEADS * 2 * PAGE) + within) * DIM
 
 
-def rotate_and_store(pool: KVPool, plan: Tensor, qkv: Tensor, layer: int) -> Tensor:
+def rotate_and_store(pool: KVPool, attn_metadata: Tensor, qkv: Tensor, layer: int) -> Tensor:
     """Return the rotated queries."""
     assert qkv.is_contiguous()
     rows, half = len(qkv), power_of_two(pool.head_dim // 2)
     queries = qkv.new_empty(rows, pool.heads * pool.head_dim)
     together = max(1, BLOCK_ELEMENTS // 4 // half)
     _rotate_and_store[(blocks(rows * (pool.heads + pool.kv_heads), together),)](
-        *(queries, pool.pages, qkv, pool.rotation, plan, rows, layer),
+        *(queries, pool.pages, qkv, pool.cos_sin_cache, attn_metadata, rows, layer),
         **page_shape(pool),
         HEADS=pool.heads,
         HALF=half,
@@ -62,8 +62,8 @@ def _rotate_and_store(
     queries: tl.tensor,
     pages: tl.tensor,
     qkv: tl.tensor,
-    rotation: tl.tensor,
-    plan: tl.tensor,
+    cos_sin_cache: tl.tensor,
+    attn_metadata: tl.tensor,
     rows: tl.tensor,
     layer: tl.tensor,
     LAYERS: tl.constexpr,
@@ -78,16 +78,16 @@ def _rotate_and_store(
     row, head = (index // (HEADS + KV_HEADS)).to(tl.int64), index % (HEADS + KV_HEADS)
     pair = tl.arange(0, HALF)[None, :]
     inside = (row < rows) & (pair < DIM // 2)
-    described = plan + HEADER_FIELDS + tl.minimum(row, rows - 1) * ROW_FIELDS
+    described = attn_metadata + HEADER_FIELDS + tl.minimum(row, rows - 1) * ROW_FIELDS
     position, plane, table = tl.load(described), tl.load(described + 1), tl.load(described + 2)
 
-    angles = rotation + position.to(tl.int64) * DIM + pair
+    angles = cos_sin_cache + position.to(tl.int64) * DIM + pair
     cos, sin = tl.load(angles, inside), tl.load(angles + DIM // 2, inside)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
     u, v = tl.load(source, inside).to(tl.float32), tl.load(source + DIM // 2, inside).to(tl.float32)
 
     query, is_query = queries + (row * HEADS + head) * DIM + pair, inside & (head < HEADS)
-    page, is_key = tl.load(plan + table + position // PAGE), inside & (head >= HEADS)
+    page, is_key = tl.load(attn_metadata + table + position // PAGE), inside & (head >= HEADS)
     key = pages + key_offset(page, plane + layer, head - HEADS, position, LAYERS, KV_HEADS, DIM)
     for half in tl.static_range(2):
         rotated, at = u * cos - v * sin if half == 0 else v * cos + u * sin, half * (DIM // 2)
@@ -99,17 +99,17 @@ def _rotate_and_store(
         tl.store(key + pair + at + PAGE * DIM, tl.where(is_finite, value, 0), is_key)
 
 
-def repeat(pool: KVPool, copies: Tensor, layers: int) -> None:
+def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
     assert copies.dtype == torch.int32 and copies.is_contiguous()
     padded = power_of_two(pool.head_dim)
     together = max(1, BLOCK_ELEMENTS // padded)
-    _repeat[len(copies), blocks(layers * pool.kv_heads * 2, together)](
+    _copy_kv[len(copies), blocks(layers * pool.kv_heads * 2, together)](
         pool.pages, copies, **page_shape(pool), RUN=layers, PADDED=padded, TOGETHER=together
     )
 
 
 @kernel
-def _repeat(
+def _copy_kv(
     pages: tl.tensor,
     copies: tl.tensor,
     LAYERS: tl.constexpr,

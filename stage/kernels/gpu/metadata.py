@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stage.cache.layout import pages_for
-from stage.kernels.base import KVPool, Place
+from stage.kernels.base import AttentionSpan, KVPool
 from stage.kernels.gpu.jit import blocks, power_of_two
 
 HEADER_FIELDS, ROW_FIELDS, PIECE_FIELDS, MERGE_FIELDS = 4, 3, 5, 4
@@ -84,15 +84,17 @@ def _tilings(group: int, kv_heads: int, head_bytes: int, processors: int) -> tup
     )
 
 
-def make(pool: KVPool, places: Sequence[Place], rows: int, processors: int) -> NDArray[np.int32]:
+def build(
+    pool: KVPool, spans: Sequence[AttentionSpan], rows: int, processors: int
+) -> NDArray[np.int32]:
     both = tilings(pool, processors)
     first_table = HEADER_FIELDS + rows * ROW_FIELDS
-    tables, table_of = array("i", [pool.scratch]), dict[int, int]()
-    longest = {id(place.pages): place.stop for place in places}  # a sequence's spans ascend
+    tables, table_of = array("i", [pool.scratch_page]), dict[int, int]()
+    longest = {id(span.page_table): span.stop for span in spans}  # a sequence's spans ascend
     described: list[int] = []
     tiles: tuple[list[_Tile], list[_Tile]] = [], []
     row = 0
-    for start, stop, plane, pages in places:
+    for start, stop, plane, pages in spans:
         if (table := table_of.get(id(pages))) is None:
             table = table_of[id(pages)] = first_table + len(tables)
             tables.fromlist(pages[: pages_for(longest[id(pages)])])

@@ -47,16 +47,16 @@ def _norm(
     tl.store(out + at, values * scale * tl.load(weight + column, column < WIDTH), inside)
 
 
-def gated(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gated[(blocks(rows * width, _GATED_BLOCK),)](out, gate_up, rows, width, _GATED_BLOCK)
+    _silu_and_mul[(blocks(rows * width, _GATED_BLOCK),)](out, gate_up, rows, width, _GATED_BLOCK)
     return out
 
 
 @kernel
-def _gated(
+def _silu_and_mul(
     out: tl.tensor, gate_up: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

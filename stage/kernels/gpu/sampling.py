@@ -19,12 +19,12 @@ SALT, FIRST_FACTOR, SECOND_FACTOR, BITS = map(
 _BLOCK = 8192
 
 
-def sample(logits: Tensor, draws: base.Draws) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
     assert logits.is_contiguous()
     rows, vocab = logits.shape
     tokens, log_totals = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
     block = min(_BLOCK, power_of_two(vocab))
-    _sample[(rows,)](tokens, log_totals, logits, *draws, vocab, block, num_warps=16)
+    _sample[(rows,)](tokens, log_totals, logits, *metadata, vocab, block, num_warps=16)
     return tokens, log_totals
 
 

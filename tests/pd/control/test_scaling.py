@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from pd.control.scaling import plan
-from pd.control.supervisor import Place
-from router.fleet.workers import Role, State, Worker
+from pd.control.supervisor import WorkerSlot
+from router.fleet.workers import Role, WorkerHandle, WorkerState
 from tests.support import cluster
 from tests.support.cluster import events, is_running, serve, until
 from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
@@ -16,12 +16,12 @@ from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, 
 P, D, B = Role
 
 
-def place(number, name):
+def slot(number, name):
     """Named by its role's letter and its streams. With `?` it is starting; with `!`, given up."""
-    state = {"?": State.STARTING, "!": State.DOWN}.get(name[-1], State.READY)
-    worker = Worker(name, {role[0]: role for role in Role}[name[0]], state=state)
-    worker.ledger.streams, made = int(name[1]), Place(number, worker)
-    made.keeper = SimpleNamespace(done=lambda: state is State.DOWN)
+    state = {"?": WorkerState.STARTING, "!": WorkerState.DOWN}.get(name[-1], WorkerState.READY)
+    worker = WorkerHandle(name, {role[0]: role for role in Role}[name[0]], state=state)
+    worker.load.streams, made = int(name[1]), WorkerSlot(number, worker)
+    made.task = SimpleNamespace(done=lambda: state is WorkerState.DOWN)
     return made
 
 
@@ -43,7 +43,7 @@ def test_a_plan_starts_as_few_workers_as_it_can_and_keeps_the_busiest(
     names, wanted, added, changed, removed
 ):
     made = plan(
-        [place(*each) for each in enumerate(names.split())], dict(zip(Role, wanted, strict=True))
+        [slot(*each) for each in enumerate(names.split())], dict(zip(Role, wanted, strict=True))
     )
     assert made.added == added
     assert {each.worker.id: role for each, role in made.changed.items()} == changed

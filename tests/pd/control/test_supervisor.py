@@ -19,12 +19,12 @@ class Launcher:
     def __init__(self, stand, lives):
         self._stand, self.lives, self.patience = stand, list(lives), []
 
-    def arrange(self, roles):
+    def assign_slots(self, roles):
         return set()
 
-    async def start(self, order):
-        self._name, self._life = order.name, self.lives.pop(0)
-        self.patience.append(order.is_patient)
+    async def start(self, launch):
+        self._name, self._life = launch.name, self.lives.pop(0)
+        self.patience.append(launch.waits_for_resources)
         if self._life == "refused":
             raise RuntimeError("no more processes")
         return self
@@ -32,11 +32,11 @@ class Launcher:
     def kill(self):
         pass
 
-    async def ended(self):
+    async def wait(self):
         worker = self._stand.fleet.workers[self._name]
-        if self._life != "broken" and not worker.joined:
+        if self._life != "broken" and not worker.info:
             self._stand.connect(self._name)
-            await eventually(lambda: worker.joined)
+            await eventually(lambda: worker.info)
             worker.has_had_requests = self._life != "idle"
             worker.has_served = self._life == "used"
         return f"it was {self._life}"
@@ -60,13 +60,13 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
 
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
-        keeper = supervisor.Supervisor(stand.fleet, launcher, config)
-        keeper.add([Role.BOTH])
-        error = await asyncio.wait_for(keeper.exhausted(), 10)
+        task = supervisor.Supervisor(stand.fleet, launcher, config)
+        task.add([Role.BOTH])
+        error = await asyncio.wait_for(task.exhausted(), 10)
         assert f"it was {lives[-1]}" in str(error)
         assert (launcher.lives, len(stand.fleet.workers)) == ([], 1)
         assert launcher.patience == [False] + [True] * (len(lives) - 1)
-        await keeper.stop()
+        await task.stop()
 
     play(scenario, tmp_path)
     assert slept == pauses

@@ -4,7 +4,7 @@ import torch
 
 from pd.handoff.connector import NixlConnector
 from pd.handoff.settings import HandoffSettings
-from stage.api import Leg, PromptReport, Request, SamplingParams
+from stage.api import Phase, PrefillStats, Request, SamplingParams
 from stage.connector import Failed, Offered, Released, Requested
 from tests.support.cluster import until
 from transport.reader import NixlRead, NixlReader
@@ -16,7 +16,7 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
     buffers = {"pages": torch.zeros(4, 8), "rows": torch.zeros(4, 8)}
     settings = HandoffSettings(read_timeout_s=0.01, max_quarantine=0.5)
     prefill, decode = (NixlConnector(n, f"ipc://{tmp_path}/{n}", buffers, settings) for n in "pd")
-    decode.add_peer("p", prefill.contact)
+    decode.add_peer("p", prefill.peer_info)
 
     def next_event(connector, kind):
         (event,) = (e for e in until(connector.poll) if not isinstance(e, Released))
@@ -24,9 +24,9 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
         return event
 
     def stall(pages):
-        request = Request("r", (1,) * 16 * len(pages), SamplingParams(), 0, Leg.IMPORT, "p")
+        request = Request("r", (1,) * 16 * len(pages), SamplingParams(), 0, Phase.IMPORT, "p")
         lease = decode.open(request)
-        prefill.commit(next_event(prefill, Requested).lease, pages, PromptReport())
+        prefill.commit(next_event(prefill, Requested).lease, pages, PrefillStats())
         next_event(decode, Offered)
         decode.receive(lease, pages, 0)
         next_event(decode, Failed)
@@ -34,6 +34,6 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
 
     stall([0, 1])
     assert until(lambda: decode.quarantined) == 2
-    assert decode.unfit is None
+    assert decode.fatal_error is None
     stall([2])
-    assert "3 of its pages are quarantined" in until(lambda: decode.unfit)
+    assert "3 of its pages are quarantined" in until(lambda: decode.fatal_error)

@@ -6,7 +6,7 @@ import pytest
 
 from pd.handoff.importer import Importer
 from pd.handoff.messages import Ack, Cancel, Commit, Gone, Offer
-from stage.api import Finish
+from stage.api import FinishReason
 from stage.connector import Released
 from stage.scheduler.sequence import RequestStatus, WorkKey
 from tests.support.simulation import World, request
@@ -40,9 +40,9 @@ def reading(node, region):
     return [read for read in node.reads if read.region == region and not read.done]
 
 
-def assert_failed(world, name, reason, finish=Finish.HANDOFF_FAILED):
+def assert_failed(world, name, reason, finish=FinishReason.HANDOFF_FAILED):
     (output,) = world.outputs[name]
-    assert (output.token, output.finish) == (None, finish)
+    assert (output.token, output.finish_reason) == (None, finish)
     assert reason in output.error
 
 
@@ -92,7 +92,7 @@ def test_a_committed_export_gives_up_its_slot_and_keeps_its_pages(world, prefill
     start(decode, "a", 40)
     world.run_until(lambda: sent(world, Commit), reads=False)
     assert [s.status for s in prefill.engine.leases.values()] == [RequestStatus.TRANSFERRING]
-    assert (prefill.memory.slots.used, prefill.memory.pages.used) == (0, 3)
+    assert (prefill.kv_cache.slots.num_used, prefill.kv_cache.pool.num_used) == (0, 3)
 
 
 def test_the_seal_is_read_only_after_every_other_read_and_acked_only_after_that(world, decode):
@@ -165,7 +165,7 @@ def test_a_late_write_reaches_no_other_request(world, decode, fault):
 def test_without_the_quarantine_a_late_write_gives_wrong_tokens(world, decode, fault, monkeypatch):
     def release_at_once(self, entry):
         if self._imports.pop(entry.lease, None):
-            self._ports.report(Released(entry.lease))
+            self._context.emit(Released(entry.lease))
 
     monkeypatch.setattr(Importer, "_release_if_quiet", release_at_once)
     with pytest.raises(AssertionError, match="wrong"):
@@ -178,7 +178,7 @@ def test_a_read_is_posted_only_after_queued_work_on_its_pages_has_run(world, pre
     decode.engine.add(request("keeps the device running ahead", 8, 50))
     imported = start(decode, "a", 100)
     hog = decode.engine.requests["h"]
-    world.run_until(lambda: sent(world, Commit) and decode.device.queue and hog.tickets)
+    world.run_until(lambda: sent(world, Commit) and decode.device.queue and hog.num_tickets)
     decode.engine.abort("h")
     decode.engine._collect, collect = lambda keep: None, decode.engine._collect
     for _ in range(3):
@@ -193,8 +193,8 @@ def test_a_seal_is_cleared_before_the_engine_may_reuse_its_pages(world, prefill,
     start(decode, "a", 40)
     world.run_until(lambda: sent(world, Commit), reads=False)
     assert prefill.seals.any()
-    seen, ports = [], prefill.exporter._ports
-    prefill.exporter._ports = replace(ports, report=lambda _: seen.append(prefill.seals.any()))
+    seen, context = [], prefill.exporter._context
+    prefill.exporter._context = replace(context, emit=lambda _: seen.append(prefill.seals.any()))
     world.deliver("d", "p", Cancel("d/0"))
     assert seen == [False]
 
@@ -223,7 +223,7 @@ def test_a_lease_with_nothing_to_pull_ends_at_once(world, prefill, decode):
     start(decode, "refused", 40)
     world.run_until(lambda: len(sent(world, Commit)) == 3)
     decode.engine.abort("refused")
-    world.run_until(lambda: not prefill.memory.pages.used, turns=4)
+    world.run_until(lambda: not prefill.kv_cache.pool.num_used, turns=4)
 
 
 @pytest.mark.parametrize("sides", [["d"], ["d", "d"], ["d", "p"], ["p", "d", "p"]], ids="".join)
@@ -255,7 +255,7 @@ def test_an_ack_after_expiry_frees_nothing_of_another_lease(world, prefill, deco
     world.run_until(lambda: len(sent(world, Commit)) == 2, reads=False)
     world.deliver("d", "p", Ack("d/0"))
     world.turn(reads=False)
-    assert prefill.memory.pages.used == 3
+    assert prefill.kv_cache.pool.num_used == 3
     world.settle()
     world.assert_right(other)
 
@@ -295,7 +295,7 @@ def test_an_abort_quarantines_pages_until_their_last_read_has_ended(world, prefi
         world.now += 1000
         for _ in range(3):
             world.turn(reads=False)
-        assert (prefill.memory.pages.used, decode.memory.pages.used) == (0, 3)
+        assert (prefill.kv_cache.pool.num_used, decode.kv_cache.pool.num_used) == (0, 3)
         assert decode.importer.quarantined_pages == 3
         read.finish()
     world.settle()
@@ -311,7 +311,7 @@ def test_an_endless_read_fails_the_import_at_its_deadline_and_counts_as_stuck(wo
     world.now += 1
     world.run_until(lambda: world.outputs["a"], reads=False)
     assert_failed(world, "a", "timed out")
-    assert decode.importer.stuck_pages == decode.memory.pages.used == 3
+    assert decode.importer.stuck_pages == decode.kv_cache.pool.num_used == 3
     world.settle()
     assert decode.importer.stuck_pages == 0
 
@@ -364,7 +364,7 @@ def test_ack_alone_does_not_free_pages_still_being_written(world, prefill, decod
     prefill.engine.add(request("b", 4))
     prefill.step()
     assert not prefill.engine.leases
-    assert prefill.memory.pages.used == 7 + 1
+    assert prefill.kv_cache.pool.num_used == 7 + 1
 
 
 def test_a_lost_commit_is_repeated_at_the_next_renewal(world, decode):
@@ -402,14 +402,14 @@ def test_a_commit_of_another_length_is_refused_though_its_seal_is_good(world, de
 def test_a_prompt_that_prefill_refuses_fails_with_its_reason(world, prefill):
     start(world.add_node("d", pages=64), "a", 200)
     world.settle()
-    assert_failed(world, "a", "never fit", Finish.ERROR)
+    assert_failed(world, "a", "never fit", FinishReason.ERROR)
 
 
 def test_losing_the_peer_ends_its_leases_on_either_side(world, prefill, decode):
     start(decode, "a", 100)
     world.run_until(lambda: sent(world, Offer))
-    prefill.exporter.lose_peer("d")
-    decode.importer.lose_peer("p")
+    prefill.exporter.remove_peer("d")
+    decode.importer.remove_peer("p")
     world.settle()
     assert_failed(world, "a", "p is down")
 

@@ -15,14 +15,14 @@ from pd.config import Config
 from pd.handoff.connector import NixlConnector
 from pd.handoff.settings import HandoffSettings
 from pd.host import gpus
-from pd.launchers.base import Order
+from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
 from router.fleet.workers import Role
 from stage.api import SetupError
 from stage.settings import StageSettings
 from tests.support import cluster, gpu
 from tests.support.looped import Naive, save_looped
-from transport.memory import Exposure, Region
+from transport.memory import AgentInfo, Region
 from transport.reader import NixlReader
 
 
@@ -54,23 +54,23 @@ def test_workers_take_the_visible_gpus_in_turn(monkeypatch, visible, count, work
 
     async def start_all():
         with closing(LocalLauncher(Config(), Path())) as launcher:
-            launcher.arrange(dict.fromkeys(range(workers), Role.BOTH))
-            for place in range(workers):
-                await launcher.start(Order(place, str(place), "nowhere", StageSettings()))
+            launcher.assign_slots(dict.fromkeys(range(workers), Role.BOTH))
+            for slot in range(workers):
+                await launcher.start(LaunchRequest(slot, str(slot), "nowhere", StageSettings()))
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn)
     asyncio.run(start_all())
     assert started == expected
-    assert gpus.usable("cpu") == []
+    assert gpus.visible("cpu") == []
 
 
 def test_a_new_worker_takes_the_gpu_that_a_removed_one_left():
-    assert gpus.spread(["a", "b", "c"], [0, 2, 5], {0: "a", 1: "b", 2: "c"})[5] == "b"
+    assert gpus.assign(["a", "b", "c"], [0, 2, 5], {0: "a", 1: "b", 2: "c"})[5] == "b"
 
 
 def test_a_worker_sees_only_its_gpu_and_nothing_that_sends_reads_through_the_host():
     environment = {"CUDA_VISIBLE_DEVICES": "2,3", "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
-    gpus.GpuShare("3", sharers=1).enter(environment)
+    gpus.GpuShare("3", sharers=1).apply_to(environment)
     assert environment == {"CUDA_VISIBLE_DEVICES": "3", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 
 
@@ -86,7 +86,7 @@ def test_device_cuda_with_no_gpu_is_one_line_that_names_the_cause(tiny, monkeypa
     assert run.returncode and "Traceback" not in run.stderr
     assert "--device cuda finds no GPU with CUDA_VISIBLE_DEVICES=;" in run.stderr
     with pytest.raises(SetupError, match="finds no GPU"):
-        gpus.usable("cuda")
+        gpus.visible("cuda")
 
 
 def test_real_nixl_is_told_that_a_pool_is_on_the_gpu_and_refuses_one_that_is_not(monkeypatch):
@@ -102,7 +102,7 @@ def test_real_nixl_is_told_that_a_pool_is_on_the_gpu_and_refuses_one_that_is_not
 def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():
     with mock.patch("nixl.nixl_agent") as agent:
         reader = NixlReader("ours", {"pages": Region(0, 8, 4, "DRAM")})
-    reader.add_peer("peer", Exposure(b"", {"pages": Region(0, 8, 4, "VRAM")}))
+    reader.add_peer("peer", AgentInfo(b"", {"pages": Region(0, 8, 4, "VRAM")}))
     reader.read("peer", "pages", [0], [1])
     described = agent.return_value.get_xfer_descs.call_args_list
     assert [call.args[1] for call in described] == ["DRAM", "VRAM"]

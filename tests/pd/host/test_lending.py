@@ -6,8 +6,15 @@ import time
 import pytest
 
 from pd.host import resources
-from pd.host.lending import Allotment, Board, Cores, Seat, Share, allot
-from pd.host.resources import OtherLoad, usable_cores
+from pd.host.lending import (
+    CoreAllocation,
+    CoreAssignment,
+    CoreLender,
+    CoreShare,
+    IdleTable,
+    allocate_cores,
+)
+from pd.host.resources import ExternalLoad, usable_cores
 from router.fleet.workers import Role
 from tests.support.cluster import until
 
@@ -30,8 +37,8 @@ def test_a_prefill_worker_lends_to_one_decode_worker_unless_cores_are_shared(
 ):
     monkeypatch.setattr(resources, "usable_cores", lambda: list(range(cores)))
     monkeypatch.setattr(resources, "threads_for", lambda cores, _: len(cores))
-    allotments = allot(dict(enumerate(roles)), running, may_lend=True).values()
-    assert [[share.number for share in each.lenders] for each in allotments] == expected
+    allocations = allocate_cores(dict(enumerate(roles)), running, may_lend=True).values()
+    assert [[share.number for share in each.lenders] for each in allocations] == expected
 
 
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
@@ -42,11 +49,11 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
 ):
     masks, threads = {}, []
     monkeypatch.setattr(os, "sched_setaffinity", masks.__setitem__)
-    board = Board.create(tmp_path / "board")
-    prefill, decode = Share(0, (0, 1), 2), Share(1, (2,), 1)
-    board.publish(first := {0: Allotment(prefill), 1: Allotment(decode, (prefill,))})
-    lender = Cores(Seat(str(board.path), first[0]), lambda _: None)
-    borrower = Cores(Seat(str(board.path), first[1]), threads.append)
+    idle_table = IdleTable.create(tmp_path / "idle-table")
+    prefill, decode = CoreShare(0, (0, 1), 2), CoreShare(1, (2,), 1)
+    idle_table.publish(first := {0: CoreAllocation(prefill), 1: CoreAllocation(decode, (prefill,))})
+    lender = CoreLender(CoreAssignment(str(idle_table.path), first[0]), lambda _: None)
+    borrower = CoreLender(CoreAssignment(str(idle_table.path), first[1]), threads.append)
 
     def cores():
         borrower.borrow()
@@ -56,17 +63,17 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     with lender.lent():
         assert cores() == cores() == [2, 0, 1]
     assert cores() == [2]
-    board.is_crowded = True
+    idle_table.is_crowded = True
     with lender.lent():
         assert cores() == [2]
-    board.publish({1: Allotment(Share(1, (0, 1, 2, 3), 4))})  # the cluster has shrunk
+    idle_table.publish({1: CoreAllocation(CoreShare(1, (0, 1, 2, 3), 4))})  # the cluster has shrunk
     assert cores() == [0, 1, 2, 3]
     assert threads == [1, 3, 1, 3]
 
 
 def test_other_load_counts_a_busy_process_unless_it_is_a_worker():
     own = [os.getpid()]
-    with_us, without_us = (OtherLoad(usable_cores()) for _ in range(2))
+    with_us, without_us = (ExternalLoad(usable_cores()) for _ in range(2))
     without_us.read(own), with_us.read([])
     began, computed = time.monotonic(), time.process_time()
     until(lambda: sum(range(10**6)) and time.process_time() > computed + 0.5)

@@ -45,5 +45,5 @@ def test_a_shortage_names_the_resource_and_only_what_could_help(has, free, cause
 def test_a_nodes_memory_is_divided_among_the_most_workers_that_may_run_there(
     workers, cpus, gpu_sharers, gib
 ):
-    errand = SimpleNamespace(workers=workers, cpus=cpus, gpu_sharers=gpu_sharers)
-    assert memory_share(errand, {"CPU": 16, "GPU": 2, "memory": 64 * GIB}) == gib * GIB
+    remote = SimpleNamespace(workers=workers, cpus=cpus, gpu_sharers=gpu_sharers)
+    assert memory_share(remote, {"CPU": 16, "GPU": 2, "memory": 64 * GIB}) == gib * GIB

@@ -4,14 +4,14 @@ from itertools import count, repeat
 
 import pytest
 
-from pd.worker.watchdog import Loop
-from router.messages import BEAT_EVERY_S
+from pd.worker.watchdog import WatchedLoop
+from router.messages import HEARTBEAT_INTERVAL_S
 from tests.support.simulation import World, request
 
 
 def condemned_after(turns, cpu_s, longest_s):
-    loop = Loop("engine", turns.__next__, cpu_s.__next__, lambda: longest_s)
-    checks = (n * BEAT_EVERY_S for n in range(1, 1000) if loop.check(timeout_s=8))
+    loop = WatchedLoop("engine", turns.__next__, cpu_s.__next__, lambda: longest_s)
+    checks = (n * HEARTBEAT_INTERVAL_S for n in range(1, 1000) if loop.check(timeout_s=8))
     return next(checks, None)
 
 
@@ -35,7 +35,7 @@ def test_an_engine_expects_a_long_step_before_it_runs_one():
     world = World(policy="refill")
     node, expected = world.add_node("w"), []
     submit = node.device.submit
-    node.device.submit = lambda batch: expected.append(node.engine.expected_s) or submit(batch)
+    node.device.submit = lambda batch: expected.append(node.engine.expected_step_s) or submit(batch)
     node.engine.add(request("a", 200))
     world.settle()
     assert expected[0] > 20 * max(expected[1:]) > 0

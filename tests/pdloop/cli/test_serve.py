@@ -81,7 +81,7 @@ def test_too_many_workers_for_the_memory_are_refused_before_any_starts(tiny, mon
     monkeypatch.setattr(resources, "available_memory", lambda: 2**29)
     refusal = pytest.raises(SetupError, match=r"each of 2 workers .* its share is 256 MiB")
     with closing(LocalLauncher(Config(), tiny)) as launcher, refusal:
-        launcher.arrange({0: Role.PREFILL, 1: Role.DECODE})
+        launcher.assign_slots({0: Role.PREFILL, 1: Role.DECODE})
 
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny, tmp_path_factory):

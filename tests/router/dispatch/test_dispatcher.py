@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from router.errors import ApiError
-from router.fleet.workers import Role, State
-from router.messages import Abort, Join, Meet, PeerDown, Submit
-from stage.api import Leg, SetupError
-from tests.support.scripted import JOIN, make
+from router.fleet.workers import Role, WorkerState
+from router.messages import Abort, AddPeer, PeerDown, Submit, WorkerInfo
+from stage.api import Phase, SetupError
+from tests.support.scripted import INFO, make
 from transport.codec import Codec
 
 
@@ -20,8 +20,8 @@ def test_prompts_travel_together_and_further_choices_follow_the_first_to_its_wor
         decode = await stand.pair()
         followers = [make(name, is_follower=True) for name in ("a1", "a2", "a3")]
         with stand.dispatcher.run([make("a", followers=followers), *followers, make("b")]):
-            await decode.expect(Meet)
-            await decode.expect(Meet)
+            await decode.expect(AddPeer)
+            await decode.expect(AddPeer)
             a, b = (await decode.expect(Submit)).requests
             assert (a.id, b.id, a.source == b.source) == ("a.0", "b.0", False)
             decode.answer(a, token=5)
@@ -35,7 +35,7 @@ def test_leaving_early_aborts_the_attempt(run):
     async def _(stand):
         decode = await stand.pair()
         with stand.run():
-            await decode.expect(Meet)
+            await decode.expect(AddPeer)
             request = await decode.next_request()
         assert await decode.expect(Abort) == Abort(request.id)
 
@@ -44,36 +44,36 @@ def test_a_request_runs_whole_once_the_other_role_has_nobody(run):
     @run
     async def _(stand):
         decode = await stand.pair()
-        stand.fleet.lose("p", "a test")
+        stand.fleet.mark_down("p", "a test")
         with stand.run():
             assert await decode.expect(PeerDown) == PeerDown("p")
-            assert (await decode.next_request()).leg is Leg.WHOLE
+            assert (await decode.next_request()).phase is Phase.WHOLE
 
 
 @pytest.mark.parametrize(
     ("odd", "difference"),
     [
         (
-            {"join": replace(JOIN, signature={"dtype": "bfloat16"})},
+            {"info": replace(INFO, signature={"dtype": "bfloat16"})},
             "dtype is bfloat16, but .* float32",
         ),
         (
-            {"join": replace(JOIN, signature={"dtype": "float32", "page layout": "other"})},
+            {"info": replace(INFO, signature={"dtype": "float32", "page layout": "other"})},
             "page layout is other",
         ),
-        ({"codec": Codec(99, Join)}, "protocol version 99"),
+        ({"codec": Codec(99, WorkerInfo)}, "protocol version 99"),
     ],
 )
 def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run, odd, difference):
     @run
     async def _(stand):
         stand.add("p", Role.PREFILL)
-        stand.fleet.expect("late", Role.DECODE)
-        while stand.fleet.workers["p"].state is not State.READY:
+        stand.fleet.add("late", Role.DECODE)
+        while stand.fleet.workers["p"].state is not WorkerState.READY:
             await asyncio.sleep(0.01)
         with pytest.raises(ApiError, match="still starting"):
             stand.dispatcher.check_accepting()
         stand.add("d", Role.DECODE, **odd)
         with pytest.raises(SetupError, match=f"d could not start: .*{difference}"):
             await stand.fleet.started
-        assert stand.fleet.workers["d"].state is State.DOWN
+        assert stand.fleet.workers["d"].state is WorkerState.DOWN

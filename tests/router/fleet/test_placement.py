@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from router.fleet.load import Ledger
-from router.fleet.placement import Quote
-from router.fleet.workers import Role, Worker
-from router.messages import Join
+from router.fleet.load import WorkerLoad
+from router.fleet.placement import PairSelector
+from router.fleet.workers import Role, WorkerHandle
+from router.messages import WorkerInfo
 from stage.api import Costs, LoopLimits, Request, SamplingParams, prefix_hashes
 
 # About those of a small model on one core: a step takes 12 ms, and a prompt 1 ms a token.
-COSTS = Costs(coda=2e-3, loop=9e-3, row=1e-3, read=1e-6, pair=3e-7)
-JOIN = Join({}, None, {}, 8, 8192, LoopLimits(1, False, 1, 1, 1.0), 100, COSTS)
+COSTS = Costs(coda=2e-3, loop=9e-3, row=1e-3, kv_read=1e-6, attention=3e-7)
+INFO = WorkerInfo({}, None, {}, 8, 8192, LoopLimits(1, False, 1, 1, 1.0), 100, COSTS)
 
 
 class Cluster:
@@ -21,8 +21,8 @@ class Cluster:
 
     def __init__(self, *names, adaptive=False, **joined):
         roles = {role[0]: role for role in Role}
-        join = replace(JOIN, gap_target=4 if adaptive else None, **joined)
-        self.workers = {name: Worker(name, roles[name[0]], 0, joined=join) for name in names}
+        info = replace(INFO, gap_target=4 if adaptive else None, **joined)
+        self.workers = {name: WorkerHandle(name, roles[name[0]], 0, info=info) for name in names}
         for worker in self.workers.values():
             worker.costs = COSTS
         self.adaptive, self.now, self._texts = adaptive, 0.0, iter(range(1, 1000))
@@ -33,18 +33,20 @@ class Cluster:
     def place(self, prompt, outputs=100, streaming=False, **params):
         prompt = self.text(prompt) if isinstance(prompt, int) else prompt
         request = Request("r", prompt, SamplingParams(outputs, **params))
-        quote = Quote(request, prefix_hashes(prompt), list(self.workers.values()), self.now)
-        route = quote.cheapest(self.adaptive)
-        booking = quote.booking(route)
-        route.prefill.ledger.add_prompt(booking, self.now)
-        route.decode.ledger.add_stream(booking)
+        selector = PairSelector(
+            request, prefix_hashes(prompt), list(self.workers.values()), self.now
+        )
+        pair = selector.select(self.adaptive)
+        estimate = selector.estimate(pair)
+        pair.prefill.load.add_prompt(estimate, self.now)
+        pair.decode.load.add_stream(estimate)
         if streaming:
-            route.prefill.ledger.end_prompt(booking, self.now)
-            route.decode.ledger.count_token(booking)
-        return route.prefill.id, route.decode.id
+            pair.prefill.load.end_prompt(estimate, self.now)
+            pair.decode.load.count_token(estimate)
+        return pair.prefill.id, pair.decode.id
 
     def cache(self, name, prompt, present=True):
-        self.workers[name].ledger.learn(dict.fromkeys(prefix_hashes(prompt), present))
+        self.workers[name].load.apply_cache_events(dict.fromkeys(prefix_hashes(prompt), present))
 
 
 def streaming(*names):
@@ -59,9 +61,9 @@ def streaming(*names):
 
 def test_split_spreads_prompts_by_their_time_and_streams_by_their_steps():
     cluster = Cluster("p0", "p1", "d0", "d1")
-    routes = [cluster.place(length) for length in (2000, 100, 100, 100)]
-    assert [prefill for prefill, _ in routes] == ["p0", "p1", "p1", "p1"]
-    assert [decode for _, decode in routes[:3]] == ["d0", "d1", "d1"]
+    pairs = [cluster.place(length) for length in (2000, 100, 100, 100)]
+    assert [prefill for prefill, _ in pairs] == ["p0", "p1", "p1", "p1"]
+    assert [decode for _, decode in pairs[:3]] == ["d0", "d1", "d1"]
 
 
 @pytest.mark.parametrize("length", [1, 2000])
@@ -85,7 +87,7 @@ def test_the_backlog_shrinks_as_the_oldest_prompt_runs_but_by_no_more_than_that_
     cluster = Cluster("p0", "d0")
     cluster.place(1000)
     cluster.place(1000)
-    backlog = cluster.workers["p0"].ledger.backlog_s
+    backlog = cluster.workers["p0"].load.backlog_s
     assert backlog(0.5) == pytest.approx(backlog(0) - 0.5)
     assert backlog(1e6) == pytest.approx(backlog(0) / 2)
 
@@ -136,9 +138,9 @@ def test_a_request_that_can_take_no_hit_is_not_drawn_to_one(joined, params):
 
 @pytest.mark.parametrize("pages", [0, 1, 2, 7, 8])
 def test_the_ledger_finds_the_longest_cached_prefix(pages):
-    ledger, hashes = Ledger(), prefix_hashes(range(128))
-    ledger.learn(dict.fromkeys(hashes[:pages], True))
-    assert ledger.cached_tokens(hashes) == 16 * pages
+    load, hashes = WorkerLoad(), prefix_hashes(range(128))
+    load.apply_cache_events(dict.fromkeys(hashes[:pages], True))
+    assert load.cached_tokens(hashes) == 16 * pages
 
 
 def test_adaptive_keeps_a_long_prompt_away_from_streams():
@@ -165,14 +167,14 @@ def test_adaptive_shares_prompts_evenly_when_streams_are_short():
 
 def test_adaptive_gives_an_idle_prefill_worker_whole_requests():
     cluster = Cluster("p0", "d0", adaptive=True)
-    routes = [cluster.place(32, 256, streaming=True) for _ in range(8)]
-    assert 3 <= routes.count(("p0", "p0")) <= 4
-    assert ("d0", "p0") not in routes
+    pairs = [cluster.place(32, 256, streaming=True) for _ in range(8)]
+    assert 3 <= pairs.count(("p0", "p0")) <= 4
+    assert ("d0", "p0") not in pairs
 
 
 def test_adaptive_keeps_streams_off_a_prefill_worker_that_lends_its_cores():
     cluster = Cluster("p0", "d0", adaptive=True)
-    cluster.workers["p0"].lends = True
+    cluster.workers["p0"].lends_cores = True
     assert {cluster.place(32, 256, streaming=True)[1] for _ in range(8)} == {"d0"}
     del cluster.workers["d0"]
     assert cluster.place(32) == ("p0", "p0")
@@ -199,6 +201,6 @@ def test_streams_spread_over_more_prefill_workers_than_are_priced(decodes):
 def test_the_only_pair_with_a_link_is_found_behind_idle_workers_that_have_none():
     cluster = Cluster(*(f"{role}{number}" for role in "pd" for number in range(8)))
     for number in range(8):
-        cluster.workers[f"d{number}"].avoided = {f"p{source}": 10 for source in range(8)}
-    del cluster.workers["d6"].avoided["p7"]
+        cluster.workers[f"d{number}"].avoided_until = {f"p{source}": 10 for source in range(8)}
+    del cluster.workers["d6"].avoided_until["p7"]
     assert {cluster.place(500) for _ in range(10)} == {("p7", "d6")}

@@ -2,24 +2,24 @@
 
 import asyncio
 
-from router.dispatch.output_queue import Inbox
+from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
 from router.http.responses import _events
 
 
 def test_waiting_events_share_a_write_of_bounded_size_and_none_waits_for_a_later_one():
-    inbox = Inbox([], wake=None)
+    outputs = OutputQueue([], wake=None)
 
     async def chunks():
         while True:
-            yield await inbox.get()
+            yield await outputs.get()
 
     async def scenario():
-        writes = _events(chunks(), inbox)
+        writes = _events(chunks(), outputs)
 
         async def next_write(*items):
             for item in items:
-                inbox.put(item)
+                outputs.put(item)
             return await asyncio.wait_for(anext(writes), 5)
 
         assert await next_write(b"a") == b"data: a\n\n"

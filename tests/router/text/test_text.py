@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.errors import ApiError
-from router.protocols.schemas import Sampling
+from router.protocols.schemas import SamplingFields
 from router.text.chat_template import read_template
 from router.text.detokenizer import Detokenizer, StopStrings
 from router.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ def tokenizer(tiny):
 
 def pieces(decode, tokens, context=()):
     detokenizer = Detokenizer(decode, context)
-    return [*map(detokenizer.push, tokens), detokenizer.rest()]
+    return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
 @given(tokens=st.lists(st.integers(0, VOCAB - 1), max_size=30))
@@ -39,7 +39,7 @@ def test_a_character_is_held_back_until_it_is_complete(tokenizer):
 def test_tokens_that_never_make_a_character_do_not_pile_up(spelling):
     lengths = []
     detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or spelling * len(ids), ())
-    text = "".join(detokenizer.push(7) for _ in range(5000)) + detokenizer.rest()
+    text = "".join(detokenizer.push(7) for _ in range(5000)) + detokenizer.flush()
     assert text == spelling * 5000
     assert max(lengths) <= 512
 
@@ -96,12 +96,12 @@ def test_text_is_cut_at_the_first_stop_string_however_it_is_divided(parts, stops
 
 
 def test_every_byte_has_its_spelling(tokenizer):
-    assert {tokenizer.spelling(token) for token in range(3, VOCAB)} == {
+    assert {tokenizer.token_bytes(token) for token in range(3, VOCAB)} == {
         bytes([b]) for b in range(256)
     }
     text = "a €😀\u00ad\n"
     tokens = tokenizer.encode(text, add_special_tokens=False)
-    assert b"".join(map(tokenizer.spelling, tokens)) == text.encode()
+    assert b"".join(map(tokenizer.token_bytes, tokens)) == text.encode()
 
 
 def test_spellings_keep_the_spaces_and_the_bytes_of_a_sentencepiece_vocabulary():
@@ -111,7 +111,7 @@ def test_spellings_keep_the_spaces_and_the_bytes_of_a_sentencepiece_vocabulary()
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
     )
     tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=words))
-    assert [tokenizer.spelling(token) for token in (1, 2, 99)] == [b" one", b"\xe2", b""]
+    assert [tokenizer.token_bytes(token) for token in (1, 2, 99)] == [b" one", b"\xe2", b""]
 
 
 def test_a_long_text_of_few_tokens_is_not_taken_for_too_long(tokenizer):
@@ -133,6 +133,6 @@ def test_a_bad_template_is_a_start_up_error(tiny, option, message):
 
 
 def test_a_bad_default_of_the_models_is_a_start_up_error():
-    assert Sampling.defaults({"top_k": 5, "top_p": None, "num_beams": 1}) == {"top_k": 5}
+    assert SamplingFields.defaults({"top_k": 5, "top_p": None, "num_beams": 1}) == {"top_k": 5}
     with pytest.raises(SetupError, match=r"generation_config.json has a bad top_p: .* 1"):
-        Sampling.defaults({"top_p": 7})
+        SamplingFields.defaults({"top_p": 7})

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from stage.api import Request, SamplingParams, SetupError
-from stage.cache.sizing import GpuMemory, Needs, fit_gpu
+from stage.cache.sizing import GpuMemory, MemoryNeeds, fit_gpu
 from stage.devices import open_device
 from stage.devices.base import Call
-from stage.devices.cuda_graphs import GraphQueue, buckets
-from stage.kernels.base import KVPool, Place
-from stage.kernels.gpu import metadata as plan
+from stage.devices.cuda_graphs import CudaGraphStream, buckets
+from stage.kernels.base import AttentionSpan, KVPool
+from stage.kernels.gpu import metadata
 from stage.settings import StageSettings
 from tests.support import checkpoints, dry_run, gpu, local
 from tests.support.gpu import LateCuda
@@ -37,20 +37,20 @@ def combine(plan, whole, fractions):
 def exercise(seed):
     """Random calls, with and without graphs, collected late. Return the device."""
     cuda, rng = LateCuda(seed), random.Random(seed)
-    queue, waiting = GraphQueue(cuda, 8), []
+    queue, waiting = CudaGraphStream(cuda, 8), []
 
     def call(rows, number, plan_size=1):
         columns = np.arange(rows) + number, np.full(rows, number, np.float32)
         return Call(combine, np.full(plan_size, number, np.int32), columns)
 
     for rows in queue.buckets:
-        queue.prepare(call(rows, 0))
+        queue.capture(call(rows, 0))
     for batch in range(200):
         calls = [
             call(rng.choice([1, 2, 3, 8]), batch * 10 + at, rng.choice([1] * 50 + [99, 2**20 + 1]))
             for at in range(rng.randint(1, 3))
         ]
-        waiting.append((calls, list(map(queue.run, calls)), queue.mark()))
+        waiting.append((calls, list(map(queue.run, calls)), queue.record_event()))
         while waiting and (len(waiting) > 2 or waiting[0][2].done()):
             calls, outputs, mark = waiting.pop(0)
             mark.wait()
@@ -66,14 +66,14 @@ def test_the_triton_queue_reuses_staging_but_never_early(seed):
 
 
 def test_the_triton_queue_would_be_caught_reusing_staging_early(monkeypatch):
-    def mark(self):
+    def record_event(self):
         made = real(self)
         made.staging.give_back(made.blocks)
         made.blocks = []
         return made
 
-    real = GraphQueue.mark
-    monkeypatch.setattr(GraphQueue, "mark", mark)
+    real = CudaGraphStream.record_event
+    monkeypatch.setattr(CudaGraphStream, "record_event", record_event)
     with pytest.raises(AssertionError):
         exercise(0)
 
@@ -87,9 +87,9 @@ def test_triton_padding_writes_only_to_the_scratch_page_and_home(tmp_path):
     tensors = buffers.kv.pages, buffers.states, buffers.tokens
     for tensor in tensors:
         tensor.fill_(3)
-    stage.runner.prepare(most_sampled=2)
+    stage.runner.capture_graphs(most_sampled=2)
     assert all((tensor[:-1] == 3).all() and (tensor[-1] != 3).any() for tensor in tensors)
-    assert [len(tensor) for tensor in buffers.shared.values()] == [2, 2]
+    assert [len(tensor) for tensor in buffers.transfer_regions.values()] == [2, 2]
 
 
 @pytest.fixture
@@ -107,11 +107,11 @@ def test_no_triton_program_reads_a_value_and_every_common_call_has_a_graph(
         checkpoints.save_dense(tmp_path, model_type)
     else:
         save_looped(tmp_path, model_type)
-    cuda, runs, real = dry_run.DryCuda(), [], GraphQueue.run
+    cuda, runs, real = dry_run.DryCuda(), [], CudaGraphStream.run
     speculate = {} if model_type == "qwen3" else {"speculate": 2, "ridge_rows": 99}
     stage = dry_run.load(tmp_path, cuda, max_num_batched_tokens=40, max_num_seqs=3, **speculate)
-    engine, captured = stage.start(local.NoPeers()), cuda.captured
-    monkeypatch.setattr(GraphQueue, "run", lambda *given: runs.append(1) or real(*given))
+    engine, captured = stage.create_engine(local.NoPeers()), cuda.captured
+    monkeypatch.setattr(CudaGraphStream, "run", lambda *given: runs.append(1) or real(*given))
 
     cuda.replayed = 0
     common = [SamplingParams(5), SamplingParams(5, top_p=0.5), SamplingParams(5, max_loops=1)] * 2
@@ -127,7 +127,7 @@ def test_no_triton_program_reads_a_value_and_every_common_call_has_a_graph(
 def test_a_triton_program_that_read_a_value_would_be_caught(read):
     call = Call(lambda _, x: [read(x)], np.zeros(0, np.int32), [np.zeros(1, np.int64)])
     with pytest.raises((RuntimeError, AssertionError)):
-        GraphQueue(dry_run.DryCuda(), 1).prepare(call)
+        CudaGraphStream(dry_run.DryCuda(), 1).capture(call)
 
 
 @interpreted
@@ -136,7 +136,7 @@ def test_triton_loops_keep_the_device_busy_while_a_delayed_gate_is_read(tmp_path
     cuda, drained = LateCuda(), []
     cuda.run_some = lambda: None  # nothing runs until it is waited for
     stage = local.load(folder, gpu.device(cuda), exit_mode="delayed", max_num_batched_tokens=2)
-    engine = stage.start(local.NoPeers())
+    engine = stage.create_engine(local.NoPeers())
     engine.add(Request("a", (1,), SamplingParams(4, exit_threshold=0.999, min_loops=1)))
     while engine.requests:
         engine.step()
@@ -151,9 +151,9 @@ def test_a_triton_plan_covers_each_context_once_within_its_room_for_parts(seed):
     pages = torch.empty(9, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
     pool = KVPool(pages, pages, kv_heads * group, rng.choice([700, 10**6]))
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
-    places = [Place(at, at + rng.choice([1, 1, 5, 40]), 0, [0] * 9000) for at in starts]
+    places = [AttentionSpan(at, at + rng.choice([1, 1, 5, 40]), 0, [0] * 9000) for at in starts]
     positions = [at for place in places for at in range(place.start, place.stop)]
-    made = plan.make(pool, places, len(positions) + 2, processors)
+    made = metadata.build(pool, places, len(positions) + 2, processors)
 
     ranges, parts = [[] for _ in positions], [[] for _ in positions]
     for row, rows, begin, end, part in made[made[0] : made[2]].reshape(-1, 5).tolist():
@@ -169,13 +169,15 @@ def test_a_triton_plan_covers_each_context_once_within_its_room_for_parts(seed):
     }
     assert merged == {row: sorted(each) for row, each in enumerate(parts) if each}
     used = [part for each in parts for part in each]
-    assert len(set(used)) == len(used) and max(map(len, parts)) <= plan.MOST_PARTS
-    assert max(used, default=0) < sum(each.most_parts for each in plan.tilings(pool, processors))
+    assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MOST_PARTS
+    assert max(used, default=0) < sum(
+        each.most_parts for each in metadata.tilings(pool, processors)
+    )
 
 
 def fit(sharers=1, available=80, peak=4, host=1, **settings):
     """Ouro-1.4B on 80 GiB, with its pool in GiB."""
-    needs = Needs(weights=3 * GIB, narrow_weights=0, page=12 * 2**20 - 2**13, row=2**13)
+    needs = MemoryNeeds(weights=3 * GIB, narrow_weights=0, page=12 * 2**20 - 2**13, row=2**13)
     memory = GpuMemory(80 * GIB, available * GIB, sharers, peak * GIB)
     fitted = fit_gpu(StageSettings(device="cuda", **settings), needs, memory, host * GIB)
     return round(fitted.kv_tokens * 0.75 / 1024, 1)
@@ -209,8 +211,8 @@ def test_the_triton_stage_sizes_its_pool_from_the_trial(tiny, no_launches):
         cuda.free_and_total = lambda: (2 * GIB, 2 * GIB)
         cuda.peak = lambda trial: trial() and peak
         stage = dry_run.load(tiny, cuda, kv_tokens=None, max_num_batched_tokens=2)
-        assert len(stage.buffers.kv.pages) == stage.shape.pages + 1
-        return stage.shape.pages
+        assert len(stage.buffers.kv.pages) == stage.profile.pages + 1
+        return stage.profile.pages
 
     page_and_row = 2 * 2 * 2 * 16 * 16 * 4 + 64 * 4
     assert pages(GIB // 4) - pages(GIB // 2) == pytest.approx(GIB // 4 / page_and_row, abs=1)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from stage.api import Leg, Request, SamplingParams
+from stage.api import Phase, Request, SamplingParams
 from stage.connector import Requested
 from tests.support import checkpoints, gpu, local
 from tests.support.cases import each
@@ -40,7 +40,7 @@ SCENES = {
 
 def assert_same(tokens, expected):
     def exact(token):
-        return token.id, token.depth, [other for other, _ in token.alternatives]
+        return token.id, token.depth, [other for other, _ in token.top_logprobs]
 
     assert list(map(exact, tokens)) == list(map(exact, expected))
     assert_near([token.logprob for token in tokens], [token.logprob for token in expected])
@@ -63,12 +63,15 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
         Request(str(number), tuple(case["prompt"]), replace(params, **case["params"]))
         for number, case in enumerate(cases)
     ]
-    for outputs, case in zip(local.run(stage.start(local.NoPeers()), requests), cases, strict=True):
+    for outputs, case in zip(
+        local.run(stage.create_engine(local.NoPeers()), requests), cases, strict=True
+    ):
         tokens = [output.token for output in outputs]
         assert [token.id for token in tokens] == case["token_ids"][:count]
         assert_near([token.logprob for token in tokens], case["logprobs"][:count])
         assert_near(
-            [each.logprob for each in outputs[0].prompt.scores], case["prompt_logprobs"][1:]
+            [each.logprob for each in outputs[0].prefill_stats.prompt_logprobs],
+            case["prompt_logprobs"][1:],
         )
         if "exit_depths" in case:
             assert [token.depth for token in tokens] == case["exit_depths"][:count]
@@ -77,7 +80,9 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
 @each(variant=[("qwen3", {"head_dim": 24}), ("mistral", {"sliding_window": 21})])
 def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
     model, prompts = save_dense(tmp_path, variant[0], **variant[1]), [[5], list(range(40))]
-    engine = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24).start(local.NoPeers())
+    engine = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24).create_engine(
+        local.NoPeers()
+    )
     for prompt, tokens in zip(prompts, local.generate(engine, prompts, max_tokens=4), strict=True):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
 
@@ -96,17 +101,19 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
         )
         for number, (length, way) in enumerate(zip([12, 1, 29, 14, 13], ways, strict=True))
     ]
-    reference = local.load(folder, kernels="reference", **settings).start(local.NoPeers())
+    reference = local.load(folder, kernels="reference", **settings).create_engine(local.NoPeers())
     expected = local.run(reference, requests)
 
-    engine = local.load(folder, gpu.device(gpu.cuda(seed)), **settings).start(local.NoPeers())
+    engine = local.load(folder, gpu.device(gpu.cuda(seed)), **settings).create_engine(
+        local.NoPeers()
+    )
     for request in [replace(requests[0], prompt=(7, 8, 9)), *requests[1:]]:
         engine.add(request)
     doomed, outputs = engine.requests["0"], defaultdict(list)
     while engine.requests or not engine.idle:
         for output in engine.step():
             outputs[output.request_id].append(output)
-        if doomed and doomed.depths and (doomed.tickets or gpu.IS_REAL):
+        if doomed and doomed.depths and (doomed.num_tickets or gpu.IS_REAL):
             engine.abort("0")
             engine.add(requests[0])
             doomed, outputs["0"] = None, []
@@ -115,13 +122,13 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     for request, theirs in zip(requests, expected, strict=True):
         ours = outputs[request.id]
         assert_same([each.token for each in ours], [each.token for each in theirs])
-        assert_same(ours[0].prompt.scores, theirs[0].prompt.scores)
+        assert_same(ours[0].prefill_stats.prompt_logprobs, theirs[0].prefill_stats.prompt_logprobs)
     scheduler = engine.scheduler
-    assert bool(scheduler.speculation.drafted) == ("speculate" in settings)
-    assert seed or bool(scheduler.speculation.accepted) == ("speculate" in settings)
-    assert bool(scheduler.memory.evictions["copy"]) == (scene == "swapping")
-    assert bool(scheduler.memory.evictions["replay"]) == (scene == "replays")
-    assert not scheduler.memory.pages.used
+    assert bool(scheduler.speculator.drafted) == ("speculate" in settings)
+    assert seed or bool(scheduler.speculator.accepted) == ("speculate" in settings)
+    assert bool(scheduler.kv_cache.preemptions["copy"]) == (scene == "swapping")
+    assert bool(scheduler.kv_cache.preemptions["replay"]) == (scene == "replays")
+    assert not scheduler.kv_cache.pool.num_used
 
 
 @each(seed=range(3))
@@ -131,7 +138,7 @@ def test_triton_offers_only_pages_that_the_device_has_written(seed, tmp_path):
         gpu.device(gpu.cuda(seed)),
         max_num_batched_tokens=16,
     )
-    events, offered, shared = [], [], stage.buffers.shared
+    events, offered, shared = [], [], stage.buffers.transfer_regions
 
     def offer(_, pages, ready):
         offered.append(bool(shared["pages"][pages[: ready // 16]].isfinite().all()))
@@ -143,10 +150,12 @@ def test_triton_offers_only_pages_that_the_device_has_written(seed, tmp_path):
     def poll():
         return [events.pop()] if events else []
 
-    engine = stage.start(SimpleNamespace(poll=poll, offer=offer, commit=commit))
+    engine = stage.create_engine(SimpleNamespace(poll=poll, offer=offer, commit=commit))
     for tensor in shared.values():
         tensor.fill_(torch.nan)
-    events.append(Requested("a", Request("a", tuple(range(48)), SamplingParams(), leg=Leg.EXPORT)))
+    events.append(
+        Requested("a", Request("a", tuple(range(48)), SamplingParams(), phase=Phase.EXPORT))
+    )
     while events or not engine.idle:
         engine.step()
     assert offered == [True] * 4

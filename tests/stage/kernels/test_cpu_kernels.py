@@ -13,7 +13,7 @@ import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
-from stage.kernels.base import KVPool, Place
+from stage.kernels.base import AttentionSpan, KVPool
 from stage.kernels.cpu import CpuKernels, onednn
 from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
 from stage.kernels.cpu.primitives.jit import array
@@ -68,8 +68,8 @@ def test_a_captured_loop_follows_new_states_and_places_through_torch_operations(
     ours, plain = (KVPool(torch.zeros(pages), rotation, 1, 64) for _ in range(2))
     start = 0
     for rows in [1, 3, 1, 20, 3, 1, 3]:
-        places = [Place(start, start + rows, 0, [2, 0, 3, 1])]
-        plan = torch.from_numpy(kernels.plan(ours, places, rows))
+        places = [AttentionSpan(start, start + rows, 0, [2, 0, 3, 1])]
+        plan = torch.from_numpy(kernels.build_attn_metadata(ours, places, rows))
         state, start = torch.randn(rows, 16), start + rows
         result = captured(state.clone(), kernels.attention(ours, plan))
         assert torch.equal(result, loop(state, kernels.attention(plain, plan)))

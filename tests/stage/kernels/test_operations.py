@@ -7,7 +7,7 @@ import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, Draws, KVPool, Place
+from stage.kernels.base import NO_TOKEN, AttentionSpan, KVPool, SamplingMetadata
 from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
 from tests.support.cases import each
@@ -61,7 +61,7 @@ def test_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, stored):
     weight, tokens = (torch.randn(150, 23) / 5).to(stored), torch.tensor([0, 149, 64, 63, 64])
     ours, reference = tuned.embedding(weight), plain.embedding(weight)
     x = torch.randn(3, 23).to(tuned.dtype)
-    assert torch.equal(ours.rows(tokens.to(tuned.device)).cpu(), reference.rows(tokens))
+    assert torch.equal(ours.lookup(tokens.to(tuned.device)).cpu(), reference.rows(tokens))
     assert_close(ours(x.to(tuned.device)), reference(x))
 
 
@@ -84,7 +84,7 @@ def test_gated_equals_the_reference(kind, width):
     gate_up = torch.randn(6, 2 * width)
     gate_up[0, :6] = torch.tensor([0, -200, 200, -30, 30, 1e-20])
     gate_up = gate_up.to(tuned.dtype)
-    assert_close(tuned.gated(gate_up.to(tuned.device)), plain.gated(gate_up))
+    assert_close(tuned.silu_and_mul(gate_up.to(tuned.device)), plain.silu_and_mul(gate_up))
 
 
 class Paged:
@@ -97,7 +97,7 @@ class Paged:
         angles = torch.rand(16 * pages, head_dim // 2) * 7
         rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
         self.pools = [
-            KVPool(each.pages(shape).fill_(torch.nan), rotation.to(each.device), heads, window)
+            KVPool(each.page_table(shape).fill_(torch.nan), rotation.to(each.device), heads, window)
             for each in self.kernels
         ]
         self.padding = 3 if kind.startswith("triton") else 0
@@ -111,13 +111,15 @@ class Paged:
         outputs = []
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            plan = torch.from_numpy(kernels.plan(pool, places, len(padded))).to(kernels.device)
+            plan = torch.from_numpy(kernels.build_attn_metadata(pool, places, len(padded))).to(
+                kernels.device
+            )
             outputs.append(kernels.attention(pool, plan)(padded, layer)[: len(qkv)])
         return outputs
 
-    def repeat(self, copies, layers):
+    def copy_kv(self, copies, layers):
         for kernels, pool in zip(self.kernels, self.pools, strict=True):
-            kernels.repeat(pool, torch.tensor(copies).to(kernels.device, torch.int32), layers)
+            kernels.copy_kv(pool, torch.tensor(copies).to(kernels.device, torch.int32), layers)
 
     def assert_attends(self, places, layer=1):
         assert_close(*self.attend(places, self.random_rows(places), layer))
@@ -135,7 +137,7 @@ def test_attention_equals_the_reference(kind, shape):
     """Chunks and single tokens at different depths, on scattered pages."""
     paged = Paged(kind, *shape, pages=40)
     places = [
-        Place(0, 0, plane, pages)
+        AttentionSpan(0, 0, plane, pages)
         for plane, pages in zip([0, 2, 2, 0], torch.randperm(40).view(4, 10).tolist(), strict=True)
     ]
     for lengths in [(1, 15, 16, 70), (1, 1, 1, 1), (33, 1, 2, 80), (1, 1, 1, 1)]:
@@ -153,20 +155,22 @@ def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kin
     if is_interpreted(kind):  # a larger GPU, so that wide tiles are split too
         paged.kernels = replace(paged.kernels[0], processors=4), paged.kernels[1]
     for start, stop in [(0, 1100), (1100, 1101), (1101, 1106), (1106, 1140)]:
-        paged.assert_attends([Place(start, stop, 0, pages)])
+        paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
 
 
 @each(kind=KINDS)
 def test_spans_of_one_sequence_see_each_other_within_a_pass(kind):
     """As the outputs that are replayed do."""
     paged, pages = Paged(kind, 2, 1, 16, pages=3), [2, 0, 1]
-    paged.assert_attends([Place(a, b, 0, pages) for a, b in [(0, 3), (3, 4), (4, 35), (35, 36)]])
+    paged.assert_attends(
+        [AttentionSpan(a, b, 0, pages) for a, b in [(0, 3), (3, 4), (4, 35), (35, 36)]]
+    )
 
 
 @each(kind=KINDS, bad=[16, 17], part=[slice(None), slice(40, 41)])
 def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
     """Their pages may go into the prefix cache."""
-    paged, places = Paged(kind, 1, 1, 16, pages=2), [Place(0, 20, 0, [0, 1])]
+    paged, places = Paged(kind, 1, 1, 16, pages=2), [AttentionSpan(0, 20, 0, [0, 1])]
     qkv = paged.random_rows(places)
     qkv[bad, part] = torch.nan
     out, _ = paged.attend(places, qkv)
@@ -177,10 +181,10 @@ def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
 def test_the_exit_copy_equals_the_reference(kind, shape):
     paged, pages = Paged(kind, *shape, pages=2, layers=8), [1]
     for layer in (1, 2, 3, 4):
-        paged.assert_attends([Place(0, 3, 0, pages)], layer)
+        paged.assert_attends([AttentionSpan(0, 3, 0, pages)], layer)
     paged.repeat([[1, 0, 1, 2], [1, 1, 3, 1], [1, 2, 3, 1], [2, 0, 0, 0]], layers=2)
     paged.assert_same_pages()
-    paged.assert_attends([Place(3, 4, 0, pages)], layer=6)
+    paged.assert_attends([AttentionSpan(3, 4, 0, pages)], layer=6)
 
 
 @each(kind=[kind for kind in KINDS if kind.endswith(" float16")])
@@ -188,22 +192,22 @@ def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     """Only the pages in use are touched, so on a CPU the pools take no memory."""
     paged, pages = Paged(kind, 2, 1, 16, pages=2, layers=2), [2**21 + 5, 0]
     paged.pools = [
-        replace(pool, pages=kernels.pages((pages[0] + 2, *pool.pages.shape[1:])))
+        replace(pool, pages=kernels.allocate_pages((pages[0] + 2, *pool.pages.shape[1:])))
         for kernels, pool in zip(paged.kernels, paged.pools, strict=True)
     ]
     assert paged.pools[0].pages[: pages[0]].numel() > 2**31
-    paged.assert_attends([Place(0, 1, 0, pages)], layer=0)
+    paged.assert_attends([AttentionSpan(0, 1, 0, pages)], layer=0)
     assert paged.pools[0].pages[pages[0], 0].any()  # a load would wrap around as the store did
     paged.repeat([[pages[0], 0, 0, 1]], layers=1)
-    paged.assert_attends([Place(1, 20, 0, pages)], layer=1)
+    paged.assert_attends([AttentionSpan(1, 20, 0, pages)], layer=1)
 
 
 def sample(kernels, logits, hows):
     """Each row in its own way: (temperature, top-k, top-p, min-p)."""
     keys = [noise.key(seed=7, position=row) for row in range(len(logits))]
     columns = (torch.tensor(column) for column in (*zip(*hows, strict=True), keys))
-    draws = Draws(*(column.to(kernels.device) for column in columns))
-    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), draws)]
+    metadata = SamplingMetadata(*(column.to(kernels.device) for column in columns))
+    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), metadata)]
 
 
 @each(kind=PATHS, vocab=[1003, 20_000])

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from stage.kernels.gpu import attention, rowwise, sampling
-from stage.kernels.gpu import kv_write as store
+from stage.kernels.gpu import attention, kv_write, rowwise, sampling
 from tests.support import ROOT
 
 LEAST_SHARED_BYTES = 99 * 1024  # for one program, on sm_86 and sm_89
@@ -24,7 +23,7 @@ def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up
 
     declared = {
         name
-        for module in (attention, rowwise, sampling, store)
+        for module in (attention, rowwise, sampling, kv_write)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface) and is_launched(module, name)
     }

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
 from stage.kernels.cpu import attention, linear, rowwise, sampling
-from stage.models.checkpoint import Checkpoint, locate
+from stage.models.checkpoint import Checkpoint, find_checkpoint
 from tests.support import local
 from tests.support.checkpoints import VOCAB, assert_greedy, edit_config, save_dense
 
@@ -20,7 +20,7 @@ PROMPTS = [[(7 * i + n) % VOCAB for i in range(n)] for n in (1, 16, 17, 90)]
 
 
 def engine(folder, **settings):
-    return local.load(folder, max_num_batched_tokens=40, **settings).start(local.NoPeers())
+    return local.load(folder, max_num_batched_tokens=40, **settings).create_engine(local.NoPeers())
 
 
 def assert_generates_as(model, running):
@@ -99,7 +99,7 @@ def test_dummy_weights_need_only_the_config_and_are_the_same_every_time(tiny, tm
     shutil.copy(tiny / "config.json", tmp_path)
     first, second = (local.load(tmp_path, load_format="dummy") for _ in range(2))
     assert first.signature == second.signature != local.load(tiny).signature
-    outputs = local.generate(first.start(local.NoPeers()), PROMPTS, max_tokens=8)
+    outputs = local.generate(first.create_engine(local.NoPeers()), PROMPTS, max_tokens=8)
     assert len({token.id for tokens in outputs for token in tokens}) > 8
 
 
@@ -138,7 +138,7 @@ def test_eos_is_gathered_from_both_config_files(folder):
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(SetupError, match=message):
-        local.load(locate(str(folder), None, weights=True).folder)
+        local.load(find_checkpoint(str(folder), None, weights=True).folder)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
 def test_a_missing_or_broken_file_is_named(folder, name, content, message):
     (folder / name).write_text(content) if content else (folder / name).unlink()
     with pytest.raises(SetupError, match=message):
-        local.load(locate(str(folder), None, weights=True).folder)
+        local.load(find_checkpoint(str(folder), None, weights=True).folder)
 
 
 def test_the_longest_request_is_lowered_to_the_pool_unless_it_was_asked_for(tiny):

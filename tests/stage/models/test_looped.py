@@ -23,7 +23,9 @@ EXITS = {
 
 
 def start(folder, **settings):
-    return local.load(folder, **{"max_num_batched_tokens": 12} | settings).start(local.NoPeers())
+    return local.load(folder, **{"max_num_batched_tokens": 12} | settings).create_engine(
+        local.NoPeers()
+    )
 
 
 def cases_for(folder, exits=({},), **naive):
@@ -44,7 +46,9 @@ def assert_runs(engine, cases):
         assert [o.token.logprob for o in outputs] == pytest.approx(
             [e[2] for e in expected], abs=1e-3
         )
-        assert [t.logprob for t in outputs[0].prompt.scores] == pytest.approx(scores, abs=1e-3)
+        assert [t.logprob for t in outputs[0].prefill_stats.prompt_logprobs] == pytest.approx(
+            scores, abs=1e-3
+        )
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -77,7 +81,7 @@ def test_preempted_requests_go_on_with_the_same_output(model, policy, mode, swap
     folder, cases = model
     engine = start(folder, policy=policy, kv_tokens=96, swap_space=swap_space, watermark=0)
     assert_runs(engine, cases)
-    evictions = engine.scheduler.memory.evictions
+    evictions = engine.scheduler.kv_cache.preemptions
     assert evictions[mode] == sum(evictions.values()) > 0
 
 
@@ -91,7 +95,7 @@ def test_a_request_may_be_preempted_for_priority_at_any_point_of_a_token(model, 
         """After each step, until it has been preempted once at this work, depth and position."""
         outputs = step()
         for sequence in list(engine.scheduler.queues.running):
-            point = sequence.request.id, sequence.work, sequence.depth, sequence.computed // 8
+            point = sequence.request.id, sequence.work, sequence.depth, sequence.num_computed // 8
             if sequence.request.priority == 0 and point not in works:
                 works.add(point)
                 engine.add(Request(f"urgent {next(urgent)}", (7,), SamplingParams(2), priority=-1))
@@ -100,7 +104,7 @@ def test_a_request_may_be_preempted_for_priority_at_any_point_of_a_token(model, 
     engine.step = interrupt
     assert_runs(engine, cases[-3:])
     assert {WorkKey.DECODE_RECURRENT, WorkKey.DECODE_CODA} <= {point[1] for point in works}
-    assert sum(engine.scheduler.memory.evictions.values()) > 10
+    assert sum(engine.scheduler.kv_cache.preemptions.values()) > 10
 
 
 @pytest.mark.parametrize("drafts", [1, 4])
@@ -109,7 +113,7 @@ def test_speculation_gives_the_same_output_beside_requests_that_cannot_speculate
     engine = start(folder, speculate=drafts, ridge_rows=1000, kv_tokens=160)
     assert_runs(engine, cases)
     assert_runs(engine, [case for case in cases if case[0].params == GREEDY])
-    assert 0 < engine.scheduler.speculation.accepted < engine.scheduler.speculation.drafted
+    assert 0 < engine.scheduler.speculator.accepted < engine.scheduler.speculator.drafted
 
 
 @pytest.mark.parametrize("loops", [1, 5])
@@ -125,7 +129,7 @@ def test_kernels_free_all_that_they_allocate(model):
     before = rtsys.get_allocation_stats()
     assert_runs(engine, cases)
     after = rtsys.get_allocation_stats()
-    assert after.alloc - before.alloc == after.free - before.free > 0
+    assert after.alloc - before.alloc == after.num_free - before.num_free > 0
 
 
 def test_the_shared_layout_keeps_one_plane_whatever_the_chunk_size(model):

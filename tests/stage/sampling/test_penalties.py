@@ -31,7 +31,7 @@ def by_definition(logits, prompt, outputs, logit_bias=(), **penalties):
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    return local.load(tiny).start(local.NoPeers())
+    return local.load(tiny).create_engine(local.NoPeers())
 
 
 @pytest.mark.parametrize("params", CASES, ids=str)
@@ -56,7 +56,7 @@ def test_speculation_and_replay_change_no_penalised_token(tmp_path, temperature)
     params |= {"max_tokens": 40, "min_tokens": 25, "stop_token_ids": (9,)}
 
     def run(**settings):
-        engine = local.load(folder, **settings).start(local.NoPeers())
+        engine = local.load(folder, **settings).create_engine(local.NoPeers())
         results = local.generate(engine, PROMPTS * 2, **params)
         return [[token.id for token in tokens] for tokens in results], engine.scheduler
 
@@ -64,7 +64,7 @@ def test_speculation_and_replay_change_no_penalised_token(tmp_path, temperature)
     assert all(len(ids) > 25 and 9 not in ids[:25] for ids in plain)
     drafted, scheduler = run(speculate=4, ridge_rows=1000)
     assert drafted == plain
-    assert 0 < scheduler.speculation.accepted < scheduler.speculation.drafted
+    assert 0 < scheduler.speculator.accepted < scheduler.speculator.drafted
     replayed, scheduler = run(kv_tokens=112, swap_space=0, watermark=0)
     assert replayed == plain
-    assert scheduler.memory.evictions["replay"]
+    assert scheduler.kv_cache.preemptions["replay"]

@@ -5,18 +5,18 @@ import random
 import pytest
 
 from stage.api import Costs
-from stage.scheduler.batch import Batch, Operation, Pass, Purpose, Span
-from stage.scheduler.cost_model import CostMeter
+from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, Span
+from stage.scheduler.cost_model import CostModel
 from tests.support.simulation import World, request
 
-TRUE = Costs(coda=2e-3, loop=9e-3, row=1e-3, read=1e-6, pair=3e-7)
+TRUE = Costs(coda=2e-3, loop=9e-3, row=1e-3, kv_read=1e-6, attention=3e-7)
 
 
 def loop(*spans):
     return Batch((), [Pass(Operation.RECURRENT, [Span(None, *each, 0) for each in spans])], set())
 
 
-CODA = Batch((), [Pass(Operation.CODA, [], Purpose.OUTPUT)], set())
+CODA = Batch((), [Pass(Operation.CODA, [], CodaPurpose.OUTPUT)], set())
 
 
 def seconds(spans):
@@ -25,7 +25,7 @@ def seconds(spans):
 
 @pytest.mark.parametrize("error", [0.02, 20])
 def test_a_wrong_guess_comes_to_predict_steps_and_prompts(error):
-    meter, rng, now = CostMeter(Costs(*(cost * error for cost in TRUE))), random.Random(0), 0
+    meter, rng, now = CostModel(Costs(*(cost * error for cost in TRUE))), random.Random(0), 0
     for _ in range(300):
         start = rng.randrange(1000)
         for spans in ([(start, start + 1)] * rng.randint(1, 8), [(start, start + 256)]):
@@ -36,7 +36,7 @@ def test_a_wrong_guess_comes_to_predict_steps_and_prompts(error):
 
 
 def test_neither_a_stall_nor_a_wait_behind_another_batch_counts_as_cost():
-    meter = CostMeter(TRUE)
+    meter = CostModel(TRUE)
     meter.observe(CODA, 0, 60)
     assert meter.costs.coda <= 1.2 * TRUE.coda
     learned = meter.costs
@@ -49,7 +49,7 @@ def test_neither_a_stall_nor_a_wait_behind_another_batch_counts_as_cost():
 def test_chunks_keep_streams_to_their_gap_target_and_are_whole_with_no_stream(policy, target):
     world = World(2, policy=policy, gap_target=target)
     node = world.add_node("w", pages=128)
-    node.scheduler.meter.costs = TRUE
+    node.scheduler.cost_model.costs = TRUE
     node.engine.add(stream := request("a", 300, 40))
     world.run_until(lambda: world.tokens("a"))
     node.engine.add(prompt := request("b", 400, 2))
@@ -57,7 +57,7 @@ def test_chunks_keep_streams_to_their_gap_target_and_are_whole_with_no_stream(po
     world.assert_right(stream, prompt)
 
     passes = [each for batch in node.device.history for each in batch.passes]
-    chunks = [span for each in passes if each.purpose is Purpose.CHUNK for span in each.spans]
+    chunks = [span for each in passes if each.purpose is CodaPurpose.CHUNK for span in each.spans]
     assert [(span.start, span.stop) for span in chunks[:2]] == [(0, 256), (256, 300)]
     room = (target - 1) * TRUE.step(2, 1, 300)
     for span in chunks[2:6]:

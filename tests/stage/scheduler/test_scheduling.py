@@ -8,11 +8,11 @@ import pytest
 from stage.api import SamplingParams
 from stage.cache.page_pool import PagePool
 from stage.scheduler.batch import Operation
-from stage.scheduler.exits import plan_exit
+from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from stage.scheduler.shape import Shape
-from stage.scheduler.speculation import Speculation
+from stage.scheduler.shape import EngineProfile
+from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
 from tests.support.simulation import World, request
 
@@ -102,7 +102,7 @@ def test_streams_at_full_depth_fall_into_step_and_share_each_coda(policy):
 def test_each_mode_leaves_where_its_rule_says(mode, least, threshold, depth):
     """The gates are 0.2, 0.25 and 0.5, so the cumulative ones are 0.2, 0.4 and 0.7."""
     params = SamplingParams(min_loops=least, max_loops=4, exit_threshold=threshold)
-    plan = plan_exit(StageSettings(exit_mode=mode), params, output=0)
+    plan = exit_rule_for(StageSettings(exit_mode=mode), params, output=0)
     for loop, gate in enumerate([0.2, 0.25, 0.5], start=1):
         plan.observe(loop, gate)
     assert plan.earliest == plan.latest == depth
@@ -153,16 +153,16 @@ def test_a_round_runs_each_loop_once_for_each_token():
 
 
 def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_later():
-    speculation = Speculation(StageSettings(speculate=8, ridge_rows=16), Shape(1, loops=4))
-    alone, in_a_crowd = speculation.best_drafts(1, 0), speculation.best_drafts(4, 0)
-    assert alone >= in_a_crowd > speculation.best_drafts(16, 0) == 0
-    assert speculation.best_drafts(1, others=1) == 0
+    speculation = Speculator(StageSettings(speculate=8, ridge_rows=16), EngineProfile(1, loops=4))
+    alone, in_a_crowd = speculation.best_num_drafts(1, 0), speculation.best_num_drafts(4, 0)
+    assert alone >= in_a_crowd > speculation.best_num_drafts(16, 0) == 0
+    assert speculation.best_num_drafts(1, others=1) == 0
     for _ in range(30):
         speculation.verify([None], [None, None])
-    assert speculation.best_drafts(1, 0) == 0
+    assert speculation.best_num_drafts(1, 0) == 0
     for _ in range(300):
         speculation.verify([], [None])
-    assert speculation.best_drafts(1, 0) > 0
+    assert speculation.best_num_drafts(1, 0) > 0
 
 
 # Admission and preemption.
@@ -189,10 +189,10 @@ def test_pages_are_taken_as_needed_above_a_watermark_or_all_at_once(settings, ru
     world, node = one_node(pages=4, **settings)
     requests = [add(node, name, 10, 30) for name in "abcd"]
     node.step()
-    assert (len(node.scheduler.queues.running), node.memory.pages.used) == (running, pages)
+    assert (len(node.scheduler.queues.running), node.kv_cache.pool.num_used) == (running, pages)
     world.settle()
     world.assert_right(*requests)
-    assert any(node.memory.evictions.values()) == (running > 1)
+    assert any(node.kv_cache.preemptions.values()) == (running > 1)
 
 
 @pytest.mark.parametrize(("priorities", "victim"), [((0, 0, 0), "large"), ((0, 0, 1), "small")])
@@ -227,7 +227,7 @@ def test_imports_with_no_slot_in_sight_leave_the_pages_to_those_that_run():
     requests = [add(node, name, 40, 60, source="p") for name in "abcdef"]
     world.settle()
     world.assert_right(*requests)
-    assert not any(node.memory.evictions.values())
+    assert not any(node.kv_cache.preemptions.values())
 
 
 def test_nobody_is_preempted_for_pages_that_others_would_still_hold():
@@ -240,7 +240,7 @@ def test_nobody_is_preempted_for_pages_that_others_would_still_hold():
     add(node, "large", 120)
     node.step()
     assert status(node, "large") is RequestStatus.WAITING
-    assert not any(node.memory.evictions.values())
+    assert not any(node.kv_cache.preemptions.values())
 
 
 def test_an_export_is_under_a_lease_and_so_is_never_a_victim():
@@ -249,17 +249,21 @@ def test_an_export_is_under_a_lease_and_so_is_never_a_victim():
     world.run_until(lambda: node.scheduler.queues.running)
     add(node, "urgent", 4, priority=-1)
     world.settle()
-    assert not any(node.memory.evictions.values())
+    assert not any(node.kv_cache.preemptions.values())
 
 
 def test_a_half_done_chunk_is_rewound():
     world, node = one_node(max_num_seqs=1, max_num_batched_tokens=16)
     slow = add(node, "slow", 40, prompt_logprobs=0)
     sequence = node.engine.requests["slow"]
-    world.run_until(lambda: (sequence.computed, sequence.depth) == (16, 2))
+    world.run_until(lambda: (sequence.num_computed, sequence.depth) == (16, 2))
     add(node, "urgent", 4, priority=-1)
     node.step()
-    assert (sequence.status, sequence.computed, sequence.depth) == (RequestStatus.WAITING, 16, 0)
+    assert (sequence.status, sequence.num_computed, sequence.depth) == (
+        RequestStatus.WAITING,
+        16,
+        0,
+    )
     world.settle()
     world.assert_right(slow)
 
@@ -287,7 +291,7 @@ def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
         for prefix, page in zip(text, pages, strict=True):
             pool.publish(prefix, page)
         pool.give_back(pages)
-    assert (pool.used, pool.free) == (0, 4)
+    assert (pool.num_used, pool.num_free) == (0, 4)
     pool.give_back(pool.take(2, pool.lookup([b"a", b"aa"])))
     pool.take(1)
     assert (len(pool.lookup([b"a", b"aa"])), len(pool.lookup([b"b", b"bb"]))) == (2, 1)
@@ -298,7 +302,7 @@ def test_the_cache_holds_prompts_only_and_can_be_turned_off(enabled, cached):
     world, node = one_node(enable_prefix_caching=enabled)
     first = add(node, "a", 20, 30, max_loops=1)
     world.settle()
-    longer = replace(first, id="b", prompt=(*first.prompt, *world.tokens("a")))
+    longer = replace(first, id="b", prompt=(*first.prefill_stats, *world.tokens("a")))
     node.engine.add(longer)
     world.settle()
     world.assert_right(longer)
@@ -312,7 +316,11 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once(source):
     requests = [add(node, name, 100, source=source) for name in ("a1", "a2", "a3")]
     world.settle()
     world.assert_right(*requests)
-    assert [world.outputs[each.id][0].prompt.cached_tokens for each in requests] == [0, 96, 96]
+    assert [world.outputs[each.id][0].prefill_stats.cached_tokens for each in requests] == [
+        0,
+        96,
+        96,
+    ]
 
 
 def test_a_prompt_that_began_beside_its_twin_takes_the_rest_from_the_cache():

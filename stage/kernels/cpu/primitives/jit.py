@@ -45,7 +45,7 @@ FEATURES = frozenset(
 )
 
 
-def use_threads(count: int) -> None:
+def set_num_threads(count: int) -> None:
     """For the kernels that this thread runs from now on; at most NUMBA_NUM_THREADS."""
     if THREADS > 1:
         numba.set_num_threads(count)
