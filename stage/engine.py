@@ -91,9 +91,9 @@ class Engine:
         for event in self._connector.poll():
             self._accept(event)
         self._admit()
-        if self.scheduler.admission.must_preempt():
+        if self.scheduler.preemptor.must_preempt():
             self._collect(keep=0)
-            self.scheduler.admission.preempt()
+            self.scheduler.preemptor.preempt()
             self._admit()
         self._batch = batch = self.scheduler.schedule()
         if batch:

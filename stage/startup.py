@@ -12,14 +12,15 @@ from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
 from stage.layers import weight_loader
+from stage.layers.exit_gate import random_gate
 from stage.models import model_class
-from stage.models.base import random_gate
 from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
+from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.exits import loop_limits
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -86,12 +87,10 @@ class Stage:
         )
         hoped = self._fit(settings, needs, config.max_positions)  # may refuse, before a long load
 
-        is_dummy = settings.load_format == "dummy"
-        source = (
-            weight_loader.random_weights(stored)
-            if is_dummy
-            else weight_loader.safetensors_weights(checkpoint)
-        )
+        if settings.load_format == "dummy":
+            source = weight_loader.random_weights(stored)
+        else:
+            source = weight_loader.safetensors_weights(checkpoint.weight_files)
         loaded = weight_loader.WeightLoader(source, device.kernels(dtype))
         self.model = model_type(config, loaded)
         weight_loader.release_freed_memory()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from router.fleet.load import LoadEstimate
 from router.fleet.placement import WorkerPair
-from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.detokenizer import Detokenizer
+from router.text.stop_strings import StopStrings
 from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
 

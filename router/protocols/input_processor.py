@@ -12,7 +12,8 @@ from router.errors import ApiError
 from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields
 from router.settings import RouterSettings
-from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.detokenizer import Detokenizer
+from router.text.stop_strings import StopStrings
 from stage.api import LoopLimits, ParamError, Request, SamplingParams, prefix_hashes
 
 _SEED_BITS = 53  # a JavaScript client must be able to hold a seed and send it back

@@ -4,6 +4,7 @@ import ctypes
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from stage.api import SetupError
 from stage.kernels.base import Embedding, Kernels, Linear, Norm
-from stage.models.checkpoint import Checkpoint
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by name and expected shape
 
@@ -49,9 +49,9 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def safetensors_weights(checkpoint: Checkpoint) -> TensorSource:
+def safetensors_weights(paths: list[Path]) -> TensorSource:
     files = {}
-    for path in checkpoint.weight_files:
+    for path in paths:
         try:
             file = safe_open(path, "pt")
         except (SafetensorError, OSError) as error:
@@ -64,7 +64,7 @@ def safetensors_weights(checkpoint: Checkpoint) -> TensorSource:
             found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
             raise SetupError(
                 f"the weight {name} {found}, but config.json implies {list(shape)}; "
-                f"put matching files in {checkpoint.folder}"
+                f"put matching files in {paths[0].parent}"
             )
         return tensor.clone()  # the file is mapped, and may change while we serve
 

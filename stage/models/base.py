@@ -1,18 +1,16 @@
 """The one shape of every model: a prelude, a loop that runs several times, and a coda."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Linear
+from stage.layers.exit_gate import Gate
+from stage.layers.rope import rope_table
 from stage.layers.weight_loader import WeightLoader
 from stage.models.config import ModelConfig
-
-Gate = Callable[[Tensor], Tensor]  # from states to the chance that each leaves the loop now
 
 
 class Model(ABC):
@@ -50,23 +48,6 @@ class Model(ABC):
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor: ...
 
     def cos_sin_cache(self, positions: int) -> Tensor:
-        """The RoPE table of `KVPool`."""
-        head_dim = self.config.head_dim
-        frequencies = 1 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)
-        if self.config.rope_llama3:  # slow rotations are slowed further, and fast ones kept
-            factor, low, high, trained = self.config.rope_llama3
-            kept = ((trained * frequencies / math.tau - low) / (high - low)).clamp(0, 1)
-            frequencies *= kept + (1 - kept) / factor
-        angles = torch.outer(torch.arange(positions), frequencies)
-        return torch.stack([angles.cos(), angles.sin()], dim=1).to(self.kernels.device)
-
-
-def linear_gate(weight: Tensor, bias: float, device: torch.device) -> Gate:
-    weight = weight.to(device, torch.float32)
-    return lambda state: torch.sigmoid((state * weight).sum(dim=1) + bias)
-
-
-def random_gate(width: int, device: torch.device) -> Gate:
-    """Untrained, and the same on every worker. It gives a scheduler varied exits to work on."""
-    weight = torch.randn(width, generator=torch.Generator().manual_seed(0))
-    return linear_gate(weight / width**0.5, 0, device)
+        config = self.config
+        table = rope_table(positions, config.head_dim, config.rope_theta, config.rope_llama3)
+        return table.to(self.kernels.device)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from stage.kernels.base import Attention
+from stage.layers.exit_gate import linear_gate
 from stage.layers.weight_loader import WeightLoader
-from stage.models.base import linear_gate
 from stage.models.config import ModelConfig, read_llama_fields, size
 from stage.models.llama import Llama, LlamaLayer
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from stage.cache.layout import KVLayers
 from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
-from stage.models.base import Gate, Model
+from stage.layers.exit_gate import Gate
+from stage.models.base import Model
 from stage.runner.buffers import Buffers
 from stage.sampling import sampler
 from stage.sampling.penalties import Penalties

@@ -1,12 +1,9 @@
-"""Who gets in, and who is put out to make room."""
-
-from collections.abc import Iterable
+"""Admitting waiting sequences as pages and slots allow."""
 
 from stage.scheduler.kv_cache_manager import KVCacheManager
-from stage.scheduler.queues import WorkQueues
+from stage.scheduler.queues import WaitingQueue, WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence
 from stage.scheduler.transitions import Transitions
-from stage.scheduler.waiting import WaitingQueue
 from stage.settings import StageSettings
 
 
@@ -21,9 +18,9 @@ class Admission:
         transitions: Transitions,
     ) -> None:
         self.waiting = WaitingQueue()
+        self.scans = 0
         self._promised: set[Sequence] = set()  # imports that have pages, and a slot kept for them
         self._scanned_at: int | None = None  # the memory's gains then, unless the queue has changed
-        self._head_outranks = False
         self._settings = settings
         self._kv_cache = kv_cache
         self._queues = queues
@@ -32,12 +29,16 @@ class Admission:
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = RequestStatus.WAITING
         self.waiting.add(sequence)
-        self._scanned_at = None
+        self.rescan()
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
         self._promised.discard(sequence)
         self._queues.remove(sequence)
+        self.rescan()
+
+    def rescan(self) -> None:
+        """Make the next `admit` scan the queue even if no memory has been freed."""
         self._scanned_at = None
 
     def admit(self) -> list[Sequence]:
@@ -45,33 +46,17 @@ class Admission:
         if self._queues.awaiting_page or self._scanned_at == self._kv_cache.version:
             return []
         entered = []
-        while (head := self.waiting.first()) and self._fits(head):
+        while (head := self.waiting.first()) and self.fits(head):
             entered.append(self._enter(head))
         if head:
             entered += self._bypass(head)
         # The head may be waiting for the very pages that a finished import behind it holds.
         while sequence := self.waiting.first_with_pages():
             self._enter(sequence)
-        self._scanned_at, self._head_outranks = self._kv_cache.version, bool(self._outranked())
+        self._scanned_at, self.scans = self._kv_cache.version, self.scans + 1
         return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
 
-    def must_preempt(self) -> bool:
-        return bool(self._queues.awaiting_page) or self._head_outranks
-
-    def preempt(self) -> None:
-        """Call it with nothing in flight, so that no victim is in any batch."""
-        while self._queues.awaiting_page:
-            sequence = min(self._queues.awaiting_page, key=lambda starved: starved.sort_key)
-            if self._kv_cache.grow(sequence, sequence.num_computed + 1):
-                del self._queues.awaiting_page[sequence]
-                self._transitions.resume(sequence)
-            else:
-                self._evict(other for other in self._queues.running if other.lease is None)
-        while victims := self._outranked():
-            self._evict(victims)
-        self._scanned_at = None
-
-    def _fits(self, sequence: Sequence) -> bool:
+    def fits(self, sequence: Sequence) -> bool:
         has_slot = sequence in self._promised or self._kv_cache.slots.num_free > len(self._promised)
         return has_slot and not self._kv_cache.num_missing_pages(sequence)
 
@@ -95,7 +80,7 @@ class Admission:
         for sequence in self.waiting.front(self._settings.max_scan)[1:]:
             if allowed <= 0 or sequence.request.priority > head.request.priority:
                 break
-            if self._fits(sequence):
+            if self.fits(sequence):
                 entered.append(self._enter(sequence))
                 allowed -= 1
                 for other in blocked:
@@ -104,31 +89,3 @@ class Admission:
                 blocked.append(sequence)
                 allowed = min(allowed, self._settings.max_bypass - sequence.times_bypassed)
         return entered
-
-    def _outranked(self) -> list[Sequence]:
-        """Those of strictly lower priority than a blocked head, if they hold enough for it."""
-        head = self.waiting.first()
-        if head is None or self._fits(head):
-            return []
-        priority = head.request.priority
-        lower = [
-            s for s in self._queues.running if s.request.priority > priority and s.lease is None
-        ]
-        held = self._kv_cache.pool.freed_by(
-            page for sequence in lower for page in sequence.page_table
-        )
-        return (
-            lower
-            if held >= min(self._kv_cache.num_missing_pages(head), self._kv_cache.pool.num_used)
-            else []
-        )
-
-    def _evict(self, candidates: Iterable[Sequence]) -> None:
-        """The lowest priority, then the largest. Newcomers are spared, so every stay advances."""
-        size = self._kv_cache.pool.freed_by
-        victim = max(
-            candidates, key=lambda s: (s.request.priority, s.has_advanced, size(s.page_table))
-        )
-        self.remove(victim)
-        self._kv_cache.preempt(victim)
-        self.enqueue(victim)

@@ -1,12 +1,13 @@
 """What the scheduler hands to the runner, and what comes back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from stage.api import Token
 from stage.scheduler.exits import ExitRule
-from stage.scheduler.sequence import Sequence, WorkKey
+from stage.scheduler.sequence import Chunk, Sequence, WorkKey
 
 NO_LOOPS = range(0)
 
@@ -40,6 +41,18 @@ class Span(NamedTuple):
     offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
     skipped: range = NO_LOOPS  # loops that it skips: their KV is copied from the loop before them
     gate: ExitRule | None = None  # what this loop's gate is to be computed for
+
+
+def chunk_span(sequence: Sequence, chunk: Chunk) -> Span:
+    return Span(sequence, chunk.start, chunk.stop, sequence.depth, chunk.offset)
+
+
+def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
+    """Yield the runs of a chunk that take part in its next loop."""
+    for start, stop, loops in chunk.runs:
+        if (depth := sequence.depth) < loops:
+            skipped = sequence.skipped_loops(loops) if depth + 1 == loops else NO_LOOPS
+            yield Span(sequence, start, stop, depth, chunk.offset + start - chunk.start, skipped)
 
 
 @dataclass(frozen=True, slots=True)

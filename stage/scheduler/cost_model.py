@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from operator import mul
 
 from stage.api import Costs, StepRecord
@@ -11,6 +12,15 @@ from stage.scheduler.sequence import WorkKey
 _RATE = 0.2  # the share of an error that one batch corrects
 _MOST_SURPRISE = 2  # so that a stall of the machine teaches little
 _REMEMBERED = 8192  # batches
+_SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
+
+
+@dataclass(frozen=True)
+class EngineProfile:
+    pages: int
+    loops: int
+    coda_cost: float = 0.0  # of a prelude and a coda, in loops
+    costs: Costs = _SMALL_MODEL  # a guess, until batches have been timed
 
 
 class CostModel:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stage.api import SamplingParams
+from stage.api import LoopLimits, ParamError, SamplingParams, SetupError
 from stage.settings import StageSettings
 
 
@@ -51,3 +51,39 @@ def exit_rule_for(settings: StageSettings, params: SamplingParams, output: int) 
             return ExitRule(min(least + 1, most), most, threshold, lag=1)
         case "random_lookahead":
             return ExitRule(min(max(least, 2), most), most, threshold, lag=1, cumulative=False)
+
+
+def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimits:
+    """What requests may ask for. Settings that the model cannot honour are refused by name."""
+    mode, trace = settings.exit_mode, settings.exit_trace
+    refusals = {
+        f"stage.exit_mode {mode} needs a model with several loops": mode != "gate" and loops == 1,
+        "stage.exit_mode delayed needs a model with an exit gate": mode == "delayed"
+        and not has_gate,
+        "stage.exit_mode trace and stage.exit_trace need each other": (mode == "trace")
+        != bool(trace),
+        f"stage.exit_trace needs depths from 1 to {loops}": any(not 1 <= d <= loops for d in trace),
+        f"stage.min_loops needs to be at most {loops}": settings.min_loops > max(2, loops),
+        "stage.kv_layout shared needs a model with several loops": (
+            settings.kv_layout == "shared" and loops == 1
+        ),
+    }
+    if settings.speculate:
+        refusals |= {
+            "--speculate needs a model with several loops": loops == 1,
+            "--speculate needs stage.kv_layout last_exited": settings.kv_layout == "shared",
+            "--speculate needs full depth, which stage.exit_mode trace skips": mode == "trace",
+            f"stage.draft_loops needs to be below {loops}": (settings.draft_loops or 0) >= loops,
+        }
+    for problem, applies in refusals.items():
+        if applies:
+            raise SetupError(f"{problem}; change that setting or leave it out")
+
+    gated = mode == "random_lookahead" or (has_gate and mode != "trace")
+    most = settings.max_loops or loops
+    limits = LoopLimits(loops, gated, settings.min_loops, most, settings.exit_threshold)
+    try:
+        limits.resolve(SamplingParams())
+    except ParamError as error:
+        raise SetupError(f"stage.{error}") from None
+    return limits

@@ -6,16 +6,24 @@ from functools import partial
 from itertools import chain, islice, repeat
 
 from stage.api import PrefillStats
-from stage.scheduler import chunks
 from stage.scheduler.admission import Admission
-from stage.scheduler.batch import NO_LOOPS, Batch, CodaPurpose, Operation, Pass, Span
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batch import (
+    NO_LOOPS,
+    Batch,
+    CodaPurpose,
+    Operation,
+    Pass,
+    Span,
+    chunk_loop_spans,
+    chunk_span,
+)
+from stage.scheduler.cost_model import CostModel, EngineProfile
 from stage.scheduler.exits import exit_rule_for, may_exit_early
 from stage.scheduler.kv_cache_manager import KVCacheManager, Swapper
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
+from stage.scheduler.preemption import Preemptor
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
-from stage.scheduler.shape import EngineProfile
 from stage.scheduler.speculation import Speculator
 from stage.scheduler.transitions import Transitions
 from stage.settings import StageSettings
@@ -38,6 +46,7 @@ class Scheduler:
             self.queues, self.kv_cache, self.speculator, self._chunk_work, is_early_exiting
         )
         self.admission = Admission(settings, self.kv_cache, self.queues, self.transitions)
+        self.preemptor = Preemptor(self.admission, self.kv_cache, self.queues, self.transitions)
         policy = Policy(self.queues, settings, profile.loops)
         self._turns = chain.from_iterable(map(one_round, repeat(policy)))
 
@@ -54,17 +63,12 @@ class Scheduler:
             sequence.num_tickets += 1
         return Batch(works, passes, sequences)
 
-    def on_received(self, sequence: Sequence, prefill_stats: PrefillStats) -> None:
+    def on_received(self, sequence: Sequence, stats: PrefillStats) -> None:
         """Queue an import as if its prompt had just been computed here."""
         sequence.transferred_tokens = sequence.prompt_len - sequence.num_computed
-        sequence.cached_tokens, sequence.prompt_logprobs = (
-            prefill_stats.cached_tokens,
-            list(prefill_stats.prompt_logprobs),
-        )
-        sequence.started_at, sequence.computed_at = (
-            prefill_stats.started_at,
-            prefill_stats.computed_at,
-        )
+        sequence.cached_tokens = stats.cached_tokens
+        sequence.prompt_logprobs = list(stats.prompt_logprobs)
+        sequence.started_at, sequence.computed_at = stats.started_at, stats.computed_at
         sequence.num_computed, sequence.depth = sequence.prompt_len, self._loops
         self.kv_cache.cache_full_pages(sequence, sequence.prompt_len)
         self.admission.enqueue(sequence)
@@ -106,8 +110,8 @@ class Scheduler:
             most = int(min(room - offset, max(1, seconds / row_s)))
             if self._settings.kv_layout == "shared":
                 most = 1  # with one plane for all loops, a token must be done before the next looks
-            sequence.chunk, sequence.depth = chunks.cut(sequence, most, offset, self._loops), 0
-            spans.append(chunks.whole(sequence, sequence.chunk))
+            sequence.chunk, sequence.depth = sequence.next_chunk(most, offset, self._loops), 0
+            spans.append(chunk_span(sequence, sequence.chunk))
             self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
             rows = sequence.chunk.stop - sequence.chunk.start
             offset, seconds = offset + rows, seconds - rows * row_s
@@ -158,10 +162,10 @@ class Scheduler:
         for sequence in self._take(WorkKey.PROMPT_RECURRENT):
             chunk = sequence.chunk
             assert chunk is not None
-            spans += chunks.in_loop(sequence, chunk)
+            spans += chunk_loop_spans(sequence, chunk)
             sequence.depth += 1
             if all(loops <= sequence.depth for *_, loops in chunk.runs):
-                completed.append(chunks.whole(sequence, chunk))
+                completed.append(chunk_span(sequence, chunk))
                 sequence.num_computed, sequence.chunk = chunk.stop, None
                 self.transitions.resume(sequence)
         return spans, completed
@@ -170,7 +174,7 @@ class Scheduler:
         sequences, spans = self._take(WorkKey.DECODE_CODA), []
         for sequence in sequences:
             stop, depth = sequence.num_computed, sequence.depth
-            skipped = chunks.skipped_loops(sequence, depth)
+            skipped = sequence.skipped_loops(depth)
             spans.append(Span(sequence, stop - 1, stop, depth, None, skipped))
         # The next tokens start before these are known. A stop token ends its request at collect.
         self.transitions.next_tokens(sequences)

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from itertools import groupby
 
 from stage.api import Phase, PrefillStats, Request, Token
 from stage.cache.layout import pages_for
@@ -118,3 +119,21 @@ class Sequence:
         return PrefillStats(
             cached, self.transferred_tokens, scores, self.started_at, self.computed_at
         )
+
+    def next_chunk(self, max_tokens: int, offset: int, loops: int) -> Chunk:
+        """Cut the next chunk. A prompt runs every loop, and a replayed output its recorded ones."""
+        start = self.num_computed
+        if start < self.prompt_len:
+            stop = min(self.prompt_len, start + max_tokens)
+            return Chunk(start, stop, offset, ((start, stop, loops),))
+        stop, runs = min(self.prefill_len, start + max_tokens), []
+        # The loops run on one output are recorded as the depth of the next.
+        depths = self.depths[start - self.prompt_len + 1 : stop - self.prompt_len + 1]
+        first = start
+        for depth, group in groupby(depths):
+            runs.append((first, first := first + len(list(group)), depth))
+        return Chunk(start, stop, offset, tuple(runs))
+
+    def skipped_loops(self, depth: int) -> range:
+        """Return the loops after `depth` that a later token of this request may still run."""
+        return range(depth, self.request.params.max_loops or 0)

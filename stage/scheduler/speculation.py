@@ -6,8 +6,8 @@ output, for greedy and sampled requests alike.
 
 from stage.api import Token
 from stage.scheduler.batch import CodaPurpose, Operation, Pass, Span
+from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.shape import EngineProfile
 from stage.settings import StageSettings
 
 _PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.9, 8

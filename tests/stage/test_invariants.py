@@ -7,8 +7,8 @@ import pytest
 from stage.api import FinishReason
 from stage.engine import Engine
 from stage.scheduler import policy
-from stage.scheduler.admission import Admission
-from stage.scheduler.kv_cache_manager import Memory
+from stage.scheduler.kv_cache_manager import KVCacheManager
+from stage.scheduler.preemption import Preemptor
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import WorkKey
@@ -32,8 +32,9 @@ def explore(name, seeds=40):
 def test_invariants_hold_in_any_order_of_events(name):
     seen = explore(name)
     aborts = [f"abort while {status}" for status in ("WAITING", "RECEIVING", "ACTIVE")]
+    endings = set(FinishReason) - {FinishReason.ABORT}  # an abort has no output
     faults = ["never", "twice", "late", "resumed"]
-    for case in [*aborts, *faults, *FinishReason, "copy", "replay", "right", "wrong", "cache hit"]:
+    for case in [*aborts, *faults, *endings, "copy", "replay", "right", "wrong", "cache hit"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
@@ -49,7 +50,9 @@ def queue_twice(patch):
 
 
 def leak_slots(patch):
-    patch.setattr(Memory, "_free_slot", lambda self, sequence: setattr(sequence, "slot", None))
+    patch.setattr(
+        KVCacheManager, "_free_slot", lambda self, sequence: setattr(sequence, "slot", None)
+    )
 
 
 def let_prompts_run_on(patch):
@@ -62,12 +65,12 @@ def let_prompts_run_on(patch):
 
 def preempt_with_batches_in_flight(patch):
     def preempt(self):
-        for victim in [s for s in self._queues.running if s.num_tickets and not s.lease][:1]:
-            self.remove(victim)
-            self.enqueue(victim)
+        for victim in [s for s in self.queues.running if s.num_tickets and not s.lease][:1]:
+            self.admission.remove(victim)
+            self.admission.enqueue(victim)
         return False
 
-    patch.setattr(Admission, "must_preempt", preempt)
+    patch.setattr(Preemptor, "must_preempt", preempt)
 
 
 def free_under_the_device(patch):
@@ -76,7 +79,7 @@ def free_under_the_device(patch):
         original(self, sequence)
         sequence.num_tickets = tickets
 
-    original = Scheduler.finish_reason
+    original = Scheduler.finish
     patch.setattr(Scheduler, "finish", finish)
 
 

@@ -161,7 +161,7 @@ class Machine:
             self.check_batch(node, batch, streams)
         if node.engine.idle:
             head = node.admission.waiting.first()
-            assert not (head and node.admission._fits(head)), "invariant 6"
+            assert not (head and node.admission.fits(head)), "invariant 6"
             waiting = [s for s in node.engine.requests.values() if s.lease is None]
             holds_nothing = not node.kv_cache.pool.num_used
             assert not (node.scheduler.queues.running or (waiting and holds_nothing)), "invariant 6"

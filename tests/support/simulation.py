@@ -19,8 +19,9 @@ from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.layout import state_row
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, Operation, PassResult
+from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.exits import loop_limits
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 VOCAB = 50

@@ -13,8 +13,9 @@ from stage.api import Request, SamplingParams, Token
 from stage.cache.layout import pages_for
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
+from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.exits import loop_limits
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.shape import EngineProfile, loop_limits
 from stage.settings import StageSettings
 
 RUNNING, LOOPS, STEPS, ROUNDS = 256, 4, 300, 15

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from router.errors import ApiError
 from router.protocols.schemas import SamplingFields
 from router.text.chat_template import read_template
-from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.detokenizer import Detokenizer
+from router.text.stop_strings import StopStrings
 from router.text.tokenizer import Tokenizer
 from stage.api import SetupError
 from tests.support.checkpoints import VOCAB, save_tokenizer

@@ -8,10 +8,10 @@ import pytest
 from stage.api import SamplingParams
 from stage.cache.page_pool import PagePool
 from stage.scheduler.batch import Operation
+from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from stage.scheduler.shape import EngineProfile
 from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
 from tests.support.simulation import World, request

@@ -1,0 +1,19 @@
+"""Exit gates, which give the probability that a token leaves the loop now."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Gate = Callable[[Tensor], Tensor]  # from hidden states to one probability for each row
+
+
+def linear_gate(weight: Tensor, bias: float, device: torch.device) -> Gate:
+    weight = weight.to(device, torch.float32)
+    return lambda state: torch.sigmoid((state * weight).sum(dim=1) + bias)
+
+
+def random_gate(width: int, device: torch.device) -> Gate:
+    """Untrained, and the same on every worker. It gives a scheduler varied exits to work on."""
+    weight = torch.randn(width, generator=torch.Generator().manual_seed(0))
+    return linear_gate(weight / width**0.5, 0, device)
