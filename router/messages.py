@@ -1,9 +1,9 @@
 """What the router and a worker say to each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from stage.api import Costs, LoopLimits, Output, Request, StepRecord
+from stage.api import Costs, EngineStats, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
 from transport.memory import PeerInfo
 
@@ -82,32 +82,6 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Load:
-    requests: int = 0
-    pages_used: int = 0
-    leases: int = 0
-    quarantined_pages: int = 0
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Counted since the worker started."""
-
-    preemptions: dict[str, int] = field(default_factory=dict)  # by "copy" and by "replay"
-    drafted: int = 0
-    accepted: int = 0
-    transfer_bytes: int = 0
-    transfer_s: float = 0.0
-
-
-@dataclass(frozen=True)
-class Status:
-    load: Load
-    totals: Totals
-    costs: Costs
-
-
-@dataclass(frozen=True)
 class CacheEvents:
     """The prefixes that have come into its cache (True), or have left it."""
 
@@ -132,7 +106,16 @@ class FatalError:
 
 
 CODEC = Codec(
-    4,
+    5,
     *(Submit, Abort, AddPeer, PeerDown, GetSteps),
-    *(StartupStep, Heartbeat, WorkerInfo, Status, CacheEvents, Outputs, RecentSteps, FatalError),
+    *(
+        StartupStep,
+        Heartbeat,
+        WorkerInfo,
+        EngineStats,
+        CacheEvents,
+        Outputs,
+        RecentSteps,
+        FatalError,
+    ),
 )

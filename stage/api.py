@@ -165,6 +165,22 @@ class Costs(NamedTuple):
         return loops * (stop - start) * (self.row + self.attention * (start + stop + 1) / 2)
 
 
+@dataclass(frozen=True)
+class EngineStats:
+    """What an engine holds now, and what it has counted since it started."""
+
+    requests: int = 0
+    pages_used: int = 0
+    leases: int = 0
+    quarantined_pages: int = 0
+    preemptions: dict[str, int] = field(default_factory=dict)  # by mode: "copy" or "replay"
+    drafted: int = 0
+    accepted: int = 0
+    transfer_bytes: int = 0
+    transfer_s: float = 0.0
+    costs: Costs | None = None
+
+
 def max_cached_pages(prompt_len: int) -> int:
     """Never the page of the last token: that is yet to be written, and its row is private."""
     return (prompt_len - 1) // PAGE_TOKENS

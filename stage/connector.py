@@ -56,6 +56,14 @@ ConnectorEvent = Requested | Offered | Received | Failed | Released
 class Connector(Protocol):
     """No call blocks, and a call about a lease that has ended does nothing."""
 
+    @property
+    def quarantined_pages(self) -> int:
+        """The pages of abandoned imports that unfinished reads may still write to."""
+
+    @property
+    def transferred(self) -> tuple[int, float]:
+        """The bytes of pages read so far, and the seconds that those reads took."""
+
     def poll(self) -> list[ConnectorEvent]:
         """What has happened since the last poll, in order."""
 

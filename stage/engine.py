@@ -8,12 +8,14 @@ from typing import Protocol
 
 from stage.api import (
     PAGE_TOKENS,
+    EngineStats,
     FinishReason,
     LoopLimits,
     Output,
     ParamError,
     Phase,
     Request,
+    StepRecord,
     Token,
 )
 from stage.connector import (
@@ -77,6 +79,27 @@ class Engine:
         return max(
             meter.predict(batch) if batch else 0, held * self._limits.loops * meter.costs.kv_read
         )
+
+    def stats(self) -> EngineStats:
+        scheduler, (transfer_bytes, transfer_s) = self.scheduler, self._connector.transferred
+        return EngineStats(
+            requests=len(self.requests),
+            pages_used=scheduler.kv_cache.pool.num_used,
+            leases=len(self.leases),
+            quarantined_pages=self._connector.quarantined_pages,
+            preemptions=dict(scheduler.kv_cache.preemptions),
+            drafted=scheduler.speculator.drafted,
+            accepted=scheduler.speculator.accepted,
+            transfer_bytes=transfer_bytes,
+            transfer_s=transfer_s,
+            costs=scheduler.cost_model.costs,
+        )
+
+    def take_cache_events(self) -> dict[bytes, bool]:
+        return self.scheduler.kv_cache.pool.take_cache_events()
+
+    def recent_steps(self) -> list[StepRecord]:
+        return self.scheduler.cost_model.steps
 
     def add(self, request: Request) -> None:
         if request.id in self.requests:

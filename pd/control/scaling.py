@@ -10,7 +10,6 @@ from typing import NamedTuple
 from pd.control.supervisor import Supervisor, WorkerSlot
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.workers import Role, WorkerHandle, WorkerState
-from router.messages import Load
 from stage.api import SetupError
 
 log = logging.getLogger(__name__)
@@ -47,6 +46,10 @@ def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
 
 def _work(slot: WorkerSlot) -> int:
     return slot.worker.load.streams + len(slot.worker.load.prompts)
+
+
+def _is_busy(worker: WorkerHandle) -> bool:
+    return bool(worker.stats.requests or worker.stats.pages_used or worker.stats.leases)
 
 
 class Scaler:
@@ -109,7 +112,7 @@ class Scaler:
         self._dispatcher.migrate_from([*leaving, *(slot.worker for slot in also_migrated)])
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
-            await _until(lambda: all(each.usage == Load() for each in leaving), self._drain_s)
+            await _until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
         await self._supervisor.remove(slots)
 
 

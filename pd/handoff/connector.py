@@ -55,12 +55,11 @@ class NixlConnector:
         return None
 
     @property
-    def quarantined(self) -> int:
+    def quarantined_pages(self) -> int:
         return self._side.importer.quarantined_pages
 
     @property
     def transferred(self) -> tuple[int, float]:
-        """The bytes of pages read so far, and the seconds that those reads took."""
         return self._side.reader.totals["pages"]
 
     def add_peer(self, peer: str, peer_info: PeerInfo) -> None:

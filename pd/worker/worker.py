@@ -18,16 +18,14 @@ from router.messages import (
     CacheEvents,
     GetSteps,
     Heartbeat,
-    Load,
     Outputs,
     PeerDown,
     RecentSteps,
     StartupStep,
-    Status,
     Submit,
-    Totals,
     WorkerInfo,
 )
+from stage.api import EngineStats
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
 from stage.startup import Stage
@@ -55,7 +53,7 @@ class Worker:
         self._connector.thread.call(device.attach)
         self._send(StartupStep("warming up (the first start compiles kernels)"))
         self._engine = stage.create_engine(self._connector)
-        self._reported: Status | None = None
+        self._reported: EngineStats | None = None
         self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
         self._send(
@@ -93,8 +91,8 @@ class Worker:
             if self._cores:
                 self._cores.borrow()
             outputs = self._engine.step()
-            if news := self._engine.scheduler.kv_cache.pool.take_cache_events():
-                self._send(CacheEvents(news))
+            if events := self._engine.take_cache_events():
+                self._send(CacheEvents(events))
             if outputs:
                 self._send(Outputs(outputs))
             self._report()
@@ -116,33 +114,16 @@ class Worker:
                 self._connector.remove_peer(peer)
                 self._send(Heartbeat())
             case GetSteps():
-                self._send(RecentSteps(self._engine.scheduler.cost_model.steps))
+                self._send(RecentSteps(self._engine.recent_steps()))
             case _:
                 raise RuntimeError(f"the router sent {message}")
 
     def _report(self) -> None:
-        engine = self._engine
-        if not engine.idle and time.monotonic() < self._next_report:
+        if not self._engine.idle and time.monotonic() < self._next_report:
             return
-        kv_cache, speculator = engine.scheduler.kv_cache, engine.scheduler.speculator
-        status = Status(
-            Load(
-                len(engine.requests),
-                kv_cache.pool.num_used,
-                len(engine.leases),
-                self._connector.quarantined,
-            ),
-            Totals(
-                dict(kv_cache.preemptions),
-                speculator.drafted,
-                speculator.accepted,
-                *self._connector.transferred,
-            ),
-            engine.scheduler.cost_model.costs,
-        )
-        if status != self._reported:
-            self._reported, self._next_report = status, time.monotonic() + _REPORT_EVERY_S
-            self._send(status)
+        if (stats := self._engine.stats()) != self._reported:
+            self._reported, self._next_report = stats, time.monotonic() + _REPORT_EVERY_S
+            self._send(stats)
 
     def _send(self, message: object) -> None:
         self._channel.send(ROUTER, message)

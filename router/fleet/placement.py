@@ -57,7 +57,11 @@ class PairSelector:
         self._prefills, self._decodes = shortlists[Role.PREFILL], shortlists[Role.DECODE]
         self._workers, self._now = list(chain(*shortlists.values())), now
         # One worker's figures alone would tilt placement by their noise.
-        self._costs = Costs(*map(fmean, zip(*(each.costs for each in self._workers), strict=True)))
+        self._costs = Costs(
+            *map(
+                fmean, zip(*(each.stats.costs or info.costs for each in self._workers), strict=True)
+            )
+        )
 
         self._outputs = params.max_tokens - len(request.outputs)
         if params.stop_token_ids:

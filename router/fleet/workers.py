@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import product
 
@@ -19,17 +19,14 @@ from router.messages import (
     FatalError,
     GetSteps,
     Heartbeat,
-    Load,
     Outputs,
     PeerDown,
     RecentSteps,
     StartupStep,
-    Status,
-    Totals,
     WorkerInfo,
     start_timeout_s,
 )
-from stage.api import Costs, Output, SetupError, StepRecord
+from stage.api import EngineStats, Output, SetupError, StepRecord
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
@@ -67,9 +64,7 @@ class WorkerHandle:
     has_had_requests: bool = False
     has_served: bool = False  # one of them has made a token
     failure: str = ""  # why it is down
-    usage: Load = field(default_factory=Load)  # by its own last report
-    totals: Totals = field(default_factory=Totals)
-    costs: Costs = field(init=False)  # from when it joins
+    stats: EngineStats = field(default_factory=EngineStats)  # its latest report
     peers: set[str] = field(default_factory=set)  # those whose contact it has been sent
     avoided_until: dict[str, float] = field(
         default_factory=dict
@@ -149,7 +144,10 @@ class Fleet:
         worker = self.workers[name]
         if worker.state is WorkerState.DOWN:
             return
-        worker.state, worker.usage, worker.failure = WorkerState.DOWN, Load(), reason
+        worker.state, worker.failure = WorkerState.DOWN, reason
+        worker.stats = replace(
+            worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0
+        )
         worker.load.cached.clear()
         self.num_failures += not is_planned
         if not self.started.done():
@@ -195,8 +193,8 @@ class Fleet:
             case Outputs(outputs):
                 for output, notify in product(outputs, self.on_output):
                     notify(output)
-            case Status(load, totals, costs):
-                worker.usage, worker.totals, worker.costs = load, totals, costs
+            case EngineStats():
+                worker.stats = message
             case CacheEvents(prefixes):
                 worker.load.apply_cache_events(prefixes)
             case RecentSteps(latest) if worker.steps:
@@ -219,7 +217,7 @@ class Fleet:
                 difference = f"its {key} is {found}, but the other workers' is {expected}"
                 self.mark_down(worker.id, f"{difference}; give all the same model and settings")
                 return
-        worker.state, worker.info, worker.costs = WorkerState.READY, info, info.costs
+        worker.state, worker.info = WorkerState.READY, info
         self.worker_info = min(first, info, key=lambda info: info.max_model_len)
         worker.ready_at = time.monotonic()
         if self.is_in_service:

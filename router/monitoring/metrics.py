@@ -39,25 +39,25 @@ Readings = dict[str, tuple[str, Callable[[WorkerHandle], float]]]
 _WORKER_GAUGES: Readings = {
     "kv_cache_usage_perc": (
         "The share of the pool that requests hold, from 0 to 1.",
-        lambda worker: worker.usage.pages_used / max(1, worker.pages),
+        lambda worker: worker.stats.pages_used / max(1, worker.pages),
     ),
-    "kv_pages_used": ("Pages that requests hold.", lambda worker: worker.usage.pages_used),
+    "kv_pages_used": ("Pages that requests hold.", lambda worker: worker.stats.pages_used),
     "kv_pages_quarantined": (
         "Pages that wait for the reads of an abandoned hand-off to end.",
-        lambda worker: worker.usage.quarantined_pages,
+        lambda worker: worker.stats.quarantined_pages,
     ),
     "kv_pages": ("Pages in the pool.", lambda worker: worker.pages),
-    "leases": ("Open hand-offs.", lambda worker: worker.usage.leases),
-    "worker_requests": ("Requests on the worker.", lambda worker: worker.usage.requests),
+    "leases": ("Open hand-offs.", lambda worker: worker.stats.leases),
+    "worker_requests": ("Requests on the worker.", lambda worker: worker.stats.requests),
     "worker_up": ("1 if it is ready.", lambda worker: worker.state is WorkerState.READY),
 }
 _WORKER_COUNTERS: Readings = {
-    "spec_decode_num_draft_tokens": ("Tokens drafted.", lambda worker: worker.totals.drafted),
-    "spec_decode_num_accepted_tokens": ("Drafts kept.", lambda worker: worker.totals.accepted),
-    "transfer_bytes": ("KV read from other workers.", lambda worker: worker.totals.transfer_bytes),
+    "spec_decode_num_draft_tokens": ("Tokens drafted.", lambda worker: worker.stats.drafted),
+    "spec_decode_num_accepted_tokens": ("Drafts kept.", lambda worker: worker.stats.accepted),
+    "transfer_bytes": ("KV read from other workers.", lambda worker: worker.stats.transfer_bytes),
     "transfer_seconds": (
         "The time that those reads took.",
-        lambda worker: worker.totals.transfer_s,
+        lambda worker: worker.stats.transfer_s,
     ),
 }
 
@@ -174,7 +174,7 @@ class Metrics:
             CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode"
         )
         for labels, worker in workers:
-            for mode, count in worker.totals.preemptions.items():
+            for mode, count in worker.stats.preemptions.items():
                 preemptions.add_metric([*labels, mode], count)
         yield preemptions
 

@@ -98,8 +98,8 @@ def _describe(worker: WorkerHandle, is_draining: bool) -> dict[str, Any]:
         "host": worker.host,
         "pid": worker.pid,
         "state": "draining" if is_draining and worker.state is WorkerState.READY else worker.state,
-        "requests": worker.usage.requests,
-        "pages_used": worker.usage.pages_used,
+        "requests": worker.stats.requests,
+        "pages_used": worker.stats.pages_used,
         "pages_total": worker.pages,
-        "leases": worker.usage.leases,
+        "leases": worker.stats.leases,
     }

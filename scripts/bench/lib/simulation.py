@@ -18,15 +18,13 @@ from router.messages import (
     Abort,
     CacheEvents,
     Heartbeat,
-    Load,
     Outputs,
-    Status,
     Submit,
-    Totals,
     WorkerInfo,
 )
 from stage.api import (
     Costs,
+    EngineStats,
     FinishReason,
     LoopLimits,
     Output,
@@ -95,7 +93,7 @@ class SimulatedWorker:
                 self.channel.send(ROUTER, Heartbeat())
             if self._streams or self.has_news:
                 self.has_news = False
-                self.channel.send(ROUTER, Status(Load(len(self._streams)), Totals(), COSTS))
+                self.channel.send(ROUTER, EngineStats(len(self._streams), costs=COSTS))
 
 
 def run_workers(orders: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:

@@ -33,7 +33,7 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
         assert until(prefill.poll) == [Released(lease)]
 
     stall([0, 1])
-    assert until(lambda: decode.quarantined) == 2
+    assert until(lambda: decode.quarantined_pages) == 2
     assert decode.fatal_error is None
     stall([2])
     assert "3 of its pages are quarantined" in until(lambda: decode.fatal_error)

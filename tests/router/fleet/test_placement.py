@@ -23,8 +23,6 @@ class Cluster:
         roles = {role[0]: role for role in Role}
         info = replace(INFO, gap_target=4 if adaptive else None, **joined)
         self.workers = {name: WorkerHandle(name, roles[name[0]], 0, info=info) for name in names}
-        for worker in self.workers.values():
-            worker.costs = COSTS
         self.adaptive, self.now, self._texts = adaptive, 0.0, iter(range(1, 1000))
 
     def text(self, length):
