@@ -178,7 +178,8 @@ class EngineStats:
     accepted: int = 0
     transfer_bytes: int = 0
     transfer_s: float = 0.0
-    costs: Costs | None = None
+    # Each of `Costs`, with how many batches' time it rests on. Empty until a batch has been timed.
+    costs: tuple[tuple[float, float], ...] = ()
 
 
 def max_cached_pages(prompt_len: int) -> int:

@@ -92,7 +92,7 @@ class Engine:
             accepted=scheduler.speculator.accepted,
             transfer_bytes=transfer_bytes,
             transfer_s=transfer_s,
-            costs=scheduler.cost_model.costs,
+            costs=scheduler.cost_model.measured,
         )
 
     def take_cache_events(self) -> dict[bytes, bool]:

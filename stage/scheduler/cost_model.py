@@ -11,6 +11,7 @@ from stage.scheduler.sequence import WorkKey
 
 _RATE = 0.2  # the share of an error that one batch corrects
 _MOST_SURPRISE = 2  # so that a stall of the machine teaches little
+_MAX_EVIDENCE = 50  # batches, after which nothing is left of the guess
 _REMEMBERED = 8192  # batches
 _SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
 
@@ -26,10 +27,15 @@ class EngineProfile:
 class CostModel:
     def __init__(self, guess: Costs) -> None:
         self.costs = guess
+        self._evidence = [0.0] * len(guess)  # each cost's share of the batches that were timed
         self._free_since = 0.0
         self._latest: deque[tuple[tuple[WorkKey, ...], float, float, int, int, int]] = deque(
             maxlen=_REMEMBERED
         )
+
+    @property
+    def measured(self) -> tuple[tuple[float, float], ...]:
+        return tuple(zip(self.costs, self._evidence, strict=True)) if any(self._evidence) else ()
 
     @property
     def steps(self) -> list[StepRecord]:
@@ -61,6 +67,8 @@ class CostModel:
                 cost * (1 + step * part) for cost, part in zip(self.costs, parts, strict=True)
             )
             self.costs = Costs(*scaled)
+            for index, part in enumerate(parts):
+                self._evidence[index] = min(self._evidence[index] + part / predicted, _MAX_EVIDENCE)
 
 
 def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:

@@ -158,7 +158,7 @@ class Scheduler:
 
     def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
         """The spans of this loop, and the chunks that it completes."""
-        spans, completed = [], []
+        spans, completed = list[Span](), []
         for sequence in self._take(WorkKey.PROMPT_RECURRENT):
             chunk = sequence.chunk
             assert chunk is not None

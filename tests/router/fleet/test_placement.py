@@ -9,7 +9,9 @@ from router.fleet.load import WorkerLoad
 from router.fleet.placement import PairSelector
 from router.fleet.workers import Role, WorkerHandle
 from router.messages import WorkerInfo
-from stage.api import Costs, LoopLimits, Request, SamplingParams, prefix_hashes
+from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
+from stage.scheduler.cost_model import CostModel
+from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
 
 # About those of a small model on one core: a step takes 12 ms, and a prompt 1 ms a token.
 COSTS = Costs(coda=2e-3, loop=9e-3, row=1e-3, kv_read=1e-6, attention=3e-7)
@@ -202,3 +204,31 @@ def test_the_only_pair_with_a_link_is_found_behind_idle_workers_that_have_none()
         cluster.workers[f"d{number}"].avoided_until = {f"p{source}": 10 for source in range(8)}
     del cluster.workers["d6"].avoided_until["p7"]
     assert {cluster.place(500) for _ in range(10)} == {("p7", "d6")}
+
+
+def measure(worker, guess, *, has_streams):
+    """Let the worker time 300 batches of its role's work, which truly cost `COSTS`."""
+    model, now = CostModel(guess), 0
+    spans = [(100, 101)] if has_streams else [(0, 256)]
+    for _ in range(300):
+        model.observe(loop(*spans), now, now := now + seconds(spans))
+        if has_streams:
+            model.observe(CODA, now, now := now + COSTS.coda)
+    worker.stats = EngineStats(costs=model.measured)
+
+
+@pytest.mark.parametrize("newcomers", [0, 1, 20])
+@pytest.mark.parametrize("error", [0.1, 10])
+def test_a_cost_that_a_worker_has_not_measured_stays_out_of_the_prices(newcomers, error):
+    """Prefill never runs a coda, and twenty idle newcomers fill the whole shortlist."""
+    guess = Costs(*(cost * error for cost in COSTS))
+    cluster = Cluster(
+        "p", "d", *(f"{role}{n}" for n in range(newcomers) for role in "pd"), costs=guess
+    )
+    for name in "pd":
+        measure(cluster.workers[name], guess, has_streams=name == "d")
+        cluster.workers[name].load.prompt_s = cluster.workers[name].load.context = 1
+    request = Request("r", (1,) * 256, SamplingParams(1))
+    used = PairSelector(request, [], list(cluster.workers.values()), 0).costs
+    assert used.step(1, 1, 100) == pytest.approx(COSTS.step(1, 1, 100), rel=0.1)
+    assert used.prompt(1, 0, 256) == pytest.approx(COSTS.prompt(1, 0, 256), rel=0.1)

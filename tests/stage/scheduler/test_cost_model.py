@@ -20,7 +20,9 @@ CODA = Batch((), [Pass(Operation.CODA, [], CodaPurpose.OUTPUT)], set())
 
 
 def seconds(spans):
-    return TRUE.loop + sum(TRUE.prompt(1, start, stop) + stop * TRUE.read for start, stop in spans)
+    return TRUE.loop + sum(
+        TRUE.prompt(1, start, stop) + stop * TRUE.kv_read for start, stop in spans
+    )
 
 
 @pytest.mark.parametrize("error", [0.02, 20])
