@@ -1,19 +1,18 @@
 """A disaggregated prefill/decode serving cluster for looped and dense language models."""
 
-from typing import TYPE_CHECKING
+from importlib import import_module
 
-from pdloop.api.params import SamplingParams
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pdloop.api.cluster import Cluster
+    from pdloop.api.params import SamplingParams
 
 __all__ = ["Cluster", "SamplingParams"]
+_MODULES = {"Cluster": "pdloop.api.cluster", "SamplingParams": "pdloop.api.params"}
 
 
 def __getattr__(name: str) -> object:
-    """The command line starts sooner without the HTTP client."""
-    if name != "Cluster":
+    """Import on first use, since `python -m pdloop` starts with the user's folder on the path."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'pdloop' has no attribute {name!r}")
-    from pdloop.api.cluster import Cluster
-
-    return Cluster
+    return getattr(import_module(_MODULES[name]), name)

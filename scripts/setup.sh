@@ -6,7 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 find_python() {
   local python
   for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
-    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    if "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
       echo "$python"
       return
     fi
@@ -16,7 +16,7 @@ find_python() {
 }
 
 pip_install() {
-  PYTHONWARNINGS=ignore "$root/.venv/bin/python" -m pip install --quiet \
+  PYTHONWARNINGS=ignore "$root/.venv/bin/python" -P -m pip install --quiet \
     --constraint "$root/constraints.txt" "$@" >&2
 }
 
@@ -27,9 +27,9 @@ install() {
   if grep -qsxF -- "$wanted" "$root/.venv/installed-$extras"* "$root/.venv/installed-dev"; then
     return
   fi
-  if ! "$root/.venv/bin/python" -m pip --version >/dev/null 2>&1; then
+  if ! "$root/.venv/bin/python" -P -m pip --version >/dev/null 2>&1; then
     python=$(find_python)
-    "$python" -m venv "$root/.venv"
+    "$python" -P -m venv "$root/.venv"
   fi
   echo "Installing pdloop into $root/.venv; the first time takes a few minutes." >&2
   pip_install pip # which takes half as long as the one that comes with Python 3.11

@@ -6,11 +6,14 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from pd.host.gpus import GpuShare
 from pd.worker.spec import ROUTER_LOST_STATUS, WorkerSpec
+
+_BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
 
 
 async def spawn(
@@ -22,7 +25,7 @@ async def spawn(
     if gpu:
         gpu.apply_to(environment)
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "pd.worker.process"),
+        *(sys.executable, "-P", _BOOTSTRAP, "pd.worker.process"),
         stdin=asyncio.subprocess.PIPE,
         env=environment,
         start_new_session=True,  # Ctrl-C reaches the launcher alone

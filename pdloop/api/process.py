@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+BOOTSTRAP = str(Path(__file__).parents[2] / "pd" / "bootstrap.py")
 _STOP_S = 20
 
 
@@ -20,7 +22,7 @@ class Child:
         with os.fdopen(answers, "rb") as answer:
             try:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "pdloop.api.server", str(answering)],
+                    [sys.executable, "-P", BOOTSTRAP, "pdloop.api.server", str(answering)],
                     stdin=subprocess.PIPE,
                     pass_fds=[answering],
                     start_new_session=True,  # Ctrl-C interrupts a call, and leaves the cluster

@@ -1,4 +1,4 @@
-"""The `pdloop` command."""
+"""The commands and their flags."""
 
 import signal
 import sys
@@ -144,7 +144,7 @@ def scale(
 app.command()(bench)
 
 
-def main() -> None:
+def run() -> None:
     # Until the cluster takes over the signals, all that is started ends with this process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     set_up_logging()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.pdloop.test_shadowing import OURS, plant
 from tests.support import cluster
 from tests.support.cluster import is_running, until
 from tests.support.hosts import hosts
@@ -23,9 +24,9 @@ def expected(tiny):
 
 @contextmanager
 def serve(host, *options):
-    """From a folder with a module that has the name of one of ours."""
-    (host.folder / "router.py").touch()
-    where = {"prefix": host.prefix, "cwd": host.folder}
+    """From a folder, also on PYTHONPATH, whose modules have the names of ours."""
+    plant(host.folder, OURS)
+    where = {"prefix": [*host.prefix, f"PYTHONPATH={host.folder}"], "cwd": host.folder}
     with host.entered(), cluster.serve(*options, *OPTIONS, **where) as server:
         yield server
 

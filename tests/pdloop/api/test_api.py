@@ -158,6 +158,7 @@ def test_a_plain_script_beside_a_router_module_works_and_its_cluster_ends_with_i
         "input()\n"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    pipes["env"] = os.environ | {"PYTHONPATH": "."}
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, **pipes) as script:
         assert script.stdout.readline() == b"3\n"
         pids = [child.pid for child in psutil.Process(script.pid).children(recursive=True)]

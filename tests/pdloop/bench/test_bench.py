@@ -175,7 +175,9 @@ def test_saved_results_are_plotted_without_a_server_and_never_overwritten(tmp_pa
 
 
 def test_the_command_line_loads_no_library_of_the_benchmark_until_it_runs():
-    code = "import sys, pdloop.cli; print({'aiohttp', 'matplotlib', 'numpy'} & set(sys.modules))"
+    code = (
+        "import sys, pdloop.cli.app; print({'aiohttp', 'matplotlib', 'numpy'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -1,0 +1,45 @@
+"""A user's own modules take the place of none of ours, in any of our processes."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import cluster
+
+OURS = ["pd", "router", "stage", "transport"]
+LIBRARIES = ["token", "secrets", "dataclasses", "yaml", "torch"]
+PYTHON_M = [sys.executable, "-m", "pdloop"]
+
+
+def plant(folder, names):
+    for name in names:
+        (folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
+
+
+@pytest.mark.parametrize("command", [PYTHON_M, cluster.SERVE[:1]], ids=["python -m", "script"])
+@pytest.mark.parametrize("kind", ["modules", "packages", "folders"])
+def test_the_command_ignores_the_users_folder_even_on_pythonpath(tmp_path, command, kind):
+    for name in OURS:
+        if kind == "modules":
+            plant(tmp_path, [name])
+        else:
+            (tmp_path / name).mkdir()
+            plant(tmp_path / name, ["__init__"] if kind == "packages" else [])
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": "."}}
+    run = subprocess.run(
+        [*command, "serve", "--port", "x"], capture_output=True, text=True, **where
+    )
+    assert run.stderr.startswith("pdloop: port cannot be 'x'")
+
+
+@pytest.mark.slow
+def test_python_m_serves_from_among_the_users_modules(tiny, tmp_path, monkeypatch):
+    (library := tmp_path / "on the path").mkdir()
+    plant(tmp_path, OURS + LIBRARIES)
+    plant(library, OURS)
+    monkeypatch.setattr(cluster, "SERVE", [*PYTHON_M, "serve"])
+    where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(library)}}
+    with cluster.serve(tiny, "--dtype", "float32", "--kv-tokens", 64, **where) as server:
+        assert server.complete([1, 2])["pdloop"]["transferred_tokens"] == 2
