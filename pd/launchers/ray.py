@@ -35,7 +35,7 @@ class RayLauncher:
         self._config, self._is_local = config, cluster.ray == "local"
         with ExitStack() as cleanup:
             self._ray = ray = cleanup.enter_context(
-                ray_cluster.private(device) if self._is_local else ray_cluster.info(cluster.ray)
+                ray_cluster.private(device) if self._is_local else ray_cluster.joined(cluster.ray)
             )
             host = network.find_interface(cluster.interface, ray.util.get_node_ip_address())[1]
             self._at_first: Amounts = ray.cluster_resources()

@@ -13,7 +13,6 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
-from unittest import mock
 from urllib.parse import urlsplit
 
 from pd.host import gpus, resources
@@ -63,30 +62,33 @@ def private(device: str) -> Iterator[Any]:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or it trades loopback for another
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or workers yield to any program
     ray = _import_ray()
-    # Short, since the paths of sockets begin with it.
-    folder = tempfile.TemporaryDirectory(prefix="pdloop-", dir="/tmp", ignore_cleanup_errors=True)
-    with folder:
-        # Even with the dashboard and usage reports off, Ray starts that server, and it asks the
-        # clouds' metadata addresses where it runs. No setting prevents it, and nothing needs it.
-        with mock.patch("ray._private.node.Node.start_api_server"), chdir(_OUR_PACKAGES):
-            ray.init(
-                "local",
-                num_cpus=len(resources.usable_cores()),
-                num_gpus=len(gpus.visible(device)),
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=folder.name,
-            )
+
+    class Head(ray._private.node.Node):  # type: ignore[name-defined,misc]
+        def start_api_server(self, **_: object) -> None:
+            """That server asks the clouds' metadata addresses where it runs, whatever is set."""
+
+    # The path is short, since the paths of sockets begin with it.
+    with tempfile.TemporaryDirectory(
+        prefix="pdloop-", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        params = ray._private.parameter.RayParams(
+            node_ip_address="127.0.0.1",
+            num_cpus=len(resources.usable_cores()),
+            num_gpus=len(gpus.visible(device)),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            temp_dir=folder,
+        )
+        head = Head(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         try:
-            yield ray
+            with joined(head.address, _node_ip_address="127.0.0.1"):
+                yield ray
         finally:
-            ray.shutdown()
+            head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
 
 
 @contextmanager
-def info(address: str) -> Iterator[Any]:
+def joined(address: str, **options: str) -> Iterator[Any]:
     """Ray, as someone else has started it."""
     ray = _import_ray()
     try:
@@ -96,7 +98,7 @@ def info(address: str) -> Iterator[Any]:
                 raise ValueError("it should be local, auto, or the head's HOST:PORT")
             socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
         with chdir(_OUR_PACKAGES):
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = " ".join(str(error).split())
         raise SetupError(

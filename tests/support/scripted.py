@@ -3,8 +3,6 @@
 import asyncio
 from dataclasses import replace
 
-from transport.kv_cache import AgentInfo, PeerInfo
-
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
 from router.fleet.workers import Fleet, Role
@@ -21,6 +19,7 @@ from stage.api import (
     Token,
 )
 from transport.channel import AsyncChannel
+from transport.memory import AgentInfo, PeerInfo
 
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 PEER_INFO = PeerInfo("nowhere", AgentInfo(b"", {}))
