@@ -178,8 +178,9 @@ class EngineStats:
     accepted: int = 0
     transfer_bytes: int = 0
     transfer_s: float = 0.0
-    # Each of `Costs`, with how many batches' time it rests on. Empty until a batch has been timed.
-    costs: tuple[tuple[float, float], ...] = ()
+    costs: Costs | None = None
+    timed_steps: int = 0  # the batches behind `costs` that sampled tokens
+    timed_chunks: int = 0  # and those that finished a chunk of a prompt
 
 
 def max_cached_pages(prompt_len: int) -> int:

@@ -92,7 +92,9 @@ class Engine:
             accepted=scheduler.speculator.accepted,
             transfer_bytes=transfer_bytes,
             transfer_s=transfer_s,
-            costs=scheduler.cost_model.measured,
+            costs=scheduler.cost_model.costs,
+            timed_steps=scheduler.cost_model.timed[CodaPurpose.OUTPUT],
+            timed_chunks=scheduler.cost_model.timed[CodaPurpose.CHUNK],
         )
 
     def take_cache_events(self) -> dict[bytes, bool]:

@@ -28,11 +28,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.nodeid.startswith(("tests/router", "tests/transport")))
 
 
-def pytest_generate_tests(metafunc):
-    for name, values in getattr(metafunc.function, "choices", {}).items():  # from `cases.each`
-        metafunc.parametrize(name, values, ids=str)
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a small random Llama. Tests that change it must copy it first."""

@@ -7,7 +7,8 @@ route wins, and the placements differ only in the routes that they allow.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from operator import attrgetter, truediv
+from operator import attrgetter
+from statistics import fmean
 
 from router.fleet.load import LoadEstimate, WorkerLoad
 from router.fleet.workers import Role, WorkerHandle
@@ -15,7 +16,7 @@ from stage.api import PAGE_TOKENS, Costs, Request, max_cached_pages
 
 _TYPICAL_REPLY = 256  # tokens, for a request that may stop by itself
 _LEAST_LOADED = 4  # workers of each role that are priced whatever they have cached
-_GUESS_WEIGHT = 1e-6  # in batches, so that it counts only for a cost that nobody has measured
+_SETTLED_BATCHES = 50  # after which nothing is left of a worker's guess of its costs
 _TRANSFER_IN_READS = 4  # moving KV takes about as long as reading it this often
 _PROMPTS, _STREAMS = attrgetter("load.prompt_s"), attrgetter("load.context")
 
@@ -56,7 +57,8 @@ class PairSelector:
         shortlists = {role: _shortlist(self._ranked[role], role, self._hittable) for role in Role}
         self._prefills, self._decodes = shortlists[Role.PREFILL], shortlists[Role.DECODE]
         self._workers, self._now = list(chain(*shortlists.values())), now
-        self.costs = measured_costs(by_role.values(), guess=info.costs)
+        self.step_costs = _measured(by_role.values(), "timed_steps", info.costs)
+        self.prompt_costs = _measured(by_role.values(), "timed_chunks", info.costs)
 
         self._outputs = params.max_tokens - len(request.outputs)
         if params.stop_token_ids:
@@ -82,7 +84,7 @@ class PairSelector:
 
     def estimate(self, pair: WorkerPair) -> LoadEstimate:
         prompt_s = self._prompt_s(pair.prefill.load)
-        alone_s = prompt_s + self._outputs * self.costs.step(self._loops, 1, self._context)
+        alone_s = prompt_s + self._outputs * self.step_costs.step(self._loops, 1, self._context)
         return LoadEstimate(
             self._prefixes, prompt_s, prompt_s / alone_s, self._context, self._outputs
         )
@@ -102,7 +104,7 @@ class PairSelector:
         if pair.is_split:
             load = pair.decode.load
             moved = self._length - load.cached_tokens(self._hittable)
-            token_s = _TRANSFER_IN_READS * self._loops * self.costs.kv_read
+            token_s = _TRANSFER_IN_READS * self._loops * self.step_costs.kv_read
             price += self._step_s(load) + moved * token_s
         return price
 
@@ -122,32 +124,32 @@ class PairSelector:
     def _stream_price(self, worker: WorkerHandle) -> float:
         load = worker.load
         before_s = self._step_s(load)
-        after_s = self.costs.step(self._loops, load.streams + 1, load.context + self._context)
+        after_s = self.step_costs.step(self._loops, load.streams + 1, load.context + self._context)
         price = self._outputs * (after_s + (after_s - before_s) * load.streams)
         if worker.role is Role.PREFILL and self._gap_target:  # prompts stretch its steps
             price /= max(1 - self._prefill_load, 1 / self._gap_target)
         return price
 
     def _prompt_s(self, load: WorkerLoad) -> float:
-        return self.costs.prompt(self._loops, load.cached_tokens(self._hittable), self._length)
+        return self.prompt_costs.prompt(
+            self._loops, load.cached_tokens(self._hittable), self._length
+        )
 
     def _step_s(self, load: WorkerLoad) -> float:
-        return self.costs.step(self._loops, load.streams, load.context)
+        return self.step_costs.step(self._loops, load.streams, load.context)
 
 
-def measured_costs(roles: Iterable[list[WorkerHandle]], guess: Costs) -> Costs:
-    """Average each cost over a few workers of each role, as far as they have measured it.
+def _measured(roles: Iterable[list[WorkerHandle]], timed: str, guess: Costs) -> Costs:
+    """Average the costs of a few workers, weighted by how many such batches each has timed.
 
-    One worker's figures alone would tilt placement by their noise. A new worker has only the guess,
-    and so has a prefill worker for the coda, which it never runs.
+    One worker's figures alone would tilt placement by their noise. For work that a worker has never
+    run, as prefill never runs a step, its costs are still its starting guess.
     """
-    totals, weights = [cost * _GUESS_WEIGHT for cost in guess], [_GUESS_WEIGHT] * len(guess)
-    for workers in roles:
-        for worker in islice((each for each in workers if each.stats.costs), _LEAST_LOADED):
-            for i, (cost, weight) in enumerate(worker.stats.costs):
-                totals[i] += cost * weight
-                weights[i] += weight
-    return Costs(*map(truediv, totals, weights))
+    count = attrgetter(f"stats.{timed}")
+    sample = [each for workers in roles for each in islice(filter(count, workers), _LEAST_LOADED)]
+    weights = [min(count(each), _SETTLED_BATCHES) for each in sample]
+    columns = zip(*(each.stats.costs or guess for each in sample), strict=True)
+    return Costs(*(fmean(column, weights) for column in columns)) if sample else guess
 
 
 def _rank(workers: list[WorkerHandle], role: Role) -> list[WorkerHandle]:

@@ -1,7 +1,7 @@
 """The time that batches take: the latest ones as they were, and what they teach about costs."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from operator import mul
 
@@ -11,7 +11,6 @@ from stage.scheduler.sequence import WorkKey
 
 _RATE = 0.2  # the share of an error that one batch corrects
 _MOST_SURPRISE = 2  # so that a stall of the machine teaches little
-_MAX_EVIDENCE = 50  # batches, after which nothing is left of the guess
 _REMEMBERED = 8192  # batches
 _SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
 
@@ -27,15 +26,11 @@ class EngineProfile:
 class CostModel:
     def __init__(self, guess: Costs) -> None:
         self.costs = guess
-        self._evidence = [0.0] * len(guess)  # each cost's share of the batches that were timed
+        self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
         self._latest: deque[tuple[tuple[WorkKey, ...], float, float, int, int, int]] = deque(
             maxlen=_REMEMBERED
         )
-
-    @property
-    def measured(self) -> tuple[tuple[float, float], ...]:
-        return tuple(zip(self.costs, self._evidence, strict=True)) if any(self._evidence) else ()
 
     @property
     def steps(self) -> list[StepRecord]:
@@ -60,6 +55,7 @@ class CostModel:
         self._latest.append(
             (batch.works, done - seconds, seconds, len(batch.sequences), rows, reads)
         )
+        self.timed[batch.passes[-1].purpose] += 1
         parts = [cost * amount for cost, amount in zip(self.costs, amounts, strict=True)]
         if predicted := sum(parts):
             step = _RATE * (min(seconds / predicted, _MOST_SURPRISE) - 1) / predicted
@@ -67,8 +63,6 @@ class CostModel:
                 cost * (1 + step * part) for cost, part in zip(self.costs, parts, strict=True)
             )
             self.costs = Costs(*scaled)
-            for index, part in enumerate(parts):
-                self._evidence[index] = min(self._evidence[index] + part / predicted, _MAX_EVIDENCE)
 
 
 def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:

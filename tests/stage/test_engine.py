@@ -137,7 +137,7 @@ def test_a_request_with_non_finite_logits_fails_alone(world):
 
 def test_work_that_cannot_advance_is_an_error_and_not_a_spin(world):
     node = world.add_node("w", pages=2)
-    node.kv_cache.pool.take(2)
+    node.kv_cache.pool.allocate(2)
     add(node, request("a", 4))
     with pytest.raises(RuntimeError, match="stuck"):
         node.step()
@@ -151,3 +151,17 @@ def test_an_aborted_last_request_is_cleaned_up_without_running_the_model(world):
     node.step()
     assert world.is_empty()
     assert len(node.device.history) == 1
+
+
+def test_stats_tell_what_is_held_and_which_kinds_of_work_have_been_timed():
+    world = World()
+    prefill, decode = (world.add_node(name) for name in "pd")
+    for node in (prefill, decode):
+        del node.scheduler.cost_model.observe  # so that it times its batches after all
+    decode.engine.add(request("a", 20, max_tokens=5, source="p"))
+    world.run_until(lambda: world.tokens("a"))
+    assert (decode.engine.stats().requests, decode.engine.stats().pages_used) == (1, 2)
+    world.settle()
+    stats = [node.engine.stats() for node in (prefill, decode)]
+    assert [(each.timed_chunks, each.timed_steps) for each in stats] == [(1, 0), (0, 5)]
+    assert not any(each.requests or each.pages_used or each.leases for each in stats)

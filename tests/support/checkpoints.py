@@ -1,8 +1,8 @@
 """Checkpoints for tests: small random ones made on the spot, and the shared reference ones."""
 
 import json
-from unittest import SkipTest
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -31,7 +31,7 @@ SIZES = {
 
 def shared(name):
     if not (folder := SHARED / "checkpoints" / name).is_dir():
-        raise SkipTest(f"the reference checkpoint {name} is not beside this clone")
+        pytest.skip(f"the reference checkpoint {name} is not beside this clone")
     return folder
 
 

@@ -209,6 +209,8 @@ class FakeRead:
 class Node:
     """A worker. It is its own engine's connector, whose calls wait as they do for the thread."""
 
+    quarantined_pages, transferred = 0, (0, 0.0)
+
     def __init__(self, world, name, pages, lazy, settings):
         self.world, self.name = world, name
         self.device = FakeDevice(pages, world.loops, lazy)

@@ -23,7 +23,7 @@ CODEC, KEYS = Codec(1, Word), CurveKeys.generate()
 
 
 class KnowsThePublicKey:
-    def present(self, client):
+    def configure_client(self, client):
         CurveKeys.generate().present(client)
         client.set(zmq.CURVE_SERVERKEY, KEYS.public.encode())
 

@@ -38,7 +38,7 @@ from transport.keys import CurveKeys
 from transport.memory import AgentInfo, PeerInfo
 
 COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, read=5e-8, attention=1e-9)  # roughly a GPU's
-MEASURED = tuple((cost, 50.0) for cost in COSTS)
+MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 INFO = WorkerInfo({}, PeerInfo("", AgentInfo(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
@@ -94,7 +94,7 @@ class SimulatedWorker:
                 self.channel.send(ROUTER, Heartbeat())
             if self._streams or self.has_news:
                 self.has_news = False
-                self.channel.send(ROUTER, EngineStats(len(self._streams), costs=MEASURED))
+                self.channel.send(ROUTER, EngineStats(len(self._streams), **MEASURED))
 
 
 def run_workers(orders: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:

@@ -218,7 +218,7 @@ def test_a_lease_with_nothing_to_pull_ends_at_once(world, prefill, decode):
     cached = start(decode, "again", 33)
     world.settle()
     world.assert_right(cached)
-    assert world.outputs["again"][0].prompt.transferred_tokens == 1
+    assert world.outputs["again"][0].prefill_stats.transferred_tokens == 1
     decode.engine.add(request("h", 8, 120))
     start(decode, "refused", 40)
     world.run_until(lambda: len(sent(world, Commit)) == 3)
@@ -328,7 +328,7 @@ def test_pages_of_a_failed_import_stay_out_of_the_cache(world, decode):
     again = start(decode, "again", 40)
     world.settle()
     world.assert_right(again)
-    report = world.outputs["again"][0].prompt
+    report = world.outputs["again"][0].prefill_stats
     assert (report.cached_tokens, report.transferred_tokens) == (32, 40)
 
 

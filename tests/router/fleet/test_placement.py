@@ -206,29 +206,31 @@ def test_the_only_pair_with_a_link_is_found_behind_idle_workers_that_have_none()
     assert {cluster.place(500) for _ in range(10)} == {("p7", "d6")}
 
 
-def measure(worker, guess, *, has_streams):
+def run_role(worker, guess):
     """Let the worker time 300 batches of its role's work, which truly cost `COSTS`."""
     model, now = CostModel(guess), 0
-    spans = [(100, 101)] if has_streams else [(0, 256)]
+    is_prefill = worker.role is Role.PREFILL
+    spans = [(0, 256)] if is_prefill else [(100, 101)]
     for _ in range(300):
         model.observe(loop(*spans), now, now := now + seconds(spans))
-        if has_streams:
+        if not is_prefill:
             model.observe(CODA, now, now := now + COSTS.coda)
-    worker.stats = EngineStats(costs=model.measured)
+    timed = {"timed_chunks" if is_prefill else "timed_steps": 300}
+    worker.stats = EngineStats(costs=model.costs, **timed)
+    worker.load.prompt_s = worker.load.context = 1
 
 
 @pytest.mark.parametrize("newcomers", [0, 1, 20])
 @pytest.mark.parametrize("error", [0.1, 10])
-def test_a_cost_that_a_worker_has_not_measured_stays_out_of_the_prices(newcomers, error):
-    """Prefill never runs a coda, and twenty idle newcomers fill the whole shortlist."""
+def test_a_workers_guess_of_work_that_it_has_never_run_stays_out_of_the_prices(newcomers, error):
+    """Prefill never runs a step, and twenty idle newcomers fill the whole shortlist."""
     guess = Costs(*(cost * error for cost in COSTS))
-    cluster = Cluster(
-        "p", "d", *(f"{role}{n}" for n in range(newcomers) for role in "pd"), costs=guess
-    )
+    names = [f"{role}{number}" for number in range(newcomers) for role in "pd"]
+    workers = Cluster(*names, "p", "d", costs=guess).workers
+    for name in names:
+        workers[name].stats = EngineStats(costs=guess)
     for name in "pd":
-        measure(cluster.workers[name], guess, has_streams=name == "d")
-        cluster.workers[name].load.prompt_s = cluster.workers[name].load.context = 1
-    request = Request("r", (1,) * 256, SamplingParams(1))
-    used = PairSelector(request, [], list(cluster.workers.values()), 0).costs
-    assert used.step(1, 1, 100) == pytest.approx(COSTS.step(1, 1, 100), rel=0.1)
-    assert used.prompt(1, 0, 256) == pytest.approx(COSTS.prompt(1, 0, 256), rel=0.1)
+        run_role(workers[name], guess)
+    selector = PairSelector(Request("r", (1,), SamplingParams()), [], list(workers.values()), 0)
+    assert selector.step_costs.step(1, 1, 100) == pytest.approx(COSTS.step(1, 1, 100), rel=0.02)
+    assert selector.prompt_costs == pytest.approx(workers["p"].stats.costs)

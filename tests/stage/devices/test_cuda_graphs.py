@@ -51,9 +51,9 @@ def exercise(seed):
             for at in range(rng.randint(1, 3))
         ]
         waiting.append((calls, list(map(queue.run, calls)), queue.record_event()))
-        while waiting and (len(waiting) > 2 or waiting[0][2].done()):
+        while waiting and (len(waiting) > 2 or waiting[0][2].query()):
             calls, outputs, mark = waiting.pop(0)
-            mark.wait()
+            mark.synchronize()
             assert outputs == [[x.tolist() for x in combine(c.plan, *c.columns)] for c in calls]
     return cuda
 
@@ -68,7 +68,7 @@ def test_the_triton_queue_reuses_staging_but_never_early(seed):
 def test_the_triton_queue_would_be_caught_reusing_staging_early(monkeypatch):
     def record_event(self):
         made = real(self)
-        made.staging.give_back(made.blocks)
+        made.staging.free(made.blocks)
         made.blocks = []
         return made
 

@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from stage.api import Phase, Request, SamplingParams
 from stage.connector import Requested
 from tests.support import checkpoints, gpu, local
-from tests.support.cases import each
 from tests.support.checkpoints import VOCAB, assert_greedy, save_dense
 from tests.support.looped import save_looped
 
@@ -50,7 +50,7 @@ def assert_near(logprobs, expected):
     torch.testing.assert_close(torch.tensor(logprobs), torch.tensor(expected), atol=1e-3, rtol=0)
 
 
-@each(name=["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
+@pytest.mark.parametrize("name", ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
 def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
     folder = checkpoints.shared(name)
     cases, count = checkpoints.expected_cases(folder), 24
@@ -77,7 +77,9 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
             assert [token.depth for token in tokens] == case["exit_depths"][:count]
 
 
-@each(variant=[("qwen3", {"head_dim": 24}), ("mistral", {"sliding_window": 21})])
+@pytest.mark.parametrize(
+    "variant", [("qwen3", {"head_dim": 24}), ("mistral", {"sliding_window": 21})], ids=str
+)
 def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
     model, prompts = save_dense(tmp_path, variant[0], **variant[1]), [[5], list(range(40))]
     engine = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24).create_engine(
@@ -87,7 +89,8 @@ def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
 
 
-@each(scene=list(SCENES), seed=range(5 if gpu.IS_THOROUGH else 1))
+@pytest.mark.parametrize("seed", range(5 if gpu.IS_THOROUGH else 1))
+@pytest.mark.parametrize("scene", list(SCENES))
 def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     """One request is aborted with work in flight, and another of the same id takes its place."""
     model_type, ways, settings = SCENES[scene]
@@ -131,7 +134,7 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     assert not scheduler.kv_cache.pool.num_used
 
 
-@each(seed=range(3))
+@pytest.mark.parametrize("seed", range(3))
 def test_triton_offers_only_pages_that_the_device_has_written(seed, tmp_path):
     stage = local.load(
         save_looped(tmp_path, "ouro", **SMALL),

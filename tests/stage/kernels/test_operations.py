@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
+import pytest
 import torch
 
 from stage.cache.layout import PageLayout
@@ -10,7 +11,6 @@ from stage.kernels import noise
 from stage.kernels.base import NO_TOKEN, AttentionSpan, KVPool, SamplingMetadata
 from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
-from tests.support.cases import each
 
 PATHS = ["numba", "triton"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -44,7 +44,9 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
-@each(kind=KINDS, stored=DTYPES, shape=[(64, 96, False), (37, 23, True)])
+@pytest.mark.parametrize("shape", [(64, 96, False), (37, 23, True)], ids=str)
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 def test_linear_equals_the_reference(kind, stored, shape):
     (tuned, plain), (outputs, inputs, biased) = both(kind), shape
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
@@ -55,7 +57,8 @@ def test_linear_equals_the_reference(kind, stored, shape):
         assert_close(ours(x.to(tuned.device)), reference(x))
 
 
-@each(kind=KINDS, stored=DTYPES)
+@pytest.mark.parametrize("stored", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 def test_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, stored):
     tuned, plain = both(kind)
     weight, tokens = (torch.randn(150, 23) / 5).to(stored), torch.tensor([0, 149, 64, 63, 64])
@@ -65,7 +68,8 @@ def test_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, stored):
     assert_close(ours(x.to(tuned.device)), reference(x))
 
 
-@each(kind=KINDS, width=[7, 72, 576, 5280])
+@pytest.mark.parametrize("width", [7, 72, 576, 5280])
+@pytest.mark.parametrize("kind", KINDS)
 def test_norm_equals_the_reference(kind, width):
     tuned, plain = both(kind)
     weight = torch.randn(width).bfloat16()
@@ -78,7 +82,8 @@ def test_norm_equals_the_reference(kind, width):
     assert torch.equal(ours_residual.cpu(), residual + branch)
 
 
-@each(kind=KINDS, width=[45, 704])
+@pytest.mark.parametrize("width", [45, 704])
+@pytest.mark.parametrize("kind", KINDS)
 def test_gated_equals_the_reference(kind, width):
     tuned, plain = both(kind)
     gate_up = torch.randn(6, 2 * width)
@@ -132,7 +137,10 @@ class Paged:
         assert_close(*blocks)
 
 
-@each(kind=KINDS, shape=[(9, 3, 64), (4, 4, 32), (3, 3, 24), (7, 1, 8), (4, 2, 128), (20, 1, 96)])
+@pytest.mark.parametrize(
+    "shape", [(9, 3, 64), (4, 4, 32), (3, 3, 24), (7, 1, 8), (4, 2, 128), (20, 1, 96)], ids=str
+)
+@pytest.mark.parametrize("kind", KINDS)
 def test_attention_equals_the_reference(kind, shape):
     """Chunks and single tokens at different depths, on scattered pages."""
     paged = Paged(kind, *shape, pages=40)
@@ -149,7 +157,8 @@ def test_attention_equals_the_reference(kind, shape):
     paged.assert_same_pages()
 
 
-@each(kind=KINDS, window=[1, 16, 37, 600, 10**6])
+@pytest.mark.parametrize("window", [1, 16, 37, 600, 10**6])
+@pytest.mark.parametrize("kind", KINDS)
 def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kind, window):
     paged, pages = Paged(kind, 2, 1, 16, pages=72, window=window), torch.randperm(72).tolist()
     if is_interpreted(kind):  # a larger GPU, so that wide tiles are split too
@@ -158,7 +167,7 @@ def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kin
         paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
 
 
-@each(kind=KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_spans_of_one_sequence_see_each_other_within_a_pass(kind):
     """As the outputs that are replayed do."""
     paged, pages = Paged(kind, 2, 1, 16, pages=3), [2, 0, 1]
@@ -167,7 +176,9 @@ def test_spans_of_one_sequence_see_each_other_within_a_pass(kind):
     )
 
 
-@each(kind=KINDS, bad=[16, 17], part=[slice(None), slice(40, 41)])
+@pytest.mark.parametrize("part", [slice(None), slice(40, 41)], ids=str)
+@pytest.mark.parametrize("bad", [16, 17], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
     """Their pages may go into the prefix cache."""
     paged, places = Paged(kind, 1, 1, 16, pages=2), [AttentionSpan(0, 20, 0, [0, 1])]
@@ -177,7 +188,8 @@ def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
     assert out.isfinite().all(dim=1).tolist() == [True] * bad + [False] * (20 - bad)
 
 
-@each(kind=KINDS, shape=[(4, 2, 24), (9, 9, 128)])
+@pytest.mark.parametrize("shape", [(4, 2, 24), (9, 9, 128)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_exit_copy_equals_the_reference(kind, shape):
     paged, pages = Paged(kind, *shape, pages=2, layers=8), [1]
     for layer in (1, 2, 3, 4):
@@ -187,7 +199,7 @@ def test_the_exit_copy_equals_the_reference(kind, shape):
     paged.assert_attends([AttentionSpan(3, 4, 0, pages)], layer=6)
 
 
-@each(kind=[kind for kind in KINDS if kind.endswith(" float16")])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.endswith(" float16")])
 def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     """Only the pages in use are touched, so on a CPU the pools take no memory."""
     paged, pages = Paged(kind, 2, 1, 16, pages=2, layers=2), [2**21 + 5, 0]
@@ -210,7 +222,8 @@ def sample(kernels, logits, hows):
     return [result.cpu() for result in kernels.sample(logits.to(kernels.device), metadata)]
 
 
-@each(kind=PATHS, vocab=[1003, 20_000])
+@pytest.mark.parametrize("vocab", [1003, 20_000])
+@pytest.mark.parametrize("kind", PATHS)
 def test_sample_equals_the_reference(kind, vocab):
     tuned, plain = both(kind)
     hows = list(product([0.0, 1e-30, 0.7, 2.0], [0, 1, 20, 5000], [1.0, 0.8, 1e-9], [0.0, 0.05]))
@@ -222,7 +235,9 @@ def test_sample_equals_the_reference(kind, vocab):
     assert_close(log_totals, expected[1])
 
 
-@each(kind=PATHS, temperature=[0.0, 1.0], bad=[torch.nan, -torch.nan, torch.inf])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf], ids=str)
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("kind", PATHS)
 def test_non_finite_logits_give_no_token_in_that_row_alone(kind, temperature, bad):
     for kernels in both(kind):
         logits = torch.randn(3, 50)
@@ -233,9 +248,9 @@ def test_non_finite_logits_give_no_token_in_that_row_alone(kind, temperature, ba
         assert tokens[1:].tolist() == [NO_TOKEN, 49]
 
 
-@each(
-    kind=PATHS,
-    case=[
+@pytest.mark.parametrize(
+    "case",
+    [
         ((1.0, 0, 1.0, 0.0), [0.4, 0.3, 0.2, 0.1]),
         ((0.5, 0, 1.0, 0.0), [16 / 30, 9 / 30, 4 / 30, 1 / 30]),
         ((1.0, 3, 1.0, 0.0), [4 / 9, 3 / 9, 2 / 9, 0]),
@@ -245,7 +260,9 @@ def test_non_finite_logits_give_no_token_in_that_row_alone(kind, temperature, ba
         ((1.0, 0, 1.0, 1.0), [1, 0, 0, 0]),
         ((1.0, 3, 0.75, 0.0), [4 / 7, 3 / 7, 0, 0]),
     ],
+    ids=str,
 )
+@pytest.mark.parametrize("kind", PATHS)
 def test_samples_follow_the_distribution(kind, case):
     (tuned, plain), (how, expected) = both(kind), case
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().repeat(40_000, 1)

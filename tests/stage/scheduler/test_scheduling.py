@@ -287,14 +287,17 @@ def test_outputs_of_mixed_depths_are_replayed_in_one_chunk():
 def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
     pool = PagePool(4)
     for text in ([b"a", b"aa"], [b"b", b"bb"]):
-        pages = pool.take(2)
+        pages = pool.allocate(2)
         for prefix, page in zip(text, pages, strict=True):
-            pool.publish(prefix, page)
-        pool.give_back(pages)
+            pool.cache(prefix, page)
+        pool.free(pages)
     assert (pool.num_used, pool.num_free) == (0, 4)
-    pool.give_back(pool.take(2, pool.lookup([b"a", b"aa"])))
-    pool.take(1)
-    assert (len(pool.lookup([b"a", b"aa"])), len(pool.lookup([b"b", b"bb"]))) == (2, 1)
+    pool.free(pool.allocate(2, pool.find_cached_prefix([b"a", b"aa"])))
+    pool.allocate(1)
+    assert (
+        len(pool.find_cached_prefix([b"a", b"aa"])),
+        len(pool.find_cached_prefix([b"b", b"bb"])),
+    ) == (2, 1)
 
 
 @pytest.mark.parametrize(("enabled", "cached"), [(True, 16), (False, 0)])
@@ -302,11 +305,11 @@ def test_the_cache_holds_prompts_only_and_can_be_turned_off(enabled, cached):
     world, node = one_node(enable_prefix_caching=enabled)
     first = add(node, "a", 20, 30, max_loops=1)
     world.settle()
-    longer = replace(first, id="b", prompt=(*first.prefill_stats, *world.tokens("a")))
+    longer = replace(first, id="b", prompt=(*first.prompt, *world.tokens("a")))
     node.engine.add(longer)
     world.settle()
     world.assert_right(longer)
-    assert world.outputs["b"][0].prompt.cached_tokens == cached
+    assert world.outputs["b"][0].prefill_stats.cached_tokens == cached
 
 
 @pytest.mark.parametrize("source", [None, "p"])
@@ -328,4 +331,4 @@ def test_a_prompt_that_began_beside_its_twin_takes_the_rest_from_the_cache():
     requests = [add(node, "a1", 50), add(node, "a2", 100)]
     world.settle()
     world.assert_right(*requests)
-    assert world.outputs["a2"][0].prompt.cached_tokens == 48 - 20
+    assert world.outputs["a2"][0].prefill_stats.cached_tokens == 48 - 20
