@@ -24,7 +24,7 @@ CODEC, KEYS = Codec(1, Word), CurveKeys.generate()
 
 class KnowsThePublicKey:
     def configure_client(self, client):
-        CurveKeys.generate().present(client)
+        CurveKeys.generate().configure_client(client)
         client.set(zmq.CURVE_SERVERKEY, KEYS.public.encode())
 
 
