@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pdloop.api.requests import Request
-from pdloop.client import Client
+from pdloop.client.blocking import Client
 
 _BAR_AFTER_S = 1
 

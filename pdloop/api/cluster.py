@@ -15,7 +15,7 @@ from pdloop.api.params import SamplingParams
 from pdloop.api.process import Child
 from pdloop.api.requests import Chat, Params, Prompt, Request
 from pdloop.api.results import CompletionOutput, RequestOutput
-from pdloop.client import Client
+from pdloop.client.blocking import Client
 
 
 class Cluster:

@@ -13,14 +13,14 @@ from itertools import accumulate, pairwise
 
 import uvloop
 
-from pdloop.address import base_url
 from pdloop.bench import checks
-from pdloop.bench.client import Client, encode
 from pdloop.bench.progress import RunProgress
 from pdloop.bench.result import Record, Result, Settings
 from pdloop.bench.stream import Stream
 from pdloop.bench.summary import summarise
 from pdloop.bench.workload import Workload
+from pdloop.client.address import base_url
+from pdloop.client.http import Client, encode
 from stage.api import SetupError
 
 

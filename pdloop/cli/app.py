@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from pd import config
-from pdloop.address import base_url, clean_key
 from pdloop.cli.bench import bench
+from pdloop.client.address import base_url, clean_key
 from pdloop.progress import StartupProgress, set_up_logging
 from stage.api import SetupError
 
@@ -116,7 +116,7 @@ def chat(
 ) -> None:
     """Talk to a running server in the terminal."""
     from pdloop.cli.chat import Conversation
-    from pdloop.client import Client
+    from pdloop.client.blocking import Client
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with closing(Client(base_url(url), clean_key(api_key))) as client:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from pdloop.client import Client
+from pdloop.client.blocking import Client
 from stage.api import SetupError
 
 # A model must not be able to move the cursor or retitle the window.

@@ -6,7 +6,7 @@ from contextlib import closing
 from rich.console import Console
 from rich.table import Table
 
-from pdloop.client import Client
+from pdloop.client.blocking import Client
 from stage.api import SetupError
 
 _COLUMNS = "id", "role", "state", "host", "pid"

@@ -54,7 +54,9 @@ def exercise(seed):
         while waiting and (len(waiting) > 2 or waiting[0][2].query()):
             calls, outputs, mark = waiting.pop(0)
             mark.synchronize()
-            assert outputs == [[x.tolist() for x in combine(c.attn_metadata, *c.columns)] for c in calls]
+            assert outputs == [
+                [x.tolist() for x in combine(c.attn_metadata, *c.columns)] for c in calls
+            ]
     return cuda
 
 

@@ -5,10 +5,10 @@ import time
 import aiohttp
 import msgspec
 
-from pdloop.address import clean_key
 from pdloop.bench.result import Failure
 from pdloop.bench.stream import Stream, StreamError, error_message
 from pdloop.bench.workload import Request
+from pdloop.client.address import clean_key
 from stage.api import SetupError
 
 _MODELS_TIMEOUT_S = 30
