@@ -33,7 +33,7 @@ class StartupProgress:
         self._spinner.live.stop()
 
     def step(self, text: str) -> None:
-        self._spinner.start()  # not earlier: a download draws its own bar
+        self._spinner.start()  # Not earlier, since a download draws its own bar.
         self._say(text)
 
     def ready(self, url: str) -> None:

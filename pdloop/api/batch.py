@@ -8,15 +8,17 @@ from typing import Any
 from tqdm import tqdm
 
 from pdloop.api.requests import Request
-from pdloop.client.blocking import Client
+from pdloop.client.blocking import BlockingClient
 
 _BAR_AFTER_S = 1
 
 
 class Batch:
-    def __init__(self, client: Client, requests: Sequence[Request], has_bar: bool) -> None:
-        self._client, self._requests, self._has_bar = client, requests, has_bar
-        self._done = 0
+    def __init__(
+        self, client: BlockingClient, requests: Sequence[Request], show_progress: bool
+    ) -> None:
+        self._client, self._requests, self._show_progress = client, requests, show_progress
+        self._num_done = 0
 
     def check(self) -> None:
         self._send("checking", "/check", window=4)
@@ -25,16 +27,20 @@ class Batch:
         return self._send("generating", "", window)
 
     def _send(self, title: str, suffix: str, window: int) -> list[Any]:
-        """The bar is drawn from the caller's thread, so a notebook shows it in the right cell."""
-        self._done, total = 0, len(self._requests)
+        """Send all requests. The caller's thread draws the bar, so notebooks show it in place."""
+        self._num_done, total = 0, len(self._requests)
         future = self._client.start(self._gather(suffix, window))
         bar = tqdm(
-            desc=title, total=total, unit="prompt", delay=_BAR_AFTER_S, disable=not self._has_bar
+            desc=title,
+            total=total,
+            unit="prompt",
+            delay=_BAR_AFTER_S,
+            disable=not self._show_progress,
         )
         try:
             while not future.done():
                 wait([future], timeout=0.2)
-                bar.update(self._done - bar.n)
+                bar.update(self._num_done - bar.n)
             return future.result()
         finally:
             future.cancel()
@@ -51,7 +57,7 @@ class Batch:
                 except (ValueError, RuntimeError) as error:
                     kind = ValueError if isinstance(error, ValueError) else RuntimeError
                     raise kind(f"prompt {number}: {error}") from None
-                self._done += 1
+                self._num_done += 1
 
         tasks = [asyncio.create_task(work()) for _ in range(min(window, len(replies)))]
         try:

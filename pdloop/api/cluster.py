@@ -12,24 +12,24 @@ import msgspec
 from pdloop.api import requests
 from pdloop.api.batch import Batch
 from pdloop.api.params import SamplingParams
-from pdloop.api.process import Child
+from pdloop.api.process import ServerProcess
 from pdloop.api.requests import Chat, Params, Prompt, Request
 from pdloop.api.results import CompletionOutput, RequestOutput
-from pdloop.client.blocking import Client
+from pdloop.client.blocking import BlockingClient
 
 
 class Cluster:
-    """Starts a router and its workers, and returns once they are warm.
+    """A router and its workers in child processes. The constructor returns once they are warm.
 
     `settings` are the keys of a config file, such as `prefill=2` or `stage={"max_loops": 3}`. A bad
     one raises `ValueError`. The cluster runs until `close`, or until this process ends.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        child = Child({"model": model, "port": 0} | settings)
-        self.url = child.url
-        self._client = client = Client(child.url, child.api_key)
-        self._close = weakref.finalize(self, _stop, client, child, os.getpid())
+        server = ServerProcess({"model": model, "port": 0} | settings)
+        self.url = server.url
+        self._client = client = BlockingClient(server.url, server.api_key)
+        self._close = weakref.finalize(self, _stop, client, server, os.getpid())
         running = client.call(client.fetch("/cluster"))
         slots = running["settings"]["max_num_seqs"] * len(running["workers"])
         self._window = min(slots, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
@@ -46,11 +46,11 @@ class Cluster:
     def generate(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """One result for each prompt, in their order. `params` is one for all, or one for each.
+        """Return a result for each prompt, in order. `params` is one for all, or one for each.
 
         Every prompt is checked before any runs, and a bad one raises `ValueError`.
         """
-        return self._run(requests.for_prompts(prompts, params), use_tqdm)
+        return self._run(requests.from_prompts(prompts, params), use_tqdm)
 
     def chat(
         self,
@@ -60,26 +60,26 @@ class Cluster:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one list of messages or for several."""
-        chats = requests.for_chats(messages, params, chat_template_kwargs=chat_template_kwargs)
+        """Return a result for each list of messages, as `generate` does for prompts."""
+        chats = requests.from_chats(messages, params, chat_template_kwargs=chat_template_kwargs)
         return self._run(chats, use_tqdm)
 
     def stream(
         self, prompt: Prompt | Chat, params: SamplingParams | None = None
     ) -> Iterator[RequestOutput]:
-        """A result for each token, which holds only what is new. Dropping it aborts the request."""
+        """Yield what each token adds to the reply. Dropping the iterator aborts the request."""
         if requests.is_chat(prompt):
-            (request,) = requests.for_chats([cast(Chat, prompt)], params)
+            (request,) = requests.from_chats([cast(Chat, prompt)], params)
         else:
-            listed = requests.for_prompts(cast(Prompt, prompt), params)
+            listed = requests.from_prompts(cast(Prompt, prompt), params)
             if len(listed) != 1:
                 raise ValueError(f"stream takes one prompt, not {len(listed)}")
             (request,) = listed
-        Batch(self._client, [request], has_bar=False).check()
+        Batch(self._client, [request], show_progress=False).check()
         return self._stream(request)
 
-    def _run(self, listed: list[Request], has_bar: bool) -> list[RequestOutput]:
-        batch = Batch(self._client, listed, has_bar)
+    def _run(self, listed: list[Request], show_progress: bool) -> list[RequestOutput]:
+        batch = Batch(self._client, listed, show_progress)
         batch.check()
         return [
             _result(request, reply["prompt_token_ids"], reply)
@@ -99,9 +99,9 @@ def _result(request: Request, tokens: list[int], reply: Any) -> RequestOutput:
     return RequestOutput(request.text, tokens, outputs)
 
 
-def _stop(client: Client, child: Child, owner: int) -> None:
+def _stop(client: BlockingClient, server: ServerProcess, owner: int) -> None:
     if os.getpid() == owner:  # a forked process has the objects, but not the thread or the child
         try:
             client.close()
         finally:
-            child.stop()
+            server.stop()

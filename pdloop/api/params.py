@@ -1,4 +1,4 @@
-"""How to generate."""
+"""The sampling parameters of the Python API."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
-    """The HTTP API's fields of the same names. None takes the model's or the server's default."""
+    """Each field means what it does in the HTTP API. None takes the default of model or server."""
 
     n: int = 1
     max_tokens: int | None = 16  # None is the rest of the context

@@ -1,4 +1,4 @@
-"""The cluster's own process, from the side of the one that uses it."""
+"""Starting and stopping the process that serves a `Cluster`."""
 
 import json
 import os
@@ -13,27 +13,27 @@ BOOTSTRAP = str(Path(__file__).parents[2] / "pd" / "bootstrap.py")
 _STOP_S = 20
 
 
-class Child:
-    """It ends when its standard input does, so it cannot outlive this process."""
+class ServerProcess:
+    """The server ends when its standard input closes, so it cannot outlive this process."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        order = json.dumps(settings, default=str).encode() + b"\n"
-        answers, answering = os.pipe()
-        with os.fdopen(answers, "rb") as answer:
+        request = json.dumps(settings, default=str).encode() + b"\n"
+        read_end, write_end = os.pipe()
+        with os.fdopen(read_end, "rb") as answer:
             try:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", BOOTSTRAP, "pdloop.api.server", str(answering)],
+                    [sys.executable, "-P", BOOTSTRAP, "pdloop.api.server", str(write_end)],
                     stdin=subprocess.PIPE,
-                    pass_fds=[answering],
-                    start_new_session=True,  # Ctrl-C interrupts a call, and leaves the cluster
+                    pass_fds=[write_end],
+                    start_new_session=True,  # Ctrl-C interrupts a call, but not the cluster
                 )
             finally:
-                os.close(answering)
+                os.close(write_end)
             try:
                 assert self._process.stdin is not None
-                self._process.stdin.write(order)
+                self._process.stdin.write(request)
                 self._process.stdin.flush()
-                self.url, self.api_key = _started(answer.readline())
+                self.url, self.api_key = _parse_answer(answer.readline())
             except BaseException:
                 self.stop()
                 raise
@@ -47,10 +47,10 @@ class Child:
                 self._process.kill()
 
 
-def _started(answer: bytes) -> tuple[str, str | None]:
+def _parse_answer(answer: bytes) -> tuple[str, str | None]:
     if not answer:
         raise RuntimeError("the cluster ended while it was starting; standard error has the cause")
-    news = json.loads(answer)
-    if "error" in news:
-        raise ValueError(news["error"])
-    return news["url"], news["api_key"]
+    fields = json.loads(answer)
+    if "error" in fields:
+        raise ValueError(fields["error"])
+    return fields["url"], fields["api_key"]

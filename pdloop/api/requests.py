@@ -1,4 +1,4 @@
-"""From what a caller passes to the bodies of requests. The router checks their values."""
+"""Building request bodies from a caller's arguments. The router checks their values."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -7,7 +7,7 @@ from typing import Any
 
 from pdloop.api.params import SamplingParams
 
-Prompt = str | Sequence[int] | Mapping[str, Any]  # the last with `prompt` or `prompt_token_ids`
+Prompt = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
 Chat = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -19,8 +19,8 @@ class Request:
     text: str | None = None
 
 
-def for_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Request]:
-    listed = [prompts] if isinstance(prompts, str | Mapping) else _listed(prompts, "prompts")
+def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Request]:
+    listed = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
     if listed and isinstance(listed[0], Integral):
         listed = [listed]
     requests = []
@@ -29,13 +29,13 @@ def for_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Requ
         if isinstance(given, Mapping):
             prompt = given.get("prompt_token_ids", given.get("prompt"))
         text = prompt if isinstance(prompt, str) else None
-        body["prompt"] = [_listed(prompt, f"prompt {number}") if text is None else text]
+        body["prompt"] = [_as_list(prompt, f"prompt {number}") if text is None else text]
         requests.append(Request("/internal/generate", body, text))
     return requests
 
 
-def for_chats(chats: Chat | Iterable[Chat], params: Params, **options: Any) -> list[Request]:
-    listed = _listed(chats, "messages")
+def from_chats(chats: Chat | Iterable[Chat], params: Params, **options: Any) -> list[Request]:
+    listed = _as_list(chats, "messages")
     if is_chat(listed):
         listed = [listed]
     requests = []
@@ -51,7 +51,7 @@ def is_chat(given: object) -> bool:
     return isinstance(given, Sequence) and bool(given) and isinstance(given[0], Mapping)
 
 
-def _listed(given: Any, name: str) -> list[Any]:
+def _as_list(given: Any, name: str) -> list[Any]:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise ValueError(f"{name} cannot be of type {type(given).__name__}")
     return list(given.tolist() if hasattr(given, "tolist") else given)
@@ -60,7 +60,7 @@ def _listed(given: Any, name: str) -> list[Any]:
 def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
     if params is None or isinstance(params, SamplingParams):
         params = [params or SamplingParams()] * count
-    listed = _listed(params, "params")
+    listed = _as_list(params, "params")
     if not all(isinstance(each, SamplingParams) for each in listed):
         raise ValueError("params must be a SamplingParams, or a list with one for each prompt")
     if len(listed) != count:

@@ -1,4 +1,4 @@
-"""What comes back, in vLLM's shapes."""
+"""The results of the Python API, shaped like vLLM's."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The process that a `Child` starts. Settings come on standard input, and one answer goes back."""
+"""The process behind a `Cluster`. It reads its settings, and answers with its URL or an error."""
 
 import json
 import os
@@ -15,13 +15,13 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # it may have been inherited as ignored
     set_up_logging()
     given = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     with os.fdopen(int(sys.argv[1]), "w") as answer, StartupProgress() as progress:
 
         def ready(url: str) -> None:
             progress.ready(url)
-            news = {"url": url, "api_key": settings.router.api_key}
-            print(json.dumps(news), file=answer, flush=True)
+            fields = {"url": url, "api_key": settings.router.api_key}
+            print(json.dumps(fields), file=answer, flush=True)
 
         try:
             settings = config.load(None, given)
@@ -30,7 +30,7 @@ def main() -> None:
             print(json.dumps({"error": str(error)}), file=answer)
 
 
-def _follow_parent() -> None:
+def _stop_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGINT)
 

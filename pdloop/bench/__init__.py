@@ -1,1 +1,1 @@
-"""`pdloop bench`: load for any OpenAI-style server. It imports nothing, so `--help` stays quick."""
+"""`pdloop bench`, which measures any OpenAI-style server under load."""

@@ -1,4 +1,4 @@
-"""Checks of what the user gives. Messages name the flag, whether or not a script is the caller."""
+"""Checks of the benchmark's arguments. Messages name the flag, even if a script is the caller."""
 
 import math
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from stage.api import SetupError
 
 
-def at_least(least: int, **values: float | None) -> None:
+def at_least(minimum: int, **values: float | None) -> None:
     for name, value in values.items():
-        if value is not None and not least <= value < math.inf:
-            raise SetupError(f"{flag(name)} must be {least} or more, not {value}")
+        if value is not None and not minimum <= value < math.inf:
+            raise SetupError(f"{flag(name)} must be {minimum} or more, not {value}")
 
 
 def positive(**values: float | None) -> None:
@@ -18,8 +18,7 @@ def positive(**values: float | None) -> None:
             raise SetupError(f"{flag(name)} must be a number above 0, not {value}")
 
 
-def given(**values: object) -> list[str]:
-    """The flags that were set."""
+def flags_given(**values: object) -> list[str]:
     return [flag(name) for name, value in values.items() if value is not None]
 
 
@@ -35,7 +34,7 @@ def read(path: Path) -> bytes:
 
 
 def writable(path: Path) -> None:
-    """Leaves the file as it was, or absent."""
+    """Check that the file can be written, without creating or changing it."""
     try:
         existed = path.exists()
         path.open("a").close()

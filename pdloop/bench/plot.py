@@ -23,7 +23,7 @@ _OFFSETS = [(dx, dy) for dy in (9, -11, 22, -24, 35, -37) for dx in (7, -7)]  # 
 
 @dataclass(frozen=True)
 class Point:
-    """The rounds of one system under one load."""
+    """A point stands for the rounds of one system under one load."""
 
     label: str
     gaps_ms: list[float]
@@ -39,7 +39,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
 
 
 def points(results: Sequence[Result]) -> list[Point]:
-    """A label that covers several loads gives a point for each: those are not rounds."""
+    """Group results by label and load, since runs under different loads are not rounds."""
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         groups.setdefault((result.label, describe(result.settings)), []).append(result)
@@ -99,7 +99,7 @@ def _scale(axes: Axes, shown: list[Point]) -> None:
 
 
 def _label(axes: Axes, shown: list[Point]) -> None:
-    """Each label takes the nearest place that is inside the axes and covers nothing."""
+    """Put each label at the nearest spot that is inside the axes and covers nothing."""
     spots = [(median(point.gaps_ms), median(point.rates)) for point in shown]
     taken = [Bbox([xy, xy]).padded(5) for xy in axes.transData.transform(spots)]
     for point, (x, y) in zip(shown, spots, strict=True):

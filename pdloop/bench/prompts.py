@@ -19,7 +19,7 @@ class _Block:
     """A node in the tree of all prompts."""
 
     tokens: Tokens
-    next_opening: int  # counts up, so that whatever follows this block differs at once
+    next_first_token: int  # counts up, so that continuations differ from their first token
     children: dict[int, "_Block"] = field(default_factory=dict)
 
 
@@ -39,18 +39,18 @@ class PromptMaker:
             # Rounding each block's end, not its size, keeps blocks in step with shrunk lengths.
             end = round(count * BLOCK_TOKENS / self._shrink)
             if hash_id not in block.children:
-                block.children[hash_id] = self._block(self._continue(block, end - filled))
+                block.children[hash_id] = self._block(self._tokens_after(block, end - filled))
             block, filled = block.children[hash_id], end
             parts.append(block.tokens)
         if filled < length:
-            parts.append(self._continue(block, length - filled))
+            parts.append(self._tokens_after(block, length - filled))
         return np.concatenate(parts)[:length]
 
     def _block(self, tokens: Tokens) -> _Block:
         return _Block(tokens, int(self._random.integers(len(self._ids))))
 
-    def _continue(self, block: _Block, count: int) -> Tokens:
+    def _tokens_after(self, block: _Block, count: int) -> Tokens:
         tokens = self._random.integers(self._ids.start, self._ids.stop, count, np.int32)
-        tokens[:1] = self._ids[block.next_opening % len(self._ids)]
-        block.next_opening += 1
+        tokens[:1] = self._ids[block.next_first_token % len(self._ids)]
+        block.next_first_token += 1
         return tokens

@@ -1,4 +1,4 @@
-"""A result in words."""
+"""The report that `pdloop bench` prints."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ def report(result: Result) -> str:
 
 
 def describe(settings: Settings) -> str:
-    """The load, in words that are equal for runs that can be compared."""
+    """Describe the load. Two runs can be compared if their descriptions are equal."""
     source = settings.workload
     shape = source.trace or f"{source.input_len} in, {source.output_len} out"
     parts = [f"{_count(source.requests, 'request')} of {shape}"]

@@ -16,7 +16,7 @@ FORMAT, VERSION = "pdloop-bench", 1
 
 
 class Source(Struct, frozen=True, kw_only=True):
-    """Where a workload came from: a fixed shape or a trace."""
+    """A workload's source is a fixed shape or a trace."""
 
     requests: int
     seed: int
@@ -50,7 +50,7 @@ class Failure(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    """One request that ended, well or not. Times count from the start of the run."""
+    """A record describes one finished or failed request. Times count from the run's start."""
 
     index: int
     input_len: int

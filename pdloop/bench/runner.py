@@ -14,13 +14,14 @@ from itertools import accumulate, pairwise
 import uvloop
 
 from pdloop.bench import checks
+from pdloop.bench.completions import complete, encode, first_model
 from pdloop.bench.progress import RunProgress
 from pdloop.bench.result import Record, Result, Settings
 from pdloop.bench.stream import Stream
 from pdloop.bench.summary import summarise
 from pdloop.bench.workload import Workload
-from pdloop.client.address import base_url
-from pdloop.client.http import Client, encode
+from pdloop.client.address import base_url, clean_key
+from pdloop.client.http import HttpClient
 from stage.api import SetupError
 
 
@@ -39,11 +40,11 @@ def run(
     label: str | None = None,
     progress: bool = False,
 ) -> Result:
-    """With no pace given, a trace keeps its own times and a fixed shape has one client.
+    """Run a workload. With no pace given, a trace keeps its times and a fixed shape has one client.
 
     Ctrl-C ends the run and returns what finished; `summary.unfinished` counts the rest.
     """
-    if len(paces := checks.given(clients=clients, rate=rate, speed=speed)) > 1:
+    if len(paces := checks.flags_given(clients=clients, rate=rate, speed=speed)) > 1:
         raise SetupError(f"{' and '.join(paces)} each set when requests are sent; give only one")
     checks.at_least(1, clients=clients)
     checks.positive(rate=rate, speed=speed, timeout=timeout)
@@ -55,10 +56,10 @@ def run(
     root = base_url(url)
 
     async def measure() -> Result:
-        async with aclosing(Client(root, api_key, timeout)) as client:
+        async with aclosing(HttpClient(root, clean_key(api_key), timeout, is_timed=True)) as client:
             settings = Settings(
                 url=root,
-                model=model or await client.first_model(),
+                model=model or await first_model(client),
                 workload=workload.source,
                 clients=clients,
                 rate=rate,
@@ -83,7 +84,7 @@ def run(
 
 
 def arrivals(workload: Workload, settings: Settings) -> list[float]:
-    """When each request is due, in seconds from the start."""
+    """Return when each request is due, in seconds from the start."""
     if settings.rate:
         draw = random.Random(workload.source.seed).expovariate
         return list(accumulate((draw(settings.rate) for _ in workload.requests[1:]), initial=0.0))
@@ -92,7 +93,7 @@ def arrivals(workload: Workload, settings: Settings) -> list[float]:
 
 class _Run:
     def __init__(
-        self, client: Client, workload: Workload, settings: Settings, progress: RunProgress
+        self, client: HttpClient, workload: Workload, settings: Settings, progress: RunProgress
     ) -> None:
         self._client = client
         self._workload = workload
@@ -130,7 +131,7 @@ class _Run:
     async def _send(self, index: int, start: float) -> None:
         request, stream = self._workload.requests[index], Stream()
         self._progress.sent()
-        failure = await self._client.complete(self._bodies[index], stream)
+        failure = await complete(self._client, self._bodies[index], stream)
         end, times = time.perf_counter(), stream.token_times(request.output_len)
         record = Record(
             index=index,
@@ -174,7 +175,7 @@ def _cancelled_by_ctrl_c(task: asyncio.Task[None]) -> Iterator[None]:
 
 
 def _allow_many_connections() -> None:
-    """A server that falls behind timed arrivals soon holds more than the usual 1,024 open."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the limit on open files, since a server that falls behind soon holds over 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # some systems refuse their own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,4 +1,4 @@
-"""From the records of a run to its figures."""
+"""Computing a run's figures from its records."""
 
 from collections import Counter
 

@@ -54,7 +54,7 @@ def from_trace(
     seed: int | None = None,
     vocab_size: int | None = None,
 ) -> Workload:
-    """Skip, then shrink, then leave out what is over `max_len`, until `requests` are found."""
+    """Take `requests` rows of a trace. Rows are skipped, shrunk, and then held to `max_len`."""
     checks.at_least(0, skip=skip)
     checks.at_least(1, requests=requests, max_len=max_len, shrink=shrink)
     if shrink > BLOCK_TOKENS:
@@ -90,7 +90,7 @@ def from_trace(
 
 
 def _or_random(seed: int | None) -> int:
-    """A second run with the same prompts would measure the server's prefix cache."""
+    """Pick a seed if none is given, since repeated prompts would measure the prefix cache."""
     if seed is not None and not 0 <= seed < 2**63:
         raise SetupError(f"--seed must be from 0 to 2**63 - 1, not {seed}")
     return secrets.randbits(32) if seed is None else seed

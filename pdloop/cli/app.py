@@ -22,11 +22,14 @@ def _count(text: str) -> Any:
 
 
 def _flag(metavar: str, text: str, default: str | bool = False) -> Any:
-    """Flags arrive as text and unset, so that `pd.config` alone checks them and has defaults."""
+    """Declare a flag as text with no real default, since `pd.config` checks and fills them all."""
     return typer.Option(metavar=metavar, help=text, show_default=default)
 
 
 Text = str | None
+Url = Annotated[str, typer.Argument(metavar="URL", help="The server.")]
+Key = Annotated[Text, typer.Option(metavar="KEY", help="The API key.", envvar="PDLOOP_API_KEY")]
+_LOCAL_URL = "http://127.0.0.1:8000"
 _DEFAULTS = {name: str(setting.default) for name, (_, setting) in config.SETTINGS.items()}
 
 
@@ -61,12 +64,7 @@ def serve(
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[
-        Text,
-        _flag(
-            "SHARE",
-            "Of the device's memory, for sizing pools.",
-            _DEFAULTS["gpu_memory_utilization"],
-        ),
+        Text, _flag("SHARE", "The memory that workers use.", _DEFAULTS["gpu_memory_utilization"])
     ] = None,
     placement: Annotated[Text, _flag("NAME", "split or adaptive.", "split")] = None,
     policy: Annotated[
@@ -104,41 +102,35 @@ def serve(
 
 @app.command()
 def chat(
-    url: Annotated[
-        str, typer.Argument(metavar="URL", help="The server.")
-    ] = "http://127.0.0.1:8000",
+    url: Url = _LOCAL_URL,
     system: Annotated[Text, _flag("TEXT", "A system message.")] = None,
     temperature: Annotated[float | None, _flag("T", "0 is greedy.", "the model's")] = None,
     max_tokens: Annotated[int | None, _flag("N", "Most tokens in a reply.")] = None,
-    api_key: Annotated[
-        Text, typer.Option(metavar="KEY", help="The server's key.", envvar="PDLOOP_API_KEY")
-    ] = None,
+    api_key: Key = None,
 ) -> None:
     """Talk to a running server in the terminal."""
     from pdloop.cli.chat import Conversation
-    from pdloop.client.blocking import Client
+    from pdloop.client.blocking import BlockingClient
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with closing(Client(base_url(url), clean_key(api_key))) as client:
+    with closing(BlockingClient(base_url(url), clean_key(api_key))) as client:
         Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens}).run()
 
 
 @app.command()
 def scale(
-    url: Annotated[
-        str, typer.Argument(metavar="URL", help="The server.")
-    ] = "http://127.0.0.1:8000",
+    url: Url = _LOCAL_URL,
     prefill: Annotated[int | None, _count("Prefill workers.")] = None,
     decode: Annotated[int | None, _count("Decode workers.")] = None,
     both: Annotated[int | None, _count("Workers that run requests whole.")] = None,
-    api_key: Annotated[
-        Text, typer.Option(metavar="KEY", help="The server's key.", envvar="PDLOOP_API_KEY")
-    ] = None,
+    api_key: Key = None,
 ) -> None:
     """Change a running cluster's workers, and wait until it has the new shape."""
-    from pdloop.cli.scale import reshape
+    from pdloop.cli.scale import scale_cluster
 
-    reshape(base_url(url), clean_key(api_key), {"prefill": prefill, "decode": decode, "both": both})
+    scale_cluster(
+        base_url(url), clean_key(api_key), {"prefill": prefill, "decode": decode, "both": both}
+    )
 
 
 app.command()(bench)

@@ -19,7 +19,7 @@ Text = str | None
 
 
 def _flag(metavar: str, text: str, default: object = None, **more: Any) -> Any:
-    """Flags arrive unset, so that one that contradicts another can be told from a default."""
+    """Declare a flag with no real default, so that a conflict between given flags can be seen."""
     shown = False if default is None else str(default)
     return typer.Option(metavar=metavar, help=text, show_default=shown, **more)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
-from pdloop.client.blocking import Client
+from pdloop.client.blocking import BlockingClient
 from stage.api import SetupError
 
 # A model must not be able to move the cursor or retitle the window.
@@ -17,22 +17,22 @@ _HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctr
 
 
 class Conversation:
-    def __init__(self, client: Client, system: str | None, fields: dict[str, Any]) -> None:
+    def __init__(self, client: BlockingClient, system: str | None, fields: dict[str, Any]) -> None:
         self._client, self._fields = client, fields
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = list(self._opening)
+        self._system_messages = [{"role": "system", "content": system}] if system else []
+        self._messages = list(self._system_messages)
         self._notes = Console(
             stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
-        self._is_live = sys.stdin.isatty()
+        self._is_interactive = sys.stdin.isatty()
 
     def run(self) -> None:
-        """From a pipe, each line is a turn, and an error ends the conversation."""
+        """Talk until the input ends. From a pipe, each line is a turn and an error is final."""
         self._greet()
         while (line := self._read()) not in (None, "/exit"):
             if line == "/clear":
-                self._messages = list(self._opening)
-                self._note("The conversation is forgotten.")
+                self._messages = list(self._system_messages)
+                self._print_note("The conversation is forgotten.")
             elif line:
                 self._take_turn(line)
 
@@ -40,32 +40,34 @@ class Conversation:
         try:
             model = self._client.call(self._client.fetch("/v1/models"))["data"][0]["id"]
         except (ValueError, RuntimeError, LookupError, TypeError) as error:
-            cure = "check the URL and --api-key, or start a server with `pdloop serve`"
-            raise SetupError(f"cannot ask for the model ({_tame(str(error))}); {cure}") from None
+            advice = "check the URL and --api-key, or start a server with `pdloop serve`"
+            raise SetupError(
+                f"cannot ask for the model ({strip_controls(str(error))}); {advice}"
+            ) from None
         self._fields["model"] = model
-        self._note(f"Talking to {model}. {_HELP}")
-        if self._is_live:
+        self._print_note(f"Talking to {model}. {_HELP}")
+        if self._is_interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  (gives `input` line editing and history)
 
     def _read(self) -> str | None:
         try:
-            return input("> " if self._is_live else "").strip()
+            return input("> " if self._is_interactive else "").strip()
         except EOFError:
-            self._note("")
+            self._print_note("")
             return None
         except KeyboardInterrupt:
-            self._note("")
-            return "" if self._is_live else None
+            self._print_note("")
+            return "" if self._is_interactive else None
 
     def _take_turn(self, line: str) -> None:
-        asked = [*self._messages, {"role": "user", "content": line}]
+        messages = [*self._messages, {"role": "user", "content": line}]
         try:
-            self._messages = [*asked, {"role": "assistant", "content": self._reply(asked)}]
+            self._messages = [*messages, {"role": "assistant", "content": self._reply(messages)}]
         except (ValueError, RuntimeError) as error:
-            if not self._is_live:
-                raise SetupError(_tame(str(error))) from None
-            self._note(f"{error} (that turn is dropped; /clear starts over)", "red")
+            if not self._is_interactive:
+                raise SetupError(strip_controls(str(error))) from None
+            self._print_note(f"{error} (that turn is dropped; /clear starts over)", "red")
 
     def _reply(self, messages: list[dict[str, str]]) -> str:
         parts, arrivals, ending, began = [], [], "stopped", time.monotonic()
@@ -76,9 +78,9 @@ class Conversation:
                     parts.append(choice["delta"].get("content") or "")
                     arrivals.append(time.monotonic())
                     ending = choice.get("finish_reason") or ending
-                    print(_tame(parts[-1]), end="", flush=True)
+                    print(strip_controls(parts[-1]), end="", flush=True)
         except KeyboardInterrupt:
-            if not self._is_live:
+            if not self._is_interactive:
                 raise
         finally:
             if parts:
@@ -86,15 +88,15 @@ class Conversation:
         if len(arrivals) > 1:
             rate = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
             cut = {"length": ", cut off at the limit", "stopped": ", stopped"}.get(ending, "")
-            self._note(
+            self._print_note(
                 f"first token after {arrivals[0] - began:.2f} s, then {rate:.0f} a second{cut}"
             )
         return "".join(parts)
 
-    def _note(self, text: str, style: str = "dim") -> None:
-        if self._is_live:
-            self._notes.print(_tame(text), style=style)
+    def _print_note(self, text: str, style: str = "dim") -> None:
+        if self._is_interactive:
+            self._notes.print(strip_controls(text), style=style)
 
 
-def _tame(text: str) -> str:
+def strip_controls(text: str) -> str:
     return _CONTROLS.sub("", text)

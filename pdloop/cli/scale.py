@@ -1,4 +1,4 @@
-"""`pdloop scale`."""
+"""`pdloop scale`, which changes the workers of a running cluster."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -6,16 +6,16 @@ from contextlib import closing
 from rich.console import Console
 from rich.table import Table
 
-from pdloop.client.blocking import Client
+from pdloop.client.blocking import BlockingClient
 from stage.api import SetupError
 
 _COLUMNS = "id", "role", "state", "host", "pid"
 
 
-def reshape(url: str, api_key: str | None, counts: Mapping[str, int | None]) -> None:
+def scale_cluster(url: str, api_key: str | None, counts: Mapping[str, int | None]) -> None:
     if all(count is None for count in counts.values()):
         raise SetupError("nothing to change; give --prefill N, --decode N or --both N")
-    with closing(Client(url, api_key)) as client, Console(stderr=True).status("scaling"):
+    with closing(BlockingClient(url, api_key)) as client, Console(stderr=True).status("scaling"):
         try:
             workers = client.call(client.fetch("/cluster/scale", counts))["workers"]
         except (ValueError, RuntimeError) as error:

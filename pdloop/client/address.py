@@ -6,7 +6,7 @@ from stage.api import SetupError
 
 
 def base_url(url: str) -> str:
-    """The server's root, from an address with or without its scheme and /v1."""
+    """Return the server's root URL, from an address with or without its scheme and /v1."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

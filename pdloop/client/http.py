@@ -1,97 +1,94 @@
-"""HTTP to an OpenAI-style server."""
+"""Asynchronous requests to an OpenAI-style server."""
 
-import time
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 
 import aiohttp
-import msgspec
 
-from pdloop.bench.result import Failure
-from pdloop.bench.stream import Stream, StreamError, error_message
-from pdloop.bench.workload import Request
-from pdloop.client.address import clean_key
-from stage.api import SetupError
-
-_MODELS_TIMEOUT_S = 30
+from pdloop.client.sse import SseParser
 
 
-class _Model(msgspec.Struct):
-    id: str
+class RequestError(Exception):
+    """A request has failed. `cause` is the same for all failures of one kind."""
+
+    def __init__(self, cause: str, detail: str, status: int | None = None) -> None:
+        super().__init__(detail)
+        self.cause, self.status = cause, status
 
 
-class _Models(msgspec.Struct):
-    data: list[_Model]
+class HttpClient:
+    """A client belongs to the event loop in which it was made.
 
+    With `is_timed`, each request is one exchange on a new connection. A kept connection that the
+    server closes just as it is reused would otherwise count as a failed request.
+    """
 
-def encode(request: Request, model: str) -> bytes:
-    return msgspec.json.encode(
-        {
-            "model": model,
-            "prompt": request.prompt.tolist(),
-            "max_tokens": request.output_len,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-    )
-
-
-class Client:
-    def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout_s: float | None = None, is_timed: bool = False
+    ) -> None:
+        self.url, self._timeout_s, self._is_timed = url, timeout_s, is_timed
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if key := clean_key(api_key):
-            headers["Authorization"] = f"Bearer {key}"
-        self._url = url
-        self._timeout_s = timeout_s
         self._session = aiohttp.ClientSession(
-            # A kept connection that the server closes just as it is reused would look like a
-            # failed request.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(total=timeout_s, ceil_threshold=float("inf")),
-            headers=headers,
+            connector=aiohttp.TCPConnector(limit=0, force_close=is_timed),
+            timeout=aiohttp.ClientTimeout(
+                timeout_s, sock_connect=None if timeout_s else 30, ceil_threshold=float("inf")
+            ),
+            headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
         )
 
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def first_model(self) -> str:
-        url = f"{self._url}/v1/models"
-        timeout = aiohttp.ClientTimeout(total=_MODELS_TIMEOUT_S)
-        try:
-            async with self._session.get(url, timeout=timeout) as response:
-                body = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            raise SetupError(f"no answer from {url}: {_describe(error)}") from None
-        if response.status != 200:
-            cure = "--api-key" if response.status in (401, 403) else "the URL, or give --model"
-            raise SetupError(
-                f"{url} answered HTTP {response.status} ({error_message(body)}); check {cure}"
-            )
-        try:
-            return msgspec.json.decode(body, type=_Models).data[0].id
-        except (msgspec.DecodeError, UnicodeError, IndexError):
-            raise SetupError(f"{url} lists no model; check the URL, or give --model") from None
+    async def fetch(self, path: str, body: bytes | None = None) -> bytes:
+        """Return the whole reply to a POST of `body`, or to a GET if there is none."""
+        async with self._request(path, body) as response:
+            return await response.read()
 
-    async def complete(self, body: bytes, stream: Stream) -> Failure | None:
-        url = f"{self._url}/v1/completions"
+    async def events(self, path: str, body: bytes) -> AsyncGenerator[bytes, None]:
+        """Yield the data of each server-sent event of the reply, as it arrives."""
+        parser = SseParser()
+        async with self._request(path, body) as response:
+            async for received in response.content.iter_any():
+                for data in parser.feed(received):
+                    yield data
+        for data in parser.feed(b"\n"):
+            yield data
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: bytes | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method, url = "GET" if body is None else "POST", self.url + path
+        request = self._session.request(method, url, data=body, allow_redirects=not self._is_timed)
         try:
-            async with self._session.post(url, data=body, allow_redirects=False) as response:
-                if response.status != 200:
-                    return Failure(f"HTTP {response.status}", error_message(await response.read()))
-                async for data in response.content.iter_any():
-                    stream.feed(data, time.perf_counter())
-            stream.close(time.perf_counter())
-        except StreamError as error:
-            return error.failure
+            async with request as response:
+                if (status := response.status) != 200:
+                    raise RequestError(
+                        f"HTTP {status}", error_message(await response.read()), status
+                    )
+                yield response
         except TimeoutError:
-            return Failure("timeout", f"not finished after {self._timeout_s:g} s")
+            raise RequestError(
+                "timeout", f"not finished after {self._timeout_s or 30:g} s"
+            ) from None
         except aiohttp.ClientConnectorError as error:
-            return Failure("no connection", _describe(error))
+            raise RequestError("no connection", _describe(error.os_error)) from None
         except (aiohttp.ClientError, OSError) as error:
-            return Failure("broken stream", _describe(error))
-        return None
+            raise RequestError("broken stream", _describe(error)) from None
+
+
+def error_message(body: bytes) -> str:
+    """Return the message in an error's body as one line, whichever shape the server gives it."""
+    try:
+        found = json.loads(body)
+    except ValueError:
+        found = " ".join(body.decode(errors="replace").split())[:300]
+    for key in ("error", "message", "detail"):
+        if isinstance(found, dict):
+            found = found.get(key, found)
+    return " ".join(str(found).split())
 
 
 def _describe(error: Exception) -> str:
-    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-    return " ".join(str(cause).split()) or type(cause).__name__
+    return " ".join(str(error).split()) or type(error).__name__

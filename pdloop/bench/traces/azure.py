@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from pdloop.bench.traces import times
-from pdloop.bench.traces.rows import Cell, LineError, Row, plain
+from pdloop.bench.traces.rows import Cell, LineError, Row, normalise
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _DELIMITERS = ",;\t|"
@@ -20,15 +20,15 @@ def read(lines: list[str]) -> list[Row]:
     if not any(map(str.strip, lines)):
         return []
     start, delimiter, header = _find_header(lines)
-    places = [header.index(plain(name)) for name in COLUMNS]
+    indices = [header.index(normalise(name)) for name in COLUMNS]
     stamps, inputs, outputs = columns = [list[Cell]() for _ in COLUMNS]
     for line, cells in _records(lines, start, delimiter):
         if any(cells[len(header) :]):
             raise LineError(line, f"more cells than the header's {len(header)}")
-        for name, place, column in zip(COLUMNS, places, columns, strict=True):
-            if place >= len(cells) or not cells[place]:
+        for name, index, column in zip(COLUMNS, indices, columns, strict=True):
+            if index >= len(cells) or not cells[index]:
                 raise LineError(line, f"{name} is empty")
-            column.append(Cell(line, cells[place]))
+            column.append(Cell(line, cells[index]))
     if not stamps:
         return []
     lengths = _counts(COLUMNS[1], inputs), _counts(COLUMNS[2], outputs)
@@ -36,15 +36,15 @@ def read(lines: list[str]) -> list[Row]:
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's line, its delimiter and its names."""
+    """Return the header's line number, its delimiter and its column names."""
     nearest, lacking = 1, list(COLUMNS)
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
-            names = [plain(name) for name in line.split(delimiter)]
-            missing = [name for name in COLUMNS if plain(name) not in names]
+            names = [normalise(name) for name in line.split(delimiter)]
+            missing = [name for name in COLUMNS if normalise(name) not in names]
             if not missing:
-                header = [plain(name) for name in next(csv.reader([line], delimiter=delimiter))]
-                if all(plain(name) in header for name in COLUMNS):
+                header = [normalise(name) for name in next(csv.reader([line], delimiter=delimiter))]
+                if all(normalise(name) in header for name in COLUMNS):
                     return number, delimiter, header
                 raise LineError(number, "the whole header is quoted as one cell")
             if len(missing) < len(lacking):
@@ -55,7 +55,7 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with its first line."""
+    """Yield each row that is not empty, with the number of its first line."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
@@ -68,7 +68,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int
 
 
 def _counts(name: str, column: list[Cell]) -> list[int]:
-    """Counts are whole, so 1.234 is grouped thousands, unless the whole column ends like 1.000."""
+    """Read token counts. 1.234 has grouped thousands, but a column of only x.000 is ambiguous."""
     if all(re.fullmatch(r"\d+[.,]000", cell.text) for cell in column):
         line, text = column[0]
         raise LineError(line, f"{name} {text!r} may have decimals or thousands; write plain digits")

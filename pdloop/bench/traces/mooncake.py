@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pdloop.bench.traces.rows import LineError, Row, plain
+from pdloop.bench.traces.rows import LineError, Row, normalise
 
 _Length = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -17,7 +17,7 @@ class _Line(msgspec.Struct):
     hash_ids: tuple[int, ...] | None = None
 
 
-_FIELDS = {plain(name): name for name in _Line.__struct_fields__}
+_FIELDS = {normalise(name): name for name in _Line.__struct_fields__}
 
 
 def read(lines: list[str]) -> list[Row]:
@@ -28,7 +28,7 @@ def read(lines: list[str]) -> list[Row]:
 def _row(number: int, text: str) -> Row:
     try:
         raw = msgspec.json.decode(text.strip(), type=dict[str, Any])
-        fields = {_FIELDS.get(plain(name), name): value for name, value in raw.items()}
+        fields = {_FIELDS.get(normalise(name), name): value for name, value in raw.items()}
         line = msgspec.convert(fields, _Line, strict=False)
     except msgspec.DecodeError as error:
         raise LineError(number, f"not one request in Mooncake's format: {error}") from None

@@ -23,6 +23,6 @@ class LineError(Exception):
         super().__init__(f"line {line}: {cause}")
 
 
-def plain(name: str) -> str:
-    """A field's name without its letter case, spaces and punctuation."""
+def normalise(name: str) -> str:
+    """Return a field's name in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", name).lower()

@@ -14,13 +14,13 @@ _YEAR_LAST = re.compile(r"(?<![\d:./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?\d{2,4}")
 _CLOCK = re.compile(r"\d:\d\d|\dT\d{4}")
 _SECONDS = re.compile(r"\d:\d\d:\d\d|\dT\d{6}")
 _CLOCK_ONLY = re.compile(r"[\d:]+:\d\d([.,]\d+)?( ?[AP]M)?", re.IGNORECASE)
-_CURE = "write it like 2023-11-16 18:15:46.68"
+_ADVICE = "write it like 2023-11-16 18:15:46.68"
 # The ranges that the years 2000 to 2100 take in each unit, and the unit in seconds.
 _UNITS = ((36_526, 73_051, 86_400.0), (9.4e8, 4.2e9, 1.0), (9.4e11, 4.2e12, 1e-3))
 
 
 def seconds(column: list[Cell]) -> list[float]:
-    """Seconds after the first cell."""
+    """Return each cell's time in seconds after the first cell's."""
     if _NUMBER.fullmatch(column[0].text):
         values = [_number(cell) for cell in column]
         return [value - values[0] for value in values]
@@ -33,7 +33,7 @@ def seconds(column: list[Cell]) -> list[float]:
 
 
 def _number(cell: Cell) -> float:
-    """A spreadsheet's count of days, or Unix time in seconds or milliseconds."""
+    """Convert a spreadsheet's day number, or Unix time in seconds or milliseconds, to seconds."""
     if _NUMBER.fullmatch(cell.text):
         value = float(cell.text.replace(",", "."))
         for low, high, unit in _UNITS:
@@ -43,7 +43,7 @@ def _number(cell: Cell) -> float:
 
 
 def _day_orders(column: list[Cell]) -> list[bool]:
-    """The values of `day_first` that the whole column allows."""
+    """Return the values of `day_first` that the whole column allows."""
     dates = [(cell, match) for cell in column if (match := _YEAR_LAST.search(cell.text))]
     orders = [False, True] if dates else [False]
     for cell, match in dates:
@@ -77,4 +77,4 @@ def _moment(cell: Cell, day_first: bool) -> datetime:
 
 
 def _error(cell: Cell, problem: str) -> LineError:
-    return LineError(cell.line, f"TIMESTAMP {cell.text!r} {problem}; {_CURE}")
+    return LineError(cell.line, f"TIMESTAMP {cell.text!r} {problem}; {_ADVICE}")

@@ -19,7 +19,7 @@ PROMPT, OUTPUTS = 32, 32
 
 
 def speeds(server: Server, streams: int, seed: int) -> dict[str, float]:
-    """Tokens a second from the first token on, and from the moment that the prompts start."""
+    """Return tokens a second, from the first token on and from the start of the prompts."""
     rng = random.Random(seed)
 
     def stream(prompt: int = PROMPT, outputs: int = OUTPUTS):
@@ -39,7 +39,7 @@ def speeds(server: Server, streams: int, seed: int) -> dict[str, float]:
 
 
 def compare(streams: int, rounds: int, **servers: Server) -> None:
-    """The first against the second, taking turns on the same requests."""
+    """Compare the first server with the second, as they take turns on the same requests."""
     runs = [
         [speeds(server, streams, seed) for server in servers.values()] for seed in range(rounds)
     ]

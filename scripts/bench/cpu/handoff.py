@@ -27,7 +27,7 @@ def prompt(length: int) -> list[int]:
 
 @contextmanager
 def busy(server: Server) -> Iterator[list[float]]:
-    """Keeps the streams running, and gives the token times of one."""
+    """Keep the streams running, and yield the token times of one of them."""
     times: list[list[float]] = [[] for _ in range(STREAMS)]
     done = threading.Event()
 

@@ -48,10 +48,8 @@ def main() -> None:
         if 2 * summary.input_tokens < server.settings["kv_tokens"]:
             sys.exit("the pools were not filled, so their memory is unknown; raise --requests")
         element = getattr(torch, server.settings["dtype"]).itemsize
-        page = PageLayout(
-            config.num_layers, config.num_kv_heads, config.head_dim, element
-        ).page_bytes
-        pool = server.settings["kv_tokens"] // PAGE_TOKENS * page
+        layout = PageLayout(config.num_layers, config.num_kv_heads, config.head_dim, element)
+        pool = server.settings["kv_tokens"] // PAGE_TOKENS * layout.page_bytes
         for worker in server.workers:
             rest = peak_bytes(worker["pid"]) - weights - pool
             print(

@@ -26,7 +26,7 @@ ROUNDS = 5
 
 
 def prepacked(server: Server, model: str) -> dict[str, list]:
-    """Every matmul of one token, with random weights: as pdloop packs them, and as oneDNN does."""
+    """Return every matmul of one token on random weights, as packed by pdloop and by oneDNN."""
     raw = find_checkpoint(model, None, weights=False).config
     config = model_class(raw["model_type"]).read_config(raw)
     dtype, stored = getattr(torch, server.settings["dtype"]), getattr(torch, config.stored_dtype)

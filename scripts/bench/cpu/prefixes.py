@@ -18,7 +18,7 @@ from lib.serving import measure, serve
 
 
 def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
-    """The best case: requests come one at a time, so each finds all that came before it."""
+    """Count one cache's hits in the best case, where each request finds all earlier ones."""
     pool, found = PagePool(pages), 0
     for request in load.requests:
         hashes, needed = prefix_hashes(list(request.prompt)), pages_for(len(request.prompt))

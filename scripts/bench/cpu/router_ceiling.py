@@ -43,7 +43,7 @@ PREFIXES = 16  # that prompts begin with, for half their length
 
 
 def run_router(workers: int, core: int, others: set[int], parent: Connection) -> None:
-    """The whole router, on one core. At SIGUSR1 it sends the seconds of each placement since."""
+    """Run the router on one core. At each SIGUSR1, send the seconds of the latest placements."""
     seconds, start = [], Attempts.start
 
     def timed(self: Attempts, generations: list) -> list:
@@ -84,7 +84,7 @@ def router(workers: int) -> Iterator[tuple[str, psutil.Process, Connection]]:
 
 
 class Client(asyncio.Protocol):
-    """Streams one request after another. It only counts, to leave its core to the workers."""
+    """A client streams request after request. It only counts, to spare the workers' core."""
 
     tokens = requests = 0
 
@@ -113,7 +113,7 @@ class Client(asyncio.Protocol):
 async def drive(
     url: str, process: psutil.Process, load: tuple[int, int, int], rounds: int, seconds: float
 ) -> list[tuple[float, float, float]]:
-    """For each round: tokens and requests a second, and how busy the router's core was."""
+    """Measure each round's tokens and requests a second, and the load on the router's core."""
     (clients, *sizes), address, loop = load, urlsplit(url), asyncio.get_running_loop()
     connected = [
         await loop.create_connection(lambda: Client(*sizes), address.hostname, address.port)

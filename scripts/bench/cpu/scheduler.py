@@ -51,7 +51,7 @@ class Nothing:
 
 
 def filled_engine(waiting: int, case: str) -> Engine:
-    """With 256 streams that never end, and others that wait for a slot or for pages."""
+    """Return an engine with 256 endless streams, and others that wait for a slot or pages."""
     settings, nothing = StageSettings(**CASES[case]), Nothing()
     # With pages reserved, the pool has room for the streams and for no other request.
     pages = RUNNING * pages_for(PROMPT + OUTPUTS - 1) + SHARED // 16
@@ -69,7 +69,7 @@ def filled_engine(waiting: int, case: str) -> Engine:
 
 
 def step_times(engine: Engine) -> dict[str, float]:
-    """Mean milliseconds from the start of a step to its submit, and to its end."""
+    """Return the mean milliseconds from the start of a step to its submit, and to its end."""
     scheduling = whole = 0.0
     for _ in range(STEPS):
         began = time.perf_counter()

@@ -41,7 +41,7 @@ def load(folder: Path, **settings: object) -> Engine:
 
 
 def fix_drafts(engine: Engine, drafts: int) -> None:
-    """Left to itself, the engine would draft fewer where that pays."""
+    """Force the number of drafts, since the engine would draft fewer where that pays."""
     engine.scheduler.speculator.best_num_drafts = lambda *_: drafts
 
 
@@ -52,7 +52,7 @@ def next_outputs(engine: Engine) -> list:
 
 
 def round_costs(engine: Engine) -> dict[int, float]:
-    """Seconds for one stream, taking turns."""
+    """Return the seconds of one stream's round for each number of drafts."""
     engine.add(Request("r", tuple(range(32)), SamplingParams(400, temperature=0)))
     times = {drafts: [] for drafts in DRAFTS}
     for drafts in DRAFTS * ROUNDS:
@@ -65,7 +65,7 @@ def round_costs(engine: Engine) -> dict[int, float]:
 
 
 def acceptance(engine: Engine, prompts: list[list[int]], drafts: int) -> float:
-    """The share of drafts that are kept, over 128 greedy tokens after each prompt."""
+    """Return the share of drafts that are kept, over 128 greedy tokens after each prompt."""
     fix_drafts(engine, drafts)
     speculation = engine.scheduler.speculator
     speculation.drafted = speculation.accepted = 0
@@ -81,8 +81,7 @@ def main() -> None:
     parser.add_argument("checkpoint", nargs="?", type=Path)
     checkpoint = parser.parse_args().checkpoint
 
-    shape = OURO_SHAPE
-    costs = round_costs(load(shape, load_format="dummy", kv_tokens=512))
+    costs = round_costs(load(OURO_SHAPE, load_format="dummy", kv_tokens=512))
     print(f"a plain token: {costs[0] * 1e3:.0f} ms")
     if checkpoint:
         lines = (checkpoint / "expected.jsonl").read_text().splitlines()

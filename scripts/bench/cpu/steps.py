@@ -56,7 +56,7 @@ def best_rate(amount: float, work: Callable[[], object]) -> float:
 
 
 def machine_limits(dtype: torch.dtype) -> tuple[float, float]:
-    """FLOP/s of oneDNN on a large matmul, and bytes a second of a sequential read."""
+    """Return oneDNN's FLOP/s on a large matmul, and the bytes a second of a sequential read."""
     x = torch.randn(1024, 1024).to(dtype)
     multiply = onednn.OneDnnLinear(x, None)
     block = memory.allocate((2**27,), torch.int32).fill_(1).numpy()

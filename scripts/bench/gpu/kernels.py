@@ -39,7 +39,7 @@ COPIED_BYTES = 2**30
 
 
 class Switchable(CudaRuntime):
-    """Can launch a graph's kernels one by one instead."""
+    """This runtime can launch a graph's kernels one by one instead."""
 
     is_eager = False
 
@@ -50,7 +50,7 @@ class Switchable(CudaRuntime):
 
 @torch.inference_mode()
 def seconds(cuda: CudaRuntime, work: Callable[[], object]) -> float:
-    """As a graph, so that launching costs neither side anything."""
+    """Time the work as a graph, so that launches cost nothing."""
 
     def without_outputs() -> tuple[()]:
         work()
@@ -67,7 +67,7 @@ def seconds(cuda: CudaRuntime, work: Callable[[], object]) -> float:
 
 
 def memory_rate(cuda: CudaRuntime) -> float:
-    """Bytes read and written by a plain copy, each second."""
+    """Return the bytes that a plain copy reads and writes in a second."""
     source, target = torch.randn(2, COPIED_BYTES // 4, device=cuda.device)
     return 2 * COPIED_BYTES / seconds(cuda, lambda: target.copy_(source))
 
@@ -75,7 +75,7 @@ def memory_rate(cuda: CudaRuntime) -> float:
 def attention_row(
     cuda: CudaRuntime, model: Model, rate: float, shape: tuple[int, int, int]
 ) -> list[str]:
-    """Ours also rotates, stores and follows scattered pages. torch gets contiguous KV, ready."""
+    """Time both attentions. Ours also applies RoPE and writes pages; torch gets ready KV."""
     (sequences, new, tokens), config, kernels = shape, model.config, model.kernels
     count, like = pages_for(tokens), {"dtype": kernels.dtype, "device": cuda.device}
     layout = PageLayout(LAYERS, config.num_kv_heads, config.head_dim, kernels.dtype.itemsize)
@@ -118,7 +118,7 @@ def sampling_rows(cuda: CudaRuntime, model: Model) -> Iterator[list[str]]:
 
 
 def step_ms(engine: Engine, streams: int, vocab: int) -> float:
-    """Once every stream has its first token."""
+    """Return the milliseconds of a step, timed from when every stream has its first token."""
     params = SamplingParams(OUTPUTS, temperature=0)
     for stream in range(streams):
         engine.add(Request(str(stream), tuple(random.choices(range(vocab), k=PROMPT)), params))

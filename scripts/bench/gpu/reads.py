@@ -45,7 +45,7 @@ def export(device: str, count: int, parent: Connection) -> None:
 
 
 def read(device: str, count: int, parent: Connection) -> None:
-    """In reverse order, so that each page is a descriptor of its own."""
+    """Read the pages in reverse order, so that each is a descriptor of its own."""
     pages, reader = expose("decode", device, count)
     reader.add_peer("prefill", parent.recv())
     rates = []
@@ -70,7 +70,7 @@ def read(device: str, count: int, parent: Connection) -> None:
 
 
 def free_bytes(device: str) -> int:
-    """On the first GPU, which is the exporter's."""
+    """Return the free memory of the first GPU, which is the exporter's."""
     time.sleep(1)  # for the driver to finish freeing
     return torch.cuda.mem_get_info()[0] if device == "cuda" else 0
 

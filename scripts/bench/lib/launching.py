@@ -1,4 +1,4 @@
-"""For the benchmarks: any server in a child process, from its launch until it is healthy."""
+"""Running any server in a child process, and waiting until it is healthy."""
 
 import http.client
 import os
@@ -33,7 +33,7 @@ def launch(
     environment: Mapping[str, str] | None = None,
     timeout_s: float = 900,
 ) -> Iterator[Launched]:
-    """Adds `--host` and a free `--port` to the command, and ends its process group afterwards."""
+    """Run the command with `--host` and a free `--port`, and end its process group after."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     with log.open("w") as output:

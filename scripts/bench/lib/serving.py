@@ -1,4 +1,4 @@
-"""For the benchmarks: a cluster in a child process, and a client that times its tokens."""
+"""Running a cluster in a child process, and timing its tokens."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pdloop.bench.result import Summary
 from pdloop.bench.runner import run
 from pdloop.bench.workload import Workload, from_trace
+from pdloop.client.sse import SseParser
 
 from lib.launching import launch
 
@@ -48,12 +49,11 @@ def get(server: Server, path: str) -> bytes:
 
 
 def workers(server: Server) -> list[dict]:
-    """As they are now."""
     return json.loads(get(server, "/cluster"))["workers"]
 
 
 def metrics(server: Server) -> Counter[str]:
-    """Each sample of /metrics, summed over its labels."""
+    """Return each sample of /metrics, summed over its labels."""
     totals: Counter[str] = Counter()
     for family in text_string_to_metric_families(get(server, "/metrics").decode()):
         for sample in family.samples:
@@ -62,7 +62,7 @@ def metrics(server: Server) -> Counter[str]:
 
 
 def azure_lengths(trace: Path, requests: int = 24) -> Workload:
-    """The same stretch of the trace for every benchmark, with new prompts each time."""
+    """Return the same stretch of the trace for every benchmark, with new prompts each time."""
     return from_trace(trace, skip=1000, requests=requests, max_len=4096)
 
 
@@ -74,15 +74,16 @@ def measure(server: Server, load: Workload, clients: int) -> Summary:
 
 
 def chunks(server: Server, prompt: list[int], outputs: int, **fields: object) -> Iterator[dict]:
-    """Of one greedy stream."""
+    """Yield the chunks of one greedy stream."""
     body = {"prompt": prompt, "max_tokens": outputs, "temperature": 0, "ignore_eos": True}
     data = json.dumps(body | fields | {"stream": True}).encode()
     with _open(f"{server.url}/v1/completions", data) as stream:
-        yield from (json.loads(line[5:]) for line in stream if b'"choices"' in line)
+        events = chain.from_iterable(map(SseParser().feed, stream))
+        yield from (json.loads(data) for data in events if b'"choices"' in data)
 
 
 def tokens(server: Server, prompt: list[int], outputs: int, **fields: object) -> Iterator[float]:
-    """When each token of one greedy stream arrives."""
+    """Yield the time at which each token of one greedy stream arrives."""
     for _ in chunks(server, prompt, outputs, **fields):
         yield time.perf_counter()
 

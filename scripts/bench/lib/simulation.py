@@ -1,4 +1,4 @@
-"""For the router's benchmark: workers that speak the real protocol, and compute nothing."""
+"""Simulated workers for the router's benchmark. They speak the protocol and compute nothing."""
 
 import asyncio
 import multiprocessing
@@ -11,33 +11,15 @@ from multiprocessing.queues import SimpleQueue
 import uvloop
 
 from pd.launchers.base import LaunchRequest
-from router.messages import (
-    CODEC,
-    HEARTBEAT_INTERVAL_S,
-    ROUTER,
-    Abort,
-    CacheEvents,
-    Heartbeat,
-    Outputs,
-    Submit,
-    WorkerInfo,
-)
-from stage.api import (
-    Costs,
-    EngineStats,
-    FinishReason,
-    LoopLimits,
-    Output,
-    PrefillStats,
-    Request,
-    Token,
-    prefix_hashes,
-)
+from router import messages
+from router.messages import CODEC, HEARTBEAT_INTERVAL_S, ROUTER, WorkerInfo
+from stage import api
+from stage.api import Costs, EngineStats, FinishReason, LoopLimits, Output, Request, Token
 from transport.channel import AsyncChannel
 from transport.keys import CurveKeys
 from transport.memory import AgentInfo, PeerInfo
 
-COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, read=5e-8, attention=1e-9)  # roughly a GPU's
+COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, kv_read=5e-8, attention=1e-9)  # roughly a GPU's
 MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 INFO = WorkerInfo({}, PeerInfo("", AgentInfo(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
@@ -48,11 +30,11 @@ class SimulatedWorker:
     """Each step gives each of its streams a token, in one message."""
 
     def __init__(
-        self, launch: LaunchRequest, keys: CurveKeys, step_s: float, everyone: dict
+        self, launch: LaunchRequest, keys: CurveKeys, step_s: float, workers: dict
     ) -> None:
-        self._step_s, self._everyone = step_s, everyone
+        self._step_s, self._workers = step_s, workers
         self._streams: dict[str, tuple[Request, int]] = {}
-        self.has_news = False
+        self.has_changed = False
         self._stepping: asyncio.Task | None = None
         self.channel = AsyncChannel(launch.name, CODEC, self._handle, keys)
         self.channel.connect(ROUTER, launch.router)
@@ -61,16 +43,18 @@ class SimulatedWorker:
 
     def _handle(self, _: str, message: object) -> None:
         match message:
-            case Submit(requests):
+            case messages.Submit(requests):
                 for request in requests:
                     self._streams[request.id] = request, 0
-                    news = CacheEvents(dict.fromkeys(prefix_hashes(request.prompt), True))
-                    for worker in {self, self._everyone.get(request.source, self)}:
-                        worker.channel.send(ROUTER, news)
-                        worker.has_news = True
+                    events = messages.CacheEvents(
+                        dict.fromkeys(api.prefix_hashes(request.prompt), True)
+                    )
+                    for worker in {self, self._workers.get(request.source, self)}:
+                        worker.channel.send(ROUTER, events)
+                        worker.has_changed = True
                 if not self._stepping or self._stepping.done():
                     self._stepping = asyncio.create_task(self._step())
-            case Abort(name):
+            case messages.Abort(name):
                 self._streams.pop(name, None)
 
     async def _step(self) -> None:
@@ -81,27 +65,29 @@ class SimulatedWorker:
                 self._streams[name] = request, made + 1
                 finish = FinishReason.LENGTH if made + 1 == request.params.max_tokens else None
                 token = Token(1000 + (request.prompt[-1] + 37 * made) % 20000, 1, -1.0)
-                outputs.append(Output(name, token, finish, prompt=None if made else PrefillStats()))
+                outputs.append(
+                    Output(name, token, finish, "", None if made else api.PrefillStats())
+                )
                 if finish:
                     del self._streams[name]
-            self.channel.send(ROUTER, Outputs(outputs))
+            self.channel.send(ROUTER, messages.Outputs(outputs))
 
     async def _report(self) -> None:
-        """As often as a real one: its beats, and its status while it is busy."""
+        """Send heartbeats, and stats while busy, as often as a real worker does."""
         for turn in count():
             await asyncio.sleep(REPORT_EVERY_S)
             if turn % int(HEARTBEAT_INTERVAL_S / REPORT_EVERY_S) == 0:
-                self.channel.send(ROUTER, Heartbeat())
-            if self._streams or self.has_news:
-                self.has_news = False
+                self.channel.send(ROUTER, messages.Heartbeat())
+            if self._streams or self.has_changed:
+                self.has_changed = False
                 self.channel.send(ROUTER, EngineStats(len(self._streams), **MEASURED))
 
 
-def run_workers(orders: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:
+def run_workers(launches: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:
     async def run() -> None:
-        everyone: dict[str, SimulatedWorker] = {}
-        while launch := await asyncio.to_thread(orders.get):
-            everyone[launch.name] = SimulatedWorker(launch, keys, step_s, everyone)
+        workers: dict[str, SimulatedWorker] = {}
+        while launch := await asyncio.to_thread(launches.get):
+            workers[launch.name] = SimulatedWorker(launch, keys, step_s, workers)
 
     os.sched_setaffinity(0, cores)
     uvloop.run(run())
@@ -114,8 +100,8 @@ class SimulatedLauncher:
 
     def __init__(self, step_s: float, cores: Set[int]) -> None:
         context = multiprocessing.get_context("spawn")
-        self.keys, self._orders = CurveKeys.generate(), context.SimpleQueue()
-        arguments = self._orders, self.keys, step_s, cores
+        self.keys, self._launches = CurveKeys.generate(), context.SimpleQueue()
+        arguments = self._launches, self.keys, step_s, cores
         self._process = context.Process(target=run_workers, args=arguments, daemon=True)
         self._process.start()
 
@@ -123,15 +109,15 @@ class SimulatedLauncher:
         return set()
 
     async def start(self, launch: LaunchRequest) -> "_Pretence":
-        self._orders.put(launch)
-        return _Pretence()
+        self._launches.put(launch)
+        return _SimulatedProcess()
 
     def close(self) -> None:
         self._process.kill()
 
 
 @dataclass
-class _Pretence:
+class _SimulatedProcess:
     pid: int = 0
     host: str = "simulated"
     killed: asyncio.Event = field(default_factory=asyncio.Event)

@@ -1,11 +1,11 @@
-"""For the benchmarks: figures as Markdown."""
+"""Writing figures as Markdown."""
 
 from collections.abc import Iterable, Sequence
 from statistics import median
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:
-    """As "median (low to high)"."""
+    """Return the values as "median (low to high)"."""
     middle, low, high = (f"{f(values):,.{digits}f}" for f in (median, min, max))
     return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 

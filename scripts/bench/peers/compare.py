@@ -36,7 +36,7 @@ Workloads = dict[str, workload.Workload]
 
 
 def make_workloads(trace: Path) -> Workloads:
-    """New prompts for a round, which all its systems get."""
+    """Return a round's workloads, with new prompts that all systems get."""
     return {
         WARM_UP: workload.fixed(128, 16, 1),
         AZURE: azure_lengths(trace),
@@ -104,7 +104,7 @@ def parse() -> argparse.Namespace:
 
 
 def choose_systems(args: argparse.Namespace) -> tuple[list[System], list[str]]:
-    """Those to measure, and a note for each peer that is left out."""
+    """Return the systems to measure, and a note for each peer that is left out."""
     if bool(args.llama_server) != bool(args.gguf):
         raise SetupError("--llama-server and --gguf go together")
     for path in filter(None, (args.vllm, args.llama_server, args.gguf)):

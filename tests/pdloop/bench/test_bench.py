@@ -50,16 +50,18 @@ def test_every_kind_of_failure_is_counted_by_its_cause(tmp_path):
                 return response
             case 5:
                 return await send(request, b"data: <html>\n\n")
+            case 8:
+                return await send(request, b'error: {"message": "as llama.cpp did"}')
             case 6:
                 return await send(request, event(finish="stop"), usage(1))
         return await healthy(request, body)
 
     with fake_server(reply) as server:
-        ended = bench(server.url, "--requests", 8, "--output-len", 3, "--output", tmp_path / "r")
+        ended = bench(server.url, "--requests", 9, "--output-len", 3, "--output", tmp_path / "r")
     result = load(tmp_path / "r")
-    once = "error event", "no finish_reason", "broken stream", "unreadable event"
-    assert result.summary.failures == {"HTTP 503": 2, **dict.fromkeys(once, 1)}
-    assert (ended.exit_code, len(result.requests), result.summary.completed) == (1, 8, 2)
+    once = "no finish_reason", "broken stream", "unreadable event"
+    assert result.summary.failures == {"HTTP 503": 2, "error event": 2, **dict.fromkeys(once, 1)}
+    assert (ended.exit_code, len(result.requests), result.summary.completed) == (1, 9, 2)
     for words in ("2 with HTTP 503: too busy", "worker lost", "1 had fewer tokens than asked"):
         assert words in ended.stdout
 

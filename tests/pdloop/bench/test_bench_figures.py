@@ -11,6 +11,7 @@ from pdloop.bench.result import Failure, Percentiles, Record, Settings, Source, 
 from pdloop.bench.runner import arrivals
 from pdloop.bench.stream import Stream
 from pdloop.bench.summary import summarise
+from pdloop.client.sse import SseParser
 from stage.api import SetupError
 from tests.support import ROOT
 from tests.support.fake_server import event, usage
@@ -47,11 +48,12 @@ def record(**changes):
     ],
 )
 def test_only_chunks_that_hold_a_token_are_timed(events, times, tokens):
-    stream = Stream()
+    stream, parser = Stream(), SseParser()
     for now, data in enumerate(events):
-        stream.feed(b": ping\r\n" + data[:9], now - 0.5)
-        stream.feed(data[9:].replace(b"\n", b"\r\n"), now)
-    stream.close(99)
+        assert parser.feed(b": ping\r\n" + data[:9]) == []
+        (parsed,) = parser.feed(data[9:].replace(b"\n", b"\r\n"))
+        stream.add_event(parsed, now)
+    stream.check_finished()
     assert (stream.token_times(3), stream.output_tokens) == (times, tokens)
 
 

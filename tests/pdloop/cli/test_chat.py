@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from pdloop.cli.chat import _tame
+from pdloop.cli.chat import strip_controls
 from tests.support.cluster import KEY, SERVE, until
 from tests.support.http import chat
 
@@ -30,12 +30,12 @@ def test_each_turn_sees_the_conversation_until_it_is_cleared(server):
     ended = talk(f"{server.url}/v1", "one\n\ntwo\n/clear\ntwo\n/exit\nthree\n", *options)
     first = reply("Be brief.", "one")
     expected = [first, reply("Be brief.", "one", first, "two"), reply("Be brief.", "two")]
-    assert ended.stdout.decode() == "".join(f"{_tame(text)}\n" for text in expected)
+    assert ended.stdout.decode() == "".join(f"{strip_controls(text)}\n" for text in expected)
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
 def test_a_reply_cannot_send_the_terminal_commands():
-    assert _tame("a\x1b[2J\x9b\r\x07\tb\n") == "a[2J\tb\n"
+    assert strip_controls("a\x1b[2J\x9b\r\x07\tb\n") == "a[2J\tb\n"
 
 
 @pytest.mark.parametrize(

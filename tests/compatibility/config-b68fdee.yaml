@@ -1,0 +1,72 @@
+# Every key of release b68fdee, none at its default.
+model: org/model
+revision: v1
+prefill: 2
+decode: 3
+both: 1
+cluster:
+  lend_cores: false
+  lend_below: 1.35
+  max_restarts: 6
+  restart_backoff_s: 2.0
+  drain_timeout_s: 26.0
+  interface: eth1
+  worker_cpus: 2.0
+  worker_gpus: 0.5
+  placement_timeout_s: 31.0
+ray: auto
+host: 0.0.0.0
+port: 8001
+served_model_name: name
+chat_template: chat.jinja
+placement: adaptive
+router:
+  worker_timeout_s: 9.0
+  worker_wait_s: 31.0
+  max_crashes: 4
+  max_handoffs: 3
+  avoid_link_s: 11.0
+  max_body_bytes: 16777217
+  upload_timeout_s: 31.0
+  max_sequences: 1025
+  max_waiting: 4097
+  max_waiting_tokens: 4194305
+  max_unread_tokens: 4097
+  send_timeout_s: 301.0
+device: cpu
+dtype: bfloat16
+load_format: dummy
+max_model_len: 4096
+kv_tokens: 8192
+gpu_memory_utilization: 0.8
+policy: refill
+max_num_seqs: 257
+max_num_batched_tokens: 512
+stage:
+  max_prompt_batches: 2
+  gap_target: 3.0
+  kernels: reference
+  page_growth: reserved
+  watermark: 0.05
+  swap_space: 0.25
+  max_bypass: 9
+  max_scan: 33
+  kv_layout: shared
+  exit_mode: trace
+  exit_trace:
+  - 2
+  - 3
+  - 4
+  min_loops: 3
+  max_loops: 5
+  exit_threshold: 0.7
+  draft_loops: 2
+  ridge_rows: 8.0
+enable_prefix_caching: false
+loops: 6
+speculate: 1
+handoff:
+  lease_timeout_s: 11.0
+  read_timeout_s: 11.0
+  max_quarantine: 0.25
+api_key: a-key

@@ -1,0 +1,54 @@
+"""What a release offered keeps working, and what users stored with it still opens.
+
+The files beside this one were made by the release that they name. Never edit them.
+"""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+
+from pd import config
+from pdloop.bench import plot, report, result
+from tests.compatibility.surface import public_names
+
+
+def saved(pattern):
+    paths = sorted(Path(__file__).parent.glob(pattern))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
+
+
+def assert_holds(now, stored):
+    """A later release may add keys, but it keeps each stored one with its value."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(now[key], value)
+    elif isinstance(stored, list):
+        for ours, theirs in zip(now, stored, strict=True):
+            assert_holds(ours, theirs)
+    else:
+        assert now == stored
+
+
+@saved("public-names-*.txt")
+def test_every_public_name_of_a_release_is_still_offered(path, server):
+    assert sorted(set(path.read_text().splitlines()) - public_names(server)) == []
+
+
+@saved("config-*.yaml")
+def test_a_config_file_with_every_key_of_a_release_loads_whole(path, monkeypatch):
+    monkeypatch.delenv("PDLOOP_API_KEY", raising=False)
+    loaded = config.load(path, {})
+    described = loaded.describe() | {"api_key": loaded.router.api_key}
+    assert_holds(described, yaml.safe_load(path.read_text()))
+
+
+@saved("result-*.json")
+def test_a_benchmark_result_of_a_release_opens_whole_and_can_be_reported_and_plotted(path):
+    loaded = result.load(path)
+    assert_holds(msgspec.to_builtins(loaded), json.loads(path.read_text()))
+    assert f"{loaded.summary.completed} completed" in report.report(loaded)
+    assert plot.points([loaded])[0].rates == [loaded.summary.requests_per_s]
