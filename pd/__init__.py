@@ -1,1 +1,1 @@
-"""What makes a cluster: its config, its workers, their hand-off and their launcher."""
+"""The parts of a cluster: its config, its workers, their KV hand-off and their launchers."""

@@ -34,7 +34,7 @@ from stage.models.checkpoint import Checkpoint, find_checkpoint
 log = logging.getLogger(__name__)
 
 
-def _launcher(config: Config, folder: Path) -> Launcher:
+def _create_launcher(config: Config, folder: Path) -> Launcher:
     return RayLauncher(config, folder) if config.cluster.ray else LocalLauncher(config, folder)
 
 
@@ -42,17 +42,16 @@ def serve(
     config: Config,
     progress: Callable[[str], None],
     ready: Callable[[str], None],
-    launch: Callable[[Config, Path], Launcher] = _launcher,
+    launch: Callable[[Config, Path], Launcher] = _create_launcher,
 ) -> None:
-    """Serve until SIGINT, or drain at SIGTERM. `ready` gets the URL once every worker is warm."""
-    listen(config.router.host, config.router.port).close()  # fail before a long download
-    is_dummy = config.stage.load_format == "dummy"
-    if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
-        gpus.visible("cuda")  # likewise
-    checkpoint = find_checkpoint(
-        config.cluster.model, config.cluster.revision, weights=not is_dummy
-    )
-    progress(f"loading {config.cluster.model}")
+    """Serve until SIGINT, or drain on SIGTERM. Call `ready` with the URL once workers are warm."""
+    cluster, has_weights = config.cluster, config.stage.load_format != "dummy"
+    # Check the port and the GPUs first, so that neither fails after a long download.
+    listen(config.router.host, config.router.port).close()
+    if config.stage.device == "cuda" and cluster.ray in (None, "local"):
+        gpus.visible("cuda")
+    checkpoint = find_checkpoint(cluster.model, cluster.revision, weights=has_weights)
+    progress(f"loading {cluster.model}")
     if config.stage.kv_layout == "shared":
         log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
 
@@ -74,29 +73,29 @@ async def _run(
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(supervisor.stop)
         try:
-            supervisor.add(role for role in Role for _ in range(getattr(config.cluster, role)))
-            server = await _start_server(config, checkpoint, fleet, dispatcher, scaler)  # meanwhile
+            supervisor.add(map(Role, config.cluster.roles))  # they load while the server starts
+            server = await _start_server(config, checkpoint, fleet, dispatcher, scaler)
             cleanup.push_async_callback(server.stop)
             cleanup.push_async_callback(scaler.stop)
-            if await _first(asyncio.shield(fleet.started), signals.get()):
+            if await _wait_for_first(asyncio.shield(fleet.started), signals.get()):
                 return
-            _calm_the_collector()
+            _tune_gc()
             ready(server.url)
-            outcome = await _first(supervisor.exhausted(), signals.get())
+            outcome = await _wait_for_first(supervisor.exhausted(), signals.get())
             if isinstance(outcome, SetupError):
                 raise outcome
             if outcome == signal.SIGTERM:
                 seconds = config.cluster.drain_timeout_s
                 if dispatcher.unfinished:
                     log.warning("draining for up to %g s; another signal stops at once", seconds)
-                await _first(dispatcher.drain(), asyncio.sleep(seconds), signals.get())
+                await _wait_for_first(dispatcher.drain(), asyncio.sleep(seconds), signals.get())
         finally:
             dispatcher.stop()  # first, so that streams get their error before the server stops
             fleet.close()
 
 
-def _calm_the_collector() -> None:
-    """Tokens make many objects and no cycles. Walking the libraries again would stall streams."""
+def _tune_gc() -> None:
+    """Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles."""
     gc.freeze()
     gc.set_threshold(10_000)
 
@@ -109,9 +108,9 @@ def _stop_signals() -> asyncio.Queue[signal.Signals]:
     return signals
 
 
-async def _first(*waits: Awaitable[object]) -> object:
-    """The result of the one that ends first. If several have, the last in the list."""
-    futures = [asyncio.ensure_future(each) for each in waits]
+async def _wait_for_first(*awaitables: Awaitable[object]) -> object:
+    """Return the first result and cancel the other awaitables. In a tie, the last listed wins."""
+    futures = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
     return [future.result() for future in futures if not future.cancel()][-1]
 
@@ -123,7 +122,7 @@ async def _start_server(
     release = version("pdloop")
 
     def describe() -> dict[str, Any]:
-        resolved = _resolved(config, model.name, server.port, fleet) | scaler.counts
+        resolved = _resolved_settings(config, model.name, server.port, fleet) | scaler.counts
         return {"version": release, "settings": resolved}
 
     app = create_app(Service(model, fleet, dispatcher, settings), describe, scaler.scale)
@@ -138,7 +137,7 @@ async def _start_server(
 
 
 def _load_model(config: Config, checkpoint: Checkpoint) -> ServedModel:
-    """All of it but the weights."""
+    """Load what the router needs of the model, which is everything but the weights."""
     option, is_dummy = config.router.chat_template, config.stage.load_format == "dummy"
     template = read_template(option) if option else None
     return ServedModel(
@@ -149,8 +148,8 @@ def _load_model(config: Config, checkpoint: Checkpoint) -> ServedModel:
     )
 
 
-def _resolved(config: Config, name: str, port: int, fleet: Fleet) -> dict[str, Any]:
-    """The settings with what only the running cluster knows filled in."""
+def _resolved_settings(config: Config, name: str, port: int, fleet: Fleet) -> dict[str, Any]:
+    """Return the settings, with the values that only the running cluster knows filled in."""
     router = replace(config.router, served_model_name=name, port=port)
     stage = replace(config.stage, **(fleet.worker_info.settings if fleet.worker_info else {}))
     return replace(config, router=router, stage=stage).describe()

@@ -1,7 +1,6 @@
 """A cluster's settings: each package's own, assembled from a file, flags and `--set`.
 
-A setting has one name everywhere. Those with a flag go by the flag's name (`max_model_len`), and
-the rest by `section.key`.
+A setting has one name everywhere: its flag's name (`max_model_len`), or else `section.key`.
 """
 
 import os
@@ -34,12 +33,17 @@ class ClusterSettings:
     restart_backoff_s: float = field(default=1, metadata={"ge": 0})
     drain_timeout_s: float = field(default=25, metadata={"ge": 0})
 
-    # Under Ray.
+    # These settings apply under Ray.
     ray: str | None = field(default=None, metadata={"min_length": 1})
     interface: str | None = field(default=None, metadata={"min_length": 1})
     worker_cpus: float | None = field(default=None, metadata={"ge": 0.01, "le": 4096})
     worker_gpus: float | None = field(default=None, metadata={"ge": 0.01, "le": 1})
     placement_timeout_s: float = field(default=30, metadata={"ge": 1})
+
+    @property
+    def roles(self) -> list[str]:
+        """The role of each worker that the cluster starts with."""
+        return ["prefill"] * self.prefill + ["decode"] * self.decode + ["both"] * self.both
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Config:
     handoff: HandoffSettings = field(default_factory=HandoffSettings)
 
     def describe(self) -> dict[str, Any]:
-        """Every setting but the secrets, in the shape of a config file."""
+        """Return every setting but the secrets, in the shape of a config file."""
         described: dict[str, Any] = {}
         for section, values in asdict(self).items():
             for key, value in values.items():
@@ -60,10 +64,10 @@ class Config:
 
 
 _ADAPTIVE_GAP_TARGET = 4.0
-_IN_SET = " in --set"  # where the last value wins, as with flags
-_COUNTS = ("prefill", "decode", "both")
+_IN_SET = " in --set"  # a setting may repeat there, and its last value wins, as with flags
+_ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
-    {*_COUNTS, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
+    {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "chat_template", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
@@ -78,16 +82,18 @@ _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
 
 
 def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Config:
-    """Flags beat `--set`, then come the environment and the file. A flag of None was not given."""
+    """Merge the file, the environment, `--set` and the flags that are not None. Later ones win."""
     given: dict[str, Any] = {}
     if file is not None:
-        given |= _checked(_flatten(_read(file)), f" in {file}")
-    given |= _checked([("api_key", os.environ.get("PDLOOP_API_KEY") or None)], " in PDLOOP_API_KEY")
-    given |= _checked(map(_assignment, assignments), _IN_SET)
-    given |= _checked(_flatten(flags), "")
-    if given.keys() & _COUNTS:
-        given = dict.fromkeys(_COUNTS, 0) | given
-        if not any(given[role] for role in _COUNTS):
+        given |= _validate(_flatten(_read(file)), f" in {file}")
+    given |= _validate(
+        [("api_key", os.environ.get("PDLOOP_API_KEY") or None)], " in PDLOOP_API_KEY"
+    )
+    given |= _validate(map(_parse_assignment, assignments), _IN_SET)
+    given |= _validate(_flatten(flags), "")
+    if given.keys() & _ROLES:
+        given = dict.fromkeys(_ROLES, 0) | given
+        if not any(given[role] for role in _ROLES):
             raise SetupError(
                 "the cluster has no workers, since a count that is not given is 0 once another is; "
                 "set prefill, decode or both to 1 or more"
@@ -103,7 +109,7 @@ def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
 
 
 class _Loader(yaml.SafeLoader):
-    """Leaves numbers and dates as they are written, since `3.10` may be a name, and `012` a key."""
+    """This loader keeps numbers and dates as text, since `3.10` may be a name, and `012` a key."""
 
 
 for _tag in ("int", "float", "timestamp"):
@@ -112,7 +118,7 @@ for _tag in ("int", "float", "timestamp"):
 
 def _read(file: Path) -> Mapping[Any, Any]:
     try:
-        with file.open("rb") as stream:  # from a stream, an error quotes no line, and so no key
+        with file.open("rb") as stream:  # errors then quote no line, which could hold an API key
             content = yaml.load(stream, _Loader)
     except OSError as error:
         raise SetupError(f"cannot read {file} ({error.strerror}); check --config") from None
@@ -131,20 +137,20 @@ def _flatten(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key), value
 
 
-def _assignment(text: str) -> tuple[str, str]:
+def _parse_assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise SetupError(f"--set {text} has no value; write --set section.key=value")
     return name.strip(), value.strip()
 
 
-def _checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
+def _validate(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     checked = {}
     for spelling, value in pairs:
         name = spelling.replace("-", "_")
         if name not in SETTINGS:
             raise SetupError(
-                f"unknown setting {spelling!r}{where}; the nearest is {_nearest(name)!r}, "
+                f"unknown setting {spelling!r}{where}; the nearest is {_nearest_setting(name)!r}, "
                 "and docs/reference.md lists them all"
             )
         if value is not None:
@@ -154,20 +160,18 @@ def _checked(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     return checked
 
 
-def _nearest(name: str) -> str:
-    """A key under the wrong section, or under none, is nearest to its right place."""
+def _nearest_setting(name: str) -> str:
+    """Return the setting most like `name`. Try its key first, since its section may be wrong."""
     spellings = {known.rpartition(".")[2]: known for known in SETTINGS} | {k: k for k in SETTINGS}
-    guess = name.rpartition(".")[2]
-    matches = get_close_matches(guess, spellings, 1, 0.8) or get_close_matches(
-        name, spellings, 1, 0
-    )
+    by_key = get_close_matches(name.rpartition(".")[2], spellings, n=1, cutoff=0.8)
+    matches = by_key or get_close_matches(name, spellings, n=1, cutoff=0)
     return spellings[matches[0]]
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
     _, setting = SETTINGS[name]
     kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
-    # Through text, so that YAML's `yes` is not taken for 1.
+    # Numbers and booleans are validated as text, so that YAML's `yes` is not taken for 1.
     text = str(value) if isinstance(value, int | float) else value
     if get_origin(setting.type) is tuple and isinstance(text, str):
         text = text.strip("[]").replace(",", " ").split()

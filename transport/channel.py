@@ -10,7 +10,9 @@ from transport.codec import Codec
 from transport.keys import CurveKeys
 from transport.mailbox import Mailbox
 
-# An idle end learns within seconds that the other has closed, and bears a minute of silence.
+MessageHandler = Callable[[str, object], None]
+
+# An idle socket learns within seconds that its peer has closed, and tolerates a minute of silence.
 _KEEP_ALIVE = {
     zmq.TCP_KEEPALIVE: 1,
     zmq.TCP_KEEPALIVE_IDLE: 2,
@@ -20,7 +22,7 @@ _KEEP_ALIVE = {
 
 
 class Channel:
-    """One end, used by one thread. It either binds an address or connects to those of others.
+    """A channel is one thread's socket, which either binds an address or connects to peers.
 
     Sending never blocks. Messages queue without limit for a slow peer, and those for a peer that
     is unknown or gone are dropped.
@@ -38,21 +40,21 @@ class Channel:
         self._addresses: dict[str, str] = {}
 
     def bind(self, address: str) -> str:
-        """Return the address, with the port filled in if that was `*`."""
+        """Bind the address and return it, with the port filled in if that was `*`."""
         if self._keys:
             self._keys.configure_server(self.socket)
         self.socket.bind(address)
         return cast(bytes, self.socket.get(zmq.LAST_ENDPOINT)).decode()
 
     def connect_once(self, peer: str, address: str) -> Callable[[], bool]:
-        """To connect again would hide the messages that were lost in between.
+        """Connect without ever reconnecting, which would hide that messages were lost.
 
-        Return a test of whether the connection has failed or ended, for any one thread to use.
+        Return a function that tells whether the connection has broken. Any one thread may call it.
         """
         self.socket.set(zmq.RECONNECT_IVL, -1)
-        ends = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         self.connect(peer, address)
-        return lambda: bool(ends.poll(0))
+        return lambda: bool(monitor.poll(0))
 
     def connect(self, peer: str, address: str) -> None:
         if self._keys:
@@ -69,8 +71,8 @@ class Channel:
         self.socket.send_multipart([peer.encode(), self._codec.encode(message)])
 
     def receive(self) -> Iterator[tuple[str, object]]:
-        """Every (peer, message) that has arrived, without waiting."""
-        # Asking pyzmq for a socket's options would cost more than all the rest.
+        """Yield every (peer, message) that has arrived, without waiting."""
+        # `recv_multipart` reads socket options, which in pyzmq costs more than all the rest.
         while True:
             try:
                 peer = self.socket.recv(zmq.NOBLOCK)
@@ -85,14 +87,10 @@ class Channel:
 
 
 class AsyncChannel(Channel):
-    """A channel that calls `handle(peer, message)` from the running event loop."""
+    """An async channel calls `handle(peer, message)` from the running event loop."""
 
     def __init__(
-        self,
-        name: str,
-        codec: Codec,
-        handle: Callable[[str, object], None],
-        keys: CurveKeys | None = None,
+        self, name: str, codec: Codec, handle: MessageHandler, keys: CurveKeys | None = None
     ) -> None:
         super().__init__(name, codec, keys)
         self._handle = handle
@@ -101,7 +99,7 @@ class AsyncChannel(Channel):
 
     def send(self, peer: str, message: object) -> None:
         super().send(peer, message)
-        self._loop.call_soon(self._deliver)  # a send can swallow the socket's signal of arrivals
+        self._loop.call_soon(self._deliver)  # a send can consume the edge-triggered read event
 
     def close(self) -> None:
         self._loop.remove_reader(self.socket.fileno())

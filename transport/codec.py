@@ -8,13 +8,13 @@ import msgspec
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Delivered in place of a message that this side cannot decode."""
+    """This marker is delivered in place of a message that cannot be decoded."""
 
     reason: str
 
 
 class Codec:
-    """On the wire a message is [version, class name, fields]."""
+    """A codec encodes each message of one protocol as [version, class name, fields]."""
 
     def __init__(self, version: int, *types: type) -> None:
         self._version = version

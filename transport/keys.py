@@ -10,7 +10,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 @dataclass(frozen=True)
 class CurveKeys:
-    """One pair serves both ends of every channel. So each end proves that it has the secret."""
+    """One key pair serves both ends of every channel, so each end proves that it has the secret."""
 
     public: str
     secret: str = field(repr=False)
@@ -20,20 +20,20 @@ class CurveKeys:
         return cls(*(key.decode() for key in zmq.curve_keypair()))
 
     def configure_server(self, socket: "zmq.Socket[bytes]") -> None:
-        """Before it binds. Without an authenticator, a server would admit a client of any key."""
+        """Secure a socket before it binds. Without the authenticator, it would admit any key."""
         _authenticator().configure_curve_callback(self.public, self)
         socket.set(zmq.ZAP_DOMAIN, self.public.encode())
         socket.set(zmq.CURVE_SECRETKEY, self.secret.encode())
         socket.set(zmq.CURVE_SERVER, 1)
 
     def configure_client(self, socket: "zmq.Socket[bytes]") -> None:
-        """Before it connects."""
+        """Secure a socket before it connects."""
         socket.set(zmq.CURVE_SECRETKEY, self.secret.encode())
         socket.set(zmq.CURVE_PUBLICKEY, self.public.encode())
         socket.set(zmq.CURVE_SERVERKEY, self.public.encode())
 
     def callback(self, _domain: Any, client: bytes) -> bool:
-        """The authenticator asks this about each client."""
+        """Tell the authenticator whether to admit the client with this public key."""
         return client.decode() == self.public
 
 

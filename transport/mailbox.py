@@ -11,17 +11,17 @@ Item = TypeVar("Item")
 class Mailbox(Generic[Item]):
     def __init__(self) -> None:
         self._items: deque[Item] = deque()
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def fileno(self) -> int:
-        """Readable whenever there is something to take."""
-        return self._bell
+        """Return a file descriptor that is readable whenever there is an item to take."""
+        return self._eventfd
 
     def put(self, item: Item) -> None:
         self._items.append(item)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._eventfd, 1)
 
     def take_all(self) -> list[Item]:
         with suppress(BlockingIOError):
-            os.eventfd_read(self._bell)  # first, so that an item put meanwhile rings again
+            os.eventfd_read(self._eventfd)  # reset first, so an item put meanwhile signals again
         return [self._items.popleft() for _ in range(len(self._items))]

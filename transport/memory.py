@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Region:
-    """An array of equal blocks. Its owner keeps it alive for as long as the process lives."""
+    """A region is an array of equal blocks, which its owner keeps until the process ends."""
 
     address: int
     block_bytes: int
@@ -20,7 +20,7 @@ class Region:
 
 @dataclass(frozen=True)
 class AgentInfo:
-    """All that a peer needs to read an agent's regions."""
+    """This record holds all that a peer needs to read a NIXL agent's regions."""
 
     metadata: bytes
     regions: dict[str, Region]
@@ -28,7 +28,7 @@ class AgentInfo:
 
 @dataclass(frozen=True)
 class PeerInfo:
-    """How to reach a process: the address of its channel, and its readable memory."""
+    """This record tells how to reach a process: its channel's address and its readable memory."""
 
     address: str
     agent_info: AgentInfo
@@ -37,25 +37,22 @@ class PeerInfo:
 class Read(Protocol):
     """A read cannot be cancelled: it may write to its target until it is `done`."""
 
-    @property
-    def done(self) -> bool: ...
-
-    @property
-    def error(self) -> str | None: ...
+    done: bool
+    error: str | None
 
 
 def descriptors(
     source: Region, source_blocks: Sequence[int], target: Region, target_blocks: Sequence[int]
 ) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
-    """(address, bytes, device) rows for both sides. Blocks adjacent on both sides share a row."""
+    """Return each side's (address, bytes, device) rows, merging blocks adjacent on both sides."""
     if source.block_bytes != target.block_bytes or len(source_blocks) != len(target_blocks):
         raise ValueError("the source and the target differ in size")
     for region, blocks in ((source, source_blocks), (target, target_blocks)):
         if min(blocks) < 0 or max(blocks) >= region.blocks:
             raise ValueError(f"a block lies outside the {region.blocks} that exist")
     pairs = np.array([source_blocks, target_blocks], np.int64)
-    firsts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
-    rows = np.zeros((2, len(firsts), 3), np.uint64)
-    rows[:, :, 0] = pairs[:, firsts] * source.block_bytes + [[source.address], [target.address]]
-    rows[:, :, 1] = np.diff(firsts, append=len(source_blocks)) * source.block_bytes
+    starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
+    rows = np.zeros((2, len(starts), 3), np.uint64)
+    rows[:, :, 0] = pairs[:, starts] * source.block_bytes + [[source.address], [target.address]]
+    rows[:, :, 1] = np.diff(starts, append=len(source_blocks)) * source.block_bytes
     return rows[0], rows[1]

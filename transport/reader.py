@@ -31,13 +31,13 @@ class NixlRead:
     peer: str
     region: str
     size: int = 0
-    began: float = field(default_factory=time.perf_counter)
+    start: float = field(default_factory=time.perf_counter)
     done: bool = False
     error: str | None = None
 
 
 class NixlReader:
-    """Exposes this process's regions and reads those of peers. Only one thread may use it."""
+    """A reader exposes this process's regions and reads those of peers, from one thread only."""
 
     def __init__(self, name: str, regions: dict[str, Region]) -> None:
         # NIXL's own progress thread would spin on a whole core; `poll` does its work instead.
@@ -49,14 +49,13 @@ class NixlReader:
             try:
                 self._agent.register_memory([extent], region.kind)
             except _NIXL_ERRORS as error:
-                raise RegistrationError(
-                    f"NIXL cannot register the {key} as {region.kind}"
-                ) from error
+                message = f"NIXL cannot register the {key} as {region.kind}"
+                raise RegistrationError(message) from error
         self.agent_info = AgentInfo(self._agent.get_agent_metadata(), regions)
         self.totals = dict.fromkeys(regions, (0, 0.0))  # bytes read, and seconds in those reads
         self._peers: dict[str, AgentInfo] = {}
-        self._linked: set[str] = set()  # peers whose metadata the agent has loaded
-        self._stale: set[str] = set()  # links to drop once their last read has ended
+        self._connected: set[str] = set()  # peers whose metadata the agent has loaded
+        self._stale: set[str] = set()  # peers to disconnect once their last read has ended
         self._handles: dict[NixlRead, Any] = {}
 
     def add_peer(self, peer: str, agent_info: AgentInfo) -> None:
@@ -69,7 +68,7 @@ class NixlReader:
     def read(
         self, peer: str, region: str, source: Sequence[int], target: Sequence[int]
     ) -> NixlRead:
-        """Start copying blocks of the peer's region to blocks of ours of the same name."""
+        """Start copying blocks from the peer's region to the local region of the same name."""
         read, agent = NixlRead(peer, region), self._agent
         try:
             if (agent_info := self._peers.get(peer)) is None:
@@ -77,17 +76,15 @@ class NixlReader:
             ours, theirs = self.agent_info.regions[region], agent_info.regions[region]
             read.size = len(target) * ours.block_bytes
             remote, local = descriptors(theirs, source, ours, target)
-            if peer not in self._linked:
+            if peer not in self._connected:
                 agent.add_remote_agent(agent_info.metadata)
-                self._linked.add(peer)
-            sides = (
-                agent.get_xfer_descs(local, ours.kind),
-                agent.get_xfer_descs(remote, theirs.kind),
-            )
-            self._handles[read] = agent.initialize_xfer("READ", *sides, peer)
+                self._connected.add(peer)
+            local_descs = agent.get_xfer_descs(local, ours.kind)
+            remote_descs = agent.get_xfer_descs(remote, theirs.kind)
+            self._handles[read] = agent.initialize_xfer("READ", local_descs, remote_descs, peer)
             self._update(read, agent.transfer(self._handles[read]))
         except _READ_ERRORS as error:
-            self._end(read, str(error))
+            self._finish(read, str(error))
         return read
 
     def poll(self) -> None:
@@ -97,26 +94,26 @@ class NixlReader:
             try:
                 self._update(read, self._agent.check_xfer_state(handle))
             except _NIXL_ERRORS as error:
-                self._end(read, str(error))
+                self._finish(read, str(error))
         for peer in self._stale.difference(read.peer for read in self._handles):
             self._stale.remove(peer)
-            if peer in self._linked:
-                self._linked.remove(peer)
+            if peer in self._connected:
+                self._connected.remove(peer)
                 with suppress(*_NIXL_ERRORS):  # NIXL drops a disconnected peer by itself
                     self._agent.remove_remote_agent(peer)
 
     def _update(self, read: NixlRead, state: str) -> None:
         if state != "PROC":
-            self._end(read, None if state == "DONE" else "NIXL reported an error")
+            self._finish(read, None if state == "DONE" else "NIXL reported an error")
 
-    def _end(self, read: NixlRead, error: str | None) -> None:
-        """Only now is the handle released: releasing it earlier would not stop the read."""
+    def _finish(self, read: NixlRead, error: str | None) -> None:
+        """Mark the read as done and release its handle. An earlier release would not stop it."""
         read.done, read.error = True, error
         if handle := self._handles.pop(read, None):
             with suppress(*_NIXL_ERRORS):
                 handle.release()
         if error:
-            self._stale.add(read.peer)  # a later read builds the link anew
+            self._stale.add(read.peer)  # a later read connects again
         else:
             size, seconds = self.totals[read.region]
-            self.totals[read.region] = size + read.size, seconds + time.perf_counter() - read.began
+            self.totals[read.region] = size + read.size, seconds + time.perf_counter() - read.start

@@ -17,7 +17,7 @@ _IDLE_POLL_S = 0.1
 class Handler(Protocol):
     @property
     def busy(self) -> bool:
-        """Whether a read may be under way in either direction. Both ends must poll to end one."""
+        """Whether a read may be in flight in either direction. Both ends must poll to finish it."""
 
     def handle(self, peer: str, message: object, /) -> None: ...
 
@@ -25,11 +25,11 @@ class Handler(Protocol):
 
 
 class TransferThread(threading.Thread):
-    """Runs until the process ends, because memory must stay registered while reads are out."""
+    """This thread never ends, because memory must stay registered while reads are in flight."""
 
     def __init__(self, channels: list[Channel], poll: Callable[[], None], handler: Handler) -> None:
         super().__init__(name="transfer", daemon=True)
-        self.turns = 0
+        self.iterations = 0
         self._channels = channels
         self._poll = poll
         self._handler = handler
@@ -51,4 +51,4 @@ class TransferThread(threading.Thread):
                     self._handler.handle(peer, message)
             self._poll()
             self._handler.tick()
-            self.turns += 1
+            self.iterations += 1

@@ -1,4 +1,4 @@
-"""Changing a running cluster's shape. New workers are warm before any other gives up its work."""
+"""Scaling a running cluster. New workers are ready before any old worker gives up its work."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ from stage.api import SetupError
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 0.05
-_REPORT_LAG_S = 0.5  # after which a worker's load shows all that it was sent
+_POLL_INTERVAL_S = 0.05
+_REPORT_LAG_S = 0.5  # after this long, a worker's stats include every request that it was sent
 
 
 class ScalingPlan(NamedTuple):
@@ -25,26 +25,28 @@ class ScalingPlan(NamedTuple):
 
 
 def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
-    """Warm workers stay before cold ones, then those in their own role, and then the busiest."""
-    lacking, changed = Counter(wanted), dict[WorkerSlot, Role]()
-    removed = [slot for slot in slots if slot.task.done()]  # they were given up
-    alive = sorted((slot for slot in slots if slot not in removed), key=_work, reverse=True)
-    for is_warm in (True, False):
+    """Plan which workers stay, preferring ready ones, then those in a wanted role, then by load."""
+    missing, changed = Counter(wanted), dict[WorkerSlot, Role]()
+    removed = [slot for slot in slots if slot.task.done()]  # the supervisor gave up on these
+    alive = sorted(
+        (slot for slot in slots if slot not in removed), key=_request_count, reverse=True
+    )
+    for is_ready in (True, False):
         spare = []
         for slot in alive:
-            if (slot.worker.state is WorkerState.READY) == is_warm:
-                if lacking[slot.worker.role]:
-                    lacking[slot.worker.role] -= 1
+            if (slot.worker.state is WorkerState.READY) == is_ready:
+                if missing[slot.worker.role]:
+                    missing[slot.worker.role] -= 1
                 else:
                     spare.append(slot)
-        movers = dict(zip(spare, lacking.elements(), strict=False))
-        lacking -= Counter(movers.values())
-        changed |= movers
-        removed += spare[len(movers) :]
-    return ScalingPlan(list(lacking.elements()), changed, removed)
+        switched = dict(zip(spare, missing.elements(), strict=False))
+        missing -= Counter(switched.values())
+        changed |= switched
+        removed += spare[len(switched) :]
+    return ScalingPlan(list(missing.elements()), changed, removed)
 
 
-def _work(slot: WorkerSlot) -> int:
+def _request_count(slot: WorkerSlot) -> int:
     return slot.worker.load.streams + len(slot.worker.load.prompts)
 
 
@@ -55,7 +57,7 @@ def _is_busy(worker: WorkerHandle) -> bool:
 class Scaler:
     def __init__(self, supervisor: Supervisor, dispatcher: Dispatcher, drain_s: float) -> None:
         self._supervisor, self._dispatcher, self._drain_s = supervisor, dispatcher, drain_s
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -64,7 +66,7 @@ class Scaler:
         return {role: roles.count(role) for role in Role}
 
     async def scale(self, changes: Mapping[Role, int]) -> None:
-        """It goes on if its caller leaves. A `SetupError` means that the shape is as it was."""
+        """Change the worker counts, even if the caller leaves. A failed start changes nothing."""
         self._tasks.add(task := asyncio.create_task(self._scale(changes)))
         task.add_done_callback(self._tasks.discard)
         await asyncio.wait([task])
@@ -78,7 +80,7 @@ class Scaler:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _scale(self, changes: Mapping[Role, int]) -> None:
-        async with self._one_at_a_time:
+        async with self._lock:
             wanted = self.counts | dict(changes)
             if not any(wanted.values()):
                 raise ValueError("that would leave no worker; keep 1 or more of some role")
@@ -87,42 +89,41 @@ class Scaler:
                 log.warning("%s becomes a %s worker", slot.worker.id, role)
                 slot.worker.role = role
             self._supervisor.reassign_slots()
-            # Two that trade roles could each be full of exports that wait for the other's room.
-            await self._retire(removed, also_migrated=changed)
+            # Workers that swap roles could each be full of exports that wait for the other's pages.
+            await self._retire(removed, migrate=changed)
 
     async def _grow(self, wanted: Mapping[Role, int]) -> ScalingPlan:
-        """Start all that is missing, or none. Loads move meanwhile, so return a fresh plan."""
+        """Start all missing workers, or none. Return a fresh plan, since loads change meanwhile."""
         new: list[WorkerSlot] = []
         try:
-            while (made := plan(self._supervisor.slots, wanted)).added:
-                new += (slots := self._supervisor.add(made.added))
-                await _warm([slot.worker for slot in slots])
+            while (latest := plan(self._supervisor.slots, wanted)).added:
+                new += (slots := self._supervisor.add(latest.added))
+                await _wait_until_ready([slot.worker for slot in slots])
         except SetupError:
             await self._retire(new)
             raise
-        return made
+        return latest
 
-    async def _retire(
-        self, slots: list[WorkerSlot], also_migrated: Iterable[WorkerSlot] = ()
-    ) -> None:
+    async def _retire(self, slots: list[WorkerSlot], migrate: Iterable[WorkerSlot] = ()) -> None:
+        """Drain and remove `slots`. Also move requests off the slots in `migrate`, which stay."""
         leaving = [slot.worker for slot in slots if slot.worker.state is WorkerState.READY]
         for worker in leaving:
             log.warning("%s is draining", worker.id)
             worker.state = WorkerState.DRAINING
-        self._dispatcher.migrate_from([*leaving, *(slot.worker for slot in also_migrated)])
+        self._dispatcher.migrate_from([*leaving, *(slot.worker for slot in migrate)])
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
-            await _until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
+            await _wait_until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
         await self._supervisor.remove(slots)
 
 
-async def _warm(workers: list[WorkerHandle]) -> None:
-    await _until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
+async def _wait_until_ready(workers: list[WorkerHandle]) -> None:
+    await _wait_until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
     if failed := next((worker for worker in workers if worker.failure), None):
         raise SetupError(f"{failed.id} could not start: {failed.failure}")
 
 
-async def _until(condition: Callable[[], bool], seconds: float = float("inf")) -> None:
+async def _wait_until(condition: Callable[[], bool], seconds: float = float("inf")) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(_LOOK_EVERY_S)
+        await asyncio.sleep(_POLL_INTERVAL_S)

@@ -1,8 +1,9 @@
-"""The engine's `Connector`: both state machines, on the transfer thread, over ZeroMQ and NIXL."""
+"""The engine's KV connector, which runs the exporter and the importer over ZeroMQ and NIXL."""
 
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class NixlConnector:
-    """Called from the engine's thread. It only passes calls on, and events back."""
+    """The connector forwards the engine's calls to the transfer thread, and returns its events."""
 
     def __init__(
         self,
@@ -38,59 +39,61 @@ class NixlConnector:
         keys: CurveKeys | None = None,
     ) -> None:
         self.events: Mailbox[ConnectorEvent] = Mailbox()
-        self._side = _TransferSide(name, address, buffers, settings, keys, self.events)
-        self.peer_info = PeerInfo(self._side.address, self._side.reader.agent_info)
+        self._handler = _TransferHandler(name, address, buffers, settings, keys, self.events)
+        self.peer_info = PeerInfo(self._handler.address, self._handler.reader.agent_info)
         self._max_stuck_pages = settings.max_quarantine * len(buffers["pages"])
-        self._leases = (f"{name}/{number}" for number in count())
-        self.thread = TransferThread(self._side.channels, self._side.reader.poll, self._side)
+        self._lease_ids = (f"{name}/{number}" for number in count())
+        self.thread = TransferThread(
+            self._handler.channels, self._handler.reader.poll, self._handler
+        )
         self.thread.start()
 
     @property
     def fatal_error(self) -> str | None:
-        """Why this worker should be replaced, if it should."""
+        """The reason why this worker must be replaced, or None while it is healthy."""
         if not self.thread.is_alive():
             return "its transfer thread has died"
-        if (stuck := self._side.importer.stuck_pages) > self._max_stuck_pages:
+        if (stuck := self._handler.importer.stuck_pages) > self._max_stuck_pages:
             return f"{stuck} of its pages are quarantined behind reads that do not end"
         return None
 
     @property
     def quarantined_pages(self) -> int:
-        return self._side.importer.quarantined_pages
+        return self._handler.importer.quarantined_pages
 
     @property
     def transferred(self) -> tuple[int, float]:
-        return self._side.reader.totals["pages"]
+        return self._handler.reader.totals["pages"]
 
     def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
-        self.thread.call(self._side.add_peer, peer, peer_info)
+        self.thread.call(self._handler.add_peer, peer, peer_info)
 
     def remove_peer(self, peer: str) -> None:
-        self.thread.call(self._side.remove_peer, peer)
+        self.thread.call(self._handler.remove_peer, peer)
 
     def poll(self) -> list[ConnectorEvent]:
         return self.events.take_all()
 
     def open(self, request: Request) -> str:
-        lease = next(self._leases)
-        self.thread.call(self._side.importer.open, lease, request)
+        lease = next(self._lease_ids)
+        self.thread.call(self._handler.importer.open, lease, request)
         return lease
 
     def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
-        self.thread.call(self._side.importer.receive, lease, tuple(pages), cached)
+        self.thread.call(self._handler.importer.receive, lease, tuple(pages), cached)
 
     def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
-        self.thread.call(self._side.exporter.offer, lease, tuple(pages), ready)
+        self.thread.call(self._handler.exporter.offer, lease, tuple(pages), ready)
 
     def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
-        self.thread.call(self._side.exporter.commit, lease, tuple(pages), prefill_stats)
+        self.thread.call(self._handler.exporter.commit, lease, tuple(pages), prefill_stats)
 
     def cancel(self, lease: str, reason: str) -> None:
-        self.thread.call(self._side.cancel, lease, reason)
+        self.thread.call(self._handler.cancel, lease, reason)
 
 
-class _TransferSide:
-    """Everything that the transfer thread owns."""
+class _TransferHandler:
+    """The handler holds all that the transfer thread owns: channels, reader and state machines."""
 
     def __init__(
         self,
@@ -103,13 +106,8 @@ class _TransferSide:
     ) -> None:
         seals = np.zeros(len(buffers["rows"]), np.int64)
         regions = {
-            region: Region(
-                buffer.data_ptr(),
-                buffer[0].nbytes,
-                len(buffer),
-                "VRAM" if buffer.is_cuda else "DRAM",
-            )
-            for region, buffer in buffers.items()
+            key: Region(buf.data_ptr(), buf[0].nbytes, len(buf), "VRAM" if buf.is_cuda else "DRAM")
+            for key, buf in buffers.items()
         }
         regions["seals"] = Region(seals.ctypes.data, seals.itemsize, len(seals))
         try:
@@ -119,17 +117,12 @@ class _TransferSide:
                 f"{error}; for a GPU, UCX needs libcuda.so.1 and libnvidia-ml.so.1, "
                 "and UCX_TLS must not leave out cuda"
             ) from None
-        self._exports, self._imports = self.channels = [
-            Channel(name, CODEC, keys) for _ in range(2)
-        ]
+        self._exports, self._imports = Channel(name, CODEC, keys), Channel(name, CODEC, keys)
+        self.channels = [self._exports, self._imports]
         self.address = self._exports.bind(address)
-        self.exporter = Exporter(
-            HandoffContext(settings, self._exports.send, events.put, time.monotonic, seals)
-        )
-        self.importer = Importer(
-            HandoffContext(settings, self._imports.send, events.put, time.monotonic, seals),
-            self.reader.read,
-        )
+        context = HandoffContext(settings, self._exports.send, events.put, time.monotonic, seals)
+        self.exporter = Exporter(context)
+        self.importer = Importer(replace(context, send=self._imports.send), self.reader.read)
 
     @property
     def busy(self) -> bool:

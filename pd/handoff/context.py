@@ -1,4 +1,4 @@
-"""All that the state machines need from the world."""
+"""The settings, I/O and clock that the exporter and the importer are given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from stage.connector import ConnectorEvent
 @dataclass(frozen=True)
 class HandoffContext:
     settings: HandoffSettings
-    send: Callable[[str, object], None]  # a message to a peer
-    emit: Callable[[ConnectorEvent], None]  # an event to the engine
+    send: Callable[[str, object], None]  # sends a message to a peer
+    emit: Callable[[ConnectorEvent], None]  # passes an event to the engine
     clock: Callable[[], float]
-    seals: NDArray[np.int64]  # one for each row, in memory that peers can read; 0 is no seal
+    seals: NDArray[np.int64]  # one per state row, in memory that peers can read; 0 means no seal

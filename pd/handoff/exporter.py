@@ -1,4 +1,4 @@
-"""The prefill side: leases on prompts that peers read."""
+"""The prefill side of the hand-off, which holds a lease on each prompt until a peer has read it."""
 
 import secrets
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ class _Lease:
     tokens: int
     seal: int
     expires: float
-    row: int | None = None  # where the seal stands, from the commit on
-    offer: Offer | None = None  # the latest
+    row: int | None = None  # the state row that holds the seal, once the prompt is committed
+    offer: Offer | None = None  # the latest offer sent
 
 
 class Exporter:
     def __init__(self, context: HandoffContext) -> None:
         self._context = context
         self._leases: dict[str, _Lease] = {}  # in the order in which they expire
-        self._offered: set[str] = set()  # those that the peer may be reading
+        self._offered: set[str] = set()  # the leases whose pages a peer may be reading
 
     @property
     def busy(self) -> bool:
@@ -36,7 +36,7 @@ class Exporter:
             case Export(name, request) if name not in self._leases:
                 seal = 1 + secrets.randbits(62)
                 self._leases[name] = _Lease(peer, len(request.prompt), seal, self._deadline())
-                # Two attempts at one request may overlap here, so the lease names the export.
+                # Two attempts at one request may overlap here, so the lease serves as request id.
                 self._context.emit(Requested(name, replace(request, id=name, phase=Phase.EXPORT)))
             case Renew(names):
                 for name in names:
@@ -46,7 +46,7 @@ class Exporter:
                 if ready == lease.offer.ready:
                     self._offered.discard(name)
             case Ack(name) | Cancel(name) if name in self._leases:
-                self._end(name)
+                self._release(name)
 
     def offer(self, name: str, pages: Sequence[int], ready: int) -> None:
         if lease := self._leases.get(name):
@@ -56,19 +56,17 @@ class Exporter:
         if lease := self._leases.get(name):
             lease.row = state_row(pages, lease.tokens)
             self._context.seals[lease.row] = lease.seal
-            self._send(
-                lease,
-                Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, prefill_stats),
-            )
+            commit = Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, prefill_stats)
+            self._send(lease, commit)
 
     def cancel(self, name: str, reason: str, final: bool = True) -> None:
         if lease := self._leases.get(name):
-            self._end(name)
+            self._release(name)
             self._context.send(lease.peer, Gone(name, reason, final))
 
     def remove_peer(self, peer: str) -> None:
         for name in [name for name, lease in self._leases.items() if lease.peer == peer]:
-            self._end(name)
+            self._release(name)
 
     def tick(self) -> None:
         now = self._context.clock()
@@ -84,7 +82,7 @@ class Exporter:
         if lease := self._leases.pop(name, None):
             lease.expires = self._deadline()
             self._leases[name] = lease
-            if lease.offer:  # had it been lost, both sides would wait for ever
+            if lease.offer:  # repeat the offer, since a lost one would leave both sides waiting
                 self._context.send(peer, lease.offer)
         else:
             self._context.send(peer, Gone(name, "the lease is unknown"))
@@ -92,8 +90,8 @@ class Exporter:
     def _deadline(self) -> float:
         return self._context.clock() + self._context.settings.lease_timeout_s
 
-    def _end(self, name: str) -> None:
-        """The only way out. The seal goes first, so no reader can take reused pages for these."""
+    def _release(self, name: str) -> None:
+        """Every lease ends here. Clear its seal first, so that no reader trusts reused pages."""
         lease = self._leases.pop(name)
         self._offered.discard(name)
         if lease.row is not None:

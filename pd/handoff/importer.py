@@ -1,4 +1,4 @@
-"""The decode side: reading a leased prompt, and proving that it arrived intact."""
+"""The decode side of the hand-off, which reads a leased prompt and checks that it came intact."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from stage.cache.layout import pages_for, state_row
 from stage.connector import Failed, Offered, Received, Released
 from transport.memory import Read
 
-StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, region, from, to
+StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, region, src, dst
 
 _RENEWALS_PER_TIMEOUT = 4
 
@@ -20,8 +20,8 @@ _RENEWALS_PER_TIMEOUT = 4
 class _State(Enum):
     PAGES = auto()  # reading full pages as they are offered
     REST = auto()  # reading the last pages and the hidden state
-    SEAL = auto()
-    ABANDONED = auto()  # its pages stay quarantined until the last read has ended
+    SEAL = auto()  # reading the seal
+    ABANDONED = auto()  # the pages stay quarantined until the last read has ended
 
 
 @dataclass
@@ -29,11 +29,11 @@ class _Import:
     lease: str
     peer: str
     tokens: int
-    confirmed: float  # when the peer was last known to keep the lease
+    confirmed_at: float  # when the peer was last known to keep the lease
     state: _State = _State.PAGES
-    offer: Offer | None = None  # the fullest so far
-    pages: Sequence[int] = ()  # ours, once the engine has reserved them
-    requested: int = 0  # how many of them are cached or have been asked for
+    offer: Offer | None = None  # the offer with the most tokens so far
+    pages: Sequence[int] = ()  # the local pages, once the engine has reserved them
+    requested: int = 0  # the number of leading pages that are cached or whose read has started
     reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
 
 
@@ -42,41 +42,40 @@ class Importer:
         self._context = context
         self._start_read = start_read
         self._imports: dict[str, _Import] = {}
-        self._reading: dict[str, _Import] = {}
+        self._reading: dict[str, _Import] = {}  # the imports with unfinished reads
         self._next_renewal = 0.0
         self.quarantined_pages = 0
-        self.stuck_pages = 0  # those of them behind reads that are past their deadline
+        self.stuck_pages = 0  # the quarantined pages whose reads are past their deadline
 
     @property
     def busy(self) -> bool:
         return bool(self._reading)
 
     def open(self, lease: str, request: Request) -> None:
-        assert request.source is not None
-        self._imports[lease] = _Import(
-            lease, request.source, len(request.prompt), self._context.clock()
-        )
-        self._context.send(request.source, Export(lease, replace(request, outputs=(), depths=())))
+        peer = request.source
+        assert peer is not None
+        self._imports[lease] = _Import(lease, peer, len(request.prompt), self._context.clock())
+        self._context.send(peer, Export(lease, replace(request, outputs=(), depths=())))
 
     def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
-        if entry := self._live(lease):
+        if entry := self._active(lease):
             entry.pages, entry.requested = pages, cached
             self._advance(entry)
 
     def cancel(self, lease: str) -> None:
-        if entry := self._live(lease):
+        if entry := self._active(lease):
             self._abandon(entry)
 
     def handle(self, message: object) -> None:
         match message:
-            case Offer() if entry := self._live(message.lease):
-                self._take_offer(entry, message)
+            case Offer() if entry := self._active(message.lease):
+                self._handle_offer(entry, message)
             case Renewed(leases):
-                for renewed in filter(None, map(self._live, leases)):
-                    renewed.confirmed = self._context.clock()
-            case Gone(final=True) if entry := self._live(message.lease):
+                for renewed in filter(None, map(self._active, leases)):
+                    renewed.confirmed_at = self._context.clock()
+            case Gone(final=True) if entry := self._active(message.lease):
                 self._fail(entry, message.reason, final=True)
-            case Gone() if entry := self._live(message.lease):
+            case Gone() if entry := self._active(message.lease):
                 self._fail(entry, f"{entry.peer} ended the hand-off: {message.reason}")
 
     def remove_peer(self, peer: str) -> None:
@@ -86,25 +85,20 @@ class Importer:
 
     def tick(self) -> None:
         now = self._context.clock()
-        self.stuck_pages = sum(self._watch(entry, now) for entry in list(self._reading.values()))
+        self.stuck_pages = sum(self._poll(entry, now) for entry in list(self._reading.values()))
         abandoned = (entry for entry in self._reading.values() if entry.state is _State.ABANDONED)
         self.quarantined_pages = sum(len(entry.pages) for entry in abandoned)
         if now >= self._next_renewal:
-            self._next_renewal = (
-                now + self._context.settings.lease_timeout_s / _RENEWALS_PER_TIMEOUT
-            )
             self._renew(now)
 
-    def _live(self, lease: str) -> _Import | None:
+    def _active(self, lease: str) -> _Import | None:
         entry = self._imports.get(lease)
         return entry if entry and entry.state is not _State.ABANDONED else None
 
-    def _take_offer(self, entry: _Import, offer: Offer) -> None:
-        last = entry.offer
-        sound = (
-            offer.ready == entry.tokens if isinstance(offer, Commit) else offer.ready < entry.tokens
-        )
-        if not sound or len(offer.pages) != pages_for(offer.ready):
+    def _handle_offer(self, entry: _Import, offer: Offer) -> None:
+        last, is_commit = entry.offer, isinstance(offer, Commit)
+        is_valid = offer.ready == entry.tokens if is_commit else offer.ready < entry.tokens
+        if not is_valid or len(offer.pages) != pages_for(offer.ready):
             counts = f"{offer.ready} tokens in {len(offer.pages)} pages"
             self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
         elif last is None:
@@ -123,34 +117,32 @@ class Importer:
             return
         row = state_row(entry.pages, entry.tokens)
         match entry.state, offer:
-            case _State.PAGES, Commit(row=their_row):
+            case _State.PAGES, Commit(row=remote_row):
                 self._read_pages(entry, offer.pages)
-                self._read(entry, "rows", [their_row], [row])
+                self._read(entry, "rows", [remote_row], [row])
                 entry.state = _State.REST
             case _State.PAGES, _:
                 self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
                 if not entry.reads:
                     self._context.send(entry.peer, Fetched(entry.lease, offer.ready))
-            case _State.REST, Commit(row=their_row) if not entry.reads:
-                # Strictly last: a seal that still stands now stood during every read.
-                self._read(entry, "seals", [their_row], [row])
+            case _State.REST, Commit(row=remote_row) if not entry.reads:
+                # The seal is read last: if it is intact now, it was intact during every read.
+                self._read(entry, "seals", [remote_row], [row])
                 entry.state = _State.SEAL
             case _State.SEAL, Commit() as commit if not entry.reads:
                 self._check_seal(entry, commit, int(self._context.seals[row]))
 
-    def _read_pages(self, entry: _Import, theirs: Sequence[int]) -> None:
-        if (start := entry.requested) < len(theirs):
-            entry.requested = len(theirs)
-            self._read(entry, "pages", theirs[start:], entry.pages[start : len(theirs)])
+    def _read_pages(self, entry: _Import, remote: Sequence[int]) -> None:
+        if (start := entry.requested) < len(remote):
+            entry.requested = len(remote)
+            self._read(entry, "pages", remote[start:], entry.pages[start : len(remote)])
 
-    def _read(
-        self, entry: _Import, region: str, theirs: Sequence[int], ours: Sequence[int]
-    ) -> None:
-        read = self._start_read(entry.peer, region, theirs, ours)
+    def _read(self, entry: _Import, region: str, src: Sequence[int], dst: Sequence[int]) -> None:
+        read = self._start_read(entry.peer, region, src, dst)
         entry.reads.append((read, self._context.clock() + self._context.settings.read_timeout_s))
         self._reading[entry.lease] = entry
 
-    def _watch(self, entry: _Import, now: float) -> int:
+    def _poll(self, entry: _Import, now: float) -> int:
         """Act on the reads that have ended or are overdue. Return how many pages are stuck."""
         errors = [read.error for read, _ in entry.reads if read.error]
         entry.reads = [(read, deadline) for read, deadline in entry.reads if not read.done]
@@ -158,7 +150,7 @@ class Importer:
             del self._reading[entry.lease]
         overdue = any(deadline <= now for _, deadline in entry.reads)
         if entry.state is _State.ABANDONED:
-            self._release_if_quiet(entry)
+            self._release_if_reads_done(entry)
         elif errors or overdue:
             cause = f"failed: {errors[0]}" if errors else "timed out"
             self._fail(entry, f"a read from {entry.peer} {cause}")
@@ -182,17 +174,18 @@ class Importer:
     def _abandon(self, entry: _Import) -> None:
         entry.state = _State.ABANDONED
         self._context.send(entry.peer, Cancel(entry.lease))
-        self._release_if_quiet(entry)
+        self._release_if_reads_done(entry)
 
-    def _release_if_quiet(self, entry: _Import) -> None:
+    def _release_if_reads_done(self, entry: _Import) -> None:
         if not entry.reads:
             del self._imports[entry.lease]
             self._context.emit(Released(entry.lease))
 
     def _renew(self, now: float) -> None:
         wanted, timeout_s = defaultdict(list), self._context.settings.lease_timeout_s
+        self._next_renewal = now + timeout_s / _RENEWALS_PER_TIMEOUT
         for entry in list(self._imports.values()):
-            if now - entry.confirmed > timeout_s:
+            if now - entry.confirmed_at > timeout_s:
                 self._fail(entry, f"{entry.peer} has not answered for {timeout_s:g} s")
             if entry.state is not _State.ABANDONED:
                 wanted[entry.peer].append(entry.lease)

@@ -1,11 +1,11 @@
-"""What two workers say about a lease, on one ordered channel."""
+"""The messages that two workers exchange about a lease, on one ordered channel."""
 
 from dataclasses import dataclass
 
 from stage.api import PrefillStats, Request
 from transport.codec import Codec
 
-# From the importer.
+# The importer sends these messages.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Renew:
 
 @dataclass(frozen=True)
 class Fetched:
-    """All that an offer of `ready` tokens allows is read, so the exporter need not poll for it."""
+    """The importer has read the offer of `ready` tokens, so the exporter may stop polling fast."""
 
     lease: str
     ready: int
@@ -37,7 +37,7 @@ class Cancel:
     lease: str
 
 
-# From the exporter.
+# The exporter sends these messages.
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Commit(Offer):
-    """The last offer. The hidden state and the seal are in `row`."""
+    """A commit is the last offer. The hidden state and the seal are in the state row `row`."""
 
     row: int
     prefill_stats: PrefillStats
@@ -60,7 +60,7 @@ class Commit(Offer):
 
 @dataclass(frozen=True)
 class Renewed:
-    """Without it, a prompt that waits its turn would look the same as a dead link."""
+    """The exporter still holds these leases. This tells a queued prompt from a dead link."""
 
     leases: tuple[str, ...]
 

@@ -1,4 +1,4 @@
-"""Which GPU each worker gets. This process starts no CUDA of its own."""
+"""Assigning GPUs to workers, without initialising CUDA in this process."""
 
 import ctypes
 import os
@@ -10,30 +10,30 @@ from functools import cache
 
 from stage.api import SetupError
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
-_COUNT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_count() or 0)"
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_COUNT_SCRIPT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_count() or 0)"
 
 
 @dataclass(frozen=True)
 class GpuShare:
     name: str  # as CUDA_VISIBLE_DEVICES spells it
-    sharers: int
+    sharers: int  # the number of workers on this GPU
 
     def apply_to(self, environment: MutableMapping[str, str]) -> None:
-        """Into that of its worker, to which it is the only GPU."""
-        environment[_VISIBLE] = self.name
+        """Make this GPU the only one that the worker sees."""
+        environment[_VISIBLE_DEVICES] = self.name
         # Without NVLink, UCX would by default read through host memory and TCP.
         environment.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
-        # It would also for memory from torch's other allocators, which peers cannot map.
+        # UCX would do the same for memory from torch's other allocators, which peers cannot map.
         for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
             environment.pop(variable, None)
 
 
 def visible(device: str) -> list[str]:
-    """None if the workers are to run on the CPU."""
-    count, listed = 0 if device == "cpu" else _count(), os.environ.get(_VISIBLE)
+    """Return the names of the usable GPUs. The list is empty if workers are to run on the CPU."""
+    count, listed = 0 if device == "cpu" else _count(), os.environ.get(_VISIBLE_DEVICES)
     if device == "cuda" and not count:
-        hidden = "" if listed is None else f" with {_VISIBLE}={listed}"
+        hidden = "" if listed is None else f" with {_VISIBLE_DEVICES}={listed}"
         raise SetupError(
             f"--device cuda finds no GPU{hidden}; check that `nvidia-smi` shows one and that "
             "torch is a CUDA build, or use --device cpu"
@@ -44,24 +44,26 @@ def visible(device: str) -> list[str]:
 
 
 def assign(names: list[str], slots: Iterable[int], held: Mapping[int, str]) -> dict[int, str]:
-    """Each place keeps the GPU that it holds, or takes the first of those with the fewest."""
+    """Return each slot's GPU: the one that it holds, or else the first with the fewest workers."""
     slots = list(slots) if names else []
-    taken = {slot: held[slot] for slot in slots if slot in held}
+    assigned = {slot: held[slot] for slot in slots if slot in held}
     for slot in slots:
-        if slot not in taken:
-            taken[slot] = min(names, key=list(taken.values()).count)
-    return taken
+        if slot not in assigned:
+            assigned[slot] = min(names, key=list(assigned.values()).count)
+    return assigned
 
 
 @cache
 def _count() -> int:
-    """As a worker's torch sees it. A host with no driver is spared the seconds of that import."""
+    """Count the GPUs that a worker's torch sees. Without a driver, skip torch's slow import."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    answer = subprocess.run([sys.executable, "-P", "-c", _COUNT], capture_output=True, text=True)
-    if answer.returncode:
-        cause = answer.stderr.strip().rpartition("\n")[2]
-        raise SetupError(f"cannot count the GPUs ({cause}); mend torch, or use --device cpu")
-    return int(answer.stdout.split()[-1])
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", _COUNT_SCRIPT], capture_output=True, text=True
+    )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise SetupError(f"cannot count the GPUs ({cause}); repair torch, or use --device cpu")
+    return int(result.stdout.split()[-1])

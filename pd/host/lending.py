@@ -1,10 +1,10 @@
 """Dividing a host's cores, and lending an idle prefill worker's to a decode worker.
 
-Workers post whether they are idle on a board in shared memory, one byte each. A borrower looks
-before every step, so a lender that wakes shares its cores for one step at most.
+Each worker records whether it is idle in one byte of a table in shared memory. A borrower reads
+the table before every step, so a lender that wakes shares its cores for one step at most.
 
-Nothing is lent while the host is crowded. Every kernel waits for all its threads, so one that has
-to queue for its core behind another program makes a step many times slower than no loan would.
+Nothing is lent while other programs crowd the host. Every kernel waits for all its threads, so one
+thread that has to wait for its core makes a step many times slower than it is without lending.
 """
 
 import mmap
@@ -20,15 +20,13 @@ import msgspec
 from pd.host import resources
 from router.fleet.workers import Role
 
-_CROWDED, _VERSION, _IDLE = range(3)  # where things stand on the board
+_CROWDED, _VERSION, _IDLE = range(3)  # byte offsets in the idle table; slots start at `_IDLE`
 _MAX_SLOTS = 2**13
 
 
 @dataclass(frozen=True)
 class CoreShare:
-    """One worker's own part of the host."""
-
-    number: int  # of its place
+    number: int  # the slot of the worker that owns these cores
     cores: tuple[int, ...]
     threads: int
 
@@ -39,35 +37,35 @@ class CoreAllocation:
     lenders: tuple[CoreShare, ...] = ()
 
     @property
-    def most_threads(self) -> int:
+    def max_threads(self) -> int:
         return sum(share.threads for share in (self.own, *self.lenders))
 
 
 @dataclass(frozen=True)
 class CoreAssignment:
-    idle_table: str
-    first: CoreAllocation  # until the board has another
+    idle_table: str  # the table's path
+    initial: CoreAllocation  # applies until the idle table publishes another
 
 
 def allocate_cores(
-    roles: Mapping[int, Role], most_threads: Mapping[int, int], may_lend: bool
+    roles: Mapping[int, Role], max_threads: Mapping[int, int], may_lend: bool
 ) -> dict[int, CoreAllocation]:
-    """Nobody lends to two, and nobody lends at all if cores are shared already.
+    """Divide the cores. A worker lends to at most one other, and to none if cores are shared.
 
-    A worker that is running cannot have more threads than it was started for.
+    `max_threads` caps the running workers, which cannot use more threads than they started for.
     """
     usable, own = resources.usable_cores(), {}
     for slot, cores in zip(roles, resources.share_cores(len(roles), usable), strict=True):
         threads = resources.threads_for(cores, len(roles))
-        own[slot] = CoreShare(slot, cores, min(threads, most_threads.get(slot, threads)))
+        own[slot] = CoreShare(slot, cores, min(threads, max_threads.get(slot, threads)))
     allocations = {slot: CoreAllocation(share) for slot, share in own.items()}
     if may_lend and len(roles) <= len(usable):
-        idlers = [own[slot] for slot, role in roles.items() if role is Role.PREFILL]
+        lenders = [own[slot] for slot, role in roles.items() if role is Role.PREFILL]
         borrowers = [slot for slot, role in roles.items() if role is Role.DECODE]
-        for turn, slot in enumerate(borrowers):
-            lent = CoreAllocation(own[slot], tuple(idlers[turn :: len(borrowers)]))
-            if lent.most_threads <= most_threads.get(slot, lent.most_threads):
-                allocations[slot] = lent
+        for index, slot in enumerate(borrowers):
+            enlarged = CoreAllocation(own[slot], tuple(lenders[index :: len(borrowers)]))
+            if enlarged.max_threads <= max_threads.get(slot, enlarged.max_threads):
+                allocations[slot] = enlarged
     return allocations
 
 
@@ -98,13 +96,13 @@ class IdleTable:
 
     @property
     def version(self) -> int:
-        """It changes after the allotments have."""
+        """A counter that changes each time new allocations have been published."""
         return self._bytes[_VERSION]
 
     def publish(self, allocations: Mapping[int, CoreAllocation]) -> None:
-        draft = self.path.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(allocations))
-        draft.replace(self.path.with_suffix(".json"))
+        temporary = self.path.with_suffix(".new")
+        temporary.write_bytes(msgspec.json.encode(allocations))
+        temporary.replace(self.path.with_suffix(".json"))
         self._bytes[_VERSION] = (self.version + 1) % 256
 
     def allocations(self) -> dict[int, CoreAllocation]:
@@ -113,13 +111,13 @@ class IdleTable:
 
 
 class CoreLender:
-    """Those that this process runs on."""
+    """A core lender pins a worker to its cores, lends them out, and borrows other workers'."""
 
     def __init__(self, cores: CoreAssignment, set_num_threads: Callable[[int], None]) -> None:
         self._idle_table, self._set_num_threads = IdleTable(Path(cores.idle_table)), set_num_threads
-        self._allocation, self._most_threads = cores.first, cores.first.most_threads
+        self._allocation, self._max_threads = cores.initial, cores.initial.max_threads
         self._version: int | None = None
-        self._run_with([cores.first.own])
+        self._pin([cores.initial.own])
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -128,22 +126,19 @@ class CoreLender:
         self._idle_table.set_idle(self._allocation.own.number, idle=False)
 
     def borrow(self) -> None:
-        """Take the cores of the lenders that are idle now, and give back the others."""
-        idle_table, slot = self._idle_table, self._allocation.own.number
-        if idle_table.version != self._version:
-            self._version = idle_table.version
-            self._allocation = idle_table.allocations().get(slot, self._allocation)
-        lenders = () if idle_table.is_crowded else self._allocation.lenders
-        shares = [
-            self._allocation.own,
-            *(each for each in lenders if idle_table.is_idle(each.number)),
-        ]
+        """Run on this worker's own cores and on the cores of the lenders that are idle now."""
+        table, slot = self._idle_table, self._allocation.own.number
+        if table.version != self._version:
+            self._version = table.version
+            self._allocation = table.allocations().get(slot, self._allocation)
+        own, lenders = self._allocation.own, () if table.is_crowded else self._allocation.lenders
+        shares = [own, *(share for share in lenders if table.is_idle(share.number))]
         if shares != self._shares:
-            self._run_with(shares)
+            self._pin(shares)
 
-    def _run_with(self, shares: list[CoreShare]) -> None:
+    def _pin(self, shares: list[CoreShare]) -> None:
         self._shares, cores = shares, [core for share in shares for core in share.cores]
         for thread in Path("/proc/self/task").iterdir():
             with suppress(OSError):  # the thread has ended, or the core was taken from us
                 os.sched_setaffinity(int(thread.name), cores)
-        self._set_num_threads(min(self._most_threads, sum(share.threads for share in shares)))
+        self._set_num_threads(min(self._max_threads, sum(share.threads for share in shares)))

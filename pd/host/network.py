@@ -8,7 +8,7 @@ from stage.api import SetupError
 
 
 def find_interface(interface: str | None, node: str) -> tuple[str, str]:
-    """An interface and its IPv4 address: the one named, or else that which has the node's."""
+    """Return the name and IPv4 address of `interface`, or by default of the one `node` is on."""
     known = [
         (name, address.address)
         for name, addresses in psutil.net_if_addrs().items()

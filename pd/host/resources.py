@@ -15,22 +15,24 @@ from stage.cache.sizing import OVERHEAD
 
 
 class ExternalLoad:
-    """How many of these cores are kept busy by processes other than the workers."""
+    """This meter measures how many of the given cores are busy with anything but the workers."""
 
     def __init__(self, cores: list[int]) -> None:
         self._cores = {f"cpu{core}" for core in cores}
-        self._at, self._busy_s = time.monotonic(), self._all_busy_s()
-        self._own_s: dict[int, float] = {}
+        self._read_at, self._busy_s = time.monotonic(), self._all_busy_s()
+        self._worker_s: dict[int, float] = {}
 
-    def read(self, workers: Iterable[int]) -> float:
-        """Since the last reading."""
-        now, busy_s, own_s = time.monotonic(), self._all_busy_s(), {}
-        for pid in workers:
+    def read(self, worker_pids: Iterable[int]) -> float:
+        """Return the mean number of cores that other processes have used since the last call."""
+        now, busy_s, worker_s = time.monotonic(), self._all_busy_s(), {}
+        for pid in worker_pids:
             with suppress(psutil.Error):
-                own_s[pid] = sum(psutil.Process(pid).cpu_times()[:2])
-        ours_s = sum(seconds - self._own_s.get(pid, 0) for pid, seconds in own_s.items())
-        load = (busy_s - self._busy_s - ours_s) / (now - self._at)
-        self._at, self._busy_s, self._own_s = now, busy_s, own_s
+                worker_s[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+        workers_busy_s = sum(
+            seconds - self._worker_s.get(pid, 0) for pid, seconds in worker_s.items()
+        )
+        load = (busy_s - self._busy_s - workers_busy_s) / (now - self._read_at)
+        self._read_at, self._busy_s, self._worker_s = now, busy_s, worker_s
         return load
 
     def _all_busy_s(self) -> float:
@@ -40,21 +42,21 @@ class ExternalLoad:
 
 
 def share_cores(workers: int, cores: list[int]) -> list[tuple[int, ...]]:
-    """Neighbouring cores for each worker. With too few, workers take turns on single ones."""
+    """Give each worker a run of neighbouring cores. With too few, workers share single cores."""
     if workers > len(cores):
         return [(cores[worker % len(cores)],) for worker in range(workers)]
-    cuts = [len(cores) * worker // workers for worker in range(workers + 1)]
-    return [tuple(cores[start:stop]) for start, stop in pairwise(cuts)]
+    bounds = [len(cores) * worker // workers for worker in range(workers + 1)]
+    return [tuple(cores[start:stop]) for start, stop in pairwise(bounds)]
 
 
 def usable_cores() -> list[int]:
-    """Those that this process may run on, with the hyper-threads of one core side by side."""
-    return sorted(os.sched_getaffinity(0), key=lambda core: (_physical(core), core))
+    """Return the cores that this process may run on, with sibling hyper-threads side by side."""
+    return sorted(os.sched_getaffinity(0), key=lambda core: (_physical_core(core), core))
 
 
 def threads_for(cores: tuple[int, ...], workers: int) -> int:
-    """One for each physical core, unless a quota would throttle that many."""
-    threads = len({_physical(core) for core in cores})
+    """Return a worker's thread count: one per physical core, within its share of any CPU quota."""
+    threads = len({_physical_core(core) for core in cores})
     for group in _control_groups():
         with suppress(OSError, ValueError):
             quota, period = map(int, (group / "cpu.max").read_text().split())
@@ -67,13 +69,13 @@ def available_memory() -> int:
     for group in _control_groups():
         with suppress(OSError, ValueError):  # no such file, or "max"
             stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            held = int(stat["anon"]) + int(stat["shmem"])  # the page cache gives way
-            available = min(available, int((group / "memory.max").read_text()) - held)
+            used = int(stat["anon"]) + int(stat["shmem"])  # the page cache can be reclaimed
+            available = min(available, int((group / "memory.max").read_text()) - used)
     return available
 
 
 def memory_share(memory: int, workers: int) -> int:
-    if (share := memory // workers) < OVERHEAD:  # too little for one even to start and say so
+    if (share := memory // workers) < OVERHEAD:  # a worker could not even start and report this
         raise SetupError(
             f"too little memory: each of {workers} workers needs over {OVERHEAD >> 20} MiB, "
             f"but its share is {share >> 20} MiB; start fewer workers or free some memory"
@@ -81,8 +83,8 @@ def memory_share(memory: int, workers: int) -> int:
     return share
 
 
-def _physical(core: int) -> int:
-    """The first hyper-thread of the same core."""
+def _physical_core(core: int) -> int:
+    """Return the first hyper-thread of the physical core that `core` belongs to."""
     with suppress(OSError):
         siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
         return int(siblings.read_text().replace("-", ",").split(",")[0])
@@ -90,7 +92,7 @@ def _physical(core: int) -> int:
 
 
 def _control_groups() -> Iterator[Path]:
-    """This process's cgroup (version 2) and those above it."""
+    """Yield the folders of this process's cgroup (version 2) and of its ancestors."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             if line.startswith("0::/"):

@@ -1,4 +1,4 @@
-"""What the supervisor needs of a launcher. A *place* is room for one worker, known by a number."""
+"""The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -11,15 +11,11 @@ from transport.keys import CurveKeys
 
 @dataclass(frozen=True)
 class LaunchRequest:
-    """For one worker."""
-
     slot: int
     name: str  # never reused
-    router: str  # where it reaches the router
+    router: str  # the router's address
     stage: StageSettings
-    waits_for_resources: bool = (
-        False  # it waits for room without limit, since a lost node may come back
-    )
+    waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
 
 
 class Process(Protocol):
@@ -32,26 +28,21 @@ class Process(Protocol):
     def kill(self) -> None: ...
 
     async def wait(self) -> str:
-        """Wait until all that it held is free, and tell how it ended."""
+        """Wait until the process has ended and its resources are free, and return how it ended."""
 
 
 class Launcher(Protocol):
-    @property
-    def address(self) -> str:
-        """For the router to bind."""
-
-    @property
-    def keys(self) -> CurveKeys | None:
-        """Of all control sockets, unless their folder guards them."""
+    address: str  # the address that the router binds
+    keys: CurveKeys | None  # for all control sockets; None if a private folder guards them
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
-        """These are the places from now on. Return those that lend their cores while idle.
+        """Set the cluster's slots and their roles. Return the slots that lend cores while idle.
 
-        If it raises a `SetupError`, nothing has changed.
+        After a `SetupError`, nothing has changed.
         """
 
     async def start(self, launch: LaunchRequest) -> Process:
-        """A `SetupError` tells the user why not."""
+        """Start one worker, or raise a `SetupError` that tells the user why it cannot start."""
 
     def close(self) -> None:
-        """Once its processes have ended."""
+        """Release the launcher's resources. All its processes must have ended."""

@@ -1,4 +1,4 @@
-"""A worker as a child of this process. Both launchers end up here, Ray's on the worker's node."""
+"""Running a worker as a child process. Both launchers use this, Ray's on the worker's node."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ _BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
 async def spawn(
     spec: WorkerSpec, defaults: Mapping[str, str], threads: tuple[int, int], gpu: GpuShare | None
 ) -> asyncio.subprocess.Process:
-    """`threads` are those that it starts with, and the most that it may ever use."""
+    """Start a worker process. `threads` holds its initial and its maximum number of threads."""
     environment = {**defaults, **os.environ}
     environment["OMP_NUM_THREADS"], environment["NUMBA_NUM_THREADS"] = map(str, threads)
     if gpu:
@@ -31,7 +31,7 @@ async def spawn(
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
     assert process.stdin is not None
-    with suppress(RuntimeError):  # it has ended already, as `wait_for_exit` will tell
+    with suppress(RuntimeError):  # the child has ended already, which `wait_for_exit` will report
         process.stdin.write(msgspec.json.encode(spec) + b"\n")
     process.stdin.close()
     return process

@@ -14,39 +14,38 @@ from pd.launchers import child
 from pd.launchers.base import LaunchRequest
 from pd.worker.spec import WorkerSpec
 from router.fleet.workers import Role
+from transport.keys import CurveKeys
 
-_LOOK_EVERY_S = 1
-_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path must fit in 107 bytes
+_POLL_INTERVAL_S = 1
+_MAX_FOLDER_LENGTH = 60  # a Unix socket's whole path must fit in 107 bytes
 
 
 class LocalLauncher:
-    keys = None
+    keys: CurveKeys | None = None
 
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
-        self._memory, self._usable_gpus = (
-            resources.available_memory(),
-            gpus.visible(config.stage.device),
-        )
+        self._memory = resources.available_memory()
+        self._usable_gpus = gpus.visible(config.stage.device)
         self._allocations: dict[int, lending.CoreAllocation] = {}
         self._gpus: dict[int, str] = {}
         self._running: dict[int, _Process] = {}
         self._watcher: asyncio.Task[None] | None = None
-        parent = None if len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER else "/tmp"
-        self._private = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
-        self.sockets = Path(self._private.name)
-        self.address = f"ipc://{self.sockets / 'router'}"
-        self.idle_table = lending.IdleTable.create(self.sockets / "idle-table")
+        parent = None if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
+        self._temp_dir = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
+        self.socket_dir = Path(self._temp_dir.name)
+        self.address = f"ipc://{self.socket_dir / 'router'}"
+        self.idle_table = lending.IdleTable.create(self.socket_dir / "idle-table")
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
-        """Running workers move to their new cores, and keep their memory and their GPU."""
-        resources.memory_share(self._memory, len(roles))
+        """Divide the host anew. Running workers move to new cores, but keep memory and GPU."""
+        resources.memory_share(self._memory, len(roles))  # raises if the shares are too small
         self._gpus = gpus.assign(self._usable_gpus, roles, self._gpus)
-        most_threads = {slot: each.most_threads for slot, each in self._running.items()}
+        max_threads = {slot: process.max_threads for slot, process in self._running.items()}
         may_lend = self._config.cluster.lend_cores and not self._gpus
-        self._allocations = lending.allocate_cores(roles, most_threads, may_lend)
+        self._allocations = lending.allocate_cores(roles, max_threads, may_lend)
         self.idle_table.publish(self._allocations)
-        lenders = {share.number for each in self._allocations.values() for share in each.lenders}
+        lenders = {share.number for cores in self._allocations.values() for share in cores.lenders}
         if lenders and not self._watcher:
             self._watcher = asyncio.create_task(self._watch_for_crowding())
         return lenders
@@ -57,7 +56,7 @@ class LocalLauncher:
         share = resources.memory_share(self._memory, len(self._allocations))
         spec = WorkerSpec(
             id=launch.name,
-            address=f"ipc://{self.sockets / launch.name}",
+            address=f"ipc://{self.socket_dir / launch.name}",
             router=launch.router,
             keys=None,
             launcher=os.getpid(),
@@ -69,26 +68,26 @@ class LocalLauncher:
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=self._config.handoff,
         )
-        threads = allocation.own.threads, allocation.most_threads
-        # On one host, UCX has no business on other interfaces.
+        threads = allocation.own.threads, allocation.max_threads
+        # All workers are on this host, so UCX needs no interface but loopback.
         process = await child.spawn(spec, {"UCX_NET_DEVICES": "lo"}, threads, gpu)
         self.idle_table.set_idle(launch.slot, idle=False)
-        self._running[launch.slot] = _Process(self, launch, process, allocation.most_threads)
+        self._running[launch.slot] = _Process(self, launch, process, allocation.max_threads)
         return self._running[launch.slot]
 
     def release(self, launch: LaunchRequest) -> None:
         if (running := self._running.get(launch.slot)) and running.launch is launch:
             del self._running[launch.slot]
             self.idle_table.set_idle(launch.slot, idle=True)
-        (self.sockets / launch.name).unlink(missing_ok=True)
+        (self.socket_dir / launch.name).unlink(missing_ok=True)
 
     def close(self) -> None:
-        self._private.cleanup()
+        self._temp_dir.cleanup()
 
     async def _watch_for_crowding(self) -> None:
         meter = resources.ExternalLoad(resources.usable_cores())
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_INTERVAL_S)
             load = meter.read([process.pid for process in self._running.values()])
             self.idle_table.is_crowded = load > self._config.cluster.lend_below
 
@@ -98,7 +97,7 @@ class _Process:
     launcher: LocalLauncher
     launch: LaunchRequest
     process: asyncio.subprocess.Process
-    most_threads: int
+    max_threads: int
     host: str = "localhost"
 
     @property
@@ -106,11 +105,11 @@ class _Process:
         return self.process.pid
 
     def kill(self) -> None:
-        """A worker holds nothing worth saving, and SIGKILL also ends one that is frozen."""
+        """Send SIGKILL, which also ends a frozen worker. A worker holds nothing worth saving."""
         with suppress(ProcessLookupError):
             self.process.kill()
 
     async def wait(self) -> str:
-        how = await child.wait_for_exit(self.process)
+        exit_reason = await child.wait_for_exit(self.process)
         self.launcher.release(self.launch)
-        return how
+        return exit_reason

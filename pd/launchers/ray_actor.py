@@ -1,6 +1,6 @@
-"""What runs in Ray's actor: it holds a worker's reservation, and is the parent of its process.
+"""The Ray actor that holds a worker's reservation and is the parent of the worker's process.
 
-The worker is no actor itself, so none of Ray's threads or signal handlers are near its steps.
+The worker is not an actor itself, so that Ray's threads and signal handlers cannot disturb it.
 """
 
 import asyncio
@@ -24,12 +24,12 @@ from transport.keys import CurveKeys
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY_S = 1
+_POLL_INTERVAL_S = 1
 
 
 @dataclass(frozen=True)
 class RemoteSpec:
-    """All of a `WorkerSpec` that does not depend on the node."""
+    """A remote spec holds the parts of a `WorkerSpec` that do not depend on the node."""
 
     launch: LaunchRequest
     keys: CurveKeys
@@ -52,7 +52,7 @@ class StartResult:
 
 
 class WorkerActor:
-    """Arguments and results are JSON, so no object of ours is pickled."""
+    """The actor runs one worker. It takes and returns JSON, so no object of ours is pickled."""
 
     async def start(self, remote: bytes) -> bytes:
         node = ray.util.get_node_ip_address()
@@ -73,9 +73,8 @@ class WorkerActor:
             gpu = gpus.GpuShare(str(ray.get_gpu_ids()[0]), remote.gpu_sharers)
         interface, host = network.find_interface(remote.interface, node)
         await _wait_for_link(interface, launch)
-        checkpoint = find_checkpoint(
-            remote.model, remote.revision, weights=launch.stage.load_format != "dummy"
-        )
+        has_weights = launch.stage.load_format != "dummy"
+        checkpoint = find_checkpoint(remote.model, remote.revision, weights=has_weights)
         spec = WorkerSpec(
             id=launch.name,
             address=network.any_port(host),
@@ -85,7 +84,7 @@ class WorkerActor:
             timeout_s=remote.timeout_s,
             folder=str(checkpoint.folder),
             cores=None,
-            memory=min(memory_share(remote, _own_resources()), resources.available_memory()),
+            memory=min(memory_share(remote, _node_resources()), resources.available_memory()),
             gpu_sharers=remote.gpu_sharers or 1,
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=remote.handoff,
@@ -98,27 +97,26 @@ class WorkerActor:
 RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
 
-def memory_share(remote: RemoteSpec, has: Mapping[str, float]) -> int:
-    """Of what was free when Ray started, for the most workers that it could put on this node."""
-    room = int(has["CPU"] / remote.cpus)
+def memory_share(remote: RemoteSpec, node: Mapping[str, float]) -> int:
+    """Divide the memory that was free when Ray started by the most workers that may run here."""
+    max_workers = int(node["CPU"] / remote.cpus)
     if remote.gpu_sharers:
-        room = min(room, int(has["GPU"]) * remote.gpu_sharers)
-    return resources.memory_share(int(has["memory"]), min(remote.workers, room))
+        max_workers = min(max_workers, int(node["GPU"]) * remote.gpu_sharers)
+    return resources.memory_share(int(node["memory"]), min(remote.workers, max_workers))
 
 
-def _own_resources() -> Mapping[str, float]:
+def _node_resources() -> Mapping[str, float]:
     here = ray.get_runtime_context().get_node_id()
-    has: Mapping[str, float]
-    (has,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    return has
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == here)
+    return dict(node["Resources"])
 
 
 async def _wait_for_link(interface: str, launch: LaunchRequest) -> None:
-    """NIXL cannot start without one, and failing for that would use up the restarts."""
+    """Wait for a network link. NIXL cannot start without one, and failing would use up restarts."""
     if not network.has_link(interface):
         problem = f"the network interface {interface} has no link"
         if not launch.waits_for_resources:
             raise SetupError(problem)
         log.error("%s is waiting: %s", launch.name, problem)
     while not network.has_link(interface):
-        await asyncio.sleep(_LOOK_EVERY_S)
+        await asyncio.sleep(_POLL_INTERVAL_S)

@@ -1,17 +1,17 @@
-"""Joining a Ray cluster or starting a private one, and calling it without holding up the loop."""
+"""Connecting to a Ray cluster or starting a private one, and calling Ray off the event loop."""
 
 import asyncio
 import logging
 import os
 import secrets
 import socket
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
+from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -21,16 +21,15 @@ from stage.api import SetupError
 Result = TypeVar("Result")
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray allows, since nothing is put there
-_CONNECT_S = 5
-# Ray has its actors import from the folder that it was started in, where a user may keep a
-# router.py of their own.
-_OUR_PACKAGES = Path(__file__).parents[2]
+_CONNECT_TIMEOUT_S = 5
+# Actors import from the folder that `ray.init` ran in, which must not hold a user's own router.py.
+_PACKAGE_ROOT = Path(__file__).parents[2]
 
 
 class RayThread:
-    """A call to Ray blocks while its head does not answer, and streams must go on meanwhile.
+    """This thread calls Ray, which blocks while its head is silent, so that streams can go on.
 
-    Calls keep their order. The thread is a daemon, so that none can hold up the process's end.
+    Calls keep their order. The thread is a daemon, so that no call can delay the process's exit.
     """
 
     def __init__(self) -> None:
@@ -56,21 +55,19 @@ class RayThread:
 
 
 @contextmanager
-def private(device: str) -> Iterator[Any]:
-    """Ray, on loopback alone."""
+def start_local(device: str) -> Iterator[Any]:
+    """Start a private Ray cluster that listens on loopback alone, and yield the `ray` module."""
     os.environ["RAY_AUTH_MODE"], os.environ["RAY_AUTH_TOKEN"] = "token", secrets.token_hex(32)
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or it trades loopback for another
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray swaps loopback for a public IP
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or workers yield to any program
     ray = _import_ray()
 
     class Head(ray._private.node.Node):  # type: ignore[name-defined,misc]
         def start_api_server(self, **_: object) -> None:
-            """That server asks the clouds' metadata addresses where it runs, whatever is set."""
+            """Start no API server, since it queries cloud metadata addresses whatever is set."""
 
-    # The path is short, since the paths of sockets begin with it.
-    with tempfile.TemporaryDirectory(
-        prefix="pdloop-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    # The folder's path must be short, since the paths of Ray's sockets begin with it.
+    with TemporaryDirectory(prefix="pdloop-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         params = ray._private.parameter.RayParams(
             node_ip_address="127.0.0.1",
             num_cpus=len(resources.usable_cores()),
@@ -81,23 +78,23 @@ def private(device: str) -> Iterator[Any]:
         )
         head = Head(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         try:
-            with joined(head.address, _node_ip_address="127.0.0.1"):
+            with connect(head.address, _node_ip_address="127.0.0.1"):
                 yield ray
         finally:
             head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
 
 
 @contextmanager
-def joined(address: str, **options: str) -> Iterator[Any]:
-    """Ray, as someone else has started it."""
+def connect(address: str, **options: str) -> Iterator[Any]:
+    """Connect to a running Ray cluster, and yield the `ray` module."""
     ray = _import_ray()
     try:
         if address != "auto":  # Ray itself would try for minutes
             parts = urlsplit(f"//{address}")
             if "/" in address or not (parts.hostname and parts.port):
                 raise ValueError("it should be local, auto, or the head's HOST:PORT")
-            socket.create_connection((parts.hostname, parts.port), _CONNECT_S).close()
-        with chdir(_OUR_PACKAGES):
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_TIMEOUT_S).close()
+        with chdir(_PACKAGE_ROOT):
             ray.init(address, logging_level=logging.ERROR, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = " ".join(str(error).split())
@@ -112,7 +109,7 @@ def joined(address: str, **options: str) -> Iterator[Any]:
 
 
 def _import_ray() -> Any:
-    """It reads its settings from the environment as it is imported."""
+    """Import Ray, after setting the environment variables that it reads at import."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     try:

@@ -23,28 +23,27 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
-    _end_with(spec.launcher)
+    _die_with_launcher(spec.launcher)
     if spec.cores:
         # OpenMP counts the cores at import, and threads beyond them would sleep between kernels.
-        shares = spec.cores.first.own, *spec.cores.first.lenders
+        shares = spec.cores.initial.own, *spec.cores.initial.lenders
         os.sched_setaffinity(0, [core for share in shares for core in share.cores])
     logging.basicConfig(format=f"{spec.id}: %(message)s")
     threading.current_thread().name = "engine"
 
-    channel, beats = (
-        Channel(name, CODEC, spec.keys) for name in (spec.id, spec.id + HEARTBEAT_SUFFIX)
-    )
-    breaks = [each.connect_once(ROUTER, spec.router) for each in (channel, beats)]
-    watchdog = Watchdog(beats, spec.timeout_s, lambda: any(has_broken() for has_broken in breaks))
+    channel = Channel(spec.id, CODEC, spec.keys)
+    heartbeats = Channel(spec.id + HEARTBEAT_SUFFIX, CODEC, spec.keys)
+    checks = [link.connect_once(ROUTER, spec.router) for link in (channel, heartbeats)]
+    watchdog = Watchdog(heartbeats, spec.timeout_s, lambda: any(broken() for broken in checks))
     watchdog.start()
     channel.send(ROUTER, FatalError(_serve(spec, channel, watchdog)))
-    # The launcher kills it now. Finalisers would release memory that reads may still touch.
+    # Wait to be killed. On a normal exit, finalisers would free memory that reads may still touch.
     threading.Event().wait()
 
 
 def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
     try:
-        gc.disable()  # it would walk torch again and again as that loads
+        gc.disable()  # the collector would walk torch's objects again and again as torch loads
         from pd.worker.worker import Worker  # torch sizes its thread pool at import
 
         gc.freeze()
@@ -59,10 +58,10 @@ def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
         return f"it crashed with {error!r}"
 
 
-def _end_with(launcher: int) -> None:
-    """The kernel sees to it, since this process may be frozen by then."""
+def _die_with_launcher(launcher_pid: int) -> None:
+    """Have the kernel kill this process when its launcher ends, since it may be frozen by then."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher:
+    if os.getppid() != launcher_pid:
         sys.exit(1)
 
 

@@ -1,4 +1,4 @@
-"""What a launcher tells a worker."""
+"""The settings that a launcher passes to a worker process."""
 
 from dataclasses import dataclass
 
@@ -13,14 +13,14 @@ ROUTER_LOST_STATUS = 75  # the status with which a worker ends when it has lost 
 @dataclass(frozen=True)
 class WorkerSpec:
     id: str  # never reused
-    address: str  # to bind, for its peers
-    router: str  # where it reaches the router
+    address: str  # the address that the worker binds for its peers
+    router: str  # the router's address
     keys: CurveKeys | None
-    launcher: int  # the process that it must not outlive
-    timeout_s: float  # after which one of its loops counts as stuck
-    folder: str  # the checkpoint
-    cores: CoreAssignment | None  # if it has cores of its own
-    memory: int  # the bytes of the host's that it may use
-    gpu_sharers: int  # the workers on its GPU, itself included
+    launcher: int  # the pid of the process that the worker must not outlive
+    timeout_s: float  # a loop that makes no progress for this long counts as stuck
+    folder: str  # the checkpoint's folder
+    cores: CoreAssignment | None  # None if the worker is not pinned to cores
+    memory: int  # the bytes of host memory that the worker may use
+    gpu_sharers: int  # the number of workers on the worker's GPU, itself included
     stage: StageSettings
     handoff: HandoffSettings
