@@ -1,4 +1,4 @@
-"""The FastAPI application, which joins all routes and turns exceptions into error replies."""
+"""The FastAPI application, which holds all routes and turns exceptions into error replies."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,32 +19,32 @@ from router.monitoring import routes as monitoring
 def create_app(
     service: Service, describe: Callable[[], dict[str, Any]], scale: scaling.Scale
 ) -> FastAPI:
-    """`describe` gives the whole cluster's version and settings."""
+    """Build the application. `describe` returns the cluster's version and settings."""
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _explain)
+        app.add_exception_handler(kind, _handle_error)
     if key := service.settings.api_key:
         app.add_middleware(ApiKeyMiddleware, key=key, open_paths=monitoring.OPEN_PATHS)
     app.include_router(generation_routes(service))
     app.include_router(model_routes(service))
 
-    def show() -> dict[str, Any]:
+    def cluster_status() -> dict[str, Any]:
         return describe() | {"workers": monitoring.describe_workers(service)}
 
-    app.include_router(monitoring.create_routes(service, show))
-    app.include_router(scaling.create_routes(service, scale, show))
+    app.include_router(monitoring.create_routes(service, cluster_status))
+    app.include_router(scaling.create_routes(service, scale, cluster_status))
     return app
 
 
-async def _explain(http: Request, error: Exception) -> Response:
+async def _handle_error(http: Request, error: Exception) -> Response:
     match error:
         case ApiError():
-            refusal = error
+            api_error = error
         case HTTPException():
             message = f"{error.detail}: {http.method} {http.scope['path']}"
-            refusal = ApiError(error.status_code, message, headers=error.headers)
+            api_error = ApiError(error.status_code, message, headers=error.headers)
         case ClientDisconnect():
-            refusal = ApiError(400, "the client left before its body was complete")
+            api_error = ApiError(400, "the client left before its body was complete")
         case _:
-            refusal = ApiError(500, "an internal error; the server's log has the details")
-    return error_response(refusal)
+            api_error = ApiError(500, "an internal error; the server's log has the details")
+    return error_response(api_error)

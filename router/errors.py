@@ -20,8 +20,7 @@ class ApiError(Exception):
 
     @property
     def body(self) -> dict[str, Any]:
-        general = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = _TYPES.get(self.status, general)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        default = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPES.get(self.status, default)
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}

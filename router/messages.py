@@ -1,4 +1,4 @@
-"""What the router and a worker say to each other."""
+"""The messages between the router and a worker."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,13 @@ from stage.api import Costs, EngineStats, LoopLimits, Output, Request, StepRecor
 from transport.codec import Codec
 from transport.memory import PeerInfo
 
-ROUTER = "router"  # its name on the channel
-HEARTBEAT_SUFFIX = " pulse"  # follows a worker's id in the name of its channel for beats
+ROUTER = "router"  # the router's name on the channel
+HEARTBEAT_SUFFIX = " heartbeat"  # appended to a worker's id to name its heartbeat channel
 HEARTBEAT_INTERVAL_S = 0.5
 
 
 def start_timeout_s(timeout_s: float) -> float:
-    """Before a worker is warm. Loading a library from a cold disk holds up all threads."""
+    """Return the timeout of a starting worker. Loading a library can block all its threads."""
     return max(timeout_s, 60)
 
 
@@ -22,7 +22,7 @@ def start_timeout_s(timeout_s: float) -> float:
 
 @dataclass(frozen=True)
 class Submit:
-    """Requests that arrived together, and so should share a batch."""
+    """A Submit carries requests that arrived together, and so should share a batch."""
 
     requests: list[Request]
 
@@ -34,7 +34,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class AddPeer:
-    """Sent once, ahead of the first request that imports from `peer`."""
+    """An AddPeer is sent once, before the first request that imports from `peer`."""
 
     peer: str
     peer_info: PeerInfo
@@ -42,7 +42,7 @@ class AddPeer:
 
 @dataclass(frozen=True)
 class PeerDown:
-    """The worker answers with a `Heartbeat`, since it may have failed too."""
+    """A peer has failed. The worker answers with a `Heartbeat` to show that it is still alive."""
 
     peer: str
 
@@ -67,11 +67,11 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """The worker is warm. It is let in only if its signature equals that of the others."""
+    """A worker sends this once it is warm. It is accepted only if `signature` matches the rest."""
 
     signature: dict[str, str]
     peer_info: PeerInfo
-    settings: dict[str, Any]  # its engine's, with every automatic value filled in
+    settings: dict[str, Any]  # the engine's settings, with every automatic value filled in
     pages: int
     max_model_len: int
     limits: LoopLimits
@@ -83,7 +83,7 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class CacheEvents:
-    """The prefixes that have come into its cache (True), or have left it."""
+    """A worker reports which prefixes have entered its cache (True) or have left it (False)."""
 
     prefixes: dict[bytes, bool]
 
@@ -95,7 +95,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class RecentSteps:
-    latest: list[StepRecord]
+    steps: list[StepRecord]
 
 
 @dataclass(frozen=True)
@@ -108,14 +108,6 @@ class FatalError:
 CODEC = Codec(
     5,
     *(Submit, Abort, AddPeer, PeerDown, GetSteps),
-    *(
-        StartupStep,
-        Heartbeat,
-        WorkerInfo,
-        EngineStats,
-        CacheEvents,
-        Outputs,
-        RecentSteps,
-        FatalError,
-    ),
+    *(StartupStep, Heartbeat, WorkerInfo, FatalError),
+    *(EngineStats, CacheEvents, Outputs, RecentSteps),
 )

@@ -22,8 +22,8 @@ class RouterSettings:
 
     max_body_bytes: int = field(default=16 * 2**20, metadata={"ge": 1})
     upload_timeout_s: float = field(default=30, metadata={"gt": 0})
-    max_sequences: int = field(default=1024, metadata={"ge": 1})  # in one request
+    max_sequences: int = field(default=1024, metadata={"ge": 1})  # per request
     max_waiting: int = field(default=4096, metadata={"ge": 1})
     max_waiting_tokens: int = field(default=2**22, metadata={"ge": 1})
-    max_unread_tokens: int = field(default=4096, metadata={"ge": 1})  # of one request
+    max_unread_tokens: int = field(default=4096, metadata={"ge": 1})  # per request
     send_timeout_s: float = field(default=300, metadata={"ge": 1, "le": 86400})

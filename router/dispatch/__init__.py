@@ -1,1 +1,1 @@
-"""Seeing each request through: admission limits, attempts on workers, and resuming."""
+"""The life of a request in the router: admission limits, attempts on workers, and resuming."""

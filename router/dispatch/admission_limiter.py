@@ -1,4 +1,4 @@
-"""The sequences that wait for their first token. Their bound is that of every worker's queue."""
+"""Limits on the sequences that await their first token, which also bound every worker's queue."""
 
 from collections.abc import Sequence
 

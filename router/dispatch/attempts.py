@@ -1,4 +1,4 @@
-"""The attempts that are on workers now: placing them, and keeping the workers' ledgers true."""
+"""The running attempts: placing them on workers, and keeping each worker's load up to date."""
 
 import time
 from collections import defaultdict
@@ -17,10 +17,10 @@ class Attempts:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
         self._running: dict[str, tuple[Generation, WorkerPair]] = {}
-        self._trials: dict[Generation, WorkerPair] = {}  # of suspects, until their next token
+        self._suspects: dict[Generation, WorkerPair] = {}  # running, and without a new token yet
 
-    def get(self, name: str) -> tuple[Generation, WorkerPair] | None:
-        return self._running.get(name)
+    def get(self, attempt_id: str) -> tuple[Generation, WorkerPair] | None:
+        return self._running.get(attempt_id)
 
     def running_on(self, worker: WorkerHandle) -> list[Generation]:
         return [
@@ -30,26 +30,26 @@ class Attempts:
         ]
 
     def start(self, generations: Iterable[Generation]) -> list[Generation]:
-        """Start them in order, up to the first that no worker may take yet. Return those.
+        """Start generations in order, until one has no eligible worker. Return the started ones.
 
-        The decode worker alone is told, so nothing about a request can overtake it.
+        Only the decode worker gets the request, so no message about it can arrive before it.
         """
         now, started = time.monotonic(), []
         submits: defaultdict[WorkerHandle, list[Request]] = defaultdict(list)
         for generation in generations:
-            if not (workers := self._workers_for(generation)):
+            if not (workers := self._eligible_workers(generation)):
                 break
             request = generation.next_attempt()
             selector = PairSelector(request, generation.prefixes, workers, now)
             pair = self._choose_pair(generation, selector, workers)
             if generation.crashes:
-                self._trials[generation] = pair
+                self._suspects[generation] = pair
             pair.prefill.has_had_requests = pair.decode.has_had_requests = True
             if pair.is_split:
                 self._fleet.add_peer(pair.prefill, pair.decode)
                 request = replace(request, phase=Phase.IMPORT, source=pair.prefill.id)
-                if pair.prefill.id in pair.decode.avoided_until:  # this one tests the link for all
-                    self.avoid_link(pair)
+                if pair.prefill.id in pair.decode.avoided_until:
+                    self.avoid_link(pair)  # others keep off a failed link while this one tests it
             generation.attempt, generation.pair = request.id, pair
             generation.attempts += 1
             generation.estimate = estimate = selector.estimate(pair)
@@ -63,7 +63,7 @@ class Attempts:
         return started
 
     def record_first_token(self, generation: Generation, pair: WorkerPair) -> None:
-        """A token speaks for its request, its workers and their link."""
+        """Mark the request, its workers and their link as healthy, since a token has arrived."""
         self._end_prompt(generation, pair)
         pair.prefill.has_served = pair.decode.has_served = True
         pair.decode.avoided_until.pop(pair.prefill.id, None)
@@ -79,31 +79,32 @@ class Attempts:
             if abort:
                 self._fleet.send(pair.decode, Abort(generation.attempt))
 
-    def _workers_for(self, generation: Generation) -> list[WorkerHandle]:
-        """A suspect gets workers that are known to be well, and that have no other suspect.
+    def _eligible_workers(self, generation: Generation) -> list[WorkerHandle]:
+        """Return the workers that may take the generation now.
 
-        On its last chance it keeps new requests away too. It never bars one of higher priority,
-        since its own may keep it waiting for any time.
+        A suspect needs workers that are known to be alive and have no other suspect. On its last
+        chance, a suspect keeps all other requests off its workers too. It never blocks a request
+        of higher priority, since its own low priority may keep it waiting indefinitely.
         """
-        if not (self._trials or generation.crashes):
+        if not (self._suspects or generation.crashes):
             return self._fleet.ready
-        barred: set[WorkerHandle] = set()
-        for suspect, pair in self._trials.items():
-            bars = generation.crashes or suspect.crashes + 1 == self._settings.max_crashes
-            if bars and suspect.request.priority <= generation.request.priority:
-                barred |= {pair.prefill, pair.decode}
-        free = (worker for worker in self._fleet.ready if worker not in barred)
+        blocked: set[WorkerHandle] = set()
+        for suspect, pair in self._suspects.items():
+            blocks = generation.crashes or suspect.crashes + 1 == self._settings.max_crashes
+            if blocks and suspect.request.priority <= generation.request.priority:
+                blocked |= {pair.prefill, pair.decode}
+        free = (worker for worker in self._fleet.ready if worker not in blocked)
         return [worker for worker in free if not (generation.crashes and worker.is_unconfirmed)]
 
     def _choose_pair(
         self, generation: Generation, selector: PairSelector, workers: list[WorkerHandle]
     ) -> WorkerPair:
-        led = None if generation.attempts else generation.pair  # a follower has its leader's
-        if led and led.prefill in workers and led.decode in workers:
-            return led
+        leader_pair = None if generation.attempts else generation.pair  # set only on a follower
+        if leader_pair and leader_pair.prefill in workers and leader_pair.decode in workers:
+            return leader_pair
         may_split = generation.failed_handoffs < self._settings.max_handoffs
         return selector.select(self._settings.placement == "adaptive", may_split=may_split)
 
     def _end_prompt(self, generation: Generation, pair: WorkerPair) -> None:
         pair.prefill.load.end_prompt(generation.estimate, time.monotonic())
-        self._trials.pop(generation, None)
+        self._suspects.pop(generation, None)

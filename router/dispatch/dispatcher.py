@@ -1,10 +1,11 @@
-"""Seeing requests through: routing their outputs back, and resuming them whatever fails."""
+"""The dispatcher, which starts requests, delivers their outputs and resumes them after faults."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Protocol
 
 from router.dispatch.admission_limiter import AdmissionLimiter
@@ -24,11 +25,10 @@ _STOPPING = "the cluster is stopping"
 
 
 class Listener(Protocol):
-    def on_first_token(self, generation: Generation) -> None:
-        """Its prompt is done."""
+    def on_first_token(self, generation: Generation) -> None: ...
 
     def on_token(self, token: Token, gap_s: float | None) -> None:
-        """A first token has no gap."""
+        """Observe a token. `gap_s` is the time since the previous token, or None for the first."""
 
     def on_finish(self, generation: Generation) -> None: ...
 
@@ -42,15 +42,13 @@ class Dispatcher:
         self.listeners: list[Listener] = []
         self._fleet, self._settings = fleet, settings
         self._attempts = Attempts(fleet, settings)
-        self._pending = PendingQueue(
-            fleet, self._attempts, settings.worker_wait_s, self._give_up_waiting
-        )
-        self._replies = 0  # that are not yet sent in full
-        self._quiet = asyncio.Event()
-        self._quiet.set()
-        fleet.on_output.append(self._deliver)
+        self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
+        self._open_replies = 0  # replies that are not yet sent in full
+        self._idle = asyncio.Event()
+        self._idle.set()
+        fleet.on_output.append(self._handle_output)
         fleet.on_ready.append(self._pending.start_ready)
-        fleet.on_failure.append(self._resume_those_of)
+        fleet.on_failure.append(self._resume_after_crash)
 
     @property
     def has_workers(self) -> bool:
@@ -67,39 +65,39 @@ class Dispatcher:
         """Start a request's choices, and abort those that have not ended when the block does."""
         self.check_accepting()
         self.limiter.add(generations)
-        outputs = OutputQueue(generations, self._begin)
+        outputs = OutputQueue(generations, self._enqueue)
         self.unfinished |= dict.fromkeys(generations, outputs)
-        self._replies += 1
-        self._quiet.clear()
+        self._open_replies += 1
+        self._idle.clear()
         try:
-            self._begin(each for each in generations if not each.is_follower)
+            self._enqueue(choice for choice in generations if not choice.is_follower)
             yield outputs
         finally:
             for generation in generations:
-                self._close(generation, FinishReason.ABORT)
+                self._finish(generation, FinishReason.ABORT)
             self._pending.start_ready()
-            self._replies -= 1
-            if not self._replies:
-                self._quiet.set()
+            self._open_replies -= 1
+            if not self._open_replies:
+                self._idle.set()
 
     async def drain(self) -> None:
-        """Refuse new requests, and return once the others are answered."""
+        """Refuse new requests, and return once all accepted requests have been answered."""
         self.is_draining = True
-        await self._quiet.wait()
+        await self._idle.wait()
 
     def migrate_from(self, workers: Iterable[WorkerHandle]) -> None:
-        """Place anew all that these have. That is no fault, so no resume is counted."""
-        moved = {each: None for worker in workers for each in self._attempts.running_on(worker)}
+        """Move all attempts off these workers. This is not a fault, so no resume is counted."""
+        moved = dict.fromkeys(chain.from_iterable(map(self._attempts.running_on, workers)))
         for generation in moved:
             self._attempts.end(generation, abort=True)
-        self._begin(moved)
+        self._enqueue(moved)
 
     def stop(self) -> None:
         self.is_draining = True
         for generation in list(self.unfinished):
             self._fail(generation, ApiError(503, _STOPPING))
 
-    def _begin(self, generations: Iterable[Generation]) -> None:
+    def _enqueue(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
             if not generation.finish_reason:
                 self._pending.add(generation)
@@ -107,9 +105,9 @@ class Dispatcher:
 
     # Outputs.
 
-    def _deliver(self, output: Output) -> None:
+    def _handle_output(self, output: Output) -> None:
         if not (attempt := self._attempts.get(output.request_id)):
-            return  # it is over
+            return  # the attempt has already ended
         generation, pair = attempt
         pair.decode.load.count_token(generation.estimate)
         if output.finish_reason:
@@ -124,24 +122,21 @@ class Dispatcher:
             self._pending.start_ready()
 
     def _advance(self, generation: Generation, pair: WorkerPair, output: Output) -> None:
-        now, outputs, last = (
-            time.monotonic(),
-            self.unfinished[generation],
-            generation.timeline.last_token,
-        )
+        now, outputs = time.monotonic(), self.unfinished[generation]
+        last_token_at = generation.timeline.last_token
         outputs.put(delta := generation.add_output(output, now))
         if output.prefill_stats:
             self._attempts.record_first_token(generation, pair)
-        if not last:
+        if not last_token_at:
             self.limiter.discard(generation)
-            self._begin(generation.followers)
+            self._enqueue(generation.followers)
         for listener in self.listeners:
-            if not last:
+            if not last_token_at:
                 listener.on_first_token(generation)
             if output.token:
-                listener.on_token(output.token, now - last if last else None)
+                listener.on_token(output.token, now - last_token_at if last_token_at else None)
         if delta.finish_reason:
-            self._close(generation, delta.finish_reason)
+            self._finish(generation, delta.finish_reason)
         elif outputs.unread >= self._settings.max_unread_tokens:
             self._attempts.end(generation, abort=True)
             outputs.paused.append(generation)
@@ -149,15 +144,14 @@ class Dispatcher:
     # Faults.
 
     def _resume_after_handoff(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
-        log.warning(
-            "the hand-off of %s to %s failed: %s", generation.attempt, pair.decode.id, reason
-        )
+        attempt_id, decode_id = generation.attempt, pair.decode.id
+        log.warning("the hand-off of %s to %s failed: %s", attempt_id, decode_id, reason)
         self._attempts.avoid_link(pair)
         self.failed_handoffs += 1
         generation.failed_handoffs += 1
         self._resume(generation)
 
-    def _resume_those_of(self, worker: WorkerHandle, reason: str) -> None:
+    def _resume_after_crash(self, worker: WorkerHandle, reason: str) -> None:
         if affected := self._attempts.running_on(worker):
             log.warning("sequences to resume without %s: %d", worker.id, len(affected))
         for generation in affected:
@@ -180,21 +174,21 @@ class Dispatcher:
             self.resumes += 1
             self._pending.add(generation)
 
-    def _give_up_waiting(self, generation: Generation) -> None:
+    def _time_out(self, generation: Generation) -> None:
         seconds = self._settings.worker_wait_s
         self._fail(generation, ApiError(503, f"no worker is alive, after a wait of {seconds:g} s"))
 
-    # Endings.
+    # Finishing.
 
     def _fail(self, generation: Generation, error: ApiError) -> None:
-        """With it go the other choices of its request."""
+        """Fail a generation, and abort the other choices of its request."""
         if outputs := self.unfinished.get(generation):
             outputs.put(error)
-            self._close(generation, FinishReason.ERROR)
+            self._finish(generation, FinishReason.ERROR)
             for other in outputs.generations:
-                self._close(other, FinishReason.ABORT)
+                self._finish(other, FinishReason.ABORT)
 
-    def _close(self, generation: Generation, finish_reason: FinishReason) -> None:
+    def _finish(self, generation: Generation, finish_reason: FinishReason) -> None:
         if generation.finish_reason:
             return
         generation.finish_reason = finish_reason

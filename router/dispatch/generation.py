@@ -1,4 +1,4 @@
-"""A request's truth. Workers hold only attempts at it, each under an id of its own."""
+"""The router's state for each choice. Workers hold only attempts, each under its own id."""
 
 import time
 from collections.abc import Sequence
@@ -13,37 +13,35 @@ from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
 
 class OutputDelta(NamedTuple):
-    """One output and the text that it sets free."""
+    """An output delta is one output of a choice, with the text that is now safe to send."""
 
     choice: int
-    token: Token | None  # none if no tokens were asked for
+    token: Token | None  # None if no tokens were asked for
     text: str
-    offset: int  # where the token's own text begins
+    offset: int  # where the token's own text begins in the choice's text
     finish_reason: FinishReason | None
 
 
 @dataclass(slots=True)
 class Timeline:
-    """By the router's monotonic clock. The marks after the first come with the first token."""
+    """A timeline holds a generation's monotonic times. All but `arrived` are 0 before a token."""
 
     arrived: float = field(default_factory=time.monotonic)
-    started: float = 0.0  # computing the prompt
-    computed: float = 0.0
+    started: float = 0.0  # when a worker began to compute the prompt
+    computed: float = 0.0  # when the prompt was done
     first_token: float = 0.0
     last_token: float = 0.0
 
-    def mark_prompt(self, prefill_stats: PrefillStats, now: float, is_split: bool) -> None:
-        """A worker's wall clock may differ from ours, so its marks are kept in order by force."""
+    def record_prefill(self, stats: PrefillStats, now: float, is_split: bool) -> None:
+        """Record the prompt's times, clamped into order since a worker's clock may differ."""
         offset = now - time.time()
         self.first_token = now
-        self.computed = (
-            min(max(prefill_stats.computed_at + offset, self.arrived), now) if is_split else now
-        )
-        self.started = min(max(prefill_stats.started_at + offset, self.arrived), self.computed)
+        self.computed = min(max(stats.computed_at + offset, self.arrived), now) if is_split else now
+        self.started = min(max(stats.started_at + offset, self.arrived), self.computed)
 
     @property
     def intervals(self) -> dict[str, float]:
-        """The seconds of each, in order."""
+        """Return the length of each interval in seconds, in chronological order."""
         return {
             "queue": self.started - self.arrived,
             "prefill": self.computed - self.started,
@@ -54,7 +52,7 @@ class Timeline:
 
 @dataclass(eq=False)
 class Generation:
-    """One choice. Of those with the same prompt, the first leads and the others follow it."""
+    """A generation is one choice of a request. Each prompt's first choice leads the others."""
 
     request: Request
     prefixes: Sequence[bytes]
@@ -63,31 +61,31 @@ class Generation:
     choice: int = 0
     is_follower: bool = False
     followers: list["Generation"] = field(default_factory=list)
-    echo: Sequence[str] = ()  # each prompt token's share of the text, if the reply begins with it
+    echo: Sequence[str] = ()  # the text of each prompt token, if the reply echoes the prompt
     timeline: Timeline = field(default_factory=Timeline)
 
-    # Its latest attempt.
+    # The latest attempt.
     attempt: str = ""
     pair: WorkerPair | None = None
     estimate: LoadEstimate = field(init=False)
 
     attempts: int = 0
     resumes: int = 0  # the attempts that a fault has ended
-    crashes: int = 0  # workers lost under it since its last token
-    failed_handoffs: int = 0  # likewise
+    crashes: int = 0  # workers that failed while running it, since its last token
+    failed_handoffs: int = 0  # also since its last token
 
     prefill_stats: PrefillStats = field(default_factory=PrefillStats)
-    tokens: list[int] = field(default_factory=list)  # its outputs so far
+    tokens: list[int] = field(default_factory=list)  # the outputs so far
     depths: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    _characters: int = 0
+    _text_length: int = 0
 
     @property
     def num_outputs(self) -> int:
         return len(self.tokens)
 
     def next_attempt(self) -> Request:
-        """A prompt is scored only once, so that a later attempt can use the prefix cache."""
+        """Build the next attempt. Prompt log-probs are requested once, as they bypass the cache."""
         request = self.request
         return replace(
             request,
@@ -99,45 +97,39 @@ class Generation:
         )
 
     def add_output(self, output: Output, now: float) -> OutputDelta:
-        """Count in a token, a good end, or both. A stop string may bring the end sooner."""
+        """Add a token, a normal finish, or both. A stop string may finish the generation early."""
         token, finish_reason = output.token, output.finish_reason
         if output.prefill_stats:
-            self._take_report(output.prefill_stats, now)
+            self._record_prefill(output.prefill_stats, now)
         self.timeline.last_token = now
         if token:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
 
-        new = ""
-        if token and (output.finish_reason is not FinishReason.STOP or self.stops.is_included):
-            new = self.detokenizer.push(token.id)
+        new_text = ""
+        if token and (finish_reason is not FinishReason.STOP or self.stops.is_included):
+            new_text = self.detokenizer.push(token.id)
         if finish_reason:
-            new += self.detokenizer.flush()
-        offset, self._characters = self._characters, self._characters + len(new)
+            new_text += self.detokenizer.flush()
+        offset = self._text_length
+        self._text_length += len(new_text)
         may_match = self.num_outputs > self.request.params.min_tokens
-        text = self.stops.push(new, may_match=may_match, is_last=finish_reason is not None)
-        return OutputDelta(
-            self.choice,
-            token,
-            text,
-            offset,
-            FinishReason.STOP if self.stops.has_matched else finish_reason,
-        )
+        text = self.stops.push(new_text, may_match=may_match, is_last=finish_reason is not None)
+        if self.stops.has_matched:
+            finish_reason = FinishReason.STOP
+        return OutputDelta(self.choice, token, text, offset, finish_reason)
 
-    def _take_report(self, prefill_stats: PrefillStats, now: float) -> None:
-        """Followers use their leader's scores, since a prompt that is scored can take no hit."""
+    def _record_prefill(self, stats: PrefillStats, now: float) -> None:
         assert self.pair is not None
         self.crashes = self.failed_handoffs = 0
-        if self.tokens:  # the client has had the first report
-            self.prefill_stats = replace(
-                self.prefill_stats, transferred_tokens=prefill_stats.transferred_tokens
-            )
+        known = self.prefill_stats
+        if self.tokens:  # resumed: the client has already seen the first attempt's stats
+            self.prefill_stats = replace(known, transferred_tokens=stats.transferred_tokens)
             return
-        self.prefill_stats = replace(
-            prefill_stats,
-            prompt_logprobs=prefill_stats.prompt_logprobs or self.prefill_stats.prompt_logprobs,
-        )
-        self.timeline.mark_prompt(prefill_stats, now, self.pair.is_split)
+        logprobs = stats.prompt_logprobs or known.prompt_logprobs
+        self.prefill_stats = replace(stats, prompt_logprobs=logprobs)
+        self.timeline.record_prefill(stats, now, self.pair.is_split)
+        # Followers reuse the leader's prompt log-probs, since computing them bypasses the cache.
         for follower in self.followers:
-            follower.prefill_stats = PrefillStats(prompt_logprobs=prefill_stats.prompt_logprobs)
-            follower.pair = self.pair  # where their prompt is cached now
+            follower.prefill_stats = PrefillStats(prompt_logprobs=stats.prompt_logprobs)
+            follower.pair = self.pair  # these workers now have the prompt cached

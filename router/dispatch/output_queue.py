@@ -1,4 +1,4 @@
-"""A request's pieces, on their way to its client."""
+"""The queue of a request's output deltas that its client has not read yet."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from router.errors import ApiError
 
 
 class OutputQueue:
-    """Choices that get too far ahead of the client pause, and wake once it has read everything."""
+    """An output queue buffers deltas, and wakes paused choices once the client has caught up."""
 
     def __init__(
         self, generations: Sequence[Generation], wake: Callable[[list[Generation]], None]

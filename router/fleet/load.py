@@ -1,4 +1,4 @@
-"""What the router has asked of a worker and still waits for. Unlike a report, it never lags."""
+"""The work that the router has sent to each worker. Unlike a worker's stats, it never lags."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -10,39 +10,37 @@ from stage.api import PAGE_TOKENS
 
 @dataclass(eq=False)
 class LoadEstimate:
-    """One attempt, as placement predicted it."""
+    """A load estimate is what placement predicts that one attempt will cost."""
 
     prefixes: Sequence[bytes]
     prompt_s: float
-    prompt_share: float  # of the time that the request would take alone
-    context: int  # tokens, halfway through its outputs
-    outputs: int  # still expected
+    prompt_share: float  # `prompt_s` as a share of the time that the request would take alone
+    context: int  # the context length halfway through the outputs
+    outputs: int  # the number of output tokens that are still expected
 
 
 @dataclass
 class WorkerLoad:
-    cached: set[bytes] = field(default_factory=set)  # by the worker's word
-    streams: int = 0  # booked here, whether or not they have begun
-    context: int = 0  # of all those
-    prompt_share: float = 0.0  # likewise
-    tokens_to_come: int = 0  # in the streams that have begun
-    streaming: set[LoadEstimate] = field(default_factory=set)
-    prompts: dict[LoadEstimate, None] = field(
-        default_factory=dict
-    )  # to be computed here, oldest first
-    prompt_s: float = 0.0  # of all those
-    _oldest_since: float = 0.0
-    _promised: Counter[bytes] = field(default_factory=Counter)  # what `prompts` will have cached
+    cached: set[bytes] = field(default_factory=set)  # prefix hashes, as the worker reports them
+    streams: int = 0  # requests that decode here, whether or not they have begun
+    context: int = 0  # summed over those requests
+    prompt_share: float = 0.0  # summed over those requests
+    tokens_to_come: int = 0  # summed over `streaming`
+    streaming: set[LoadEstimate] = field(default_factory=set)  # the streams that have begun
+    prompts: dict[LoadEstimate, None] = field(default_factory=dict)  # unfinished, oldest first
+    prompt_s: float = 0.0  # summed over `prompts`
+    _oldest_since: float = 0.0  # when the first of `prompts` became the first
+    _soon_cached: Counter[bytes] = field(default_factory=Counter)  # the prefix hashes of `prompts`
 
-    def apply_cache_events(self, news: Mapping[bytes, bool]) -> None:
-        self.cached.difference_update(news)
-        self.cached.update(prefix for prefix, is_cached in news.items() if is_cached)
+    def apply_cache_events(self, events: Mapping[bytes, bool]) -> None:
+        self.cached.difference_update(events)
+        self.cached.update(prefix for prefix, is_cached in events.items() if is_cached)
 
     def lacks(self, prefix: bytes) -> bool:
-        return prefix not in self.cached and prefix not in self._promised
+        return prefix not in self.cached and prefix not in self._soon_cached
 
     def cached_tokens(self, prefixes: Sequence[bytes]) -> int:
-        """A guess. A prefix outlives its continuations in a cache, so bisection finds the end."""
+        """Estimate the cache hit. Bisection works since a prefix outlives its continuations."""
         if not prefixes or self.lacks(prefixes[0]):
             return 0
         return PAGE_TOKENS * bisect_left(prefixes, True, key=self.lacks)
@@ -57,7 +55,7 @@ class WorkerLoad:
             self._oldest_since = now
         self.prompts[estimate] = None
         self.prompt_s += estimate.prompt_s
-        self._promised.update(estimate.prefixes)
+        self._soon_cached.update(estimate.prefixes)
 
     def end_prompt(self, estimate: LoadEstimate, now: float) -> None:
         if estimate not in self.prompts:
@@ -67,8 +65,8 @@ class WorkerLoad:
         del self.prompts[estimate]
         self.prompt_s = self.prompt_s - estimate.prompt_s if self.prompts else 0.0
         for prefix in estimate.prefixes:
-            if left := self._promised.pop(prefix) - 1:
-                self._promised[prefix] = left
+            if left := self._soon_cached.pop(prefix) - 1:
+                self._soon_cached[prefix] = left
 
     def add_stream(self, estimate: LoadEstimate) -> None:
         self.streams += 1
@@ -79,7 +77,7 @@ class WorkerLoad:
         if estimate not in self.streaming:
             self.streaming.add(estimate)
             self.tokens_to_come += estimate.outputs
-        if estimate.outputs > 1:  # a stream that outlasts the guess is always about to end
+        if estimate.outputs > 1:  # past its estimate, a stream is expected to make one more token
             estimate.outputs -= 1
             self.tokens_to_come -= 1
 

@@ -8,24 +8,9 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import product
 
+from router import messages
 from router.fleet.load import WorkerLoad
-from router.messages import (
-    CODEC,
-    HEARTBEAT_INTERVAL_S,
-    HEARTBEAT_SUFFIX,
-    ROUTER,
-    AddPeer,
-    CacheEvents,
-    FatalError,
-    GetSteps,
-    Heartbeat,
-    Outputs,
-    PeerDown,
-    RecentSteps,
-    StartupStep,
-    WorkerInfo,
-    start_timeout_s,
-)
+from router.messages import HEARTBEAT_INTERVAL_S, WorkerInfo
 from stage.api import EngineStats, Output, SetupError, StepRecord
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
@@ -45,7 +30,7 @@ class Role(StrEnum):
 class WorkerState(StrEnum):
     STARTING = "starting"
     READY = "ready"
-    DRAINING = "draining"  # it gets no new request, and will be removed
+    DRAINING = "draining"  # the worker gets no new requests, and will be removed
     DOWN = "down"
 
 
@@ -53,24 +38,22 @@ class WorkerState(StrEnum):
 class WorkerHandle:
     id: str
     role: Role
-    pid: int | None = None  # once it has a process
+    pid: int | None = None  # None until it has a process
     host: str | None = None
-    lends_cores: bool = False  # its cores to a decode worker, whenever it is idle
+    lends_cores: bool = False  # whether a decode worker may use its cores while it is idle
     state: WorkerState = WorkerState.STARTING
     info: WorkerInfo | None = None
     ready_at: float | None = None
     silent_s: float = 0.0
-    is_unconfirmed: bool = False  # it has not spoken since another worker was lost
+    is_unconfirmed: bool = False  # it has sent no heartbeat since another worker failed
     has_had_requests: bool = False
-    has_served: bool = False  # one of them has made a token
+    has_served: bool = False  # a request on it has produced a token
     failure: str = ""  # why it is down
-    stats: EngineStats = field(default_factory=EngineStats)  # its latest report
-    peers: set[str] = field(default_factory=set)  # those whose contact it has been sent
-    avoided_until: dict[str, float] = field(
-        default_factory=dict
-    )  # those whose link failed: until when
+    stats: EngineStats = field(default_factory=EngineStats)  # its steps report
+    peers: set[str] = field(default_factory=set)  # the workers named to it in an `AddPeer`
+    avoided_until: dict[str, float] = field(default_factory=dict)  # by peer whose link has failed
     load: WorkerLoad = field(default_factory=WorkerLoad)
-    steps: asyncio.Future[list[StepRecord]] | None = None  # those last asked for
+    steps: asyncio.Future[list[StepRecord]] | None = None  # the answer to the last `GetSteps`
 
     @property
     def pages(self) -> int:
@@ -78,7 +61,7 @@ class WorkerHandle:
 
 
 class Fleet:
-    """Whoever starts the workers announces each with `expect`, and each one's end with `lose`."""
+    """A fleet tracks all workers. The supervisor announces each with `add` and `mark_down`."""
 
     def __init__(
         self,
@@ -88,22 +71,22 @@ class Fleet:
         progress: Callable[[str], None],
     ) -> None:
         self.workers: dict[str, WorkerHandle] = {}
-        self.worker_info: WorkerInfo | None = None  # of the worker that takes the shortest requests
+        self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
         self.on_output: list[Callable[[Output], None]] = []
-        self.on_ready: list[Callable[[], None]] = []  # one has joined, or is out of doubt
+        self.on_ready: list[Callable[[], None]] = []  # a worker is registered or confirmed alive
         self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
         self.num_failures = 0
-        self.is_in_service = False  # from when it has started until it is closed
-        # Done when every worker is warm, or with a SetupError when one is lost before that.
+        self.is_in_service = False  # true from the end of start-up until `close`
+        # This resolves when every worker is warm, or raises SetupError if one fails before that.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._progress = progress
-        self._channel = AsyncChannel(ROUTER, CODEC, self._handle, keys)
+        self._channel = AsyncChannel(messages.ROUTER, messages.CODEC, self._handle, keys)
         self.address = self._channel.bind(address)
-        self._watchdog = asyncio.create_task(self._watch(timeout_s))
+        self._watchdog = asyncio.create_task(self._watch_heartbeats(timeout_s))
 
     @property
     def ready(self) -> list[WorkerHandle]:
-        """The workers that may be given requests."""
+        """Return the workers that may be given requests."""
         return list(self._ready())
 
     @property
@@ -115,7 +98,7 @@ class Fleet:
         return self.workers[name]
 
     def remove(self, name: str) -> None:
-        """One that is down."""
+        """Forget a worker that is down."""
         del self.workers[name]
 
     def send(self, worker: WorkerHandle, message: object) -> None:
@@ -126,15 +109,15 @@ class Fleet:
         assert source.info is not None
         if source.id not in importer.peers:
             importer.peers.add(source.id)
-            self.send(importer, AddPeer(source.id, source.info.peer_info))
+            self.send(importer, messages.AddPeer(source.id, source.info.peer_info))
 
     async def recent_steps(self) -> dict[str, list[StepRecord]]:
-        """Of each worker that answers in time."""
+        """Return the recent steps of each worker that answers in time."""
         answers = {}
         for worker in self.ready:
             if worker.steps is None or worker.steps.done():
                 worker.steps = asyncio.get_running_loop().create_future()
-                self.send(worker, GetSteps())
+                self.send(worker, messages.GetSteps())
             answers[worker.id] = worker.steps
         if answers:
             await asyncio.wait(answers.values(), timeout=_STEPS_TIMEOUT_S)
@@ -145,9 +128,8 @@ class Fleet:
         if worker.state is WorkerState.DOWN:
             return
         worker.state, worker.failure = WorkerState.DOWN, reason
-        worker.stats = replace(
-            worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0
-        )
+        stats = worker.stats
+        worker.stats = replace(stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
         worker.load.cached.clear()
         self.num_failures += not is_planned
         if not self.started.done():
@@ -155,7 +137,7 @@ class Fleet:
         elif self.is_in_service and not is_planned:
             log.error("%s is down: %s", name, reason)
         for other in self.workers.values():
-            self.send(other, PeerDown(name))
+            self.send(other, messages.PeerDown(name))
             other.is_unconfirmed = True
             other.peers.discard(name)
             other.avoided_until.pop(name, None)
@@ -174,38 +156,38 @@ class Fleet:
         workers, ready = self.workers.values() if self.is_in_service else (), WorkerState.READY
         return (worker for worker in workers if worker.state is ready)
 
-    async def _watch(self, timeout_s: float) -> None:
-        """Silence is counted in our own turns, so a pause of the router condemns nobody."""
+    async def _watch_heartbeats(self, timeout_s: float) -> None:
+        """Mark silent workers down. Silence is counted in ticks, so a router pause is harmless."""
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
             for worker in self.workers.values():
                 worker.silent_s += 0 if worker.pid is None else HEARTBEAT_INTERVAL_S
-                limit = timeout_s if worker.info else start_timeout_s(timeout_s)
+                limit = timeout_s if worker.info else messages.start_timeout_s(timeout_s)
                 if worker.silent_s > limit:
                     self.mark_down(worker.id, f"it has been frozen or out of reach for {limit:g} s")
 
     def _handle(self, sender: str, message: object) -> None:
-        worker = self.workers.get(name := sender.removesuffix(HEARTBEAT_SUFFIX))
+        worker = self.workers.get(name := sender.removesuffix(messages.HEARTBEAT_SUFFIX))
         if worker is None or worker.state is WorkerState.DOWN:
-            return  # a worker that was given up on can do no harm
+            return  # a worker that was marked down may still be sending
         worker.silent_s = 0
         match message:
-            case Outputs(outputs):
+            case messages.Outputs(outputs):
                 for output, notify in product(outputs, self.on_output):
                     notify(output)
             case EngineStats():
                 worker.stats = message
-            case CacheEvents(prefixes):
+            case messages.CacheEvents(prefixes):
                 worker.load.apply_cache_events(prefixes)
-            case RecentSteps(latest) if worker.steps:
-                worker.steps.set_result(latest)
-            case StartupStep(text) if not self.is_in_service:
+            case messages.RecentSteps(steps) if worker.steps:
+                worker.steps.set_result(steps)
+            case messages.StartupStep(text) if not self.is_in_service:
                 self._progress(f"{name}: {text}")
-            case Heartbeat() if worker.is_unconfirmed:
+            case messages.Heartbeat() if worker.is_unconfirmed:
                 self._confirm(worker)
             case WorkerInfo():
                 self._register(worker, message)
-            case FatalError(reason):
+            case messages.FatalError(reason):
                 self.mark_down(name, reason)
             case Unreadable(reason):
                 self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")

@@ -1,4 +1,4 @@
-"""The API key. Every path needs it unless it is listed as open, so a new route is born guarded."""
+"""The API key check. Every path needs the key unless listed as open, so new routes are guarded."""
 
 import hashlib
 import hmac
@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from router.errors import ApiError
 from router.http.responses import error_response
 
-_REFUSAL = ApiError(
+_UNAUTHORIZED = ApiError(
     401,
     "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
     code="invalid_api_key",
@@ -18,7 +18,7 @@ _REFUSAL = ApiError(
 
 
 class ApiKeyMiddleware:
-    """Plain ASGI, because Starlette's own middleware class hides disconnects."""
+    """This middleware is plain ASGI, because Starlette's own middleware class hides disconnects."""
 
     def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str]) -> None:
         self._app = app
@@ -27,10 +27,10 @@ class ApiKeyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_allowed = scope["path"] in self._open_paths or self._has_key(scope)
-        await (self._app if is_allowed else error_response(_REFUSAL))(scope, receive, send)
+        await (self._app if is_allowed else error_response(_UNAUTHORIZED))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        """Comparing digests takes the same time for any key, even one of another length."""
+        """Check the key by its digest, which takes the same time for a key of any length."""
         scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
         return is_right and scheme.lower() == b"bearer"

@@ -9,28 +9,28 @@ from fastapi import Request
 from router.errors import ApiError
 from router.settings import RouterSettings
 
-_LARGE = 2**18  # bytes
-_LARGE_AT_ONCE = 2  # parsed, a body can take thirty times its size
+_LARGE_BYTES = 2**18
+_MAX_LARGE_BODIES = 2  # a parsed body can take thirty times its size in memory
 
 
 class BodyReader:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._turns = asyncio.Semaphore(_LARGE_AT_ONCE)
+        self._permits = asyncio.Semaphore(_MAX_LARGE_BODIES)
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
-        """A large body waits in its socket for a turn, which lasts as long as the block."""
+        """Yield the body. A large one waits in its socket for a permit, held for the block."""
         self._check_size(int(http.headers.get("content-length", 0)))
         body, parts = bytearray(), http.stream()
-        async with AsyncExitStack() as turn:
-            if await self._read_past(_LARGE, body, parts):
-                await turn.enter_async_context(self._turns)
+        async with AsyncExitStack() as stack:
+            if await self._read_past(_LARGE_BYTES, body, parts):
+                await stack.enter_async_context(self._permits)
                 await self._read_past(self._settings.max_body_bytes, body, parts)
             yield body
 
     async def _read_past(self, size: int, body: bytearray, parts: AsyncIterator[bytes]) -> bool:
-        """False if the body ends sooner."""
+        """Read until `body` is longer than `size`. Return False if the body ends first."""
         seconds = self._settings.upload_timeout_s
         try:
             async with asyncio.timeout(seconds):

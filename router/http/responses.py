@@ -1,4 +1,4 @@
-"""Sending a reply for as long as its client stays."""
+"""HTTP responses. A reply is generated only for as long as its client stays connected."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -27,13 +27,12 @@ def json_response(content: object) -> Response:
 
 
 def error_response(error: ApiError) -> Response:
-    return Response(
-        msgspec.json.encode(error.body), error.status, error.headers, "application/json"
-    )
+    body = msgspec.json.encode(error.body)
+    return Response(body, error.status, error.headers, "application/json")
 
 
 class ReplyResponse(Response):
-    """The request runs only inside this response, so it cannot outlive its connection."""
+    """This response runs its request itself, so the request cannot outlive its connection."""
 
     def __init__(self, reply: Reply, dispatcher: Dispatcher) -> None:
         super().__init__()
@@ -42,14 +41,14 @@ class ReplyResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(send))
-        leaving = asyncio.create_task(_disconnect(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if sending.done():
                 sending.result()
         finally:
             sending.cancel()
-            leaving.cancel()
+            disconnect.cancel()
 
     async def _send(self, send: Send) -> None:
         reply = self._reply
@@ -57,12 +56,12 @@ class ReplyResponse(Response):
             if reply.parsed.stream:
                 chunks = reply.chunks(outputs)
                 headers, parts = _STREAM_HEADERS, _events(chunks, outputs)
-                # With nobody alive, it may yet need the status 503.
+                # With no worker alive, hold back the status, which may turn out to be 503.
                 first = b"" if self._dispatcher.has_workers else _EVENT % await anext(chunks)
             else:
                 headers, parts = _JSON_HEADERS, reply.whole(outputs)
-                first = await anext(parts)  # until then, an error can have its own status
-                if len(reply.parsed.generations) == 1:  # that was all of it
+                first = await anext(parts)  # an error before this part gets its own status
+                if len(reply.parsed.generations) == 1:  # the first part is the whole body
                     headers = [*headers, (b"content-length", b"%d" % len(first))]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": first, "more_body": True})
@@ -72,19 +71,19 @@ class ReplyResponse(Response):
 
 
 async def _events(chunks: AsyncIterator[bytes], outputs: OutputQueue) -> AsyncIterator[bytes]:
-    """Those that are waiting go out together, so a router that falls behind can catch up."""
-    ready, last = b"", b"[DONE]"
+    """Yield server-sent events. Waiting events share a write, so a slow router can catch up."""
+    buffer, last = b"", b"[DONE]"
     try:
         async for chunk in chunks:
-            ready += _EVENT % chunk
-            if not outputs.unread or len(ready) > _FULL_WRITE_BYTES:
-                yield ready
-                ready = b""
+            buffer += _EVENT % chunk
+            if not outputs.unread or len(buffer) > _FULL_WRITE_BYTES:
+                yield buffer
+                buffer = b""
     except ApiError as error:
         last = msgspec.json.encode(error.body)
-    yield ready + _EVENT % last
+    yield buffer + _EVENT % last
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -1,40 +1,30 @@
 """The routes that generate text, list the model and expose its tokenizer."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from router.http.responses import ReplyResponse, json_response
-from router.http.service import Service, SomeBody
+from router.http.service import BodyT, ProcessFn, Service
+from router.protocols import schemas
 from router.protocols.chat import ChatReply
 from router.protocols.completions import CompletionReply
-from router.protocols.input_processor import InputProcessor, ParsedRequest
+from router.protocols.input_processor import InputProcessor
 from router.protocols.native import NativeReply
 from router.protocols.reply import Reply
-from router.protocols.schemas import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    NativeCompletionBody,
-    TokenizeBody,
-)
 
 
 def generation_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
     def add(
-        path: str,
-        schema: type[SomeBody],
-        take: Callable[[InputProcessor, SomeBody], ParsedRequest],
-        reply_type: type[Reply],
+        path: str, schema: type[BodyT], process: ProcessFn[BodyT], reply_type: type[Reply]
     ) -> None:
         @routes.post(path)
         async def generate(http: Request) -> Response:
-            service.dispatcher.limiter.check_room()  # before any work goes into the body
-            parsed = await service.parse(http, schema, take)
+            service.dispatcher.limiter.check_room()  # refuse before reading the body
+            parsed = await service.parse(http, schema, process)
             reply = reply_type(parsed, service.model.name, service.model.tokenizer)
             return ReplyResponse(reply, service.dispatcher)
 
@@ -42,39 +32,41 @@ def generation_routes(service: Service) -> APIRouter:
 
             @routes.post(f"{path}/check")
             async def check(http: Request) -> Response:
-                await service.parse(http, schema, take)
+                await service.parse(http, schema, process)
                 return json_response({})
 
-    add("/v1/completions", CompletionBody, InputProcessor.completion, CompletionReply)
-    add("/v1/chat/completions", ChatBody, InputProcessor.chat, ChatReply)
-    add("/internal/generate", NativeCompletionBody, InputProcessor.completion, NativeReply)
-    add("/internal/chat", ChatBody, InputProcessor.chat, NativeReply)
+    add("/v1/completions", schemas.CompletionBody, InputProcessor.completion, CompletionReply)
+    add("/v1/chat/completions", schemas.ChatBody, InputProcessor.chat, ChatReply)
+    add("/internal/generate", schemas.NativeCompletionBody, InputProcessor.completion, NativeReply)
+    add("/internal/chat", schemas.ChatBody, InputProcessor.chat, NativeReply)
     return routes
 
 
 def model_routes(service: Service) -> APIRouter:
     routes, created = APIRouter(), int(time.time())
 
-    def card() -> dict[str, Any]:
-        known = {"id": service.model.name, "object": "model", "created": created}
-        return known | {"owned_by": "pdloop", "max_model_len": service.worker_info.max_model_len}
+    def model_card() -> dict[str, Any]:
+        card = {"id": service.model.name, "object": "model", "created": created}
+        return card | {"owned_by": "pdloop", "max_model_len": service.worker_info.max_model_len}
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+        return json_response({"object": "list", "data": [model_card()]})
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.check_name(name)
-        return json_response(card())
+        return json_response(model_card())
 
     @routes.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        return json_response(await service.read(http, TokenizeBody, service.encoder.tokenize))
+        result = await service.read(http, schemas.TokenizeBody, service.encoder.tokenize)
+        return json_response(result)
 
     @routes.post("/detokenize")
     async def detokenize(http: Request) -> Response:
-        return json_response(await service.read(http, DetokenizeBody, service.encoder.detokenize))
+        result = await service.read(http, schemas.DetokenizeBody, service.encoder.detokenize)
+        return json_response(result)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

@@ -1,4 +1,4 @@
-"""What the routes serve: one model, on one fleet."""
+"""The state that all routes share: one model, served by one fleet."""
 
 import asyncio
 import time
@@ -19,8 +19,9 @@ from router.protocols.schemas import Body
 from router.settings import RouterSettings
 from router.text.tokenizer import Tokenizer
 
-SomeBody = TypeVar("SomeBody", bound=Body)
-Made = TypeVar("Made")
+BodyT = TypeVar("BodyT", bound=Body)
+ResultT = TypeVar("ResultT")
+ProcessFn = Callable[[InputProcessor, BodyT], ParsedRequest]  # a method of `InputProcessor`
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ServedModel:
     name: str
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
-    defaults: Mapping[str, Any]  # for the fields of `SamplingFields`
+    defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
 
 
 class Service:
@@ -40,59 +41,49 @@ class Service:
 
     @property
     def worker_info(self) -> WorkerInfo:
-        """What every worker can take."""
+        """Return the info of the most limited worker, so that what fits it fits every worker."""
         self.dispatcher.check_accepting()
         assert self.fleet.worker_info is not None
         return self.fleet.worker_info
 
     @property
     def encoder(self) -> PromptEncoder:
-        return PromptEncoder(
-            self.model.tokenizer, self.worker_info.vocab, self.worker_info.max_model_len
-        )
+        info = self.worker_info
+        return PromptEncoder(self.model.tokenizer, info.vocab, info.max_model_len)
 
     async def parse(
-        self,
-        http: Request,
-        schema: type[SomeBody],
-        take: Callable[[InputProcessor, SomeBody], ParsedRequest],
+        self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
     ) -> ParsedRequest:
-        model, now = self.model, time.monotonic()
+        model, limits, now = self.model, self.worker_info.limits, time.monotonic()
         processor = InputProcessor(
-            self.encoder,
-            model.eos_token_ids,
-            model.defaults,
-            self.worker_info.limits,
-            self.settings,
-            now,
+            self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, now
         )
-        return await self.read(http, schema, lambda body: take(processor, body))
+        return await self.read(http, schema, lambda body: process(processor, body))
 
     async def read(
-        self, http: Request, schema: type[SomeBody], use: Callable[[SomeBody], Made]
-    ) -> Made:
-        """Parse a body and use it, both off the event loop."""
+        self, http: Request, schema: type[BodyT], process: Callable[[BodyT], ResultT]
+    ) -> ResultT:
+        """Read a body, then parse and process it off the event loop."""
 
-        def work(raw: bytearray) -> Made | ApiError:
+        def parse_and_process(raw: bytearray) -> ResultT | ApiError:
             try:
                 body = schema.parse(raw)
                 self.check_name(body.model)
-                return use(body)
+                return process(body)
             except ApiError as error:
-                # Its frames would keep the parsed body alive until the next collection of cycles.
+                # The traceback would keep the parsed body alive until the next garbage collection.
                 error.__context__ = None
                 return error.with_traceback(None)
 
         async with self.body_reader.read(http) as raw:
-            made = await asyncio.to_thread(work, raw)
+            result = await asyncio.to_thread(parse_and_process, raw)
             raw.clear()
-        if isinstance(made, ApiError):
-            raise made
-        return made
+        if isinstance(result, ApiError):
+            raise result
+        return result
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name != self.model.name:
-            message = (
-                f"the model {name[:200]!r} does not exist; this server has {self.model.name!r}"
-            )
+            served = self.model.name
+            message = f"the model {name[:200]!r} does not exist; this server has {served!r}"
             raise ApiError(404, message, "model", "model_not_found")

@@ -1,4 +1,4 @@
-"""The last few minutes, for the status page and for traces. It keeps no text and no tokens."""
+"""Recent history, for the status page and for traces. It keeps no text and no tokens."""
 
 import time
 from collections import deque
@@ -10,30 +10,30 @@ from typing import Any
 from router.dispatch.generation import Generation
 from stage.api import Token
 
-_SECONDS = 120
-_REQUESTS = 256
+_WINDOW_S = 120
+_MAX_RECORDS = 256
 
 
 @dataclass(slots=True)
-class _Mean:
+class _Summary:
     count: int = 0
     total: float = 0.0
-    most: float = 0.0
+    maximum: float = 0.0
 
     def add(self, value: float) -> None:
         self.count += 1
         self.total += value
-        self.most = max(self.most, value)
+        self.maximum = max(self.maximum, value)
 
     @property
-    def figures(self) -> dict[str, float] | None:
-        return {"mean": self.total / self.count, "max": self.most} if self.count else None
+    def stats(self) -> dict[str, float] | None:
+        return {"mean": self.total / self.count, "max": self.maximum} if self.count else None
 
 
-class _Second:
+class _Bucket:
     def __init__(self) -> None:
         self.tokens = 0
-        self.first_token, self.gap = _Mean(), _Mean()
+        self.first_token, self.gap = _Summary(), _Summary()
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ class RequestRecord:
 
     @classmethod
     def of(cls, generation: Generation) -> "RequestRecord":
-        """Until its first token, the router cannot tell a prompt that runs from one that waits."""
+        """Record a generation. Until its first token, all its time counts as queueing."""
         timeline, pair = generation.timeline, generation.pair
-        waited = {"queue": time.monotonic() - timeline.arrived}
+        queued = {"queue": time.monotonic() - timeline.arrived}
         return cls(
             id=generation.request.id,
             arrived=timeline.arrived,
-            intervals=timeline.intervals if timeline.first_token else waited,
+            intervals=timeline.intervals if timeline.first_token else queued,
             prefill=pair.prefill.id if pair else None,
             decode=pair.decode.id if pair else None,
             prompt_tokens=len(generation.request.prompt),
@@ -70,43 +70,41 @@ class RequestRecord:
 
 class History:
     def __init__(self) -> None:
-        self._seconds: dict[int, _Second] = {}
-        self._ended: deque[RequestRecord] = deque(maxlen=_REQUESTS)
+        self._buckets: dict[int, _Bucket] = {}
+        self._finished: deque[RequestRecord] = deque(maxlen=_MAX_RECORDS)
 
     def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
-        self._now().first_token.add(timeline.first_token - timeline.arrived)
+        self._current_bucket().first_token.add(timeline.first_token - timeline.arrived)
 
     def on_token(self, token: Token, gap_s: float | None) -> None:
-        second = self._now()
-        second.tokens += 1
+        bucket = self._current_bucket()
+        bucket.tokens += 1
         if gap_s is not None:
-            second.gap.add(gap_s)
+            bucket.gap.add(gap_s)
 
     def on_finish(self, generation: Generation) -> None:
-        self._ended.append(RequestRecord.of(generation))
+        self._finished.append(RequestRecord.of(generation))
 
     def records(
-        self, still_open: Iterable[Generation], most: int = _REQUESTS
+        self, unfinished: Iterable[Generation], limit: int = _MAX_RECORDS
     ) -> list[RequestRecord]:
-        """Up to `most` that have ended and as many of the oldest open ones, in order of arrival."""
-        found = [
-            *islice(reversed(self._ended), most),
-            *map(RequestRecord.of, islice(still_open, most)),
-        ]
-        return sorted(found, key=lambda record: record.arrived)
+        """Return the last `limit` finished and first `limit` unfinished requests, by arrival."""
+        records = list(islice(reversed(self._finished), limit))
+        records += map(RequestRecord.of, islice(unfinished, limit))
+        return sorted(records, key=lambda record: record.arrived)
 
     def series(self) -> list[dict[str, Any]]:
-        """Each whole second, the latest last."""
-        now, quiet = int(time.monotonic()), _Second()
-        seconds = (self._seconds.get(at, quiet) for at in range(now - _SECONDS, now))
+        """Return the statistics of each complete second in the window, oldest first."""
+        now, empty = int(time.monotonic()), _Bucket()
+        seconds = (self._buckets.get(at, empty) for at in range(now - _WINDOW_S, now))
         return [
-            {"tokens": s.tokens, "first_token_s": s.first_token.figures, "gap_s": s.gap.figures}
+            {"tokens": s.tokens, "first_token_s": s.first_token.stats, "gap_s": s.gap.stats}
             for s in seconds
         ]
 
-    def _now(self) -> _Second:
-        if (now := int(time.monotonic())) not in self._seconds:
-            kept = {at: each for at, each in self._seconds.items() if at >= now - _SECONDS}
-            self._seconds = kept | {now: _Second()}
-        return self._seconds[now]
+    def _current_bucket(self) -> _Bucket:
+        if (now := int(time.monotonic())) not in self._buckets:
+            kept = {at: bucket for at, bucket in self._buckets.items() if at >= now - _WINDOW_S}
+            self._buckets = kept | {now: _Bucket()}
+        return self._buckets[now]

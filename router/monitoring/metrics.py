@@ -1,6 +1,6 @@
-"""The cluster's figures, for Prometheus. After the prefix, names and labels follow vLLM's.
+"""The cluster's Prometheus metrics. After the prefix, names and labels follow vLLM's.
 
-The router counts requests, so one that two workers share, or that is tried again, counts once.
+The router does the counting, so a request counts once even if it is split or resumed.
 """
 
 from bisect import bisect_left
@@ -9,13 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
@@ -24,8 +19,9 @@ from stage.api import FinishReason, Token
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_STEPS = (1, 1.5, 2.5, 4, 6)
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in _STEPS]
+# The bucket bounds of histograms, by unit.
+_MANTISSAS = (1, 1.5, 2.5, 4, 6)
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in _MANTISSAS]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LOOPS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64]
 
@@ -35,8 +31,8 @@ _INTERVALS = {
     "transfer": "From the end of a split prompt to its first token.",
     "decode": "From the first token to the last.",
 }
-Readings = dict[str, tuple[str, Callable[[WorkerHandle], float]]]
-_WORKER_GAUGES: Readings = {
+_WorkerMetrics = dict[str, tuple[str, Callable[[WorkerHandle], float]]]  # name: help, getter
+_WORKER_GAUGES: _WorkerMetrics = {
     "kv_cache_usage_perc": (
         "The share of the pool that requests hold, from 0 to 1.",
         lambda worker: worker.stats.pages_used / max(1, worker.pages),
@@ -49,21 +45,18 @@ _WORKER_GAUGES: Readings = {
     "kv_pages": ("Pages in the pool.", lambda worker: worker.pages),
     "leases": ("Open hand-offs.", lambda worker: worker.stats.leases),
     "worker_requests": ("Requests on the worker.", lambda worker: worker.stats.requests),
-    "worker_up": ("1 if it is ready.", lambda worker: worker.state is WorkerState.READY),
+    "worker_up": ("1 if the worker is ready.", lambda worker: worker.state is WorkerState.READY),
 }
-_WORKER_COUNTERS: Readings = {
+_WORKER_COUNTERS: _WorkerMetrics = {
     "spec_decode_num_draft_tokens": ("Tokens drafted.", lambda worker: worker.stats.drafted),
-    "spec_decode_num_accepted_tokens": ("Drafts kept.", lambda worker: worker.stats.accepted),
+    "spec_decode_num_accepted_tokens": ("Drafts accepted.", lambda worker: worker.stats.accepted),
     "transfer_bytes": ("KV read from other workers.", lambda worker: worker.stats.transfer_bytes),
-    "transfer_seconds": (
-        "The time that those reads took.",
-        lambda worker: worker.stats.transfer_s,
-    ),
+    "transfer_seconds": ("Time spent on KV transfers.", lambda worker: worker.stats.transfer_s),
 }
 
 
-class _TokenHistogram:
-    """For what is seen at every token. The library's own takes locks, and tries each bucket."""
+class _FastHistogram:
+    """This histogram is cheap enough for every token. The library's locks and scans its buckets."""
 
     def __init__(self, bounds: Sequence[float], name: str, text: str) -> None:
         self._bounds, self._name, self._text = bounds, name, text
@@ -76,9 +69,8 @@ class _TokenHistogram:
     def family(self, model: str) -> Any:
         family = _family(HistogramMetricFamily, self._name, self._text)
         bounds = [*map(str, map(float, self._bounds)), "+Inf"]
-        family.add_metric(
-            [model], list(zip(bounds, accumulate(self.counts), strict=True)), self._sum
-        )
+        buckets = list(zip(bounds, accumulate(self.counts), strict=True))
+        family.add_metric([model], buckets, self._sum)
         return family
 
 
@@ -89,10 +81,8 @@ class Metrics:
         self._registry.register(self)
         histogram, counter = self._histogram, self._counter
 
-        self._first_token = histogram(
-            "time_to_first_token_seconds", "From arrival to the first token."
-        )
-        self._gap = _TokenHistogram(
+        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._gap = _FastHistogram(
             _SECONDS, "inter_token_latency_seconds", "Between two tokens of a stream."
         )
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
@@ -102,16 +92,16 @@ class Metrics:
         }
         self._prompt_sizes = histogram("request_prompt_tokens", "Lengths of prompts.", _TOKENS)
         self._reply_sizes = histogram("request_generation_tokens", "Lengths of replies.", _TOKENS)
-        self._depths = _TokenHistogram(_LOOPS, "exit_depth", "Loops run for a token.")
+        self._depths = _FastHistogram(_LOOPS, "exit_depth", "Loops run for a token.")
 
         self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
-        self._queries = counter("prefix_cache_queries", "Prompt tokens that were looked for.")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens that nobody had to compute.")
-        self._endings = Tally(stop=0, length=0, abort=0, error=0)
+        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
+        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._finish_reasons = Tally(stop=0, length=0, abort=0, error=0)
 
-        waiting = self._made(Gauge, "num_requests_waiting", "Sequences with no token yet.")
+        waiting = self._register(Gauge, "num_requests_waiting", "Sequences with no token yet.")
         waiting.set_function(lambda: len(dispatcher.limiter))
-        running = self._made(Gauge, "num_requests_running", "Sequences past their first token.")
+        running = self._register(Gauge, "num_requests_running", "Sequences past their first token.")
         running.set_function(lambda: len(dispatcher.unfinished) - len(dispatcher.limiter))
 
     def render(self) -> bytes:
@@ -119,7 +109,7 @@ class Metrics:
 
     def on_first_token(self, generation: Generation) -> None:
         timeline, length = generation.timeline, len(generation.request.prompt)
-        self._first_token.observe(timeline.first_token - timeline.arrived)
+        self._ttft.observe(timeline.first_token - timeline.arrived)
         is_split = generation.pair and generation.pair.is_split
         for interval in ("queue", "prefill", "transfer") if is_split else ("queue", "prefill"):
             self._intervals[interval].observe(timeline.intervals[interval])
@@ -135,7 +125,7 @@ class Metrics:
 
     def on_finish(self, generation: Generation) -> None:
         assert generation.finish_reason is not None
-        self._endings[generation.finish_reason] += 1
+        self._finish_reasons[generation.finish_reason] += 1
         if generation.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
             timeline = generation.timeline
             self._latency.observe(timeline.last_token - timeline.arrived)
@@ -144,13 +134,12 @@ class Metrics:
             self._reply_sizes.observe(generation.num_outputs)
 
     def collect(self) -> Iterator[Metric]:
-        """What is counted elsewhere, read at the moment of a scrape."""
-        endings = _family(
-            CounterMetricFamily, "request_success", "Sequences ended.", "finished_reason"
-        )
-        for finish_reason, count in self._endings.items():
-            endings.add_metric([self._model, finish_reason], count)
-        yield from (endings, self._gap.family(self._model), self._depths.family(self._model))
+        """Yield the metrics that are counted outside the registry. It calls this at each scrape."""
+        text = "Sequences that have finished."
+        finished = _family(CounterMetricFamily, "request_success", text, "finished_reason")
+        for finish_reason, count in self._finish_reasons.items():
+            finished.add_metric([self._model, finish_reason], count)
+        yield from (finished, self._gap.family(self._model), self._depths.family(self._model))
         for name, text, count in (
             ("generation_tokens", "Tokens generated.", sum(self._depths.counts)),
             ("resumes", "Attempts that a fault has ended.", self._dispatcher.resumes),
@@ -163,28 +152,26 @@ class Metrics:
 
         workers = [([self._model, w.id, w.role], w) for w in self._fleet.workers.values()]
         kinds = (GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)
-        for kind, readings in kinds:
-            for name, (text, read) in readings.items():
+        for kind, metrics in kinds:
+            for name, (text, read) in metrics.items():
                 family = _family(kind, name, text, "worker", "role")
                 for labels, worker in workers:
                     family.add_metric(labels, read(worker))
                 yield family
-        text = "Requests put out to make room."
-        preemptions = _family(
-            CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode"
-        )
+        text = "Requests preempted to make room."
+        family = _family(CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode")
         for labels, worker in workers:
             for mode, count in worker.stats.preemptions.items():
-                preemptions.add_metric([*labels, mode], count)
-        yield preemptions
+                family.add_metric([*labels, mode], count)
+        yield family
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Any:
-        return self._made(Histogram, name, text, buckets=buckets)
+        return self._register(Histogram, name, text, buckets=buckets)
 
     def _counter(self, name: str, text: str) -> Any:
-        return self._made(Counter, name, text)
+        return self._register(Counter, name, text)
 
-    def _made(self, kind: type, name: str, text: str, **options: Any) -> Any:
+    def _register(self, kind: type, name: str, text: str, **options: Any) -> Any:
         metric = kind(f"pdloop_{name}", text, ["model_name"], registry=self._registry, **options)
         return metric.labels(self._model)
 

@@ -1,4 +1,4 @@
-"""The routes that show the cluster."""
+"""The routes for health, metrics, traces and the status page."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from router.monitoring import metrics
 from router.monitoring.history import History
 from router.monitoring.trace import trace
 
-_PAGE = {
+_PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/static/page.css": ("page.css", "text/css"),
     **{
@@ -29,14 +29,14 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_ROWS = 16  # of ended requests on the page, and as many of open ones
-OPEN_PATHS = frozenset({"/health", "/metrics", *_PAGE})  # they need no API key
+_TIMELINE_ROWS = 16  # the page shows this many finished requests, and as many unfinished ones
+OPEN_PATHS = frozenset({"/health", "/metrics", *_PAGE_FILES})  # these need no API key
 
 
-def create_routes(service: Service, show: Callable[[], dict[str, Any]]) -> APIRouter:
+def create_routes(service: Service, cluster_status: Callable[[], object]) -> APIRouter:
     routes, fleet, dispatcher = APIRouter(), service.fleet, service.dispatcher
-    figures, history = metrics.Metrics(service.model.name, fleet, dispatcher), History()
-    dispatcher.listeners += figures, history
+    collector, history = metrics.Metrics(service.model.name, fleet, dispatcher), History()
+    dispatcher.listeners += collector, history
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -47,11 +47,11 @@ def create_routes(service: Service, show: Callable[[], dict[str, Any]]) -> APIRo
 
     @routes.get("/metrics")
     async def prometheus() -> Response:
-        return Response(figures.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(collector.render(), media_type=metrics.CONTENT_TYPE)
 
     @routes.get("/cluster")
     async def cluster() -> Response:
-        return json_response(show())
+        return json_response(cluster_status())
 
     @routes.get("/debug/trace")
     async def recent_steps() -> Response:
@@ -73,16 +73,16 @@ def create_routes(service: Service, show: Callable[[], dict[str, Any]]) -> APIRo
                 "running": len(dispatcher.unfinished) - len(dispatcher.limiter),
                 "workers": describe_workers(service),
                 "seconds": history.series(),
-                "requests": history.records(dispatcher.unfinished, _ROWS),
+                "requests": history.records(dispatcher.unfinished, _TIMELINE_ROWS),
             }
         )
 
     async def page(http: Request) -> Response:
-        name, kind = _PAGE[http.scope["path"]]
+        name, kind = _PAGE_FILES[http.scope["path"]]
         content = files("router.monitoring").joinpath("page", name).read_bytes()
         return Response(content, media_type=kind, headers=_PAGE_HEADERS)
 
-    for path in _PAGE:
+    for path in _PAGE_FILES:
         routes.get(path)(page)
     return routes
 

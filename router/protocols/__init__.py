@@ -1,1 +1,1 @@
-"""Outputs in the shapes of replies. A whole reply is made of the same pieces as a streamed one."""
+"""The APIs: request bodies in, replies out. Whole and streamed replies share the same deltas."""

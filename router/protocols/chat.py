@@ -1,7 +1,5 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Sequence
-
 from router.dispatch.generation import Generation, OutputDelta
 from router.protocols.reply import Json, Reply, finite
 
@@ -15,25 +13,20 @@ class ChatReply(Reply):
             envelope["prompt_token_ids"] = self.parsed.generations[0].request.prompt
         return envelope
 
-    def _content(
-        self, generation: Generation, deltas: Sequence[OutputDelta], is_first: bool
-    ) -> Json:
+    def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
         message = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(delta.text for delta in deltas)
-        content: Json = {
-            "delta" if self.parsed.stream else "message": message,
-            "logprobs": None,
-        }
+        content: Json = {"delta" if self.parsed.stream else "message": message, "logprobs": None}
         if generation.request.params.logprobs is not None:
             entries = [
-                self._entry(token.id, token.logprob)
-                | {"top_logprobs": [self._entry(*other) for other in token.top_logprobs]}
+                self._logprob_entry(token.id, token.logprob)
+                | {"top_logprobs": [self._logprob_entry(*other) for other in token.top_logprobs]}
                 for delta in deltas
                 if (token := delta.token)
             ]
             content["logprobs"] = {"content": entries}
         return content
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        spelled = {"token": self._token_text(token), "bytes": list(self._bytes(token))}
-        return spelled | {"logprob": finite(logprob)}
+    def _logprob_entry(self, token: int, logprob: float) -> Json:
+        entry = {"token": self._token_text(token), "bytes": list(self._token_bytes(token))}
+        return entry | {"logprob": finite(logprob)}

@@ -1,4 +1,4 @@
-"""From a body to generations that are sure to fit on any worker."""
+"""Turning a request body into generations that are sure to fit on any worker."""
 
 import hashlib
 import secrets
@@ -21,7 +21,7 @@ _SEED_BITS = 53  # a JavaScript client must be able to hold a seed and send it b
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """All that is kept of a body."""
+    """A parsed request holds all that the router keeps of a body."""
 
     id: str
     stream: bool
@@ -29,16 +29,16 @@ class ParsedRequest:
     continuous_usage_stats: bool
     return_token_ids: bool
     return_tokens_as_token_ids: bool  # in log-probs, in place of text
-    generations: list[Generation] = field(default_factory=list)  # by prompt, then by seed
+    generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
 
 
 @dataclass(frozen=True)
 class InputProcessor:
-    """For one request. Its methods tokenize, so call them off the event loop."""
+    """An input processor validates and tokenizes one request. Call it off the event loop."""
 
     encoder: PromptEncoder
     eos_token_ids: frozenset[int]
-    defaults: Mapping[str, Any]  # the model's, for the fields of `SamplingFields`
+    defaults: Mapping[str, Any]  # the model's defaults for the fields of `SamplingFields`
     limits: LoopLimits
     settings: RouterSettings
     arrived: float
@@ -48,7 +48,7 @@ class InputProcessor:
             raise ApiError(400, "max_tokens must be at least 1, unless echo is set", "max_tokens")
         parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt)), 0
         params = replace(
-            self._params(body, self.eos_token_ids),
+            self._sampling_params(body, self.eos_token_ids),
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
@@ -57,13 +57,13 @@ class InputProcessor:
                 prompt = given
                 if isinstance(given, str):
                     prompt = self.encoder.encode(given, body.add_special_tokens, "prompt")
-                fitted = self._fit(params, prompt, body.max_tokens, "prompt")
+                prompt_params = self._set_max_tokens(params, prompt, body.max_tokens, "prompt")
             except ApiError as error:
-                which = f"prompt {number}: " if len(body.prompt) > 1 else ""
-                raise ApiError(error.status, f"{which}{error}", error.param, error.code) from None
-            self._check_size(tokens := tokens + len(prompt) * body.n, "prompt")
-            echo = self._shares(given, body.add_special_tokens) if body.echo else ()
-            self._add_choices(parsed, body, tuple(prompt), fitted, context=prompt, echo=echo)
+                label = f"prompt {number}: " if len(body.prompt) > 1 else ""
+                raise ApiError(error.status, f"{label}{error}", error.param, error.code) from None
+            self._check_total_tokens(tokens := tokens + len(prompt) * body.n, "prompt")
+            echo = self._token_texts(given, body.add_special_tokens) if body.echo else ()
+            self._add_choices(parsed, body, tuple(prompt), prompt_params, context=prompt, echo=echo)
         return parsed
 
     def chat(self, body: ChatBody) -> ParsedRequest:
@@ -71,24 +71,22 @@ class InputProcessor:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         parsed = self._parsed_request("chatcmpl", body, 1)
         eos = self.eos_token_ids | self.encoder.require_tokenizer("messages").end_of_turn
-        params = replace(
-            self._params(body, eos), logprobs=body.top_logprobs if body.logprobs else None
-        )
+        logprobs = body.top_logprobs if body.logprobs else None
+        params = replace(self._sampling_params(body, eos), logprobs=logprobs)
         text = self.encoder.render(body.messages, body)
         prompt = self.encoder.encode(text, body.add_special_tokens, "messages")
-        params = self._fit(
-            params, prompt, body.max_completion_tokens or body.max_tokens, "messages"
-        )
-        self._check_size(len(prompt) * body.n, "n")
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        params = self._set_max_tokens(params, prompt, max_tokens, "messages")
+        self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if body.continue_final_message else ()
         self._add_choices(parsed, body, tuple(prompt), params, context=context, echo=())
         return parsed
 
     def _parsed_request(self, kind: str, body: GenerationBody, prompts: int) -> ParsedRequest:
-        most = min(self.settings.max_sequences, self.settings.max_waiting)
-        if prompts * body.n > most:
-            message = f"the request asks for {prompts * body.n} sequences, but the limit is {most}"
-            raise ApiError(400, message, "prompt" if prompts > most else "n")
+        limit = min(self.settings.max_sequences, self.settings.max_waiting)
+        if prompts * body.n > limit:
+            message = f"the request asks for {prompts * body.n} sequences, but the limit is {limit}"
+            raise ApiError(400, message, "prompt" if prompts > limit else "n")
         usage = body.stream_options
         return ParsedRequest(
             id=f"{kind}-{uuid.uuid4().hex}",
@@ -99,23 +97,21 @@ class InputProcessor:
             return_tokens_as_token_ids=body.return_tokens_as_token_ids,
         )
 
-    def _check_size(self, tokens: int, param: str) -> None:
-        if tokens > (most := self.settings.max_waiting_tokens):
-            message = f"the request's sequences have more than the limit of {most} prompt tokens"
+    def _check_total_tokens(self, tokens: int, param: str) -> None:
+        if tokens > (limit := self.settings.max_waiting_tokens):
+            message = f"the request's sequences have more than the limit of {limit} prompt tokens"
             raise ApiError(400, f"{message}; send them in parts", param)
 
-    def _params(self, body: GenerationBody, eos: frozenset[int]) -> SamplingParams:
-        """Those that do not depend on the prompt or on the choice."""
+    def _sampling_params(self, body: GenerationBody, eos: frozenset[int]) -> SamplingParams:
+        """Build the sampling parameters that do not depend on the prompt or on the choice."""
         vocab = self.encoder.vocab
         self.encoder.check_ids(body.stop_token_ids, "stop_token_ids")
         self.encoder.check_ids(body.logit_bias, "logit_bias")
         if any(body.stop):
             self.encoder.require_tokenizer("stop")
-        ends = {
-            *body.stop_token_ids,
-            *(token for token in eos if token < vocab and not body.ignore_eos),
-        }
-        if body.min_tokens and len(ends) == vocab:
+        eos_ids = () if body.ignore_eos else [token for token in eos if token < vocab]
+        stop_ids = {*body.stop_token_ids, *eos_ids}
+        if body.min_tokens and len(stop_ids) == vocab:
             raise ApiError(400, "min_tokens needs a token that does not stop", "min_tokens")
         sampling = {name: getattr(body, name) for name in SamplingFields.model_fields}
         sampling |= {k: v for k, v in self.defaults.items() if k not in body.model_fields_set}
@@ -125,7 +121,7 @@ class InputProcessor:
             **sampling,
             min_tokens=body.min_tokens,
             logit_bias=tuple(body.logit_bias.items()),
-            stop_token_ids=tuple(ends),
+            stop_token_ids=tuple(stop_ids),
             min_loops=body.min_loops,
             max_loops=body.max_loops,
             exit_threshold=body.exit_threshold,
@@ -135,14 +131,14 @@ class InputProcessor:
         except ParamError as error:
             raise ApiError(400, str(error), error.param) from None
 
-    def _fit(
+    def _set_max_tokens(
         self, params: SamplingParams, prompt: list[int], max_tokens: int | None, param: str
     ) -> SamplingParams:
-        most = self.encoder.check(prompt, max_tokens, param)
-        if params.min_tokens > most:
-            message = f"min_tokens is {params.min_tokens}, but max_tokens is {most}"
+        limit = self.encoder.check(prompt, max_tokens, param)
+        if params.min_tokens > limit:
+            message = f"min_tokens is {params.min_tokens}, but max_tokens is {limit}"
             raise ApiError(400, message, "min_tokens")
-        return replace(params, max_tokens=most)
+        return replace(params, max_tokens=limit)
 
     def _add_choices(
         self,
@@ -153,18 +149,18 @@ class InputProcessor:
         context: Sequence[int],
         echo: Sequence[str],
     ) -> None:
-        """`context` holds the tokens whose text the reply continues."""
+        """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
         decode, first = lambda _: "", len(parsed.generations)
         if tokenizer := self.encoder.tokenizer:
             decode = tokenizer.decode if body.skip_special_tokens else tokenizer.decode_with_special
         seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
         prefixes, stops = prefix_hashes(prompt), [stop for stop in body.stop if stop]
+        params = replace(params, seed=seed)
         for index in range(body.n):
-            own = replace(params, seed=seed)
             if index:
-                own = replace(params, seed=_derived(seed, index), prompt_logprobs=None)
+                params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                Request(f"{parsed.id}-{first + index}", prompt, own, body.priority),
+                Request(f"{parsed.id}-{first + index}", prompt, params, body.priority),
                 prefixes,
                 Detokenizer(decode, context),
                 StopStrings(stops, is_included=body.include_stop_str_in_output),
@@ -176,19 +172,19 @@ class InputProcessor:
             parsed.generations.append(generation)
         parsed.generations[first].followers = parsed.generations[first + 1 :]
 
-    def _shares(self, prompt: str | list[int], add_special_tokens: bool) -> list[str]:
-        """Each token's share of the prompt's text."""
+    def _token_texts(self, prompt: str | list[int], add_special_tokens: bool) -> list[str]:
+        """Split the prompt's text into one string for each token."""
         if (tokenizer := self.encoder.tokenizer) is None:
             return [""] * len(prompt)
         if isinstance(prompt, str):
             return tokenizer.split(prompt, add_special_tokens=add_special_tokens)
         detokenizer = Detokenizer(tokenizer.decode_with_special, ())
-        shares = [detokenizer.push(token) for token in prompt]
-        shares[-1] += detokenizer.flush()
-        return shares
+        texts = [detokenizer.push(token) for token in prompt]
+        texts[-1] += detokenizer.flush()
+        return texts
 
 
-def _derived(seed: int, index: int) -> int:
-    """Hashed, so that requests with neighbouring seeds share no choices."""
+def _choice_seed(seed: int, index: int) -> int:
+    """Derive a choice's seed by hashing, so that requests with adjacent seeds share no choices."""
     digest = hashlib.sha256(f"{seed} {index}".encode()).digest()
     return int.from_bytes(digest) % (1 << _SEED_BITS)

@@ -1,6 +1,4 @@
-"""The private shape that the Python API reads: one for prompts and chats, with ids in log-probs."""
-
-from collections.abc import Sequence
+"""The private reply format of the Python API, for prompts and chats. It keys log-probs by id."""
 
 from router.dispatch.generation import Generation, OutputDelta
 from router.protocols.reply import Json, Reply, finite
@@ -14,22 +12,20 @@ class NativeReply(Reply):
         prompt = {"prompt_token_ids": self.parsed.generations[0].request.prompt} if is_first else {}
         return super()._envelope(kind, is_first) | prompt
 
-    def _content(
-        self, generation: Generation, deltas: Sequence[OutputDelta], is_first: bool
-    ) -> Json:
+    def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
         content: Json = {"text": "".join(delta.text for delta in deltas), "logprobs": None}
         if generation.request.params.logprobs is not None:
-            content["logprobs"] = [self._candidates(delta.token) for delta in deltas if delta.token]
+            content["logprobs"] = [self._logprobs(delta.token) for delta in deltas if delta.token]
         return content
 
-    def _candidates(self, token: Token) -> dict[int, Json]:
-        """The chosen token comes first. Its rank is known only if it is among the likeliest."""
+    def _logprobs(self, token: Token) -> dict[int, Json]:
+        """Return log-probs by id, the chosen token first. Only the top tokens have a known rank."""
         ranks = {other: rank for rank, (other, _) in enumerate(token.top_logprobs, 1)}
         return {
-            each: {
+            token_id: {
                 "logprob": finite(logprob),
-                "rank": ranks.get(each),
-                "decoded_token": self._token_text(each),
+                "rank": ranks.get(token_id),
+                "decoded_token": self._token_text(token_id),
             }
-            for each, logprob in ((token.id, token.logprob), *token.top_logprobs)
+            for token_id, logprob in ((token.id, token.logprob), *token.top_logprobs)
         }

@@ -1,9 +1,9 @@
-"""What all shapes of reply have in common."""
+"""The base class of all reply formats."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec.json import encode
@@ -15,11 +15,11 @@ from router.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's word for no chance, since JSON has no infinity
+_MIN_LOGPROB = -9999.0  # OpenAI's value for a probability of zero, since JSON has no infinity
 
 
 class Reply(ABC):
-    """Long choices are spelled in a thread: thousands of log-probs would hold up every stream."""
+    """A reply formats deltas as JSON. Long choices go to a thread, so as not to stall streams."""
 
     whole_object: str
     chunk_object: str
@@ -28,29 +28,27 @@ class Reply(ABC):
         self.parsed = parsed
         self._tokenizer = tokenizer
         self._header = {"id": parsed.id, "created": int(time.time()), "model": model}
-        self._leaders = [each for each in parsed.generations if not each.is_follower]
-        self._prompt_tokens = sum(len(each.request.prompt) for each in self._leaders)
-        self._outputs = 0
+        self._leaders = [choice for choice in parsed.generations if not choice.is_follower]
+        self._prompt_tokens = sum(len(leader.request.prompt) for leader in self._leaders)
+        self._completion_tokens = 0
 
     async def whole(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
-        """The parts of one JSON object, a choice at a time. No error can follow the first."""
+        """Yield one JSON object, a choice at a time. Errors come only before the first part."""
         choices: list[list[OutputDelta]] = [[] for _ in self.parsed.generations]
         async for delta in self._deltas(outputs):
             choices[delta.choice].append(delta)
-        rest = self._envelope(self.whole_object, is_first=True) | self._usage()
-        before = encode(rest).removesuffix(b"}") + b',"choices":['
+        envelope = self._envelope(self.whole_object, is_first=True) | self._usage()
+        prefix = encode(envelope).removesuffix(b"}") + b',"choices":['
         for deltas in choices:
-            part = await asyncio.to_thread(lambda own: encode(self._choice(own, True)), deltas)
-            yield before + part + (b"]}" if deltas is choices[-1] else b"")
-            before = b","
+            part = await asyncio.to_thread(lambda items: encode(self._choice(items, True)), deltas)
+            yield prefix + part + (b"]}" if deltas is choices[-1] else b"")
+            prefix = b","
 
     async def chunks(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
         begun: set[int] = set()
         async for delta in self._deltas(outputs):
-            is_first, chunk = (
-                delta.choice not in begun,
-                self._envelope(self.chunk_object, not begun),
-            )
+            is_first = delta.choice not in begun
+            chunk = self._envelope(self.chunk_object, not begun)
             begun.add(delta.choice)
             if is_first and self.parsed.generations[delta.choice].echo:
                 chunk["choices"] = [await asyncio.to_thread(self._choice, [delta], is_first)]
@@ -63,10 +61,8 @@ class Reply(ABC):
             yield encode(self._envelope(self.chunk_object, False) | {"choices": []} | self._usage())
 
     @abstractmethod
-    def _content(
-        self, generation: Generation, deltas: Sequence[OutputDelta], is_first: bool
-    ) -> Json:
-        """The fields of a choice that hold its text and log-probs."""
+    def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
+        """Return the fields of a choice that hold its text and log-probs."""
 
     def _envelope(self, kind: str, is_first: bool) -> Json:
         return self._header | {"object": kind}
@@ -76,10 +72,10 @@ class Reply(ABC):
         while unfinished:
             delta = await outputs.get()
             unfinished -= delta.finish_reason is not None
-            self._outputs += delta.token is not None
+            self._completion_tokens += delta.token is not None
             yield delta
 
-    def _choice(self, deltas: Sequence[OutputDelta], is_first: bool) -> Json:
+    def _choice(self, deltas: list[OutputDelta], is_first: bool) -> Json:
         index, finish_reason = deltas[-1].choice, deltas[-1].finish_reason
         generation = self.parsed.generations[index]
         content = self._content(generation, deltas, is_first)
@@ -99,24 +95,24 @@ class Reply(ABC):
         return choice
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """Return the `usage` field. A prompt counts once, however many choices it has."""
         cached = sum(leader.prefill_stats.cached_tokens for leader in self._leaders)
         usage = {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._outputs,
-            "total_tokens": self._prompt_tokens + self._outputs,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
         return {"usage": usage}
 
-    def _bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         return self._tokenizer.token_bytes(token) if self._tokenizer else b""
 
     def _token_text(self, token: int) -> str:
         if self.parsed.return_tokens_as_token_ids or self._tokenizer is None:
             return f"token_id:{token}"
-        return self._bytes(token).decode(errors="replace")
+        return self._token_bytes(token).decode(errors="replace")
 
 
 def finite(logprob: float) -> float:
-    return max(logprob, _LEAST_LOGPROB)
+    return max(logprob, _MIN_LOGPROB)

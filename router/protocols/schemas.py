@@ -1,4 +1,4 @@
-"""The bodies of requests, and what is refused in them."""
+"""The schemas of request bodies, and the fields that are refused."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ from stage.api import SetupError
 
 log = logging.getLogger(__name__)
 
-# Fields that would change the output if they were ignored, each with the values that would not.
+# Ignoring these fields would change the output, so each is refused unless it has a listed value.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["best_of", "length_penalty"], (1,)),
     **dict.fromkeys(["suffix", "tools", "functions", "bad_words", "documents"], ("", [])),
@@ -30,30 +30,30 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
 }
-_MOST_MESSAGES = 16384
-_MOST_IDS = 1024  # in a field that is looked at for every token
-_MOST_STOPS, _LONGEST_STOP = 64, 1024
-_MOST_REMEMBERED = 256
-_ignored: set[str] = set()
+_MAX_MESSAGES = 16384
+_MAX_TOKEN_IDS = 1024  # for `logit_bias` and `stop_token_ids`, which are applied at every token
+_MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
+_MAX_LOGGED_FIELDS = 256
+_logged_fields: set[str] = set()
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _token_keys(biases: Any) -> Any:
+def _parse_bias_keys(biases: Any) -> Any:
     if not isinstance(biases, dict):
         return biases
-    if len(biases) > _MOST_IDS:
-        raise ValueError(f"it should have at most {_MOST_IDS} entries")
+    if len(biases) > _MAX_TOKEN_IDS:
+        raise ValueError(f"it should have at most {_MAX_TOKEN_IDS} entries")
     if not all(re.fullmatch(r"-?[0-9]{1,100}", key) for key in biases):
         raise ValueError("its keys should be token ids")
     return {int(key): bias for key, bias in biases.items()}
 
 
-def _prompts(given: Any) -> list[str | list[int]]:
-    is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
-    prompts = given if is_many else [given]
+def _as_prompt_list(given: Any) -> list[str | list[int]]:
+    is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_batch else [given]
     for prompt in prompts:
         is_tokens = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
         if not (is_tokens or isinstance(prompt, str)):
@@ -80,12 +80,12 @@ def _template_role(role: Any) -> Any:
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 Stops = Annotated[
-    list[Annotated[str, Field(max_length=_LONGEST_STOP)]],
-    Field(max_length=_MOST_STOPS, fail_fast=True),
+    list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]],
+    Field(max_length=_MAX_STOPS, fail_fast=True),
     BeforeValidator(_as_list),
 ]
 Biases = Annotated[
-    dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_token_keys)
+    dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_parse_bias_keys)
 ]
 
 
@@ -110,7 +110,7 @@ class Body(_Object):
         try:
             body = cls.model_validate(from_json(raw, allow_inf_nan=False))
         except pydantic.ValidationError as error:
-            raise _explain(error) from None
+            raise _to_api_error(error) from None
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON: {error}") from None
         for name, value in (body.model_extra or {}).items():
@@ -122,7 +122,7 @@ class Body(_Object):
 
 
 class SamplingFields(_Object):
-    """The fields whose defaults a model may give."""
+    """A model's generation_config.json may give defaults for these fields."""
 
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -137,7 +137,7 @@ class SamplingFields(_Object):
         try:
             checked = SamplingFields.model_validate(dict(generation_config))
         except pydantic.ValidationError as error:
-            problem = f"generation_config.json has a bad {_explain(error)}"
+            problem = f"generation_config.json has a bad {_to_api_error(error)}"
             raise SetupError(f"{problem}; change or remove that entry") from None
         return checked.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
 
@@ -148,15 +148,15 @@ class StreamOptions(_Object):
 
 
 class GenerationBody(Body, SamplingFields):
-    """What completions and chats have in common."""
+    """Completions and chats have these fields in common."""
 
     n: int = Field(1, ge=1, lt=2**63)
-    max_tokens: int | None = Field(None, ge=1)  # None is the rest of the context
+    max_tokens: int | None = Field(None, ge=1)  # None means the rest of the context
     min_tokens: int = Field(0, ge=0)
     seed: Int64 | None = None
     logit_bias: Biases = Field({})
     stop: Stops = Field([])
-    stop_token_ids: list[int] = Field([], max_length=_MOST_IDS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=_MAX_TOKEN_IDS, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -171,7 +171,7 @@ class GenerationBody(Body, SamplingFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[Any, AfterValidator(_prompts)]
+    prompt: Annotated[Any, AfterValidator(_as_prompt_list)]
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
     logprobs: NumLogprobs | None = None
@@ -179,7 +179,7 @@ class CompletionBody(GenerationBody):
 
 
 class NativeCompletionBody(CompletionBody):
-    """For the Python API, where a `max_tokens` of None is the rest of the context."""
+    """The Python API sends this body. Without `max_tokens`, it may use the rest of the context."""
 
     max_tokens: int | None = Field(None, ge=1)
 
@@ -190,23 +190,23 @@ class Message(_Object):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_tools(cls, data: Any) -> Any:
+    def _refuse_tools(cls, data: Any) -> Any:
         if isinstance(data, dict):
             fields = "tool_calls", "function_call", "tool_call_id"
             for name in filter(data.get, fields):
                 raise ValueError(f"{name} is not supported")
-            # A template may ask only whether they are there.
+            # Drop empty tool fields too, since a template may test only for their presence.
             return {name: value for name, value in data.items() if name not in fields}
         return data
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=_MOST_MESSAGES, fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)]
 
 
 class ChatTemplateOptions(_Object):
-    """How messages become a prompt."""
+    """These options control how messages become a prompt."""
 
-    add_generation_prompt: bool | None = None  # unless the last message is continued
+    add_generation_prompt: bool | None = None  # None means true, unless `continue_final_message`
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
@@ -224,7 +224,7 @@ class ChatBody(GenerationBody, ChatTemplateOptions):
 class TokenizeBody(Body, ChatTemplateOptions):
     prompt: str | None = None
     messages: Messages | None = None
-    add_special_tokens: bool | None = None  # as in a completion, or as in a chat
+    add_special_tokens: bool | None = None  # None means true for a prompt, false for messages
     return_token_strs: bool = False
 
 
@@ -232,17 +232,16 @@ class DetokenizeBody(Body):
     tokens: list[int] = Field(fail_fast=True)
 
 
-def _explain(error: pydantic.ValidationError) -> ApiError:
+def _to_api_error(error: pydantic.ValidationError) -> ApiError:
     first = error.errors(include_input=False)[0]
     if not first["loc"]:
         return ApiError(400, "the body should be a JSON object")
     path = ".".join(map(str, first["loc"]))
-    return ApiError(
-        400, f"{path}: {first['msg'].removeprefix('Value error, ')}", str(first["loc"][0])
-    )
+    problem = first["msg"].removeprefix("Value error, ")
+    return ApiError(400, f"{path}: {problem}", str(first["loc"][0]))
 
 
 def _log_once(name: str) -> None:
-    if name not in _ignored and len(_ignored) < _MOST_REMEMBERED:
-        _ignored.add(name)
+    if name not in _logged_fields and len(_logged_fields) < _MAX_LOGGED_FIELDS:
+        _logged_fields.add(name)
         log.warning("ignoring the unknown request field %r", name)

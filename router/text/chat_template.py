@@ -12,16 +12,15 @@ from stage.api import SetupError
 
 
 def read_template(option: str) -> str:
-    """`--chat-template` names a file, or is the template itself."""
+    """Return the template that `--chat-template` gives, as a file's path or as Jinja text."""
     if "{{" in option or "{%" in option:
         return option
     try:
         source = Path(option).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise SetupError(
-            f"cannot read --chat-template {option} ({cause}); give a UTF-8 file or a Jinja template"
-        ) from None
+        problem = f"cannot read --chat-template {option} ({cause})"
+        raise SetupError(f"{problem}; give a UTF-8 file or a Jinja template") from None
     if not source.strip():
         raise SetupError(f"--chat-template {option} is empty; give a Jinja template")
     return source
@@ -45,10 +44,10 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """A chat as the model reads it. The template writes any special tokens itself."""
+        """Render messages as a prompt. The template writes any special tokens itself."""
         if not self.source:
-            cure = "use /v1/completions, or start the server with --chat-template"
-            raise ApiError(400, f"this model has no chat template; {cure}", "messages")
+            advice = "use /v1/completions, or start the server with --chat-template"
+            raise ApiError(400, f"this model has no chat template; {advice}", "messages")
         if reserved := sorted(self._reserved.intersection(variables or ())):
             param = "chat_template_kwargs"
             raise ApiError(400, f"{param} may not set {reserved[0]}", param)
@@ -69,8 +68,7 @@ class ChatTemplate:
         try:
             self._render([{"role": "user", "content": "?"}])
         except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"--chat-template is not valid Jinja: line {error.lineno}: {error.message}"
-            ) from None
-        except Exception:  # it may well refuse this chat and take others
+            problem = f"line {error.lineno}: {error.message}"
+            raise SetupError(f"--chat-template is not valid Jinja: {problem}") from None
+        except Exception:  # a valid template may reject this sample chat and accept others
             return

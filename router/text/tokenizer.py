@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from router.errors import ApiError
 from router.text.chat_template import ChatTemplate
-from router.text.detokenizer import BROKEN
+from router.text.detokenizer import INCOMPLETE
 from stage.api import SetupError
 
-_CUT_MARGIN = 256  # tokens by which the start of a text may seem longer when it is cut off
+_CUT_MARGIN = 256  # cutting a text short may add up to this many tokens to the part that is kept
 
 # A byte-level vocabulary writes a visible byte as itself, and the others as U+0100 onwards.
 _VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
@@ -24,7 +24,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class Tokenizer:
-    """Encoding takes time, so call it off the event loop."""
+    """This class wraps a Hugging Face tokenizer. Encoding is slow, so do it off the event loop."""
 
     def __init__(self, wrapped: Any, template: str | None = None) -> None:
         self._wrapped = wrapped
@@ -37,9 +37,7 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
 
     @classmethod
-    def load(
-        cls, folder: Path, *, optional: bool, template: str | None = None
-    ) -> "Tokenizer | None":
+    def load(cls, folder: Path, *, optional: bool, template: str | None = None) -> Self | None:
         if not (folder / "tokenizer.json").is_file():
             if optional:
                 return None
@@ -51,27 +49,26 @@ class Tokenizer:
             wrapped = PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:  # tokenizers raises the base class itself
             cause = " ".join(str(error).split())
-            raise SetupError(
-                f"cannot load the tokenizer in {folder} ({cause}); restore it"
-            ) from None
+            message = f"cannot load the tokenizer in {folder} ({cause}); restore its files"
+            raise SetupError(message) from None
         return cls(wrapped, template)
 
     @property
     def info(self) -> Mapping[str, Any]:
-        """Enough for a client to build prompts as the server would."""
+        """Return what a client needs to build prompts as the server would."""
         return self._wrapped.special_tokens_map | {  # type: ignore[no-any-return]
             "tokenizer_class": type(self._wrapped).__name__,
             "chat_template": self.template.source,
         }
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL.
+        # Unlike the backend's `encode`, this releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Judged by the text's start, since encoding takes a hundred times the text's memory."""
-        enough = tokens + _CUT_MARGIN
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Tell from a text's start if it is too long. Encoding it all takes 100 times its size."""
+        enough = max_tokens + _CUT_MARGIN
         size = 4 * enough
         while size < len(text):
             if len(self.encode(text[:size], add_special_tokens=False)) > enough:
@@ -80,7 +77,7 @@ class Tokenizer:
         return False
 
     def split(self, text: str, *, add_special_tokens: bool) -> list[str]:
-        """Each token's share of `text`, such that they join to exactly that text."""
+        """Split `text` into one string for each token. The strings add up to exactly `text`."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         ends = list(accumulate((end for _, end in encoding.offsets), max))
         return [text[start:end] for start, end in pairwise([0, *ends[:-1], len(text)])]
@@ -89,20 +86,18 @@ class Tokenizer:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
 
     def decode_with_special(self, tokens: Sequence[int]) -> str:
-        """With special tokens written out."""
         return str(self._backend.decode(tokens, skip_special_tokens=False))
 
     def id_to_token(self, token: int) -> str:
-        """Its entry in the vocabulary. A model may have more ids than its tokenizer."""
+        """Return a token's vocabulary entry, or "" for an id that only the model has."""
         return self._backend.id_to_token(token) or ""
 
     def _token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text, which may be part of a character."""
+        """Return the bytes that a token adds inside a text, which may be part of a character."""
         # Alone, a word would lose its leading space to some decoders.
-        text = self.decode_with_special([*self._anchor, token]).removeprefix(
-            self.decode_with_special(self._anchor)
-        )
-        if BROKEN in text:
+        anchor_text = self.decode_with_special(self._anchor)
+        text = self.decode_with_special([*self._anchor, token]).removeprefix(anchor_text)
+        if INCOMPLETE in text:
             name = self.id_to_token(token)
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
@@ -111,16 +106,13 @@ class Tokenizer:
         return text.encode()
 
     def _find_end_of_turn(self) -> frozenset[int]:
-        """What ends a chat reply. Some templates close turns with a token that is not EOS."""
+        """Find the tokens that end a chat reply. Some templates use a token other than EOS."""
         ends = {self._wrapped.eos_token_id} - {None}
         added = self._backend.get_added_tokens_decoder()
         special = {token for token, entry in added.items() if entry.special}
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         with suppress(ApiError):
-            closing = (
-                self.template.render(chat, add_generation_prompt=False)
-                .partition("REPLY")[2]
-                .strip()
-            )
+            rendered = self.template.render(chat, add_generation_prompt=False)
+            closing = rendered.partition("REPLY")[2].strip()
             ends |= special.intersection(self.encode(closing, add_special_tokens=False)[:1])
         return frozenset(ends)

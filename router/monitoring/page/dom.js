@@ -1,17 +1,17 @@
-// Elements are only ever built here, and strings only ever become text nodes.
+// DOM and formatting helpers. Strings only ever become text nodes, so they cannot inject HTML.
 
 export const byId = (id) => document.getElementById(id);
 
 export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
-export function styled(made, style) {
-  Object.assign(made.style, style);
-  return made;
+export function styled(node, style) {
+  Object.assign(node.style, style);
+  return node;
 }
 
 export const count = (number) => Math.round(number).toLocaleString("en");

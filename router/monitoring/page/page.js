@@ -1,4 +1,4 @@
-// Asks for the cluster's status once a second, and hands it to each part of the page.
+// This module polls the cluster's status once a second, and passes it to each part of the page.
 
 import { byId, count } from "./dom.js";
 import { setUpPlayground } from "./playground.js";
@@ -7,7 +7,7 @@ import { hasKey, request, setKey } from "./server.js";
 import { showTimeline } from "./timeline.js";
 import { showWorkers } from "./workers.js";
 
-const EVERY_MS = 1000;
+const POLL_INTERVAL_MS = 1000;
 const TIMEOUT_MS = 5000;
 const main = document.querySelector("main");
 
@@ -20,7 +20,7 @@ async function refresh() {
     summarise("the router does not answer", true);
     main.classList.add("stale");
   }
-  setTimeout(refresh, EVERY_MS);
+  setTimeout(refresh, POLL_INTERVAL_MS);
 }
 
 function show(status) {

@@ -1,4 +1,4 @@
-// The box for trying a prompt. Each token is coloured by the loops that were run for it.
+// The box for trying a prompt. Each token is coloured by its exit depth.
 
 import { byId, duration, element, plural, styled } from "./dom.js";
 import { events } from "./server.js";
@@ -32,23 +32,23 @@ form.addEventListener("submit", async (event) => {
 
 async function generate(signal) {
   const began = performance.now();
-  const tally = new Map();
+  const tokensByDepth = new Map();
   let firstToken = null;
-  for await (const { choices } of events(...question(), signal)) {
+  for await (const { choices } of events(...buildRequest(), signal)) {
     const [{ text, delta, token_ids: [token], exit_depths: [depth], pdloop }] = choices;
     firstToken ??= (performance.now() - began) / 1e3;
     const shown = model.has_tokenizer ? (text ?? delta.content) : `${token} `;
-    const piece = styled(element("span", "", shown), { background: colour(depth) });
-    piece.title = plural(depth, "loop");
-    byId("reply").append(piece);
-    tally.set(depth, (tally.get(depth) ?? 0) + 1);
-    showLegend(tally);
-    const route = pdloop ? ` · ${[...new Set([pdloop.prefill, pdloop.decode])].join(" → ")}` : "";
-    byId("reply-facts").textContent = `first token after ${duration(firstToken)}${route}`;
+    const span = styled(element("span", "", shown), { background: colour(depth) });
+    span.title = plural(depth, "loop");
+    byId("reply").append(span);
+    tokensByDepth.set(depth, (tokensByDepth.get(depth) ?? 0) + 1);
+    showLegend(tokensByDepth);
+    const workers = pdloop ? ` · ${[...new Set([pdloop.prefill, pdloop.decode])].join(" → ")}` : "";
+    byId("reply-facts").textContent = `first token after ${duration(firstToken)}${workers}`;
   }
 }
 
-function question() {
+function buildRequest() {
   const filled = [...new FormData(form)].filter(([, value]) => value !== "");
   const fields = Object.fromEntries(filled.map(([name, value]) => [name, Number(value)]));
   const body = { ...fields, stream: true, return_token_ids: true };
@@ -60,15 +60,15 @@ function question() {
   return ["v1/completions", { ...body, prompt }];
 }
 
-// From orange for one loop, through green, to blue for the full depth.
+// The colour goes from orange for one loop, through green, to blue for the full depth.
 function colour(depth) {
   const { loops } = model.limits;
   const share = loops > 1 ? (depth - 1) / (loops - 1) : 1;
   return `oklch(72% 0.16 ${30 + 230 * share} / 0.4)`;
 }
 
-function showLegend(tally) {
-  const entries = [...tally].sort(([a], [b]) => a - b).map(([depth, tokens]) => {
+function showLegend(tokensByDepth) {
+  const entries = [...tokensByDepth].sort(([a], [b]) => a - b).map(([depth, tokens]) => {
     const swatch = styled(element("i", ""), { background: colour(depth) });
     return element("span", "", swatch, `${plural(depth, "loop")}: ${plural(tokens, "token")}`);
   });

@@ -1,6 +1,6 @@
 // Requests to the router. Paths are relative, so the page also works behind a proxy's prefix.
 
-const KEY = "pdloop key"; // kept for this tab alone
+const KEY = "pdloop key"; // the API key's name in sessionStorage, which only this tab sees
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 

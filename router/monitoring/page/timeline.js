@@ -1,10 +1,10 @@
-// A bar for each recent request, cut into its phases. All share one axis of time.
+// A bar for each recent request, divided into its intervals. All bars share one time axis.
 
 import { byId, count, duration, element, styled } from "./dom.js";
 
-const PHASES = ["queue", "prefill", "transfer", "decode"];
+const INTERVALS = ["queue", "prefill", "transfer", "decode"];
 
-byId("phases").append(...PHASES.map((phase) => element("span", "", element("i", phase), phase)));
+byId("intervals").append(...INTERVALS.map((interval) => element("span", "", element("i", interval), interval)));
 
 export function showTimeline(requests, now) {
   if (!requests.length) {
@@ -24,12 +24,12 @@ export function showTimeline(requests, now) {
 const length = (request) => Object.values(request.intervals).reduce((sum, seconds) => sum + seconds);
 
 function row(request, first, share) {
-  const phases = Object.entries(request.intervals).filter(([, seconds]) => seconds > 0);
-  const bars = phases.map(([phase, seconds]) => styled(element("span", phase), { width: share(seconds) }));
+  const intervals = Object.entries(request.intervals).filter(([, seconds]) => seconds > 0);
+  const bars = intervals.map(([interval, seconds]) => styled(element("span", interval), { width: share(seconds) }));
   if (bars.length) styled(bars[0], { marginLeft: share(request.arrived - first) });
   const cached = request.cached_tokens ? ` (${count(request.cached_tokens)} cached)` : "";
   const state = request.finish_reason ?? (request.outputs ? "streaming" : "waiting");
-  const made = element(
+  const node = element(
     "div",
     "request",
     element("span", "faint", [...new Set([request.prefill, request.decode])].join(" → ")),
@@ -37,6 +37,6 @@ function row(request, first, share) {
     element("div", "track", ...bars),
     element("span", state === "error" ? "problem" : "faint", state),
   );
-  made.title = [request.id, ...intervals.map(([phase, seconds]) => `${phase} ${duration(seconds)}`)].join("\n");
-  return made;
+  node.title = [request.id, ...intervals.map(([interval, seconds]) => `${interval} ${duration(seconds)}`)].join("\n");
+  return node;
 }
