@@ -1,4 +1,4 @@
-"""What differs between a CPU and a GPU beyond the kernels: memory, and how work gets there."""
+"""What differs between a CPU and a GPU besides the kernels: memory, streams, events and graphs."""
 
 import torch
 
@@ -9,9 +9,10 @@ from stage.settings import StageSettings
 
 
 def open_device(settings: StageSettings, memory: int, sharers: int = 1) -> Device:
-    """`memory` is this process's share of the host's, and `sharers` have its GPU, itself included.
+    """Return the device that the settings select.
 
-    Each path is imported only if it is taken, since neither needs the other's compiler.
+    `memory` is this worker's share of host memory, and `sharers` counts the workers on its GPU,
+    itself included. The imports are lazy, so that a CPU needs no Triton and a GPU needs no numba.
     """
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         if settings.kernels == "reference":

@@ -1,4 +1,4 @@
-"""What every device provides."""
+"""The interfaces of a device, its streams and their events."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -13,46 +13,44 @@ from stage.kernels.base import Kernels
 from stage.settings import StageSettings
 
 Column = NDArray[Any]
-Outputs = list[list[Any]]  # of a program, each as nested lists
+Outputs = list[list[Any]]  # a program's output tensors, each converted to nested lists
 
 
 class Call(NamedTuple):
-    """A program with its arguments, which it gets as tensors: the plan, and then the columns.
+    """A call is a program and its arguments, passed as tensors: `attn_metadata`, then `columns`.
 
     A program reads no value on the host, and nothing but its arguments may differ between calls.
     """
 
     program: Callable[..., Sequence[Tensor]]
-    attn_metadata: NDArray[
-        np.int32
-    ]  # of its attention; the one argument whose size a graph does not fix
+    attn_metadata: NDArray[np.int32]  # the only argument whose size a graph does not fix
     columns: Sequence[Column]
 
 
 class Event(Protocol):
-    """A point in a queue."""
+    """An event marks a point in a stream, as a CUDA event does."""
 
     def query(self) -> bool: ...
 
     def synchronize(self) -> None:
-        """Until the calls before it have run, and their outputs are filled in."""
+        """Wait until the calls before this event have run, and fill in their outputs."""
 
 
 class Stream(Protocol):
-    """Runs calls in order."""
+    """A stream runs calls in the order of their submission."""
 
     @property
     def buckets(self) -> Sequence[int]:
-        """The numbers of rows for which to `capture` calls, from the least up."""
+        """Return the row counts for which calls should be captured, in ascending order."""
 
     def padded(self, rows: int) -> int:
-        """The rows that a call should have in order to carry these."""
+        """Return the row count to which a call with this many rows must be padded."""
 
     def capture(self, call: Call) -> None:
-        """Make calls of this program with columns of these shapes faster. It may run the call."""
+        """Speed up later calls with the same program and column shapes. This may run the call."""
 
     def run(self, call: Call) -> Outputs:
-        """The list may stay empty until the next mark has been waited for."""
+        """Submit a call. Its outputs may stay empty until the next event has been synchronized."""
 
     def record_event(self) -> Event: ...
 
@@ -63,22 +61,22 @@ class Device(Protocol):
 
     @property
     def probe_rows(self) -> int:
-        """Enough for a pass to wait for arithmetic rather than for its weights."""
+        """Return a row count at which a pass is bound by arithmetic, not by reading weights."""
 
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]: ...
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
 
     def size_kv_pool(self, settings: StageSettings, needs: MemoryNeeds) -> StageSettings:
-        """With the pool's size filled in, or a `SetupError` with the numbers."""
+        """Return the settings with the pool's size filled in, or raise `SetupError` if none fits."""
 
     def profile_memory(self, trial: Callable[[], object]) -> None:
-        """Learn for `size_kv_pool` what running takes, if that is not known, from a trial with no pool."""
+        """Measure the peak memory of a trial run with no KV pool, if `size_kv_pool` needs it."""
 
     def create_stream(self, max_rows: int) -> Stream: ...
 
     def set_num_threads(self, count: int) -> None:
-        """Of the host, for this thread's work from now on."""
+        """Set the number of CPU threads that the calling thread's work uses from now on."""
 
     def attach(self) -> None:
         """Let the calling thread use the device's memory."""

@@ -11,7 +11,8 @@ from stage.api import SetupError
 
 Work = Callable[[], Sequence[Tensor]]
 
-_OLDEST = 8, 0  # the first with bfloat16 and asynchronous copies, and the oldest that Triton serves
+# This is the first with bfloat16 and asynchronous copies, and the oldest that Triton supports.
+_MIN_CAPABILITY = 8, 0
 
 
 class CudaEvent(Protocol):
@@ -21,27 +22,27 @@ class CudaEvent(Protocol):
 
 
 class CudaRuntime:
-    """The first visible GPU. All work goes to the current stream, and so runs in order."""
+    """The runtime drives the first visible GPU. All work runs in order, on the current stream."""
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise SetupError(f"torch {torch.__version__} finds no GPU; use --device cpu")
         self.device = torch.device("cuda", 0)
-        found = torch.cuda.get_device_properties(self.device)
-        if (found.major, found.minor) < _OLDEST:
+        gpu = torch.cuda.get_device_properties(self.device)
+        if (gpu.major, gpu.minor) < _MIN_CAPABILITY:
             raise SetupError(
-                f"the {found.name} has compute capability {found.major}.{found.minor}, "
-                f"and the kernels need {_OLDEST[0]}.{_OLDEST[1]}; use --device cpu"
+                f"the {gpu.name} has compute capability {gpu.major}.{gpu.minor}, "
+                f"and the kernels need {_MIN_CAPABILITY[0]}.{_MIN_CAPABILITY[1]}; use --device cpu"
             )
-        self.processors: int = found.multi_processor_count
+        self.processors: int = gpu.multi_processor_count
         try:
             self.attach()
         except RuntimeError as error:  # such as a GPU too full for one more context
             cause = str(error).partition("\n")[0]
-            raise SetupError(f"cannot use the {found.name} ({cause}); see `nvidia-smi`") from None
+            raise SetupError(f"cannot use the {gpu.name} ({cause}); see `nvidia-smi`") from None
 
     def attach(self) -> None:
-        """A call that needs the GPU's context, and so makes it current in the calling thread."""
+        """Make the GPU's context current in the calling thread, by making a call that needs it."""
         torch.cuda.synchronize(self.device)
 
     # Memory.
@@ -50,11 +51,11 @@ class CudaRuntime:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def free_and_total(self) -> tuple[int, int]:
-        """Bytes of the whole GPU, which other processes may share."""
+        """Return the free and total bytes of the whole GPU, which other processes may share."""
         return torch.cuda.mem_get_info(self.device)
 
     def peak(self, work: Callable[[], object]) -> int:
-        """The most bytes that torch holds during the work. What it left unused is given back."""
+        """Run the work, release torch's unused memory, and return the peak bytes reserved."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         work()
@@ -68,33 +69,36 @@ class CudaRuntime:
     # The stream.
 
     def launch(self, work: Callable[[], None]) -> None:
-        """The work only queues kernels and copies. They touch their memory at some later time."""
+        """Run work that only enqueues kernels and copies, which touch their memory later."""
         work()
 
     def event(self) -> CudaEvent:
-        """One that completes when all that has been launched has run."""
+        """Record an event that completes when all work launched so far has run."""
         event = torch.cuda.Event()
         event.record()
         return event
 
     def graph_pool(self) -> Any:
-        """For graphs that live and die together. Freeing one frees its stream's cuBLAS memory."""
+        """Return a memory pool and a capture stream for graphs that are all freed together.
+
+        Freeing any one graph frees the cuBLAS memory of the stream that it was captured on.
+        """
         return torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, work: Work, pool: Any) -> Work:
-        """The result's outputs last until the next graph of the same pool runs."""
+        """Capture the work as a graph. Its outputs are valid until the pool's next graph runs."""
         memory, stream = pool
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             work()  # compiles, and lets cuBLAS set itself up for this stream
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # to free an older graph in the middle of a capture would spoil it
+        graph, gc_was_enabled = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an older graph during a capture would invalidate the capture
         try:
             # The mode lets other threads, UCX's among them, go on calling CUDA.
             with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
                 outputs = work()
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()
 
         def replay() -> Sequence[Tensor]:

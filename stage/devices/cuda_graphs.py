@@ -1,8 +1,8 @@
-"""A GPU's queue. A call is one copy in, one graph, and its outputs copied out; none is waited for.
+"""The GPU's stream. A call copies its arguments in, replays a graph and copies its outputs out.
 
-All graphs read their arguments from one fixed buffer. That is safe because the stream runs in
-order: the next call's copy cannot overtake this one's graph. A call that has no graph, being of a
-rare kind or too large for the buffer, launches its kernels one by one.
+The host waits for none of these. All graphs read their arguments from one static buffer. That is
+safe because the stream runs in order: the next call's copy cannot overtake this call's graph. A
+call that is of a rare kind or too large for the buffer has no graph, and runs eagerly.
 """
 
 from bisect import bisect_left
@@ -19,13 +19,13 @@ from stage.devices.base import Call, Column, Event, Outputs
 from stage.devices.cuda import CudaEvent, CudaRuntime, Work
 from stage.devices.pinned_pool import PinnedPool
 
-_FIXED_BYTES = 2**22
-_ALIGNMENT = 16  # Triton would compile again for a pointer that lacks it
+_STATIC_BYTES = 2**22
+_ALIGNMENT = 16  # Triton would compile a kernel again for a pointer that is less aligned
 _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 
 def buckets(max_rows: int) -> list[int]:
-    """Powers of two up to 8, and then steps that pad by less than 8 rows or a quarter."""
+    """Return the row counts to capture: 1, 2, 4, 8, then steps of at most 8 rows or a quarter."""
     sizes = [1]
     while (last := sizes[-1]) < max_rows:
         sizes.append(min(max_rows, last + max(min(last, 8), 2 ** last.bit_length() // 8)))
@@ -34,7 +34,7 @@ def buckets(max_rows: int) -> list[int]:
 
 @dataclass
 class _StagedEvent:
-    """Holds the staging of the calls before it, until its event has shown that they ran."""
+    """This event holds the pinned memory of the calls before it until they are known to be done."""
 
     staging: PinnedPool
     cuda_event: CudaEvent | None = None
@@ -61,28 +61,28 @@ class CudaGraphStream:
     def __init__(self, cuda: CudaRuntime, max_rows: int) -> None:
         self.buckets = buckets(max_rows)
         self._cuda = cuda
-        self._fixed = torch.zeros(_FIXED_BYTES, dtype=torch.uint8, device=cuda.device)
+        self._static = torch.zeros(_STATIC_BYTES, dtype=torch.uint8, device=cuda.device)
         self._pool = cuda.graph_pool()
         self._graphs: dict[Hashable, Work] = {}
-        self._next = _StagedEvent(PinnedPool(cuda.pinned))
+        self._next_event = _StagedEvent(PinnedPool(cuda.pinned))
 
     def padded(self, rows: int) -> int:
         return self.buckets[bisect_left(self.buckets, rows)]
 
     def capture(self, call: Call) -> None:
         staged = self._stage(call)
-        if len(staged) <= _FIXED_BYTES:
-            self._cuda.launch(partial(self._load, staged))
-            self._graphs[_key(call)] = self._cuda.capture(_bind(call, self._fixed), self._pool)
+        if len(staged) <= _STATIC_BYTES:
+            self._cuda.launch(partial(self._copy_in, staged))
+            self._graphs[_key(call)] = self._cuda.capture(_bind(call, self._static), self._pool)
         self.record_event().synchronize()
 
     def run(self, call: Call) -> Outputs:
-        staged, event, outputs = self._stage(call), self._next, Outputs()
-        graph = self._graphs.get(_key(call)) if len(staged) <= _FIXED_BYTES else None
+        staged, event, outputs = self._stage(call), self._next_event, Outputs()
+        graph = self._graphs.get(_key(call)) if len(staged) <= _STATIC_BYTES else None
 
         def work() -> None:
             if graph:
-                self._load(staged)
+                self._copy_in(staged)
                 results = graph()
             else:
                 results = _bind(call, staged.to(self._cuda.device, non_blocking=True))()
@@ -94,22 +94,22 @@ class CudaGraphStream:
         return outputs
 
     def record_event(self) -> Event:
-        event, self._next = self._next, _StagedEvent(self._next.staging)
+        event, self._next_event = self._next_event, _StagedEvent(self._next_event.staging)
         event.cuda_event = self._cuda.event()
         return event
 
     def _stage(self, call: Call) -> Tensor:
-        """The columns one after the other, and then the plan."""
+        """Copy the call's columns, and then its attention metadata, into one pinned block."""
         arrays = *call.columns, call.attn_metadata
         *starts, size = _offsets(arrays)
-        staged = self._next.hold(size)
+        staged = self._next_event.hold(size)
         raw = staged.numpy()
         for start, array in zip(starts, arrays, strict=True):
             raw[start : start + array.nbytes] = array.ravel().view(np.uint8)
         return staged
 
-    def _load(self, staged: Tensor) -> None:
-        self._fixed[: len(staged)].copy_(staged, non_blocking=True)
+    def _copy_in(self, staged: Tensor) -> None:
+        self._static[: len(staged)].copy_(staged, non_blocking=True)
 
 
 def _key(call: Call) -> Hashable:
@@ -117,11 +117,11 @@ def _key(call: Call) -> Hashable:
 
 
 def _offsets(arrays: Sequence[Column]) -> list[int]:
-    return list(accumulate((each.nbytes + -each.nbytes % _ALIGNMENT for each in arrays), initial=0))
+    return list(accumulate((a.nbytes + -a.nbytes % _ALIGNMENT for a in arrays), initial=0))
 
 
 def _bind(call: Call, raw: Tensor) -> Work:
-    """The program, with its arguments where `_stage` laid them. The plan has all the rest."""
+    """Bind the program to views of `raw`. The attention metadata is all that follows the columns."""
     *starts, end = _offsets(call.columns)
     columns = [
         raw[start : start + column.nbytes].view(_DTYPES[column.dtype.name]).view(column.shape)

@@ -29,7 +29,7 @@ class ReferenceDevice:
         return sizing.fit_host(settings, needs, self.memory)
 
     def profile_memory(self, trial: Callable[[], object]) -> None:
-        """`sizing.OVERHEAD` covers it."""
+        """Do nothing, since `sizing.OVERHEAD` covers the memory that a CPU needs to run."""
 
     def create_stream(self, max_rows: int) -> Stream:
         return _SyncStream()
@@ -38,11 +38,11 @@ class ReferenceDevice:
         torch.set_num_threads(count)
 
     def attach(self) -> None:
-        """Every thread can."""
+        """Do nothing, since every thread can already use host memory."""
 
 
 class _SyncStream:
-    """A queue that is always empty, and so its own mark."""
+    """This stream runs each call at once, so it also serves as an event that is always complete."""
 
     buckets = ()
 
@@ -50,7 +50,7 @@ class _SyncStream:
         return rows
 
     def capture(self, call: Call) -> None:
-        """With no buckets, there is nothing to prepare."""
+        """Do nothing, since this stream has no graphs."""
 
     def run(self, call: Call) -> Outputs:
         arguments = map(torch.from_numpy, (call.attn_metadata, *call.columns))
@@ -63,4 +63,4 @@ class _SyncStream:
         return True
 
     def synchronize(self) -> None:
-        """Every call has run."""
+        """Do nothing, since every call has already run."""

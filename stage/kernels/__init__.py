@@ -1,4 +1,4 @@
 """The few operations that models are written against.
 
-`base` says what each does, `reference` is plain torch, and `cpu` and `gpu` are the tuned paths.
+`base` defines them, `reference` implements them in plain torch, and `cpu` and `gpu` are tuned.
 """

@@ -1,4 +1,4 @@
-"""What every set of kernels provides.
+"""The interface that every set of kernels implements.
 
 Activations and KV have the kernels' `dtype`. The residual stream is always float32.
 """
@@ -19,12 +19,12 @@ NO_TOKEN = -1  # sampled from a row whose logits are not finite
 
 @dataclass(frozen=True)
 class KVPool:
-    """Pages of KV, and how they are written and read. The kernels order each head's block."""
+    """The pool holds the KV pages. Each set of kernels has its own layout for a head's block."""
 
     pages: Tensor  # [pages, *PageLayout.shape]
     cos_sin_cache: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
-    heads: int  # of queries
-    window: int  # the most tokens that a query sees, its own among them
+    heads: int  # query heads
+    window: int  # the most tokens that a query attends to, its own included
 
     @property
     def kv_heads(self) -> int:
@@ -36,21 +36,21 @@ class KVPool:
 
     @property
     def scratch_page(self) -> int:
-        """The page that padding rows write to, and that no sequence is given."""
+        """Return the page that padding rows write to. It is never allocated to a sequence."""
         return len(self.pages) - 1
 
 
 class AttentionSpan(NamedTuple):
-    """Where a run of rows belongs: tokens `start` to `stop` of the sequence with these pages."""
+    """A span maps consecutive rows of a pass to the tokens `start` to `stop` of one sequence."""
 
     start: int
     stop: int
-    plane: int  # the KV layer at which their loop, prelude or coda begins
+    plane: int  # the first KV layer of the loop, prelude or coda that these rows run
     page_table: list[int]
 
 
 def pack_spans(spans: Sequence[AttentionSpan]) -> NDArray[np.int32]:
-    """The plan for kernels that need no padding: a row for each place, with its fields in turn."""
+    """Return attention metadata for unpadded passes: (start, stop, plane, *pages) for each span."""
     table = np.zeros((len(spans), 3 + pages_for(max(span.stop for span in spans))), np.int32)
     for row, (start, stop, plane, pages) in zip(table, spans, strict=True):
         row[: 3 + pages_for(stop)] = start, stop, plane, *pages[: pages_for(stop)]
@@ -58,7 +58,7 @@ def pack_spans(spans: Sequence[AttentionSpan]) -> NDArray[np.int32]:
 
 
 class SamplingMetadata(NamedTuple):
-    """How to sample each row."""
+    """Each tensor holds one sampling parameter, with an entry for every row."""
 
     temperature: Tensor  # float32
     top_k: Tensor  # int64
@@ -72,15 +72,15 @@ class Linear(Protocol):
 
 
 class Embedding(Linear, Protocol):
-    """One copy of a weight that serves as the embedding and, if they are tied, as the head."""
+    """An embedding can also be called as the LM head, so that tied weights are stored once."""
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        """As float32."""
+        """Return the tokens' embeddings as float32."""
 
 
 class Norm(Protocol):
     def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        """The RMS norm of each row of `x`, after adding `add` to `x` in place."""
+        """Add `add` to `x` in place, and return the RMS norm of each row of `x`."""
 
 
 class Attention(Protocol):
@@ -100,37 +100,39 @@ class Kernels(Protocol):
     def device(self) -> torch.device: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Prepare an [out, in] weight, given in the type that it was stored in."""
+        """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 
-    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
-        """Memory for a `KVPool`."""
+    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor: ...
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
     def build_attn_metadata(
         self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
     ) -> NDArray[np.int32]:
-        """On the host, for one pass through the layers. Rows beyond the places are padding."""
+        """Build one pass's attention metadata on the host. Rows beyond the spans are padding."""
 
     def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention: ...
 
     def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
-        """Copy a token's KV in a run of `layers` to the runs after it.
+        """Copy tokens' KV from one plane of `layers` layers to the planes that follow it.
 
-        Each row of `copies` is int32: a page, a token in it, the first layer, and how many times.
+        Each int32 row of `copies` is (page, token in the page, first source layer, planes to fill).
         """
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        """silu(gate) * up, for rows that hold the two side by side."""
+        """Return silu(gate) * up, for rows that hold gate and up side by side."""
 
     def capture(self, loop: Loop) -> Loop:
-        """The same, maybe faster. `loop` must not read values, and a result lasts one call."""
+        """Return an equivalent of `loop` that may be faster.
+
+        `loop` must not read tensor values on the host. A result is valid only until the next call.
+        """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
-        """Each row's token by Gumbel-max, and the log-sum-exp of its float32 logits.
+        """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its float32 logits.
 
-        After the temperature comes min-p. Then top-k and top-p each keep the fewest likeliest
-        tokens that reach their bound, and all that tie with the last of them.
+        Temperature applies first, then min-p, top-k and top-p. The last two each keep the smallest
+        set of likeliest tokens that reaches their bound, and all tokens that tie with its last.
         """

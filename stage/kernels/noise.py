@@ -9,7 +9,7 @@ from typing import Any
 
 _WORD = 0xFFFFFFFF
 SALT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
-BITS = 23  # with half a step added, the most that float32 holds strictly inside (0, 1)
+BITS = 23  # the most bits for which `uniform` is exact in float32, and so strictly inside (0, 1)
 
 
 def scramble(key: Any, counter: Any) -> Any:
@@ -24,7 +24,7 @@ def scramble(key: Any, counter: Any) -> Any:
 
 
 def key(seed: int, position: int) -> int:
-    """The key under which token ids are scrambled for one position of one request."""
+    """Return the key with which token ids are hashed at one position of one request."""
     return int(scramble(scramble((seed >> 32) & _WORD, seed & _WORD), position))
 
 

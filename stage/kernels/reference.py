@@ -10,19 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
-from stage.kernels import noise
-from stage.kernels.base import (
-    NO_TOKEN,
-    Attention,
-    AttentionSpan,
-    Embedding,
-    KVPool,
-    Linear,
-    Loop,
-    Norm,
-    SamplingMetadata,
-    pack_spans,
-)
+from stage.kernels import base, noise
 
 
 class ReferenceKernels:
@@ -31,18 +19,18 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
         weight = weight.to(self.dtype).float()
         bias = None if bias is None else bias.to(self.dtype).float()
         return lambda x: functional.linear(x.float(), weight, bias).to(self.dtype)
 
-    def embedding(self, weight: Tensor) -> Embedding:
+    def embedding(self, weight: Tensor) -> base.Embedding:
         return _Embedding(weight.to(self.dtype).float(), self.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float) -> base.Norm:
         def norm(x: Tensor, add: Tensor | None = None) -> Tensor:
             if add is not None:
                 x += add
@@ -51,22 +39,22 @@ class ReferenceKernels:
         return norm
 
     def build_attn_metadata(
-        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
     ) -> NDArray[np.int32]:
-        return pack_spans(spans)
+        return base.pack_spans(spans)
 
-    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
+    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
         def attention(qkv: Tensor, layer: int) -> Tensor:
-            spans = qkv.split((attn_metadata[:, 1] - attn_metadata[:, 0]).tolist())
+            span_rows = qkv.split((attn_metadata[:, 1] - attn_metadata[:, 0]).tolist())
             outputs = [
-                _attend(rows, int(place[0]), int(place[2]) + layer, place[3:], pool)
-                for rows, place in zip(spans, attn_metadata, strict=True)
+                _attend(rows, int(span[0]), int(span[2]) + layer, span[3:], pool)
+                for rows, span in zip(span_rows, attn_metadata, strict=True)
             ]
             return torch.cat(outputs).to(self.dtype)
 
         return attention
 
-    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+    def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         for page, token, first, times in copies.tolist():
             for layer in range(first + layers, first + (times + 1) * layers):
                 pool.pages[page, layer, :, :, token] = pool.pages[page, layer - layers, :, :, token]
@@ -75,12 +63,12 @@ class ReferenceKernels:
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (functional.silu(gate) * up).to(self.dtype)
 
-    def capture(self, loop: Loop) -> Loop:
+    def capture(self, loop: base.Loop) -> base.Loop:
         return loop
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
         columns = (column.tolist() for column in metadata)
-        tokens = list(map(_draw, logits, *columns))
+        tokens = list(map(_sample_row, logits, *columns))
         return torch.tensor(tokens), logits.logsumexp(dim=-1)
 
 
@@ -96,11 +84,15 @@ class _Embedding:
         return self.weight[tokens]
 
 
-def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: KVPool) -> Tensor:
+def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: base.KVPool) -> Tensor:
     heads = [pool.heads, pool.kv_heads, pool.kv_heads]
     q, k, v = qkv.float().unflatten(1, (-1, pool.head_dim)).split(heads, dim=1)
-    seen = torch.arange(start + len(qkv))
-    pages, offsets, new = table[seen // PAGE_TOKENS], seen % PAGE_TOKENS, seen[start:]
+    positions = torch.arange(start + len(qkv))
+    pages, offsets, new = (
+        table[positions // PAGE_TOKENS],
+        positions % PAGE_TOKENS,
+        positions[start:],
+    )
     keys, values = pool.pages[:, layer].movedim(3, 1).unbind(3)  # [pages, tokens, KV heads, dim]
 
     keys[pages[new], offsets[new]] = _rotate(k, pool.cos_sin_cache[new]).to(keys.dtype)
@@ -109,7 +101,7 @@ def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: KVPool) ->
         _rotate(q, pool.cos_sin_cache[new]).transpose(0, 1),
         keys[pages, offsets].float().transpose(0, 1),
         values[pages, offsets].float().transpose(0, 1),
-        attn_mask=(seen <= new[:, None]) & (seen > new[:, None] - pool.window),
+        attn_mask=(positions <= new[:, None]) & (positions > new[:, None] - pool.window),
         enable_gqa=True,
     )
     return out.transpose(0, 1).flatten(1)
@@ -121,11 +113,11 @@ def _rotate(x: Tensor, cos_sin_cache: Tensor) -> Tensor:
     return torch.cat([u * cos - v * sin, v * cos + u * sin], dim=-1)
 
 
-def _draw(
+def _sample_row(
     logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int
 ) -> int:
     if not logits.logsumexp(dim=0).isfinite():
-        return NO_TOKEN
+        return base.NO_TOKEN
     if temperature == 0:
         return int(logits.argmax())
     scores = (logits.double() - logits.max()) / temperature

@@ -14,6 +14,6 @@ def linear_gate(weight: Tensor, bias: float, device: torch.device) -> Gate:
 
 
 def random_gate(width: int, device: torch.device) -> Gate:
-    """Untrained, and the same on every worker. It gives a scheduler varied exits to work on."""
+    """Return an untrained gate, the same on every worker, to give the scheduler varied exits."""
     weight = torch.randn(width, generator=torch.Generator().manual_seed(0))
     return linear_gate(weight / width**0.5, 0, device)

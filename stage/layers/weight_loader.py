@@ -13,11 +13,11 @@ from torch import Tensor
 from stage.api import SetupError
 from stage.kernels.base import Embedding, Kernels, Linear, Norm
 
-TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # a tensor, by name and expected shape
+TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # takes a name and the expected shape
 
 
 class WeightLoader:
-    """What a model is built from. It keeps a checksum of all that the model has read."""
+    """The loader builds a model's operations from named weights, and checksums all that it reads."""
 
     def __init__(self, source: TensorSource, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -37,15 +37,15 @@ class WeightLoader:
         return self.kernels.embedding(self.tensor(f"{name}.weight", vocab, width))
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
-        """One matmul for the named layers, with their outputs side by side."""
+        """Fuse the named linear layers into one matmul, with their outputs side by side."""
         weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
         return self.kernels.linear(torch.cat(weights), torch.cat(biases) if bias else None)
 
 
 def release_freed_memory() -> None:
-    """Packing leaves holes in the heap that add up to half the model, and glibc keeps them."""
-    with suppress(AttributeError):  # another C library
+    """Trim the heap, where glibc would keep holes from packing that add up to half the model."""
+    with suppress(AttributeError):  # other C libraries have no malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -72,13 +72,13 @@ def safetensors_weights(paths: list[Path]) -> TensorSource:
 
 
 def random_weights(dtype: torch.dtype) -> TensorSource:
-    """Random weights, seeded by name so that every worker makes the same ones."""
+    """Return a source of random weights, seeded by name so that every worker gets the same ones."""
 
     def make(name: str, shape: tuple[int, ...]) -> Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         if len(shape) == 1 and name.endswith(".weight"):
             return torch.ones(shape, dtype=dtype)
-        bound = (3 / shape[-1]) ** 0.5  # keeps the variance of a matmul's input
+        bound = (3 / shape[-1]) ** 0.5  # so that a matmul's output has its input's variance
         return torch.empty(shape).uniform_(-bound, bound, generator=generator).to(dtype)
 
     return make

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, cast
 if TYPE_CHECKING:
     from stage.models.base import Model
 
-# By the `model_type` in config.json.
+# The keys are values of `model_type` in config.json.
 FAMILIES = {
     "llama": "stage.models.llama:Llama",
     "mistral": "stage.models.mistral:Mistral",

@@ -1,4 +1,4 @@
-"""The one shape of every model: a prelude, a loop that runs several times, and a coda."""
+"""The structure of every model: a prelude, a loop that runs several times, and a coda."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,15 +14,16 @@ from stage.models.config import ModelConfig
 
 
 class Model(ABC):
-    """A token's state between operations is one float32 row. A dense model has one loop.
+    """A model runs a prelude, loops and a coda over token states, each of which is a float32 row.
 
-    Each part gets an `attention` that knows its rows' positions and loops, if it has KV layers.
+    A dense model has one loop. Each part that has KV layers gets an `attention`, which knows the
+    position and the depth of every row.
     """
 
     is_looped: ClassVar[bool] = False
     has_gate: ClassVar[bool] = False
 
-    lm_head: Linear  # from what `coda` returns
+    lm_head: Linear  # turns the coda's output into logits
     gate: Gate | None = None
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:

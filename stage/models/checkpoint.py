@@ -14,7 +14,7 @@ class Checkpoint:
     folder: Path
 
     def read(self, name: str) -> dict[str, Any]:
-        """A JSON file of the checkpoint, or nothing if there is no such file."""
+        """Return the content of a JSON file of the checkpoint, or {} if there is no such file."""
         path = self.folder / name
         try:
             content = json.loads(path.read_bytes()) if path.exists() else {}
@@ -30,12 +30,10 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        index = "model.safetensors.index.json"
-        shards = self.read(index).get("weight_map", {})
+        index = self.folder / "model.safetensors.index.json"
+        shards = self.read(index.name).get("weight_map", {})
         if not isinstance(shards, dict):
-            raise SetupError(
-                f"weight_map in {self.folder / index} is no mapping; restore that file"
-            )
+            raise SetupError(f"weight_map in {index} is no mapping; restore that file")
         names = sorted(set(map(str, shards.values()))) or ["model.safetensors"]
         return [self.folder / name for name in names]
 

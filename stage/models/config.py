@@ -6,7 +6,7 @@ from typing import Any
 
 from stage.api import Costs, SetupError
 
-_LLAMA3 = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+_LLAMA3_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class ModelConfig:
     rope_theta: float
     tie_embeddings: bool
     stored_dtype: str
-    sliding_window: int | None = None  # of every layer's attention
+    sliding_window: int | None = None  # applies to every layer
     prelude_layers: int = 0
     coda_layers: int = 0
-    rope_llama3: tuple[float, ...] = ()  # the values of `_LLAMA3`, if frequencies are scaled
+    rope_llama3: tuple[float, ...] = ()  # the values of `_LLAMA3_KEYS`, if frequencies are scaled
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -35,34 +35,30 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads or self.head_dim % 2:
             raise SetupError(
-                f"config.json has {self.num_heads} heads of size {self.head_dim} over {self.num_kv_heads} "
-                "KV heads; the size must be even, and the KV heads must divide the heads"
+                f"config.json has {self.num_heads} heads of size {self.head_dim} over "
+                f"{self.num_kv_heads} KV heads; the size must be even, "
+                "and the KV heads must divide the heads"
             )
 
     @property
     def parameters(self) -> int:
-        """Nearly all that are kept in memory."""
+        """Return the number of parameters in memory, but for small ones such as norms."""
         layers = self.prelude_layers + self.num_layers + self.coda_layers
-        return (
-            layers * self._layer_parameters
-            + (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_size
-        )
+        embeddings = (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_size
+        return layers * self._layer_parameters + embeddings
 
     @property
     def coda_cost(self) -> float:
-        """The weights that a token meets outside the loop, as a share of those inside."""
+        """Return the ratio of the weights that a token uses outside the loop to those inside."""
         outside = (self.prelude_layers + self.coda_layers) * self._layer_parameters
-        return (outside + self.vocab_size * self.hidden_size) / (
-            self.num_layers * self._layer_parameters
-        )
+        inside = self.num_layers * self._layer_parameters
+        return (outside + self.vocab_size * self.hidden_size) / inside
 
     def guess_costs(self, element_bytes: int) -> Costs:
-        """For a fast core. They serve until batches have been timed."""
+        """Estimate the costs on one fast CPU core, for use until batches have been timed."""
         read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
-        weights, width = (
-            self.num_layers * self._layer_parameters,
-            2 * self.num_layers * self.head_dim,
-        )
+        weights = self.num_layers * self._layer_parameters
+        width = 2 * self.num_layers * self.head_dim
         return Costs(
             coda=self.coda_cost * weights * read_s,
             loop=weights * read_s,
@@ -82,15 +78,16 @@ def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
     require(raw, "hidden_act", "silu")
     require_off(raw, "quantization_config")
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    rope_type = (
-        rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
-    )
-    if rope_type not in ("default", "llama3") or not isinstance(rope, dict):
+    if not isinstance(rope, dict):
+        raise _unsupported("RoPE type", rope)
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ("default", "llama3"):
         raise _unsupported("RoPE type", rope_type)
 
     hidden, heads = size(raw, "hidden_size"), size(raw, "num_attention_heads")
     context = size(raw, "max_position_embeddings", 2048)
-    if raw.get("use_sliding_window"):  # for only some layers; within its length, it hides nothing
+    # This window applies to only some layers. A context that fits within it makes it moot.
+    if raw.get("use_sliding_window"):
         context = min(context, size(raw, "sliding_window", context))
     return ModelConfig(
         hidden_size=hidden,
@@ -104,7 +101,7 @@ def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
         max_positions=context,
         eps=number(raw, "rms_norm_eps", 1e-6),
         rope_theta=number(rope, "rope_theta", number(raw, "rope_theta", 10000)),
-        rope_llama3=tuple(number(rope, name) for name in _LLAMA3 if rope_type == "llama3"),
+        rope_llama3=tuple(number(rope, name) for name in _LLAMA3_KEYS if rope_type == "llama3"),
         tie_embeddings=bool(raw.get("tie_word_embeddings")),
         qkv_bias=bool(raw.get("attention_bias")),
         out_bias=bool(raw.get("attention_bias")),

@@ -1,7 +1,7 @@
 """Huginn: a prelude and a coda with attention, around a loop that is fed its input every time.
 
-A token's state is the loop's `s` beside the prelude's `e`. `s` starts at zero where the authors
-draw noise, since noise would make the output depend on chunks, caches and workers.
+A token's state is the loop's latent `s` followed by the prelude's output `e`. The authors start `s`
+as noise. Here it starts at zero, since noise would make outputs depend on chunks, caches and workers.
 """
 
 from collections.abc import Mapping
@@ -18,28 +18,24 @@ from stage.models.config import ModelConfig, number, require, require_off, size,
 
 class HuginnBlock:
     def __init__(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
-        hidden, wide, heads, head_dim = (
-            config.hidden_size,
-            config.intermediate_size,
-            config.num_heads,
-            config.head_dim,
-        )
+        hidden, intermediate = config.hidden_size, config.intermediate_size
+        heads, head_dim = config.num_heads, config.head_dim
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
         self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden)
-        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * wide}, hidden)
+        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * intermediate}, hidden)
         self.silu_and_mul = weights.kernels.silu_and_mul
-        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, wide)
+        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, intermediate)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
         # turns one into the other and changes no dot product.
         rows = torch.arange(3 * hidden).view(3, heads, head_dim)
         rows[:2] = torch.cat([rows[:2, :, 0::2], rows[:2, :, 1::2]], dim=-1)
-        order, bias = rows.flatten(), None
+        permutation, bias = rows.flatten(), None
         if config.qkv_bias:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
-            bias = torch.cat([qk, qk.new_zeros(hidden)])[order]
+            bias = torch.cat([qk, qk.new_zeros(hidden)])[permutation]
         qkv = weights.tensor(f"{name}.attn.Wqkv.weight", 3 * hidden, hidden)
-        self.qkv_proj = weights.kernels.linear(qkv[order], bias)
+        self.qkv_proj = weights.kernels.linear(qkv[permutation], bias)
 
     def __call__(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
         before_attention, after_attention, before_mlp, after_mlp = self.norms
@@ -61,7 +57,7 @@ class Huginn(Model):
             "core_block": config.num_layers,
             "coda": config.coda_layers,
         }
-        self.first, self.core, self.last = (
+        self.prelude_blocks, self.core_blocks, self.coda_blocks = (
             [HuginnBlock(config, weights, f"transformer.{part}.{index}") for index in range(count)]
             for part, count in counts.items()
         )
@@ -100,21 +96,22 @@ class Huginn(Model):
         )
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        e = _through(
-            self.first, self.embed_tokens.lookup(tokens) * self.config.hidden_size**0.5, attention
-        )
+        x = self.embed_tokens.lookup(tokens) * self.config.hidden_size**0.5
+        e = _run_blocks(self.prelude_blocks, x, attention)
         return torch.cat([torch.zeros_like(e), e], dim=1)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
-        s = _through(self.core, self.adapter(state.to(self.kernels.dtype)).float(), attention)
+        s = _run_blocks(
+            self.core_blocks, self.adapter(state.to(self.kernels.dtype)).float(), attention
+        )
         return torch.cat([s, state[:, self.config.hidden_size :]], dim=1)
 
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
         s = state[:, : self.config.hidden_size].contiguous()
-        return self.norm(_through(self.last, self.norm(s).float(), attention))
+        return self.norm(_run_blocks(self.coda_blocks, self.norm(s).float(), attention))
 
 
-def _through(blocks: list[HuginnBlock], x: Tensor, attention: Attention | None) -> Tensor:
+def _run_blocks(blocks: list[HuginnBlock], x: Tensor, attention: Attention | None) -> Tensor:
     assert attention is not None
     for layer, block in enumerate(blocks):
         x = block(x, attention, layer)

@@ -12,12 +12,12 @@ from stage.models.config import ModelConfig, read_llama_fields
 
 
 class LlamaLayer:
-    """Two branches. Each returns what is to be added to the residual stream."""
+    """A layer has two branches, `attend` and `mlp`, whose outputs are added to the residual."""
 
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index = index
         self.name = name = f"model.layers.{index}"
-        hidden, wide = config.hidden_size, config.intermediate_size
+        hidden, ffn = config.hidden_size, config.intermediate_size
         q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
 
@@ -26,13 +26,13 @@ class LlamaLayer:
         self.qkv_proj = weights.linear(qkv, hidden, bias=config.qkv_bias)
         self.o_proj = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.out_bias)
 
-        gate_up = {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}
+        gate_up = {f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}
         self.post_attention_layernorm = weights.norm(
             f"{name}.post_attention_layernorm", hidden, config.eps
         )
         self.gate_up_proj = weights.linear(gate_up, hidden, bias=config.mlp_bias)
         self.silu_and_mul = weights.kernels.silu_and_mul
-        self.down_proj = weights.linear({f"{mlp}.down_proj": hidden}, wide, bias=config.mlp_bias)
+        self.down_proj = weights.linear({f"{mlp}.down_proj": hidden}, ffn, bias=config.mlp_bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Tensor:
         return self.o_proj(attention(self.qkv_proj(x), self.index))
@@ -46,17 +46,12 @@ class Llama(Model):
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
-        self.embed_tokens = weights.embedding(
-            "model.embed_tokens", config.vocab_size, config.hidden_size
-        )
-        self.layers = [
-            self.layer_type(config, weights, index) for index in range(config.num_layers)
-        ]
-        self.norm = weights.norm("model.norm", config.hidden_size, config.eps)
+        hidden = config.hidden_size
+        self.embed_tokens = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
+        self.layers = [self.layer_type(config, weights, i) for i in range(config.num_layers)]
+        self.norm = weights.norm("model.norm", hidden, config.eps)
         head = {"lm_head": config.vocab_size}
-        self.lm_head = (
-            self.embed_tokens if config.tie_embeddings else weights.linear(head, config.hidden_size)
-        )
+        self.lm_head = self.embed_tokens if config.tie_embeddings else weights.linear(head, hidden)
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
@@ -66,7 +61,7 @@ class Llama(Model):
         return self.embed_tokens.lookup(tokens)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
-        branch = None  # each norm first adds the last branch to `state`, in the same pass
+        branch = None  # each norm first adds the previous branch to `state`, in the same kernel
         for layer in self.layers:
             branch = layer.attend(layer.input_layernorm(state, add=branch), attention)
             branch = layer.mlp(layer.post_attention_layernorm(state, add=branch))

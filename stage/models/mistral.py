@@ -1,4 +1,4 @@
-"""Mistral: Llama whose window is on whenever the config gives one."""
+"""Mistral: Llama with a sliding window, which applies unless the config sets it to null."""
 
 from collections.abc import Mapping
 from dataclasses import replace

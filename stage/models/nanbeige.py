@@ -10,7 +10,7 @@ from stage.kernels.base import Attention
 from stage.models.config import ModelConfig, read_llama_fields, require_off, size
 from stage.models.llama import Llama
 
-_EXPERIMENTS = (
+_UNSUPPORTED_OPTIONS = (
     *("enable_double_loop_split", "loop_share_kv", "enable_hyper_connection", "enable_mhc"),
     *("enable_depth_attention", "qk_layernorm", "emb_neighbor_num"),
 )
@@ -18,7 +18,7 @@ _EXPERIMENTS = (
 
 @dataclass(frozen=True)
 class NanbeigeConfig(ModelConfig):
-    norm_in_coda: bool = False  # and not after each loop
+    norm_in_coda: bool = False  # the final norm runs once, in the coda, and not after each loop
 
 
 class Nanbeige(Llama):
@@ -27,7 +27,7 @@ class Nanbeige(Llama):
 
     @staticmethod
     def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-        require_off(raw, *_EXPERIMENTS)
+        require_off(raw, *_UNSUPPORTED_OPTIONS)
         losses = raw.get("loop_loss_weights")
         shared = read_llama_fields(raw, loops=len(losses) + 1 if losses else size(raw, "num_loops"))
         return NanbeigeConfig(**asdict(shared), norm_in_coda=bool(raw.get("skip_loop_final_norm")))

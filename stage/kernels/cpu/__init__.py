@@ -8,17 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.kernels.base import (
-    Attention,
-    AttentionSpan,
-    Embedding,
-    KVPool,
-    Linear,
-    Loop,
-    Norm,
-    SamplingMetadata,
-    pack_spans,
-)
+from stage.kernels import base
 from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
 from stage.kernels.cpu.graphed_loop import GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
@@ -37,37 +27,37 @@ class CpuKernels:
         self.dtype = dtype
         self._arena = memory.Arena()
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         if onednn.is_faster(self.dtype):
             return onednn.OneDnnLinear(weight.to(self.dtype), bias)
         return PanelLinear(weight, bias, self.dtype, self._arena)
 
-    def embedding(self, weight: Tensor) -> Embedding:
+    def embedding(self, weight: Tensor) -> base.Embedding:
         return PanelLinear(weight, None, self.dtype, self._arena)
 
     def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return memory.allocate(shape, self.dtype)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float) -> base.Norm:
         return rowwise.RmsNorm(weight, eps, self.dtype)
 
     def build_attn_metadata(
-        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
     ) -> NDArray[np.int32]:
-        return pack_spans(spans)
+        return base.pack_spans(spans)
 
-    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
+    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
         return attention.PagedAttention(pool, attn_metadata)
 
-    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+    def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         layout.copy_kv(pool.pages, copies, layers)
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_and_mul(gate_up)
 
-    def capture(self, loop: Loop) -> Loop:
+    def capture(self, loop: base.Loop) -> base.Loop:
         return GraphedLoop(loop)
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, metadata)

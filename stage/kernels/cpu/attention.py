@@ -17,52 +17,33 @@ from torch import Tensor
 from stage.api import PAGE_TOKENS
 from stage.kernels.base import KVPool
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.layout import keys_in, values_in
-from stage.kernels.cpu.primitives.jit import (
-    Array,
-    Handle,
-    array,
-    handle,
-    helper,
-    kernel,
-    scalar,
-    serial_kernel,
-)
+from stage.kernels.cpu.layout import keys_in, steps_per_row, values_in
+from stage.kernels.cpu.primitives import jit
+from stage.kernels.cpu.primitives.jit import Array, Handle, array, handle
 from stage.kernels.cpu.primitives.simd import address, aligned, narrow, unpack, widen
 from stage.kernels.cpu.primitives.softmax import exponentiate
 from stage.kernels.cpu.primitives.tasks import claim, divide
-from stage.kernels.cpu.primitives.tile import (
-    COLUMNS,
-    LANES,
-    ROWS,
-    VECTORS,
-    left_type,
-    multiply,
-    steps_per_row,
-)
+from stage.kernels.cpu.primitives.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
 from stage.kernels.cpu.rotary import rotate_and_store
 
 assert PAGE_TOKENS == LANES
 
-_AHEAD = 8  # pages between the one that is read and the one that is prefetched
+_PREFETCH_PAGES = 8  # pages between the one that is read and the one that is prefetched
 _SOFTMAX_STEP = 64  # rows are padded to this, so that their loops end on a whole vector
 
 
 class PagedAttention:
     def __init__(self, pool: KVPool, attn_metadata: Tensor) -> None:
-        keys, values, spans = (
-            array(keys_in(pool.pages)),
-            array(values_in(pool.pages)),
-            array(attn_metadata),
-        )
+        keys, values = array(keys_in(pool.pages)), array(values_in(pool.pages))
+        spans = array(attn_metadata)
         kv_heads, _, head_dim, _ = values.shape[2:]
         group = pool.heads // kv_heads
         slot_mapping, tiles = _cut(spans, group)
         rows = len(slot_mapping)
         queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
         operands = array(queries), keys, values
-        self._storing = *operands, array(pool.cos_sin_cache), slot_mapping
-        self._attending = pool.window, *operands, tiles, *_offsets(spans, keys, values)
+        self._store_args = *operands, array(pool.cos_sin_cache), slot_mapping
+        self._attend_args = pool.window, *operands, tiles, *_offsets(spans, keys, values)
         self._out_shape = rows, pool.heads * head_dim
 
     def __call__(self, qkv: Tensor, layer: int, run: Callable[..., None] | None = None) -> Tensor:
@@ -71,15 +52,15 @@ class PagedAttention:
         return out
 
     def run(self, out: Handle, qkv: Handle, layer: int) -> None:
-        rotate_and_store(qkv, layer, *self._storing)
-        _attend(out, layer, *self._attending)
+        rotate_and_store(qkv, layer, *self._store_args)
+        _attend(out, layer, *self._attend_args)
 
 
-@serial_kernel
+@jit.serial_kernel
 def _cut(spans: Array, group: int) -> tuple[Array, Array]:
-    """The place of each row, and each tile as (span, first query, queries, shift).
+    """Return each row's (position, page, plane) and each tile's (span, first query, count, shift).
 
-    Row r sees r + shift tokens.
+    Row r of a tile's span has a context of r + shift tokens.
     """
     rows, end = 0, 0
     for span in range(len(spans)):
@@ -99,21 +80,21 @@ def _cut(spans: Array, group: int) -> tuple[Array, Array]:
     return slot_mapping, tiles[:count]
 
 
-@serial_kernel
+@jit.serial_kernel
 def _offsets(spans: Array, keys: Array, values: Array) -> tuple[Array, Array, Array, Array]:
-    """The rows and columns of keys, then of values, as `multiply` takes them.
+    """Return the row and column offsets of the keys, then of the values, as `multiply` takes them.
 
-    Each span's pages run on to what is read after them, for the prefetches: a head's values follow
-    its keys, and then come the next head's keys.
+    For the prefetches, each span's offsets continue past its last page into what is read next: a
+    head's values follow its keys, and then come the next head's keys.
     """
     stops, planes, tables = spans[:, 1], spans[:, 2], spans[:, 3:]
     page_bytes, layer_bytes, head_bytes, row_bytes, column_bytes, _ = values.strides
     rows, head_dim, to_values = values.shape[3], values.shape[4], -head_bytes // 2
-    key_columns = np.empty((len(spans), tables.shape[1] + _AHEAD + VECTORS), np.intp)
+    key_columns = np.empty((len(spans), tables.shape[1] + _PREFETCH_PAGES + VECTORS), np.intp)
     value_rows = np.empty((len(spans), key_columns.shape[1] * rows), np.intp)
     for span in range(len(spans)):
         pages = -(-stops[span] // PAGE_TOKENS)
-        for i in range(pages + _AHEAD + VECTORS):
+        for i in range(pages + _PREFETCH_PAGES + VECTORS):
             page = tables[span, i % pages] * page_bytes + planes[span] * layer_bytes
             key_columns[span, i] = page + (to_values if i >= pages else 0)
             page += head_bytes - to_values if i >= pages else 0
@@ -129,9 +110,9 @@ def _offsets(spans: Array, keys: Array, values: Array) -> tuple[Array, Array, Ar
     return key_rows, key_columns, value_rows, value_columns
 
 
-@kernel
+@jit.kernel
 def _attend(
-    result: Handle,
+    out_handle: Handle,
     layer: int,
     window: int,
     queries: Array,
@@ -143,13 +124,13 @@ def _attend(
     value_rows: Array,
     value_columns: Array,
 ) -> None:
-    out, runs = unpack(result), divide(len(queries) * len(tiles))
+    out, runs = unpack(out_handle), divide(len(queries) * len(tiles))
     for thread in prange(len(runs)):
         stored = keys[0, layer], key_rows, key_columns, values[0, layer], value_rows, value_columns
         _attend_tiles(runs, thread, window, out, queries, tiles, *stored)
 
 
-@helper
+@jit.helper
 def _attend_tiles(
     runs: Array,
     thread: int,
@@ -164,82 +145,80 @@ def _attend_tiles(
     value_rows: Array,
     value_columns: Array,
 ) -> None:
-    """A task is one tile of one KV head."""
+    """Claim and compute tasks until none is left. A task is one tile of one KV head."""
     _, stacked, head_dim = queries.shape
     group, scale = stacked // len(out), float32(head_dim**-0.5)
-    room = ROWS * _padded(key_columns.shape[1] * PAGE_TOKENS)
-    score_room, weight_room = aligned(room, float32), aligned(room, queries.dtype)
-    mixed, totals = np.empty((ROWS, len(value_columns) * LANES), float32), np.empty(ROWS, float32)
+    capacity = ROWS * _padded(key_columns.shape[1] * PAGE_TOKENS)
+    score_buffer, weight_buffer = aligned(capacity, float32), aligned(capacity, queries.dtype)
+    acc, totals = np.empty((ROWS, len(value_columns) * LANES), float32), np.empty(ROWS, float32)
     while True:
         task = claim(runs, thread)
         if task < 0:
             return
         head, tile = divmod(task, len(tiles))
         span, first, count, shift = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3]
-        hidden = max(0, first // group + shift - window) // PAGE_TOKENS  # pages before the window
-        pages, rows = key_columns[span, hidden:], value_rows[span, hidden * values.shape[1] :]
-        shift -= hidden * PAGE_TOKENS
+        skipped = max(0, first // group + shift - window) // PAGE_TOKENS  # pages before the window
+        pages, rows = key_columns[span, skipped:], value_rows[span, skipped * values.shape[1] :]
+        shift -= skipped * PAGE_TOKENS
         shortest, longest = first // group + shift, (first + count - 1) // group + shift
         size = count * _padded(longest)
-        scores, weights = (
-            score_room[:size].reshape(count, -1),
-            weight_room[:size].reshape(count, -1),
-        )
+        scores = score_buffer[:size].reshape(count, -1)
+        weights = weight_buffer[:size].reshape(count, -1)
 
         _score(scores, queries[head, first:], keys[head], key_rows, pages, longest)
         for q in range(count):
-            seen = (first + q) // group + shift
-            scores[q, : max(0, seen - window)] = -np.inf
-            scores[q, seen:] = -np.inf
+            visible = (first + q) // group + shift
+            scores[q, : max(0, visible - window)] = -np.inf
+            scores[q, visible:] = -np.inf
             totals[q] = exponentiate(weights[q], scores[q], scale)
 
-        origin = values[head]
+        base = values[head]
         shared = shortest - shortest % steps_per_row(values)
-        _mix(mixed, weights, origin, rows, value_columns, shared)
+        _weighted_sum(acc, weights, base, rows, value_columns, shared)
         for q in range(count):
             row, member = divmod(first + q, group)
-            # Only some queries see these. A weight of 0 would not hide a NaN from the others.
+            # The last tokens are added query by query, since a weight of 0 would not mask a NaN.
             for token in range(shared, row + shift):
-                _mix_one(mixed[q], widen(weights[q, token]), origin, rows, token)
-            target, share = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
+                _add_token(acc[q], widen(weights[q, token]), base, rows, token)
+            target, inverse = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
             for i in range(head_dim):
-                target[i] = narrow(mixed[q, i] * share, out)
+                target[i] = narrow(acc[q, i] * inverse, out)
 
 
-@scalar
+@jit.scalar
 def _padded(tokens: int) -> int:
     return -(-tokens // _SOFTMAX_STEP) * _SOFTMAX_STEP
 
 
-@helper
+@jit.helper
 def _score(
-    scores: Array, queries: Array, origin: Array, rows: Array, pages: Array, tokens: int
+    scores: Array, queries: Array, base: Array, rows: Array, pages: Array, tokens: int
 ) -> None:
-    """queries @ keys. Columns past the last token hold whatever their page did."""
+    """Set scores = queries @ keys. Columns past the last token come from stale page contents."""
     left = address(queries, (0, 0)), queries.strides[0]
-    keys = address(origin, (0, 0, 0)), address(rows, (0,))
+    keys = address(base, (0, 0, 0)), address(rows, (0,))
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
         out = address(scores, (0, page * PAGE_TOKENS)), scores.strides[0]
-        right, upcoming = address(pages, (page,)), address(pages, (page + _AHEAD,))
+        right, upcoming = address(pages, (page,)), address(pages, (page + _PREFETCH_PAGES,))
         multiply(out, left, (*keys, right), (*keys, upcoming), len(scores), len(rows))
 
 
-@helper
-def _mix(
-    mixed: Array, weights: Array, origin: Array, rows: Array, columns: Array, tokens: int
+@jit.helper
+def _weighted_sum(
+    acc: Array, weights: Array, base: Array, rows: Array, columns: Array, tokens: int
 ) -> None:
-    """weights[:, :tokens] @ values."""
-    left, values = (address(weights, (0, 0)), weights.strides[0]), address(origin, (0, 0, 0))
+    """Set acc = weights[:, :tokens] @ values."""
+    left, values = (address(weights, (0, 0)), weights.strides[0]), address(base, (0, 0, 0))
     for vector in range(0, len(columns), VECTORS):
-        out = address(mixed, (0, vector * LANES)), mixed.strides[0]
+        out = address(acc, (0, vector * LANES)), acc.strides[0]
         right = values, address(rows, (0,)), address(columns, (vector,))
-        upcoming = values, address(rows, (_AHEAD * len(origin),)), right[2]
-        multiply(out, left, right, upcoming, len(weights), tokens // steps_per_row(origin))
+        upcoming = values, address(rows, (_PREFETCH_PAGES * len(base),)), right[2]
+        multiply(out, left, right, upcoming, len(weights), tokens // steps_per_row(base))
 
 
-@helper
-def _mix_one(mixed: Array, weight: Any, origin: Array, rows: Array, token: int) -> None:
-    steps, values = steps_per_row(origin), address(origin, (0, 0, 0))
-    first = rows[token // steps] // origin.itemsize + token % steps
-    for i in range(origin.shape[1]):
-        mixed[i] += weight * widen(values[first + i * steps])
+@jit.helper
+def _add_token(acc: Array, weight: Any, base: Array, rows: Array, token: int) -> None:
+    steps, values = steps_per_row(base), address(base, (0, 0, 0))
+    first = rows[token // steps] // base.itemsize + token % steps
+    for i in range(base.shape[1]):
+        acc[i] += weight * widen(values[first + i * steps])

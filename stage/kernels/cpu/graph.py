@@ -1,8 +1,8 @@
-"""Recording the calls that a function makes, so as to repeat them on the same memory.
+"""The CPU's counterpart of a CUDA graph: a function's calls, replayed on the same memory.
 
-Each matmul sweeps the interpreter and torch out of the CPU's caches, so the code between kernels
-runs cold. With few rows that is a seventh of a step. A tape leaves only the kernels, as a CUDA
-graph does, and likewise cannot follow a function that reads its tensors' values.
+Each matmul evicts the interpreter and torch from the CPU's caches, so the code between kernels runs
+cold. With few rows that code takes a seventh of a step. A graph replays only the kernels, so it
+cannot follow a function that reads its tensors' values.
 """
 
 from collections.abc import Callable
@@ -20,29 +20,29 @@ _recording: ContextVar[list[Call] | None] = ContextVar("recording", default=None
 
 
 def launch(kernel: Callable[..., None], *arguments: Any) -> None:
-    """Run a kernel, and put it on the tape if one is being recorded."""
+    """Run a kernel, and add it to the graph that is being recorded, if there is one."""
     kernel(*arguments)
     if (calls := _recording.get()) is not None:
         calls.append(partial(kernel, *arguments))
 
 
 class CpuGraph(TorchFunctionMode):
-    """Records launches and torch's own operations, and keeps every tensor that they made."""
+    """A graph records kernel launches and torch operations, and keeps their tensors alive."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], first: Tensor) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
         super().__init__()
         self._calls: list[Call] = []
-        self._kept: list[Tensor] = []
-        self._given = first.clone()
+        self._keep_alive: list[Tensor] = []
+        self._input = example.clone()
         token = _recording.set(self._calls)
         try:
             with self:
-                self.result = function(self._given)
+                self.result = function(self._input)
         finally:
             _recording.reset(token)
 
-    def replay(self, given: Tensor) -> Tensor:
-        self._given.copy_(given)
+    def replay(self, x: Tensor) -> Tensor:
+        self._input.copy_(x)
         for call in self._calls:
             call()
         return self.result
@@ -53,17 +53,17 @@ class CpuGraph(TorchFunctionMode):
         call = partial(func, *args, **(kwargs or {}))
         result = call()
         tensors = _tensors(result)
-        self._kept += tensors
+        self._keep_alive += tensors
         allocates = func in (torch.empty, torch.empty_like)
         if (tensors and not allocates) or func is Tensor.__setitem__:
-            self._calls.append(partial(_again, call, tensors))
+            self._calls.append(partial(_rerun_into, call, tensors))
         return result
 
 
-def _again(call: Call, first_results: list[Tensor]) -> None:
-    for first, result in zip(first_results, _tensors(call()), strict=True):
-        if first.data_ptr() != result.data_ptr():
-            first.copy_(result)
+def _rerun_into(call: Call, outputs: list[Tensor]) -> None:
+    for output, result in zip(outputs, _tensors(call()), strict=True):
+        if output.data_ptr() != result.data_ptr():
+            output.copy_(result)
 
 
 def _tensors(result: object) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The model's loop, from a tape whenever it has few rows."""
+"""The model's loop, replayed from a `CpuGraph` whenever the pass has few rows."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from stage.kernels.cpu.attention import PagedAttention
 from stage.kernels.cpu.graph import CpuGraph
 from stage.kernels.cpu.primitives.jit import Handle
 
-_MOST_ROWS = 8  # a tape keeps the activations of every layer, and larger passes gain little
+_MAX_ROWS = 8  # a graph keeps the activations of every layer, and larger passes gain little
 
 
 class GraphedLoop:
@@ -19,16 +19,16 @@ class GraphedLoop:
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         rows = state.shape[0]
-        if rows > _MOST_ROWS:
+        if rows > _MAX_ROWS:
             return self._loop(state, attention)
         assert isinstance(attention, PagedAttention)
         self._attention = attention
         if graph := self._graphs.get(rows):
             return graph.replay(state)
         recorded = partial(attention, run=self._attend)
-        self._graphs[rows] = CpuGraph(lambda given: self._loop(given, recorded), state)
+        self._graphs[rows] = CpuGraph(lambda x: self._loop(x, recorded), state)
         return self._graphs[rows].result
 
     def _attend(self, out: Handle, qkv: Handle, layer: int) -> None:
-        """On the tape in place of the kernels, since each pass has other positions and pages."""
+        """Run the current attention. Graphs record this call, as positions and pages change."""
         self._attention.run(out, qkv, layer)

@@ -1,4 +1,4 @@
-"""Memory in huge pages. Kernels sweep weights and KV far faster than small pages can be mapped."""
+"""Memory in huge pages. Kernels read weights and KV far faster than small pages can be mapped."""
 
 import math
 import mmap
@@ -13,11 +13,11 @@ _SLAB = 2**28
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros, which take up memory only once they are touched."""
+    """Allocate a tensor of zeros, which takes up memory only where it is touched."""
     size = math.prod(shape) * dtype.itemsize
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
     if size >= _HUGE_PAGE:
-        with suppress(OSError):  # a kernel built without them
+        with suppress(OSError):  # Linux may be built without huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
     raw = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -raw.data_ptr() % _HUGE_PAGE
@@ -25,14 +25,14 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class Arena:
-    """Lays weights end to end, so that a matmul's last prefetches serve the one after it."""
+    """An arena lays weights end to end, so that a matmul's last prefetches serve the next one."""
 
     def __init__(self) -> None:
-        self._spare = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def copy(self, tensor: Tensor) -> Tensor:
         size = tensor.nbytes
-        if size > len(self._spare):
-            self._spare = allocate((max(size, _SLAB),), torch.uint8)
-        place, self._spare = self._spare[:size], self._spare[size + -size % _CACHE_LINE :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        if size > len(self._free):
+            self._free = allocate((max(size, _SLAB),), torch.uint8)
+        block, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return block.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -30,7 +30,7 @@ def is_available(dtype: torch.dtype) -> bool:
 
 @cache
 def _cpu_flags() -> frozenset[str]:
-    """From Linux, since LLVM does not report Arm's bfloat16."""
+    """Read the CPU's flags from Linux, since LLVM does not report Arm's bfloat16."""
     return frozenset(Path("/proc/cpuinfo").read_text().split())
 
 

@@ -6,14 +6,14 @@ import numpy as np
 from numba import prange
 
 from stage.api import PAGE_TOKENS
+from stage.kernels.cpu.layout import steps_per_row
 from stage.kernels.cpu.primitives.jit import Array, Handle, kernel, scalar
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
-from stage.kernels.cpu.primitives.tile import steps_per_row
 
 
 @kernel
 def rotate_and_store(
-    given: Handle,
+    qkv_handle: Handle,
     layer: int,
     queries: Array,
     keys: Array,
@@ -21,30 +21,29 @@ def rotate_and_store(
     cos_sin_cache: Array,
     slot_mapping: Array,
 ) -> None:
-    """`slot_mapping` has each row's position, page and first KV layer. Queries are stacked by KV head."""
-    qkv = unpack(given)
+    """Rotate q into `queries`, stacked by KV head, and write v and the rotated k to their pages.
+
+    `slot_mapping` holds each row's position, page and first KV layer.
+    """
+    qkv = unpack(qkv_handle)
     kv_heads, stacked, head_dim = queries.shape
     group = stacked // len(qkv)
     heads = qkv.reshape(len(qkv), -1, head_dim)
     for task in prange(len(qkv)):
         row, steps = np.intp(task), steps_per_row(keys)
         position, page, plane = slot_mapping[row, 0], slot_mapping[row, 1], slot_mapping[row, 2]
-        token, angles = position % PAGE_TOKENS, cos_sin_cache[position]
+        token, cos_sin = position % PAGE_TOKENS, cos_sin_cache[position]
         rotated = np.empty(head_dim, qkv.dtype)
         for head in range(kv_heads):
             for member in range(group):
                 _rotate(
-                    queries[head, row * group + member], heads[row, head * group + member], angles
+                    queries[head, row * group + member], heads[row, head * group + member], cos_sin
                 )
-            key, value = (
-                heads[row, kv_heads * group + head],
-                heads[row, kv_heads * (group + 1) + head],
-            )
-            _rotate(rotated, key, angles)
-            key_block, value_block = (
-                keys[page, plane + layer, head],
-                values[page, plane + layer, head],
-            )
+            key = heads[row, kv_heads * group + head]
+            value = heads[row, kv_heads * (group + 1) + head]
+            _rotate(rotated, key, cos_sin)
+            key_block = keys[page, plane + layer, head]
+            value_block = values[page, plane + layer, head]
             for i in range(head_dim // steps):
                 for step in range(steps):
                     key_block[i, token, step] = rotated[i * steps + step]
@@ -53,8 +52,8 @@ def rotate_and_store(
 
 
 @scalar
-def _rotate(out: Array, x: Array, angles: Any) -> None:
+def _rotate(out: Array, x: Array, cos_sin: Any) -> None:
     half = len(x) // 2
     for i in range(half):
-        u, v, cos, sin = widen(x[i]), widen(x[half + i]), angles[0, i], angles[1, i]
+        u, v, cos, sin = widen(x[i]), widen(x[half + i]), cos_sin[0, i], cos_sin[1, i]
         out[i], out[half + i] = narrow(u * cos - v * sin, out), narrow(v * cos + u * sin, out)

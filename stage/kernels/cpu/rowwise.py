@@ -1,4 +1,4 @@
-"""The small operations, each fused into one pass over a row."""
+"""RMS norm and the gated activation, each fused into one kernel that works row by row."""
 
 from typing import Any
 
@@ -35,8 +35,8 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 @kernel
-def _norm(result: Handle, given: Handle, add: Any, weight: Array, eps: float) -> None:
-    out, x = unpack(result), unpack(given)
+def _norm(out_handle: Handle, in_handle: Handle, add: Any, weight: Array, eps: float) -> None:
+    out, x = unpack(out_handle), unpack(in_handle)
     for row in prange(len(x)):
         _add(x[row], add, row)
         _normalise(out[row], x[row], weight, eps)
@@ -61,13 +61,13 @@ def _normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
 
 
 @kernel
-def _silu_and_mul(result: Handle, given: Handle) -> None:
-    out, gate_up = unpack(result), unpack(given)
+def _silu_and_mul(out_handle: Handle, in_handle: Handle) -> None:
+    out, gate_up = unpack(out_handle), unpack(in_handle)
     rows, width = out.shape
     for row in prange(rows):
         gates, ups = gate_up[row, :width], gate_up[row, width:]
         for i in range(width):
             gate = widen(gates[i])
-            small = exp_for(out, -abs(gate))
-            sigmoid = (small if gate < 0 else float32(1)) / (float32(1) + small)
+            exp = exp_for(out, -abs(gate))
+            sigmoid = (exp if gate < 0 else float32(1)) / (float32(1) + exp)
             out[row, i] = narrow(gate * sigmoid * widen(ups[i]), out)

@@ -10,16 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from stage.kernels.base import (
-    Attention,
-    AttentionSpan,
-    Embedding,
-    KVPool,
-    Linear,
-    Loop,
-    Norm,
-    SamplingMetadata,
-)
+from stage.kernels import base
 from stage.kernels.gpu import attention, kv_write, metadata, rowwise, sampling
 
 
@@ -29,44 +20,44 @@ class TritonKernels:
     device: torch.device
     processors: int  # the GPU's streaming multiprocessors
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return _Matrix(self._moved(weight), None if bias is None else self._moved(bias))
+    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
+        return _Linear(self._to_device(weight), None if bias is None else self._to_device(bias))
 
-    def embedding(self, weight: Tensor) -> Embedding:
-        return _Matrix(self._moved(weight), None)
+    def embedding(self, weight: Tensor) -> base.Embedding:
+        return _Linear(self._to_device(weight), None)
 
     def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def norm(self, weight: Tensor, eps: float) -> Norm:
+    def norm(self, weight: Tensor, eps: float) -> base.Norm:
         return rowwise.RmsNorm(weight.to(self.device), eps, self.dtype)
 
     def build_attn_metadata(
-        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
     ) -> NDArray[np.int32]:
         return metadata.build(pool, spans, rows, self.processors)
 
-    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention:
+    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
         return partial(attention.attend, pool, attn_metadata, self.processors)
 
-    def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
+    def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         kv_write.copy_kv(pool, copies, layers)
 
     def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_and_mul(gate_up)
 
-    def capture(self, loop: Loop) -> Loop:
-        return loop  # the device's queue captures whole programs
+    def capture(self, loop: base.Loop) -> base.Loop:
+        return loop  # `CudaGraphStream` captures whole programs
 
-    def sample(self, logits: Tensor, params: SamplingMetadata) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, params: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
         return sampling.sample(logits, params)
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _Linear:
     weight: Tensor
     bias: Tensor | None
 

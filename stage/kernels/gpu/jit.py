@@ -12,16 +12,16 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 INFINITY = tl.constexpr(float("inf"))
 BLOCK_ELEMENTS = 4096  # for one program of a kernel that only streams through memory
 
-# Triton would compile again whenever one of these became 1 or a multiple of 16.
+# Triton would compile again whenever `rows` or `layer` became 1 or a multiple of 16.
 kernel = cast(
     "Callable[[Callable[..., Any]], Any]", triton.jit(do_not_specialize=["rows", "layer"])
 )
 helper = cast("Callable[[Callable[..., Any]], Any]", triton.jit)
 
 
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
 
 
-def blocks(total: int, size: int) -> int:
+def cdiv(total: int, size: int) -> int:
     return -(-total // size)

@@ -19,21 +19,24 @@ Array = NDArray[Any]
 Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# numba has no 16-bit floats, so they travel as integers, and the signedness tells which kind.
-_CARRIERS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+# numba has no 16-bit floats, so they are passed as integers, whose signedness tells which kind.
+_INTEGER_TYPES = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _ELEMENTS = {torch.bfloat16: np.int16(0), torch.float16: np.uint16(0), torch.float32: np.float32(0)}
 
 
 def handle(matrix: Tensor) -> Handle:
-    """For `simd.unpack`, at a quarter of the cost of `array`. It does not keep the tensor alive."""
+    """Describe a matrix for `simd.unpack`, at a quarter of the cost of `array`.
+
+    The handle does not keep the tensor alive.
+    """
     assert matrix.is_contiguous()
     return matrix.data_ptr(), *matrix.shape, _ELEMENTS[matrix.dtype]
 
 
 def array(tensor: Tensor) -> Array:
-    """The tensor's memory, as kernels take it."""
-    carrier = _CARRIERS.get(tensor.dtype)
-    return (tensor.view(carrier) if carrier else tensor).numpy()
+    """Return a numpy view of the tensor that a kernel can take."""
+    integer_type = _INTEGER_TYPES.get(tensor.dtype)
+    return (tensor.view(integer_type) if integer_type else tensor).numpy()
 
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS
@@ -46,14 +49,14 @@ FEATURES = frozenset(
 
 
 def set_num_threads(count: int) -> None:
-    """For the kernels that this thread runs from now on; at most NUMBA_NUM_THREADS."""
+    """Set how many threads the calling thread's kernels use, up to NUMBA_NUM_THREADS."""
     if THREADS > 1:
         numba.set_num_threads(count)
-        torch.set_num_threads(count)  # second: numba's first call changes this too
+        torch.set_num_threads(count)  # comes second, since numba's first call also changes it
 
 
 def _cache_folder() -> Path:
-    """numba notices a change only in a kernel's own file, so name the folder after all of them."""
+    """Name the cache folder after all sources, since numba checks only a kernel's own file."""
     sources = [Path(noise.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -76,4 +79,4 @@ _REORDER = {"reassoc", "contract", "nsz"}
 kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True, parallel=THREADS > 1)
 serial_kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True)
 helper = _compiler(fastmath=_REORDER)
-scalar = _compiler(fastmath={"contract"}, forceinline=True)  # evaluated as written
+scalar = _compiler(fastmath={"contract"}, forceinline=True)  # inlined, and never reordered

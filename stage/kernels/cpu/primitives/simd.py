@@ -29,20 +29,20 @@ F16, F32, I16, I32 = ir.HalfType(), ir.FloatType(), ir.IntType(16), ir.IntType(3
 
 @intrinsic
 def widen(_: Any, element: Any) -> Any:
-    """widen(x[i]): an element of any float type as float32."""
+    """`widen(x[i])` converts an element of any float type to float32."""
     return types.float32(element), lambda _c, b, _s, args: emit_widen(b, args[0], element)
 
 
 @intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
-    """narrow(value, x): a float32 rounded to the element type of `x`."""
+    """`narrow(value, x)` rounds a float32 to the element type of `x`."""
     signature = like.dtype(types.float32, like)
     return signature, lambda _c, b, _s, args: emit_narrow(b, args[0], like.dtype)
 
 
 @intrinsic
 def is_bfloat16(_: Any, x: Any) -> Any:
-    """A constant of the compiled code."""
+    """Return whether the array holds bfloat16, as a compile-time constant."""
     return types.boolean(x), lambda c, *_: c.get_constant(types.boolean, x.dtype == BFLOAT16)
 
 
@@ -58,7 +58,7 @@ def from_bits(_: Any, bits: Any) -> Any:
 
 @intrinsic
 def address(_: Any, x: Any, index: Any) -> Any:
-    """address(x, (i, j, ...)): a pointer to that element, which may lie past the end.
+    """`address(x, (i, j, ...))` returns a pointer to that element, which may lie past the end.
 
     Unlike a slice, it costs no reference count, and it does not keep `x` alive.
     """
@@ -74,23 +74,22 @@ def address(_: Any, x: Any, index: Any) -> Any:
 @intrinsic
 def _pointer(_: Any, location: Any, element: Any) -> Any:
     kind = types.CPointer(element)
-    return kind(location, element), lambda c, b, _s, args: b.inttoptr(
-        args[0], c.get_value_type(kind)
-    )
+    signature = kind(location, element)
+    return signature, lambda c, b, _s, args: b.inttoptr(args[0], c.get_value_type(kind))
 
 
 @scalar
 def unpack(matrix: Handle) -> Any:
-    """The array behind a `jit.handle`."""
+    """Return the array that a `jit.handle` describes."""
     location, rows, columns, element = matrix
     return carray(_pointer(location, element), (rows, columns))
 
 
 @scalar
 def aligned(count: int, dtype: Any) -> Array:
-    """Room for at least `count`. It begins a cache line, so that no vector straddles two."""
-    room = np.empty(count + _CACHE_LINE, dtype)
-    return room[-np.intp(room.ctypes.data) % _CACHE_LINE // room.itemsize :]
+    """Allocate `count` or more elements, aligned so that no vector straddles two cache lines."""
+    buffer = np.empty(count + _CACHE_LINE, dtype)
+    return buffer[-np.intp(buffer.ctypes.data) % _CACHE_LINE // buffer.itemsize :]
 
 
 def emit_widen(builder: Any, value: Any, element: Any) -> Any:

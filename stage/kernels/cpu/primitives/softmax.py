@@ -1,4 +1,4 @@
-"""The pieces of a softmax, written so that loops over them vectorise."""
+"""The steps of a softmax, written so that loops over them vectorise."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ from stage.kernels.cpu.primitives.simd import from_bits, is_bfloat16, narrow, to
 _LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
 _LN2_LOW = float32(np.log(2) - 355 / 512)
-_ROUNDER = float32(1.5 * 2**23)  # a sum with this has the nearest integer in its low bits
-_BIASED_ROUNDER = _ROUNDER + float32(127)  # and with this, that integer as an exponent's bits
+_ROUNDER = float32(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
+_BIASED_ROUNDER = _ROUNDER + float32(127)  # this also adds the bias of a float32's exponent
 _UNDERFLOW = float32(-87)
 
 
 @scalar
 def exp(x: Any) -> Any:
-    """e^x for x <= 0, within two units in the last place."""
+    """Return e^x for x <= 0, within two units in the last place."""
     rounded = x * _LOG2_E + _ROUNDER
     exponent = rounded - _ROUNDER
     rest = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
@@ -32,7 +32,7 @@ def exp(x: Any) -> Any:
 
 @scalar
 def rough_exp2(x: Any) -> Any:
-    """2^x for x <= 0, within a twentieth of bfloat16's rounding, in half the instructions."""
+    """Return 2^x for x <= 0, within a twentieth of bfloat16's rounding, at half `exp`'s cost."""
     x = float32(-127) if x < float32(-127) else x
     rounded = x + _BIASED_ROUNDER
     rest = x - (rounded - _BIASED_ROUNDER)
@@ -42,7 +42,7 @@ def rough_exp2(x: Any) -> Any:
 
 @scalar
 def exp_for(out: Array, x: Any) -> Any:
-    """e^x for x <= 0, as exactly as the type of `out` can tell."""
+    """Return e^x for x <= 0, only as precisely as the element type of `out` needs."""
     return rough_exp2(x * _LOG2_E) if is_bfloat16(out) else exp(x)
 
 
@@ -53,8 +53,8 @@ def _sortable(bits: Any) -> Any:
 
 
 @helper
-def peak(row: Array) -> Any:
-    """The largest element. Integer comparisons vectorise where those of floats do not."""
+def row_max(row: Array) -> Any:
+    """Return the largest element. Integer comparisons vectorise where those of floats do not."""
     best = int32(-(2**31))
     for i in range(len(row)):
         best = max(best, _sortable(to_bits(row[i])))
@@ -63,10 +63,10 @@ def peak(row: Array) -> Any:
 
 @helper
 def exponentiate(out: Array, row: Array, scale: Any) -> Any:
-    """Write the softmax of `scale` times the row, undivided, and return the divisor."""
-    top, total = peak(row), float32(0)
+    """Write the unnormalised softmax of `scale` times the row to `out`, and return its sum."""
+    maximum, total = row_max(row), float32(0)
     for i in range(len(row)):
-        weight = exp_for(out, (row[i] - top) * scale)
+        weight = exp_for(out, (row[i] - maximum) * scale)
         out[i] = narrow(weight, out)
         total += weight
     return total

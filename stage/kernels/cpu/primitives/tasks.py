@@ -1,7 +1,7 @@
 """Dividing a kernel's tasks among threads whose speeds differ.
 
 Each thread works through a run of neighbouring tasks, so that it can prefetch for its next one,
-and then helps with the others' runs.
+and then steals from the other threads' runs.
 """
 
 # mypy: disallow-untyped-decorators=False
@@ -20,7 +20,7 @@ _RUN_WORDS = 16  # so that no two runs share a cache line
 
 @helper
 def divide(count: int) -> Array:
-    """A run for each thread that there can be. With fewer at work, each takes several."""
+    """Split the tasks into a run for each possible thread. Fewer threads take several runs each."""
     runs = np.empty((THREADS, _RUN_WORDS), np.intp)
     for thread in range(THREADS):
         runs[thread, _NEXT] = count * thread // THREADS
@@ -30,19 +30,19 @@ def divide(count: int) -> Array:
 
 @helper
 def claim(runs: Array, thread: int) -> int:
-    """A task that no other thread gets, or -1. As a generator, numba would never free `runs`."""
+    """Claim the next task, or return -1. If this were a generator, numba would leak `runs`."""
     for turn in range(len(runs)):
         run = (np.intp(thread) + turn) % len(runs)
         if runs[run, _NEXT] < runs[run, _STOP]:
-            task = _count_up(address(runs, (run, _NEXT)))
+            task = _fetch_and_add(address(runs, (run, _NEXT)))
             if task < runs[run, _STOP]:
                 return task  # type: ignore[no-any-return]
     return -1
 
 
 @intrinsic
-def _count_up(_: Any, counter: Any) -> Any:
-    """Add one atomically, and return the value from before."""
+def _fetch_and_add(_: Any, counter: Any) -> Any:
+    """Add one atomically, and return the previous value."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", args[0], context.get_constant(types.intp, 1), "monotonic")

@@ -17,18 +17,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stage.kernels.cpu.primitives.jit import FEATURES, Array, scalar
-from stage.kernels.cpu.primitives.simd import (
-    BF16,
-    BFLOAT16,
-    F32,
-    HAS_BFLOAT16,
-    I16,
-    I32,
-    emit_narrow,
-    emit_widen,
-    is_bfloat16,
-)
+from stage.kernels.cpu.primitives import simd
+from stage.kernels.cpu.primitives.jit import FEATURES
+from stage.kernels.cpu.primitives.simd import BF16, BFLOAT16, F32, HAS_BFLOAT16, I16, I32
 
 LANES = 16
 # The sums fill 24 of AVX-512's 32 registers, 12 of AVX2's 16, and 24 of NEON's 32.
@@ -41,22 +32,16 @@ _PAIRS = ir.VectorType(BF16, 2 * LANES)
 
 
 def left_type(dtype: torch.dtype) -> torch.dtype:
-    """What a left operand of `dtype` must become. In bfloat16 it doubles the arithmetic rate."""
+    """Return the dtype that a left operand must be converted to. Native bfloat16 is twice as fast."""
     return dtype if dtype == torch.bfloat16 and HAS_BFLOAT16 else torch.float32
-
-
-@scalar
-def steps_per_row(right: Array) -> int:
-    """`layout.interleaved`, inside a kernel."""
-    return 2 if is_bfloat16(right) else 1
 
 
 @intrinsic
 def multiply(_: Any, out: Any, left: Any, right: Any, upcoming: Any, rows: Any, depth: Any) -> Any:
-    """out[:rows, :COLUMNS] = left[:rows] @ the first `depth` rows of `right`.
+    """Set out[:rows, :COLUMNS] = left[:rows] @ the first `depth` rows of `right`.
 
-    As much of `upcoming`, which is scattered too, is prefetched. Each sum runs in the same order
-    whatever `rows` is, so a row's result does not depend on its batch.
+    The first `depth` rows of `upcoming`, which is scattered too, are prefetched. Each sum runs in
+    the same order whatever `rows` is, so a row's result does not depend on its batch.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -69,19 +54,19 @@ def multiply(_: Any, out: Any, left: Any, right: Any, upcoming: Any, rows: Any, 
             block = builder.append_basic_block()
             switch.add_case(count, block)
             builder.position_at_end(block)
-            _tile(builder, operands, count, depth)
+            _emit_tile(builder, operands, count, depth)
             builder.branch(end)
         builder.position_at_end(end)
 
     return types.void(out, left, right, upcoming, types.intp, types.intp), generate
 
 
-def _tile(builder: Any, operands: list[Any], rows: int, depth: Any) -> None:
+def _emit_tile(builder: Any, operands: list[Any], rows: int, depth: Any) -> None:
     out, left, right, upcoming = operands
     zero = _FLOATS(None)
     sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(VECTORS)] for _ in range(rows)]
     is_dot = left.element == BFLOAT16
-    add_product = _dot if is_dot else _fused
+    add_product = _dot if is_dot else _fma
     steps = 2 if right.element == BFLOAT16 and not is_dot else 1
     with _rolled_loop(builder, depth) as loop:
         upcoming.prefetch(loop.index)
@@ -99,7 +84,7 @@ def _tile(builder: Any, operands: list[Any], rows: int, depth: Any) -> None:
 
 @contextmanager
 def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """Unrolled, a tile's loop would spill its sums."""
+    """Emit a loop that LLVM may not unroll, since unrolling would spill a tile's sums."""
     with cgutils.for_range(builder, count) as loop:
         yield loop
         body = builder.block
@@ -109,14 +94,14 @@ def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     body.terminator.set_metadata("llvm.loop", hint)
 
 
-def _fused(builder: Any, total: Any, vector: Any, factor: Any) -> Any:
+def _fma(builder: Any, total: Any, vector: Any, factor: Any) -> Any:
     operands = [vector, builder.bitcast(factor, _FLOATS), total]
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, operands)
 
 
 def _dot(builder: Any, total: Any, *words: Any) -> Any:
     """Each lane adds the two products of a pair of bfloat16."""
-    pairs = [builder.bitcast(each, _PAIRS) for each in words]
+    pairs = [builder.bitcast(word, _PAIRS) for word in words]
     return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, [total, *pairs])
 
 
@@ -126,7 +111,7 @@ class _Strided:
         self._address, self._stride = cgutils.unpack_tuple(builder, matrix)
 
     def broadcast(self, row: int, word: Any) -> Any:
-        """32 bits of a row in every lane: one float32, or a pair of bfloat16."""
+        """Load 32 bits of a row into every lane: one float32, or a pair of bfloat16."""
         builder = self._builder
         value = builder.load(builder.gep(self._row(row, I32), [word]), align=1)
         first = builder.insert_element(_WORDS(None), value, I32(0))
@@ -135,7 +120,7 @@ class _Strided:
     def store(self, row: int, vectors: list[Any]) -> None:
         builder = self._builder
         for index, vector in enumerate(vectors):
-            narrowed = emit_narrow(builder, vector, self.element)
+            narrowed = simd.emit_narrow(builder, vector, self.element)
             builder.store(narrowed, builder.gep(self._row(row, narrowed.type), [I32(index)]), 1)
 
     def _row(self, row: int, pointee: Any) -> Any:
@@ -153,19 +138,19 @@ class _Scattered:
     def load(self, row: Any) -> list[Any]:
         kinds = {types.float32: _FLOATS, BFLOAT16: _WORDS}
         kind = kinds.get(self.element, ir.VectorType(I16, LANES))
-        return [self._builder.load(each, align=1, typ=kind) for each in self._row(row, kind)]
+        return [self._builder.load(ptr, align=1, typ=kind) for ptr in self._row(row, kind)]
 
     def widen(self, vector: Any, step: int) -> Any:
         builder = self._builder
         if self.element != BFLOAT16:
-            return emit_widen(builder, vector, self.element)
+            return simd.emit_widen(builder, vector, self.element)
         bits = builder.and_(vector, _WORDS(-1 << 16)) if step else builder.shl(vector, _WORDS(16))
         return builder.bitcast(bits, _FLOATS)
 
     def prefetch(self, row: Any) -> None:
         read, keep_in_l2, data = I32(0), I32(2), I32(1)
-        for each in self._row(row, _BYTE):
-            _call(self._builder, "llvm.prefetch.p0", ir.VoidType(), [each, read, keep_in_l2, data])
+        for ptr in self._row(row, _BYTE):
+            _call(self._builder, "llvm.prefetch.p0", ir.VoidType(), [ptr, read, keep_in_l2, data])
 
     def _row(self, row: Any, pointee: Any) -> list[Any]:
         offset = self._builder.load(self._builder.gep(self._rows, [row]))
