@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out. Free of torch, so that the router can share it."""
+"""The requests, outputs and statistics of an engine. The router shares them, so torch stays out."""
 
 import hashlib
 from array import array
@@ -11,7 +11,7 @@ PAGE_TOKENS = 16
 
 
 class SetupError(Exception):
-    """A start-up fault that the user can mend. The message is one line: the cause and the cure."""
+    """A start-up fault that the user can fix. Its message is one line that gives cause and cure."""
 
 
 class ParamError(ValueError):
@@ -24,13 +24,13 @@ class ParamError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """How to choose tokens, and when to stop."""
+    """The parameters that say how a request's tokens are chosen, and when it stops."""
 
     max_tokens: int = 16
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
-    min_p: float = 0.0  # as a share of the likeliest token's chance
+    min_p: float = 0.0  # as a share of the highest probability
     seed: int = 0
     presence_penalty: float = 0.0  # these two count outputs only
     frequency_penalty: float = 0.0
@@ -48,7 +48,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class LoopLimits:
-    """What a served model allows of the exit parameters, and their defaults."""
+    """The exit parameters that a served model allows, and their defaults."""
 
     loops: int
     has_gate: bool
@@ -58,20 +58,19 @@ class LoopLimits:
 
     def resolve(self, params: SamplingParams) -> SamplingParams:
         """Fill in the defaults, or raise `ParamError`."""
-        most = self.max_loops if params.max_loops is None else params.max_loops
-        least = min(self.min_loops, most) if params.min_loops is None else params.min_loops
+        loops = self.loops
+        high = self.max_loops if params.max_loops is None else params.max_loops
+        low = min(self.min_loops, high) if params.min_loops is None else params.min_loops
         threshold = self.exit_threshold if params.exit_threshold is None else params.exit_threshold
-        if not 1 <= most <= self.loops:
-            raise ParamError(
-                "max_loops", f"is {most}; it must be from 1 to the model's {self.loops}"
-            )
-        if not 1 <= least <= most:
-            raise ParamError("min_loops", f"is {least}; it must be from 1 to max_loops, {most}")
+        if not 1 <= high <= loops:
+            raise ParamError("max_loops", f"is {high}; it must be from 1 to the model's {loops}")
+        if not 1 <= low <= high:
+            raise ParamError("min_loops", f"is {low}; it must be from 1 to max_loops, {high}")
         if not 0 <= threshold <= 1:
             raise ParamError("exit_threshold", f"is {threshold}; it must be from 0 to 1")
         if threshold < 1 and not self.has_gate:
             raise ParamError("exit_threshold", "must be 1, since no exit gate runs for this model")
-        return replace(params, min_loops=least, max_loops=most, exit_threshold=threshold)
+        return replace(params, min_loops=low, max_loops=high, exit_threshold=threshold)
 
 
 class Phase(StrEnum):
@@ -107,7 +106,7 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class PrefillStats:
-    """What became of a prompt."""
+    """The record of where a prompt's KV came from, and when it was computed."""
 
     cached_tokens: int = 0  # not computed, thanks to the prefix cache of the worker that ran it
     transferred_tokens: int = 0
@@ -156,18 +155,18 @@ class Costs(NamedTuple):
     attention: float  # each row with each token that it attends to
 
     def step(self, loops: int, streams: int, context: int) -> float:
-        """One token for each stream. `context` counts the tokens of all."""
+        """Return the seconds to give each stream a token. `context` sums the streams' lengths."""
         attention = context * (self.kv_read + self.attention)
         return self.coda + loops * (self.loop + streams * self.row + attention)
 
     def prompt(self, loops: int, start: int, stop: int) -> float:
-        """What these tokens add to the passes that carry them."""
+        """Return the seconds that these prompt tokens add to the passes that carry them."""
         return loops * (stop - start) * (self.row + self.attention * (start + stop + 1) / 2)
 
 
 @dataclass(frozen=True)
 class EngineStats:
-    """What an engine holds now, and what it has counted since it started."""
+    """The gauges of an engine, and its counters since it started."""
 
     requests: int = 0
     pages_used: int = 0
@@ -184,12 +183,12 @@ class EngineStats:
 
 
 def max_cached_pages(prompt_len: int) -> int:
-    """Never the page of the last token: that is yet to be written, and its row is private."""
+    """Return the most pages that a cache hit may cover. The last token must still be computed."""
     return (prompt_len - 1) // PAGE_TOKENS
 
 
 def prefix_hashes(prompt: Sequence[int]) -> list[bytes]:
-    """One for each full page, covering all the tokens up to that page's end."""
+    """Return a hash for each full page, which covers all tokens up to that page's end."""
     hashes, digest = [], hashlib.sha256()
     for stop in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
         digest.update(array("q", prompt[stop - PAGE_TOKENS : stop]))

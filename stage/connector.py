@@ -1,4 +1,4 @@
-"""How an engine moves prompts to and from other engines, without knowing how.
+"""The interface through which an engine exports and imports prompts. `pd.handoff` implements it.
 
 A *lease* names one hand-off on both sides, and its id is never reused. From the moment a lease
 opens, the connector may touch its request's pages. Exactly one `Received` or `Released` ends that.
@@ -65,7 +65,7 @@ class Connector(Protocol):
         """The bytes of pages read so far, and the seconds that those reads took."""
 
     def poll(self) -> list[ConnectorEvent]:
-        """What has happened since the last poll, in order."""
+        """Return the events since the last poll, in order."""
 
     def open(self, request: Request) -> str:
         """Ask an import's source for its prompt, and return the lease."""
@@ -77,7 +77,7 @@ class Connector(Protocol):
         """Say that the device has written the first `ready` tokens of an export."""
 
     def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
-        """Say that it has written all of them, and the hidden state."""
+        """Say that the device has written all tokens of an export, and its hidden state."""
 
     def cancel(self, lease: str, reason: str) -> None:
         """End a lease early. An export's importer learns that its prompt failed, and why."""

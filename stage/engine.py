@@ -31,7 +31,7 @@ from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
 
-RUN_AHEAD = 2  # batches that may stay on the device while the next one is prepared
+MAX_IN_FLIGHT = 2  # batches that may stay on the device while the next one is prepared
 _NOT_FINITE = "the model's logits are not finite"
 
 
@@ -66,19 +66,18 @@ class Engine:
         self._connector = connector
         self._max_model_len = max_model_len
         self._limits = limits
-        self._in_flight: deque[tuple[Batch, Ticket, float]] = deque()  # and when it left
+        self._in_flight: deque[tuple[Batch, Ticket, float]] = deque()  # with its submit time
         self._batch: Batch | None = None  # of the latest step
         self._outputs: list[Output] = []
         self._arrivals = count()
 
     @property
     def expected_step_s(self) -> float:
-        """For the present step, which may run a batch or move KV. Any thread may ask."""
-        meter, batch = self.scheduler.cost_model, self._batch
+        """The seconds that this step may take to run its batch or swap KV. Any thread may ask."""
+        cost_model, batch = self.scheduler.cost_model, self._batch
         held = self.scheduler.kv_cache.pool.num_used * PAGE_TOKENS
-        return max(
-            meter.predict(batch) if batch else 0, held * self._limits.loops * meter.costs.kv_read
-        )
+        swap_s = held * self._limits.loops * cost_model.costs.kv_read
+        return max(cost_model.predict(batch) if batch else 0, swap_s)
 
     def stats(self) -> EngineStats:
         scheduler, (transfer_bytes, transfer_s) = self.scheduler, self._connector.transferred
@@ -106,7 +105,7 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.id in self.requests:
             raise ValueError(f"request {request.id} is already running")
-        self._enter(Sequence(request, next(self._arrivals)))
+        self._add_sequence(Sequence(request, next(self._arrivals)))
 
     def abort(self, request_id: str) -> None:
         if sequence := self.requests.get(request_id):
@@ -114,7 +113,7 @@ class Engine:
 
     def step(self) -> list[Output]:
         for event in self._connector.poll():
-            self._accept(event)
+            self._on_connector_event(event)
         self._admit()
         if self.scheduler.preemptor.must_preempt():
             self._collect(keep=0)
@@ -128,24 +127,22 @@ class Engine:
         if self.idle and not self.leases:
             self._check_empty()
         # With nothing to submit, the oldest result may free more work while the device has some.
-        self._collect(keep=RUN_AHEAD if batch else len(self._in_flight) - 1)
+        self._collect(keep=MAX_IN_FLIGHT if batch else len(self._in_flight) - 1)
         self.steps += 1
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    # Coming in.
-
-    def _enter(self, sequence: Sequence) -> None:
+    def _add_sequence(self, sequence: Sequence) -> None:
         request = sequence.request
         self.requests[request.id] = sequence
         try:
             if not request.prompt:
                 raise ParamError("prompt", "is empty")
             if not 0 <= request.params.max_tokens <= self._max_model_len - sequence.prompt_len:
-                raise ParamError("max_tokens", f"and the prompt never fit in {self._max_model_len}")
+                raise ParamError("max_tokens", f"plus the prompt exceeds {self._max_model_len}")
             sequence.request = replace(request, params=self._limits.resolve(request.params))
         except ParamError as error:
-            self._fail(sequence, FinishReason.ERROR, str(error))
+            self._fail(sequence, str(error))
             return
         if request.phase is Phase.IMPORT:
             # It joins the queue at its first offer: until then it would only block others.
@@ -154,11 +151,11 @@ class Engine:
         else:
             self.scheduler.admission.enqueue(sequence)
 
-    def _accept(self, event: ConnectorEvent) -> None:
+    def _on_connector_event(self, event: ConnectorEvent) -> None:
         if isinstance(event, Requested):
             sequence = Sequence(event.request, next(self._arrivals), lease=event.lease)
             self.leases[event.lease] = sequence
-            self._enter(sequence)
+            self._add_sequence(sequence)
             return
         sequence = self.leases[event.lease]
         if isinstance(event, Received | Released):
@@ -173,20 +170,15 @@ class Engine:
                 self.scheduler.on_received(sequence, prefill_stats)
                 self._end_if_prompt_only(sequence)
             case Failed(reason=reason, final=final):
-                self._fail(
-                    sequence, FinishReason.ERROR if final else FinishReason.HANDOFF_FAILED, reason
-                )
+                finish = FinishReason.ERROR if final else FinishReason.HANDOFF_FAILED
+                self._fail(sequence, reason, finish)
             case Released():
                 self._finish(sequence)
 
     def _admit(self) -> None:
-        for sequence in self.scheduler.admission.admit():
-            assert sequence.lease is not None
-            self._connector.receive(
-                sequence.lease, sequence.prompt_pages, sequence.num_cached_pages
-            )
-
-    # Results.
+        for each in self.scheduler.admission.admit():
+            assert each.lease is not None
+            self._connector.receive(each.lease, each.prompt_pages, each.num_cached_pages)
 
     def _collect(self, keep: int) -> None:
         """Apply every batch that is done, and wait for more until only `keep` are in flight."""
@@ -213,14 +205,13 @@ class Engine:
                 case CodaPurpose.DRAFT:
                     span.sequence.drafts += tokens
                 case CodaPurpose.OUTPUT:
-                    self._emit(
-                        span.sequence, self.scheduler.transitions.on_sampled(span.sequence, tokens)
-                    )
+                    accepted = self.scheduler.transitions.on_sampled(span.sequence, tokens)
+                    self._emit(span.sequence, accepted)
 
     def _complete_chunk(self, span: Span, scores: list[Token | None]) -> None:
         sequence = span.sequence
         if not all(scores):
-            self._fail(sequence, FinishReason.ERROR, _NOT_FINITE)
+            self._fail(sequence, _NOT_FINITE)
             return
         sequence.prompt_logprobs[span.start :] = filter(None, scores)
         if span.stop == sequence.prompt_len:
@@ -235,26 +226,19 @@ class Engine:
             self._connector.commit(sequence.lease, sequence.page_table, sequence.prefill_stats)
 
     def _end_if_prompt_only(self, sequence: Sequence) -> None:
-        if sequence.request.params.max_tokens == 0:
-            self._outputs.append(
-                Output(
-                    sequence.request.id,
-                    None,
-                    FinishReason.LENGTH,
-                    prefill_stats=sequence.prefill_stats,
-                )
-            )
+        request, stats = sequence.request, sequence.prefill_stats
+        if request.params.max_tokens == 0:
+            self._outputs.append(Output(request.id, None, FinishReason.LENGTH, prefill_stats=stats))
             self._finish(sequence)
 
     def _emit(self, sequence: Sequence, tokens: list[Token | None]) -> None:
         request = sequence.request
         for token in tokens:
             if token is None:
-                self._fail(sequence, FinishReason.ERROR, _NOT_FINITE)
+                self._fail(sequence, _NOT_FINITE)
                 return
-            prefill_stats = (
-                sequence.prefill_stats if len(sequence.depths) == len(request.depths) else None
-            )
+            is_first = len(sequence.depths) == len(request.depths)
+            prefill_stats = sequence.prefill_stats if is_first else None
             sequence.tokens.append(token.id)
             sequence.depths.append(token.depth)
             sequence.has_advanced = True
@@ -270,12 +254,12 @@ class Engine:
                 self._finish(sequence)
                 return
 
-    # Going out.
-
-    def _fail(self, sequence: Sequence, finish: FinishReason, reason: str) -> None:
+    def _fail(
+        self, sequence: Sequence, why: str, finish: FinishReason = FinishReason.ERROR
+    ) -> None:
         if sequence.request.phase is not Phase.EXPORT:  # an export answers to its importer alone
-            self._outputs.append(Output(sequence.request.id, finish_reason=finish, error=reason))
-        self._finish(sequence, reason)
+            self._outputs.append(Output(sequence.request.id, finish_reason=finish, error=why))
+        self._finish(sequence, why)
 
     def _finish(self, sequence: Sequence, reason: str = "") -> None:
         del self.requests[sequence.request.id]
@@ -284,7 +268,7 @@ class Engine:
         self.scheduler.finish(sequence)
 
     def _check_empty(self) -> None:
-        """With nothing to run and nothing to wait for, whatever is left would stay for ever."""
+        """Raise if an engine with nothing to run or wait for holds anything, since it has leaked."""
         kv_cache = self.scheduler.kv_cache
         if self.requests or kv_cache.pool.num_used or kv_cache.slots.num_used or kv_cache.swapped:
             raise RuntimeError(

@@ -16,7 +16,7 @@ class StageSettings:
     max_num_seqs: int = field(default=256, metadata={"ge": 1, "le": 65536})
     max_num_batched_tokens: int | None = field(default=None, metadata={"ge": 1})
     max_prompt_batches: int = field(default=1, metadata={"ge": 1, "le": 1024})
-    gap_target: float | None = field(default=None, metadata={"gt": 1})  # in steps with no prompt
+    gap_target: float | None = field(default=None, metadata={"gt": 1})  # times a decode step
     kernels: Literal["tuned", "reference"] = "tuned"
 
     # Admission and preemption.
@@ -48,11 +48,11 @@ class StageSettings:
 
     @property
     def swap_share(self) -> float:
-        """A GPU computes KV again much sooner than it copies it to the host and back."""
+        """The swap space as a share of the pool. A GPU recomputes KV faster than it swaps it."""
         default = 0 if self.device == "cuda" else 0.5
         return default if self.swap_space is None else self.swap_space
 
     @property
     def max_rows(self) -> int:
-        """Of a pass, each of which has its own place in the pool."""
+        """The most rows in one pass. Each needs a token of the pool, so a small pool lowers it."""
         return min(self.token_budget, self.kv_tokens or self.token_budget)

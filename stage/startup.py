@@ -1,7 +1,8 @@
-"""From settings and a checkpoint to a warm engine."""
+"""Loads a checkpoint, sizes the KV pool, captures graphs and warms an engine up."""
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -27,7 +28,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 class Stage:
-    """A loaded model with its pool. `settings` has a value wherever the given ones said auto."""
+    """A loaded model with its KV pool. In `settings`, every auto has been resolved to a value."""
 
     settings: StageSettings
     max_model_len: int
@@ -45,10 +46,11 @@ class Stage:
 
     def create_engine(self, connector: Connector) -> Engine:
         """Run every kernel once, so that none compiles under a request, and return an engine."""
-        self._time(connector, prompt_len=1, max_tokens=1)
+        self._time_request(connector, prompt_len=1, max_tokens=1)
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
-            one, many = (min(self._time(connector, n, 0) for _ in range(2)) for n in (1, rows))
+            probe = partial(self._time_request, connector, max_tokens=0)
+            one, many = (min(probe(prompt_len), probe(prompt_len)) for prompt_len in (1, rows))
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
         return self._engine(connector)
 
@@ -85,43 +87,40 @@ class Stage:
             page=layout.page_bytes,
             row=model_type.state_width(config) * torch.float32.itemsize,
         )
-        hoped = self._fit(settings, needs, config.max_positions)  # may refuse, before a long load
+        # A model that cannot fit is refused here, before the long wait for its weights.
+        estimate = self._size_pool(settings, needs, config.max_positions)
 
         if settings.load_format == "dummy":
             source = weight_loader.random_weights(stored)
         else:
             source = weight_loader.safetensors_weights(checkpoint.weight_files)
-        loaded = weight_loader.WeightLoader(source, device.kernels(dtype))
-        self.model = model_type(config, loaded)
+        loader = weight_loader.WeightLoader(source, device.kernels(dtype))
+        self.model = model_type(config, loader)
         weight_loader.release_freed_memory()
 
-        device.profile_memory(lambda: self._build(hoped, pages=0, is_trial=True))
-        self.settings = self._fit(settings, needs, config.max_positions)
+        device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
+        self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
-        pages, self.max_model_len = (
-            self.settings.kv_tokens // PAGE_TOKENS,
-            self.settings.max_model_len,
-        )
-        self.profile = EngineProfile(
-            pages, loops, config.coda_cost, config.guess_costs(dtype.itemsize)
-        )
+        self.max_model_len = self.settings.max_model_len
+        pages, costs = self.settings.kv_tokens // PAGE_TOKENS, config.guess_costs(dtype.itemsize)
+        self.profile = EngineProfile(pages, loops, config.coda_cost, costs)
         self.buffers, self.runner = self._build(self.settings, pages)
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
             "loops": str(loops),
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
-            "weights fingerprint": f"{loaded.checksum:08x}",
+            "weights fingerprint": f"{loader.checksum:08x}",
             "model config": str(config),
         }
 
-    def _fit(self, settings: StageSettings, needs: MemoryNeeds, context: int) -> StageSettings:
+    def _size_pool(
+        self, settings: StageSettings, needs: MemoryNeeds, context: int
+    ) -> StageSettings:
         fitted = self._device.size_kv_pool(settings, needs)
         assert fitted.kv_tokens
-        longest = resolve_max_model_len(
-            settings.max_model_len, context, fitted.kv_tokens // PAGE_TOKENS
-        )
-        return replace(fitted, max_model_len=longest)
+        max_model_len = resolve_max_model_len(settings.max_model_len, context, fitted.kv_tokens)
+        return replace(fitted, max_model_len=max_model_len)
 
     def _build(
         self, settings: StageSettings, pages: int, is_trial: bool = False
@@ -134,12 +133,11 @@ class Stage:
         buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
         programs = Programs(model, self._layers, buffers, gate)
         runner = ModelRunner(programs, self._device.create_stream(settings.max_rows))
-        runner.capture_graphs(
-            settings.max_num_seqs * (settings.speculate + 1), only_largest=is_trial
-        )
+        max_sampled = settings.max_num_seqs * (settings.speculate + 1)
+        runner.capture_graphs(max_sampled, only_largest=is_trial)
         return buffers, runner
 
-    def _time(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:
+    def _time_request(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:
         """Run one request in an engine of its own, which leaves nothing cached or counted."""
         engine, began = self._engine(connector), time.perf_counter()
         engine.add(Request("warm-up", (0,) * prompt_len, SamplingParams(max_tokens)))

@@ -1,11 +1,11 @@
-"""Accounting for numbered things: pages and slots."""
+"""Allocates and frees the ids of pages or slots."""
 
 import heapq
 from collections.abc import Iterable
 
 
 class IdAllocator:
-    """Hands out the lowest free numbers, which keeps pages adjacent and touched memory small."""
+    """Hands out the lowest free ids, which keeps pages adjacent and touched memory small."""
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -22,11 +22,11 @@ class IdAllocator:
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.num_free
-        numbers = [heapq.heappop(self._free_ids) for _ in range(count)]
-        self._held.update(numbers)
-        return numbers
+        ids = [heapq.heappop(self._free_ids) for _ in range(count)]
+        self._held.update(ids)
+        return ids
 
-    def free(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self._held.remove(number)  # raises on a second free, before it can do harm
-            heapq.heappush(self._free_ids, number)
+    def free(self, ids: Iterable[int]) -> None:
+        for each in ids:
+            self._held.remove(each)  # raises on a second free, before it can do harm
+            heapq.heappush(self._free_ids, each)

@@ -1,5 +1,6 @@
 """The shape of a KV page."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,23 +13,23 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class KVLayers:
-    """Their order in a page: the prelude's, a plane of core layers for each loop, the coda's."""
+    """A page's KV layers in order: the prelude's, a plane of core layers per loop, the coda's."""
 
     prelude: int
     core: int
     planes: int  # 1 if all loops share one
     coda: int
 
-    def of_loop(self, depth: int) -> int:
+    def loop_start(self, depth: int) -> int:
         return self.prelude + min(depth, self.planes - 1) * self.core
 
     @property
-    def of_coda(self) -> int:
+    def coda_start(self) -> int:
         return self.prelude + self.planes * self.core
 
     @property
     def total(self) -> int:
-        return self.of_coda + self.coda
+        return self.coda_start + self.coda
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_layers * self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * self.element_bytes
+        return math.prod(self.shape) * self.element_bytes
 
 
 def state_row(pages: Sequence[int], prompt_len: int) -> int:
-    """The row that keeps a prompt's last hidden state and, in a hand-off, its seal.
+    """Return the row that keeps a prompt's last hidden state and, in a hand-off, its seal.
 
     Rows are numbered like pages, and a prompt uses that of its last page. So a row is reserved,
     leased and quarantined with its page, and rows never run out.

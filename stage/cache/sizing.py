@@ -1,4 +1,4 @@
-"""How large a pool fits in a worker's memory, and how long a request fits in that pool."""
+"""Sizes the KV pool to a worker's memory, and the longest request to that pool."""
 
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ _GPU_OVERHEAD = _GIB  # what torch cannot count: the context, loaded kernels, gr
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """In bytes."""
+    """The sizes, in bytes, from which the size of a pool follows."""
 
     weights: int
     narrow_weights: int  # if those that are stored in a narrower type stay in it
@@ -27,7 +27,7 @@ class MemoryNeeds:
 class GpuMemory:
     total: int
     available: int  # what other processes leave
-    sharers: int  # workers, this one included
+    sharers: int  # the workers on this GPU, this one included
     peak: int | None  # of the weights and a trial run, once that has been measured
 
 
@@ -42,7 +42,7 @@ def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageS
 def fit_gpu(
     settings: StageSettings, needs: MemoryNeeds, gpu: GpuMemory, host: int
 ) -> StageSettings:
-    """The share is of the whole GPU, so it does not depend on which worker starts first."""
+    """Size a pool to a share of the whole GPU, so that it does not matter who starts first."""
     running = max(0, (gpu.peak or 0) - needs.weights)
     fixed = {"for weights": needs.weights, "to run": running + _GPU_OVERHEAD}
     pool = "for KV", needs.page + needs.row, _DEFAULT_GPU_PAGES
@@ -70,18 +70,17 @@ def _pages(
     fixed: dict[str, int],
     purpose: str,
     page_cost: int,
-    most: int,
+    default_max: int,
 ) -> int:
-    """A pool that is given a size may take all of the share, and any other the settings' part."""
+    """Return the pool's pages, or raise. An explicit size ignores `gpu_memory_utilization`."""
     if settings.kv_tokens is None:
         share = int(share * settings.gpu_memory_utilization)
     fitting = (share - sum(fixed.values())) // page_cost
-    pages = pages_for(settings.kv_tokens) if settings.kv_tokens else max(1, min(most, fitting))
+    pages = pages_for(settings.kv_tokens or 0) or max(1, min(default_max, fitting))
     if pages <= fitting:
         return pages
-    cure = (
-        f"lower --kv-tokens to {fitting * PAGE_TOKENS}" if fitting > 0 else "choose a smaller model"
-    )
+    tokens = fitting * PAGE_TOKENS
+    cure = f"lower --kv-tokens to {tokens}" if tokens > 0 else "choose a smaller model"
     if settings.kv_tokens is None and settings.gpu_memory_utilization < 1:
         cure = f"raise --gpu-memory-utilization, {cure}"
     parts = ", ".join(f"{_gib(size)} {what}" for what, size in fixed.items())
@@ -95,9 +94,8 @@ def _gib(size: int) -> str:
     return f"{size / _GIB:.2f} GiB"
 
 
-def resolve_max_model_len(asked: int | None, context: int, pages: int) -> int:
-    """The limit on prompt plus output. One that was asked for is met or refused, never lowered."""
-    pool = pages * PAGE_TOKENS
+def resolve_max_model_len(asked: int | None, context: int, pool: int) -> int:
+    """Return the limit on prompt plus output. An explicit one is met or refused, never lowered."""
     if asked is None:
         return min(context, pool)
     if asked > context:

@@ -1,1 +1,1 @@
-"""Turning a scheduled batch into calls on the device."""
+"""Turns a scheduled batch into calls on the device."""

@@ -24,12 +24,12 @@ class _HostCopy:
 
 
 class Buffers:
-    """A token's state has one of four homes, which follow each other in `states`.
+    """Each token has a *state index* into `states` and `tokens`, in one of four areas.
 
-    - A prompt's last token: its row, whether it was computed here or imported.
-    - A generated token: its slot's ring, which is as long as a round of speculation.
-    - Any other token of a chunk: the one area for chunks.
-    - A padding row: the scratch home.
+    - A prompt's last token has its state row, whether it was computed here or imported.
+    - A generated token has a place in its slot's ring, which holds a round of speculation.
+    - Any other token of a chunk has a place in the one area for chunks.
+    - A padding row has the scratch index.
     """
 
     def __init__(
@@ -37,28 +37,20 @@ class Buffers:
     ) -> None:
         config, device = model.config, model.kernels.device
         stored = model.kernels.allocate_pages((pages + 1, *layout.shape))
-        self.kv = KVPool(
-            stored,
-            model.cos_sin_cache(positions),
-            config.num_heads,
-            config.sliding_window or positions,
-        )
+        window = config.sliding_window or positions
+        self.kv = KVPool(stored, model.cos_sin_cache(positions), config.num_heads, window)
         self._ring = settings.speculate + 1
         self._first_ring = pages
         self._first_chunk = pages + settings.max_num_seqs * self._ring
         self.scratch_index = self._first_chunk + settings.max_rows
         self.states = torch.empty(self.scratch_index + 1, model.state_width(config), device=device)
-        self.tokens = torch.zeros(
-            self.scratch_index + 1, dtype=torch.int64, device=device
-        )  # sampled
+        self.tokens = torch.zeros(len(self.states), dtype=torch.int64, device=device)  # as sampled
 
     @property
     def transfer_regions(self) -> dict[str, Tensor]:
-        """What a hand-off moves, both indexed by page."""
-        return {
-            "pages": self.kv.pages[: self.kv.scratch_page],
-            "rows": self.states[: self._first_ring],
-        }
+        """The tensors that a hand-off moves. Both are indexed by page."""
+        pages = self.kv.scratch_page
+        return {"pages": self.kv.pages[:pages], "rows": self.states[:pages]}
 
     def state_index(self, sequence: Sequence, position: int) -> int:
         if position < sequence.prompt_len:
@@ -70,14 +62,13 @@ class Buffers:
         sequence, start, stop, _, offset, *_ = span
         if offset is None:
             return [self.state_index(sequence, at) for at in range(start, stop)]
-        state_indices = list(
-            range(self._first_chunk + offset, self._first_chunk + offset + stop - start)
-        )
+        first = self._first_chunk + offset
+        indices = list(range(first, first + stop - start))
         if stop == sequence.prompt_len:
-            state_indices[-1] = self.state_index(sequence, stop - 1)
-        return state_indices
+            indices[-1] = self.state_index(sequence, stop - 1)
+        return indices
 
-    # Both ways, each copy has ended when it returns. No ticket guards these pages, so a write that
+    # A swap has ended when its method returns. No ticket guards these pages, so a write that
     # was still queued could land after an import has been read into them.
 
     def swap_out(self, sequence: Sequence, pages: int) -> object:

@@ -1,7 +1,7 @@
-"""From spans to the arguments of each program, on the host.
+"""Builds the arguments of each program from a pass's spans, on the host.
 
 Every column has `rows` entries. Those beyond the spans are padding: they take their state from the
-scratch home, and write to that and to the scratch page.
+scratch index, and write only to that and to the scratch page.
 """
 
 from collections.abc import Iterable, Iterator
@@ -31,32 +31,25 @@ class InputBuilder:
     def prelude(self, spans: list[Span], rows: int) -> Call:
         known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in spans)
         columns = self._state_indices(spans, rows), _column(chain.from_iterable(known), rows)
-        attn_metadata = (
-            self._attn_metadata(spans, repeat(0), rows)
-            if self.programs.layers.prelude
-            else _NO_ATTENTION
-        )
-        return Call(self.programs.prelude, attn_metadata, columns)
+        first_layers = repeat(0) if self.programs.layers.prelude else None
+        return Call(self.programs.prelude, self._attn_metadata(spans, first_layers, rows), columns)
 
     def loop(self, spans: list[Span], rows: int) -> Call:
-        planes = (self.programs.layers.of_loop(span.depth) for span in spans)
-        return Call(
-            self.programs.loop,
-            self._attn_metadata(spans, planes, rows),
-            [self._state_indices(spans, rows)],
-        )
+        first_layers = (self.programs.layers.loop_start(span.depth) for span in spans)
+        attn_metadata = self._attn_metadata(spans, first_layers, rows)
+        return Call(self.programs.loop, attn_metadata, [self._state_indices(spans, rows)])
 
     def copy_kv(self, spans: list[Span], rows: int) -> Call:
         copies = np.zeros((rows, 4), np.int32)
         copies[:, 0] = self.programs.buffers.kv.scratch_page
         for copy, (span, position) in zip(copies, _positions(spans), strict=False):
             page, token = divmod(position, PAGE_TOKENS)
-            first = self.programs.layers.of_loop(span.skipped.start - 1)
+            first = self.programs.layers.loop_start(span.skipped.start - 1)
             copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
         return Call(self.programs.copy_kv, _NO_ATTENTION, [copies])
 
     def sample(self, spans: list[Span], rows: int) -> Call:
-        """The token that follows each row."""
+        """Build the call that samples the token after each row."""
         buffers, program = self.programs.buffers, self.programs.sample
         chosen = [(span.sequence, at + 1) for span, at in _positions(spans)]
         params = [sequence.request.params for sequence, _ in chosen]
@@ -73,10 +66,9 @@ class InputBuilder:
             _column((each.min_p for each in params), rows, dtype=np.float32),
             _column(keys, rows),
         ]
-        if any(map(penalties.are_possible, params)):
-            columns += penalties.describe(
-                chosen, buffers.state_index, self.programs.model.config.vocab_size
-            )
+        if any(map(penalties.has_penalties, params)):
+            vocab = self.programs.model.config.vocab_size
+            columns += penalties.build_columns(chosen, buffers.state_index, vocab)
         if num_logprobs := max((each.logprobs or 0 for each in params), default=0):
             program = partial(program, num_logprobs=num_logprobs)
         return Call(program, self._coda_metadata(spans, rows), columns)
@@ -86,7 +78,7 @@ class InputBuilder:
         return Call(self.programs.write_coda_kv, attn_metadata, [self._state_indices(spans, rows)])
 
     def score_prompt(self, spans: list[Span], rows: int) -> Call:
-        """Complete the chunks, and score the `scored_tokens` of each."""
+        """Build the call that completes chunks and computes the log-probs of their tokens."""
         scored, tokens, first = list[int](), list[int](), 0
         for span in spans:
             following = scored_tokens(span)
@@ -99,48 +91,38 @@ class InputBuilder:
         return Call(program, self._coda_metadata(spans, rows), columns)
 
     def worst_case_calls(self, sampled: int, rows: int) -> Iterator[Call]:
-        """Of padding alone, the calls that are too rare to prepare, and take the most memory."""
+        """Yield, with padding as input, the uncaptured calls that take the most memory."""
         _, attn_metadata, columns = self.sample([], sampled)
         program = partial(self.programs.sample, num_logprobs=_WORST_CASE_LOGPROBS)
-        yield Call(program, attn_metadata, [*columns, *penalties.EXAMPLE])
-        _, attn_metadata, (state_indices,) = self.write_coda_kv([], rows)
+        yield Call(program, attn_metadata, [*columns, *penalties.WARM_UP_COLUMNS])
+        _, attn_metadata, columns = self.write_coda_kv([], rows)
         program = partial(self.programs.score_prompt, num_logprobs=_WORST_CASE_LOGPROBS)
-        yield Call(
-            program, attn_metadata, [state_indices, np.arange(rows), np.zeros(rows, np.int64)]
-        )
+        yield Call(program, attn_metadata, [*columns, np.arange(rows), np.zeros(rows, np.int64)])
 
     def _state_indices(self, spans: list[Span], rows: int) -> Column:
-        buffers = self.programs.buffers
-        return _column(
-            chain.from_iterable(map(buffers.state_indices, spans)), rows, buffers.scratch_index
-        )
+        indices = chain.from_iterable(map(self.programs.buffers.state_indices, spans))
+        return _column(indices, rows, self.programs.buffers.scratch_index)
 
     def _coda_metadata(self, spans: list[Span], rows: int) -> Column:
         layers = self.programs.layers
-        return (
-            self._attn_metadata(spans, repeat(layers.of_coda), rows)
-            if layers.coda
-            else _NO_ATTENTION
-        )
+        return self._attn_metadata(spans, repeat(layers.coda_start) if layers.coda else None, rows)
 
-    def _attn_metadata(self, spans: list[Span], planes: Iterable[int], rows: int) -> Column:
+    def _attn_metadata(self, spans: list[Span], layers: Iterable[int] | None, rows: int) -> Column:
+        """Describe spans by their first KV `layers`, which is None for a pass with no attention."""
+        if layers is None:
+            return _NO_ATTENTION
         attn_spans = [
-            AttentionSpan(span.start, span.stop, plane, span.sequence.page_table)
-            for span, plane in zip(spans, planes, strict=False)
+            AttentionSpan(span.start, span.stop, layer, span.sequence.page_table)
+            for span, layer in zip(spans, layers, strict=False)
         ]
-        return self.programs.model.kernels.build_attn_metadata(
-            self.programs.buffers.kv, attn_spans, rows
-        )
+        kernels, kv = self.programs.model.kernels, self.programs.buffers.kv
+        return kernels.build_attn_metadata(kv, attn_spans, rows)
 
 
 def scored_tokens(span: Span) -> tuple[int, ...]:
-    """Each row scores the prompt's next token, so the prompt's last row has nothing to score."""
-    sequence = span.sequence
-    return (
-        sequence.request.prompt[span.start + 1 : span.stop + 1]
-        if sequence.needs_prompt_logprobs
-        else ()
-    )
+    """Return the prompt token after each row, if the request asks for prompt log-probs."""
+    prompt = span.sequence.request.prompt
+    return prompt[span.start + 1 : span.stop + 1] if span.sequence.needs_prompt_logprobs else ()
 
 
 def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:

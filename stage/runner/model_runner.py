@@ -1,4 +1,4 @@
-"""Runs batches on a device's queue, and reads their results."""
+"""Captures graphs, runs batches on a device's stream, and reads their results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,20 +12,20 @@ from stage.runner.programs import Programs
 from stage.sampling import sampler
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResult, Span
 
-Reading = Callable[[], PassResult]  # of a pass, once the device has run it
+ResultReader = Callable[[], PassResult]  # to be called once the device has run the pass
 
 
 @dataclass(frozen=True)
 class SubmittedBatch:
     event: Event
-    readings: list[Reading]
+    readers: list[ResultReader]
 
     def done(self) -> bool:
         return self.event.query()
 
     def collect(self) -> list[PassResult]:
         self.event.synchronize()
-        return [read() for read in self.readings]
+        return [read() for read in self.readers]
 
 
 class ModelRunner:
@@ -35,62 +35,62 @@ class ModelRunner:
         self._stream = stream
 
     @torch.inference_mode()
-    def capture_graphs(self, most_sampled: int, only_largest: bool = False) -> None:
-        """Every operation in every bucket. The largest is first, so the rest reuse its memory."""
+    def capture_graphs(self, max_sampled: int, only_largest: bool = False) -> None:
+        """Capture each program in each bucket, largest first, so the rest reuse its memory."""
         inputs, stream = self._inputs, self._stream
         if not stream.buckets:
             return
-        sampled = stream.padded(min(most_sampled, stream.buckets[-1]))
-        makers = {inputs.loop: stream.buckets[-1], inputs.prelude: stream.buckets[-1]}
-        makers[inputs.sample] = sampled
+        sampled = stream.padded(min(max_sampled, stream.buckets[-1]))
+        max_rows = {inputs.loop: stream.buckets[-1], inputs.prelude: stream.buckets[-1]}
+        max_rows[inputs.sample] = sampled
         if self._layers.coda:
-            makers[inputs.write_coda_kv] = stream.buckets[-1]
+            max_rows[inputs.write_coda_kv] = stream.buckets[-1]
         if self._layers.planes > 1:
-            makers[inputs.copy_kv] = stream.buckets[-1]
+            max_rows[inputs.copy_kv] = stream.buckets[-1]
         for rows in reversed(stream.buckets):
-            for make, most in makers.items():
-                if rows == most or (rows < most and not only_largest):
-                    stream.capture(make([], rows))
+            for build, largest in max_rows.items():
+                if rows == largest or (rows < largest and not only_largest):
+                    stream.capture(build([], rows))
         for call in inputs.worst_case_calls(sampled, stream.buckets[-1]):
             stream.run(call)
         stream.record_event().synchronize()
 
     @torch.inference_mode()
     def submit(self, batch: Batch) -> SubmittedBatch:
-        readings = [self._run(each) for each in batch.passes]
-        return SubmittedBatch(self._stream.record_event(), readings)
+        readers = [self._run(each) for each in batch.passes]
+        return SubmittedBatch(self._stream.record_event(), readers)
 
-    def _run(self, current: Pass) -> Reading:
+    def _run(self, current: Pass) -> ResultReader:
         spans = current.spans
         match current.operation, current.purpose:
             case Operation.PRELUDE, _:
-                reading = self._prelude(spans)
+                reader = self._prelude(spans)
             case Operation.RECURRENT, _:
-                reading = self._loop(spans)
+                reader = self._loop(spans)
             case Operation.CODA, CodaPurpose.CHUNK:
-                reading = self._complete_chunks(spans)
+                reader = self._complete_chunks(spans)
             case _:
-                reading = self._sample(spans)
+                reader = self._sample(spans)
         if self._layers.planes > 1 and (left := [span for span in spans if span.skipped]):
             self._call(self._inputs.copy_kv, left)
-        return reading
+        return reader
 
-    def _prelude(self, spans: list[Span]) -> Reading:
+    def _prelude(self, spans: list[Span]) -> ResultReader:
         self._call(self._inputs.prelude, spans)
         return PassResult
 
-    def _loop(self, spans: list[Span]) -> Reading:
+    def _loop(self, spans: list[Span]) -> ResultReader:
         outputs = self._call(self._inputs.loop, spans)
         firsts = accumulate(map(_rows, spans), initial=0)
         gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
         return lambda: PassResult(gates=[outputs[0][row] for row in gated])
 
-    def _sample(self, spans: list[Span]) -> Reading:
+    def _sample(self, spans: list[Span]) -> ResultReader:
         outputs = self._call(self._inputs.sample, spans)
         wanted = [span.sequence.request.params.logprobs for span in spans]
         return lambda: _read(outputs, spans, list(map(_rows, spans)), wanted)
 
-    def _complete_chunks(self, spans: list[Span]) -> Reading:
+    def _complete_chunks(self, spans: list[Span]) -> ResultReader:
         counts, outputs = [len(scored_tokens(span)) for span in spans], Outputs()
         if any(counts):
             outputs = self._call(self._inputs.score_prompt, spans)
@@ -99,8 +99,8 @@ class ModelRunner:
         wanted = [span.sequence.request.params.prompt_logprobs for span in spans]
         return lambda: _read(outputs, spans, counts, wanted)
 
-    def _call(self, make: Callable[[list[Span], int], Call], spans: list[Span]) -> Outputs:
-        return self._stream.run(make(spans, self._stream.padded(sum(map(_rows, spans)))))
+    def _call(self, build: Callable[[list[Span], int], Call], spans: list[Span]) -> Outputs:
+        return self._stream.run(build(spans, self._stream.padded(sum(map(_rows, spans)))))
 
 
 def _rows(span: Span) -> int:
@@ -111,9 +111,8 @@ def _read(
     outputs: Outputs, spans: list[Span], counts: list[int], num_logprobs: list[int | None]
 ) -> PassResult:
     rows = zip(*outputs, strict=True)
-    return PassResult(
-        tokens=[
-            [sampler.read(span.depth, wanted or 0, *row) for row in islice(rows, count)]
-            for span, count, wanted in zip(spans, counts, num_logprobs, strict=True)
-        ]
-    )
+    tokens = [
+        [sampler.to_token(span.depth, wanted or 0, *row) for row in islice(rows, count)]
+        for span, count, wanted in zip(spans, counts, num_logprobs, strict=True)
+    ]
+    return PassResult(tokens=tokens)

@@ -1,6 +1,6 @@
-"""What the device runs. A pass takes its rows' states from their homes and puts them back.
+"""The programs that a device runs. Each loads its rows' hidden states and stores them back.
 
-These are functions of tensors alone, so that a GPU can capture them. `calls` makes the arguments.
+They are functions of tensors alone, so that a GPU can capture them as graphs.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ from stage.runner.buffers import Buffers
 from stage.sampling import sampler
 from stage.sampling.penalties import Penalties
 
+Results = Sequence[Tensor]
+
 _SCORED_ROWS = 128  # at a time, since each has a whole vocabulary of logits
 
 
@@ -30,50 +32,41 @@ class Programs:
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
 
-    def prelude(
-        self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor
-    ) -> Sequence[Tensor]:
-        """A token that the host has not read back yet is already at its home."""
+    def prelude(self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor) -> Results:
+        """Embed tokens. One that the host has not read back yet is taken from the device."""
         tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
         attention = self._attention(attn_metadata) if self.layers.prelude else None
         self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
-    def loop(self, attn_metadata: Tensor, state_indices: Tensor) -> Sequence[Tensor]:
-        """Each row's gate, if the model has one."""
-        state = self._run_loop(
-            self.buffers.states.index_select(0, state_indices), self._attention(attn_metadata)
-        )
+    def loop(self, attn_metadata: Tensor, state_indices: Tensor) -> Results:
+        """Run one loop, and return each row's exit gate if the model has one."""
+        state = self.buffers.states.index_select(0, state_indices)
+        state = self._run_loop(state, self._attention(attn_metadata))
         self.buffers.states.index_copy_(0, state_indices, state)
         return (self.gate(state),) if self.gate else ()
 
-    def copy_kv(self, _: Tensor, copies: Tensor) -> Sequence[Tensor]:
-        """Later tokens find a token's last KV in every loop that it skipped."""
+    def copy_kv(self, _: Tensor, copies: Tensor) -> Results:
+        """Copy a token's last KV into the loops that it skipped, for later tokens to attend to."""
         self.model.kernels.copy_kv(self.buffers.kv, copies, self.layers.core)
         return ()
 
     def sample(
-        self,
-        attn_metadata: Tensor,
-        state_indices: Tensor,
-        following: Tensor,
-        *how: Tensor,
-        num_logprobs: int = 0,
-    ) -> Sequence[Tensor]:
-        """`how` is the draws, and then the penalties if there are any."""
+        self, attn_metadata: Tensor, state_indices: Tensor, *columns: Tensor, num_logprobs: int = 0
+    ) -> Results:
+        """`columns` are the new tokens' state indices, `SamplingMetadata` and any `Penalties`."""
         logits = self.model.lm_head(self._coda(attn_metadata, state_indices)).float()
-        metadata, changes = (
-            SamplingMetadata(*how[: len(SamplingMetadata._fields)]),
-            how[len(SamplingMetadata._fields) :],
-        )
-        changed = Penalties(*changes).apply(logits, self.buffers.tokens) if changes else logits
+        split = 1 + len(SamplingMetadata._fields)
+        following, metadata = columns[0], SamplingMetadata(*columns[1:split])
+        penalties = columns[split:]
+        changed = Penalties(*penalties).apply(logits, self.buffers.tokens) if penalties else logits
         tokens, *rest = sampler.sample(self.model.kernels, logits, changed, metadata, num_logprobs)
         # A failed row runs on with token 0 until its failure is collected.
         self.buffers.tokens.index_copy_(0, following, tokens.clamp(min=0))
         return tokens, *rest
 
-    def write_coda_kv(self, attn_metadata: Tensor, state_indices: Tensor) -> Sequence[Tensor]:
-        """For the sake of the coda's KV."""
+    def write_coda_kv(self, attn_metadata: Tensor, state_indices: Tensor) -> Results:
+        """Run the coda only for the KV that its layers write."""
         self._coda(attn_metadata, state_indices)
         return ()
 
@@ -84,8 +77,8 @@ class Programs:
         rows: Tensor,
         tokens: Tensor,
         num_logprobs: int,
-    ) -> Sequence[Tensor]:
-        """Complete, and say how likely each of `rows` finds its token."""
+    ) -> Results:
+        """Run the coda, and return the log-prob that each of `rows` gives to its token."""
         hidden = self._coda(attn_metadata, state_indices).index_select(0, rows)
         blocks = zip(hidden.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
         scores = [sampler.score(self.model.lm_head(x), known, num_logprobs) for x, known in blocks]

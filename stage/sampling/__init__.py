@@ -1,1 +1,1 @@
-"""Applying penalties to logits, drawing tokens and computing log-probs."""
+"""Applies penalties to logits, draws tokens and computes log-probs."""

@@ -1,4 +1,4 @@
-"""What requests add to their logits before sampling.
+"""Applies logit biases, penalties and `min_tokens` to logits before sampling.
 
 All of it follows from a request and its tokens so far. With no state of its own, it is the same
 under speculation, after a preemption and on any worker.
@@ -17,17 +17,17 @@ from stage.scheduler.sequence import Sequence
 
 
 class Penalties(NamedTuple):
-    """For a whole batch. A *cell* is an index into its flattened logits."""
+    """The penalties of a whole batch. A *cell* is an index into its flattened logits."""
 
     biased: Tensor  # cells
     biases: Tensor
     banned: Tensor  # cells
-    seen: Tensor  # each row's tokens so far; ~home for one that the host has not read back
+    seen: Tensor  # each row's tokens so far; ~state_index for one that is not read back yet
     runs: Tensor  # `seen` in runs, each a prompt or its outputs: (tokens, row, whether outputs)
     factors: Tensor  # for each run: its row's repetition, presence and frequency penalties
 
     def apply(self, logits: Tensor, sampled: Tensor) -> Tensor:
-        """To a copy. `sampled` has the tokens by their homes."""
+        """Return a penalised copy of the logits. `sampled` holds tokens by their state indices."""
         cells = logits.flatten().index_add(0, self.biased, self.biases)
         if len(self.seen):
             run = torch.repeat_interleave(self.runs[:, 0], output_size=len(self.seen))
@@ -43,8 +43,8 @@ class Penalties(NamedTuple):
         return cells.index_fill_(0, self.banned, -torch.inf).view_as(logits)
 
 
-# The fields of a `Penalties` that changes nothing, yet takes every step.
-EXAMPLE: list[Column] = [
+# The fields of a `Penalties` that changes nothing, yet runs every kernel.
+WARM_UP_COLUMNS: list[Column] = [
     np.zeros(1, np.int64),
     np.zeros(1, np.float32),
     np.zeros(0, np.int64),
@@ -54,14 +54,14 @@ EXAMPLE: list[Column] = [
 ]
 
 
-def are_possible(params: SamplingParams) -> bool:
+def has_penalties(params: SamplingParams) -> bool:
     return bool(params.logit_bias or params.min_tokens) or _depend_on_tokens(params)
 
 
-def describe(
+def build_columns(
     rows: list[tuple[Sequence, int]], state_index: Callable[[Sequence, int], int], vocab: int
 ) -> list[Column]:
-    """The fields of `Penalties`, for rows that each choose a sequence's token at a position."""
+    """Return the fields of `Penalties`. Each row samples a sequence's token at a position."""
     biases, banned = dict[int, float](), list[int]()
     seen, runs, factors = [np.zeros(0, np.int32)], list[int](), list[float]()
     for row, (sequence, position) in enumerate(rows):
@@ -73,11 +73,8 @@ def describe(
             unread = [~state_index(sequence, at) for at in range(len(sequence.tokens), position)]
             seen += np.asarray(sequence.tokens[:position], np.int32), np.array(unread, np.int32)
             runs += sequence.prompt_len, row, False, outputs, row, True
-            factors += [
-                params.repetition_penalty,
-                params.presence_penalty,
-                params.frequency_penalty,
-            ] * 2
+            factor = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+            factors += factor * 2
     return [
         np.fromiter(biases, np.int64),
         np.fromiter(biases.values(), np.float32),

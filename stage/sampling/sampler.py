@@ -1,4 +1,4 @@
-"""From logits to tokens with their log-probs.
+"""Samples tokens from logits, and computes their log-probs.
 
 Both `sample` and `score` give each row's token and its log-prob. If alternatives are asked for,
 those follow, and then their log-probs.
@@ -20,21 +20,21 @@ def sample(
     metadata: SamplingMetadata,
     num_logprobs: int,
 ) -> Sequence[Tensor]:
-    tokens, log_totals = kernels.sample(penalised, metadata)
+    tokens, log_sums = kernels.sample(penalised, metadata)
     if penalised is not logits:  # log-probs are those of the model itself
         return score(logits, tokens, num_logprobs)
-    return _describe(logits, tokens, log_totals, num_logprobs)
+    return _with_logprobs(logits, tokens, log_sums, num_logprobs)
 
 
 def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]:
-    """How likely each row finds a token that is already known."""
+    """Compute the log-probs of tokens that are already known."""
     logits = logits.float()
-    log_totals = logits.logsumexp(dim=1)
-    tokens = tokens.masked_fill(~log_totals.isfinite(), NO_TOKEN)
-    return _describe(logits, tokens, log_totals, num_logprobs)
+    log_sums = logits.logsumexp(dim=1)
+    tokens = tokens.masked_fill(~log_sums.isfinite(), NO_TOKEN)
+    return _with_logprobs(logits, tokens, log_sums, num_logprobs)
 
 
-def read(
+def to_token(
     depth: int,
     num_logprobs: int,
     token: int,
@@ -42,16 +42,16 @@ def read(
     top_tokens: Sequence[int] = (),
     top_logprobs: Sequence[float] = (),
 ) -> Token | None:
-    """One row, on the host."""
+    """Convert one row of results that has been read back to the host."""
     top = tuple(islice(zip(top_tokens, top_logprobs, strict=True), num_logprobs))
     return None if token == NO_TOKEN else Token(token, depth, logprob, top)
 
 
-def _describe(
-    logits: Tensor, tokens: Tensor, log_totals: Tensor, num_logprobs: int
+def _with_logprobs(
+    logits: Tensor, tokens: Tensor, log_sums: Tensor, num_logprobs: int
 ) -> Sequence[Tensor]:
-    logprobs = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0] - log_totals
+    logprobs = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0] - log_sums
     if not num_logprobs:
         return tokens, logprobs
     top = logits.topk(min(num_logprobs, logits.shape[1]))
-    return tokens, logprobs, top.indices, top.values - log_totals[:, None]
+    return tokens, logprobs, top.indices, top.values - log_sums[:, None]

@@ -1,1 +1,1 @@
-"""Who runs next, and on which pages. No tensors live here."""
+"""Decides which sequences run next, and on which pages. No tensors live here."""

@@ -1,4 +1,4 @@
-"""Admitting waiting sequences as pages and slots allow."""
+"""Admits waiting sequences as pages and slots allow."""
 
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WaitingQueue, WorkQueues
@@ -19,8 +19,8 @@ class Admission:
     ) -> None:
         self.waiting = WaitingQueue()
         self.scans = 0
-        self._promised: set[Sequence] = set()  # imports that have pages, and a slot kept for them
-        self._scanned_at: int | None = None  # the memory's gains then, unless the queue has changed
+        self._slot_reserved: set[Sequence] = set()  # imports that are being received
+        self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
         self._settings = settings
         self._kv_cache = kv_cache
         self._queues = queues
@@ -33,17 +33,17 @@ class Admission:
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
-        self._promised.discard(sequence)
+        self._slot_reserved.discard(sequence)
         self._queues.remove(sequence)
         self.rescan()
 
     def rescan(self) -> None:
         """Make the next `admit` scan the queue even if no memory has been freed."""
-        self._scanned_at = None
+        self._scanned_version = None
 
     def admit(self) -> list[Sequence]:
         """Let sequences in, and return the imports that now have pages to read into."""
-        if self._queues.awaiting_page or self._scanned_at == self._kv_cache.version:
+        if self._queues.awaiting_page or self._scanned_version == self._kv_cache.version:
             return []
         entered = []
         while (head := self.waiting.first()) and self.fits(head):
@@ -53,11 +53,12 @@ class Admission:
         # The head may be waiting for the very pages that a finished import behind it holds.
         while sequence := self.waiting.first_with_pages():
             self._enter(sequence)
-        self._scanned_at, self.scans = self._kv_cache.version, self.scans + 1
+        self._scanned_version, self.scans = self._kv_cache.version, self.scans + 1
         return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
 
     def fits(self, sequence: Sequence) -> bool:
-        has_slot = sequence in self._promised or self._kv_cache.slots.num_free > len(self._promised)
+        reserved = self._slot_reserved
+        has_slot = sequence in reserved or self._kv_cache.slots.num_free > len(reserved)
         return has_slot and not self._kv_cache.num_missing_pages(sequence)
 
     def _enter(self, sequence: Sequence) -> Sequence:
@@ -66,15 +67,15 @@ class Admission:
             self._kv_cache.allocate(sequence)
         if sequence.awaits_import:
             sequence.status = RequestStatus.RECEIVING
-            self._promised.add(sequence)
+            self._slot_reserved.add(sequence)
         else:
-            self._promised.discard(sequence)
+            self._slot_reserved.discard(sequence)
             self._kv_cache.allocate_slot(sequence)
             self._transitions.start(sequence)
         return sequence
 
     def _bypass(self, head: Sequence) -> list[Sequence]:
-        """Let others of its priority pass a blocked head. None is passed more than a bound."""
+        """Let others of its priority pass a blocked head. None is passed over `max_bypass` times."""
         blocked, entered = [head], []
         allowed = self._settings.max_bypass - head.times_bypassed
         for sequence in self.waiting.front(self._settings.max_scan)[1:]:

@@ -1,4 +1,4 @@
-"""What the scheduler hands to the runner, and what comes back."""
+"""The batches that the scheduler hands to the runner, and their results."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Operation(Enum):
 
 
 class CodaPurpose(Enum):
-    """What a coda is run for."""
+    """The reason why a coda runs."""
 
     CHUNK = auto()  # to complete known tokens, and to score them if that was asked for
     DRAFT = auto()  # to guess the next token from a shallow state
@@ -40,7 +40,7 @@ class Span(NamedTuple):
     depth: int
     offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
     skipped: range = NO_LOOPS  # loops that it skips: their KV is copied from the loop before them
-    gate: ExitRule | None = None  # what this loop's gate is to be computed for
+    gate: ExitRule | None = None  # the rule that waits for this loop's exit gate
 
 
 def chunk_span(sequence: Sequence, chunk: Chunk) -> Span:
@@ -66,7 +66,7 @@ class Pass:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Passes that the device runs in order, with no word from the host in between."""
+    """Passes that the device runs in order, without waiting for the host."""
 
     works: tuple[WorkKey, ...]
     passes: list[Pass]
@@ -75,7 +75,7 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class PassResult:
-    """Of one pass. A token is None where the logits were not finite."""
+    """The result of one pass. A token is None where the logits were not finite."""
 
     gates: list[float] = field(default_factory=list)  # for each span that asked for one
     tokens: list[list[Token | None]] = field(default_factory=list)  # for each span of a coda

@@ -1,4 +1,4 @@
-"""The time that batches take: the latest ones as they were, and what they teach about costs."""
+"""Predicts how long a batch takes, with costs that it learns from the batches that have run."""
 
 import time
 from collections import Counter, deque
@@ -9,9 +9,9 @@ from stage.api import Costs, StepRecord
 from stage.scheduler.batch import Batch, CodaPurpose, Operation
 from stage.scheduler.sequence import WorkKey
 
-_RATE = 0.2  # the share of an error that one batch corrects
-_MOST_SURPRISE = 2  # so that a stall of the machine teaches little
-_REMEMBERED = 8192  # batches
+_LEARNING_RATE = 0.2  # the share of an error that one batch corrects
+_MAX_RATIO = 2  # of measured to predicted time, so that a stall of the machine teaches little
+_HISTORY = 8192  # batches
 _SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
 
 
@@ -28,45 +28,38 @@ class CostModel:
         self.costs = guess
         self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
-        self._latest: deque[tuple[tuple[WorkKey, ...], float, float, int, int, int]] = deque(
-            maxlen=_REMEMBERED
-        )
+        self._history: deque[tuple[tuple[WorkKey, ...], StepRecord]] = deque(maxlen=_HISTORY)
 
     @property
     def steps(self) -> list[StepRecord]:
-        to_wall_clock = time.time() - time.perf_counter()
+        """The latest batches. Their work is named here, so that no step pays for it."""
+        offset = time.time() - time.perf_counter()  # to the wall clock
         return [
-            StepRecord(
-                " + ".join(work.name for work in works), began + to_wall_clock, seconds, *sizes
-            )
-            for works, began, seconds, *sizes in self._latest
+            step._replace(work=" + ".join(work.name for work in works), began=step.began + offset)
+            for works, step in self._history
         ]
 
     def predict(self, batch: Batch) -> float:
-        """Roughly. A row of a prelude or a coda counts like one of a loop."""
+        """Estimate a batch's seconds. A row of a prelude or a coda counts like one of a loop."""
         codas, loops, _, reads, pairs = _amounts(batch)
         rows = sum(span.stop - span.start for each in batch.passes for span in each.spans)
         return float(sum(map(mul, self.costs, (codas, loops, rows, reads, pairs))))
 
     def observe(self, batch: Batch, submitted: float, done: float) -> None:
-        """Scale each cost by the error, as far as it accounts for the batch. None can reach 0."""
+        """Correct each cost in proportion to its share of the batch's time. None can reach 0."""
         seconds, self._free_since = done - max(submitted, self._free_since), done
         amounts = _, _, rows, reads, _ = _amounts(batch)
-        self._latest.append(
-            (batch.works, done - seconds, seconds, len(batch.sequences), rows, reads)
-        )
+        record = StepRecord("", done - seconds, seconds, len(batch.sequences), rows, reads)
+        self._history.append((batch.works, record))
         self.timed[batch.passes[-1].purpose] += 1
-        parts = [cost * amount for cost, amount in zip(self.costs, amounts, strict=True)]
+        parts = list(map(mul, self.costs, amounts))
         if predicted := sum(parts):
-            step = _RATE * (min(seconds / predicted, _MOST_SURPRISE) - 1) / predicted
-            scaled = (
-                cost * (1 + step * part) for cost, part in zip(self.costs, parts, strict=True)
-            )
-            self.costs = Costs(*scaled)
+            step = _LEARNING_RATE * (min(seconds / predicted, _MAX_RATIO) - 1) / predicted
+            self.costs = Costs(*map(mul, self.costs, (1 + step * part for part in parts)))
 
 
 def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:
-    """How many of each of `Costs` the batch holds."""
+    """Count how often the batch incurs each field of `Costs`."""
     codas = loops = rows = reads = pairs = 0
     for each in batch.passes:
         if each.operation is Operation.RECURRENT:

@@ -1,4 +1,4 @@
-"""When a generated token leaves the loop."""
+"""Early exit: the rules that decide when a generated token leaves the loop."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class ExitRule:
     staying: float = 1.0  # the chance of not having left so far
 
     def needs_gate(self, depth: int) -> bool:
-        """Whether the gate after `depth` loops can still change anything."""
+        """Return whether the gate after `depth` loops can still change anything."""
         return self.earliest < self.latest and depth + self.lag < self.latest
 
     def observe(self, depth: int, gate: float) -> None:
@@ -35,44 +35,42 @@ def may_exit_early(settings: StageSettings, loops: int, params: SamplingParams) 
 
 
 def exit_rule_for(settings: StageSettings, params: SamplingParams, output: int) -> ExitRule:
-    """For a request's output of that index, as it is fed back."""
-    least, most, threshold = params.min_loops, params.max_loops, params.exit_threshold
-    assert least is not None and most is not None and threshold is not None
+    """Return the rule for a request's output of this index, when it is fed back to the model."""
+    low, high, threshold = params.min_loops, params.max_loops, params.exit_threshold
+    assert low is not None and high is not None and threshold is not None
     match settings.exit_mode:
         case "trace":
             trace = settings.exit_trace
-            depth = min(most, trace[(params.seed + output) % len(trace)])
+            depth = min(high, trace[(params.seed + output) % len(trace)])
             return ExitRule(depth, depth)
         case _ if threshold == 1:  # tested for, since a product of gates can round to 1
-            return ExitRule(most, most)
+            return ExitRule(high, high)
         case "gate":
-            return ExitRule(least, most, threshold)
+            return ExitRule(low, high, threshold)
         case "delayed":
-            return ExitRule(min(least + 1, most), most, threshold, lag=1)
+            return ExitRule(min(low + 1, high), high, threshold, lag=1)
         case "random_lookahead":
-            return ExitRule(min(max(least, 2), most), most, threshold, lag=1, cumulative=False)
+            return ExitRule(min(max(low, 2), high), high, threshold, lag=1, cumulative=False)
 
 
 def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimits:
-    """What requests may ask for. Settings that the model cannot honour are refused by name."""
+    """Return what requests may ask for, and refuse settings that the model cannot honour."""
     mode, trace = settings.exit_mode, settings.exit_trace
+    is_delayed, is_traced = mode == "delayed", mode == "trace"
+    is_shared = settings.kv_layout == "shared"
     refusals = {
         f"stage.exit_mode {mode} needs a model with several loops": mode != "gate" and loops == 1,
-        "stage.exit_mode delayed needs a model with an exit gate": mode == "delayed"
-        and not has_gate,
-        "stage.exit_mode trace and stage.exit_trace need each other": (mode == "trace")
-        != bool(trace),
+        "stage.exit_mode delayed needs a model with an exit gate": is_delayed and not has_gate,
+        "stage.exit_mode trace and stage.exit_trace need each other": is_traced != bool(trace),
         f"stage.exit_trace needs depths from 1 to {loops}": any(not 1 <= d <= loops for d in trace),
         f"stage.min_loops needs to be at most {loops}": settings.min_loops > max(2, loops),
-        "stage.kv_layout shared needs a model with several loops": (
-            settings.kv_layout == "shared" and loops == 1
-        ),
+        "stage.kv_layout shared needs a model with several loops": is_shared and loops == 1,
     }
     if settings.speculate:
         refusals |= {
             "--speculate needs a model with several loops": loops == 1,
-            "--speculate needs stage.kv_layout last_exited": settings.kv_layout == "shared",
-            "--speculate needs full depth, which stage.exit_mode trace skips": mode == "trace",
+            "--speculate needs stage.kv_layout last_exited": is_shared,
+            "--speculate needs full depth, which stage.exit_mode trace skips": is_traced,
             f"stage.draft_loops needs to be below {loops}": (settings.draft_loops or 0) >= loops,
         }
     for problem, applies in refusals.items():
@@ -80,8 +78,8 @@ def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimi
             raise SetupError(f"{problem}; change that setting or leave it out")
 
     gated = mode == "random_lookahead" or (has_gate and mode != "trace")
-    most = settings.max_loops or loops
-    limits = LoopLimits(loops, gated, settings.min_loops, most, settings.exit_threshold)
+    high = settings.max_loops or loops
+    limits = LoopLimits(loops, gated, settings.min_loops, high, settings.exit_threshold)
     try:
         limits.resolve(SamplingParams())
     except ParamError as error:

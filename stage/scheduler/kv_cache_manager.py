@@ -1,4 +1,4 @@
-"""The pages, slots and host copies that sequences hold."""
+"""Allocates and frees the KV pages, slots and host copies of sequences."""
 
 import math
 from typing import Protocol
@@ -15,10 +15,10 @@ class Swapper(Protocol):
     """Copies a sequence that has nothing in flight to host memory and back."""
 
     def swap_out(self, sequence: Sequence, pages: int) -> object:
-        """Its first `pages` pages, and its hidden state."""
+        """Return a host copy of the sequence's first `pages` pages and its hidden state."""
 
     def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
-        """Into its new pages and slot, leaving out the first `cached` pages."""
+        """Restore a host copy into the sequence's slot and its pages after the first `cached`."""
 
 
 class KVCacheManager:
@@ -33,16 +33,17 @@ class KVCacheManager:
         self._watermark = math.ceil(settings.watermark * pages)
 
     def num_missing_pages(self, sequence: Sequence) -> int:
-        """How many more pages must be free before the sequence may take its own."""
+        """Return how many more pages must be free before the sequence can be admitted."""
         if sequence.page_table:
             return 0
-        needed = self.pool.num_needed(self._hits(sequence), self._pages_to_start(sequence))
+        hits = self._find_cache_hits(sequence)
+        needed = self.pool.num_needed(hits, self._pages_to_start(sequence))
         # The watermark is room for others to grow, so a request that is alone may take it.
         kept = self._watermark if self.pool.num_used else 0
         return max(0, needed + kept - self.pool.num_free)
 
     def allocate(self, sequence: Sequence) -> None:
-        hits = self._hits(sequence)
+        hits = self._find_cache_hits(sequence)
         sequence.page_table = self.pool.allocate(self._pages_to_start(sequence), hits)
         sequence.num_cached_pages = len(hits)
         sequence.num_computed = max(sequence.num_computed, len(hits) * PAGE_TOKENS)
@@ -50,11 +51,11 @@ class KVCacheManager:
             sequence.cached_tokens = sequence.num_computed
 
     def adopt_cached_pages(self, sequence: Sequence) -> None:
-        """Before its next chunk, take the pages that others have cached since it was admitted."""
+        """Give a sequence the prefix pages that others have cached since it was admitted."""
         first = sequence.num_cached_pages
         if sequence.num_tickets or sequence.num_computed // PAGE_TOKENS != first:
             return  # the pages to be replaced may be in use
-        if not (hits := self._hits(sequence, first)):
+        if not (hits := self._find_cache_hits(sequence, first)):
             return
         blank = sequence.page_table[first : first + len(hits)]
         sequence.page_table[first : first + len(hits)] = self.pool.allocate(len(hits), hits)
@@ -72,7 +73,7 @@ class KVCacheManager:
             self._swapper.swap_in(sequence, copy[0], sequence.num_cached_pages)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for that many tokens in all, if the pool has it."""
+        """Extend a page table to hold `tokens` tokens, and return whether that was possible."""
         lacking = pages_for(tokens) - len(sequence.page_table)
         if 0 < lacking <= self.pool.num_free:
             sequence.page_table += self.pool.allocate(lacking)
@@ -89,7 +90,7 @@ class KVCacheManager:
             self.version += 1
 
     def preempt(self, sequence: Sequence) -> None:
-        """Take all that it holds. It keeps its progress only if host memory has room for a copy."""
+        """Free a sequence's pages and slot. It is swapped out if the swap space has room."""
         assert not sequence.num_tickets and sequence.lease is None
         if sequence.chunk:
             sequence.chunk, sequence.depth = None, 0
@@ -114,20 +115,19 @@ class KVCacheManager:
             self.swapped.pop(sequence, None)
 
     def _pages_to_start(self, sequence: Sequence) -> int:
-        """At least enough for one more token, so that whatever is admitted advances."""
+        """Return the pages to allocate at admission. They hold at least one more token."""
         is_reserved = self._settings.page_growth == "reserved"
         return pages_for(sequence.max_kv_len if is_reserved else len(sequence.tokens))
 
-    def _hits(self, sequence: Sequence, first: int = 0) -> list[int]:
+    def _find_cache_hits(self, sequence: Sequence, first: int = 0) -> list[int]:
         if not self._settings.enable_prefix_caching:
             return []
         if not sequence.page_hashes:
             sequence.page_hashes = prefix_hashes(sequence.request.prompt)
         if sequence.needs_prompt_logprobs:  # KV holds no logits
             return []
-        return self.pool.find_cached_prefix(
-            sequence.page_hashes[first : max_cached_pages(sequence.prompt_len)]
-        )
+        last = max_cached_pages(sequence.prompt_len)
+        return self.pool.find_cached_prefix(sequence.page_hashes[first:last])
 
     def _free_slot(self, sequence: Sequence) -> None:
         if sequence.slot is not None:

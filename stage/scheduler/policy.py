@@ -14,7 +14,7 @@ from stage.settings import StageSettings
 
 Turn = tuple[WorkKey, ...]  # queues that share one batch
 
-WAIT: Turn = ()  # for a result
+WAIT: Turn = ()  # run nothing until a result has been collected
 CHUNK, CHUNK_PRELUDE = (WorkKey.PROMPT_ATOMIC,), (WorkKey.PROMPT_PRELUDE,)
 CHUNK_LOOP, LOOP = (WorkKey.PROMPT_RECURRENT,), (WorkKey.DECODE_RECURRENT,)
 PRELUDE, CODA = (WorkKey.DECODE_PRELUDE,), (WorkKey.DECODE_CODA,)
@@ -43,7 +43,7 @@ class Policy:
             yield WAIT if self.queues.awaiting_gate else LOOP
 
     def split_prefill(self) -> Iterator[Turn]:
-        """Refill, and a chunk yields after each loop."""
+        """As in refill, but a prompt chunk lets the streams run after each of its loops."""
         yield SPECULATE
         for _ in range(self.loops):
             yield from self._refill()
@@ -51,7 +51,7 @@ class Policy:
             yield from self._chunk_loops(self.settings.max_prompt_batches)
 
     def mixed(self) -> Iterator[Turn]:
-        """Split-prefill, and chunks ride in the streams' loop when both fit in one batch."""
+        """As in split-prefill, but chunks and streams share a batch when both fit in it."""
         yield SPECULATE
         for _ in range(self.loops):
             yield from self._refill()

@@ -1,4 +1,4 @@
-"""Preempting running sequences, when one cannot grow or one of higher priority cannot get in."""
+"""Preempts running sequences, when one cannot grow or one of higher priority cannot get in."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class Preemptor:
         return lower if held >= min(self.kv_cache.num_missing_pages(head), pool.num_used) else []
 
     def _preempt_one(self, candidates: Iterable[Sequence]) -> None:
-        """The victim has the lowest priority, then has made a token, then frees the most pages."""
+        """Choose by lowest priority, then by having made a token, then by most pages freed."""
 
         def rank(each: Sequence) -> tuple[int, bool, int]:
             pages = self.kv_cache.pool.freed_by(each.page_table)

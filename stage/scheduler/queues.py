@@ -24,10 +24,10 @@ class WaitingQueue:
             insort(self._with_pages, sequence, key=_sort_key)
 
     def discard(self, sequence: Sequence) -> None:
-        for line in (self._all, self._with_pages):
-            index = bisect_left(line, sequence.sort_key, key=_sort_key)
-            if index < len(line) and line[index] is sequence:
-                del line[index]
+        for queue in (self._all, self._with_pages):
+            index = bisect_left(queue, sequence.sort_key, key=_sort_key)
+            if index < len(queue) and queue[index] is sequence:
+                del queue[index]
 
     def first(self) -> Sequence | None:
         return self._all[0] if self._all else None
@@ -46,13 +46,11 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         super().__init__({work: {} for work in WorkKey})
         self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
         self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
-        self.awaiting_gate: set[Sequence] = (
-            set()
-        )  # in the loop, until a result says whether it stays
+        self.awaiting_gate: set[Sequence] = set()  # until a gate says whether they loop again
         self.awaiting_page: dict[Sequence, None] = {}  # with no page for the next token
 
     def move(self, sequence: Sequence, work: WorkKey | None) -> None:
-        """To the back of one queue, or out of all."""
+        """Move a sequence to the back of one queue, or with None out of all queues."""
         if sequence.work is not None:
             del self[sequence.work][sequence]
         sequence.work = work

@@ -1,4 +1,4 @@
-"""Turns work queues into batches."""
+"""Turns work queues into batches, under the token budget."""
 
 import math
 import time
@@ -78,9 +78,8 @@ class Scheduler:
         sequence.status = RequestStatus.FINISHED
         self.kv_cache.free(sequence)
 
-    # Making batches. The first pass of a batch has a span of each of its sequences.
-
     def _passes(self, works: Turn) -> list[Pass]:
+        """Build the passes of a batch. The first has a span of each sequence in the batch."""
         match works[0]:
             case WorkKey.PROMPT_ATOMIC:
                 passes = self._start_chunks()
@@ -94,12 +93,12 @@ class Scheduler:
             case WorkKey.DECODE_PRELUDE:
                 return self._start_tokens()
             case WorkKey.DECODE_CODA:
-                return self._end_tokens()
+                return self._sample_tokens()
             case WorkKey.SPECULATIVE:
                 return self._speculate()
 
     def _start_chunks(self) -> list[Pass]:
-        """Chunks leave room in the batch for the streams, up to half of it."""
+        """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
         streams = len(self.queues.running) - len(self.queues[self._chunk_work])
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
         seconds, costs = self._time_for_chunks(), self.cost_model.costs
@@ -107,10 +106,10 @@ class Scheduler:
             sequence.started_at = sequence.started_at or time.time()
             self.kv_cache.adopt_cached_pages(sequence)
             row_s = costs.prompt(self._loops, sequence.num_computed, sequence.num_computed + 1)
-            most = int(min(room - offset, max(1, seconds / row_s)))
+            limit = int(min(room - offset, max(1, seconds / row_s)))
             if self._settings.kv_layout == "shared":
-                most = 1  # with one plane for all loops, a token must be done before the next looks
-            sequence.chunk, sequence.depth = sequence.next_chunk(most, offset, self._loops), 0
+                limit = 1  # with one plane, a token must finish its loops before the next attends
+            sequence.chunk, sequence.depth = sequence.next_chunk(limit, offset, self._loops), 0
             spans.append(chunk_span(sequence, sequence.chunk))
             self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
             rows = sequence.chunk.stop - sequence.chunk.start
@@ -120,7 +119,7 @@ class Scheduler:
         return [Pass(Operation.PRELUDE, spans)]
 
     def _time_for_chunks(self) -> float:
-        """By how much they may lengthen the streams' step."""
+        """Return the seconds that chunks may add to the streams' step under the gap target."""
         target, prompts = self._settings.gap_target, self.queues[self._chunk_work]
         if target is None or len(self.queues.running) == len(prompts):
             return math.inf
@@ -133,10 +132,8 @@ class Scheduler:
         for sequence in self._take(WorkKey.DECODE_PRELUDE):
             position, params = sequence.num_computed, sequence.request.params
             spans.append(Span(sequence, position, position + 1, 0))
-            sequence.exit_rule = exit_rule_for(
-                self._settings, params, position - sequence.prompt_len
-            )
-            sequence.depth = 0
+            output = position - sequence.prompt_len
+            sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
             self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
         return [Pass(Operation.PRELUDE, spans)]
 
@@ -157,7 +154,7 @@ class Scheduler:
         return spans
 
     def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
-        """The spans of this loop, and the chunks that it completes."""
+        """Return the spans of this loop, and those of the chunks that it completes."""
         spans, completed = list[Span](), []
         for sequence in self._take(WorkKey.PROMPT_RECURRENT):
             chunk = sequence.chunk
@@ -170,7 +167,7 @@ class Scheduler:
                 self.transitions.resume(sequence)
         return spans, completed
 
-    def _end_tokens(self) -> list[Pass]:
+    def _sample_tokens(self) -> list[Pass]:
         sequences, spans = self._take(WorkKey.DECODE_CODA), []
         for sequence in sequences:
             stop, depth = sequence.num_computed, sequence.depth

@@ -40,7 +40,7 @@ class Chunk:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Compared by identity, so a late result cannot reach a new request with the same id."""
+    """Sequences compare by identity, so a late result cannot reach a new one with the same id."""
 
     request: Request
     arrival: int
@@ -104,7 +104,7 @@ class Sequence:
 
     @property
     def max_kv_len(self) -> int:
-        """The most tokens that it will ever keep KV for. The last output is never fed back."""
+        """The most tokens that will ever have KV. The last output is never fed back."""
         if self.request.phase is Phase.EXPORT:
             return self.prompt_len
         return self.prompt_len + max(0, self.request.params.max_tokens - 1)
@@ -115,10 +115,8 @@ class Sequence:
 
     @property
     def prefill_stats(self) -> PrefillStats:
-        cached, scores = self.cached_tokens or 0, tuple(self.prompt_logprobs)
-        return PrefillStats(
-            cached, self.transferred_tokens, scores, self.started_at, self.computed_at
-        )
+        counts = self.cached_tokens or 0, self.transferred_tokens
+        return PrefillStats(*counts, tuple(self.prompt_logprobs), self.started_at, self.computed_at)
 
     def next_chunk(self, max_tokens: int, offset: int, loops: int) -> Chunk:
         """Cut the next chunk. A prompt runs every loop, and a replayed output its recorded ones."""

@@ -11,20 +11,20 @@ from stage.scheduler.sequence import Sequence
 from stage.settings import StageSettings
 
 _PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.9, 8
-_MEMORY = 0.99  # evidence fades with every token, so drafting that has stopped is tried again
+_DECAY = 0.99  # evidence fades with every token, so drafting that has stopped is tried again
 
 
 class Speculator:
     def __init__(self, settings: StageSettings, profile: EngineProfile) -> None:
         self.drafted = self.accepted = 0
         self._profile = profile
-        self._most = min(settings.speculate, settings.token_budget - 1)
+        self._max_drafts = min(settings.speculate, settings.token_budget - 1)
         self._draft_loops = settings.draft_loops or profile.loops // 2
         self._ridge_rows = settings.ridge_rows or float("inf")
         self._hits = self._tries = 0.0
 
     def best_num_drafts(self, streams: int, others: int) -> int:
-        """The number of drafts, perhaps none, that promises the most tokens for the time.
+        """Return the number of drafts, perhaps 0, that promises the most tokens per second.
 
         `others` cannot draft. They share the streams' batches only while those do not draft either.
         """
@@ -36,20 +36,17 @@ class Speculator:
             tokens = streams * sum((hits / tries) ** kept for kept in range(drafts + 1)) + others
             return tokens / (self._cost(streams, drafts) + (self._cost(others, 0) if others else 0))
 
-        return max(range(self._most + 1), key=speed)
+        return max(range(self._max_drafts + 1), key=speed)
 
     def _cost(self, streams: int, drafts: int) -> float:
-        """Of a round, in loops of one row. Up to the ridge, more rows in a pass cost nothing."""
+        """Return a round's cost in one-row loops. Up to the ridge, more rows cost nothing."""
         coda, deep_loops = self._profile.coda_cost, self._profile.loops - self._draft_loops
-        narrow, wide = (
-            max(1, rows / self._ridge_rows) for rows in (streams, streams * (drafts + 1))
-        )
-        return narrow * ((drafts + 1) * self._draft_loops + drafts * coda) + wide * (
-            deep_loops + coda
-        )
+        drafting = max(1, streams / self._ridge_rows)
+        drafting *= (drafts + 1) * self._draft_loops + drafts * coda
+        return drafting + max(1, streams * (drafts + 1) / self._ridge_rows) * (deep_loops + coda)
 
     def passes(self, sequences: list[Sequence]) -> list[Pass]:
-        """One round. The shallow loops need no second run, since their KV ignores deeper ones."""
+        """Build one round. Verifying reuses the shallow loops, whose KV ignores deeper ones."""
         passes = []
         for step in range(max(sequence.num_drafts for sequence in sequences) + 1):
             fed = [
@@ -59,9 +56,8 @@ class Speculator:
             ]
             passes += [Pass(Operation.PRELUDE, fed), *_loops(fed, range(self._draft_loops))]
             if guessing := [span for span in fed if step < span.sequence.num_drafts]:
-                passes.append(
-                    Pass(Operation.CODA, _at(guessing, self._draft_loops), CodaPurpose.DRAFT)
-                )
+                shallow = _at(guessing, self._draft_loops)
+                passes.append(Pass(Operation.CODA, shallow, CodaPurpose.DRAFT))
         rounds = [
             Span(s, s.num_computed, s.num_computed + s.num_drafts + 1, self._profile.loops)
             for s in sequences
@@ -70,9 +66,9 @@ class Speculator:
         return [*passes, Pass(Operation.CODA, rounds, CodaPurpose.OUTPUT)]
 
     def verify(self, drafts: list[Token | None], outputs: list[Token | None]) -> list[Token | None]:
-        """The outputs that follow from right drafts alone. A plain token is a round of none."""
-        self._hits *= _MEMORY
-        self._tries *= _MEMORY
+        """Return the outputs up to and including the first that differs from its draft."""
+        self._hits *= _DECAY
+        self._tries *= _DECAY
         if not drafts:
             return outputs
         right = 0

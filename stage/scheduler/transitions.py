@@ -1,4 +1,4 @@
-"""What a running sequence needs next."""
+"""Moves each running sequence to the queue of the work that it needs next."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Transitions:
         self.resume(sequence)
 
     def resume(self, sequence: Sequence) -> None:
-        """For one that was just admitted, or has just completed a chunk."""
+        """Queue a sequence that was just admitted, or that has just completed a chunk."""
         if sequence.exit_rule is not None:
             self.loop_or_exit(sequence)
         elif sequence.num_computed < sequence.prefill_len:
@@ -55,11 +55,10 @@ class Transitions:
             self.queues.awaiting_gate.add(sequence)
 
     def next_tokens(self, sequences: list[Sequence]) -> None:
-        """A round of speculation if that pays and has room, else one token if that has room."""
+        """Queue a round of speculation if it pays, else one token, as far as pages allow."""
         early_exiting = self.queues.early_exiting
-        best = self.speculator.best_num_drafts(
-            len(self.queues.running) - len(early_exiting), len(early_exiting)
-        )
+        num_drafting = len(self.queues.running) - len(early_exiting)
+        best = self.speculator.best_num_drafts(num_drafting, len(early_exiting))
         for sequence in sequences:
             left = sequence.max_kv_len - sequence.num_computed
             drafts = 0 if sequence in early_exiting else min(best, left - 1)
@@ -82,7 +81,7 @@ class Transitions:
             self.loop_or_exit(span.sequence)
 
     def on_sampled(self, sequence: Sequence, tokens: list[Token | None]) -> list[Token | None]:
-        """Which of a coda's tokens are outputs. The KV of wrong drafts is simply written over."""
+        """Return the accepted tokens of a coda. The KV of rejected drafts is later overwritten."""
         tokens = self.speculator.verify(sequence.drafts, tokens)
         if sequence.drafts:
             sequence.drafts = []

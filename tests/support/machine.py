@@ -258,7 +258,7 @@ class Machine:
             for page in sequence.page_table[sequence.num_cached_pages :]
         ]
         slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
-        assert holders == pool._holders and pool.num_used + pool.num_free == pool.total, (
+        assert holders == pool._ref_counts and pool.num_used + pool.num_free == pool.total, (
             "invariant 2"
         )
         assert all(holders[page] == 1 and page not in pool._hash_of for page in private), (

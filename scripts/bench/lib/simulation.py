@@ -108,7 +108,7 @@ class SimulatedLauncher:
     def assign_slots(self, roles: Mapping) -> Set[int]:
         return set()
 
-    async def start(self, launch: LaunchRequest) -> "_Pretence":
+    async def start(self, launch: LaunchRequest) -> "_SimulatedProcess":
         self._launches.put(launch)
         return _SimulatedProcess()
 

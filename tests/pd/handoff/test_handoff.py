@@ -402,7 +402,7 @@ def test_a_commit_of_another_length_is_refused_though_its_seal_is_good(world, de
 def test_a_prompt_that_prefill_refuses_fails_with_its_reason(world, prefill):
     start(world.add_node("d", pages=64), "a", 200)
     world.settle()
-    assert_failed(world, "a", "never fit", FinishReason.ERROR)
+    assert_failed(world, "a", "plus the prompt exceeds", FinishReason.ERROR)
 
 
 def test_losing_the_peer_ends_its_leases_on_either_side(world, prefill, decode):

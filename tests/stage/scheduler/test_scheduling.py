@@ -56,7 +56,7 @@ def test_only_no_refill_holds_a_cohort_together(policy, lazy):
     ("policy", "loops_of_a_batch", "shared"),
     [("refill", 4, 0), ("no-refill", 4, 0), ("split-prefill", 1, 0), ("mixed", 1, 1)],
 )
-def test_a_long_prompt_delays_a_stream_by_a_bounded_number_of_loops(
+def test_a_long_prompt_delays_a_stream_by_a_bounded_number_loop_starts(
     policy, loops_of_a_batch, shared, batches
 ):
     world, node = one_node(policy=policy, max_num_batched_tokens=16, max_prompt_batches=batches)
