@@ -61,8 +61,9 @@ END
 fi
 
 stage="torch triton numpy safetensors transformers"
-part "stage tests" 270 "$stage" -m tests.support.cases --only triton \
-  tests.stage.kernels.test_operations tests.stage.devices.test_triton_engine
+# Without conftest.py, whose clusters need every package.
+part "stage tests" 270 "$stage pytest" -m pytest -q --noconftest -k triton \
+  tests/stage/kernels/test_operations.py tests/stage/devices/test_triton_engine.py
 part "stage benchmark" 90 "$stage" scripts/bench/gpu/kernels.py
 part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
 part "cluster tests" 60 "$stage pdloop pytest pytest-timeout hypothesis httpx openai" \

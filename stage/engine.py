@@ -254,11 +254,9 @@ class Engine:
                 self._finish(sequence)
                 return
 
-    def _fail(
-        self, sequence: Sequence, why: str, finish: FinishReason = FinishReason.ERROR
-    ) -> None:
+    def _fail(self, sequence: Sequence, why: str, how: FinishReason = FinishReason.ERROR) -> None:
         if sequence.request.phase is not Phase.EXPORT:  # an export answers to its importer alone
-            self._outputs.append(Output(sequence.request.id, finish_reason=finish, error=why))
+            self._outputs.append(Output(sequence.request.id, finish_reason=how, error=why))
         self._finish(sequence, why)
 
     def _finish(self, sequence: Sequence, reason: str = "") -> None:
@@ -268,7 +266,7 @@ class Engine:
         self.scheduler.finish(sequence)
 
     def _check_empty(self) -> None:
-        """Raise if an engine with nothing to run or wait for holds anything, since it has leaked."""
+        """Raise if an engine with nothing to run or wait for has leaked anything."""
         kv_cache = self.scheduler.kv_cache
         if self.requests or kv_cache.pool.num_used or kv_cache.slots.num_used or kv_cache.swapped:
             raise RuntimeError(

@@ -114,12 +114,10 @@ class Stage:
             "model config": str(config),
         }
 
-    def _size_pool(
-        self, settings: StageSettings, needs: MemoryNeeds, context: int
-    ) -> StageSettings:
+    def _size_pool(self, settings: StageSettings, needs: MemoryNeeds, limit: int) -> StageSettings:
         fitted = self._device.size_kv_pool(settings, needs)
         assert fitted.kv_tokens
-        max_model_len = resolve_max_model_len(settings.max_model_len, context, fitted.kv_tokens)
+        max_model_len = resolve_max_model_len(settings.max_model_len, limit, fitted.kv_tokens)
         return replace(fitted, max_model_len=max_model_len)
 
     def _build(

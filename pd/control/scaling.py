@@ -28,9 +28,7 @@ def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
     """Plan which workers stay, preferring ready ones, then those in a wanted role, then by load."""
     missing, changed = Counter(wanted), dict[WorkerSlot, Role]()
     removed = [slot for slot in slots if slot.task.done()]  # the supervisor gave up on these
-    alive = sorted(
-        (slot for slot in slots if slot not in removed), key=_request_count, reverse=True
-    )
+    alive = sorted((slot for slot in slots if slot not in removed), key=_load, reverse=True)
     for is_ready in (True, False):
         spare = []
         for slot in alive:
@@ -46,7 +44,7 @@ def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
     return ScalingPlan(list(missing.elements()), changed, removed)
 
 
-def _request_count(slot: WorkerSlot) -> int:
+def _load(slot: WorkerSlot) -> int:
     return slot.worker.load.streams + len(slot.worker.load.prompts)
 
 

@@ -68,7 +68,7 @@ class Device(Protocol):
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
 
     def size_kv_pool(self, settings: StageSettings, needs: MemoryNeeds) -> StageSettings:
-        """Return the settings with the pool's size filled in, or raise `SetupError` if none fits."""
+        """Return the settings with the pool's size filled in, or raise `SetupError`."""
 
     def profile_memory(self, trial: Callable[[], object]) -> None:
         """Measure the peak memory of a trial run with no KV pool, if `size_kv_pool` needs it."""

@@ -121,7 +121,7 @@ def _offsets(arrays: Sequence[Column]) -> list[int]:
 
 
 def _bind(call: Call, raw: Tensor) -> Work:
-    """Bind the program to views of `raw`. The attention metadata is all that follows the columns."""
+    """Bind the program to views of `raw`. The attention metadata follows the columns."""
     *starts, end = _offsets(call.columns)
     columns = [
         raw[start : start + column.nbytes].view(_DTYPES[column.dtype.name]).view(column.shape)

@@ -131,7 +131,7 @@ class Kernels(Protocol):
         """
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
-        """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its float32 logits.
+        """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its logits.
 
         Temperature applies first, then min-p, top-k and top-p. The last two each keep the smallest
         set of likeliest tokens that reaches their bound, and all tokens that tie with its last.

@@ -17,7 +17,7 @@ TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # takes a name and the 
 
 
 class WeightLoader:
-    """The loader builds a model's operations from named weights, and checksums all that it reads."""
+    """Builds a model's operations from named weights, and checksums all that it reads."""
 
     def __init__(self, source: TensorSource, kernels: Kernels) -> None:
         self.kernels = kernels

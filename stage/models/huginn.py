@@ -1,7 +1,7 @@
 """Huginn: a prelude and a coda with attention, around a loop that is fed its input every time.
 
 A token's state is the loop's latent `s` followed by the prelude's output `e`. The authors start `s`
-as noise. Here it starts at zero, since noise would make outputs depend on chunks, caches and workers.
+as noise. Here it starts at zero, since noise would tie outputs to chunks, caches and workers.
 """
 
 from collections.abc import Mapping

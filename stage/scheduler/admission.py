@@ -75,7 +75,7 @@ class Admission:
         return sequence
 
     def _bypass(self, head: Sequence) -> list[Sequence]:
-        """Let others of its priority pass a blocked head. None is passed over `max_bypass` times."""
+        """Let others of its priority pass a blocked head. `max_bypass` bounds how often."""
         blocked, entered = [head], []
         allowed = self._settings.max_bypass - head.times_bypassed
         for sequence in self.waiting.front(self._settings.max_scan)[1:]:

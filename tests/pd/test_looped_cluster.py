@@ -1,13 +1,12 @@
 """The looped reference checkpoints through whole clusters, behind the hand-off."""
 
-from itertools import cycle, product
+from itertools import product
 
 import pytest
 
 from stage.scheduler.policy import POLICIES
 from tests.support import checkpoints, local
 from tests.support.cluster import at_once, serve, until
-from tests.support.gpu import IS_THOROUGH
 from tests.support.looped import Naive, save_looped
 
 MODELS = ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"]
@@ -29,10 +28,8 @@ def check(server, case, echo=False):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.mark.parametrize(
-    ("name", "policy"),
-    list(product(MODELS, POLICIES) if IS_THOROUGH else zip(cycle(MODELS), POLICIES)),
-)
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("name", MODELS)
 def test_every_case_cold_warm_and_preempted(name, policy):
     folder = checkpoints.shared(name)
     cases = checkpoints.expected_cases(folder)

@@ -19,14 +19,14 @@ case "$*" in
   *gpu/kernels.py) exit 3 ;;
 esac
 """
-# As if nothing but the stage's five packages and their own needs were installed.
+# As if nothing but pytest, the stage's five packages and their own needs were installed.
 BARE = """
-import runpy, sys
-for name in "pytest hypothesis numba llvmlite nixl zmq msgspec psutil pydantic fastapi".split():
+import sys, pytest
+for name in "hypothesis numba llvmlite nixl zmq msgspec psutil pydantic fastapi".split():
     sys.modules[name] = None
 sys.path.append("scripts/bench")
 import tests.support.gpu, gpu.kernels
-runpy.run_module("tests.support.cases", run_name="__main__")
+sys.exit(pytest.main())
 """
 
 
@@ -51,10 +51,11 @@ def test_the_triton_check_names_what_it_skips_and_fails_if_a_part_does(tmp_path)
     assert check(python, "handoff", "cluster").returncode == 0
 
 
-def test_the_triton_stage_part_needs_only_its_five_packages():
-    modules = "tests.stage.kernels.test_operations", "tests.stage.devices.test_triton_engine"
-    command = [sys.executable, "-c", BARE, "--only", "mistral", *modules]
-    assert subprocess.check_output(command, cwd=ROOT, text=True).strip() == "1 passed"
+def test_the_stage_part_needs_only_pytest_and_its_five_packages():
+    files = "tests/stage/kernels/test_operations.py", "tests/stage/devices/test_triton_engine.py"
+    command = [sys.executable, "-c", BARE, "--noconftest", "-k", "mistral", *files]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert " 1 passed" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 
 
 def test_the_triton_benchmark_runs_through_at_a_tiny_size(tmp_path, monkeypatch, capsys):

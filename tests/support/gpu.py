@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import torch
 
 IS_REAL = torch.cuda.is_available()
-IS_THOROUGH = IS_REAL or "PDLOOP_THOROUGH" in os.environ  # which takes minutes more
 if not IS_REAL:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

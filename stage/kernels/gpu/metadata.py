@@ -50,7 +50,7 @@ class Tiling:
     def most_parts(self) -> int:
         """Return a bound on the number of parts.
 
-        Only a context longer than an even share is cut, so rounding up less than doubles its splits.
+        Only a context longer than an even share is cut, so rounding up at most doubles its splits.
         """
         return 2 * self.target_splits * self.rows
 
@@ -68,7 +68,7 @@ def padded_dim(head_dim: int) -> int:
 
 def tilings(pool: KVPool, processors: int) -> tuple[Tiling, Tiling]:
     """Return the narrow tiling, which is memory-bound, and the wide one, which is compute-bound."""
-    # A smaller head would allow so many tokens and queries that their scores overflow the registers.
+    # A smaller head would allow so many tokens and queries that the scores overflow the registers.
     head_bytes = max(128, padded_dim(pool.head_dim)) * pool.pages.itemsize
     return _tilings(pool.heads // pool.kv_heads, pool.kv_heads, head_bytes, processors)
 

@@ -53,12 +53,9 @@ def assert_near(logprobs, expected):
 @pytest.mark.parametrize("name", ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
 def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
     folder = checkpoints.shared(name)
-    cases, count = checkpoints.expected_cases(folder), 24
-    if not gpu.IS_THOROUGH:  # these two have wide and narrow tiles, and early exits
-        by_length = {len(case["prompt"]): case for case in cases}
-        cases, count = (by_length[16], by_length[17]), 8
+    cases = checkpoints.expected_cases(folder)
     stage = local.load(folder, gpu.device(), max_num_seqs=16, max_num_batched_tokens=48)
-    params = SamplingParams(max_tokens=count, temperature=0, prompt_logprobs=0)
+    params = SamplingParams(max_tokens=24, temperature=0, prompt_logprobs=0)
     requests = [
         Request(str(number), tuple(case["prompt"]), replace(params, **case["params"]))
         for number, case in enumerate(cases)
@@ -67,14 +64,14 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
         local.run(stage.create_engine(local.NoPeers()), requests), cases, strict=True
     ):
         tokens = [output.token for output in outputs]
-        assert [token.id for token in tokens] == case["token_ids"][:count]
-        assert_near([token.logprob for token in tokens], case["logprobs"][:count])
+        assert [token.id for token in tokens] == case["token_ids"]
+        assert_near([token.logprob for token in tokens], case["logprobs"])
         assert_near(
             [each.logprob for each in outputs[0].prefill_stats.prompt_logprobs],
             case["prompt_logprobs"][1:],
         )
         if "exit_depths" in case:
-            assert [token.depth for token in tokens] == case["exit_depths"][:count]
+            assert [token.depth for token in tokens] == case["exit_depths"]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +86,7 @@ def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
 
 
-@pytest.mark.parametrize("seed", range(5 if gpu.IS_THOROUGH else 1))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("scene", list(SCENES))
 def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     """One request is aborted with work in flight, and another of the same id takes its place."""

@@ -107,16 +107,16 @@ class Paged:
         ]
         self.padding = 3 if kind.startswith("triton") else 0
 
-    def random_rows(self, places):
-        rows = sum(place.stop - place.start for place in places)
+    def random_rows(self, spans):
+        rows = sum(span.stop - span.start for span in spans)
         return torch.randn(rows, self.width).to(self.kernels[0].dtype)
 
-    def attend(self, places, qkv, layer=1):
+    def attend(self, spans, qkv, layer=1):
         """The outputs of both."""
         outputs = []
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            plan = torch.from_numpy(kernels.build_attn_metadata(pool, places, len(padded))).to(
+            plan = torch.from_numpy(kernels.build_attn_metadata(pool, spans, len(padded))).to(
                 kernels.device
             )
             outputs.append(kernels.attention(pool, plan)(padded, layer)[: len(qkv)])
@@ -126,8 +126,8 @@ class Paged:
         for kernels, pool in zip(self.kernels, self.pools, strict=True):
             kernels.copy_kv(pool, torch.tensor(copies).to(kernels.device, torch.int32), layers)
 
-    def assert_attends(self, places, layer=1):
-        assert_close(*self.attend(places, self.random_rows(places), layer))
+    def assert_attends(self, spans, layer=1):
+        assert_close(*self.attend(spans, self.random_rows(spans), layer))
 
     def assert_same_pages(self):
         """Up to the order within a head's block."""
@@ -144,16 +144,16 @@ class Paged:
 def test_attention_equals_the_reference(kind, shape):
     """Chunks and single tokens at different depths, on scattered pages."""
     paged = Paged(kind, *shape, pages=40)
-    places = [
+    spans = [
         AttentionSpan(0, 0, plane, pages)
         for plane, pages in zip([0, 2, 2, 0], torch.randperm(40).view(4, 10).tolist(), strict=True)
     ]
     for lengths in [(1, 15, 16, 70), (1, 1, 1, 1), (33, 1, 2, 80), (1, 1, 1, 1)]:
-        places = [
-            place._replace(start=place.stop, stop=place.stop + length)
-            for place, length in zip(places, lengths, strict=True)
+        spans = [
+            span._replace(start=span.stop, stop=span.stop + length)
+            for span, length in zip(spans, lengths, strict=True)
         ]
-        paged.assert_attends(places)
+        paged.assert_attends(spans)
     paged.assert_same_pages()
 
 
@@ -181,10 +181,10 @@ def test_spans_of_one_sequence_see_each_other_within_a_pass(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
     """Their pages may go into the prefix cache."""
-    paged, places = Paged(kind, 1, 1, 16, pages=2), [AttentionSpan(0, 20, 0, [0, 1])]
-    qkv = paged.random_rows(places)
+    paged, spans = Paged(kind, 1, 1, 16, pages=2), [AttentionSpan(0, 20, 0, [0, 1])]
+    qkv = paged.random_rows(spans)
     qkv[bad, part] = torch.nan
-    out, _ = paged.attend(places, qkv)
+    out, _ = paged.attend(spans, qkv)
     assert out.isfinite().all(dim=1).tolist() == [True] * bad + [False] * (20 - bad)
 
 
@@ -194,7 +194,7 @@ def test_the_exit_copy_equals_the_reference(kind, shape):
     paged, pages = Paged(kind, *shape, pages=2, layers=8), [1]
     for layer in (1, 2, 3, 4):
         paged.assert_attends([AttentionSpan(0, 3, 0, pages)], layer)
-    paged.repeat([[1, 0, 1, 2], [1, 1, 3, 1], [1, 2, 3, 1], [2, 0, 0, 0]], layers=2)
+    paged.copy_kv([[1, 0, 1, 2], [1, 1, 3, 1], [1, 2, 3, 1], [2, 0, 0, 0]], layers=2)
     paged.assert_same_pages()
     paged.assert_attends([AttentionSpan(3, 4, 0, pages)], layer=6)
 
@@ -210,7 +210,7 @@ def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     assert paged.pools[0].pages[: pages[0]].numel() > 2**31
     paged.assert_attends([AttentionSpan(0, 1, 0, pages)], layer=0)
     assert paged.pools[0].pages[pages[0], 0].any()  # a load would wrap around as the store did
-    paged.repeat([[pages[0], 0, 0, 1]], layers=1)
+    paged.copy_kv([[pages[0], 0, 0, 1]], layers=1)
     paged.assert_attends([AttentionSpan(1, 20, 0, pages)], layer=1)
 
 

@@ -1,5 +1,6 @@
 """The looped families on the real runner, against their arithmetic written out."""
 
+import gc
 from dataclasses import replace
 from itertools import count
 
@@ -125,11 +126,12 @@ def test_loops_sets_the_depth_of_prompts_too(model, loops):
 def test_kernels_free_all_that_they_allocate(model):
     folder, cases = model
     assert_runs(engine := start(folder), cases)
+    gc.collect()  # or earlier tests' arrays could be freed in between
     _nrt_python.memsys_enable_stats()
     before = rtsys.get_allocation_stats()
     assert_runs(engine, cases)
     after = rtsys.get_allocation_stats()
-    assert after.alloc - before.alloc == after.num_free - before.num_free > 0
+    assert after.alloc - before.alloc == after.free - before.free > 0
 
 
 def test_the_shared_layout_keeps_one_plane_whatever_the_chunk_size(model):

@@ -32,7 +32,7 @@ _PAIRS = ir.VectorType(BF16, 2 * LANES)
 
 
 def left_type(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype that a left operand must be converted to. Native bfloat16 is twice as fast."""
+    """Return the dtype that a left operand must have. Native bfloat16 is twice as fast."""
     return dtype if dtype == torch.bfloat16 and HAS_BFLOAT16 else torch.float32
 
 
