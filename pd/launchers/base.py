@@ -33,7 +33,10 @@ class Process(Protocol):
 
 class Launcher(Protocol):
     address: str  # the address that the router binds
-    keys: CurveKeys | None  # for all control sockets; None if a private folder guards them
+
+    @property
+    def keys(self) -> CurveKeys | None:
+        """The keys of all control sockets, or None if a private folder guards them."""
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
         """Set the cluster's slots and their roles. Return the slots that lend cores while idle.

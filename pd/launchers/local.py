@@ -14,14 +14,13 @@ from pd.launchers import child
 from pd.launchers.base import LaunchRequest
 from pd.worker.spec import WorkerSpec
 from router.fleet.workers import Role
-from transport.keys import CurveKeys
 
 _POLL_INTERVAL_S = 1
 _MAX_FOLDER_LENGTH = 60  # a Unix socket's whole path must fit in 107 bytes
 
 
 class LocalLauncher:
-    keys: CurveKeys | None = None
+    keys = None
 
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder

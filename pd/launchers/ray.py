@@ -29,8 +29,6 @@ _SETTINGS = {"CPU": "cluster.worker_cpus", "GPU": "cluster.worker_gpus"}
 class RayLauncher:
     """Create this launcher in the main thread, before the event loop: Ray sets signal handlers."""
 
-    keys: CurveKeys | None
-
     def __init__(self, config: Config, folder: Path) -> None:
         cluster, device = config.cluster, config.stage.device
         assert cluster.ray is not None

@@ -114,7 +114,7 @@ class Peer:
     def peer_info(self):
         return self.connector.peer_info
 
-    def meet(self, source, peer_info):
+    def add_peer(self, source, peer_info):
         self.connector.add_peer(source, peer_info)
         self.sources.add(source)
 

@@ -17,7 +17,7 @@ from tests.support.looped import save_looped
 
 CLIENTS, CASES, LEAVERS = 12, 100, 0.1
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5
-MOST_GROWTH = {"MB": 16, "descriptors": 4}
+MAX_GROWTH = {"MB": 16, "descriptors": 4}
 
 
 def clear_cases(server, rng):
@@ -90,7 +90,7 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
     print(dict(totals), *marks, sep="\n")
     assert totals["resumes"] and totals["left early"]
     for before, after in pairwise(marks):
-        for name, (unit, most) in product(watched, MOST_GROWTH.items()):
+        for name, (unit, most) in product(watched, MAX_GROWTH.items()):
             assert after[name][unit] - before[name][unit] <= most, (name, unit)
 
 

@@ -52,7 +52,7 @@ class Mesh:
         for source, importer in product(PLACES[:2], PLACES[2:]):
             if place in (source, importer) and {source, importer} <= self.peers.keys():
                 exporter = self.peers[source]
-                self.peers[importer].ask("meet", exporter.name, exporter.ask("peer_info"))
+                self.peers[importer].ask("add_peer", exporter.name, exporter.ask("peer_info"))
 
     def replace(self, place, unnoticed_s):
         (lost := self.peers.pop(place)).kill()

@@ -90,7 +90,7 @@ class Server:
         self._killed += count
 
     def wait_until_whole(self):
-        """Until every failure has been noticed, and every place has a warm worker again."""
+        """Until every failure has been noticed, and every slot has a warm worker again."""
         until(lambda: self.count("worker_failures") == self._killed, seconds=60)
         until(lambda: all(worker["state"] == "ready" for worker in self.workers()), seconds=120)
 

@@ -28,7 +28,7 @@ class LateCuda:
     processors = 1
 
     def __init__(self, seed=0):
-        self.pins = self.replays = self.launches = self.most_behind = 0
+        self.pins = self.replays = self.launches = self.max_behind = 0
         self._random = random.Random(seed)
         self._queued = deque()
 
@@ -48,7 +48,7 @@ class LateCuda:
     def launch(self, work):
         self._queued.append(work)
         self.launches += 1
-        self.most_behind = max(self.most_behind, len(self._queued))
+        self.max_behind = max(self.max_behind, len(self._queued))
         self.run_some()
 
     def event(self):

@@ -82,12 +82,15 @@ def attention_row(
     pages = torch.randn(sequences * count + 1, *layout.shape, **like)
     pool = KVPool(pages, model.cos_sin_cache(tokens), config.num_heads, tokens)
     tables = torch.randperm(sequences * count).view(sequences, count).tolist()
-    places = [AttentionSpan(tokens - new, tokens, 0, table) for table in tables]
-    plan = torch.from_numpy(kernels.build_attn_metadata(pool, places, sequences * new)).to(
+    spans = [AttentionSpan(tokens - new, tokens, 0, table) for table in tables]
+    attn_metadata = torch.from_numpy(kernels.build_attn_metadata(pool, spans, sequences * new)).to(
         cuda.device
     )
     width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-    qkv, attend = torch.randn(sequences * new, width, **like), kernels.attention(pool, plan)
+    qkv, attend = (
+        torch.randn(sequences * new, width, **like),
+        kernels.attention(pool, attn_metadata),
+    )
     ours = seconds(cuda, lambda: [attend(qkv, layer) for layer in range(LAYERS)]) / LAYERS
 
     q = torch.randn(sequences, config.num_heads, new, config.head_dim, **like)

@@ -17,7 +17,7 @@ from stage.kernels.gpu.kv_write import HEADER_FIELDS, ROW_FIELDS, key_offset
 
 SPLIT_FIELDS = tl.constexpr(metadata.SPLIT_FIELDS)
 MERGE_FIELDS = tl.constexpr(metadata.MERGE_FIELDS)
-MOST_PARTS = tl.constexpr(metadata.MOST_PARTS)
+MAX_PARTS = tl.constexpr(metadata.MAX_PARTS)
 # This is below every score yet finite, since a block may be fully masked and inf - inf is NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
@@ -26,7 +26,7 @@ def attend(pool: KVPool, attn_metadata: Tensor, processors: int, qkv: Tensor, la
     """Write the rows' KV and attend. Padding rows get no task, so their output is uninitialised."""
     queries = kv_write.rotate_and_store(pool, attn_metadata, qkv, layer)
     tilings = metadata.tilings(pool, processors)[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
-    capacity = sum(tiling.most_parts for tiling in tilings) * pool.heads
+    capacity = sum(tiling.max_parts for tiling in tilings) * pool.heads
     out, padded = torch.empty_like(queries), metadata.padded_dim(pool.head_dim)
     parts = qkv.new_empty(capacity, pool.head_dim, dtype=torch.float32)
     lse = qkv.new_empty(capacity, dtype=torch.float32)
@@ -126,7 +126,7 @@ def _merge(
     tasks = (tl.load(attn_metadata + 3) - merges) // MERGE_FIELDS * HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         merge, head = attn_metadata + merges + task // HEADS * MERGE_FIELDS, task % HEADS
-        index, element = tl.arange(0, MOST_PARTS), tl.arange(0, PADDED)
+        index, element = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
         part = (tl.load(merge + 1) + index * tl.load(merge + 2)) * HEADS + head
         is_part = index < tl.load(merge + 3)
         part_lse = tl.load(lse + part, is_part, -INFINITY)

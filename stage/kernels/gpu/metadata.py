@@ -29,7 +29,7 @@ from stage.kernels.base import AttentionSpan, KVPool
 from stage.kernels.gpu.jit import cdiv, next_power_of_2
 
 HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = 4, 3, 5, 4
-MOST_PARTS = 32  # for one row
+MAX_PARTS = 32  # for one row
 NARROW_ROWS = 16  # longer spans get wide tiles
 
 _MIN_DOT_SIZE = 16
@@ -47,7 +47,7 @@ class Tiling:
     warps: int
 
     @property
-    def most_parts(self) -> int:
+    def max_parts(self) -> int:
         """Return a bound on the number of parts.
 
         Only a context longer than an even share is cut, so rounding up at most doubles its splits.
@@ -110,7 +110,7 @@ def build(
 
     merges: list[int] = []
     narrow = _splits(tiles[0], tiling[0], 0, merges)
-    wide = _splits(tiles[1], tiling[1], tiling[0].most_parts, merges)
+    wide = _splits(tiles[1], tiling[1], tiling[0].max_parts, merges)
     header = np.cumsum([first_table + len(tables), len(narrow), len(wide), len(merges)])
     sections = header, row_info, tables, narrow, wide, merges
     return np.concatenate([np.asarray(section, np.int32) for section in sections])
@@ -129,7 +129,7 @@ def _splits(tiles: list[_Tile], tiling: Tiling, part: int, merges: list[int]) ->
         if length <= even_share * tiling.slack:
             splits.append((row, rows, begin, begin + length, -1))
             continue
-        count = min(MOST_PARTS, cdiv(length, even_share))
+        count = min(MAX_PARTS, cdiv(length, even_share))
         size = cdiv(length, count * tiling.tokens) * tiling.tokens
         firsts = range(begin, begin + length, size)
         for offset in range(rows):

@@ -137,7 +137,7 @@ def test_a_request_that_can_take_no_hit_is_not_drawn_to_one(joined, params):
 
 
 @pytest.mark.parametrize("pages", [0, 1, 2, 7, 8])
-def test_the_ledger_finds_the_longest_cached_prefix(pages):
+def test_the_router_finds_the_longest_cached_prefix(pages):
     load, hashes = WorkerLoad(), prefix_hashes(range(128))
     load.apply_cache_events(dict.fromkeys(hashes[:pages], True))
     assert load.cached_tokens(hashes) == 16 * pages

@@ -30,8 +30,8 @@ def test_buckets_end_at_the_largest_pass_and_pad_little(most):
     assert all(0 < high - low <= max(8, low / 4) for low, high in pairwise(sizes))
 
 
-def combine(plan, whole, fractions):
-    return whole * 2 + plan[0], fractions + 1
+def combine(attn_metadata, whole, fractions):
+    return whole * 2 + attn_metadata[0], fractions + 1
 
 
 def exercise(seed):
@@ -52,8 +52,8 @@ def exercise(seed):
         ]
         waiting.append((calls, list(map(queue.run, calls)), queue.record_event()))
         while waiting and (len(waiting) > 2 or waiting[0][2].query()):
-            calls, outputs, mark = waiting.pop(0)
-            mark.synchronize()
+            calls, outputs, event = waiting.pop(0)
+            event.synchronize()
             assert outputs == [
                 [x.tolist() for x in combine(c.attn_metadata, *c.columns)] for c in calls
             ]
@@ -63,7 +63,7 @@ def exercise(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_triton_queue_reuses_staging_but_never_early(seed):
     cuda = exercise(seed)
-    assert cuda.most_behind > 4 and cuda.replays > 200
+    assert cuda.max_behind > 4 and cuda.replays > 200
     assert cuda.pins < 40
 
 
@@ -81,7 +81,7 @@ def test_the_triton_queue_would_be_caught_reusing_staging_early(monkeypatch):
 
 
 @interpreted
-def test_triton_padding_writes_only_to_the_scratch_page_and_home(tmp_path):
+def test_triton_padding_writes_only_to_the_scratch_page_and_state(tmp_path):
     """Preparing runs every program on padding alone."""
     folder = save_looped(tmp_path, "huginn_raven")
     stage = local.load(folder, gpu.device(), kv_tokens=32, max_num_batched_tokens=2)
@@ -89,7 +89,7 @@ def test_triton_padding_writes_only_to_the_scratch_page_and_home(tmp_path):
     tensors = buffers.kv.pages, buffers.states, buffers.tokens
     for tensor in tensors:
         tensor.fill_(3)
-    stage.runner.capture_graphs(most_sampled=2)
+    stage.runner.capture_graphs(max_sampled=2)
     assert all((tensor[:-1] == 3).all() and (tensor[-1] != 3).any() for tensor in tensors)
     assert [len(tensor) for tensor in buffers.transfer_regions.values()] == [2, 2]
 
@@ -147,15 +147,15 @@ def test_triton_loops_keep_the_device_busy_while_a_delayed_gate_is_read(tmp_path
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_triton_plan_covers_each_context_once_within_its_room_for_parts(seed):
+def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed):
     rng = random.Random(seed)
     kv_heads, group, processors = rng.choice([1, 8, 55]), rng.choice([1, 6]), rng.choice([1, 132])
     pages = torch.empty(9, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
     pool = KVPool(pages, pages, kv_heads * group, rng.choice([700, 10**6]))
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
-    places = [AttentionSpan(at, at + rng.choice([1, 1, 5, 40]), 0, [0] * 9000) for at in starts]
-    positions = [at for place in places for at in range(place.start, place.stop)]
-    made = metadata.build(pool, places, len(positions) + 2, processors)
+    spans = [AttentionSpan(at, at + rng.choice([1, 1, 5, 40]), 0, [0] * 9000) for at in starts]
+    positions = [at for place in spans for at in range(place.start, place.stop)]
+    made = metadata.build(pool, spans, len(positions) + 2, processors)
 
     ranges, parts = [[] for _ in positions], [[] for _ in positions]
     for row, rows, begin, end, part in made[made[0] : made[2]].reshape(-1, 5).tolist():
@@ -171,10 +171,8 @@ def test_a_triton_plan_covers_each_context_once_within_its_room_for_parts(seed):
     }
     assert merged == {row: sorted(each) for row, each in enumerate(parts) if each}
     used = [part for each in parts for part in each]
-    assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MOST_PARTS
-    assert max(used, default=0) < sum(
-        each.most_parts for each in metadata.tilings(pool, processors)
-    )
+    assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MAX_PARTS
+    assert max(used, default=0) < sum(each.max_parts for each in metadata.tilings(pool, processors))
 
 
 def fit(sharers=1, available=80, peak=4, host=1, **settings):

@@ -50,7 +50,7 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
 
 
 @pytest.mark.parametrize("library", [False, True], ids=["own matmul", "oneDNN"])
-def test_a_captured_loop_follows_new_states_and_places_through_torch_operations(library):
+def test_a_captured_loop_follows_new_states_and_spans_through_torch_operations(library):
     torch.manual_seed(0)
     kernels, weight, bias = CpuKernels(torch.float32), torch.randn(48, 16), torch.randn(48)
     project = onednn.OneDnnLinear(weight, bias) if library else kernels.linear(weight, bias)
@@ -68,11 +68,11 @@ def test_a_captured_loop_follows_new_states_and_places_through_torch_operations(
     ours, plain = (KVPool(torch.zeros(pages), rotation, 1, 64) for _ in range(2))
     start = 0
     for rows in [1, 3, 1, 20, 3, 1, 3]:
-        places = [AttentionSpan(start, start + rows, 0, [2, 0, 3, 1])]
-        plan = torch.from_numpy(kernels.build_attn_metadata(ours, places, rows))
+        spans = [AttentionSpan(start, start + rows, 0, [2, 0, 3, 1])]
+        attn_metadata = torch.from_numpy(kernels.build_attn_metadata(ours, spans, rows))
         state, start = torch.randn(rows, 16), start + rows
-        result = captured(state.clone(), kernels.attention(ours, plan))
-        assert torch.equal(result, loop(state, kernels.attention(plain, plan)))
+        result = captured(state.clone(), kernels.attention(ours, attn_metadata))
+        assert torch.equal(result, loop(state, kernels.attention(plain, attn_metadata)))
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 1000])

@@ -116,10 +116,10 @@ class Paged:
         outputs = []
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            plan = torch.from_numpy(kernels.build_attn_metadata(pool, spans, len(padded))).to(
-                kernels.device
-            )
-            outputs.append(kernels.attention(pool, plan)(padded, layer)[: len(qkv)])
+            attn_metadata = torch.from_numpy(
+                kernels.build_attn_metadata(pool, spans, len(padded))
+            ).to(kernels.device)
+            outputs.append(kernels.attention(pool, attn_metadata)(padded, layer)[: len(qkv)])
         return outputs
 
     def copy_kv(self, copies, layers):

@@ -102,10 +102,10 @@ def test_streams_at_full_depth_fall_into_step_and_share_each_coda(policy):
 def test_each_mode_leaves_where_its_rule_says(mode, least, threshold, depth):
     """The gates are 0.2, 0.25 and 0.5, so the cumulative ones are 0.2, 0.4 and 0.7."""
     params = SamplingParams(min_loops=least, max_loops=4, exit_threshold=threshold)
-    plan = exit_rule_for(StageSettings(exit_mode=mode), params, output=0)
+    rule = exit_rule_for(StageSettings(exit_mode=mode), params, output=0)
     for loop, gate in enumerate([0.2, 0.25, 0.5], start=1):
-        plan.observe(loop, gate)
-    assert plan.earliest == plan.latest == depth
+        rule.observe(loop, gate)
+    assert rule.earliest == rule.latest == depth
 
 
 def test_skipped_loops_are_not_run_and_no_gate_is_computed_in_vain():
