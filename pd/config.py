@@ -86,9 +86,7 @@ def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
     given: dict[str, Any] = {}
     if file is not None:
         given |= _validate(_flatten(_read(file)), f" in {file}")
-    given |= _validate(
-        [("api_key", os.environ.get("PDLOOP_API_KEY") or None)], " in PDLOOP_API_KEY"
-    )
+    given |= _validate([("api_key", os.getenv("PDLOOP_API_KEY") or None)], " in PDLOOP_API_KEY")
     given |= _validate(map(_parse_assignment, assignments), _IN_SET)
     given |= _validate(_flatten(flags), "")
     if given.keys() & _ROLES:

@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).with_name("bench")))
@@ -18,24 +19,11 @@ from lib import SMOLLM
 from lib.serving import metrics, serve
 
 TOLERANCE = 1e-3  # of a log-likelihood, in float32
-CAPITALS = {
-    "France": "Paris",
-    "Japan": "Tokyo",
-    "Kenya": "Nairobi",
-    "Peru": "Lima",
-    "Togo": "Lomé",
-    "Iceland": "Reykjavík",
-    "Canada": "Ottawa",
-    "Australia": "Canberra",
-    "Egypt": "Cairo",
-    "Colombia": "Bogotá",
-    "Mongolia": "Ulaanbaatar",
-    "Moldova": "Chișinău",
-    "Bhutan": "Thimphu",
-    "Cameroon": "Yaoundé",
-    "Paraguay": "Asunción",
-    "Slovenia": "Ljubljana",
-}
+_PAIRS = """France:Paris Japan:Tokyo Kenya:Nairobi Peru:Lima Togo:Lomé Iceland:Reykjavík
+Canada:Ottawa Australia:Canberra Egypt:Cairo Colombia:Bogotá Mongolia:Ulaanbaatar
+Moldova:Chișinău Bhutan:Thimphu Cameroon:Yaoundé Paraguay:Asunción Slovenia:Ljubljana"""
+CAPITALS = dict(pair.split(":") for pair in _PAIRS.split())
+RUNS = [("cold", "huggingface"), ("warm", "huggingface"), ("warm", "remote")]  # cache, tokenizer
 Scores = tuple[float, list[float]]  # the accuracy, and the log-likelihood of each answer
 
 
@@ -83,24 +71,12 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, serve(args.model, "--dtype", "float32") as server:
         write_task(folder := Path(name))
-        accuracy, expected = evaluate(
-            args.lm_eval, folder, "hf", pretrained=args.model, dtype="float32"
-        )
+        run = partial(evaluate, args.lm_eval, folder)
+        accuracy, expected = run("hf", pretrained=args.model, dtype="float32")
         print(f"hf: accuracy {accuracy:.4f} over {len(expected)} answers")
-        agreed = []
-        for cache, tokenizer in [
-            ("cold", "huggingface"),
-            ("warm", "huggingface"),
-            ("warm", "remote"),
-        ]:
-            ours, likelihoods = evaluate(
-                args.lm_eval,
-                folder,
-                "local-completions",
-                model=args.model,
-                base_url=f"{server.url}/v1/completions",
-                tokenizer_backend=tokenizer,
-            )
+        served, agreed = {"model": args.model, "base_url": f"{server.url}/v1/completions"}, []
+        for cache, tokenizer in RUNS:
+            ours, likelihoods = run("local-completions", **served, tokenizer_backend=tokenizer)
             worst = max(abs(a - b) for a, b in zip(likelihoods, expected, strict=True))
             agreed.append(ours == accuracy and worst <= TOLERANCE)
             print(f"{cache} cache, {tokenizer} tokenizer: accuracy {ours:.4f}, off by {worst:.1e}")

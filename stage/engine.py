@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
+from stage import connector as events
 from stage.api import (
     PAGE_TOKENS,
     EngineStats,
@@ -18,15 +19,7 @@ from stage.api import (
     StepRecord,
     Token,
 )
-from stage.connector import (
-    Connector,
-    ConnectorEvent,
-    Failed,
-    Offered,
-    Received,
-    Released,
-    Requested,
-)
+from stage.connector import Connector
 from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
@@ -151,28 +144,28 @@ class Engine:
         else:
             self.scheduler.admission.enqueue(sequence)
 
-    def _on_connector_event(self, event: ConnectorEvent) -> None:
-        if isinstance(event, Requested):
+    def _on_connector_event(self, event: events.ConnectorEvent) -> None:
+        if isinstance(event, events.Requested):
             sequence = Sequence(event.request, next(self._arrivals), lease=event.lease)
             self.leases[event.lease] = sequence
             self._add_sequence(sequence)
             return
         sequence = self.leases[event.lease]
-        if isinstance(event, Received | Released):
+        if isinstance(event, events.Received | events.Released):
             del self.leases[event.lease]
             sequence.lease = None
         match event:
             case _ if sequence.status is RequestStatus.FINISHED:
                 self.scheduler.kv_cache.free(sequence)
-            case Offered():
+            case events.Offered():
                 self.scheduler.admission.enqueue(sequence)
-            case Received(prefill_stats=prefill_stats):
+            case events.Received(prefill_stats=prefill_stats):
                 self.scheduler.on_received(sequence, prefill_stats)
                 self._end_if_prompt_only(sequence)
-            case Failed(reason=reason, final=final):
+            case events.Failed(reason=reason, final=final):
                 finish = FinishReason.ERROR if final else FinishReason.HANDOFF_FAILED
                 self._fail(sequence, reason, finish)
-            case Released():
+            case events.Released():
                 self._finish(sequence)
 
     def _admit(self) -> None:

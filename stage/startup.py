@@ -66,19 +66,12 @@ class Stage:
         if loops > 1 and not model_type.is_looped:
             raise SetupError(f"--loops {loops} needs a looped model; leave it out for a dense one")
         self.limits = loop_limits(settings, loops, model_type.has_gate)
-        settings = replace(
-            settings,
-            loops=loops,
-            max_num_batched_tokens=settings.token_budget,
-            swap_space=settings.swap_share,
-        )
+        budget, swap = settings.token_budget, settings.swap_share
+        settings = replace(settings, loops=loops, max_num_batched_tokens=budget, swap_space=swap)
         planes = 1 if settings.kv_layout == "shared" else loops
-        self._layers = KVLayers(
-            config.prelude_layers, config.num_layers, planes, config.coda_layers
-        )
-        self._layout = layout = PageLayout(
-            self._layers.total, config.num_kv_heads, config.head_dim, dtype.itemsize
-        )
+        layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
+        layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, dtype.itemsize)
+        self._layers, self._layout = layers, layout
 
         narrow = min(dtype.itemsize, stored.itemsize)
         needs = MemoryNeeds(

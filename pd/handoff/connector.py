@@ -39,13 +39,12 @@ class NixlConnector:
         keys: CurveKeys | None = None,
     ) -> None:
         self.events: Mailbox[ConnectorEvent] = Mailbox()
-        self._handler = _TransferHandler(name, address, buffers, settings, keys, self.events)
-        self.peer_info = PeerInfo(self._handler.address, self._handler.reader.agent_info)
+        handler = _TransferHandler(name, address, buffers, settings, keys, self.events)
+        self._handler = handler
+        self.peer_info = PeerInfo(handler.address, handler.reader.agent_info)
         self._max_stuck_pages = settings.max_quarantine * len(buffers["pages"])
         self._lease_ids = (f"{name}/{number}" for number in count())
-        self.thread = TransferThread(
-            self._handler.channels, self._handler.reader.poll, self._handler
-        )
+        self.thread = TransferThread(handler.channels, handler.reader.poll, handler)
         self.thread.start()
 
     @property

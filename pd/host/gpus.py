@@ -11,7 +11,7 @@ from functools import cache
 from stage.api import SetupError
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_COUNT_SCRIPT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_count() or 0)"
+_COUNT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_count() or 0)"
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,7 @@ def _count() -> int:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    result = subprocess.run(
-        [sys.executable, "-P", "-c", _COUNT_SCRIPT], capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, "-P", "-c", _COUNT], capture_output=True, text=True)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2]
         raise SetupError(f"cannot count the GPUs ({cause}); repair torch, or use --device cpu")

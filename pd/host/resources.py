@@ -28,10 +28,8 @@ class ExternalLoad:
         for pid in worker_pids:
             with suppress(psutil.Error):
                 worker_s[pid] = sum(psutil.Process(pid).cpu_times()[:2])
-        workers_busy_s = sum(
-            seconds - self._worker_s.get(pid, 0) for pid, seconds in worker_s.items()
-        )
-        load = (busy_s - self._busy_s - workers_busy_s) / (now - self._read_at)
+        ours_s = sum(seconds - self._worker_s.get(pid, 0) for pid, seconds in worker_s.items())
+        load = (busy_s - self._busy_s - ours_s) / (now - self._read_at)
         self._read_at, self._busy_s, self._worker_s = now, busy_s, worker_s
         return load
 

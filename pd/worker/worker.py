@@ -31,9 +31,8 @@ class Worker:
         device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
         self._cores = CoreLender(spec.cores, device.set_num_threads) if spec.cores else None
         stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device)
-        self._connector = NixlConnector(
-            spec.id, spec.address, stage.buffers.transfer_regions, spec.handoff, spec.keys
-        )
+        regions = stage.buffers.transfer_regions
+        self._connector = NixlConnector(spec.id, spec.address, regions, spec.handoff, spec.keys)
         self._connector.thread.call(device.attach)
         self._send(messages.StartupStep("warming up (the first start compiles kernels)"))
         self._engine = stage.create_engine(self._connector)

@@ -41,9 +41,8 @@ def from_chats(chats: Chat | Iterable[Chat], params: Params, **options: Any) -> 
     requests = []
     for messages, body in zip(listed, _bodies(params, len(listed)), strict=True):
         logprobs = {"logprobs": body["logprobs"] is not None, "top_logprobs": body["logprobs"]}
-        requests.append(
-            Request("/internal/chat", body | logprobs | options | {"messages": messages})
-        )
+        body |= logprobs | options | {"messages": messages}
+        requests.append(Request("/internal/chat", body))
     return requests
 
 
@@ -65,8 +64,5 @@ def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
         raise ValueError("params must be a SamplingParams, or a list with one for each prompt")
     if len(listed) != count:
         raise ValueError(f"there are {count} prompts but {len(listed)} params; give one or {count}")
-    names = [field.name for field in fields(SamplingParams)]
-    return [
-        {name: getattr(each, name) for name in names} | {"return_token_ids": True}
-        for each in listed
-    ]
+    names, always = [field.name for field in fields(SamplingParams)], {"return_token_ids": True}
+    return [{name: getattr(each, name) for name in names} | always for each in listed]

@@ -6,8 +6,8 @@ import resource
 import signal
 import threading
 import time
-from collections.abc import Coroutine, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import ExitStack, aclosing, suppress
 from datetime import UTC, datetime
 from itertools import accumulate, pairwise
 
@@ -155,23 +155,12 @@ def _ms(seconds: float) -> float:
 
 
 async def _until_ctrl_c(work: Coroutine[None, None, None]) -> None:
-    task = asyncio.create_task(work)
-    with _cancelled_by_ctrl_c(task), suppress(asyncio.CancelledError):
+    task, loop = asyncio.create_task(work), asyncio.get_running_loop()
+    with ExitStack() as cleanup, suppress(asyncio.CancelledError):
+        if threading.current_thread() is threading.main_thread():
+            old = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(task.cancel))
+            cleanup.callback(signal.signal, signal.SIGINT, old)
         await task
-
-
-@contextmanager
-def _cancelled_by_ctrl_c(task: asyncio.Task[None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(
-        signal.SIGINT, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel)
-    )
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def _allow_many_connections() -> None:

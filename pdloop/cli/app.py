@@ -31,6 +31,11 @@ Url = Annotated[str, typer.Argument(metavar="URL", help="The server.")]
 Key = Annotated[Text, typer.Option(metavar="KEY", help="The API key.", envvar="PDLOOP_API_KEY")]
 _LOCAL_URL = "http://127.0.0.1:8000"
 _DEFAULTS = {name: str(setting.default) for name, (_, setting) in config.SETTINGS.items()}
+Model = Annotated[Text, typer.Argument(help="A hub id or folder.", show_default=_DEFAULTS["model"])]
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="YAML settings.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
+]
 
 
 @app.callback()
@@ -41,26 +46,18 @@ def pdloop() -> None:
 @app.command()
 def serve(
     context: typer.Context,
-    model: Annotated[
-        Text, typer.Argument(help="A hub id or a folder.", show_default=_DEFAULTS["model"])
-    ] = None,
-    file: Annotated[
-        Path | None, typer.Option("--config", metavar="FILE", help="YAML with the same settings.")
-    ] = None,
+    model: Model = None,
+    file: ConfigFile = None,
     prefill: Annotated[Text, _flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
     decode: Annotated[Text, _flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
     both: Annotated[Text, _flag("N", "Workers that run requests whole.", "0")] = None,
     host: Annotated[Text, _flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
     port: Annotated[Text, _flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
     api_key: Annotated[Text, _flag("KEY", "What clients must send; or set PDLOOP_API_KEY.")] = None,
-    ray: Annotated[
-        Text, _flag("WHERE", "Start workers through Ray: local, auto or HOST:PORT.")
-    ] = None,
+    ray: Annotated[Text, _flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
     device: Annotated[Text, _flag("NAME", "auto, cpu or cuda.", "auto")] = None,
     dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
-    load_format: Annotated[
-        Text, _flag("NAME", "auto, or dummy for random weights.", "auto")
-    ] = None,
+    load_format: Annotated[Text, _flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[
@@ -70,9 +67,7 @@ def serve(
     policy: Annotated[
         Text, _flag("NAME", "refill, no-refill, split-prefill or mixed.", _DEFAULTS["policy"])
     ] = None,
-    speculate: Annotated[
-        Text, _flag("K", "Most drafts in a round, for looped models.", "0")
-    ] = None,
+    speculate: Annotated[Text, _flag("K", "Most drafts a round, for looped models.", "0")] = None,
     loops: Annotated[Text, _flag("R", "Full depth, for prompts too.", "the model's")] = None,
     enable_prefix_caching: Annotated[
         bool | None, typer.Option(help="Reuse the KV of known prefixes.", show_default="on")
@@ -86,10 +81,7 @@ def serve(
     max_num_batched_tokens: Annotated[
         Text, _flag("N", "Most tokens in a batch.", "256, or 2048 on a GPU")
     ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting."),
-    ] = None,
+    assignments: Assignments = None,
 ) -> None:
     """Start a router and its workers, and serve the OpenAI API until Ctrl-C."""
     flags = {name: context.params[name] for name in config.FLAGS}
@@ -128,9 +120,7 @@ def scale(
     """Change a running cluster's workers, and wait until it has the new shape."""
     from pdloop.cli.scale import scale_cluster
 
-    scale_cluster(
-        base_url(url), clean_key(api_key), {"prefill": prefill, "decode": decode, "both": both}
-    )
+    scale_cluster(base_url(url), clean_key(api_key), prefill=prefill, decode=decode, both=both)
 
 
 app.command()(bench)

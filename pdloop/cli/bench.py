@@ -32,9 +32,7 @@ def bench(
     ] = None,
     input_len: Annotated[Int, _flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
     output_len: Annotated[Int, _flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
-    requests: Annotated[
-        Int, _flag("N", "Requests to send.", f"{_SHAPE['requests']}, or the whole trace")
-    ] = None,
+    requests: Annotated[Int, _flag("N", "How many.", f"{_SHAPE['requests']}, or a trace's")] = None,
     trace: Annotated[Path | None, _flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
     skip: Annotated[Int, _flag("N", "Pass over the trace's first N requests.", 0)] = None,
     shrink: Annotated[Float, _flag("F", "Divide the trace's lengths by F.", 1)] = None,

@@ -1,6 +1,5 @@
 """`pdloop scale`, which changes the workers of a running cluster."""
 
-from collections.abc import Mapping
 from contextlib import closing
 
 from rich.console import Console
@@ -12,7 +11,7 @@ from stage.api import SetupError
 _COLUMNS = "id", "role", "state", "host", "pid"
 
 
-def scale_cluster(url: str, api_key: str | None, counts: Mapping[str, int | None]) -> None:
+def scale_cluster(url: str, api_key: str | None, **counts: int | None) -> None:
     if all(count is None for count in counts.values()):
         raise SetupError("nothing to change; give --prefill N, --decode N or --both N")
     with closing(BlockingClient(url, api_key)) as client, Console(stderr=True).status("scaling"):

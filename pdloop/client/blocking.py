@@ -84,9 +84,7 @@ class BlockingClient:
                 if error.status is None:
                     raise RuntimeError(f"no answer from {self._http.url}: {error}") from None
                 if error.status == 401:
-                    raise ValueError(
-                        "the API key is missing or wrong; give it with --api-key"
-                    ) from None
+                    raise ValueError("the API key is missing or wrong; set --api-key") from None
                 if error.status != 429:
                     raise (ValueError if error.status < 500 else RuntimeError)(str(error)) from None
             await asyncio.sleep(1)

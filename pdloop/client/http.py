@@ -3,10 +3,13 @@
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
+from math import inf
 
 import aiohttp
 
 from pdloop.client.sse import SseParser
+
+_CONNECT_S = 30
 
 
 class RequestError(Exception):
@@ -29,11 +32,10 @@ class HttpClient:
     ) -> None:
         self.url, self._timeout_s, self._is_timed = url, timeout_s, is_timed
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        connect_s = None if timeout_s else _CONNECT_S
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=is_timed),
-            timeout=aiohttp.ClientTimeout(
-                timeout_s, sock_connect=None if timeout_s else 30, ceil_threshold=float("inf")
-            ),
+            timeout=aiohttp.ClientTimeout(timeout_s, sock_connect=connect_s, ceil_threshold=inf),
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
         )
 
@@ -42,13 +44,13 @@ class HttpClient:
 
     async def fetch(self, path: str, body: bytes | None = None) -> bytes:
         """Return the whole reply to a POST of `body`, or to a GET if there is none."""
-        async with self._request(path, body) as response:
+        async with self._send(path, body) as response:
             return await response.read()
 
     async def events(self, path: str, body: bytes) -> AsyncGenerator[bytes, None]:
         """Yield the data of each server-sent event of the reply, as it arrives."""
         parser = SseParser()
-        async with self._request(path, body) as response:
+        async with self._send(path, body) as response:
             async for received in response.content.iter_any():
                 for data in parser.feed(received):
                     yield data
@@ -56,22 +58,18 @@ class HttpClient:
             yield data
 
     @asynccontextmanager
-    async def _request(
-        self, path: str, body: bytes | None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _send(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
         method, url = "GET" if body is None else "POST", self.url + path
         request = self._session.request(method, url, data=body, allow_redirects=not self._is_timed)
         try:
             async with request as response:
                 if (status := response.status) != 200:
-                    raise RequestError(
-                        f"HTTP {status}", error_message(await response.read()), status
-                    )
+                    message = error_message(await response.read())
+                    raise RequestError(f"HTTP {status}", message, status)
                 yield response
         except TimeoutError:
-            raise RequestError(
-                "timeout", f"not finished after {self._timeout_s or 30:g} s"
-            ) from None
+            seconds = self._timeout_s or _CONNECT_S
+            raise RequestError("timeout", f"not finished after {seconds:g} s") from None
         except aiohttp.ClientConnectorError as error:
             raise RequestError("no connection", _describe(error.os_error)) from None
         except (aiohttp.ClientError, OSError) as error:

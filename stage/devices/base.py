@@ -33,15 +33,13 @@ class Event(Protocol):
     def query(self) -> bool: ...
 
     def synchronize(self) -> None:
-        """Wait until the calls before this event have run, and fill in their outputs."""
+        """Wait until the calls before this event have run."""
 
 
 class Stream(Protocol):
     """A stream runs calls in the order of their submission."""
 
-    @property
-    def buckets(self) -> Sequence[int]:
-        """Return the row counts for which calls should be captured, in ascending order."""
+    buckets: Sequence[int]  # the row counts for which calls should be captured, in ascending order
 
     def padded(self, rows: int) -> int:
         """Return the row count to which a call with this many rows must be padded."""
@@ -56,12 +54,8 @@ class Stream(Protocol):
 
 
 class Device(Protocol):
-    @property
-    def name(self) -> Literal["cpu", "cuda"]: ...
-
-    @property
-    def probe_rows(self) -> int:
-        """Return a row count at which a pass is bound by arithmetic, not by reading weights."""
+    name: Literal["cpu", "cuda"]
+    probe_rows: int  # a row count at which a pass is bound by arithmetic, not by reading weights
 
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]: ...
 

@@ -2,23 +2,18 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stage.api import SetupError
+from stage.devices.base import Event
 
 Work = Callable[[], Sequence[Tensor]]
 
 # This is the first with bfloat16 and asynchronous copies, and the oldest that Triton supports.
 _MIN_CAPABILITY = 8, 0
-
-
-class CudaEvent(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
 
 
 class CudaRuntime:
@@ -45,8 +40,6 @@ class CudaRuntime:
         """Make the GPU's context current in the calling thread, by making a call that needs it."""
         torch.cuda.synchronize(self.device)
 
-    # Memory.
-
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
@@ -66,13 +59,11 @@ class CudaRuntime:
     def held(self) -> int:
         return torch.cuda.memory_reserved()
 
-    # The stream.
-
     def launch(self, work: Callable[[], None]) -> None:
         """Run work that only enqueues kernels and copies, which touch their memory later."""
         work()
 
-    def event(self) -> CudaEvent:
+    def event(self) -> Event:
         """Record an event that completes when all work launched so far has run."""
         event = torch.cuda.Event()
         event.record()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stage.devices.base import Call, Column, Event, Outputs
-from stage.devices.cuda import CudaEvent, CudaRuntime, Work
+from stage.devices.cuda import CudaRuntime, Work
 from stage.devices.pinned_pool import PinnedPool
 
 _STATIC_BYTES = 2**22
@@ -37,7 +37,7 @@ class _StagedEvent:
     """This event holds the pinned memory of the calls before it until they are known to be done."""
 
     staging: PinnedPool
-    cuda_event: CudaEvent | None = None
+    cuda_event: Event | None = None
     blocks: list[Tensor] = field(default_factory=list)
     results: list[tuple[Outputs, Tensor]] = field(default_factory=list)
 
@@ -59,7 +59,7 @@ class _StagedEvent:
 
 class CudaGraphStream:
     def __init__(self, cuda: CudaRuntime, max_rows: int) -> None:
-        self.buckets = buckets(max_rows)
+        self.buckets: Sequence[int] = buckets(max_rows)
         self._cuda = cuda
         self._static = torch.zeros(_STATIC_BYTES, dtype=torch.uint8, device=cuda.device)
         self._pool = cuda.graph_pool()

@@ -15,7 +15,7 @@ from stage.settings import StageSettings
 
 
 class GpuDevice:
-    name: Literal["cuda"] = "cuda"
+    name: Literal["cpu", "cuda"] = "cuda"
     probe_rows = 1024
 
     def __init__(self, cuda: CudaRuntime, host_memory: int, sharers: int) -> None:

@@ -1,6 +1,6 @@
 """The CPU with the reference kernels. A call is done by the time that it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,10 +13,10 @@ from stage.kernels.reference import ReferenceKernels
 from stage.settings import StageSettings
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReferenceDevice:
     memory: int
-    name: Literal["cpu"] = "cpu"
+    name: Literal["cpu", "cuda"] = "cpu"
     probe_rows: int = 32
 
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]:
@@ -44,7 +44,7 @@ class ReferenceDevice:
 class _SyncStream:
     """This stream runs each call at once, so it also serves as an event that is always complete."""
 
-    buckets = ()
+    buckets: Sequence[int] = ()
 
     def padded(self, rows: int) -> int:
         return rows

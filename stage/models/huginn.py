@@ -101,9 +101,8 @@ class Huginn(Model):
         return torch.cat([torch.zeros_like(e), e], dim=1)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
-        s = _run_blocks(
-            self.core_blocks, self.adapter(state.to(self.kernels.dtype)).float(), attention
-        )
+        s = self.adapter(state.to(self.kernels.dtype)).float()
+        s = _run_blocks(self.core_blocks, s, attention)
         return torch.cat([s, state[:, self.config.hidden_size :]], dim=1)
 
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor:

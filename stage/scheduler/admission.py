@@ -1,5 +1,7 @@
 """Admits waiting sequences as pages and slots allow."""
 
+from dataclasses import dataclass, field
+
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WaitingQueue, WorkQueues
 from stage.scheduler.sequence import RequestStatus, Sequence
@@ -7,24 +9,18 @@ from stage.scheduler.transitions import Transitions
 from stage.settings import StageSettings
 
 
+@dataclass
 class Admission:
     """New prompts, imports and preempted requests all enter here, under the same checks."""
 
-    def __init__(
-        self,
-        settings: StageSettings,
-        kv_cache: KVCacheManager,
-        queues: WorkQueues,
-        transitions: Transitions,
-    ) -> None:
-        self.waiting = WaitingQueue()
-        self.scans = 0
-        self._slot_reserved: set[Sequence] = set()  # imports that are being received
-        self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
-        self._settings = settings
-        self._kv_cache = kv_cache
-        self._queues = queues
-        self._transitions = transitions
+    _settings: StageSettings
+    _kv_cache: KVCacheManager
+    _queues: WorkQueues
+    _transitions: Transitions
+    waiting: WaitingQueue = field(default_factory=WaitingQueue)
+    scans: int = 0
+    _slot_reserved: set[Sequence] = field(default_factory=set)  # imports that are being received
+    _scanned_version: int | None = None  # of the KV cache, or None to force a scan
 
     def enqueue(self, sequence: Sequence) -> None:
         sequence.status = RequestStatus.WAITING

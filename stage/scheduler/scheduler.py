@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from functools import partial
 from itertools import chain, islice, repeat
 
@@ -33,21 +34,19 @@ class Scheduler:
     """Progress that needs no result is counted as a batch is made, and the rest at collect."""
 
     def __init__(self, settings: StageSettings, profile: EngineProfile, swapper: Swapper) -> None:
-        self.queues = WorkQueues()
-        self.kv_cache = KVCacheManager(settings, profile.pages, swapper)
+        self.queues = queues = WorkQueues()
+        self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, swapper)
         self.speculator = Speculator(settings, profile)
         self.cost_model = CostModel(profile.costs)
         self._settings = settings
         self._budget = settings.token_budget
         self._loops = profile.loops
-        one_round, self._chunk_work = POLICIES[settings.policy]
-        is_early_exiting = partial(may_exit_early, settings, profile.loops)
-        self.transitions = Transitions(
-            self.queues, self.kv_cache, self.speculator, self._chunk_work, is_early_exiting
-        )
-        self.admission = Admission(settings, self.kv_cache, self.queues, self.transitions)
-        self.preemptor = Preemptor(self.admission, self.kv_cache, self.queues, self.transitions)
-        policy = Policy(self.queues, settings, profile.loops)
+        one_round, chunk_work = POLICIES[settings.policy]
+        may_exit = partial(may_exit_early, settings, profile.loops)
+        self.transitions = Transitions(queues, kv_cache, self.speculator, chunk_work, may_exit)
+        self.admission = Admission(settings, kv_cache, queues, self.transitions)
+        self.preemptor = Preemptor(self.admission, kv_cache, queues, self.transitions)
+        policy = Policy(queues, settings, profile.loops)
         self._turns = chain.from_iterable(map(one_round, repeat(policy)))
 
     def schedule(self) -> Batch | None:
@@ -99,10 +98,11 @@ class Scheduler:
 
     def _start_chunks(self) -> list[Pass]:
         """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
-        streams = len(self.queues.running) - len(self.queues[self._chunk_work])
+        prompts = self.queues[self.transitions.chunk_work]
+        streams = len(self.queues.running) - len(prompts)
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
-        seconds, costs = self._time_for_chunks(), self.cost_model.costs
-        for sequence in sorted(self.queues[self._chunk_work], key=lambda each: each.sort_key):
+        seconds, costs = self._time_for_chunks(prompts), self.cost_model.costs
+        for sequence in sorted(prompts, key=lambda each: each.sort_key):
             sequence.started_at = sequence.started_at or time.time()
             self.kv_cache.adopt_cached_pages(sequence)
             row_s = costs.prompt(self._loops, sequence.num_computed, sequence.num_computed + 1)
@@ -118,9 +118,9 @@ class Scheduler:
                 break
         return [Pass(Operation.PRELUDE, spans)]
 
-    def _time_for_chunks(self) -> float:
+    def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
         """Return the seconds that chunks may add to the streams' step under the gap target."""
-        target, prompts = self._settings.gap_target, self.queues[self._chunk_work]
+        target = self._settings.gap_target
         if target is None or len(self.queues.running) == len(prompts):
             return math.inf
         lengths = [each.num_computed for each in self.queues.running if each not in prompts]

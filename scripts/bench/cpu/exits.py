@@ -40,9 +40,7 @@ def speeds(server: Server, streams: int, seed: int) -> dict[str, float]:
 
 def compare(streams: int, rounds: int, **servers: Server) -> None:
     """Compare the first server with the second, as they take turns on the same requests."""
-    runs = [
-        [speeds(server, streams, seed) for server in servers.values()] for seed in range(rounds)
-    ]
+    runs = [[speeds(each, streams, seed) for each in servers.values()] for seed in range(rounds)]
     for measure in runs[0][0]:
         first, second = zip(*((a[measure], b[measure]) for a, b in runs), strict=True)
         ratios = [a / b for a, b in zip(first, second, strict=True)]

@@ -9,8 +9,10 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 
 import numba
+import numpy as np
 import psutil
 import torch
 
@@ -20,7 +22,8 @@ from stage.models.checkpoint import find_checkpoint
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
-from lib.serving import Server, serve, token_gaps
+from lib.serving import Server, serve, token_times
+from lib.tables import spread
 
 ROUNDS = 5
 
@@ -50,10 +53,7 @@ def prepacked(server: Server, model: str) -> dict[str, list]:
 
 @torch.inference_mode()
 def one_row(matmuls: list) -> float:
-    began = time.perf_counter()
-    for multiply, x in matmuls:
-        multiply(x)
-    return time.perf_counter() - began
+    return timeit(lambda: [multiply(x) for multiply, x in matmuls], number=1)
 
 
 def idle_share(pid: int, seconds: float = 10) -> float:
@@ -72,7 +72,7 @@ def main() -> None:
     with serve(args.model, "--dtype", args.dtype):
         pass  # fills the caches of downloads and kernels
     with serve(args.model, "--dtype", args.dtype, "--set", "cluster.lend_cores=false") as server:
-        print(f"{server.settings['dtype']}, ready after {server.startup_s:.1f} s")
+        print(f"{server.settings['dtype']}, ready after {server.ready_s:.1f} s")
         # The matmuls get the cores of the decode worker, which sleeps while they run.
         cores, everywhere = os.sched_getaffinity(server.workers[-1]["pid"]), os.sched_getaffinity(0)
         threads = int(psutil.Process(server.workers[-1]["pid"]).environ()["OMP_NUM_THREADS"])
@@ -81,15 +81,14 @@ def main() -> None:
         baselines = prepacked(server, args.model)
         times = {name: [] for name in ("token gap", *baselines)}
         for _ in range(ROUNDS):
-            times["token gap"].append(median(token_gaps(server, list(range(100, 228)), 128)))
+            times["token gap"].append(median(np.diff(token_times(server, [*range(100, 228)], 128))))
             os.sched_setaffinity(0, cores)
             for name, matmuls in baselines.items():
                 times[name].append(median(one_row(matmuls) for _ in range(40)))
             os.sched_setaffinity(0, everywhere)
         for name, rounds in times.items():
-            spread = f"{min(rounds) * 1e3:.1f} to {max(rounds) * 1e3:.1f}"
             ratio = median(times["token gap"]) / median(rounds)
-            print(f"{name}: {median(rounds) * 1e3:.1f} ms ({spread}); the gap is {ratio:.2f} times")
+            print(f"{name}: {spread([s * 1e3 for s in rounds])} ms; the gap is {ratio:.2f} times")
         print(f"idle: {idle_share(server.pid):.1%} of a core")
 
 

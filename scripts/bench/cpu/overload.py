@@ -9,7 +9,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
 
 from pdloop.bench.runner import run
 from pdloop.bench.workload import fixed
@@ -17,21 +16,18 @@ from pdloop.bench.workload import fixed
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
 from lib.serving import Server, get, measure, serve
+from lib.tables import spread
 
 SHAPE = 64, 16
 
 
 def watch_health(server: Server, stop: threading.Event) -> list[float]:
-    seconds = []
+    milliseconds = []
     while not stop.wait(0.1):
         began = time.perf_counter()
         get(server, "/health")
-        seconds.append(time.perf_counter() - began)
-    return seconds
-
-
-def spread(seconds: list[float]) -> str:
-    return f"a median of {median(seconds) * 1e3:.1f} ms and at most {max(seconds) * 1e3:.0f}"
+        milliseconds.append(1e3 * (time.perf_counter() - began))
+    return milliseconds
 
 
 def main() -> None:
@@ -51,8 +47,8 @@ def main() -> None:
     summary = result.summary
     print(f"32 clients get {capacity:.1f} requests/s; offered ten times that:")
     print(f"{summary.completed} finished, {summary.requests_per_s:.1f}/s; {summary.failures}")
-    refusals = [each.end_s - each.start_s for each in result.requests if each.failure]
-    print(f"a refusal took {spread(refusals)}; /health took {spread(health.result())}")
+    refusals = [1e3 * (each.end_s - each.start_s) for each in result.requests if each.failure]
+    print(f"a refusal took {spread(refusals)} ms; /health took {spread(health.result())} ms")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ STEP_S = 0.01
 PREFIXES = 16  # that prompts begin with, for half their length
 
 
-def run_router(workers: int, core: int, others: set[int], parent: Connection) -> None:
+def run_router(workers: int, core: int, rest: set[int], parent: Connection) -> None:
     """Run the router on one core. At each SIGUSR1, send the seconds of the latest placements."""
     seconds, start = [], Attempts.start
 
@@ -61,9 +61,7 @@ def run_router(workers: int, core: int, others: set[int], parent: Connection) ->
     os.sched_setaffinity(0, [core])
     counts = {"prefill": workers // 2, "decode": workers // 2}
     settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **counts})
-    cluster.serve(
-        settings, lambda _: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, others)
-    )
+    cluster.serve(settings, lambda _: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, rest))
 
 
 @contextmanager

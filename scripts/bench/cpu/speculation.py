@@ -30,11 +30,8 @@ ROUNDS = 5
 
 
 def load(folder: Path, **settings: object) -> Engine:
-    stage = Stage(
-        Checkpoint(folder),
-        StageSettings(speculate=max(DRAFTS), **settings),
-        CpuDevice(available_memory()),
-    )
+    device = CpuDevice(available_memory())
+    stage = Stage(Checkpoint(folder), StageSettings(speculate=max(DRAFTS), **settings), device)
     engine = stage.create_engine(SimpleNamespace(poll=list))
     print(f"{folder.name}: {stage.settings.dtype}, ridge at {stage.settings.ridge_rows} rows")
     return engine

@@ -11,6 +11,7 @@ import argparse
 import random
 import sys
 import time
+import timeit
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -47,12 +48,7 @@ def account(module: object, kernel: str, part: str) -> None:
 
 
 def best_rate(amount: float, work: Callable[[], object]) -> float:
-    def once() -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
-
-    return amount / min(once() for _ in range(5))
+    return amount / min(timeit.repeat(work, repeat=5, number=1))
 
 
 def machine_limits(dtype: torch.dtype) -> tuple[float, float]:
@@ -101,11 +97,8 @@ def main() -> None:
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     account(linear, "_matmul", "matmuls")
     account(attention, "_attend", "attention")
-    stage = Stage(
-        find_checkpoint(args.model, None, weights=True),
-        StageSettings(dtype=args.dtype),
-        CpuDevice(2**34),
-    )
+    checkpoint = find_checkpoint(args.model, None, weights=True)
+    stage = Stage(checkpoint, StageSettings(dtype=args.dtype), CpuDevice(2**34))
     engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
 
@@ -135,14 +128,10 @@ def main() -> None:
     rows = []
     for name, (_, flops, size) in cases.items():
         limit = max(flops / arithmetic, size / reading) * 1e3
-        parts = [
-            [each[part] * 1e3 for each in times[name]] for part in ("all", "matmuls", "attention")
-        ]
+        parts = [[run[key] * 1e3 for run in times[name]] for key in ("all", "matmuls", "attention")]
         whole, matmuls, attending = map(median, parts)
-        figures = matmuls, attending, whole - matmuls - attending, limit
-        rows.append(
-            [name, spread(parts[0]), *(f"{x:,.1f}" for x in figures), f"{limit / whole:.0%}"]
-        )
+        figures = (f"{x:,.1f}" for x in (matmuls, attending, whole - matmuls - attending, limit))
+        rows.append([name, spread(parts[0]), *figures, f"{limit / whole:.0%}"])
     print(markdown(["work", "ms", "matmuls", "attention", "the rest", "limit", "reached"], rows))
 
 

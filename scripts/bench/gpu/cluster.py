@@ -37,9 +37,8 @@ def main() -> None:
                     for _ in range(args.rounds)
                 ]
                 figures = [(run.requests_per_s, run.gap_ms.p99, run.ttft_ms.p50) for run in runs]
-                rows.append(
-                    [f"{inputs} in, {outputs} out", name, *map(spread, zip(*figures, strict=True))]
-                )
+                cells = map(spread, zip(*figures, strict=True))
+                rows.append([f"{inputs} in, {outputs} out", name, *cells])
             time.sleep(0.5)  # workers report their counters five times a second
             spent[name] = metrics(server)
     header = ["workload", "cluster", "requests/s", "gap p99, ms", "first token, ms"]

@@ -72,9 +72,7 @@ def memory_rate(cuda: CudaRuntime) -> float:
     return 2 * COPIED_BYTES / seconds(cuda, lambda: target.copy_(source))
 
 
-def attention_row(
-    cuda: CudaRuntime, model: Model, rate: float, shape: tuple[int, int, int]
-) -> list[str]:
+def attention_row(cuda: CudaRuntime, model: Model, rate: float, shape: tuple) -> list[str]:
     """Time both attentions. Ours also applies RoPE and writes pages; torch gets ready KV."""
     (sequences, new, tokens), config, kernels = shape, model.config, model.kernels
     count, like = pages_for(tokens), {"dtype": kernels.dtype, "device": cuda.device}
@@ -83,14 +81,10 @@ def attention_row(
     pool = KVPool(pages, model.cos_sin_cache(tokens), config.num_heads, tokens)
     tables = torch.randperm(sequences * count).view(sequences, count).tolist()
     spans = [AttentionSpan(tokens - new, tokens, 0, table) for table in tables]
-    attn_metadata = torch.from_numpy(kernels.build_attn_metadata(pool, spans, sequences * new)).to(
-        cuda.device
-    )
+    attn_metadata = torch.from_numpy(kernels.build_attn_metadata(pool, spans, sequences * new))
+    attend = kernels.attention(pool, attn_metadata.to(cuda.device))
     width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-    qkv, attend = (
-        torch.randn(sequences * new, width, **like),
-        kernels.attention(pool, attn_metadata),
-    )
+    qkv = torch.randn(sequences * new, width, **like)
     ours = seconds(cuda, lambda: [attend(qkv, layer) for layer in range(LAYERS)]) / LAYERS
 
     q = torch.randn(sequences, config.num_heads, new, config.head_dim, **like)
@@ -108,11 +102,7 @@ def attention_row(
 
 def sampling_rows(cuda: CudaRuntime, model: Model) -> Iterator[list[str]]:
     logits = 3 * torch.randn(STREAMS[-1], model.config.vocab_size, device=cuda.device)
-    ways = {
-        "greedy": (0.0, 0, 1.0),
-        "temperature 1": (1.0, 0, 1.0),
-        "top-k 50, top-p 0.9": (1.0, 50, 0.9),
-    }
+    ways = {"greedy": (0.0, 0, 1.0), "sampled": (1.0, 0, 1.0), "top-k and top-p": (1.0, 50, 0.9)}
     for name, how in ways.items():
         columns = (torch.full([len(logits)], value, device=cuda.device) for value in (*how, 0.0, 1))
         metadata = SamplingMetadata(*columns)
@@ -137,9 +127,8 @@ def step_ms(engine: Engine, streams: int, vocab: int) -> float:
 def step_rows(cuda: Switchable, stage: Stage, rate: float) -> Iterator[list[str]]:
     engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     head = config.vocab_size * config.hidden_size
-    weights = (
-        config.parameters - head * (1 if config.tie_embeddings else 2)
-    ) * stage.profile.loops + head
+    layers = config.parameters - head * (1 if config.tie_embeddings else 2)
+    weights = layers * stage.profile.loops + head
     for streams in STREAMS:
         times: dict[bool, list[float]] = {True: [], False: []}
         for cuda.is_eager in [True, False] * 3:

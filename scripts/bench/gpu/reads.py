@@ -59,9 +59,7 @@ def read(device: str, count: int, parent: Connection) -> None:
         wrong = [n for n in range(count) if not torch.equal(pages[-1 - n], pattern(n, device))]
         if started.error or wrong:
             sys.exit(f"the read failed ({started.error}), with {len(wrong)} wrong pages")
-    parent.send(
-        f"{pages.nbytes / 1e6:,.0f} MB at {spread(rates[1:])} GB/s; the first at {rates[0]:.1f}"
-    )
+    parent.send(f"{pages.nbytes / 1e6:,.0f} MB at {spread(rates[1:])} GB/s; first {rates[0]:.1f}")
     parent.recv()
     reader.remove_peer("prefill")
     reader.poll()

@@ -8,8 +8,8 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from dataclasses import astuple, dataclass
+from itertools import chain
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,16 +19,13 @@ from pdloop.bench.runner import run
 from pdloop.bench.workload import Workload, from_trace
 from pdloop.client.sse import SseParser
 
-from lib.launching import launch
+from lib.launching import Launched, launch
 
 _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
-@dataclass
-class Server:
-    url: str
-    pid: int
-    startup_s: float
+@dataclass(frozen=True)
+class Server(Launched):
     settings: dict
     workers: list[dict]
 
@@ -37,13 +34,11 @@ class Server:
 def serve(*options: object) -> Iterator[Server]:
     command = [sys.executable, "-m", "pdloop", "serve", *options]
     with tempfile.NamedTemporaryFile() as log, launch(command, Path(log.name)) as server:
-        cluster = json.load(_open(f"{server.url}/cluster"))
-        yield Server(
-            server.url, server.pid, server.ready_s, cluster["settings"], cluster["workers"]
-        )
+        cluster = json.loads(get(server, "/cluster"))
+        yield Server(*astuple(server), cluster["settings"], cluster["workers"])
 
 
-def get(server: Server, path: str) -> bytes:
+def get(server: Launched, path: str) -> bytes:
     with _open(server.url + path) as response:
         return response.read()
 
@@ -93,7 +88,3 @@ def token_times(server: Server, prompt: list[int], outputs: int, **fields: objec
     if len(times) != outputs:
         sys.exit(f"a stream broke after {len(times)} of {outputs} tokens")
     return times
-
-
-def token_gaps(server: Server, prompt: list[int], outputs: int) -> list[float]:
-    return [later - earlier for earlier, later in pairwise(token_times(server, prompt, outputs))]

@@ -24,15 +24,14 @@ MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 INFO = WorkerInfo({}, PeerInfo("", AgentInfo(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
+_FIRST = api.PrefillStats()
 
 
 class SimulatedWorker:
     """Each step gives each of its streams a token, in one message."""
 
-    def __init__(
-        self, launch: LaunchRequest, keys: CurveKeys, step_s: float, workers: dict
-    ) -> None:
-        self._step_s, self._workers = step_s, workers
+    def __init__(self, launch: LaunchRequest, keys: CurveKeys, step_s: float, peers: dict) -> None:
+        self._step_s, self._workers = step_s, peers
         self._streams: dict[str, tuple[Request, int]] = {}
         self.has_changed = False
         self._stepping: asyncio.Task | None = None
@@ -46,11 +45,9 @@ class SimulatedWorker:
             case messages.Submit(requests):
                 for request in requests:
                     self._streams[request.id] = request, 0
-                    events = messages.CacheEvents(
-                        dict.fromkeys(api.prefix_hashes(request.prompt), True)
-                    )
+                    cached = dict.fromkeys(api.prefix_hashes(request.prompt), True)
                     for worker in {self, self._workers.get(request.source, self)}:
-                        worker.channel.send(ROUTER, events)
+                        worker.channel.send(ROUTER, messages.CacheEvents(cached))
                         worker.has_changed = True
                 if not self._stepping or self._stepping.done():
                     self._stepping = asyncio.create_task(self._step())
@@ -65,9 +62,7 @@ class SimulatedWorker:
                 self._streams[name] = request, made + 1
                 finish = FinishReason.LENGTH if made + 1 == request.params.max_tokens else None
                 token = Token(1000 + (request.prompt[-1] + 37 * made) % 20000, 1, -1.0)
-                outputs.append(
-                    Output(name, token, finish, "", None if made else api.PrefillStats())
-                )
+                outputs.append(Output(name, token, finish, "", None if made else _FIRST))
                 if finish:
                     del self._streams[name]
             self.channel.send(ROUTER, messages.Outputs(outputs))

@@ -1,7 +1,7 @@
 """How kernels are declared. Upper-case parameters are fixed for a model, and compiled in."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,11 +12,10 @@ PAGE = tl.constexpr(PAGE_TOKENS)
 INFINITY = tl.constexpr(float("inf"))
 BLOCK_ELEMENTS = 4096  # for one program of a kernel that only streams through memory
 
+Decorator = Callable[[Callable[..., Any]], Any]
+helper: Decorator = triton.jit
 # Triton would compile again whenever `rows` or `layer` became 1 or a multiple of 16.
-kernel = cast(
-    "Callable[[Callable[..., Any]], Any]", triton.jit(do_not_specialize=["rows", "layer"])
-)
-helper = cast("Callable[[Callable[..., Any]], Any]", triton.jit)
+kernel: Decorator = triton.jit(do_not_specialize=["rows", "layer"])
 
 
 def next_power_of_2(n: int) -> int:

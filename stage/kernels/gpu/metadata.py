@@ -121,9 +121,8 @@ def _splits(tiles: list[_Tile], tiling: Tiling, part: int, merges: list[int]) ->
 
     Parts are numbered from `part`, and the rows that have parts are appended to `merges`.
     """
-    even_share = max(
-        tiling.min_split_tokens, cdiv(sum(tile.length for tile in tiles), tiling.target_splits)
-    )
+    total = sum(tile.length for tile in tiles)
+    even_share = max(tiling.min_split_tokens, cdiv(total, tiling.target_splits))
     splits = []
     for length, begin, row, rows in tiles:
         if length <= even_share * tiling.slack:

@@ -12,9 +12,8 @@ from stage.kernels import base, noise
 from stage.kernels.gpu.jit import INFINITY, helper, kernel, next_power_of_2
 
 NO_TOKEN = tl.constexpr(base.NO_TOKEN)
-SALT, FIRST_FACTOR, SECOND_FACTOR, BITS = map(
-    tl.constexpr, (noise.SALT, noise.FIRST_FACTOR, noise.SECOND_FACTOR, noise.BITS)
-)
+SALT, BITS = tl.constexpr(noise.SALT), tl.constexpr(noise.BITS)
+FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(noise.FIRST_FACTOR), tl.constexpr(noise.SECOND_FACTOR)
 
 _BLOCK = 8192
 
@@ -56,14 +55,11 @@ def _sample(
         cutoff = tl.load(min_ps + index)
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
         if (top_k > 0) & (top_k < VOCAB):
-            cutoff = _raise_cutoff(
-                row, top, temperature, cutoff, top_k.to(tl.float32), True, VOCAB, BLOCK
-            )
+            count = top_k.to(tl.float32)
+            cutoff = _raise_cutoff(row, top, temperature, cutoff, count, True, VOCAB, BLOCK)
         if top_p < 1:
-            total, _, _ = _count_kept(row, top, temperature, cutoff, False, VOCAB, BLOCK)
-            cutoff = _raise_cutoff(
-                row, top, temperature, cutoff, top_p * total, False, VOCAB, BLOCK
-            )
+            mass, _, _ = _count_kept(row, top, temperature, cutoff, False, VOCAB, BLOCK)
+            cutoff = _raise_cutoff(row, top, temperature, cutoff, top_p * mass, False, VOCAB, BLOCK)
         token = _gumbel_argmax(row, top, temperature, cutoff, tl.load(keys + index), VOCAB, BLOCK)
     tl.store(tokens + index, tl.where(is_finite, token, NO_TOKEN))
     tl.store(lse + index, row_lse)
@@ -150,9 +146,8 @@ def _gumbel_argmax(
     best, token = tl.full((), 0, tl.float32), tl.full((), 0, tl.int32)
     for first in range(0, VOCAB, BLOCK):
         weights = _weights(_load(row, first, VOCAB, BLOCK), top, temperature)
-        word = _hash_round(
-            _hash_round((first + tl.arange(0, BLOCK)).to(tl.uint32) ^ SALT) ^ key.to(tl.uint32)
-        )
+        ids = (first + tl.arange(0, BLOCK)).to(tl.uint32)
+        word = _hash_round(_hash_round(ids ^ SALT) ^ key.to(tl.uint32))
         uniform = ((word >> (32 - BITS)).to(tl.float32) + 0.5) * 0.5**BITS
         scores = tl.where(weights >= cutoff, weights / -tl.log(uniform), 0)
         best, token = _update_argmax(best, token, scores, first)

@@ -134,5 +134,5 @@ def test_with_no_key_scaling_is_not_for_a_proxys_clients_or_for_web_pages(scalab
 
 def test_with_a_key_scaling_needs_it(guarded):
     refused = run_scale(guarded, "--decode", 1)
-    assert refused.returncode == 1 and "give it with --api-key" in refused.stderr
+    assert refused.returncode == 1 and "set --api-key" in refused.stderr
     assert run_scale(guarded, "--decode", 1, "--api-key", cluster.KEY).returncode == 0

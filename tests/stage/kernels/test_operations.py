@@ -116,9 +116,8 @@ class Paged:
         outputs = []
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            attn_metadata = torch.from_numpy(
-                kernels.build_attn_metadata(pool, spans, len(padded))
-            ).to(kernels.device)
+            built = kernels.build_attn_metadata(pool, spans, len(padded))
+            attn_metadata = torch.from_numpy(built).to(kernels.device)
             outputs.append(kernels.attention(pool, attn_metadata)(padded, layer)[: len(qkv)])
         return outputs
 
