@@ -21,7 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
 KEY = "a-secret"
-PATIENT = ["--set", "router.worker_timeout_s=300"]  # for tests that stop a worker to hold it back
+# For tests that stop a worker to hold it back. No timeout may then do the work of an abort.
+PATIENT = ["--set", "router.worker_timeout_s=300", "--set", "handoff.lease_timeout_s=300"]
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
 
 

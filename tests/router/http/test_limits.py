@@ -161,6 +161,12 @@ def test_a_client_that_leaves_before_the_first_token_aborts_its_request(guarded,
         until(lambda: guarded.workers("decode")[0]["leases"] == 0)
     guarded.complete([2])  # by now prefill has read all that was sent while it was stopped
 
+    def prefill_has_let_go():
+        guarded.http.get("/debug/trace")  # a round trip, so that prefill's last report is recent
+        return not guarded.workers("prefill")[0]["leases"]
+
+    until(lambda: prefill_has_let_go() and prefill_has_let_go(), seconds=5)
+
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_while_decoding_aborts_every_choice(guarded, stream):
