@@ -9,6 +9,8 @@ from tests.support import checkpoints, local
 from tests.support.cluster import at_once, serve, until
 from tests.support.looped import Naive, save_looped
 
+pytestmark = pytest.mark.slow
+
 MODELS = ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"]
 SMALL = ["--dtype", "float32", "--kv-tokens", 336, "--max-num-batched-tokens", 48]
 

@@ -9,6 +9,8 @@ from stage.models.checkpoint import find_checkpoint
 from tests.support.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
 from tests.support.cluster import at_once, serve, until
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [
     "The",
     "The capital of France is",

@@ -5,6 +5,8 @@ import pytest
 from tests.support.checkpoints import VOCAB
 from tests.support.cluster import at_once, serve
 
+pytestmark = pytest.mark.slow
+
 
 def prompt(seed, length):
     return [(seed + 7 * i) % VOCAB for i in range(length)]

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, cluster
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ("pdloop/", "pd/", "router/", "stage/", "transport/")
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import cluster
 
+pytestmark = pytest.mark.slow
+
 OURS = ["pd", "router", "stage", "transport"]
 LIBRARIES = ["token", "secrets", "dataclasses", "yaml", "torch"]
 PYTHON_M = [sys.executable, "-m", "pdloop"]

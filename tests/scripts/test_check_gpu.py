@@ -10,7 +10,7 @@ import pytest
 from tests.support import ROOT, gpu
 from tests.support.looped import save_looped
 
-pytestmark = pytest.mark.skipif(gpu.IS_REAL, reason="run the script itself")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(gpu.IS_REAL, reason="run the script itself")]
 
 # A Python that finds a GPU, lacks NIXL, and fails only the benchmark.
 PRETENDER = """#!/bin/bash

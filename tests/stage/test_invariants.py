@@ -14,6 +14,8 @@ from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import WorkKey
 from tests.support.machine import Machine
 
+pytestmark = pytest.mark.slow
+
 
 def explore(name, seeds=40):
     seen = Counter()

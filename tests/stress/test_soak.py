@@ -9,11 +9,14 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import islice, pairwise, product
 
 import psutil
+import pytest
 
 from tests.support.checkpoints import VOCAB
 from tests.support.cluster import events, serve
 from tests.support.http import joined
 from tests.support.looped import save_looped
+
+pytestmark = pytest.mark.slow
 
 CLIENTS, CASES, LEAVERS = 12, 100, 0.1
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5

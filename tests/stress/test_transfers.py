@@ -12,9 +12,13 @@ from collections import Counter
 from contextlib import contextmanager
 from itertools import count, cycle, product
 
+import pytest
+
 from pd.handoff.settings import HandoffSettings
 from tests.stress import peer
 from tests.support.cluster import until
+
+pytestmark = pytest.mark.slow
 
 PLACES = "pa", "pb", "da", "db"  # two that export and two that import
 CONTEXT = multiprocessing.get_context("forkserver")

@@ -6,8 +6,7 @@ Import this before anything imports Triton, which chooses between the two at tha
 import os
 import random
 from collections import deque
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import torch
 
@@ -15,10 +14,12 @@ IS_REAL = torch.cuda.is_available()
 if not IS_REAL:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from triton.runtime import interpreter  # noqa: E402
-
 from stage.devices.cuda import CudaRuntime  # noqa: E402
 from stage.devices.gpu import GpuDevice  # noqa: E402
+from tests.support import interpreter  # noqa: E402
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    interpreter.hasten()
 
 
 class LateCuda:
@@ -104,24 +105,3 @@ def cuda(seed=0):
 
 def device(calls=None):
     return GpuDevice(calls or cuda(), host_memory=2**34, sharers=1)
-
-
-def _hasten_the_interpreter():
-    """It would check each integer operation for overflow, and then ignore the answer. It would
-    also patch Triton's language again at every call within a kernel, which is patched already.
-    """
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
-    patch, patched = interpreter._patch_lang, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            patch(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    interpreter._patch_lang = patch_once
-
-
-if os.environ.get("TRITON_INTERPRET") == "1":
-    _hasten_the_interpreter()

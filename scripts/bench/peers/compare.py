@@ -14,8 +14,6 @@ import sys
 import time
 from pathlib import Path
 
-from systems import AZURE, LONG, SHORT, System
-
 from pdloop.bench import checks, workload
 from pdloop.bench.plot import plot
 from pdloop.bench.result import Result
@@ -28,6 +26,7 @@ from lib.launching import LaunchError, launch
 from lib.serving import azure_lengths
 from peers import systems
 from peers.scoreboard import Scoreboard
+from peers.systems import AZURE, LONG, SHORT, System
 
 WARM_UP = "warm-up"
 CLIENTS = {WARM_UP: 1, AZURE: 8, SHORT: 1, LONG: 1}

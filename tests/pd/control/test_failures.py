@@ -16,6 +16,8 @@ from tests.support.faults import sitecustomize as faults
 from tests.support.http import COMPLETIONS, assert_refused, joined, streamed
 from tests.support.looped import save_looped
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "router.worker_timeout_s": 4,
     "router.avoid_link_s": 0.5,

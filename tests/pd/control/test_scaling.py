@@ -13,6 +13,8 @@ from tests.support import cluster
 from tests.support.cluster import events, is_running, serve, until
 from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
 
+pytestmark = pytest.mark.slow
+
 P, D, B = Role
 
 

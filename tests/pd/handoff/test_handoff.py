@@ -167,7 +167,7 @@ def test_without_the_quarantine_a_late_write_gives_wrong_tokens(world, decode, f
         if self._imports.pop(entry.lease, None):
             self._context.emit(Released(entry.lease))
 
-    monkeypatch.setattr(Importer, "_release_if_quiet", release_at_once)
+    monkeypatch.setattr(Importer, "_release_if_reads_done", release_at_once)
     with pytest.raises(AssertionError, match="wrong"):
         write_late(world, decode, fault)
 

@@ -13,6 +13,8 @@ from tests.support.cluster import is_running, until
 from tests.support.hosts import hosts
 from tests.support.traffic import PROMPTS, SAMPLING, expected_tokens, scale_up_and_down, traffic
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = ["--dtype", "float32", "--kv-tokens", 4096]
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 

@@ -17,6 +17,8 @@ from pdloop.api import batch
 from tests.support.cluster import is_running, until
 from tests.support.http import HELLO, chat
 
+pytestmark = pytest.mark.slow
+
 GREEDY = SamplingParams(temperature=0, ignore_eos=True)
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 

@@ -13,6 +13,8 @@ from pdloop.cli.chat import strip_controls
 from tests.support.cluster import KEY, SERVE, until
 from tests.support.http import chat
 
+pytestmark = pytest.mark.slow
+
 CHAT = [SERVE[0], "chat"]
 
 

@@ -19,6 +19,8 @@ from tests.support.checkpoints import edit_config
 from tests.support.cluster import PATIENT, SERVE, events, is_running, serve, until
 from tests.support.http import assert_refused, joined
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--dtype", "float32", "--kv-tokens", 8192]
 
 

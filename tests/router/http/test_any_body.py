@@ -3,12 +3,15 @@
 import json
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from router.protocols import schemas
 from tests.support.checkpoints import VOCAB
 from tests.support.http import CHAT, COMPLETIONS
+
+pytestmark = pytest.mark.slow
 
 TOKEN = st.integers(0, VOCAB - 1)
 TOKENS = st.lists(TOKEN, min_size=1, max_size=20)

@@ -13,6 +13,8 @@ from router.monitoring.routes import OPEN_PATHS
 from tests.support.cluster import KEY, until
 from tests.support.http import CHAT, COMPLETIONS, assert_refused, chat
 
+pytestmark = pytest.mark.slow
+
 GUARDED_PATHS = [
     *(COMPLETIONS, CHAT, "/v1/models", "/tokenize", "/detokenize", "/tokenizer_info", "/cluster"),
     *("/debug/trace", "/internal/status", "/internal/generate", "/health/", "/static/../cluster"),

@@ -11,6 +11,8 @@ import pytest
 from tests.support.cluster import GREEDY, at_once, serve, until
 from tests.support.http import COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ["router.max_waiting=8", "router.max_unread_tokens=50"]
 BULKY = {
     "prompt": [[1], [2]],

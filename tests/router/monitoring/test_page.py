@@ -8,6 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.cluster import KEY
 from tests.support.http import ids, saying
 
+pytestmark = pytest.mark.slow
+
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 

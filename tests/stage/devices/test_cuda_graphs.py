@@ -19,6 +19,8 @@ from tests.support import checkpoints, dry_run, gpu, local
 from tests.support.gpu import LateCuda
 from tests.support.looped import CONFIGS, save_looped
 
+pytestmark = pytest.mark.slow
+
 GIB = 2**30
 interpreted = pytest.mark.skipif(gpu.IS_REAL, reason="Triton is compiling for the GPU")
 

@@ -14,6 +14,8 @@ from tests.support import checkpoints, gpu, local
 from tests.support.checkpoints import VOCAB, assert_greedy, save_dense
 from tests.support.looped import save_looped
 
+pytestmark = pytest.mark.slow
+
 # The interpreter takes milliseconds for each head of each layer.
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 SIZES = {
@@ -50,6 +52,7 @@ def assert_near(logprobs, expected):
     torch.testing.assert_close(torch.tensor(logprobs), torch.tensor(expected), atol=1e-3, rtol=0)
 
 
+@pytest.mark.timeout(900)  # the interpreter takes minutes for all cases
 @pytest.mark.parametrize("name", ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
 def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
     folder = checkpoints.shared(name)

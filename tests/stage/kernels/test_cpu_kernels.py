@@ -21,6 +21,8 @@ from stage.kernels.reference import ReferenceKernels
 from tests.stage.kernels import test_operations
 from tests.stage.kernels.test_operations import DTYPES, assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=DTYPES, ids=str)
 def dtype(request):

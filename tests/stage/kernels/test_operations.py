@@ -12,6 +12,8 @@ from stage.kernels.base import NO_TOKEN, AttentionSpan, KVPool, SamplingMetadata
 from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
 
+pytestmark = pytest.mark.slow
+
 PATHS = ["numba", "triton"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # The interpreter's bfloat16 is wrong, so only a GPU can try Triton's.
@@ -64,7 +66,7 @@ def test_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, stored):
     weight, tokens = (torch.randn(150, 23) / 5).to(stored), torch.tensor([0, 149, 64, 63, 64])
     ours, reference = tuned.embedding(weight), plain.embedding(weight)
     x = torch.randn(3, 23).to(tuned.dtype)
-    assert torch.equal(ours.lookup(tokens.to(tuned.device)).cpu(), reference.rows(tokens))
+    assert torch.equal(ours.lookup(tokens.to(tuned.device)).cpu(), reference.lookup(tokens))
     assert_close(ours(x.to(tuned.device)), reference(x))
 
 
@@ -100,9 +102,11 @@ class Paged:
         self.width = (heads + 2 * kv_heads) * head_dim
         shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, 0).shape
         angles = torch.rand(16 * pages, head_dim // 2) * 7
-        rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
+        table = torch.stack([angles.cos(), angles.sin()], dim=1)
         self.pools = [
-            KVPool(each.page_table(shape).fill_(torch.nan), rotation.to(each.device), heads, window)
+            KVPool(
+                each.allocate_pages(shape).fill_(torch.nan), table.to(each.device), heads, window
+            )
             for each in self.kernels
         ]
         self.padding = 3 if kind.startswith("triton") else 0

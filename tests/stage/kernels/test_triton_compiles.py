@@ -12,6 +12,8 @@ import triton
 from stage.kernels.gpu import attention, kv_write, rowwise, sampling
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 LEAST_SHARED_BYTES = 99 * 1024  # for one program, on sm_86 and sm_89
 
 

@@ -14,6 +14,8 @@ from tests.support import checkpoints, local
 from tests.support.checkpoints import VOCAB, edit_config
 from tests.support.looped import CONFIGS, Naive, save_looped
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [tuple((5 * i + n) % VOCAB for i in range(n)) for n in (1, 14, 16, 35)]
 GREEDY = SamplingParams(max_tokens=22, temperature=0, prompt_logprobs=0)
 EXITS = {
