@@ -4,11 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import median
 
-from systems import AZURE, BOTH, LLAMA, LONG, SHORT, SPLIT, VLLM, System
-
 from pdloop.bench.result import Summary
 
 from lib.tables import markdown, spread
+from peers.systems import AZURE, BOTH, LLAMA, LONG, SHORT, SPLIT, VLLM, System
 
 RATE, GAP_P50, GAP_P99 = "Azure: requests/s", "Azure: gap p50, ms", "Azure: gap p99, ms"
 SOLO_GAP, TTFT, READY = "128 in, 128 out: gap p50, ms", "2,048 in: first token, s", "ready, s"

@@ -74,11 +74,13 @@ def test_a_worker_sees_only_its_gpu_and_nothing_that_sends_reads_through_the_hos
     assert environment == {"CUDA_VISIBLE_DEVICES": "3", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
 
 
+@pytest.mark.slow
 def test_with_a_driver_the_gpus_are_counted_by_torch(monkeypatch):
     monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: None)
     assert gpus._count.__wrapped__() == torch.cuda.device_count()
 
 
+@pytest.mark.slow
 def test_device_cuda_with_no_gpu_is_one_line_that_names_the_cause(tiny, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [*cluster.SERVE, str(tiny), "--device", "cuda", "--port", "0"]

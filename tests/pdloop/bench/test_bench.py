@@ -18,7 +18,7 @@ from pdloop.cli.app import app
 from stage.api import SetupError
 from tests.support import ROOT
 from tests.support.checkpoints import VOCAB
-from tests.support.cluster import serve, until
+from tests.support.cluster import until
 from tests.support.fake_server import event, fake_server, healthy, send, sse, usage
 
 
@@ -125,6 +125,7 @@ def test_a_closed_loop_keeps_as_many_requests_open_as_it_has_clients():
     assert max(sum(r.start_s <= at.start_s < r.end_s for r in records) for at in records) == 3
 
 
+@pytest.mark.slow
 def test_ctrl_c_reports_and_saves_what_finished(tmp_path):
     async def reply(request, body, number):
         if number == 2:
@@ -183,14 +184,13 @@ def test_the_command_line_loads_no_library_of_the_benchmark_until_it_runs():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_real_server_gives_every_token_and_caches_only_what_the_trace_shares(tiny, tmp_path):
+def test_a_real_server_gives_every_token_and_caches_only_what_the_trace_shares(server, tmp_path):
     lengths = {"timestamp": 0, "input_length": 1200, "output_length": 96}
     rows = [lengths | {"hash_ids": ids} for ids in ([0, 1, 2], [0, 1, 3], [4, 5, 6])]
     (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
     options = ["--trace", tmp_path / "t", "--shrink", 16, "--clients", 1, "--vocab-size", VOCAB]
-    with serve(tiny, "--both", 1, "--dtype", "float32", "--kv-tokens", 8192) as server:
-        for _ in range(2):  # the second run must find nothing of the first
-            assert bench(server.url, *options, "--output", tmp_path / "r").exit_code == 0
-            records = load(tmp_path / "r").requests
-            assert [record.cached_tokens for record in records] == [0, 64, 0]
-            assert {(record.output_tokens, len(record.gaps_ms)) for record in records} == {(6, 5)}
+    for _ in range(2):  # the second run must find nothing of the first
+        assert bench(server.url, *options, "--output", tmp_path / "r").exit_code == 0
+        records = load(tmp_path / "r").requests
+        assert [record.cached_tokens for record in records] == [0, 64, 0]
+        assert {(record.output_tokens, len(record.gaps_ms)) for record in records} == {(6, 5)}

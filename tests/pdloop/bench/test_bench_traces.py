@@ -68,6 +68,7 @@ def common_prefix(prompts):
     return next(n for n, ids in enumerate(zip(*prompts, strict=False)) if len(set(ids)) > 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_a_trace_saved_by_a_spreadsheet_reads_the_same(file, random):

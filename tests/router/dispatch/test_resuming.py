@@ -194,6 +194,7 @@ def test_with_nobody_alive_requests_wait_and_then_get_a_503(run):
                 assert time.monotonic() - arrived >= 0.05  # each has a wait of its own
 
 
+@pytest.mark.slow
 def test_a_silent_worker_is_given_up_and_one_that_beats_is_not(run):
     @partial(run, worker_timeout_s=1)
     async def _(stand):
@@ -233,6 +234,7 @@ def test_a_stream_too_far_ahead_of_its_client_pauses_until_that_has_caught_up(ru
             assert outputs.generations[0].resumes == 0
 
 
+@pytest.mark.slow
 def test_load_returns_to_zero_after_hundreds_of_failures_so_a_new_worker_gets_its_share(run):
     @run
     async def _(stand):

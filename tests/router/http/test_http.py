@@ -78,6 +78,7 @@ def test_logprobs_are_those_of_the_unmodified_logits(server, tiny):
     )
 
 
+@pytest.mark.slow
 def test_eos_stops_a_request_unless_it_is_ignored(server):
     sampled = {"temperature": 100, "seed": 0, "max_tokens": 1500}
     tokens = server.complete([5], **sampled)["token_ids"]
@@ -93,12 +94,14 @@ def test_a_request_may_be_done_at_its_first_token(server):
     assert (stopped["text"], stopped["finish_reason"]) == ("", "stop")
 
 
+@pytest.mark.slow
 def test_a_chat_without_max_tokens_may_run_to_the_end_of_the_context(server):
     messages = [{"role": "user", "content": "x" * 8140}]
     reply = chat(server, messages=messages, max_tokens=None, ignore_eos=True).json()
     assert reply["usage"]["total_tokens"] == 8192
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "kind"), [(COMPLETIONS, CompletionBody), (CHAT, ChatBody)])
 def test_null_in_any_field_is_the_same_as_leaving_it_out(server, path, kind):
     def choice(body):

@@ -59,6 +59,7 @@ def test_gauges_show_a_running_stream_on_its_worker(server):
         assert (server.sample("kv_pages"), server.sample("worker_up")) == (1024, 2)
 
 
+@pytest.mark.slow
 def test_exit_depths_and_drafts_are_counted(guarded):
     before = guarded.samples()
     depths = guarded.complete("abc", exit_threshold=0.7, min_loops=1)["exit_depths"]

@@ -70,6 +70,7 @@ def test_the_last_turn_can_be_left_closed_or_be_continued(server):
     assert rendered(server, continue_final_message=True).endswith("Hello")
 
 
+@pytest.mark.slow
 def test_a_template_of_the_servers_gets_the_requests_variables(guarded):
     assert rendered(guarded) == "plain: Hello"
     assert rendered(guarded, chat_template_kwargs={"tone": "warm"}) == "warm: Hello"
@@ -82,6 +83,7 @@ def test_variables_cannot_replace_the_template_or_its_input(server, name):
     assert_refused(refused, 400, "chat_template_kwargs", name)
 
 
+@pytest.mark.slow
 def test_defaults_come_from_the_models_generation_config(guarded):
     def tokens(**fields):
         return guarded.complete("abc", seed=4, max_tokens=40, **fields)["token_ids"]
@@ -92,6 +94,7 @@ def test_defaults_come_from_the_models_generation_config(guarded):
         assert tokens(**model | {name: neutral}) != tokens(**model)
 
 
+@pytest.mark.slow
 def test_a_model_can_be_looked_up_by_its_name(guarded):
     assert guarded.openai.models.retrieve(guarded.model).max_model_len == 256
     assert_refused(guarded.http.get("/v1/models/other"), 404, "model", "does not exist")

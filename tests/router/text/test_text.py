@@ -59,6 +59,7 @@ def test_bytes_that_continue_the_prompts_bytes_are_not_garbled(prompt, reply):
     assert "".join(pieces(fallback.decode, reply.encode(), prompt.encode())) == reply
 
 
+@pytest.mark.slow
 @given(text=st.text(min_size=1))
 def test_the_tokens_shares_of_a_text_join_to_it(tokenizer, text):
     shares = tokenizer.split(text, add_special_tokens=True)

@@ -75,6 +75,7 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tin
     assert all(a != b for a, b in zip(together, sample(PROMPTS, seed=6), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_nothing_compiles_after_the_warm_up(tiny, dtype):
     running = engine(tiny, dtype=dtype)

@@ -49,6 +49,7 @@ def test_penalties_change_the_choice_as_defined_and_leave_the_logprobs(engine, t
         assert [token.logprob for token in tokens] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_speculation_and_replay_change_no_penalised_token(tmp_path, temperature):
     folder = save_looped(tmp_path, "ouro")

@@ -221,6 +221,7 @@ def test_only_a_strictly_higher_priority_preempts(limit, source, priority, first
     world.assert_right(old, new)
 
 
+@pytest.mark.slow
 def test_imports_with_no_slot_in_sight_leave_the_pages_to_those_that_run():
     world, node = one_node(pages=12, max_num_seqs=1)
     world.add_node("p", max_num_seqs=8)
