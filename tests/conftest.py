@@ -1,9 +1,12 @@
+import gc
 import importlib
 import json
 import os
 
 import pytest
 from hypothesis import settings
+
+gc.disable()  # until all is imported, which otherwise spends seconds on walking torch
 
 # Tests share cores with each other, and a thread that spins there holds up the one it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -26,6 +29,11 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """The router's files are short, so with them last, parallel workers finish together."""
     items.sort(key=lambda item: item.nodeid.startswith(("tests/router", "tests/transport")))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -59,22 +67,9 @@ def guarded_cluster(tmp_path_factory):
     template = folder / "own.jinja"
     template.write_text("{{ tone | default('plain') }}: {{ messages[-1].content }}")
     options = ["--api-key", cluster.KEY, "--chat-template", template, "--dtype", "float32"]
-    options += [
-        "--served-model-name",
-        "org/<hr>looped",
-        "--kv-tokens",
-        4096,
-        "--max-model-len",
-        256,
-    ]
-    options += [
-        "--speculate",
-        2,
-        "--set",
-        "stage.ridge_rows=99",
-        "--set",
-        "router.upload_timeout_s=2",
-    ]
+    options += ["--served-model-name", "org/<hr>looped", "--kv-tokens", 4096, "--speculate", 2]
+    options += ["--max-model-len", 256, "--set", "stage.ridge_rows=99"]
+    options += ["--set", "router.upload_timeout_s=2"]
     with cluster.serve(folder, *options, *cluster.PATIENT) as running:
         yield running
 

@@ -1,5 +1,7 @@
 """The real connector, with a peer that never answers a read."""
 
+import threading
+
 import torch
 
 from pd.handoff.connector import NixlConnector
@@ -37,3 +39,5 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
     assert decode.fatal_error is None
     stall([2])
     assert "3 of its pages are quarantined" in until(lambda: decode.fatal_error)
+    for connector in (prefill, decode):  # Python aborts if it exits during a call into NIXL
+        connector.thread.call(threading.Event().wait)
