@@ -1,4 +1,4 @@
-"""The decode side of the hand-off, which reads a leased prompt and checks that it came intact."""
+"""The decode side of the hand-off. It reads a prompt, and then the seal that proves it intact."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,9 +18,9 @@ _RENEWALS_PER_TIMEOUT = 4
 
 
 class _State(Enum):
-    PAGES = auto()  # reading full pages as they are offered
-    REST = auto()  # reading the last pages and the hidden state
-    SEAL = auto()  # reading the seal
+    READING_PAGES = auto()  # full pages, as they are offered
+    READING_TAIL = auto()  # the last pages and the hidden state
+    READING_SEAL = auto()  # a number that the exporter clears before it frees the pages
     ABANDONED = auto()  # the pages stay quarantined until the last read has ended
 
 
@@ -30,10 +30,10 @@ class _Import:
     peer: str
     tokens: int
     confirmed_at: float  # when the peer was last known to keep the lease
-    state: _State = _State.PAGES
+    state: _State = _State.READING_PAGES
     offer: Offer | None = None  # the offer with the most tokens so far
     pages: Sequence[int] = ()  # the local pages, once the engine has reserved them
-    requested: int = 0  # the number of leading pages that are cached or whose read has started
+    num_requested_pages: int = 0  # the leading pages that are cached or whose read has started
     reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
 
 
@@ -59,7 +59,7 @@ class Importer:
 
     def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
         if entry := self._active(lease):
-            entry.pages, entry.requested = pages, cached
+            entry.pages, entry.num_requested_pages = pages, cached
             self._advance(entry)
 
     def cancel(self, lease: str) -> None:
@@ -117,24 +117,24 @@ class Importer:
             return
         row = state_row(entry.pages, entry.tokens)
         match entry.state, offer:
-            case _State.PAGES, Commit(row=remote_row):
+            case _State.READING_PAGES, Commit(row=remote_row):
                 self._read_pages(entry, offer.pages)
                 self._read(entry, "rows", [remote_row], [row])
-                entry.state = _State.REST
-            case _State.PAGES, _:
+                entry.state = _State.READING_TAIL
+            case _State.READING_PAGES, _:
                 self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
                 if not entry.reads:
                     self._context.send(entry.peer, Fetched(entry.lease, offer.ready))
-            case _State.REST, Commit(row=remote_row) if not entry.reads:
+            case _State.READING_TAIL, Commit(row=remote_row) if not entry.reads:
                 # The seal is read last: if it is intact now, it was intact during every read.
                 self._read(entry, "seals", [remote_row], [row])
-                entry.state = _State.SEAL
-            case _State.SEAL, Commit() as commit if not entry.reads:
+                entry.state = _State.READING_SEAL
+            case _State.READING_SEAL, Commit() as commit if not entry.reads:
                 self._check_seal(entry, commit, int(self._context.seals[row]))
 
     def _read_pages(self, entry: _Import, remote: Sequence[int]) -> None:
-        if (start := entry.requested) < len(remote):
-            entry.requested = len(remote)
+        if (start := entry.num_requested_pages) < len(remote):
+            entry.num_requested_pages = len(remote)
             self._read(entry, "pages", remote[start:], entry.pages[start : len(remote)])
 
     def _read(self, entry: _Import, region: str, src: Sequence[int], dst: Sequence[int]) -> None:

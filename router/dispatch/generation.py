@@ -107,7 +107,7 @@ class Generation:
             self.depths.append(token.depth)
 
         new_text = ""
-        if token and (finish_reason is not FinishReason.STOP or self.stops.is_included):
+        if token and (finish_reason is not FinishReason.STOP or self.stops.include_in_output):
             new_text = self.detokenizer.push(token.id)
         if finish_reason:
             new_text += self.detokenizer.flush()

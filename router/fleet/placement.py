@@ -17,13 +17,13 @@ from stage.api import PAGE_TOKENS, Costs, Request, max_cached_pages
 _TYPICAL_REPLY = 256  # the tokens expected of a request that may stop by itself
 _SHORTLIST_SIZE = 4  # this many least loaded workers of each role are always priced
 _SETTLED_BATCHES = 50  # after this many batches, a worker's costs owe nothing to its initial guess
-_TRANSFER_IN_READS = 4  # transferring KV takes about as long as reading it this many times
+_TRANSFER_TO_READ_RATIO = 4  # transferring KV takes about as long as reading it this many times
 _PROMPT_LOAD, _STREAM_LOAD = attrgetter("load.prompt_s"), attrgetter("load.context")
 
 
 @dataclass(frozen=True)
 class WorkerPair:
-    """A pair names a request's workers. If they are the same worker, the request runs whole."""
+    """A pair names a request's workers. If they are the same worker, there is no hand-off."""
 
     prefill: WorkerHandle
     decode: WorkerHandle
@@ -58,14 +58,14 @@ class PairSelector:
         self.step_costs = _mean_costs(by_role.values(), "timed_steps", info.costs)
         self.prompt_costs = _mean_costs(by_role.values(), "timed_chunks", info.costs)
 
-        self._outputs = params.max_tokens - len(request.outputs)
+        self._num_outputs = params.max_tokens - len(request.outputs)
         if params.stop_token_ids:
-            self._outputs = min(self._outputs, _TYPICAL_REPLY)
-        self._context = self._prompt_len + len(request.outputs) + self._outputs // 2
+            self._num_outputs = min(self._num_outputs, _TYPICAL_REPLY)
+        self._context_len = self._prompt_len + len(request.outputs) + self._num_outputs // 2
 
         prompt_workers = self._prefills or self._workers
         self._shortest_queue = min(len(worker.load.prompts) for worker in prompt_workers)
-        # Each request in flight stands for a client that spends this share of its time on prompts.
+        # Sum the shares of their time that the requests in flight spend on their prompts.
         demand = sum(map(attrgetter("load.prompt_share"), workers))
         self._prefill_load = demand / len(by_role[Role.PREFILL] or workers)
 
@@ -75,19 +75,19 @@ class PairSelector:
         pairs = list(islice(self._split_pairs(), len(decodes))) if can_split else []
         may_run_whole = adaptive or not pairs
         for worker in self._workers:
-            # A worker that lends its cores had better idle: one batch reads the weights only once.
+            # A worker that lends its cores is left idle, since the decode workers can use them.
             if worker.role is Role.BOTH or (may_run_whole and not (worker.lends_cores and decodes)):
                 pairs.append(WorkerPair(worker, worker))
         return min(pairs, key=self._price)
 
     def estimate(self, pair: WorkerPair) -> LoadEstimate:
         prompt_s = self._prompt_s(pair.prefill.load)
-        alone_s = prompt_s + self._outputs * self.step_costs.step(self._loops, 1, self._context)
-        share = prompt_s / alone_s
-        return LoadEstimate(self._prefixes, prompt_s, share, self._context, self._outputs)
+        step_s = self.step_costs.step(self._loops, 1, self._context_len)
+        share = prompt_s / (prompt_s + self._num_outputs * step_s)
+        return LoadEstimate(self._prefixes, prompt_s, share, self._context_len, self._num_outputs)
 
     def _split_pairs(self) -> Iterator[WorkerPair]:
-        """Pair each decode worker with its best source, past the shortlist if links are avoided."""
+        """Pair each decode worker with the cheapest prefill worker that it does not avoid."""
         sources = sorted(self._prefills, key=lambda worker: self._prompt_price(worker.load))
         others = (worker for worker in self._by_load[Role.DECODE] if worker not in self._decodes)
         for decode in chain(self._decodes, others):
@@ -101,7 +101,7 @@ class PairSelector:
         if pair.is_split:
             load = pair.decode.load
             moved = self._prompt_len - load.cached_tokens(self._usable_prefixes)
-            token_s = _TRANSFER_IN_READS * self._loops * self.step_costs.kv_read
+            token_s = _TRANSFER_TO_READ_RATIO * self._loops * self.step_costs.kv_read
             price += self._step_s(load) + moved * token_s
         return price
 
@@ -119,10 +119,10 @@ class PairSelector:
         return price
 
     def _stream_price(self, worker: WorkerHandle) -> float:
-        load = worker.load
+        load, context = worker.load, worker.load.context + self._context_len
         before_s = self._step_s(load)
-        after_s = self.step_costs.step(self._loops, load.streams + 1, load.context + self._context)
-        price = self._outputs * (after_s + (after_s - before_s) * load.streams)
+        after_s = self.step_costs.step(self._loops, load.streams + 1, context)
+        price = self._num_outputs * (after_s + (after_s - before_s) * load.streams)
         if worker.role is Role.PREFILL and self._gap_target:  # prompts stretch its steps
             price /= max(1 - self._prefill_load, 1 / self._gap_target)
         return price
@@ -158,7 +158,7 @@ def _sort_by_load(workers: list[WorkerHandle], role: Role) -> list[WorkerHandle]
 def _shortlist(
     by_load: list[WorkerHandle], role: Role, prefixes: Sequence[bytes]
 ) -> list[WorkerHandle]:
-    """Pick the least loaded, the one with least of the other work, and any with a longer hit."""
+    """Pick the least loaded, the least loaded in the other phase, and the best cache hits."""
     if len(by_load) <= _SHORTLIST_SIZE:
         return by_load
     chosen, pages = by_load[:_SHORTLIST_SIZE], 0

@@ -163,7 +163,7 @@ class InputProcessor:
                 Request(f"{parsed.id}-{first + index}", prompt, params, body.priority),
                 prefixes,
                 Detokenizer(decode, context),
-                StopStrings(stops, is_included=body.include_stop_str_in_output),
+                StopStrings(stops, include_in_output=body.include_stop_str_in_output),
                 choice=first + index,
                 is_follower=index > 0,
                 echo=echo,

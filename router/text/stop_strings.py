@@ -6,14 +6,14 @@ from collections.abc import Sequence
 class StopStrings:
     """This matcher finds stop strings, and holds back text that may be the start of one."""
 
-    def __init__(self, stops: Sequence[str] = (), *, is_included: bool = False) -> None:
-        self.is_included = is_included  # whether the text keeps the stop string
+    def __init__(self, stops: Sequence[str] = (), *, include_in_output: bool = False) -> None:
+        self.include_in_output = include_in_output
         self.has_matched = False
         self._stops = stops
         self._held = ""
 
     def push(self, new_text: str, *, may_match: bool, is_last: bool) -> str:
-        """Add text, and return the text that is safe to send. A match must end in `new_text`."""
+        """Add text, and return what is safe to send. `may_match` is False until `min_tokens`."""
         if not self._stops:
             return new_text
         text, old = self._held + new_text, len(self._held)
@@ -21,7 +21,7 @@ class StopStrings:
         if may_match and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
             self.has_matched = True
-            return text[: start + length if self.is_included else start]
+            return text[: start + length if self.include_in_output else start]
         partial_starts = (at for at in range(len(text)) if self._is_stop_prefix(text[at:]))
         safe = len(text) if is_last else next(partial_starts, len(text))
         self._held = text[safe:]

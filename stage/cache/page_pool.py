@@ -16,7 +16,7 @@ class PagePool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._changed: set[bytes] = set()  # since the last `take_cache_events`
+        self._changed: set[bytes] = set()  # since `take_cache_events`; a second change cancels one
 
     @property
     def num_free(self) -> int:
@@ -29,8 +29,8 @@ class PagePool:
     def find_cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the pages of the longest cached prefix."""
         pages = []
-        for prefix in hashes:
-            if (page := self._page_of.get(prefix)) is None:
+        for prefix_hash in hashes:
+            if (page := self._page_of.get(prefix_hash)) is None:
                 break
             pages.append(page)
         return pages
@@ -39,7 +39,7 @@ class PagePool:
         """Return how many free pages `allocate` would take."""
         return count - sum(page in self._ref_counts for page in hits)
 
-    def freed_by(self, pages: Iterable[int]) -> int:
+    def num_freed_by(self, pages: Iterable[int]) -> int:
         """Return how many pages would become free if these references were dropped."""
         return sum(self._ref_counts[page] == times for page, times in Counter(pages).items())
 
@@ -49,24 +49,24 @@ class PagePool:
             self._evictable.pop(page, None)
         while self._uncached.num_free < count - len(hits):
             evicted, _ = self._evictable.popitem(last=False)
-            prefix = self._hash_of.pop(evicted)
-            del self._page_of[prefix]
-            self._changed ^= {prefix}
+            prefix_hash = self._hash_of.pop(evicted)
+            del self._page_of[prefix_hash]
+            self._changed ^= {prefix_hash}
             self._uncached.free([evicted])
         pages = [*hits, *self._uncached.allocate(count - len(hits))]
         self._ref_counts.update(pages)
         return pages
 
-    def cache(self, prefix: bytes, page: int) -> None:
+    def cache(self, prefix_hash: bytes, page: int) -> None:
         """Cache a held page that nobody will write to again."""
-        if prefix not in self._page_of:
-            self._page_of[prefix], self._hash_of[page] = page, prefix
-            self._changed ^= {prefix}
+        if prefix_hash not in self._page_of:
+            self._page_of[prefix_hash], self._hash_of[page] = page, prefix_hash
+            self._changed ^= {prefix_hash}
 
     def take_cache_events(self) -> dict[bytes, bool]:
         """Return the prefixes that were cached (True) or evicted (False) since the last call."""
         changed, self._changed = self._changed, set()
-        return {prefix: prefix in self._page_of for prefix in changed}
+        return {prefix_hash: prefix_hash in self._page_of for prefix_hash in changed}
 
     def free(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # so that a prefix outlives its continuations

@@ -1,4 +1,4 @@
-"""The GPU's stream. A call copies its arguments in, replays a graph and copies its outputs out.
+"""Captures calls as CUDA graphs. A call copies arguments in, replays, and copies outputs out.
 
 The host waits for none of these. All graphs read their arguments from one static buffer. That is
 safe because the stream runs in order: the next call's copy cannot overtake this call's graph. A
@@ -25,7 +25,7 @@ _DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
 
 
 def buckets(max_rows: int) -> list[int]:
-    """Return the row counts to capture: 1, 2, 4, 8, then steps of at most 8 rows or a quarter."""
+    """Return the row counts to capture: 1, 2, 4, eights up to 64, then four to each doubling."""
     sizes = [1]
     while (last := sizes[-1]) < max_rows:
         sizes.append(min(max_rows, last + max(min(last, 8), 2 ** last.bit_length() // 8)))

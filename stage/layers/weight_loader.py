@@ -1,4 +1,4 @@
-"""Reading weights by name, and turning them into operations."""
+"""Reads weights by name, and builds layers from them."""
 
 import ctypes
 import zlib
@@ -17,7 +17,7 @@ TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # takes a name and the 
 
 
 class WeightLoader:
-    """Builds a model's operations from named weights, and checksums all that it reads."""
+    """Builds a model's layers from named weights, and checksums all that it reads."""
 
     def __init__(self, source: TensorSource, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -44,7 +44,7 @@ class WeightLoader:
 
 
 def release_freed_memory() -> None:
-    """Trim the heap, where glibc would keep holes from packing that add up to half the model."""
+    """Return freed memory to the system. glibc would keep up to half the model's size."""
     with suppress(AttributeError):  # other C libraries have no malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
 

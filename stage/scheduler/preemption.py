@@ -19,7 +19,7 @@ class Preemptor:
     _checked_scan: int = 0
 
     def must_preempt(self) -> bool:
-        """Priorities are compared only after a new admission scan, to keep a plain step cheap."""
+        """Priorities are compared only if admission has rescanned its queue, to keep steps fast."""
         is_new, self._checked_scan = self._checked_scan < self.admission.scans, self.admission.scans
         return bool(self.queues.awaiting_page or (is_new and self._outranked()))
 
@@ -31,29 +31,30 @@ class Preemptor:
                 del self.queues.awaiting_page[sequence]
                 self.transitions.resume(sequence)
             else:
-                self._preempt_one(other for other in self.queues.running if other.lease is None)
+                self._preempt_one(self._preemptible())
         while victims := self._outranked():
             self._preempt_one(victims)
         self.admission.rescan()
 
     def _outranked(self) -> list[Sequence]:
-        """Return the sequences of lower priority than a blocked head, if their pages suffice."""
+        """Return those of lower priority (a larger number) whose pages would admit the head."""
         head, pool = self.admission.waiting.first(), self.kv_cache.pool
         if head is None or self.admission.fits(head):
             return []
-        unleased = (each for each in self.queues.running if each.lease is None)
-        lower = [each for each in unleased if each.request.priority > head.request.priority]
-        held = pool.freed_by(page for each in lower for page in each.page_table)
+        lower = [s for s in self._preemptible() if s.request.priority > head.request.priority]
+        held = pool.num_freed_by(page for each in lower for page in each.page_table)
         return lower if held >= min(self.kv_cache.num_missing_pages(head), pool.num_used) else []
 
+    def _preemptible(self) -> Iterable[Sequence]:
+        """A sequence with a lease must stay, since a peer may be reading its pages."""
+        return (each for each in self.queues.running if each.lease is None)
+
     def _preempt_one(self, candidates: Iterable[Sequence]) -> None:
-        """Choose by lowest priority, then by having made a token, then by most pages freed."""
-
-        def rank(each: Sequence) -> tuple[int, bool, int]:
-            pages = self.kv_cache.pool.freed_by(each.page_table)
-            return each.request.priority, each.has_advanced, pages
-
-        victim = max(candidates, key=rank)
+        """Prefer the lowest priority, then progress since admission, then the most pages freed."""
+        freed = self.kv_cache.pool.num_freed_by
+        victim = max(
+            candidates, key=lambda s: (s.request.priority, s.has_advanced, freed(s.page_table))
+        )
         self.admission.remove(victim)
         self.kv_cache.preempt(victim)
         self.admission.enqueue(victim)
