@@ -61,7 +61,7 @@ def serve(
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[
-        Text, _flag("SHARE", "The memory that workers use.", _DEFAULTS["gpu_memory_utilization"])
+        Text, _flag("SHARE", "The share of memory to use.", _DEFAULTS["gpu_memory_utilization"])
     ] = None,
     placement: Annotated[Text, _flag("NAME", "split or adaptive.", "split")] = None,
     policy: Annotated[

@@ -9,6 +9,7 @@ from pdloop.bench import checks
 from stage.api import SetupError
 
 _SHAPE = {"input_len": 128, "output_len": 128, "requests": 32}
+_REQUESTS = f"{_SHAPE['requests']}, or the whole trace"
 _TRACE_ONLY = ("skip", "max_len", "shrink")
 _ANY_WORKLOAD = ("requests", "seed", "vocab_size")
 _RUN = ("clients", "rate", "speed", "model", "max_ttft_ms", "max_gap_ms", "timeout", "label")
@@ -32,7 +33,7 @@ def bench(
     ] = None,
     input_len: Annotated[Int, _flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
     output_len: Annotated[Int, _flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
-    requests: Annotated[Int, _flag("N", "How many.", f"{_SHAPE['requests']}, or a trace's")] = None,
+    requests: Annotated[Int, _flag("N", "Requests to send.", _REQUESTS)] = None,
     trace: Annotated[Path | None, _flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
     skip: Annotated[Int, _flag("N", "Pass over the trace's first N requests.", 0)] = None,
     shrink: Annotated[Float, _flag("F", "Divide the trace's lengths by F.", 1)] = None,

@@ -1,5 +1,7 @@
 """Parsing server-sent events."""
 
+import json
+
 DONE = b"[DONE]"  # the data of the event that ends an OpenAI stream
 
 
@@ -15,5 +17,7 @@ class SseParser:
             if field == b"data" and value.strip():
                 events.append(value.strip())
             elif field == b"error":  # Older versions of llama.cpp send errors in their own field.
-                events.append(b'{"error": %s}' % value)
+                is_json = value.lstrip().startswith(b"{")
+                error = value if is_json else json.dumps(value.decode(errors="replace")).encode()
+                events.append(b'{"error": %s}' % error)
         return events

@@ -22,10 +22,7 @@ class StopStrings:
             start, length = min(matches)
             self.has_matched = True
             return text[: start + length if self.include_in_output else start]
-        partial_starts = (at for at in range(len(text)) if self._is_stop_prefix(text[at:]))
-        safe = len(text) if is_last else next(partial_starts, len(text))
+        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
+        safe = len(text) if is_last else next(starts, len(text))  # of what may become a match
         self._held = text[safe:]
         return text[:safe]
-
-    def _is_stop_prefix(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)

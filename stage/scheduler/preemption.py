@@ -49,12 +49,10 @@ class Preemptor:
         """A sequence with a lease must stay, since a peer may be reading its pages."""
         return (each for each in self.queues.running if each.lease is None)
 
-    def _preempt_one(self, candidates: Iterable[Sequence]) -> None:
+    def _preempt_one(self, among: Iterable[Sequence]) -> None:
         """Prefer the lowest priority, then progress since admission, then the most pages freed."""
         freed = self.kv_cache.pool.num_freed_by
-        victim = max(
-            candidates, key=lambda s: (s.request.priority, s.has_advanced, freed(s.page_table))
-        )
+        victim = max(among, key=lambda s: (s.request.priority, s.has_advanced, freed(s.page_table)))
         self.admission.remove(victim)
         self.kv_cache.preempt(victim)
         self.admission.enqueue(victim)

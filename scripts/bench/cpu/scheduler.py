@@ -3,6 +3,7 @@
 Run it on a quiet machine: .venv/bin/python scripts/bench/cpu/scheduler.py
 """
 
+import argparse
 import gc
 import random
 import time
@@ -80,6 +81,7 @@ def step_times(engine: Engine) -> dict[str, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     cases = {
         f"{case}, {waiting} waiting": filled_engine(waiting, case)
         for case in CASES

@@ -11,6 +11,7 @@ from pdloop.bench.result import Failure, Percentiles, Record, Settings, Source, 
 from pdloop.bench.runner import arrivals
 from pdloop.bench.stream import Stream
 from pdloop.bench.summary import summarise
+from pdloop.client.http import RequestError
 from pdloop.client.sse import SseParser
 from stage.api import SetupError
 from tests.support import ROOT
@@ -55,6 +56,13 @@ def test_only_chunks_that_hold_a_token_are_timed(events, times, tokens):
         stream.add_event(parsed, now)
     stream.check_finished()
     assert (stream.token_times(3), stream.output_tokens) == (times, tokens)
+
+
+@pytest.mark.parametrize("line", [b"error: out of memory", b'error: {"message": "out of memory"}'])
+def test_an_error_in_a_field_of_its_own_keeps_its_message(line):
+    (parsed,) = SseParser().feed(line + b"\r\n")
+    with pytest.raises(RequestError, match=r"^out of memory$"):
+        Stream().add_event(parsed, 0)
 
 
 def test_failed_requests_take_time_and_add_nothing_to_throughput():
