@@ -1,6 +1,7 @@
 """Restarts, with a launcher whose workers end when a test says so."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -53,10 +54,13 @@ class Launcher:
 def test_restarts_back_off_and_end_unless_a_worker_recovers(
     tmp_path, monkeypatch, caplog, lives, pauses
 ):
-    slept, pause_s = [], supervisor.Supervisor._pause_s
-    monkeypatch.setattr(
-        supervisor.Supervisor, "_pause_s", lambda *args: slept.append(pause_s(*args)) or 0
-    )
+    slept = []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(supervisor, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
 
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
