@@ -1,6 +1,7 @@
 """Real workers that die, freeze and hang under real streams."""
 
 import os
+import re
 import signal
 import socket
 import socketserver
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from router.messages import start_timeout_s
 from tests.support.cluster import GREEDY, at_once, is_running, serve, until
 from tests.support.faults import sitecustomize as faults
 from tests.support.http import COMPLETIONS, assert_refused, joined, streamed
@@ -125,7 +127,8 @@ def test_a_worker_whose_engine_hangs_is_replaced_though_its_process_lives(server
         [reply(server, seed=faults.HANGS_ONCE)],
     )
     assert disturbed[1]
-    until(lambda: "its engine loop has been" in server.log)
+    stuck_s = until(lambda: re.search(r"its engine loop has been .* for (\S+) s", server.log))[1]
+    assert float(stuck_s) < start_timeout_s(SETTINGS["router.worker_timeout_s"])
 
 
 def test_a_request_that_kills_workers_ends_with_a_500_and_the_others_go_on(server):
@@ -141,14 +144,18 @@ def test_a_request_that_kills_workers_ends_with_a_500_and_the_others_go_on(serve
 
 def test_a_worker_whose_reads_never_end_shows_its_quarantine_and_is_then_replaced(server):
     (decode,), prompts = server.workers("decode"), [[n] * 16 * 8 for n in (1, 2)]
+
+    def is_gone_after_another_request():
+        assert server.post(prompts[1], max_tokens=1).status_code == 200
+        return not is_running(decode["pid"])
+
     (stall := server.files / "stall").touch()
     try:
         (choice,) = server.post(prompts[0], max_tokens=1).json()["choices"]
         assert choice["pdloop"]["resumes"] == 1
         until(lambda: server.sample("kv_pages_quarantined") == 8)
         server.expect_failures(1)
-        while is_running(decode["pid"]):
-            assert server.post(prompts[1], max_tokens=1).status_code == 200
+        until(is_gone_after_another_request)
     finally:
         stall.unlink()
     until(lambda: "quarantined behind reads that do not end" in server.log)
