@@ -142,9 +142,9 @@ def test_a_drain_ends_at_its_deadline_with_an_error_for_what_still_runs(tiny):
         os.kill(worker["pid"], signal.SIGSTOP)
         with server.stream([1]) as response:
             server.process.terminate()
+            assert server.process.wait(20) == 0
             (last,) = events(response)
         assert "stopping" in last["error"]["message"]
-        assert server.process.wait(20) == 0
         assert not is_running(worker["pid"])
 
 
