@@ -1,0 +1,75 @@
+"""Measure how long a SIMULATED H100 waits for this host in steady decoding. It needs no GPU.
+
+Run it on a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json]
+"""
+
+import argparse
+import gc
+import json
+import sys
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+
+from stage.api import SamplingParams
+from stage.engine import Engine
+
+sys.path.append(str(Path(__file__).parents[1]))
+from lib import LLAMA_SHAPE, OURO_SHAPE
+from lib.decoding import decode, steady
+from lib.tables import markdown
+from lib.timed_cuda import Card, TimedCuda, simulated_stage
+
+MODELS = {"Ouro-1.4B": (OURO_SHAPE, (1, 64)), "Llama-8B": (LLAMA_SHAPE, (1, 256))}
+CONTEXT, ROUNDS, TOKENS = 256, 3, 16
+
+
+def one_round(cuda: TimedCuda, engine: Engine) -> tuple[float, float, float]:
+    """Return the host's and the device's milliseconds for a token, and the device's idle share."""
+    began, waited_s, busy_s, free_at = cuda.now(), cuda.waited_s, cuda.busy_s, cuda.free_at
+    decode(engine, TOKENS)
+    host_s, busy_s = cuda.now() - began - (cuda.waited_s - waited_s), cuda.busy_s - busy_s
+    idle = max(0, 1 - busy_s / (cuda.free_at - free_at))
+    return host_s / TOKENS * 1e3, busy_s / TOKENS * 1e3, idle
+
+
+def measure(model: str, folder: Path, counts: tuple[int, ...], card: Card) -> Iterator[dict]:
+    with simulated_stage(folder, cuda := TimedCuda(card), max_model_len=1024) as stage:
+        engine = stage.create_engine(SimpleNamespace(poll=list))
+        gc.freeze()  # as a worker does
+        for streams, penalties in product(counts, (False, True)):
+            params = SamplingParams(512, top_p=0.9, repetition_penalty=1.1 if penalties else 1)
+            rounds = []
+            for _ in range(ROUNDS):
+                with steady(engine, streams, CONTEXT - TOKENS, params):
+                    rounds.append(one_round(cuda, engine))
+            names = "host_ms", "device_ms", "device_idle"
+            figures = (round(median(each), 4) for each in zip(*rounds, strict=True))
+            case = {"model": model, "streams": streams, "penalties": penalties}
+            yield case | dict(zip(names, figures, strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print the rows as JSON")
+    as_json, card = parser.parse_args().json, Card()
+    rows = [row for model, how in MODELS.items() for row in measure(model, *how, card)]
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    print(
+        f"SIMULATED {card.name}: {card.bytes_per_s / 1e12:g} TB/s, {card.flops / 1e12:g} TFLOP/s, "
+        f"{card.kernel_s * 1e6:g} µs between kernels; about {CONTEXT} tokens of context\n"
+    )
+    header = ["model", "streams", "penalty", "host, ms a token", "device, ms", "device idle"]
+    cells = [
+        [model, str(streams), ("no", "yes")[penalty], f"{host:.2f}", f"{busy:.2f}", f"{idle:.1%}"]
+        for model, streams, penalty, host, busy, idle in map(dict.values, rows)
+    ]
+    print(markdown(header, cells))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,208 @@
+"""A simulated GPU that computes nothing and keeps time.
+
+It stands in for `CudaRuntime`, on tensors that have no values. Each kernel takes as long as its
+bytes or its arithmetic would on a stated card. The host's time is real, except inside a launch,
+where stated costs replace those of the simulation. Waiting for an event moves the clock forward.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from stage.devices.cuda import Work
+from stage.devices.gpu import GpuDevice
+from stage.kernels.gpu import TritonKernels
+from stage.layers.weight_loader import WeightLoader
+from stage.models.checkpoint import Checkpoint
+from stage.settings import StageSettings
+from stage.startup import Stage
+
+_MATMULS = {"linear", "mm", "addmm", "_matmul"}
+_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str = "H100"
+    bytes_per_s: float = 3e12  # what a large copy reaches
+    flops: float = 8e14  # in 16 bits, likewise
+    kernel_s: float = 1e-6  # between two kernels of a graph
+    processors: int = 132
+    # What the host spends in the driver.
+    torch_call_s: float = 8e-6
+    triton_launch_s: float = 25e-6
+    graph_launch_s: float = 30e-6
+
+
+class Kernel(NamedTuple):
+    name: str
+    size: float  # bytes read and written
+    flops: float = 0
+    size_per_token: float = 0  # of attention, for each token of the context
+    flops_per_pair: float = 0  # likewise, for each pair of a query and a token
+
+
+class TimedCuda(TorchDispatchMode):
+    device = torch.device("meta")
+    capability = 9, 0
+
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self.card, self.processors = card, card.processors
+        self.busy_s = self.waited_s = self.free_at = 0.0  # by the simulated clock
+        self.kernels: list[Kernel] = []  # of the latest launch
+        self.context = self.pairs = 0  # of the latest attention metadata
+        self._offset_s = 0.0  # from the real clock to the simulated one
+        self._driver_s = 0.0  # of the current launch
+        self._activations: dict[int, Tensor] = {}  # made by the current launch, by their storage
+
+    def now(self) -> float:
+        return time.perf_counter() + self._offset_s
+
+    # What `CudaRuntime` offers.
+
+    def pinned(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def free_and_total(self) -> tuple[int, int]:
+        return 80 * 2**30, 80 * 2**30
+
+    def peak(self, work: Callable[[], object]) -> int:
+        return 0
+
+    def held(self) -> int:
+        return 0
+
+    def graph_pool(self) -> None:
+        return None
+
+    def launch(self, work: Callable[[], None]) -> None:
+        began = self.now()
+        self._trace(work)
+        seconds = sum(map(self._seconds, self.kernels))
+        queued = began + self._driver_s
+        # The first kernel could start sooner, but to count the device as idle is the safe side.
+        self.free_at = max(self.free_at, queued) + seconds
+        self.busy_s += seconds
+        self._offset_s += queued - self.now()
+
+    def capture(self, work: Work, pool: None) -> Work:
+        outputs, kernels = self._trace(work), self.kernels
+
+        def replay() -> Sequence[Tensor]:
+            self.kernels += kernels
+            self._driver_s += self.card.graph_launch_s
+            return outputs
+
+        return replay
+
+    def event(self) -> Any:
+        done_at = self.free_at
+        self._offset_s += self.card.torch_call_s
+
+        def synchronize() -> None:
+            wait_s = max(0, done_at - self.now())
+            self._offset_s += wait_s
+            self.waited_s += wait_s
+
+        return SimpleNamespace(query=lambda: self.now() >= done_at, synchronize=synchronize)
+
+    # Turning operations into kernels.
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._driver_s += self.card.torch_call_s
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
+        if name == "copy_" and args[0].device != args[1].device:
+            self.kernels.append(Kernel("copy", args[0].nbytes))
+            return args[0] if args[0].is_meta else args[0].zero_()
+        given, result = _tensors((args, kwargs)), operation(*args, **kwargs)
+        known = set(map(_storage, given))
+        made = [each for each in _tensors(result) if _storage(each) not in known]
+        self._activations |= {_storage(each): each for each in made}
+        if (made or operation._schema.is_mutable) and name not in _NO_KERNEL:
+            self._add(name, given + made)
+        return result
+
+    def launch_triton(self, name: str, arguments: dict[str, Any]) -> None:
+        self._driver_s += self.card.triton_launch_s
+        if name != "_attend":
+            self._add(name, _tensors(arguments))
+        elif arguments["SECTION"]:  # the first section is charged with all
+            self.kernels.append(Kernel(name, 0))
+        else:
+            size, dim = 2 * arguments["out"].nbytes, arguments["DIM"]
+            per_token = 2 * arguments["KV_HEADS"] * dim * arguments["pages"].itemsize
+            self.kernels.append(Kernel(name, size, 0, per_token, 4 * arguments["HEADS"] * dim))
+
+    def _add(self, name: str, tensors: list[Tensor]) -> None:
+        """Count activations and weights. Of other buffers, a kernel touches only a few rows."""
+        activations = [each for each in tensors if _storage(each) in self._activations]
+        size, flops = sum(each.nbytes for each in activations), 0
+        if name in _MATMULS:
+            others = (each for each in tensors if _storage(each) not in self._activations)
+            weight = max(others, key=Tensor.numel)
+            size, flops = size + weight.nbytes, 2 * len(activations[0]) * weight.numel()
+        self.kernels.append(Kernel(name, size, flops))
+
+    def _trace(self, work: Callable[[], Any]) -> Any:
+        self.kernels, self._driver_s, self._activations = [], 0, {}
+        with self:
+            return work()
+
+    def _seconds(self, kernel: Kernel) -> float:
+        size = kernel.size + kernel.size_per_token * self.context
+        flops = kernel.flops + kernel.flops_per_pair * self.pairs
+        return self.card.kernel_s + max(size / self.card.bytes_per_s, flops / self.card.flops)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        began = self.now()
+        yield
+        self._offset_s += began - self.now()
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@contextmanager
+def simulated_stage(folder: Path, cuda: TimedCuda, **settings: Any) -> Iterator[Stage]:
+    """Yield the real stage of the model whose config.json is in the folder, on the timed device."""
+    build = TritonKernels.build_attn_metadata
+
+    def valueless(_: WeightLoader, name: str, *shape: int) -> Tensor:
+        return torch.zeros(shape) if shape == (1,) else torch.empty(shape, device="meta")
+
+    def launcher(kernel: Any, _grid: object) -> Callable[..., None]:
+        return lambda *args, **kwargs: cuda.launch_triton(
+            kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        )
+
+    def note_context(kernels: TritonKernels, pool: Any, spans: Any, rows: int) -> Any:
+        with cuda.off_the_clock():
+            cuda.context = sum(span.stop for span in spans)
+            cuda.pairs = sum((b - a) * (a + b + 1) // 2 for a, b, *_ in spans)
+        return build(kernels, pool, spans, rows)
+
+    with (
+        mock.patch.object(WeightLoader, "tensor", valueless),
+        mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(TritonKernels, "build_attn_metadata", note_context),
+    ):
+        chosen = StageSettings(load_format="dummy", **settings)
+        yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**34, 1))
