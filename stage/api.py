@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 PAGE_TOKENS = 16
+MAX_LOGPROBS = 20  # alternatives for each token
 
 
 class SetupError(Exception):

@@ -20,11 +20,11 @@ from stage.api import (
     Token,
 )
 from stage.connector import Connector
-from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
+from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResult, Span
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
 
-MAX_IN_FLIGHT = 2  # batches that may stay on the device while the next one is prepared
+_MAX_LOOPS_AHEAD = 4  # more would only make a new request wait longer
 _NOT_FINITE = "the model's logits are not finite"
 
 
@@ -66,11 +66,14 @@ class Engine:
 
     @property
     def expected_step_s(self) -> float:
-        """The seconds that this step may take to run its batch or swap KV. Any thread may ask."""
-        cost_model, batch = self.scheduler.cost_model, self._batch
+        """The seconds that this step may take to run batches or swap KV. Any thread may ask."""
+        cost_model, queued = self.scheduler.cost_model, tuple(self._in_flight)
+        batches = [batch for batch, _, _ in queued]
+        if (latest := self._batch) and not (batches and batches[-1] is latest):
+            batches.append(latest)  # a CPU is still running it inside `submit`
         held = self.scheduler.kv_cache.pool.num_used * PAGE_TOKENS
         swap_s = held * self._limits.loops * cost_model.costs.kv_read
-        return max(cost_model.predict(batch) if batch else 0, swap_s)
+        return max(sum(map(cost_model.predict, batches)), swap_s)
 
     def stats(self) -> EngineStats:
         scheduler, (transfer_bytes, transfer_s) = self.scheduler, self._connector.transferred
@@ -120,7 +123,7 @@ class Engine:
         if self.idle and not self.leases:
             self._check_empty()
         # With nothing to submit, the oldest result may free more work while the device has some.
-        self._collect(keep=MAX_IN_FLIGHT if batch else len(self._in_flight) - 1)
+        self._collect(keep=self._run_ahead() if batch else len(self._in_flight) - 1)
         self.steps += 1
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -172,6 +175,21 @@ class Engine:
         for each in self.scheduler.admission.admit():
             assert each.lease is not None
             self._connector.receive(each.lease, each.prompt_pages, each.num_cached_pages)
+
+    def _run_ahead(self) -> int:
+        """Return how many batches may stay in flight: the fewest that keep the device busy.
+
+        That takes a token's loops, so that the next token is queued before this one is read. But
+        a stream that awaits its gate must not be left behind, so then one loop has to do.
+        """
+        loops = (
+            1 if self.scheduler.queues.awaiting_gate else min(self._limits.loops, _MAX_LOOPS_AHEAD)
+        )
+        for behind, (batch, _, _) in enumerate(reversed(self._in_flight), start=1):
+            loops -= sum(each.operation is Operation.RECURRENT for each in batch.passes)
+            if loops <= 0:
+                return behind
+        return len(self._in_flight)
 
     def _collect(self, keep: int) -> None:
         """Apply every batch that is done, and wait for more until only `keep` are in flight."""

@@ -18,6 +18,7 @@ class StageSettings:
     max_prompt_batches: int = field(default=1, metadata={"ge": 1, "le": 1024})
     gap_target: float | None = field(default=None, metadata={"gt": 1})  # times a decode step
     kernels: Literal["tuned", "reference"] = "tuned"
+    tuning_budget_s: float | None = field(default=60.0, metadata={"ge": 0})  # None has no limit
 
     # Admission and preemption.
     enable_prefix_caching: bool = True

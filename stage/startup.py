@@ -12,6 +12,7 @@ from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
 from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
+from stage.kernels.base import ModelShape
 from stage.layers import weight_loader
 from stage.layers.exit_gate import random_gate
 from stage.models import model_class
@@ -90,6 +91,9 @@ class Stage:
         loader = weight_loader.WeightLoader(source, device.kernels(dtype))
         self.model = model_type(config, loader)
         weight_loader.release_freed_memory()
+        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        shape = ModelShape(*heads, config.qk_norm, config.vocab_size)
+        device.tune(self.model.kernels, shape, settings.tuning_budget_s)
 
         device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
         self.settings = self._size_pool(settings, needs, config.max_positions)
@@ -124,8 +128,7 @@ class Stage:
         buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
         programs = Programs(model, self._layers, buffers, gate)
         runner = ModelRunner(programs, self._device.create_stream(settings.max_rows))
-        max_sampled = settings.max_num_seqs * (settings.speculate + 1)
-        runner.capture_graphs(max_sampled, only_largest=is_trial)
+        runner.capture_graphs(settings.max_num_seqs, settings.speculate, only_largest=is_trial)
         return buffers, runner
 
     def _time_request(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:

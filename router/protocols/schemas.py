@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import from_json
 
 from router.errors import ApiError
-from stage.api import SetupError
+from stage.api import MAX_LOGPROBS, SetupError
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
 }
 _MAX_MESSAGES = 16384
-_MAX_TOKEN_IDS = 1024  # for `logit_bias` and `stop_token_ids`, which are applied at every token
+_MAX_TOKEN_IDS = 1024  # for `logit_bias` and `stop_token_ids`
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
 _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
@@ -78,7 +78,7 @@ def _template_role(role: Any) -> Any:
 
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-NumLogprobs = Annotated[int, Field(ge=0, le=20)]
+NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]],
     Field(max_length=_MAX_STOPS, fail_fast=True),

@@ -1,6 +1,7 @@
 """The interfaces of a device, its streams and their events."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.cache.sizing import MemoryNeeds
-from stage.kernels.base import Kernels
+from stage.kernels.base import Kernels, ModelShape
 from stage.settings import StageSettings
 
 Column = NDArray[Any]
 Outputs = list[list[Any]]  # a program's output tensors, each converted to nested lists
+
+NO_ATTENTION = np.zeros(0, np.int32)
 
 
 class Call(NamedTuple):
@@ -25,6 +28,26 @@ class Call(NamedTuple):
     program: Callable[..., Sequence[Tensor]]
     attn_metadata: NDArray[np.int32]  # the only argument whose size a graph does not fix
     columns: Sequence[Column]
+    options: Mapping[str, int] = {}  # keyword arguments, for whose values a graph is captured
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """A change to a table on the device: `table[indices] = values`, or `+=` if it `adds`."""
+
+    table: Tensor
+    indices: NDArray[np.int64]
+    values: Column
+    adds: bool = False
+
+    @property
+    def call(self) -> Call:
+        """Return the call that makes the change. It is one launch, so it needs no graph."""
+        return Call(self._apply, NO_ATTENTION, (self.indices, self.values))
+
+    def _apply(self, _: Tensor, indices: Tensor, values: Tensor) -> Sequence[Tensor]:
+        (self.table.index_add_ if self.adds else self.table.index_copy_)(0, indices, values)
+        return ()
 
 
 class Event(Protocol):
@@ -45,7 +68,7 @@ class Stream(Protocol):
         """Return the row count to which a call with this many rows must be padded."""
 
     def capture(self, call: Call) -> None:
-        """Speed up later calls with the same program and column shapes. This may run the call."""
+        """Speed up later calls with the same program, options and shapes. This may run the call."""
 
     def run(self, call: Call) -> Outputs:
         """Submit a call. Its outputs may stay empty until the next event has been synchronized."""
@@ -60,6 +83,9 @@ class Device(Protocol):
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]: ...
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
+
+    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+        """Choose among the kernels' candidates for the loaded model, or raise `SetupError`."""
 
     def size_kv_pool(self, settings: StageSettings, needs: MemoryNeeds) -> StageSettings:
         """Return the settings with the pool's size filled in, or raise `SetupError`."""

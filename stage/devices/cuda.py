@@ -1,6 +1,7 @@
 """Every call into CUDA. The rest of the GPU path is plain torch, so tests can run it on a CPU."""
 
 import gc
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Work = Callable[[], Sequence[Tensor]]
 
 # This is the first with bfloat16 and asynchronous copies, and the oldest that Triton supports.
 _MIN_CAPABILITY = 8, 0
+_TIMED_ROUNDS, _REPLAYS = 5, 4
 
 
 class CudaRuntime:
@@ -24,7 +26,9 @@ class CudaRuntime:
             raise SetupError(f"torch {torch.__version__} finds no GPU; use --device cpu")
         self.device = torch.device("cuda", 0)
         gpu = torch.cuda.get_device_properties(self.device)
-        if (gpu.major, gpu.minor) < _MIN_CAPABILITY:
+        self.name: str = gpu.name
+        self.capability: tuple[int, int] = gpu.major, gpu.minor
+        if self.capability < _MIN_CAPABILITY:
             raise SetupError(
                 f"the {gpu.name} has compute capability {gpu.major}.{gpu.minor}, "
                 f"and the kernels need {_MIN_CAPABILITY[0]}.{_MIN_CAPABILITY[1]}; use --device cpu"
@@ -97,3 +101,19 @@ class CudaRuntime:
             return outputs
 
         return replay
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """Time the work as a graph, so that launches cost nothing. The best round counts."""
+
+        def without_outputs() -> Sequence[Tensor]:
+            work()
+            return ()
+
+        replay, times = self.capture(without_outputs, self.graph_pool()), []
+        for _ in range(_TIMED_ROUNDS):
+            began = time.perf_counter()
+            for _ in range(_REPLAYS):
+                replay()
+            torch.cuda.synchronize()
+            times.append((time.perf_counter() - began) / _REPLAYS)
+        return min(times)

@@ -70,6 +70,8 @@ class CudaGraphStream:
         return self.buckets[bisect_left(self.buckets, rows)]
 
     def capture(self, call: Call) -> None:
+        if _key(call) in self._graphs:
+            return
         staged = self._stage(call)
         if len(staged) <= _STATIC_BYTES:
             self._cuda.launch(partial(self._copy_in, staged))
@@ -113,7 +115,7 @@ class CudaGraphStream:
 
 
 def _key(call: Call) -> Hashable:
-    return call.program, *(column.shape for column in call.columns)
+    return call.program, *call.options.items(), *(column.shape for column in call.columns)
 
 
 def _offsets(arrays: Sequence[Column]) -> list[int]:
@@ -127,4 +129,4 @@ def _bind(call: Call, raw: Tensor) -> Work:
         raw[start : start + column.nbytes].view(_DTYPES[column.dtype.name]).view(column.shape)
         for start, column in zip(starts, call.columns, strict=True)
     ]
-    return partial(call.program, raw[end:].view(torch.int32), *columns)
+    return partial(call.program, raw[end:].view(torch.int32), *columns, **call.options)

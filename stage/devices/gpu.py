@@ -9,9 +9,13 @@ from stage.cache import sizing
 from stage.devices.base import Stream
 from stage.devices.cuda import CudaRuntime
 from stage.devices.cuda_graphs import CudaGraphStream
-from stage.kernels.base import Kernels
-from stage.kernels.gpu import TritonKernels
+from stage.devices.tuning import Tuner
+from stage.kernels.base import Kernels, ModelShape
+from stage.kernels.gpu import TritonKernels, trials
+from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
+
+_PDL_CAPABILITY = 9, 0
 
 
 class GpuDevice:
@@ -26,7 +30,13 @@ class GpuDevice:
         return "bfloat16"
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        return TritonKernels(dtype, self._cuda.device, self._cuda.processors)
+        cuda = self._cuda
+        has_pdl = cuda.capability >= _PDL_CAPABILITY
+        return TritonKernels(dtype, LaunchContext(cuda.device, cuda.processors, has_pdl))
+
+    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+        assert isinstance(kernels, TritonKernels)
+        Tuner(self._cuda, kernels).tune(trials.for_model(kernels, shape), budget_s)
 
     def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         free, total = self._cuda.free_and_total()

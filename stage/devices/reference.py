@@ -8,7 +8,7 @@ import torch
 
 from stage.cache import sizing
 from stage.devices.base import Call, Event, Outputs, Stream
-from stage.kernels.base import Kernels
+from stage.kernels.base import Kernels, ModelShape
 from stage.kernels.reference import ReferenceKernels
 from stage.settings import StageSettings
 
@@ -24,6 +24,9 @@ class ReferenceDevice:
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return ReferenceKernels(dtype)
+
+    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+        """Do nothing, since a CPU has one kernel for each operation."""
 
     def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         return sizing.fit_host(settings, needs, self.memory)
@@ -54,7 +57,7 @@ class _SyncStream:
 
     def run(self, call: Call) -> Outputs:
         arguments = map(torch.from_numpy, (call.attn_metadata, *call.columns))
-        return [output.tolist() for output in call.program(*arguments)]
+        return [output.tolist() for output in call.program(*arguments, **call.options)]
 
     def record_event(self) -> Event:
         return self

@@ -3,8 +3,8 @@
 Activations and KV have the kernels' `dtype`. The residual stream is always float32.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,9 +12,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.cache.layout import pages_for
-
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
+NO_SLOT = -1
+OUTPUT_COUNT = 2  # what one output adds to `SamplingTables.counts`
+MASK_BITS = 32
+
+# Each row is (start, stop, plane, slot): consecutive rows of a pass are the tokens `start` to
+# `stop` of the sequence in `slot`, and `plane` is the first KV layer of the part that they run.
+AttentionSpans = NDArray[np.int32]
+
+
+class ModelShape(NamedTuple):
+    """The sizes that kernels depend on, other than those of the weights."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool
+    vocab: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,7 @@ class KVPool:
     """The pool holds the KV pages. Each set of kernels has its own layout for a head's block."""
 
     pages: Tensor  # [pages, *PageLayout.shape]
+    page_tables: Tensor  # int32 [slots, pages of the longest sequence]
     cos_sin_cache: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # query heads
     window: int  # the most tokens that a query attends to, its own included
@@ -39,32 +55,49 @@ class KVPool:
         """Return the page that padding rows write to. It is never allocated to a sequence."""
         return len(self.pages) - 1
 
-
-class AttentionSpan(NamedTuple):
-    """A span maps consecutive rows of a pass to the tokens `start` to `stop` of one sequence."""
-
-    start: int
-    stop: int
-    plane: int  # the first KV layer of the loop, prelude or coda that these rows run
-    page_table: list[int]
+    @property
+    def scratch_slot(self) -> int:
+        """Return the slot of padding rows, whose page table starts with the scratch page."""
+        return len(self.page_tables) - 1
 
 
-def pack_spans(spans: Sequence[AttentionSpan]) -> NDArray[np.int32]:
-    """Return attention metadata for unpadded passes: (start, stop, plane, *pages) for each span."""
-    table = np.zeros((len(spans), 3 + pages_for(max(span.stop for span in spans))), np.int32)
-    for row, (start, stop, plane, pages) in zip(table, spans, strict=True):
-        row[: 3 + pages_for(stop)] = start, stop, plane, *pages[: pages_for(stop)]
-    return table
+class SamplingTables(NamedTuple):
+    """Each table has a row for every slot. A row is filled only for a request that needs it."""
+
+    counts: Tensor  # int32 [slots, vocab]: `OUTPUT_COUNT` for each output, plus 1 if in the prompt
+    biases: Tensor  # float32 [slots, vocab]
+    masks: Tensor  # int32 [slots, vocab / 32]: a token may be chosen if its bit is set
+
+    @classmethod
+    def allocate(cls, slots: int, vocab: int, device: torch.device) -> "SamplingTables":
+        return cls(
+            torch.empty(slots, vocab, dtype=torch.int32, device=device),
+            torch.empty(slots, vocab, dtype=torch.float32, device=device),
+            torch.empty(slots, -(-vocab // MASK_BITS), dtype=torch.int32, device=device),
+        )
 
 
 class SamplingMetadata(NamedTuple):
-    """Each tensor holds one sampling parameter, with an entry for every row."""
+    """Each tensor has an entry for every row, in float32 or int64."""
 
-    temperature: Tensor  # float32
-    top_k: Tensor  # int64
-    top_p: Tensor  # float32
-    min_p: Tensor  # float32
-    keys: Tensor  # int64, from `noise.key`
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    penalty_slot: Tensor  # of its counts and biases, or `NO_SLOT`
+    mask_slot: Tensor  # likewise
+    key: Tensor  # from `noise.key`
+    num_drafts: Tensor  # the rows up to this one whose `input_token` is an output not yet counted
+    input_token: Tensor
+
+
+class LinearKind(StrEnum):
+    PLAIN = "plain"
+    GATED = "gated"  # silu(gate) * up, from a weight that holds gate's rows and then up's
+    BRANCH = "branch"  # ends a residual branch, so its output is only for a `Branch`
 
 
 class Linear(Protocol):
@@ -78,14 +111,35 @@ class Embedding(Linear, Protocol):
         """Return the tokens' embeddings as float32."""
 
 
+class Branch(NamedTuple):
+    """A residual branch, which the next norm adds to the residual in the same kernel."""
+
+    output: Tensor  # [rows, width], or [parts, rows, width] if the matmul left its sum in parts
+    norm: "Norm | None" = None  # applies to the output, before it is added
+    is_post_norm: bool = False  # the norm applies to the sum instead
+
+
 class Norm(Protocol):
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        """Add `add` to `x` in place, and return the RMS norm of each row of `x`."""
+    def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
+        """Add the branch to `x` in place, and return the RMS norm of each row of `x`.
+
+        The branch's output may be overwritten.
+        """
+
+
+class QKNorm(NamedTuple):
+    """An RMS norm of each head of q and k."""
+
+    weights: Tensor  # float32 [2, head_dim]: for q, then for k
+    eps: float
 
 
 class Attention(Protocol):
-    def __call__(self, qkv: Tensor, layer: int) -> Tensor:
-        """Rotate q and k, write k and v to their pages, and attend causally over those pages."""
+    def __call__(self, qkv: Tensor, layer: int, qk_norm: QKNorm | None = None) -> Tensor:
+        """Normalise and rotate q and k, write k and v to their pages, and attend causally.
+
+        `qkv` may be overwritten.
+        """
 
 
 class Loop(Protocol):
@@ -99,7 +153,7 @@ class Kernels(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, kind: LinearKind) -> Linear:
         """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
@@ -109,11 +163,14 @@ class Kernels(Protocol):
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
     def build_attn_metadata(
-        self, pool: KVPool, spans: Sequence[AttentionSpan], rows: int
+        self, pool: KVPool, spans: AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        """Build one pass's attention metadata on the host. Rows beyond the spans are padding."""
+        """Build one pass's attention metadata on the host. Rows beyond the spans are padding.
 
-    def attention(self, pool: KVPool, attn_metadata: Tensor) -> Attention: ...
+        `is_decode` promises that every span is one row, and that no two share a slot.
+        """
+
+    def attention(self, pool: KVPool, attn_metadata: Tensor, is_decode: bool) -> Attention: ...
 
     def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
         """Copy tokens' KV from one plane of `layers` layers to the planes that follow it.
@@ -121,18 +178,18 @@ class Kernels(Protocol):
         Each int32 row of `copies` is (page, token in the page, first source layer, planes to fill).
         """
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        """Return silu(gate) * up, for rows that hold gate and up side by side."""
-
     def capture(self, loop: Loop) -> Loop:
         """Return an equivalent of `loop` that may be faster.
 
         `loop` must not read tensor values on the host. A result is valid only until the next call.
         """
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
-        """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its logits.
+    def sample(
+        self, logits: Tensor, metadata: SamplingMetadata, tables: SamplingTables
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its raw logits.
 
-        Temperature applies first, then min-p, top-k and top-p. The last two each keep the smallest
-        set of likeliest tokens that reaches their bound, and all tokens that tie with its last.
+        Biases apply first, then penalties, the mask, temperature, min-p, top-k and top-p. The last
+        two each keep the smallest set of likeliest tokens that reaches their bound, and all tokens
+        that tie with its last.
         """

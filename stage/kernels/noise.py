@@ -1,7 +1,7 @@
 """Sampling noise as a pure function of (seed, position, token id).
 
 With no generator state, a request samples the same tokens in any batch and on any worker. The
-arithmetic is plain 32-bit integer work, so one definition serves Python, torch and numba.
+arithmetic is plain 32-bit integer work, so one definition serves Python, numpy, torch and numba.
 Triton needs only the constants.
 """
 
@@ -23,9 +23,14 @@ def scramble(key: Any, counter: Any) -> Any:
     return x
 
 
-def key(seed: int, position: int) -> int:
+def seed_word(seed: int) -> int:
+    """Hash a request's seed into one word."""
+    return int(scramble((seed >> 32) & _WORD, seed & _WORD))
+
+
+def key(seed_word: Any, position: Any) -> Any:
     """Return the key with which token ids are hashed at one position of one request."""
-    return int(scramble(scramble((seed >> 32) & _WORD, seed & _WORD), position))
+    return scramble(seed_word, position)
 
 
 def uniform(word: Any) -> Any:

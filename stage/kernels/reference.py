@@ -1,6 +1,5 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,10 +18,18 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         weight = weight.to(self.dtype).float()
         bias = None if bias is None else bias.to(self.dtype).float()
-        return lambda x: functional.linear(x.float(), weight, bias).to(self.dtype)
+
+        def linear(x: Tensor) -> Tensor:
+            out = functional.linear(x.float(), weight, bias).to(self.dtype)
+            if kind is not base.LinearKind.GATED:
+                return out
+            gate, up = out.float().chunk(2, dim=-1)
+            return (functional.silu(gate) * up).to(self.dtype)
+
+        return linear
 
     def embedding(self, weight: Tensor) -> base.Embedding:
         return _Embedding(weight.to(self.dtype).float(), self.dtype)
@@ -31,24 +38,26 @@ class ReferenceKernels:
         return torch.empty(shape, dtype=self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
-        def norm(x: Tensor, add: Tensor | None = None) -> Tensor:
-            if add is not None:
-                x += add
+        def norm(x: Tensor, add: base.Branch | None = None) -> Tensor:
+            if add and add.norm and add.is_post_norm:
+                x.copy_(add.norm(x + add.output))
+            elif add:
+                x += add.norm(add.output) if add.norm else add.output
             return functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(self.dtype)
 
         return norm
 
     def build_attn_metadata(
-        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return base.pack_spans(spans)
+        return spans
 
-    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
-        def attention(qkv: Tensor, layer: int) -> Tensor:
-            span_rows = qkv.split((attn_metadata[:, 1] - attn_metadata[:, 0]).tolist())
+    def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
+        def attention(qkv: Tensor, layer: int, qk_norm: base.QKNorm | None = None) -> Tensor:
+            span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
             outputs = [
-                _attend(rows, int(span[0]), int(span[2]) + layer, span[3:], pool)
-                for rows, span in zip(span_rows, attn_metadata, strict=True)
+                _attend(rows, start, plane + layer, pool.page_tables[slot], pool, qk_norm)
+                for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
             ]
             return torch.cat(outputs).to(self.dtype)
 
@@ -59,17 +68,18 @@ class ReferenceKernels:
             for layer in range(first + layers, first + (times + 1) * layers):
                 pool.pages[page, layer, :, :, token] = pool.pages[page, layer - layers, :, :, token]
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=-1)
-        return (functional.silu(gate) * up).to(self.dtype)
-
     def capture(self, loop: base.Loop) -> base.Loop:
         return loop
 
-    def sample(self, logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
-        columns = (column.tolist() for column in metadata)
-        tokens = list(map(_sample_row, logits, *columns))
-        return torch.tensor(tokens), logits.logsumexp(dim=-1)
+    def sample(
+        self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables
+    ) -> tuple[Tensor, Tensor]:
+        logits = logits.float()
+        scores = [_penalise(each, row, metadata, tables) for row, each in enumerate(logits)]
+        how = metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p, metadata.key
+        tokens = torch.tensor(list(map(_sample_row, scores, *(each.tolist() for each in how))))
+        log_sums = logits.logsumexp(dim=-1)
+        return tokens.where(log_sums.isfinite(), base.NO_TOKEN), log_sums
 
 
 @dataclass(frozen=True)
@@ -84,9 +94,21 @@ class _Embedding:
         return self.weight[tokens]
 
 
-def _attend(qkv: Tensor, start: int, layer: int, table: Tensor, pool: base.KVPool) -> Tensor:
+def _attend(
+    qkv: Tensor,
+    start: int,
+    layer: int,
+    table: Tensor,
+    pool: base.KVPool,
+    qk_norm: base.QKNorm | None,
+) -> Tensor:
     heads = [pool.heads, pool.kv_heads, pool.kv_heads]
     q, k, v = qkv.float().unflatten(1, (-1, pool.head_dim)).split(heads, dim=1)
+    if qk_norm:
+        q, k = (
+            functional.rms_norm(x, weight.shape, weight, qk_norm.eps).to(qkv.dtype).float()
+            for x, weight in zip((q, k), qk_norm.weights, strict=True)
+        )
     positions = torch.arange(start + len(qkv))
     pages, offsets, new = (
         table[positions // PAGE_TOKENS],
@@ -111,6 +133,25 @@ def _rotate(x: Tensor, cos_sin_cache: Tensor) -> Tensor:
     cos, sin = cos_sin_cache[:, None].unbind(dim=2)
     u, v = x.chunk(2, dim=-1)
     return torch.cat([u * cos - v * sin, v * cos + u * sin], dim=-1)
+
+
+def _penalise(
+    scores: Tensor, row: int, metadata: base.SamplingMetadata, tables: base.SamplingTables
+) -> Tensor:
+    if (slot := metadata.penalty_slot[row]) != base.NO_SLOT:
+        drafts = metadata.input_token[row + 1 - metadata.num_drafts[row] : row + 1]
+        counts = tables.counts[slot] + base.OUTPUT_COUNT * drafts.bincount(minlength=len(scores))
+        outputs, repetition = counts // base.OUTPUT_COUNT, metadata.repetition_penalty[row]
+        scores = scores + tables.biases[slot]
+        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(counts > 0, repeated, scores)
+        scores -= metadata.presence_penalty[row] * (outputs > 0)
+        scores -= metadata.frequency_penalty[row] * outputs
+    if (slot := metadata.mask_slot[row]) != base.NO_SLOT:
+        tokens = torch.arange(len(scores))
+        bits = tables.masks[slot, tokens // base.MASK_BITS] >> (tokens % base.MASK_BITS)
+        scores = scores.where(bits & 1 == 1, -torch.inf)
+    return scores
 
 
 def _sample_row(

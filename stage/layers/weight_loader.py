@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.kernels.base import Embedding, Kernels, Linear, Norm
+from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # takes a name and the expected shape
 
@@ -33,14 +33,25 @@ class WeightLoader:
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return self.kernels.norm(self.tensor(f"{name}.weight", width), eps)
 
+    def qk_norm(self, names: tuple[str, str], head_dim: int, eps: float) -> QKNorm:
+        weights = torch.stack([self.tensor(f"{name}.weight", head_dim) for name in names])
+        return QKNorm(weights.to(self.kernels.device, torch.float32), eps)
+
     def embedding(self, name: str, vocab: int, width: int) -> Embedding:
         return self.kernels.embedding(self.tensor(f"{name}.weight", vocab, width))
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
+    def linear(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        kind: LinearKind = LinearKind.PLAIN,
+        *,
+        bias: bool = False,
+    ) -> Linear:
         """Fuse the named linear layers into one matmul, with their outputs side by side."""
         weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
         biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
-        return self.kernels.linear(torch.cat(weights), torch.cat(biases) if bias else None)
+        return self.kernels.linear(torch.cat(weights), torch.cat(biases) if bias else None, kind)
 
 
 def release_freed_memory() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Attention
+from stage.kernels.base import Attention, Branch, LinearKind
 from stage.layers.weight_loader import WeightLoader
 from stage.models.base import Model
 from stage.models.config import ModelConfig, number, require, require_off, size, stored_dtype
@@ -18,13 +18,12 @@ from stage.models.config import ModelConfig, number, require, require_off, size,
 
 class HuginnBlock:
     def __init__(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
-        hidden, intermediate = config.hidden_size, config.intermediate_size
+        hidden, ffn = config.hidden_size, config.intermediate_size
         heads, head_dim = config.num_heads, config.head_dim
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
-        self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden)
-        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * intermediate}, hidden)
-        self.silu_and_mul = weights.kernels.silu_and_mul
-        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, intermediate)
+        self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden, LinearKind.BRANCH)
+        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * ffn}, hidden, LinearKind.GATED)
+        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, ffn, LinearKind.BRANCH)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
         # turns one into the other and changes no dot product.
@@ -35,14 +34,15 @@ class HuginnBlock:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
             bias = torch.cat([qk, qk.new_zeros(hidden)])[permutation]
         qkv = weights.tensor(f"{name}.attn.Wqkv.weight", 3 * hidden, hidden)
-        self.qkv_proj = weights.kernels.linear(qkv[permutation], bias)
+        self.qkv_proj = weights.kernels.linear(qkv[permutation], bias, LinearKind.PLAIN)
 
-    def __call__(self, x: Tensor, attention: Attention, layer: int) -> Tensor:
+    def __call__(self, x: Tensor, add: Branch | None, attention: Attention, layer: int) -> Branch:
+        """Add the previous block's branch and this block's first to `x`. Return the second."""
         before_attention, after_attention, before_mlp, after_mlp = self.norms
-        branch = self.o_proj(attention(self.qkv_proj(before_attention(x)), layer))
-        x = after_attention(x, add=branch).float()
-        branch = self.down_proj(self.silu_and_mul(self.gate_up_proj(before_mlp(x))))
-        return after_mlp(x, add=branch).float()
+        output = self.o_proj(attention(self.qkv_proj(before_attention(x, add)), layer))
+        add = Branch(output, after_attention, is_post_norm=True)
+        output = self.down_proj(self.gate_up_proj(before_mlp(x, add)))
+        return Branch(output, after_mlp, is_post_norm=True)
 
 
 class Huginn(Model):
@@ -112,6 +112,8 @@ class Huginn(Model):
 
 def _run_blocks(blocks: list[HuginnBlock], x: Tensor, attention: Attention | None) -> Tensor:
     assert attention is not None
+    branch = None
     for layer, block in enumerate(blocks):
-        x = block(x, attention, layer)
-    return x
+        branch = block(x, branch, attention, layer)
+    assert branch and branch.norm
+    return branch.norm(x, Branch(branch.output)).float()

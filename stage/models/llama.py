@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stage.kernels.base import Attention
+from stage.kernels.base import Attention, Branch, LinearKind
 from stage.layers.weight_loader import WeightLoader
 from stage.models.base import Model
 from stage.models.config import ModelConfig, read_llama_fields
@@ -17,28 +17,33 @@ class LlamaLayer:
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index = index
         self.name = name = f"model.layers.{index}"
-        hidden, ffn = config.hidden_size, config.intermediate_size
+        hidden, ffn, eps = config.hidden_size, config.intermediate_size, config.eps
         q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
 
         qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
-        self.input_layernorm = weights.norm(f"{name}.input_layernorm", hidden, config.eps)
+        self.input_layernorm = weights.norm(f"{name}.input_layernorm", hidden, eps)
         self.qkv_proj = weights.linear(qkv, hidden, bias=config.qkv_bias)
-        self.o_proj = weights.linear({f"{attn}.o_proj": hidden}, q, bias=config.out_bias)
+        self.o_proj = weights.linear(
+            {f"{attn}.o_proj": hidden}, q, LinearKind.BRANCH, bias=config.out_bias
+        )
+        norms = f"{attn}.q_norm", f"{attn}.k_norm"
+        self.qk_norm = weights.qk_norm(norms, config.head_dim, eps) if config.qk_norm else None
 
         gate_up = {f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}
         self.post_attention_layernorm = weights.norm(
-            f"{name}.post_attention_layernorm", hidden, config.eps
+            f"{name}.post_attention_layernorm", hidden, eps
         )
-        self.gate_up_proj = weights.linear(gate_up, hidden, bias=config.mlp_bias)
-        self.silu_and_mul = weights.kernels.silu_and_mul
-        self.down_proj = weights.linear({f"{mlp}.down_proj": hidden}, ffn, bias=config.mlp_bias)
+        self.gate_up_proj = weights.linear(gate_up, hidden, LinearKind.GATED, bias=config.mlp_bias)
+        self.down_proj = weights.linear(
+            {f"{mlp}.down_proj": hidden}, ffn, LinearKind.BRANCH, bias=config.mlp_bias
+        )
 
-    def attend(self, x: Tensor, attention: Attention) -> Tensor:
-        return self.o_proj(attention(self.qkv_proj(x), self.index))
+    def attend(self, x: Tensor, attention: Attention) -> Branch:
+        return Branch(self.o_proj(attention(self.qkv_proj(x), self.index, self.qk_norm)))
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.silu_and_mul(self.gate_up_proj(x)))
+    def mlp(self, x: Tensor) -> Branch:
+        return Branch(self.down_proj(self.gate_up_proj(x)))
 
 
 class Llama(Model):
@@ -68,7 +73,7 @@ class Llama(Model):
         assert branch is not None
         return self.end_loop(state, branch)
 
-    def end_loop(self, state: Tensor, branch: Tensor) -> Tensor:
+    def end_loop(self, state: Tensor, branch: Branch) -> Tensor:
         return self.norm(state, add=branch).float()
 
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stage.kernels.base import Attention
+from stage.kernels.base import Attention, Branch
 from stage.models.config import ModelConfig, read_llama_fields, require_off, size
 from stage.models.llama import Llama
 
@@ -32,8 +32,9 @@ class Nanbeige(Llama):
         shared = read_llama_fields(raw, loops=len(losses) + 1 if losses else size(raw, "num_loops"))
         return NanbeigeConfig(**asdict(shared), norm_in_coda=bool(raw.get("skip_loop_final_norm")))
 
-    def end_loop(self, state: Tensor, branch: Tensor) -> Tensor:
-        return state + branch if self.config.norm_in_coda else super().end_loop(state, branch)
+    def end_loop(self, state: Tensor, branch: Branch) -> Tensor:
+        normalised = super().end_loop(state, branch)  # which adds the branch to `state`
+        return state if self.config.norm_in_coda else normalised
 
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor:
         return self.norm(state) if self.config.norm_in_coda else super().coda(state, attention)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stage.kernels.base import Attention
+from stage.kernels.base import Attention, Branch
 from stage.layers.exit_gate import linear_gate
 from stage.layers.weight_loader import WeightLoader
 from stage.models.config import ModelConfig, read_llama_fields, size
@@ -20,11 +20,11 @@ class OuroLayer(LlamaLayer):
             for norm in ("input_layernorm", "post_attention_layernorm")
         )
 
-    def attend(self, x: Tensor, attention: Attention) -> Tensor:
-        return self.after_attention(super().attend(x, attention))
+    def attend(self, x: Tensor, attention: Attention) -> Branch:
+        return Branch(super().attend(x, attention).output, self.after_attention)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.after_mlp(super().mlp(x))
+    def mlp(self, x: Tensor) -> Branch:
+        return Branch(super().mlp(x).output, self.after_mlp)
 
 
 class Ouro(Llama):

@@ -1,4 +1,4 @@
-"""The device memory that outlasts a batch: KV pages, hidden states and sampled tokens.
+"""The device memory that outlasts a batch: KV, page tables, hidden states and what sampling keeps.
 
 Since these stay on the device, a batch can be submitted before the one that it depends on has been
 read back.
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stage.cache.layout import PageLayout, state_row
-from stage.kernels.base import KVPool
+from stage.cache.layout import PageLayout, pages_for, state_row
+from stage.kernels.base import KVPool, SamplingTables
 from stage.models.base import Model
 from stage.scheduler.batch import Span
 from stage.scheduler.sequence import Sequence
@@ -38,10 +38,15 @@ class Buffers:
         config, device = model.config, model.kernels.device
         stored = model.kernels.allocate_pages((pages + 1, *layout.shape))
         window = config.sliding_window or positions
-        self.kv = KVPool(stored, model.cos_sin_cache(positions), config.num_heads, window)
+        # The lowest free slot is taken first, and every running sequence has a page of its own.
+        slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
+        tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
+        tables[slots] = pages
+        self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), config.num_heads, window)
+        self.sampling = SamplingTables.allocate(slots, config.vocab_size, device)
         self._ring = settings.speculate + 1
         self._first_ring = pages
-        self._first_chunk = pages + settings.max_num_seqs * self._ring
+        self._first_chunk = pages + slots * self._ring
         self.scratch_index = self._first_chunk + settings.max_rows
         self.states = torch.empty(self.scratch_index + 1, model.state_width(config), device=device)
         self.tokens = torch.zeros(len(self.states), dtype=torch.int64, device=device)  # as sampled

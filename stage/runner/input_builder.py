@@ -1,122 +1,117 @@
 """Builds the arguments of each program from a pass's spans, on the host.
 
-Every column has `rows` entries. Those beyond the spans are padding: they take their state from the
-scratch index, and write only to that and to the scratch page.
+Every column has an entry for each row. Rows beyond the spans are padding: they take their state
+from the scratch index, and write only to that and to the scratch page.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from stage.api import PAGE_TOKENS
-from stage.devices.base import Call, Column
-from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, AttentionSpan
-from stage.runner.programs import Programs
-from stage.sampling import penalties
+from stage.api import MAX_LOGPROBS, PAGE_TOKENS
+from stage.devices.base import NO_ATTENTION, Call, Column
+from stage.kernels.base import NO_TOKEN
+from stage.runner.programs import Programs, Results
+from stage.sampling.state import SamplingState
 from stage.scheduler.batch import Span
 
-_NO_ATTENTION = np.zeros(0, np.int32)
-_WORST_CASE_LOGPROBS = 20
+
+class Rows(NamedTuple):
+    """The rows of one call."""
+
+    spans: list[Span]
+    padded: int
+    is_decode: bool  # every span is one generated token, so that none attends to another
 
 
-@dataclass(frozen=True)
 class InputBuilder:
-    programs: Programs
+    def __init__(self, programs: Programs, sampling: SamplingState) -> None:
+        self._programs, self._sampling = programs, sampling
+        self._buffers, self._layers = programs.buffers, programs.layers
+        self._coda_start = self._layers.coda_start if self._layers.coda else None
 
-    def prelude(self, spans: list[Span], rows: int) -> Call:
-        known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in spans)
-        columns = self._state_indices(spans, rows), _column(chain.from_iterable(known), rows)
-        first_layers = repeat(0) if self.programs.layers.prelude else None
-        return Call(self.programs.prelude, self._attn_metadata(spans, first_layers, rows), columns)
-
-    def loop(self, spans: list[Span], rows: int) -> Call:
-        first_layers = (self.programs.layers.loop_start(span.depth) for span in spans)
-        attn_metadata = self._attn_metadata(spans, first_layers, rows)
-        return Call(self.programs.loop, attn_metadata, [self._state_indices(spans, rows)])
-
-    def copy_kv(self, spans: list[Span], rows: int) -> Call:
-        copies = np.zeros((rows, 4), np.int32)
-        copies[:, 0] = self.programs.buffers.kv.scratch_page
-        for copy, (span, position) in zip(copies, _positions(spans), strict=False):
-            page, token = divmod(position, PAGE_TOKENS)
-            first = self.programs.layers.loop_start(span.skipped.start - 1)
-            copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
-        return Call(self.programs.copy_kv, _NO_ATTENTION, [copies])
-
-    def sample(self, spans: list[Span], rows: int) -> Call:
-        """Build the call that samples the token after each row."""
-        buffers, program = self.programs.buffers, self.programs.sample
-        chosen = [(span.sequence, at + 1) for span, at in _positions(spans)]
-        params = [sequence.request.params for sequence, _ in chosen]
-        keys = (
-            noise.key(each.seed, at) if each.temperature else 0
-            for each, (_, at) in zip(params, chosen, strict=True)
+    def prelude(self, rows: Rows) -> Call:
+        known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in rows.spans)
+        columns = [_column(chain.from_iterable(known), rows)]
+        return self._call(
+            self._programs.prelude, rows, 0 if self._layers.prelude else None, columns
         )
+
+    def loop(self, rows: Rows) -> Call:
+        planes = [self._layers.loop_start(span.depth) for span in rows.spans]
+        return self._call(self._programs.loop, rows, planes)
+
+    def copy_kv(self, rows: Rows) -> Call:
+        copies = np.zeros((rows.padded, 4), np.int32)
+        copies[:, 0] = self._buffers.kv.scratch_page
+        for copy, (span, position) in zip(copies, _positions(rows.spans), strict=False):
+            page, token = divmod(position, PAGE_TOKENS)
+            first = self._layers.loop_start(span.skipped.start - 1)
+            copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
+        return Call(self._programs.copy_kv, NO_ATTENTION, [copies])
+
+    def sample(self, rows: Rows, is_counted: bool = False, alternatives: bool = False) -> Call:
+        """Build the call that samples the token after each row.
+
+        The rows of a span after its first are drafts. A draft's own penalties leave out the drafts
+        before it, which can cost an acceptance but cannot change an output.
+        """
+        buffers, chosen = self._buffers, list(_positions(rows.spans))
+        following = (buffers.state_index(span.sequence, at + 1) for span, at in chosen)
+        slots = _column((span.sequence.slot for span, _ in chosen), rows, buffers.kv.scratch_slot)
         columns = [
-            self._state_indices(spans, rows),
-            _column((buffers.state_index(*each) for each in chosen), rows, buffers.scratch_index),
-            _column((each.temperature for each in params), rows, dtype=np.float32),
-            _column((each.top_k for each in params), rows),
-            _column((each.top_p for each in params), rows, dtype=np.float32),
-            _column((each.min_p for each in params), rows, dtype=np.float32),
-            _column(keys, rows),
+            _column(following, rows, buffers.scratch_index),
+            *self._sampling.columns(slots, _column((at + 1 for _, at in chosen), rows), is_counted),
+            _column((at - span.start for span, at in chosen), rows),
         ]
-        if any(map(penalties.has_penalties, params)):
-            vocab = self.programs.model.config.vocab_size
-            columns += penalties.build_columns(chosen, buffers.state_index, vocab)
-        if num_logprobs := max((each.logprobs or 0 for each in params), default=0):
-            program = partial(program, num_logprobs=num_logprobs)
-        return Call(program, self._coda_metadata(spans, rows), columns)
+        options = {"num_logprobs": MAX_LOGPROBS if alternatives else 0}
+        return self._call(self._programs.sample, rows, self._coda_start, columns, **options)
 
-    def write_coda_kv(self, spans: list[Span], rows: int) -> Call:
-        attn_metadata = self._coda_metadata(spans, rows)
-        return Call(self.programs.write_coda_kv, attn_metadata, [self._state_indices(spans, rows)])
+    def write_coda_kv(self, rows: Rows) -> Call:
+        return self._call(self._programs.write_coda_kv, rows, self._coda_start)
 
-    def score_prompt(self, spans: list[Span], rows: int) -> Call:
+    def score_prompt(self, rows: Rows) -> Call:
         """Build the call that completes chunks and computes the log-probs of their tokens."""
         scored, tokens, first = list[int](), list[int](), 0
-        for span in spans:
+        for span in rows.spans:
             following = scored_tokens(span)
             scored += range(first, first + len(following))
             tokens += following
             first += span.stop - span.start
-        wanted = max(span.sequence.request.params.prompt_logprobs or 0 for span in spans)
-        columns = self._state_indices(spans, rows), np.array(scored), np.array(tokens)
-        program = partial(self.programs.score_prompt, num_logprobs=wanted)
-        return Call(program, self._coda_metadata(spans, rows), columns)
+        wanted = max(span.sequence.request.params.prompt_logprobs or 0 for span in rows.spans)
+        return self._score(rows, [np.array(scored), np.array(tokens)], wanted)
 
-    def worst_case_calls(self, sampled: int, rows: int) -> Iterator[Call]:
-        """Yield, with padding as input, the uncaptured calls that take the most memory."""
-        _, attn_metadata, columns = self.sample([], sampled)
-        program = partial(self.programs.sample, num_logprobs=_WORST_CASE_LOGPROBS)
-        yield Call(program, attn_metadata, [*columns, *penalties.WARM_UP_COLUMNS])
-        _, attn_metadata, columns = self.write_coda_kv([], rows)
-        program = partial(self.programs.score_prompt, num_logprobs=_WORST_CASE_LOGPROBS)
-        yield Call(program, attn_metadata, [*columns, np.arange(rows), np.zeros(rows, np.int64)])
+    def worst_case_score(self, rows: Rows) -> Call:
+        """Build, on padding, the call without a graph that takes the most memory."""
+        columns = np.arange(rows.padded), np.zeros(rows.padded, np.int64)
+        return self._score(rows, columns, MAX_LOGPROBS)
 
-    def _state_indices(self, spans: list[Span], rows: int) -> Column:
-        indices = chain.from_iterable(map(self.programs.buffers.state_indices, spans))
-        return _column(indices, rows, self.programs.buffers.scratch_index)
+    def _score(self, rows: Rows, columns: Sequence[Column], num_logprobs: int) -> Call:
+        program = self._programs.score_prompt
+        return self._call(program, rows, self._coda_start, columns, num_logprobs=num_logprobs)
 
-    def _coda_metadata(self, spans: list[Span], rows: int) -> Column:
-        layers = self.programs.layers
-        return self._attn_metadata(spans, repeat(layers.coda_start) if layers.coda else None, rows)
-
-    def _attn_metadata(self, spans: list[Span], layers: Iterable[int] | None, rows: int) -> Column:
-        """Describe spans by their first KV `layers`, which is None for a pass with no attention."""
-        if layers is None:
-            return _NO_ATTENTION
-        attn_spans = [
-            AttentionSpan(span.start, span.stop, layer, span.sequence.page_table)
-            for span, layer in zip(spans, layers, strict=False)
-        ]
-        kernels, kv = self.programs.model.kernels, self.programs.buffers.kv
-        return kernels.build_attn_metadata(kv, attn_spans, rows)
+    def _call(
+        self,
+        program: Callable[..., Results],
+        rows: Rows,
+        planes: list[int] | int | None,
+        columns: Sequence[Column] = (),
+        **options: int,
+    ) -> Call:
+        """Put the state indices before the columns. `planes` is None if nothing attends."""
+        buffers, attn_metadata = self._buffers, NO_ATTENTION
+        indices = chain.from_iterable(map(buffers.state_indices, rows.spans))
+        if planes is not None:
+            fields = ((span.start, span.stop, 0, span.sequence.slot) for span in rows.spans)
+            spans = np.fromiter(chain.from_iterable(fields), np.int32).reshape(-1, 4)
+            spans[:, 2], options["is_decode"] = planes, rows.is_decode
+            attn_metadata = self._programs.model.kernels.build_attn_metadata(
+                buffers.kv, spans, rows.padded, rows.is_decode
+            )
+        state_indices = _column(indices, rows, buffers.scratch_index)
+        return Call(program, attn_metadata, [state_indices, *columns], options)
 
 
 def scored_tokens(span: Span) -> tuple[int, ...]:
@@ -129,5 +124,5 @@ def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:
     return ((span, at) for span in spans for at in range(span.start, span.stop))
 
 
-def _column(values: Iterable[float], rows: int, padding: int = 0, dtype: Any = np.int64) -> Column:
-    return np.fromiter(chain(values, repeat(padding)), dtype, rows)
+def _column(values: Iterable[int | None], rows: Rows, padding: int = 0) -> Column:
+    return np.fromiter(chain(values, repeat(padding)), np.int64, rows.padded)

@@ -1,17 +1,21 @@
 """Captures graphs, runs batches on a device's stream, and reads their results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, islice
 
 import torch
 
-from stage.devices.base import Call, Event, Outputs, Stream
-from stage.runner.input_builder import InputBuilder, scored_tokens
+from stage.devices.base import Call, Event, Outputs, Stream, Write
+from stage.runner.input_builder import InputBuilder, Rows, scored_tokens
+from stage.runner.page_tables import PageTables
 from stage.runner.programs import Programs
-from stage.sampling import sampler
+from stage.sampling import logprobs
+from stage.sampling.state import SamplingState
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResult, Span
 
+Builder = Callable[[Rows], Call]
 ResultReader = Callable[[], PassResult]  # to be called once the device has run the pass
 
 
@@ -30,33 +34,47 @@ class SubmittedBatch:
 
 class ModelRunner:
     def __init__(self, programs: Programs, stream: Stream) -> None:
-        self._inputs = InputBuilder(programs)
+        self._page_tables = PageTables(programs.buffers.kv.page_tables)
+        self._sampling = SamplingState(programs.buffers.sampling)
+        self._inputs = InputBuilder(programs, self._sampling)
         self._layers = programs.layers
         self._stream = stream
 
     @torch.inference_mode()
-    def capture_graphs(self, max_sampled: int, only_largest: bool = False) -> None:
+    def capture_graphs(self, max_seqs: int, max_drafts: int, only_largest: bool = False) -> None:
         """Capture each program in each bucket, largest first, so the rest reuse its memory."""
-        inputs, stream = self._inputs, self._stream
+        stream = self._stream
         if not stream.buckets:
             return
-        sampled = stream.padded(min(max_sampled, stream.buckets[-1]))
-        max_rows = {inputs.loop: stream.buckets[-1], inputs.prelude: stream.buckets[-1]}
-        max_rows[inputs.sample] = sampled
-        if self._layers.coda:
-            max_rows[inputs.write_coda_kv] = stream.buckets[-1]
-        if self._layers.planes > 1:
-            max_rows[inputs.copy_kv] = stream.buckets[-1]
         for rows in reversed(stream.buckets):
-            for build, largest in max_rows.items():
+            for build, is_decode, max_rows in self._graphed(max_seqs, max_drafts):
+                largest = stream.padded(min(max_rows, stream.buckets[-1]))
                 if rows == largest or (rows < largest and not only_largest):
-                    stream.capture(build([], rows))
-        for call in inputs.worst_case_calls(sampled, stream.buckets[-1]):
-            stream.run(call)
+                    stream.capture(build(Rows([], rows, is_decode)))
+        stream.run(self._inputs.worst_case_score(Rows([], stream.buckets[-1], is_decode=False)))
         stream.record_event().synchronize()
+
+    def _graphed(self, max_seqs: int, max_drafts: int) -> Iterator[tuple[Builder, bool, int]]:
+        """Yield each kind of call that gets graphs: its builder, `is_decode` and its most rows."""
+        inputs, layers, any_rows = self._inputs, self._layers, self._stream.buckets[-1]
+        yield inputs.loop, False, any_rows
+        yield inputs.loop, True, max_seqs
+        yield inputs.prelude, False, any_rows
+        if layers.prelude:
+            yield inputs.prelude, True, max_seqs
+        for alternatives in (True, False):
+            sample = partial(inputs.sample, alternatives=alternatives)
+            yield sample, True, max_seqs
+            if max_drafts:
+                yield sample, False, max_seqs * (max_drafts + 1)
+        if layers.coda:
+            yield inputs.write_coda_kv, False, any_rows
+        if layers.planes > 1:
+            yield inputs.copy_kv, False, any_rows
 
     @torch.inference_mode()
     def submit(self, batch: Batch) -> SubmittedBatch:
+        self._write(self._page_tables.writes(batch.sequences))
         readers = [self._run(each) for each in batch.passes]
         return SubmittedBatch(self._stream.record_event(), readers)
 
@@ -70,7 +88,7 @@ class ModelRunner:
             case Operation.CODA, CodaPurpose.CHUNK:
                 reader = self._complete_chunks(spans)
             case _:
-                reader = self._sample(spans)
+                reader = self._sample(spans, is_draft=current.purpose is CodaPurpose.DRAFT)
         if self._layers.planes > 1 and (left := [span for span in spans if span.skipped]):
             self._call(self._inputs.copy_kv, left)
         return reader
@@ -85,9 +103,12 @@ class ModelRunner:
         gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
         return lambda: PassResult(gates=[outputs[0][row] for row in gated])
 
-    def _sample(self, spans: list[Span]) -> ResultReader:
-        outputs = self._call(self._inputs.sample, spans)
+    def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
+        is_counted = not is_draft and _is_decode(spans)  # any other token may still be rejected
+        self._write(self._sampling.writes((span.sequence for span in spans), is_counted))
         wanted = [span.sequence.request.params.logprobs for span in spans]
+        build = partial(self._inputs.sample, is_counted=is_counted, alternatives=any(wanted))
+        outputs = self._call(build, spans)
         return lambda: _read(outputs, spans, list(map(_rows, spans)), wanted)
 
     def _complete_chunks(self, spans: list[Span]) -> ResultReader:
@@ -99,8 +120,18 @@ class ModelRunner:
         wanted = [span.sequence.request.params.prompt_logprobs for span in spans]
         return lambda: _read(outputs, spans, counts, wanted)
 
-    def _call(self, build: Callable[[list[Span], int], Call], spans: list[Span]) -> Outputs:
-        return self._stream.run(build(spans, self._stream.padded(sum(map(_rows, spans)))))
+    def _call(self, build: Builder, spans: list[Span]) -> Outputs:
+        is_decode = _is_decode(spans)
+        rows = self._stream.padded(len(spans) if is_decode else sum(map(_rows, spans)))
+        return self._stream.run(build(Rows(spans, rows, is_decode)))
+
+    def _write(self, writes: Iterable[Write]) -> None:
+        for write in writes:
+            self._stream.run(write.call)
+
+
+def _is_decode(spans: list[Span]) -> bool:
+    return all(span.offset is None and span.stop - span.start == 1 for span in spans)
 
 
 def _rows(span: Span) -> int:
@@ -112,7 +143,7 @@ def _read(
 ) -> PassResult:
     rows = zip(*outputs, strict=True)
     tokens = [
-        [sampler.to_token(span.depth, wanted or 0, *row) for row in islice(rows, count)]
+        [logprobs.to_token(span.depth, wanted or 0, *row) for row in islice(rows, count)]
         for span, count, wanted in zip(spans, counts, num_logprobs, strict=True)
     ]
     return PassResult(tokens=tokens)

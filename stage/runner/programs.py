@@ -14,8 +14,7 @@ from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
 from stage.layers.exit_gate import Gate
 from stage.models.base import Model
 from stage.runner.buffers import Buffers
-from stage.sampling import sampler
-from stage.sampling.penalties import Penalties
+from stage.sampling import logprobs
 
 Results = Sequence[Tensor]
 
@@ -32,17 +31,19 @@ class Programs:
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
 
-    def prelude(self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor) -> Results:
+    def prelude(
+        self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor, is_decode: bool = False
+    ) -> Results:
         """Embed tokens. One that the host has not read back yet is taken from the device."""
         tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
-        attention = self._attention(attn_metadata) if self.layers.prelude else None
+        attention = self._attention(attn_metadata, is_decode) if self.layers.prelude else None
         self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
-    def loop(self, attn_metadata: Tensor, state_indices: Tensor) -> Results:
+    def loop(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Results:
         """Run one loop, and return each row's exit gate if the model has one."""
         state = self.buffers.states.index_select(0, state_indices)
-        state = self._run_loop(state, self._attention(attn_metadata))
+        state = self._run_loop(state, self._attention(attn_metadata, is_decode))
         self.buffers.states.index_copy_(0, state_indices, state)
         return (self.gate(state),) if self.gate else ()
 
@@ -52,22 +53,34 @@ class Programs:
         return ()
 
     def sample(
-        self, attn_metadata: Tensor, state_indices: Tensor, *columns: Tensor, num_logprobs: int = 0
+        self,
+        attn_metadata: Tensor,
+        state_indices: Tensor,
+        following: Tensor,
+        count_cells: Tensor,
+        increments: Tensor,
+        *columns: Tensor,
+        num_logprobs: int,
+        is_decode: bool = False,
     ) -> Results:
-        """`columns` are the new tokens' state indices, `SamplingMetadata` and any `Penalties`."""
-        logits = self.model.lm_head(self._coda(attn_metadata, state_indices)).float()
-        split = 1 + len(SamplingMetadata._fields)
-        following, metadata = columns[0], SamplingMetadata(*columns[1:split])
-        penalties = columns[split:]
-        changed = Penalties(*penalties).apply(logits, self.buffers.tokens) if penalties else logits
-        tokens, *rest = sampler.sample(self.model.kernels, logits, changed, metadata, num_logprobs)
-        # A failed row runs on with token 0 until its failure is collected.
-        self.buffers.tokens.index_copy_(0, following, tokens.clamp(min=0))
-        return tokens, *rest
+        """Sample tokens, store them at the state indices `following`, and count them.
 
-    def write_coda_kv(self, attn_metadata: Tensor, state_indices: Tensor) -> Results:
+        `columns` are the fields of `SamplingMetadata` but the last, which is on the device.
+        """
+        buffers, kernels = self.buffers, self.model.kernels
+        logits = self.model.lm_head(self._coda(attn_metadata, state_indices, is_decode))
+        metadata = SamplingMetadata._make([*columns, buffers.tokens.index_select(0, state_indices)])
+        tokens, log_sums = kernels.sample(logits, metadata, buffers.sampling)
+        valid = tokens.clamp(min=0)  # a failed row runs on with token 0 until it is collected
+        buffers.tokens.index_copy_(0, following, valid)
+        buffers.sampling.counts.view(-1).index_add_(0, count_cells + valid, increments)
+        return logprobs.with_logprobs(logits, tokens, log_sums, num_logprobs)
+
+    def write_coda_kv(
+        self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool
+    ) -> Results:
         """Run the coda only for the KV that its layers write."""
-        self._coda(attn_metadata, state_indices)
+        self._coda(attn_metadata, state_indices, is_decode)
         return ()
 
     def score_prompt(
@@ -77,16 +90,17 @@ class Programs:
         rows: Tensor,
         tokens: Tensor,
         num_logprobs: int,
+        is_decode: bool = False,
     ) -> Results:
         """Run the coda, and return the log-prob that each of `rows` gives to its token."""
-        hidden = self._coda(attn_metadata, state_indices).index_select(0, rows)
+        hidden = self._coda(attn_metadata, state_indices, is_decode).index_select(0, rows)
         blocks = zip(hidden.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
-        scores = [sampler.score(self.model.lm_head(x), known, num_logprobs) for x, known in blocks]
+        scores = [logprobs.score(self.model.lm_head(x), known, num_logprobs) for x, known in blocks]
         return [torch.cat(parts) for parts in zip(*scores, strict=True)]
 
-    def _coda(self, attn_metadata: Tensor, state_indices: Tensor) -> Tensor:
-        attention = self._attention(attn_metadata) if self.layers.coda else None
+    def _coda(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Tensor:
+        attention = self._attention(attn_metadata, is_decode) if self.layers.coda else None
         return self.model.coda(self.buffers.states.index_select(0, state_indices), attention)
 
-    def _attention(self, attn_metadata: Tensor) -> Attention:
-        return self.model.kernels.attention(self.buffers.kv, attn_metadata)
+    def _attention(self, attn_metadata: Tensor, is_decode: bool) -> Attention:
+        return self.model.kernels.attention(self.buffers.kv, attn_metadata, is_decode)

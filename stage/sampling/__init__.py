@@ -1,1 +1,1 @@
-"""Applies penalties to logits, draws tokens and computes log-probs."""
+"""The state that sampling keeps for each slot, and the log-probs of tokens."""

@@ -38,7 +38,7 @@ class Chunk:
     runs: tuple[tuple[int, int, int], ...]  # (start, stop, loops) of neighbours of equal depth
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """Sequences compare by identity, so a late result cannot reach a new one with the same id."""
 
@@ -81,7 +81,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         request = self.request
-        self.tokens = array("i", [*request.prompt, *request.outputs])  # penalties copy it often
+        self.tokens = array("i", [*request.prompt, *request.outputs])
         self.depths = list(request.depths)
         self.prompt_len = len(request.prompt)
 

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from stage.api import Request, SamplingParams
 from stage.devices.gpu import GpuDevice
+from stage.kernels.gpu import trials
 from stage.layers.weight_loader import WeightLoader
 from tests.support import local
 
@@ -39,7 +40,7 @@ def _llama(hidden, wide, layers, heads, kv_heads, head_dim, vocab):
 MODELS = {
     "ouro": _llama(2048, 5632, 24, 16, 16, 128, 49152) | {"total_ut_steps": 4},
     "nanbeige": _llama(3072, 10752, 22, 48, 8, 128, 166144) | {"num_loops": 2},
-    "llama": _llama(576, 1536, 30, 9, 3, 64, 49152) | {"tie_word_embeddings": True},
+    "qwen3": _llama(576, 1536, 30, 9, 3, 64, 49152) | {"tie_word_embeddings": True},
     "huginn_raven": {"n_embd": 5280, "n_heads": 55, "intermediate_size": 17920, "qk_bias": True}
     | {"n_layers_in_prelude": 2, "n_layers_in_recurrent_block": 4, "n_layers_in_coda": 2}
     | {"mean_recurrence": 32, "block_size": 4096, "vocab_size": 65536},
@@ -55,8 +56,9 @@ class DryCuda(TorchDispatchMode):
     device = torch.device("meta")
     processors = 132
 
-    def __init__(self):
+    def __init__(self, capability=(9, 0)):
         super().__init__()
+        self.capability = capability
         self.captured = self.replayed = 0
         self._is_capturing = False
 
@@ -107,8 +109,22 @@ class DryCuda(TorchDispatchMode):
         return replay
 
 
+class DryGpu(GpuDevice):
+    """Launches what the tuner would check and time, and chooses each operation's last candidate."""
+
+    tries_all = False
+
+    def tune(self, kernels, shape, budget_s):
+        for trial in trials.for_model(kernels, shape):
+            for candidate in trial.candidates[0 if self.tries_all else -1 :]:
+                kernels.context.choices[trial.operation] = candidate
+                if self.tries_all:
+                    trial.check(kernels)
+                    trial.prepare and trial.prepare()()
+
+
 def load(folder, cuda, **settings):
-    return local.load(folder, GpuDevice(cuda, 2**34, 1), load_format="dummy", **settings)
+    return local.load(folder, DryGpu(cuda, 2**34, 1), load_format="dummy", **settings)
 
 
 def _valueless(self, name, *shape):
@@ -139,15 +155,22 @@ def main(capability, dtypes=("bfloat16", "float16")):
     compiled, WeightLoader.tensor = compile_launches(int(capability)), _valueless
     report = {"late": []}
     for (model_type, config), dtype in product(MODELS.items(), dtypes):
+        DryGpu.tries_all = (model_type, dtype) == ("ouro", dtypes[0])
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
-            stage = load(Path(folder), DryCuda(), dtype=dtype, max_num_batched_tokens=17)
+            stage = load(
+                Path(folder),
+                DryCuda(divmod(int(capability), 10)),
+                dtype=dtype,
+                max_num_batched_tokens=17,
+            )
         warm = set(compiled)
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
         local.run(stage.create_engine(local.NoPeers()), requests)
         report["late"] += [compiled[key].name for key in compiled.keys() - warm]
     report["kernels"] = [
         {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}
+        | {"waits": "griddepcontrol.wait" in each.asm["ptx"], "pdl": each.metadata.launch_pdl}
         for each in compiled.values()
     ]
     print(json.dumps(report))

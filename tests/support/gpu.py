@@ -16,6 +16,7 @@ if not IS_REAL:
 
 from stage.devices.cuda import CudaRuntime  # noqa: E402
 from stage.devices.gpu import GpuDevice  # noqa: E402
+from stage.kernels.gpu import matmul, trials  # noqa: E402
 from tests.support import interpreter  # noqa: E402
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -26,7 +27,7 @@ class LateCuda:
     """`CudaRuntime` on CPU tensors. What is launched runs in order, but at random later moments."""
 
     device = torch.device("cpu")
-    processors = 1
+    name, capability, processors = "interpreter", (9, 0), 1
 
     def __init__(self, seed=0):
         self.pins = self.replays = self.launches = self.max_behind = 0
@@ -72,6 +73,10 @@ class LateCuda:
 
         return replay
 
+    def seconds(self, work):
+        work()
+        return 1.0
+
     @property
     def ran(self):
         return self.launches - len(self._queued)
@@ -103,5 +108,16 @@ def cuda(seed=0):
     return CudaRuntime() if IS_REAL else LateCuda(seed)
 
 
+class UntunedGpu(GpuDevice):
+    """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
+
+    def tune(self, kernels, shape, budget_s):
+        is_interpreted = kernels.device.type == "cpu"
+        tile = matmul.MatmulTile(512, 1024, stages=1) if is_interpreted else matmul.TILES[-1]
+        for trial in trials.for_model(kernels, shape):
+            if matmul.TILES[-1] in trial.candidates:
+                kernels.context.choices[trial.operation] = tile
+
+
 def device(calls=None):
-    return GpuDevice(calls or cuda(), host_memory=2**34, sharers=1)
+    return UntunedGpu(calls or cuda(), host_memory=2**34, sharers=1)

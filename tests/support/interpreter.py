@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from triton.language import core
+from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
 
 
@@ -11,6 +12,8 @@ def hasten():
     # It would check each integer operation for overflow, and then ignore the answer.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    # It runs one kernel at a time, so there is nothing to wait for. It could not run the assembly.
+    gdc.gdc_wait = gdc.gdc_launch_dependents = lambda: None
     _patch_the_language_once()
     _remember_types()
 

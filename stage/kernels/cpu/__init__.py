@@ -1,6 +1,5 @@
 """The tuned CPU path: numba kernels around one register-tiled product."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -27,11 +26,16 @@ class CpuKernels:
         self.dtype = dtype
         self._arena = memory.Arena()
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
+    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
+        linear: base.Linear
         if onednn.is_faster(self.dtype):
-            return onednn.OneDnnLinear(weight.to(self.dtype), bias)
-        return PanelLinear(weight, bias, self.dtype, self._arena)
+            linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
+        else:
+            linear = PanelLinear(weight, bias, self.dtype, self._arena)
+        if kind is base.LinearKind.GATED:
+            return lambda x: rowwise.silu_and_mul(linear(x))
+        return linear
 
     def embedding(self, weight: Tensor) -> base.Embedding:
         return PanelLinear(weight, None, self.dtype, self._arena)
@@ -43,21 +47,20 @@ class CpuKernels:
         return rowwise.RmsNorm(weight, eps, self.dtype)
 
     def build_attn_metadata(
-        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return base.pack_spans(spans)
+        return spans
 
-    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
-        return attention.PagedAttention(pool, attn_metadata)
+    def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
+        return attention.PagedAttention(pool, spans)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         layout.copy_kv(pool.pages, copies, layers)
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_and_mul(gate_up)
-
     def capture(self, loop: base.Loop) -> base.Loop:
         return GraphedLoop(loop)
 
-    def sample(self, logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, metadata)
+    def sample(
+        self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.sample(logits.float(), metadata, tables)

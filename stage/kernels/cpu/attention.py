@@ -15,7 +15,7 @@ from numpy import float32
 from torch import Tensor
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.base import KVPool
+from stage.kernels.base import KVPool, QKNorm
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.layout import keys_in, steps_per_row, values_in
 from stage.kernels.cpu.primitives import jit
@@ -35,29 +35,36 @@ _SOFTMAX_STEP = 64  # rows are padded to this, so that their loops end on a whol
 class PagedAttention:
     def __init__(self, pool: KVPool, attn_metadata: Tensor) -> None:
         keys, values = array(keys_in(pool.pages)), array(values_in(pool.pages))
-        spans = array(attn_metadata)
+        spans, tables = array(attn_metadata), array(pool.page_tables)
         kv_heads, _, head_dim, _ = values.shape[2:]
         group = pool.heads // kv_heads
-        slot_mapping, tiles = _cut(spans, group)
+        slot_mapping, tiles = _cut(spans, tables, group)
         rows = len(slot_mapping)
         queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
         operands = array(queries), keys, values
         self._store_args = *operands, array(pool.cos_sin_cache), slot_mapping
-        self._attend_args = pool.window, *operands, tiles, *_offsets(spans, keys, values)
+        self._attend_args = pool.window, *operands, tiles, *_offsets(spans, tables, keys, values)
         self._out_shape = rows, pool.heads * head_dim
 
-    def __call__(self, qkv: Tensor, layer: int, run: Callable[..., None] | None = None) -> Tensor:
+    def __call__(
+        self,
+        qkv: Tensor,
+        layer: int,
+        qk_norm: QKNorm | None = None,
+        run: Callable[..., None] | None = None,
+    ) -> Tensor:
         out = torch.empty(*self._out_shape, dtype=qkv.dtype)
-        launch(run or self.run, handle(out), handle(qkv), layer)
+        norm = (array(qk_norm.weights), qk_norm.eps) if qk_norm else (None, 0.0)
+        launch(run or self.run, handle(out), handle(qkv), layer, *norm)
         return out
 
-    def run(self, out: Handle, qkv: Handle, layer: int) -> None:
-        rotate_and_store(qkv, layer, *self._store_args)
+    def run(self, out: Handle, qkv: Handle, layer: int, norm_weights: Any, eps: float) -> None:
+        rotate_and_store(qkv, layer, norm_weights, eps, *self._store_args)
         _attend(out, layer, *self._attend_args)
 
 
 @jit.serial_kernel
-def _cut(spans: Array, group: int) -> tuple[Array, Array]:
+def _cut(spans: Array, tables: Array, group: int) -> tuple[Array, Array]:
     """Return each row's (position, page, plane) and each tile's (span, first query, count, shift).
 
     Row r of a tile's span has a context of r + shift tokens.
@@ -72,7 +79,7 @@ def _cut(spans: Array, group: int) -> tuple[Array, Array]:
         shift = spans[span, 0] - begin + 1
         for row in range(begin, end):
             slot_mapping[row, 0], slot_mapping[row, 2] = row + shift - 1, spans[span, 2]
-            slot_mapping[row, 1] = spans[span, 3 + slot_mapping[row, 0] // PAGE_TOKENS]
+            slot_mapping[row, 1] = tables[spans[span, 3], slot_mapping[row, 0] // PAGE_TOKENS]
         for first in range(begin * group, end * group, ROWS):
             tiles[count, 0], tiles[count, 1] = span, first
             tiles[count, 2], tiles[count, 3] = min(ROWS, end * group - first), shift
@@ -81,21 +88,25 @@ def _cut(spans: Array, group: int) -> tuple[Array, Array]:
 
 
 @jit.serial_kernel
-def _offsets(spans: Array, keys: Array, values: Array) -> tuple[Array, Array, Array, Array]:
+def _offsets(
+    spans: Array, tables: Array, keys: Array, values: Array
+) -> tuple[Array, Array, Array, Array]:
     """Return the row and column offsets of the keys, then of the values, as `multiply` takes them.
 
     For the prefetches, each span's offsets continue past its last page into what is read next: a
     head's values follow its keys, and then come the next head's keys.
     """
-    stops, planes, tables = spans[:, 1], spans[:, 2], spans[:, 3:]
+    stops, planes, slots, max_pages = spans[:, 1], spans[:, 2], spans[:, 3], 0
+    for stop in stops:
+        max_pages = max(max_pages, -(-stop // PAGE_TOKENS))
     page_bytes, layer_bytes, head_bytes, row_bytes, column_bytes, _ = values.strides
     rows, head_dim, to_values = values.shape[3], values.shape[4], -head_bytes // 2
-    key_columns = np.empty((len(spans), tables.shape[1] + _PREFETCH_PAGES + VECTORS), np.intp)
+    key_columns = np.empty((len(spans), max_pages + _PREFETCH_PAGES + VECTORS), np.intp)
     value_rows = np.empty((len(spans), key_columns.shape[1] * rows), np.intp)
     for span in range(len(spans)):
         pages = -(-stops[span] // PAGE_TOKENS)
         for i in range(pages + _PREFETCH_PAGES + VECTORS):
-            page = tables[span, i % pages] * page_bytes + planes[span] * layer_bytes
+            page = tables[slots[span], i % pages] * page_bytes + planes[span] * layer_bytes
             key_columns[span, i] = page + (to_values if i >= pages else 0)
             page += head_bytes - to_values if i >= pages else 0
             for row in range(rows):

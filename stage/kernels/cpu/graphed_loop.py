@@ -1,13 +1,13 @@
 """The model's loop, replayed from a `CpuGraph` whenever the pass has few rows."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from stage.kernels.base import Attention, Loop
 from stage.kernels.cpu.attention import PagedAttention
 from stage.kernels.cpu.graph import CpuGraph
-from stage.kernels.cpu.primitives.jit import Handle
 
 _MAX_ROWS = 8  # a graph keeps the activations of every layer, and larger passes gain little
 
@@ -29,6 +29,6 @@ class GraphedLoop:
         self._graphs[rows] = CpuGraph(lambda x: self._loop(x, recorded), state)
         return self._graphs[rows].result
 
-    def _attend(self, out: Handle, qkv: Handle, layer: int) -> None:
+    def _attend(self, *arguments: Any) -> None:
         """Run the current attention. Graphs record this call, as positions and pages change."""
-        self._attention.run(out, qkv, layer)
+        self._attention.run(*arguments)

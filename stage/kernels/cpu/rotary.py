@@ -7,14 +7,17 @@ from numba import prange
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.cpu.layout import steps_per_row
-from stage.kernels.cpu.primitives.jit import Array, Handle, kernel, scalar
+from stage.kernels.cpu.primitives.jit import Array, Handle, helper, kernel, scalar
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
+from stage.kernels.cpu.rowwise import normalise
 
 
 @kernel
 def rotate_and_store(
     qkv_handle: Handle,
     layer: int,
+    norm_weights: Any,
+    eps: float,
     queries: Array,
     keys: Array,
     values: Array,
@@ -34,6 +37,7 @@ def rotate_and_store(
         position, page, plane = slot_mapping[row, 0], slot_mapping[row, 1], slot_mapping[row, 2]
         token, cos_sin = position % PAGE_TOKENS, cos_sin_cache[position]
         rotated = np.empty(head_dim, qkv.dtype)
+        _normalise_heads(heads[row], kv_heads, norm_weights, eps)
         for head in range(kv_heads):
             for member in range(group):
                 _rotate(
@@ -49,6 +53,15 @@ def rotate_and_store(
                     key_block[i, token, step] = rotated[i * steps + step]
             for i in range(head_dim):
                 value_block[token // steps, i, token % steps] = value[i]
+
+
+@helper
+def _normalise_heads(heads: Array, kv_heads: int, weights: Any, eps: float) -> None:
+    """Normalise one row's heads of q and k in place, if the model has such norms."""
+    if weights is not None:
+        for head in range(len(heads) - kv_heads):
+            is_key = head >= len(heads) - 2 * kv_heads
+            normalise(heads[head], heads[head], weights[int(is_key)], eps)
 
 
 @scalar

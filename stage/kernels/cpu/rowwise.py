@@ -8,6 +8,7 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
+from stage.kernels.base import Branch
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper, kernel
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
@@ -20,10 +21,13 @@ class RmsNorm:
         self._eps = eps
         self._dtype = dtype
 
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self._dtype)
-        added = None if add is None else handle(add)
-        launch(_norm, handle(out), handle(x), added, self._weight, self._eps)
+        output, norm, is_post_norm = add or (None, None, False)
+        assert norm is None or isinstance(norm, RmsNorm)
+        added = None if output is None else handle(output)
+        branch = added, *((norm._weight, norm._eps) if norm else (None, 0.0)), is_post_norm
+        launch(_norm, handle(out), handle(x), self._weight, self._eps, *branch)
         return out
 
 
@@ -35,23 +39,46 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
 
 
 @kernel
-def _norm(out_handle: Handle, in_handle: Handle, add: Any, weight: Array, eps: float) -> None:
+def _norm(
+    out_handle: Handle,
+    in_handle: Handle,
+    weight: Array,
+    eps: float,
+    branch: Any,
+    branch_weight: Any,
+    branch_eps: float,
+    is_post_norm: bool,
+) -> None:
     out, x = unpack(out_handle), unpack(in_handle)
     for row in prange(len(x)):
-        _add(x[row], add, row)
-        _normalise(out[row], x[row], weight, eps)
+        _add_branch(x[row], branch, row, branch_weight, branch_eps, is_post_norm)
+        normalise(out[row], x[row], weight, eps)
 
 
 @helper
-def _add(x: Array, matrix: Any, row: int) -> None:
-    if matrix is not None:
-        added = unpack(matrix)[row]
-        for i in range(len(x)):
-            x[i] = narrow(widen(x[i]) + widen(added[i]), x)
+def _add_branch(x: Array, branch: Any, row: int, weight: Any, eps: float, is_post: bool) -> None:
+    """The branch's norm writes to the branch's row, which rounds it to the activations' type."""
+    if branch is None:
+        return
+    output = unpack(branch)[row]
+    if weight is not None:
+        if is_post:
+            _add(x, output)
+            normalise(output, x, weight, eps)
+            x[:] = 0
+        else:
+            normalise(output, output, weight, eps)
+    _add(x, output)
 
 
 @helper
-def _normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
+def _add(x: Array, added: Array) -> None:
+    for i in range(len(x)):
+        x[i] = narrow(widen(x[i]) + widen(added[i]), x)
+
+
+@helper
+def normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
     squares = float32(0)
     for i in range(len(x)):
         squares += widen(x[i]) * widen(x[i])

@@ -1,6 +1,6 @@
 """Gumbel-max sampling with min-p, top-k and top-p, without sorting the vocabulary."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,7 +9,14 @@ from numpy import float32, int32
 from torch import Tensor
 
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, SamplingMetadata
+from stage.kernels.base import (
+    MASK_BITS,
+    NO_SLOT,
+    NO_TOKEN,
+    OUTPUT_COUNT,
+    SamplingMetadata,
+    SamplingTables,
+)
 from stage.kernels.cpu.primitives.jit import Array, array, helper, kernel, scalar
 from stage.kernels.cpu.primitives.simd import from_bits, to_bits
 from stage.kernels.cpu.primitives.softmax import exp, row_max
@@ -17,40 +24,61 @@ from stage.kernels.cpu.primitives.softmax import exp, row_max
 _scramble, _uniform = scalar(noise.scramble), scalar(noise.uniform)
 
 
-def sample(logits: Tensor, metadata: SamplingMetadata) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, metadata: SamplingMetadata, tables: SamplingTables
+) -> tuple[Tensor, Tensor]:
     tokens, lse = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
-    _sample(*map(array, (tokens, lse, logits, *metadata)))
+    arrays = (type(each)(*map(array, each)) for each in cast("Any", (metadata, tables)))
+    _sample(array(tokens), array(lse), array(logits), *arrays)
     return tokens, lse
 
 
 @kernel
-def _sample(
-    tokens: Array,
-    lse: Array,
-    logits: Array,
-    temperature: Array,
-    top_k: Array,
-    top_p: Array,
-    min_p: Array,
-    keys: Array,
-) -> None:
+def _sample(tokens: Array, lse: Array, logits: Array, metadata: Any, tables: Any) -> None:
     for i in prange(len(logits)):
-        row, weights = logits[i], np.empty(logits.shape[1], float32)
-        max_logit = row_max(row)
-        lse[i] = max_logit + np.log(_fill_weights(weights, row, max_logit, float32(1)))
-        if not np.isfinite(lse[i]):
-            tokens[i] = NO_TOKEN
-        elif temperature[i] == 0:
-            tokens[i] = _index_of(row, max_logit)
-        else:
-            total = _fill_weights(weights, row, max_logit, temperature[i])
-            if min_p[i] > 0:
-                total = _drop_below(weights, min_p[i])
-            if 0 < top_k[i] < len(row):
-                total = _keep_top(weights, top_k[i], True)
-            if top_p[i] < 1:
-                _keep_top(weights, top_p[i] * total, False)
-            tokens[i] = _gumbel_argmax(weights, keys[i])
+        tokens[i], lse[i] = _sample_row(logits[i], np.intp(i), metadata, tables)
+
+
+@helper
+def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int, float]:
+    weights, top = np.empty(len(logits), float32), row_max(logits)
+    lse = top + np.log(_fill_weights(weights, logits, top, float32(1)))
+    if metadata.penalty_slot[i] != NO_SLOT or metadata.mask_slot[i] != NO_SLOT:
+        logits = _penalise(logits.copy(), i, metadata, tables)
+        top = row_max(logits)
+    if not (np.isfinite(lse) and np.isfinite(top)):
+        return NO_TOKEN, lse
+    if metadata.temperature[i] == 0:
+        return _index_of(logits, top), lse
+    total = _fill_weights(weights, logits, top, metadata.temperature[i])
+    if metadata.min_p[i] > 0:
+        total = _drop_below(weights, metadata.min_p[i])
+    if 0 < metadata.top_k[i] < len(logits):
+        total = _keep_top(weights, metadata.top_k[i], True)
+    if metadata.top_p[i] < 1:
+        _keep_top(weights, metadata.top_p[i] * total, False)
+    return _gumbel_argmax(weights, metadata.key[i]), lse
+
+
+@scalar
+def _penalise(scores: Array, i: int, metadata: Any, tables: Any) -> Array:
+    if (slot := metadata.penalty_slot[i]) != NO_SLOT:
+        counts, biases = tables.counts[slot].copy(), tables.biases[slot]
+        for draft in range(metadata.num_drafts[i]):
+            counts[metadata.input_token[i - draft]] += OUTPUT_COUNT
+        for token in range(len(scores)):
+            score = scores[token] + biases[token]
+            if counts[token]:
+                repetition, outputs = metadata.repetition_penalty[i], counts[token] // OUTPUT_COUNT
+                score = score / repetition if score > 0 else score * repetition
+                score -= metadata.presence_penalty[i] * float32(outputs > 0)
+                score -= metadata.frequency_penalty[i] * float32(outputs)
+            scores[token] = score
+    if (slot := metadata.mask_slot[i]) != NO_SLOT:
+        for token in range(len(scores)):
+            if not (tables.masks[slot, token // MASK_BITS] >> (token % MASK_BITS)) & 1:
+                scores[token] = -np.inf
+    return scores
 
 
 @helper

@@ -1,68 +1,62 @@
-"""The GPU path: cuBLAS for the matmuls, and Triton for all else. No call waits for the device."""
+"""The GPU path: Triton kernels and cuBLAS. No call waits for the device.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Each operation has several candidates. `trials` says how they are checked and timed.
+"""
+
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from stage.kernels import base
-from stage.kernels.gpu import attention, kv_write, metadata, rowwise, sampling
+from stage.kernels.gpu import attention, kv_write, matmul, metadata, rowwise, sampling
+from stage.kernels.gpu.jit import LaunchContext
 
 
-@dataclass(frozen=True)
 class TritonKernels:
-    dtype: torch.dtype
-    device: torch.device
-    processors: int  # the GPU's streaming multiprocessors
+    def __init__(self, dtype: torch.dtype, context: LaunchContext) -> None:
+        self.dtype, self.device, self.context = dtype, context.device, context
+        # The layers that are in use, whose shapes are the ones to tune.
+        self.linears: WeakSet[matmul.Linear] = WeakSet()
+        self.norms: WeakSet[rowwise.RmsNorm] = WeakSet()
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> base.Linear:
-        return _Linear(self._to_device(weight), None if bias is None else self._to_device(bias))
+    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> matmul.Linear:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        linear = matmul.Linear(self.context, weight.to(self.device, self.dtype), bias, kind)
+        self.linears.add(linear)
+        return linear
 
     def embedding(self, weight: Tensor) -> base.Embedding:
-        return _Linear(self._to_device(weight), None)
+        return self.linear(weight, None, base.LinearKind.PLAIN)
 
     def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
-        return rowwise.RmsNorm(weight.to(self.device), eps, self.dtype)
+        norm = rowwise.RmsNorm(self.context, weight.to(self.device, torch.float32), eps, self.dtype)
+        self.norms.add(norm)
+        return norm
 
     def build_attn_metadata(
-        self, pool: base.KVPool, spans: Sequence[base.AttentionSpan], rows: int
+        self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return metadata.build(pool, spans, rows, self.processors)
+        return metadata.build(pool, spans, rows, self.context, is_decode)
 
-    def attention(self, pool: base.KVPool, attn_metadata: Tensor) -> base.Attention:
-        return partial(attention.attend, pool, attn_metadata, self.processors)
+    def attention(
+        self, pool: base.KVPool, attn_metadata: Tensor, is_decode: bool
+    ) -> base.Attention:
+        return partial(attention.attend, self.context, pool, attn_metadata, is_decode)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         kv_write.copy_kv(pool, copies, layers)
 
-    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
-        return rowwise.silu_and_mul(gate_up)
-
     def capture(self, loop: base.Loop) -> base.Loop:
         return loop  # `CudaGraphStream` captures whole programs
 
-    def sample(self, logits: Tensor, params: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, params)
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype)
-
-
-@dataclass(frozen=True)
-class _Linear:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor, /) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-    def lookup(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.weight).float()
+    def sample(
+        self, logits: Tensor, params: base.SamplingMetadata, tables: base.SamplingTables
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.sample(self.context, logits, params, tables)

@@ -4,47 +4,62 @@ A graph fixes every launch and its arguments. So the kernels run a fixed number 
 find their tasks in the attention metadata, one array of int32:
 
     header  where the narrow splits, the wide splits and the merges begin, and where the merges end
-    rows    (position, first KV layer, page table), padding included
-    tables  each sequence's pages
-    splits  (first row, rows, first token, end of the tokens, first part or -1)
+    rows    (position, first KV layer, slot), padding included
+    splits  (first row, rows, first token, end of the tokens, index, the tile's first part, splits)
     merges  (row, first part, distance between its parts, parts)
 
 Rows are cut into tiles, narrow for decoding and wide for prompts. A *split* is a tile with a range
 of its context, usually all of it. If the tiles are too few to fill the GPU, long contexts get
 several splits, as in split-KV attention. Each then writes a partial result, a *part*, to be merged.
+A decode pass has only narrow splits, and lists no merges: a tile's last split to end does its own.
 """
 
-from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stage.cache.layout import pages_for
-from stage.kernels.base import AttentionSpan, KVPool
-from stage.kernels.gpu.jit import cdiv, next_power_of_2
+from stage.kernels.base import AttentionSpans, KVPool, ModelShape
+from stage.kernels.gpu.jit import LaunchContext, cdiv, next_power_of_2
 
-HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = 4, 3, 5, 4
+HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = 4, 3, 7, 4
 MAX_PARTS = 32  # for one row
 NARROW_ROWS = 16  # longer spans get wide tiles
 
 _MIN_DOT_SIZE = 16
-_KEY_BYTES, _QUERY_BYTES = 2**14, 2**15  # a program's shared memory for one block of each
+
+Integers = NDArray[np.integer]
+
+
+class AttentionTile(NamedTuple):
+    key_bytes: int  # a program's shared memory for one block of keys
+    query_bytes: int  # likewise for its queries, or 0 for as few as a row needs
+    warps: int
+    stages: int
+
+
+NARROW_TILES = (  # these are bound by memory
+    AttentionTile(2**14, 0, warps=4, stages=3),
+    AttentionTile(2**13, 0, warps=4, stages=3),
+    AttentionTile(2**14, 0, warps=8, stages=2),
+)
+WIDE_TILES = (  # and these by arithmetic
+    AttentionTile(2**14, 2**15, warps=8, stages=3),
+    AttentionTile(2**14, 2**14, warps=4, stages=2),
+)
 
 
 @dataclass(frozen=True)
 class Tiling:
+    tile: AttentionTile
     queries: int  # a tile's rows times the heads that share a KV head, padded
     rows: int
     tokens: int  # context tokens read at a time
     min_split_tokens: int  # the fewest context tokens that are worth a task
     target_splits: int  # this many splits, times the KV heads, fill the GPU
     slack: int  # a context of up to this many even shares is not cut, since merging has a cost
-    warps: int
 
     @property
     def max_parts(self) -> int:
@@ -55,85 +70,100 @@ class Tiling:
         return 2 * self.target_splits * self.rows
 
 
-class _Tile(NamedTuple):
-    length: int  # the number of context tokens that the tile reads
-    begin: int
-    row: int
-    rows: int
-
-
 def padded_dim(head_dim: int) -> int:
     return max(_MIN_DOT_SIZE, next_power_of_2(head_dim))
 
 
-def tilings(pool: KVPool, processors: int) -> tuple[Tiling, Tiling]:
-    """Return the narrow tiling, which is memory-bound, and the wide one, which is compute-bound."""
+def operation(shape: KVPool | ModelShape, is_decode: bool) -> str:
+    heads = f"{shape.heads} heads of size {shape.head_dim} over {shape.kv_heads} KV heads"
+    return f"{'decode' if is_decode else 'prompt'} attention of {heads}"
+
+
+def candidates(is_decode: bool) -> tuple[AttentionTile, ...]:
+    return NARROW_TILES if is_decode else WIDE_TILES
+
+
+def tilings(pool: KVPool, context: LaunchContext, is_decode: bool) -> list[Tiling]:
+    """Return a pass's narrow tiling and, unless it only decodes, its wide one."""
+    chosen = context.chosen(operation(pool, is_decode), candidates(is_decode))
+    tiles = [chosen] if is_decode else [chosen._replace(query_bytes=0, warps=4), chosen]
     # A smaller head would allow so many tokens and queries that the scores overflow the registers.
     head_bytes = max(128, padded_dim(pool.head_dim)) * pool.pages.itemsize
-    return _tilings(pool.heads // pool.kv_heads, pool.kv_heads, head_bytes, processors)
+    shape = pool.heads // pool.kv_heads, pool.kv_heads, head_bytes, context.processors
+    return [_tiling(tile, *shape) for tile in tiles]
 
 
 @cache
-def _tilings(group: int, kv_heads: int, head_bytes: int, processors: int) -> tuple[Tiling, Tiling]:
-    tokens = max(_MIN_DOT_SIZE, _KEY_BYTES // head_bytes)
-    narrow = max(_MIN_DOT_SIZE, next_power_of_2(group))
-    wide = max(narrow, _QUERY_BYTES // head_bytes)
-    narrow_splits, wide_splits = cdiv(8 * processors, kv_heads), cdiv(2 * processors, kv_heads)
-    return (
-        Tiling(narrow, narrow // group, tokens, 128, narrow_splits, slack=1, warps=4),
-        Tiling(wide, wide // group, tokens, 512, wide_splits, slack=2, warps=8),
-    )
+def _tiling(
+    tile: AttentionTile, group: int, kv_heads: int, head_bytes: int, processors: int
+) -> Tiling:
+    tokens = max(_MIN_DOT_SIZE, tile.key_bytes // head_bytes)
+    queries = max(_MIN_DOT_SIZE, next_power_of_2(group), tile.query_bytes // head_bytes)
+    min_tokens, programs, slack = (512, 2, 2) if tile.query_bytes else (128, 8, 1)
+    splits = cdiv(programs * processors, kv_heads)
+    return Tiling(tile, queries, queries // group, tokens, min_tokens, splits, slack)
 
 
 def build(
-    pool: KVPool, spans: Sequence[AttentionSpan], rows: int, processors: int
+    pool: KVPool, spans: AttentionSpans, rows: int, context: LaunchContext, is_decode: bool
 ) -> NDArray[np.int32]:
-    tiling = tilings(pool, processors)
-    first_table = HEADER_FIELDS + rows * ROW_FIELDS
-    tables, table_of = array("i", [pool.scratch_page]), dict[int, int]()
-    longest = {id(span.page_table): span.stop for span in spans}  # a sequence's spans ascend
-    row_info: list[int] = []
-    tiles: tuple[list[_Tile], list[_Tile]] = [], []
-    row = 0
-    for start, stop, plane, pages in spans:
-        if (table := table_of.get(id(pages))) is None:
-            table = table_of[id(pages)] = first_table + len(tables)
-            tables.fromlist(pages[: pages_for(longest[id(pages)])])
-        for position in range(start, stop):
-            row_info += position, plane, table
-        is_wide = stop - start > NARROW_ROWS
-        for first in range(start, stop, tiling[is_wide].rows):
-            begin, end = max(0, first + 1 - pool.window), min(stop, first + tiling[is_wide].rows)
-            tiles[is_wide].append(_Tile(end - begin, begin, row, end - first))
-            row += end - first
-    row_info += (0, 0, first_table) * (rows - row)
+    tiling, lengths = tilings(pool, context, is_decode), spans[:, 1] - spans[:, 0]
+    span, offset = _enumerate(lengths)
+    row_info = np.zeros((rows, ROW_FIELDS), np.int32)
+    row_info[: len(span), 0], row_info[: len(span), 1:] = spans[span, 0] + offset, spans[span, 2:]
+    row_info[len(span) :, 2] = pool.scratch_slot
 
-    merges: list[int] = []
-    narrow = _splits(tiles[0], tiling[0], 0, merges)
-    wide = _splits(tiles[1], tiling[1], tiling[0].max_parts, merges)
-    header = np.cumsum([first_table + len(tables), len(narrow), len(wide), len(merges)])
-    sections = header, row_info, tables, narrow, wide, merges
-    return np.concatenate([np.asarray(section, np.int32) for section in sections])
+    if is_decode:
+        narrow = _splits(span, lengths, spans[:, 0], pool.window, tiling[0], 0)
+        wide = merges = narrow[:0]
+    else:
+        by_width, is_wide = [], lengths[span] > NARROW_ROWS
+        for each, is_its, part in zip(
+            tiling, (~is_wide, is_wide), (0, tiling[0].max_parts), strict=True
+        ):
+            row = np.flatnonzero(is_its & (offset % each.rows == 0))
+            heights = np.minimum(each.rows, lengths[span[row]] - offset[row])
+            by_width.append(_splits(row, heights, row_info[row, 0], pool.window, each, part))
+        narrow, wide = by_width
+        merges = _merges(np.concatenate(by_width))
+    sections = row_info, narrow, wide, merges
+    header = HEADER_FIELDS + np.cumsum([section.size for section in sections])
+    return np.concatenate([header, *sections], axis=None, dtype=np.int32)
 
 
-def _splits(tiles: list[_Tile], tiling: Tiling, part: int, merges: list[int]) -> list[int]:
-    """Return the tiles' splits, longest first, so that the programs finish together.
+def _splits(
+    row: Integers, rows: Integers, position: Integers, window: int, tiling: Tiling, part: int
+) -> Integers:
+    """Split tiles, given by their first row, their height and their first position.
 
-    Parts are numbered from `part`, and the rows that have parts are appended to `merges`.
+    The longest splits come first, so that the programs end together. Parts start from `part`.
     """
-    total = sum(tile.length for tile in tiles)
-    even_share = max(tiling.min_split_tokens, cdiv(total, tiling.target_splits))
-    splits = []
-    for length, begin, row, rows in tiles:
-        if length <= even_share * tiling.slack:
-            splits.append((row, rows, begin, begin + length, -1))
-            continue
-        count = min(MAX_PARTS, cdiv(length, even_share))
-        size = cdiv(length, count * tiling.tokens) * tiling.tokens
-        firsts = range(begin, begin + length, size)
-        for offset in range(rows):
-            merges += row + offset, part + offset, rows, len(firsts)
-        for first in firsts:
-            splits.append((row, rows, first, min(begin + length, first + size), part))
-            part += rows
-    return list(chain.from_iterable(sorted(splits, key=lambda split: split[2] - split[3])))
+    begin, end = np.maximum(0, position + 1 - window), position + rows
+    length = end - begin
+    even_share = max(tiling.min_split_tokens, cdiv(int(length.sum()), tiling.target_splits))
+    wanted = np.minimum(MAX_PARTS, cdiv(length, even_share))
+    wanted[length <= even_share * tiling.slack] = 1
+    size = cdiv(length, wanted * tiling.tokens) * tiling.tokens
+    count = cdiv(length, size)
+    parts = count * rows * (count > 1)
+    tiles = np.array([row, rows, begin, end, size, part + parts.cumsum() - parts, count])
+
+    tile, index = _enumerate(count)
+    row, rows, begin, end, size, first_part, count = tiles[:, tile]
+    begin = begin + index * size
+    end = np.minimum(end, begin + size)
+    splits = np.array([row, rows, begin, end, index, first_part, count]).T
+    return splits[np.argsort(begin - end, kind="stable")]
+
+
+def _merges(splits: Integers) -> Integers:
+    """List each row of the tiles that have several splits."""
+    row, rows, _, _, _, first_part, count = splits[splits[:, 4] == 1].T
+    tile, offset = _enumerate(rows)
+    return np.array([row[tile] + offset, first_part[tile] + offset, rows[tile], count[tile]]).T
+
+
+def _enumerate(counts: Integers) -> tuple[Integers, Integers]:
+    """For groups of these sizes, return each member's group and its index within that."""
+    group = np.arange(len(counts)).repeat(counts)
+    return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]

@@ -1,25 +1,56 @@
-"""Norms and the gated activation."""
+"""Norms, each fused with adding a branch to the residual, and the gated activation."""
+
+from dataclasses import dataclass
 
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc
 
-from stage.kernels.gpu.jit import BLOCK_ELEMENTS, cdiv, kernel, next_power_of_2
+from stage.kernels.base import Branch
+from stage.kernels.gpu.jit import (
+    BLOCK_ELEMENTS,
+    LaunchContext,
+    cdiv,
+    helper,
+    kernel,
+    next_power_of_2,
+)
+
+MAX_PARTS = tl.constexpr(4)  # of a branch's output
+WARPS = 8, 16  # the candidates
 
 _SILU_BLOCK = 1024
 
 
+@dataclass(frozen=True, eq=False)
 class RmsNorm:
-    def __init__(self, weight: Tensor, eps: float, dtype: torch.dtype) -> None:
-        self._weight, self._eps, self._dtype = weight.float(), eps, dtype
+    context: LaunchContext
+    weight: Tensor  # float32
+    eps: float
+    dtype: torch.dtype
 
-    def __call__(self, x: Tensor, add: Tensor | None = None) -> Tensor:
-        assert x.is_contiguous() and (add is None or add.is_contiguous())
+    @property
+    def operation(self) -> str:
+        return f"norm of width {len(self.weight)}"
+
+    def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
+        output, norm, is_post_norm = add or (None, None, False)
+        assert x.is_contiguous() and (output is None or output.is_contiguous())
+        assert norm is None or isinstance(norm, RmsNorm)
         rows, width = x.shape
-        out, padded = torch.empty_like(x, dtype=self._dtype), next_power_of_2(width)
+        out, padded = torch.empty_like(x, dtype=self.dtype), next_power_of_2(width)
         block_rows = max(1, BLOCK_ELEMENTS // 2 // padded)
         _norm[(cdiv(rows, block_rows),)](
-            out, x, add, self._weight, rows, self._eps, width, padded, block_rows, num_warps=8
+            *(out, x, self.weight, self.eps, rows),
+            *(output, 0 if output is None else output.numel() // x.numel()),
+            *((norm.weight, norm.eps) if norm else (None, 0.0)),
+            IS_POST_NORM=is_post_norm,
+            WIDTH=width,
+            PADDED=padded,
+            BLOCK_ROWS=block_rows,
+            HAS_PDL=self.context.has_pdl,
+            num_warps=self.context.chosen(self.operation, WARPS),
         )
         return out
 
@@ -28,23 +59,53 @@ class RmsNorm:
 def _norm(
     out: tl.tensor,
     x: tl.tensor,
-    add: tl.tensor,
     weight: tl.tensor,
-    rows: tl.tensor,
     eps: tl.tensor,
+    rows: tl.tensor,
+    branch: tl.tensor,
+    num_parts: tl.tensor,
+    branch_weight: tl.tensor,
+    branch_eps: tl.tensor,
+    IS_POST_NORM: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    HAS_PDL: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if HAS_PDL:
+        gdc.gdc_launch_dependents()
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     column = tl.arange(0, PADDED)[None, :]
     offsets, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
     values = tl.load(x + offsets, mask, 0).to(tl.float32)
-    if add is not None:
-        values += tl.load(add + offsets, mask, 0).to(tl.float32)
+    if branch is not None:
+        added = tl.load(branch + offsets, mask, 0).to(tl.float32)
+        for part in tl.static_range(1, MAX_PARTS):
+            added += tl.load(branch + part * rows * WIDTH + offsets, mask & (part < num_parts), 0)
+        if branch_weight is None:
+            values += added
+        elif IS_POST_NORM:
+            summed = _normalise(values + added, branch_weight, branch_eps, column, WIDTH)
+            values = summed.to(out.dtype.element_ty).to(tl.float32)
+        else:
+            added = _normalise(added, branch_weight, branch_eps, column, WIDTH)
+            values += added.to(out.dtype.element_ty)
         tl.store(x + offsets, values, mask)
+    tl.store(out + offsets, _normalise(values, weight, eps, column, WIDTH), mask)
+
+
+@helper
+def _normalise(
+    values: tl.tensor, weight: tl.tensor, eps: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
     scale = tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + eps)[:, None]
-    tl.store(out + offsets, values * scale * tl.load(weight + column, column < WIDTH), mask)
+    return values * scale * tl.load(weight + column, column < WIDTH, 0)
+
+
+@helper
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    gate = gate.to(tl.float32)
+    return gate / (1 + tl.exp(-gate)) * up.to(tl.float32)
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
@@ -62,5 +123,4 @@ def _silu_and_mul(
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = offsets // WIDTH
     gates, mask = gate_up + offsets + row * WIDTH, row < rows
-    gate, up = tl.load(gates, mask).to(tl.float32), tl.load(gates + WIDTH, mask).to(tl.float32)
-    tl.store(out + offsets, gate / (1 + tl.exp(-gate)) * up, mask)
+    tl.store(out + offsets, gated(tl.load(gates, mask), tl.load(gates + WIDTH, mask)), mask)

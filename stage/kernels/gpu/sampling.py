@@ -1,29 +1,58 @@
-"""Gumbel-max sampling with min-p, top-k and top-p, without sorting the vocabulary.
+"""Penalties and Gumbel-max sampling in one kernel, which reads the vocabulary only a few times.
 
-One program samples one row. A token's *weight* is its probability divided by that of the likeliest
-token, and each filter raises the *cutoff*, the smallest weight that is kept.
+One program samples one row. A token's *score* is its logit after the penalties, and its *weight* is
+its probability divided by that of the likeliest token.
+
+Top-p needs no search for its cutoff. A token is drawn as if there were none, and stands if the
+likelier tokens hold less than `top_p` of the mass. If not, the draw is repeated among those alone,
+with the same noise. That gives the token that a draw within the nucleus would.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from stage.kernels import base, noise
-from stage.kernels.gpu.jit import INFINITY, helper, kernel, next_power_of_2
+from stage.kernels.gpu.jit import INFINITY, LaunchContext, helper, kernel, next_power_of_2
 
-NO_TOKEN = tl.constexpr(base.NO_TOKEN)
+NO_TOKEN, NO_SLOT = tl.constexpr(base.NO_TOKEN), tl.constexpr(base.NO_SLOT)
+OUTPUT_COUNT, MASK_BITS = tl.constexpr(base.OUTPUT_COUNT), tl.constexpr(base.MASK_BITS)
 SALT, BITS = tl.constexpr(noise.SALT), tl.constexpr(noise.BITS)
 FIRST_FACTOR, SECOND_FACTOR = tl.constexpr(noise.FIRST_FACTOR), tl.constexpr(noise.SECOND_FACTOR)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
-_BLOCK = 8192
+
+class SamplingTile(NamedTuple):
+    tokens: int
+    warps: int
 
 
-def sample(logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Tensor]:
+TILES = SamplingTile(4096, warps=16), SamplingTile(2048, warps=8)
+
+
+def operation(vocab: int) -> str:
+    return f"sampling from {vocab} tokens"
+
+
+def sample(
+    context: LaunchContext,
+    logits: Tensor,
+    metadata: base.SamplingMetadata,
+    tables: base.SamplingTables,
+) -> tuple[Tensor, Tensor]:
     assert logits.is_contiguous()
     rows, vocab = logits.shape
-    tokens, lse = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
-    block = min(_BLOCK, next_power_of_2(vocab))
-    _sample[(rows,)](tokens, lse, logits, *metadata, vocab, block, num_warps=16)
+    tile = context.chosen(operation(vocab), TILES)
+    block = min(tile.tokens, next_power_of_2(vocab))
+    tokens = logits.new_empty(rows, dtype=torch.int64)
+    lse, scores, maxima = (
+        logits.new_empty(rows, *size, dtype=torch.float32) for size in ((), (vocab,), (block,))
+    )
+    _sample[(rows,)](
+        tokens, lse, scores, maxima, logits, metadata, tables, vocab, block, num_warps=tile.warps
+    )
     return tokens, lse
 
 
@@ -31,127 +60,150 @@ def sample(logits: Tensor, metadata: base.SamplingMetadata) -> tuple[Tensor, Ten
 def _sample(
     tokens: tl.tensor,
     lse: tl.tensor,
+    scores: tl.tensor,
+    maxima: tl.tensor,
     logits: tl.tensor,
-    temperatures: tl.tensor,
-    top_ks: tl.tensor,
-    top_ps: tl.tensor,
-    min_ps: tl.tensor,
-    keys: tl.tensor,
+    metadata: tl.tuple,
+    tables: tl.tuple,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0)
-    row, temperature = logits + index.to(tl.int64) * VOCAB, tl.load(temperatures + index)
-    top, token = tl.full((), -INFINITY, tl.float32), tl.full((), 0, tl.int32)
-    for first in range(0, VOCAB, BLOCK):
-        top, token = _update_argmax(top, token, _load(row, first, VOCAB, BLOCK), first)
-    sums = tl.full((BLOCK,), 0, tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        sums += tl.exp(_load(row, first, VOCAB, BLOCK) - top)
-    row_lse = top + tl.log(tl.sum(sums, axis=0))
-    is_finite = tl.abs(row_lse) < INFINITY
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits, scores, maxima = logits + row * VOCAB, scores + row * VOCAB, maxima + row * BLOCK
+    is_drawn = tl.load(metadata.temperature + row) > 0
 
-    if is_finite & (temperature > 0):
-        cutoff = tl.load(min_ps + index)
-        top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
+    highest, sums = tl.full((BLOCK,), LOWEST, tl.float32), tl.full((BLOCK,), 0, tl.float32)
+    best, best_ids = tl.full((BLOCK,), -INFINITY, tl.float32), lane
+    for first in range(0, VOCAB, BLOCK):
+        ids = first + lane
+        block = _load(logits, ids, VOCAB).to(tl.float32)
+        higher = tl.maximum(highest, block)
+        highest, sums = higher, sums * tl.exp(highest - higher) + tl.exp(block - higher)
+        block = _penalise(block, ids, row, metadata, tables, VOCAB)
+        tl.store(scores + ids, block, ids < tl.where(is_drawn, VOCAB, 0))
+        best, best_ids = tl.where(block > best, block, best), tl.where(block > best, ids, best_ids)
+    top_logit = tl.max(highest, axis=0)
+    row_lse = top_logit + tl.log(tl.sum(sums * tl.exp(highest - top_logit), axis=0))
+    top, token = _first_best(best, best_ids, VOCAB)
+    is_finite = (tl.abs(row_lse) < INFINITY) & (tl.abs(top) < INFINITY)
+
+    if is_finite & is_drawn:
+        tl.store(maxima + lane, best)
+        tl.debug_barrier()  # from here on, threads read what others have stored
+        top_k, floor = tl.load(metadata.top_k + row), tl.full((), -INFINITY, tl.float32)
         if (top_k > 0) & (top_k < VOCAB):
-            count = top_k.to(tl.float32)
-            cutoff = _raise_cutoff(row, top, temperature, cutoff, count, True, VOCAB, BLOCK)
-        if top_p < 1:
-            mass, _, _ = _count_kept(row, top, temperature, cutoff, False, VOCAB, BLOCK)
-            cutoff = _raise_cutoff(row, top, temperature, cutoff, top_p * mass, False, VOCAB, BLOCK)
-        token = _gumbel_argmax(row, top, temperature, cutoff, tl.load(keys + index), VOCAB, BLOCK)
-    tl.store(tokens + index, tl.where(is_finite, token, NO_TOKEN))
-    tl.store(lse + index, row_lse)
+            # The k-th of the lanes' maxima is a lower bound, and nearly always the answer.
+            floor = _kth_largest(maxima, top_k, floor, top, BLOCK, BLOCK)
+            floor = _kth_largest(scores, top_k, floor, top, VOCAB, BLOCK)
+        token, mass = _draw(scores, top, floor, False, row, metadata, VOCAB, BLOCK)
+        top_p, floor = tl.load(metadata.top_p + row), tl.load(scores + token)
+        while (top_p < 1) & (floor < top):
+            other, likelier = _draw(scores, top, floor, True, row, metadata, VOCAB, BLOCK)
+            stands = likelier < top_p * mass
+            token = tl.where(stands, token, other)
+            floor = tl.where(stands, top, tl.load(scores + other))
+    tl.store(tokens + row, tl.where(is_finite, token, NO_TOKEN))
+    tl.store(lse + row, row_lse)
 
 
 @helper
-def _load(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    token = first + tl.arange(0, BLOCK)
-    return tl.load(row + token, token < VOCAB, -INFINITY)
+def _load(values: tl.tensor, ids: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    return tl.load(values + ids, ids < LENGTH, -INFINITY)
 
 
 @helper
-def _weights(logits: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.where(logits == top, 1, tl.exp((logits - top) / temperature))
-
-
-@helper
-def _update_argmax(
-    best: tl.tensor, token: tl.tensor, scores: tl.tensor, first: tl.tensor
-) -> tl.tuple:
-    """Return the best score so far, and the first token that has it."""
-    score, index = tl.max(scores, axis=0, return_indices=True)
-    return tl.where(score > best, score, best), tl.where(score > best, first + index, token)
-
-
-@helper
-def _raise_cutoff(
+def _penalise(
+    block: tl.tensor,
+    ids: tl.tensor,
     row: tl.tensor,
-    top: tl.tensor,
-    temperature: tl.tensor,
-    cutoff: tl.tensor,
-    target: tl.tensor,
-    BY_COUNT: tl.constexpr,
+    metadata: tl.tuple,
+    tables: tl.tuple,
     VOCAB: tl.constexpr,
+) -> tl.tensor:
+    slot = tl.load(metadata.penalty_slot + row)
+    if slot != NO_SLOT:
+        block += tl.load(tables.biases + slot * VOCAB + ids, ids < VOCAB, 0)
+        counts = tl.load(tables.counts + slot * VOCAB + ids, ids < VOCAB, 0)
+        for draft in range(tl.load(metadata.num_drafts + row)):
+            counts += tl.where(ids == tl.load(metadata.input_token + row - draft), OUTPUT_COUNT, 0)
+        outputs, repetition = counts // OUTPUT_COUNT, tl.load(metadata.repetition_penalty + row)
+        repeated = tl.where(block > 0, block / repetition, block * repetition)
+        block = tl.where(counts > 0, repeated, block)
+        block -= tl.load(metadata.presence_penalty + row) * (outputs > 0)
+        block -= tl.load(metadata.frequency_penalty + row) * outputs
+    slot = tl.load(metadata.mask_slot + row)
+    if slot != NO_SLOT:
+        words = tables.masks + slot * ((VOCAB + MASK_BITS - 1) // MASK_BITS) + ids // MASK_BITS
+        bits = tl.load(words, ids < VOCAB, 0) >> (ids % MASK_BITS)
+        block = tl.where(bits & 1 == 1, block, -INFINITY)
+    return block
+
+
+@helper
+def _first_best(best: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
+    """Return the best of the lanes' values, and the first token that has it."""
+    top = tl.max(best, axis=0)
+    return top, tl.min(tl.where(best == top, ids, VOCAB - 1), axis=0)
+
+
+@helper
+def _kth_largest(
+    values: tl.tensor,
+    k: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Raise the cutoff as far as the count, or the sum, of the kept weights still reaches `target`.
-
-    Positive floats sort as their bits do, so the bits are bisected. Each bound moves on to the
-    nearest weight that a token has, which saves most of the 30 rounds.
-    """
-    low, high = cutoff, tl.full((), 1, tl.float32)
+    """Bisect between two bounds, trying `low` first. A bound moves on to the nearest value."""
+    probe = low
     while low < high:
-        bits = low.to(tl.int32, bitcast=True) + high.to(tl.int32, bitcast=True) + 1
-        middle = (bits >> 1).to(tl.float32, bitcast=True)
-        kept, above, below = _count_kept(row, top, temperature, middle, BY_COUNT, VOCAB, BLOCK)
-        low, high = tl.where(kept >= target, above, low), tl.where(kept >= target, high, below)
+        count = tl.full((BLOCK,), 0, tl.int32)
+        above = tl.full((BLOCK,), INFINITY, tl.float32)
+        below = tl.full((BLOCK,), -INFINITY, tl.float32)
+        for first in range(0, LENGTH, BLOCK):
+            block = _load(values, first + tl.arange(0, BLOCK), LENGTH)
+            count += (block > probe).to(tl.int32)
+            above = tl.minimum(above, tl.where(block > probe, block, INFINITY))
+            below = tl.maximum(below, tl.where(block > probe, -INFINITY, block))
+        is_higher = tl.sum(count, axis=0) >= k
+        low = tl.where(is_higher, tl.min(above, axis=0), low)
+        high = tl.where(is_higher, high, tl.max(below, axis=0))
+        middle = low * 0.5 + high * 0.5
+        probe = tl.where(middle < high, tl.maximum(middle, low), low)
     return low
 
 
 @helper
-def _count_kept(
-    row: tl.tensor,
+def _draw(
+    scores: tl.tensor,
     top: tl.tensor,
-    temperature: tl.tensor,
-    cutoff: tl.tensor,
-    BY_COUNT: tl.constexpr,
+    floor: tl.tensor,
+    IS_STRICT: tl.constexpr,
+    row: tl.tensor,
+    metadata: tl.tuple,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """Return the count or sum that a cutoff keeps, the smallest kept and the largest dropped."""
-    kept, below = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.float32)
-    above = tl.full((BLOCK,), 1, tl.float32)
-    for first in range(0, VOCAB, BLOCK):
-        weights = _weights(_load(row, first, VOCAB, BLOCK), top, temperature)
-        is_kept = weights >= cutoff
-        kept += is_kept.to(tl.float32) if BY_COUNT else tl.where(is_kept, weights, 0)
-        above = tl.minimum(above, tl.where(is_kept, weights, 1))
-        below = tl.maximum(below, tl.where(is_kept, 0, weights))
-    return tl.sum(kept, axis=0), tl.min(above, axis=0), tl.max(below, axis=0)
+    """Draw among the tokens that pass the floor and min-p. Return the token and all their weight.
 
-
-@helper
-def _gumbel_argmax(
-    row: tl.tensor,
-    top: tl.tensor,
-    temperature: tl.tensor,
-    cutoff: tl.tensor,
-    key: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Return the argmax of weight / -log(u), which equals that of log(weight) + Gumbel noise."""
-    best, token = tl.full((), 0, tl.float32), tl.full((), 0, tl.int32)
+    The argmax of weight / -log(u) equals that of log(weight) + Gumbel noise.
+    """
+    temperature, min_p = tl.load(metadata.temperature + row), tl.load(metadata.min_p + row)
+    key, lane = tl.load(metadata.key + row).to(tl.uint32), tl.arange(0, BLOCK)
+    mass, best, best_ids = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.float32), lane
     for first in range(0, VOCAB, BLOCK):
-        weights = _weights(_load(row, first, VOCAB, BLOCK), top, temperature)
-        ids = (first + tl.arange(0, BLOCK)).to(tl.uint32)
-        word = _hash_round(_hash_round(ids ^ SALT) ^ key.to(tl.uint32))
-        uniform = ((word >> (32 - BITS)).to(tl.float32) + 0.5) * 0.5**BITS
-        scores = tl.where(weights >= cutoff, weights / -tl.log(uniform), 0)
-        best, token = _update_argmax(best, token, scores, first)
-    return token
+        ids = first + lane
+        block = _load(scores, ids, VOCAB)
+        weights = tl.where(block == top, 1, tl.exp((block - top) / temperature))
+        passes = block > floor if IS_STRICT else block >= floor
+        weights = tl.where(passes & (weights >= min_p), weights, 0)
+        word = _hash_round(_hash_round(ids.to(tl.uint32) ^ SALT) ^ key)
+        draws = weights / -tl.log(((word >> (32 - BITS)).to(tl.float32) + 0.5) * 0.5**BITS)
+        best, best_ids = tl.where(draws > best, draws, best), tl.where(draws > best, ids, best_ids)
+        mass += weights
+    _, token = _first_best(best, best_ids, VOCAB)
+    return token, tl.sum(mass, axis=0)
 
 
 @helper

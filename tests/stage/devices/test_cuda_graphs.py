@@ -10,10 +10,11 @@ import torch
 from stage.api import Request, SamplingParams, SetupError
 from stage.cache.sizing import GpuMemory, MemoryNeeds, fit_gpu
 from stage.devices import open_device
-from stage.devices.base import Call
+from stage.devices.base import Call, Write
 from stage.devices.cuda_graphs import CudaGraphStream, buckets
-from stage.kernels.base import AttentionSpan, KVPool
+from stage.kernels.base import KVPool
 from stage.kernels.gpu import metadata
+from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
 from tests.support import checkpoints, dry_run, gpu, local
 from tests.support.gpu import LateCuda
@@ -91,8 +92,11 @@ def test_triton_padding_writes_only_to_the_scratch_page_and_state(tmp_path):
     tensors = buffers.kv.pages, buffers.states, buffers.tokens
     for tensor in tensors:
         tensor.fill_(3)
-    stage.runner.capture_graphs(max_sampled=2)
+    buffers.sampling.counts.fill_(3)
+    stage.runner._stream._graphs.clear()
+    stage.runner.capture_graphs(max_seqs=2, max_drafts=1)
     assert all((tensor[:-1] == 3).all() and (tensor[-1] != 3).any() for tensor in tensors)
+    assert (buffers.sampling.counts == 3).all()
     assert [len(tensor) for tensor in buffers.transfer_regions.values()] == [2, 2]
 
 
@@ -115,14 +119,38 @@ def test_no_triton_program_reads_a_value_and_every_common_call_has_a_graph(
     speculate = {} if model_type == "qwen3" else {"speculate": 2, "ridge_rows": 99}
     stage = dry_run.load(tmp_path, cuda, max_num_batched_tokens=40, max_num_seqs=3, **speculate)
     engine, captured = stage.create_engine(local.NoPeers()), cuda.captured
-    monkeypatch.setattr(CudaGraphStream, "run", lambda *given: runs.append(1) or real(*given))
+    monkeypatch.setattr(
+        CudaGraphStream, "run", lambda self, call: runs.append(call) or real(self, call)
+    )
+
+    def programs():
+        return [call for call in runs if not isinstance(call.program.__self__, Write)]
 
     cuda.replayed = 0
-    common = [SamplingParams(5), SamplingParams(5, top_p=0.5), SamplingParams(5, max_loops=1)] * 2
-    local.run(engine, [Request(str(n), (1,) * (n * 11 + 1), p) for n, p in enumerate(common)])
-    assert cuda.replayed == len(runs) > 10
+    ways = [{}, {"top_p": 0.5}, {"max_loops": 1}, {"logprobs": 3}, {"logit_bias": ((1, 1.0),)}]
+    ways += [{"repetition_penalty": 2, "min_tokens": 3, "stop_token_ids": (9,)}]
+    requests = [
+        Request(str(n), (1,) * (n * 11 + 1), SamplingParams(5, **w)) for n, w in enumerate(ways)
+    ]
+    local.run(engine, requests)
+    assert cuda.replayed == len(programs()) > 10
     local.run(engine, [Request("rare", (1, 2, 3), dry_run.EVERYTHING)])
-    assert cuda.replayed < len(runs) and cuda.captured == captured
+    assert cuda.replayed < len(programs()) and cuda.captured == captured
+
+
+def test_a_decoding_triton_stream_sends_only_its_new_pages(tiny, no_launches, monkeypatch):
+    stage, sent, real = dry_run.load(tiny, dry_run.DryCuda()), [], CudaGraphStream.run
+    engine = stage.create_engine(local.NoPeers())
+    engine.add(Request("a", (1,) * 1000, SamplingParams(64, repetition_penalty=2)))
+    while not engine.step():
+        pass
+    monkeypatch.setattr(
+        CudaGraphStream, "run", lambda self, call: sent.append(call) or real(self, call)
+    )
+    local.run(engine, [])
+    writes = [call for call in sent if isinstance(call.program.__self__, Write)]
+    assert [len(write.columns[0]) for write in writes] == [1] * 4
+    assert max(column.size for call in sent for column in call.columns) == 1
 
 
 @pytest.mark.parametrize(
@@ -153,17 +181,18 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     rng = random.Random(seed)
     kv_heads, group, processors = rng.choice([1, 8, 55]), rng.choice([1, 6]), rng.choice([1, 132])
     pages = torch.empty(9, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
-    pool = KVPool(pages, pages, kv_heads * group, rng.choice([700, 10**6]))
+    pool = KVPool(pages, pages, pages, kv_heads * group, rng.choice([700, 10**6]))
+    context, is_decode = LaunchContext(pages.device, processors, has_pdl=False), seed % 3 == 0
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
-    spans = [AttentionSpan(at, at + rng.choice([1, 1, 5, 40]), 0, [0] * 9000) for at in starts]
-    positions = [at for place in spans for at in range(place.start, place.stop)]
-    made = metadata.build(pool, spans, len(positions) + 2, processors)
+    spans = [(at, at + (1 if is_decode else rng.choice([1, 1, 5, 40])), 0, 0) for at in starts]
+    positions = [at for start, stop, *_ in spans for at in range(start, stop)]
+    made = metadata.build(pool, np.array(spans, np.int32), len(positions) + 2, context, is_decode)
 
     ranges, parts = [[] for _ in positions], [[] for _ in positions]
-    for row, rows, begin, end, part in made[made[0] : made[2]].reshape(-1, 5).tolist():
+    for row, rows, begin, end, index, first, count in made[made[0] : made[2]].reshape(-1, 7):
         for offset in range(rows):
             ranges[row + offset].append((begin, end))
-            parts[row + offset] += [part + offset] if part >= 0 else []
+            parts[row + offset] += [first + index * rows + offset] if count > 1 else []
     for position, read in zip(positions, map(sorted, ranges), strict=True):
         assert read[0][0] <= max(0, position + 1 - pool.window) and read[-1][1] > position
         assert all(first[1] == second[0] for first, second in pairwise(read))
@@ -171,10 +200,11 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
         row: list(range(first, first + step * count, step))
         for row, first, step, count in made[made[2] :].reshape(-1, 4).tolist()
     }
-    assert merged == {row: sorted(each) for row, each in enumerate(parts) if each}
+    assert merged == {row: sorted(each) for row, each in enumerate(parts) if each and not is_decode}
     used = [part for each in parts for part in each]
     assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MAX_PARTS
-    assert max(used, default=0) < sum(each.max_parts for each in metadata.tilings(pool, processors))
+    room = sum(each.max_parts for each in metadata.tilings(pool, context, is_decode))
+    assert max(used, default=0) < room
 
 
 def fit(sharers=1, available=80, peak=4, host=1, **settings):

@@ -13,7 +13,7 @@ import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
-from stage.kernels.base import AttentionSpan, KVPool
+from stage.kernels.base import Branch, KVPool, LinearKind
 from stage.kernels.cpu import CpuKernels, onednn
 from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
 from stage.kernels.cpu.primitives.jit import array
@@ -34,7 +34,7 @@ def test_onednn_equals_the_reference(dtype):
     if not onednn.is_available(dtype):
         pytest.skip(f"oneDNN has no {dtype} on this CPU")
     weight, bias, x = ((torch.randn(shape) / 3).to(dtype) for shape in [(37, 23), 37, (5, 23)])
-    expected = ReferenceKernels(dtype).linear(weight, bias)(x)
+    expected = ReferenceKernels(dtype).linear(weight, bias, LinearKind.PLAIN)(x)
     assert_close(onednn.OneDnnLinear(weight, bias)(x), expected)
 
 
@@ -42,11 +42,11 @@ def test_a_cpu_with_a_matrix_unit_does_without_the_private_onednn_operators(monk
     monkeypatch.setattr(onednn, "_cpu_flags", lambda: {"amx_bf16"})
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     weight, x = torch.eye(16).bfloat16(), torch.randn(3, 16).bfloat16()
-    assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None)(x), x)
+    assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None, LinearKind.PLAIN)(x), x)
 
 
 def test_a_row_does_not_depend_on_its_batch(dtype):
-    multiply = CpuKernels(dtype).linear(torch.randn(48, 200).bfloat16(), None)
+    multiply = CpuKernels(dtype).linear(torch.randn(48, 200).bfloat16(), None, LinearKind.PLAIN)
     x = torch.randn(161, 200).to(dtype)
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
 
@@ -55,7 +55,8 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
 def test_a_captured_loop_follows_new_states_and_spans_through_torch_operations(library):
     torch.manual_seed(0)
     kernels, weight, bias = CpuKernels(torch.float32), torch.randn(48, 16), torch.randn(48)
-    project = onednn.OneDnnLinear(weight, bias) if library else kernels.linear(weight, bias)
+    own = kernels.linear(weight, bias, LinearKind.PLAIN)
+    project = onednn.OneDnnLinear(weight, bias) if library else own
     norm = kernels.norm(torch.randn(16), 1e-5)
 
     def loop(state, attention):
@@ -63,18 +64,18 @@ def test_a_captured_loop_follows_new_states_and_spans_through_torch_operations(l
         q, k, _ = qkv.split(16, dim=1)
         q.copy_(k * 2)
         qkv[:, 0] = state.max(dim=1).values
-        return torch.cat([norm(state, add=attention(qkv, 0)), state], dim=1)
+        return torch.cat([norm(state, add=Branch(attention(qkv, 0))), state], dim=1)
 
     captured = kernels.capture(loop)
     pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(64, 2, 8)
-    ours, plain = (KVPool(torch.zeros(pages), rotation, 1, 64) for _ in range(2))
+    tables = torch.tensor([[2, 0, 3, 1]], dtype=torch.int32)
+    ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, 64) for _ in range(2))
     start = 0
     for rows in [1, 3, 1, 20, 3, 1, 3]:
-        spans = [AttentionSpan(start, start + rows, 0, [2, 0, 3, 1])]
-        attn_metadata = torch.from_numpy(kernels.build_attn_metadata(ours, spans, rows))
+        spans = torch.tensor([[start, start + rows, 0, 0]], dtype=torch.int32)
         state, start = torch.randn(rows, 16), start + rows
-        result = captured(state.clone(), kernels.attention(ours, attn_metadata))
-        assert torch.equal(result, loop(state, kernels.attention(plain, attn_metadata)))
+        result = captured(state.clone(), kernels.attention(ours, spans, False))
+        assert torch.equal(result, loop(state, kernels.attention(plain, spans, False)))
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 1000])
@@ -88,7 +89,10 @@ def test_each_task_goes_to_one_thread_even_if_the_others_never_get_to_theirs(cou
 
 def test_every_half_of_the_seed_and_the_position_change_the_noise():
     seeds = [0, 1, -1, 2**32, 2**32 + 1, 2**63 - 1, -(2**63)]
-    assert len({noise.key(seed, position) for seed in seeds for position in range(50)}) == 350
+    keys = [[noise.key(noise.seed_word(seed), at) for at in range(50)] for seed in seeds]
+    assert len(np.unique(keys)) == 350
+    words = np.array([[noise.seed_word(seed)] for seed in seeds])
+    assert noise.key(words, np.arange(50)).tolist() == keys
 
 
 def test_exp_is_accurate_to_float32():

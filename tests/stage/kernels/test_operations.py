@@ -1,16 +1,31 @@
 """Each operation of each tuned path is held to the plain torch reference."""
 
+from collections import namedtuple
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
-from stage.kernels.base import NO_TOKEN, AttentionSpan, KVPool, SamplingMetadata
+from stage.kernels.base import (
+    NO_SLOT,
+    NO_TOKEN,
+    Branch,
+    KVPool,
+    LinearKind,
+    QKNorm,
+    SamplingMetadata,
+    SamplingTables,
+)
 from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
+
+# isort: split
+# Triton is imported only after `gpu` has chosen between compiling and interpreting.
+from stage.kernels.gpu import matmul, metadata, sampling
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +37,9 @@ KINDS = [
     for path, dtype in product(PATHS, DTYPES)
     if gpu.IS_REAL or (path, dtype) != ("triton", torch.bfloat16)
 ]
+TRITON_16_BITS = "triton bfloat16" if gpu.IS_REAL else "triton float16"
+
+AttentionSpan = namedtuple("AttentionSpan", "start stop plane pages")
 
 
 def both(kind):
@@ -53,10 +71,32 @@ def test_linear_equals_the_reference(kind, stored, shape):
     (tuned, plain), (outputs, inputs, biased) = both(kind), shape
     weight = (torch.randn(outputs, inputs) / inputs**0.5).to(stored)
     bias = torch.randn(outputs).to(stored) if biased else None
-    ours, reference = tuned.linear(weight, bias), plain.linear(weight, bias)
+    ours, reference = (each.linear(weight, bias, LinearKind.PLAIN) for each in (tuned, plain))
     for rows in [*range(1, 15), 47, 48, 49, 130]:
         x = torch.randn(rows, inputs).to(tuned.dtype)
         assert_close(ours(x.to(tuned.device)), reference(x))
+
+
+@pytest.mark.parametrize("linear_kind", LinearKind)
+@pytest.mark.parametrize(
+    ("kind", "tile"),
+    [*product([TRITON_16_BITS], matmul.TILES), ("triton float32", matmul.TILES[1])],
+    ids=str,
+)
+def test_every_matmul_tile_equals_the_reference(kind, tile, linear_kind):
+    """The sizes fill no tile, and the sum has several blocks."""
+    tuned, plain = both(kind)
+    tuned.context.processors = 99  # so that a branch's sum is split
+    weight, bias = torch.randn(138, 601) / 601**0.5, torch.randn(138)
+    ours, reference = (each.linear(weight, bias, linear_kind) for each in (tuned, plain))
+    for rows in (1, 16, 17, 64):
+        tuned.context.choices[ours.operation(rows)] = tile
+        x = torch.randn(rows, 601).to(tuned.dtype)
+        out = ours(x.to(tuned.device))
+        if linear_kind is LinearKind.BRANCH:
+            assert len(out) > 1
+            out = out.sum(dim=0).to(tuned.dtype)
+        assert_close(out, reference(x))
 
 
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
@@ -80,8 +120,31 @@ def test_norm_equals_the_reference(kind, width):
     ours_residual, ours_branch = residual.to(tuned.device, copy=True), branch.to(tuned.device)
 
     assert_close(ours(ours_branch), reference(branch))
-    assert_close(ours(ours_residual, ours_branch), reference(residual.clone(), branch))
+    expected = reference(residual.clone(), Branch(branch))
+    assert_close(ours(ours_residual, Branch(ours_branch)), expected)
     assert torch.equal(ours_residual.cpu(), residual + branch)
+
+
+@pytest.mark.parametrize("is_post_norm", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pair_of_norms_around_an_add_equals_the_reference(kind, is_post_norm):
+    pair, results = both(kind), []
+    weights, residual, output = torch.randn(2, 72), torch.randn(5, 72), torch.randn(5, 72)
+    for kernels in pair:
+        norm, inner = kernels.norm(weights[0], 1e-2), kernels.norm(weights[1], 1e-1)
+        x, added = residual.to(kernels.device, copy=True), output.to(kernels.dtype)
+        added = added.to(kernels.device, copy=True)
+        results.append((norm(x, Branch(added, inner, is_post_norm)), x.to(kernels.dtype)))
+    for ours, expected in zip(*results, strict=True):
+        assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("parts", [1, 2, 4])
+def test_a_triton_norm_adds_the_parts_of_a_branch(parts):
+    tuned, plain = both("triton")
+    weight, x, output = torch.randn(72), torch.randn(5, 72), torch.randn(parts, 5, 72)
+    ours = tuned.norm(weight, 1e-2)(x.to(tuned.device, copy=True), Branch(output.to(tuned.device)))
+    assert_close(ours, plain.norm(weight, 1e-2)(x, Branch(output.sum(dim=0))))
 
 
 @pytest.mark.parametrize("width", [45, 704])
@@ -90,8 +153,9 @@ def test_gated_equals_the_reference(kind, width):
     tuned, plain = both(kind)
     gate_up = torch.randn(6, 2 * width)
     gate_up[0, :6] = torch.tensor([0, -200, 200, -30, 30, 1e-20])
-    gate_up = gate_up.to(tuned.dtype)
-    assert_close(tuned.silu_and_mul(gate_up.to(tuned.device)), plain.silu_and_mul(gate_up))
+    gate_up, same = gate_up.to(tuned.dtype), torch.eye(2 * width)
+    ours, reference = (each.linear(same, None, LinearKind.GATED) for each in (tuned, plain))
+    assert_close(ours(gate_up.to(tuned.device)), reference(gate_up))
 
 
 class Paged:
@@ -105,10 +169,15 @@ class Paged:
         table = torch.stack([angles.cos(), angles.sin()], dim=1)
         self.pools = [
             KVPool(
-                each.allocate_pages(shape).fill_(torch.nan), table.to(each.device), heads, window
+                each.allocate_pages(shape).fill_(torch.nan),
+                torch.full((5, pages), pages, dtype=torch.int32, device=each.device),
+                table.to(each.device),
+                heads,
+                window,
             )
             for each in self.kernels
         ]
+        self.norm_weights = None
         self.padding = 3 if kind.startswith("triton") else 0
 
     def random_rows(self, spans):
@@ -117,12 +186,18 @@ class Paged:
 
     def attend(self, spans, qkv, layer=1):
         """The outputs of both."""
-        outputs = []
+        outputs, tables = [], list(dict.fromkeys(tuple(span.pages) for span in spans))
+        packed = np.array([(*span[:3], tables.index(tuple(span.pages))) for span in spans], "int32")
+        is_decode = len(qkv) == len(tables)
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
+            for slot, table in enumerate(tables):
+                pool.page_tables[slot, : len(table)] = torch.tensor(table)
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            built = kernels.build_attn_metadata(pool, spans, len(padded))
-            attn_metadata = torch.from_numpy(built).to(kernels.device)
-            outputs.append(kernels.attention(pool, attn_metadata)(padded, layer)[: len(qkv)])
+            built = kernels.build_attn_metadata(pool, packed, len(padded), is_decode)
+            attend = kernels.attention(pool, torch.from_numpy(built).to(kernels.device), is_decode)
+            weights = self.norm_weights
+            qk_norm = None if weights is None else QKNorm(weights.to(kernels.device), 1e-2)
+            outputs.append(attend(padded, layer, qk_norm)[: len(qkv)])
         return outputs
 
     def copy_kv(self, copies, layers):
@@ -165,9 +240,32 @@ def test_attention_equals_the_reference(kind, shape):
 def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kind, window):
     paged, pages = Paged(kind, 2, 1, 16, pages=72, window=window), torch.randperm(72).tolist()
     if is_interpreted(kind):  # a larger GPU, so that wide tiles are split too
-        paged.kernels = replace(paged.kernels[0], processors=4), paged.kernels[1]
-    for start, stop in [(0, 1100), (1100, 1101), (1101, 1106), (1106, 1140)]:
+        paged.kernels[0].context.processors = 4
+    for start, stop in [(0, 1100), (1100, 1101), (1101, 1106), (1106, 1140), (1140, 1141)]:
         paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_normalises_the_heads_of_q_and_k_as_the_reference_does(kind):
+    paged = Paged(kind, 4, 2, 24, pages=2)
+    paged.norm_weights = 1 + torch.randn(2, 24) / 4
+    for start, stop in [(0, 20), (20, 21)]:
+        paged.assert_attends([AttentionSpan(start, stop, 0, [1, 0])])
+    paged.assert_same_pages()
+
+
+@pytest.mark.parametrize("tile", metadata.NARROW_TILES + metadata.WIDE_TILES, ids=str)
+def test_every_triton_attention_tile_equals_the_reference(tile):
+    """The two long contexts are split, and one of their splits holds only the new token."""
+    paged, is_decode = Paged(TRITON_16_BITS, 4, 2, 16, pages=44), tile in metadata.NARROW_TILES
+    context, tables = paged.kernels[0].context, [range(17), range(17, 43), [43]]
+    context.choices[metadata.operation(paged.pools[0], is_decode)] = tile
+    context.processors = 4
+    stops = list(zip([256, 400, 3], tables, strict=True))
+    paged.assert_attends([AttentionSpan(0, stop, 0, table) for stop, table in stops])
+    for more in range(2):
+        paged.assert_attends([AttentionSpan(n + more, n + more + 1, 0, each) for n, each in stops])
+    assert not context.counters.any()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -189,6 +287,15 @@ def test_a_nan_reaches_the_rows_after_it_and_not_those_before(kind, bad, part):
     qkv[bad, part] = torch.nan
     out, _ = paged.attend(spans, qkv)
     assert out.isfinite().all(dim=1).tolist() == [True] * bad + [False] * (20 - bad)
+
+
+@pytest.mark.parametrize("bad", [0, 16, 32], ids=["q", "k", "v"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_in_a_decoded_token_reaches_its_own_output(kind, bad):
+    paged, spans = Paged(kind, 1, 1, 16, pages=1), [AttentionSpan(0, 1, 0, [0])]
+    qkv = paged.random_rows(spans)
+    qkv[0, bad] = torch.nan
+    assert not paged.attend(spans, qkv)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("shape", [(4, 2, 24), (9, 9, 128)], ids=str)
@@ -217,25 +324,60 @@ def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     paged.assert_attends([AttentionSpan(1, 20, 0, pages)], layer=1)
 
 
-def sample(kernels, logits, hows):
-    """Each row in its own way: (temperature, top-k, top-p, min-p)."""
-    keys = [noise.key(seed=7, position=row) for row in range(len(logits))]
-    columns = (torch.tensor(column) for column in (*zip(*hows, strict=True), keys))
-    metadata = SamplingMetadata(*(column.to(kernels.device) for column in columns))
-    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), metadata)]
+def sample(kernels, logits, hows, penalties=(1.0, 0.0, 0.0, NO_SLOT, NO_SLOT), tables=None):
+    """Each row in its own way: (temperature, top-k, top-p, min-p). Row r has r % 3 drafts."""
+    word = noise.seed_word(7)
+    rows = [(*how, *penalties, noise.key(word, r), r % 3, r % 2) for r, how in enumerate(hows)]
+    columns = (torch.tensor(column).to(kernels.device) for column in zip(*rows, strict=True))
+    tables = tables or SamplingTables.allocate(1, logits.shape[1], "cpu")
+    given = SamplingMetadata(*columns), SamplingTables(*(t.to(kernels.device) for t in tables))
+    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), *given)]
 
 
-@pytest.mark.parametrize("vocab", [1003, 20_000])
+@pytest.mark.parametrize(("vocab", "tile"), [(1003, 0), (20_000, 0), (20_000, 1)])
 @pytest.mark.parametrize("kind", PATHS)
-def test_sample_equals_the_reference(kind, vocab):
+def test_sample_equals_the_reference(kind, vocab, tile):
     tuned, plain = both(kind)
+    if kind == "triton":
+        tuned.context.choices[sampling.operation(vocab)] = sampling.TILES[tile]
     hows = list(product([0.0, 1e-30, 0.7, 2.0], [0, 1, 20, 5000], [1.0, 0.8, 1e-9], [0.0, 0.05]))
-    hows = hows[1::5] if vocab > 1003 else hows * (1 if is_interpreted(kind) else 40)
+    hows = hows[1 + tile :: 5] if vocab > 1003 else hows * (1 if is_interpreted(kind) else 40)
     logits = torch.randn(len(hows), vocab) * 3
     logits[::3] = logits[::3].bfloat16().float()  # so that tokens tie at the cuts
     (tokens, log_totals), expected = sample(tuned, logits, hows), sample(plain, logits, hows)
     assert torch.equal(tokens, expected[0])
     assert_close(log_totals, expected[1])
+
+
+@pytest.mark.parametrize("slots", [(1, NO_SLOT), (NO_SLOT, 1), (1, 0)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_penalties_drafts_and_masks_change_the_token_as_in_the_reference(kind, slots):
+    tuned, plain = both(kind)
+    masks = torch.randint(-(2**31), 2**31, (2, 3)).int() & ~1
+    tables = SamplingTables(torch.randint(6, (2, 70)).int(), torch.randn(2, 70), masks)
+    logits, hows = torch.randn(24, 70), [(0.0, 0, 1.0, 0.0), (0.8, 9, 0.9, 0.0)] * 12
+    logits[:, :2] += 5  # the drafts, so that counting them matters
+    logits, how = logits.to(tuned.dtype), (1.3, 0.4, 0.7, *slots)
+    (tokens, log_totals), expected = (sample(k, logits, hows, how, tables) for k in (tuned, plain))
+    unchanged = sample(plain, logits, hows)
+    assert torch.equal(tokens, expected[0]) and not torch.equal(tokens, unchanged[0])
+    assert_close(log_totals, logits.float().logsumexp(dim=1))
+
+
+@pytest.mark.skipif(gpu.IS_REAL, reason="only the interpreter can count loads")
+@pytest.mark.parametrize(
+    ("how", "passes"), [((0.0, 0, 1.0), 1), ((1.0, 0, 0.9), 3.5), ((1.0, 20, 0.8), 4.5)], ids=str
+)
+def test_triton_sampling_takes_few_passes_over_the_vocabulary(how, passes, monkeypatch):
+    (tuned, _), vocab, loads, load = both("triton"), 8192, [], sampling._load
+
+    def counted(values, ids, length):
+        loads.append(length == vocab)
+        return load(values, ids, length)
+
+    monkeypatch.setattr(sampling, "_load", counted)
+    sample(tuned, 3 * torch.randn(20, vocab), [(*how, 0.0)] * 20)
+    assert passes - 1.5 < sum(loads) * sampling.TILES[0].tokens / vocab / 20 <= passes
 
 
 @pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf], ids=str)

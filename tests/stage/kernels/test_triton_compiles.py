@@ -1,4 +1,4 @@
-"""Every launch of the real models, compiled for GPUs that need not be there."""
+"""Every launch of the real models, and every candidate, compiled for GPUs that are not there."""
 
 import json
 import os
@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import triton
 
-from stage.kernels.gpu import attention, kv_write, rowwise, sampling
+from stage.kernels.gpu import attention, kv_write, matmul, rowwise, sampling
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
-LEAST_SHARED_BYTES = 99 * 1024  # for one program, on sm_86 and sm_89
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # for one program; sm_86 and sm_89 have the least
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -25,13 +25,17 @@ def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up
 
     declared = {
         name
-        for module in (attention, rowwise, sampling, kv_write)
+        for module in (attention, rowwise, sampling, kv_write, matmul)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface) and is_launched(module, name)
     }
     assert {kernel["name"] for kernel in report["kernels"]} == declared
     assert all(kernel["cubin"] for kernel in report["kernels"])
-    assert max(kernel["shared"] for kernel in report["kernels"]) <= LEAST_SHARED_BYTES
+    assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
+    for kernel in report["kernels"]:  # one that may start early must wait before it reads
+        assert (
+            kernel["pdl"] == kernel["waits"] == (capability == 90 and kernel["name"] == "_matmul")
+        )
     assert report["late"] == []
 
 

@@ -1,6 +1,5 @@
 """How kernels are compiled and cached, and how tensors reach them."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.kernels import noise
+from stage.kernels.disk_cache import cache_home, source_digest
 
 Array = NDArray[Any]
 Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
@@ -57,11 +56,8 @@ def set_num_threads(count: int) -> None:
 
 def _cache_folder() -> Path:
     """Name the cache folder after all sources, since numba checks only a kernel's own file."""
-    sources = [Path(noise.__file__), *sorted(Path(__file__).parents[1].rglob("*.py"))]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(home, "pdloop"))
-    return folder / digest[:16] / f"threads-{THREADS}"
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home())
+    return folder / source_digest(Path(__file__).parents[1]) / f"threads-{THREADS}"
 
 
 numba.config.CACHE_DIR = str(_cache_folder())

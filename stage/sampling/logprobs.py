@@ -1,7 +1,7 @@
-"""Samples tokens from logits, and computes their log-probs.
+"""Computes the log-probs of tokens, which are those of the model itself, before any penalty.
 
-Both `sample` and `score` give each row's token and its log-prob. If alternatives are asked for,
-those follow, and then their log-probs.
+A result is each row's token and its log-prob. If alternatives are asked for, those follow, and
+then their log-probs.
 """
 
 from collections.abc import Sequence
@@ -10,20 +10,7 @@ from itertools import islice
 from torch import Tensor
 
 from stage.api import Token
-from stage.kernels.base import NO_TOKEN, Kernels, SamplingMetadata
-
-
-def sample(
-    kernels: Kernels,
-    logits: Tensor,
-    penalised: Tensor,
-    metadata: SamplingMetadata,
-    num_logprobs: int,
-) -> Sequence[Tensor]:
-    tokens, log_sums = kernels.sample(penalised, metadata)
-    if penalised is not logits:  # log-probs are those of the model itself
-        return score(logits, tokens, num_logprobs)
-    return _with_logprobs(logits, tokens, log_sums, num_logprobs)
+from stage.kernels.base import NO_TOKEN
 
 
 def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]:
@@ -31,7 +18,7 @@ def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]
     logits = logits.float()
     log_sums = logits.logsumexp(dim=1)
     tokens = tokens.masked_fill(~log_sums.isfinite(), NO_TOKEN)
-    return _with_logprobs(logits, tokens, log_sums, num_logprobs)
+    return with_logprobs(logits, tokens, log_sums, num_logprobs)
 
 
 def to_token(
@@ -47,7 +34,7 @@ def to_token(
     return None if token == NO_TOKEN else Token(token, depth, logprob, top)
 
 
-def _with_logprobs(
+def with_logprobs(
     logits: Tensor, tokens: Tensor, log_sums: Tensor, num_logprobs: int
 ) -> Sequence[Tensor]:
     logprobs = logits.gather(1, tokens.clamp(min=0)[:, None])[:, 0] - log_sums

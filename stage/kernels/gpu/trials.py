@@ -1,0 +1,182 @@
+"""How each operation of a model is tried on a card: on what it is checked, and on what timed.
+
+A check is one function of a set of kernels, so that it runs alike on a candidate and on the
+reference. Its inputs are random and seeded, so that no checkpoint can pass or fail it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice, product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stage.cache.layout import PageLayout, pages_for
+from stage.kernels import base
+from stage.kernels.base import NO_SLOT, Branch, Kernels, KVPool, ModelShape, SamplingMetadata
+from stage.kernels.gpu import TritonKernels, matmul, metadata, rowwise, sampling
+
+Workload = Callable[[], object]
+
+_MIN_LAUNCHES = 16  # in a timed graph, so that launching the graph counts for little
+_EPS = 1e-5
+# Spans as (start, stop), by whether the pass decodes. The longest checked ones are split.
+_CHECKED_SPANS = {
+    True: [(0, 1), (16, 17), (1499, 1500)],
+    False: [(0, 70), (5, 6), (1400, 1403), (1460, 1500)],
+}
+_TIMED_SPANS = {True: [(1023, 1024)] * 16, False: [(1024, 2048)]}
+# Each is (temperature, top-k, top-p, min-p, and the repetition, presence and frequency penalties).
+_SAMPLING_WAYS = [
+    (0.0, 0, 1.0, 0.0, 1.0, 0.0, 0.0),
+    (0.0, 0, 1.0, 0.0, 1.5, 0.5, 0.5),
+    (1.0, 0, 1.0, 0.01, 1.0, 0.0, 0.0),
+    (0.7, 20, 0.8, 0.0, 1.1, 0.0, 0.0),
+    (1.0, 0, 0.5, 0.0, 1.0, 1.0, 0.0),
+]
+
+
+@dataclass(frozen=True)
+class Trial:
+    operation: str
+    candidates: Sequence[object]
+    check: Callable[[Kernels], list[Tensor]]  # gives rows of results, which must be the reference's
+    prepare: Callable[[], Workload] | None = None  # gives what to time, if there is a choice
+    variant: str = ""  # what else about the model changes the kernel that is checked
+
+
+def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
+    """Yield a trial of every operation, first those on which a decode step spends the most."""
+    yield _attention_trial(kernels, shape, is_decode=True)
+    for rows in (*matmul.ROW_TILES, 2 * matmul.ROW_TILES[-1]):
+        alike = defaultdict(list)
+        for linear in kernels.linears:
+            alike[linear.operation(rows)].append(linear)
+        for name, linears in sorted(alike.items()):
+            check = partial(_check_linear, linears[0], rows - 3)
+            yield Trial(name, matmul.candidates(rows), check, partial(_time_linears, linears, rows))
+    for name, norm in sorted({norm.operation: norm for norm in kernels.norms}.items()):
+        yield Trial(
+            name, rowwise.WARPS, partial(_check_norm, len(norm.weight)), partial(_time_norm, norm)
+        )
+    yield _attention_trial(kernels, shape, is_decode=False)
+    yield Trial(
+        sampling.operation(shape.vocab),
+        sampling.TILES,
+        lambda each: [result[:, None] for result in _sampler(each, shape.vocab)()],
+        partial(_sampler, kernels, shape.vocab),
+    )
+    name = f"KV copy of {shape.kv_heads} heads of size {shape.head_dim}"
+    yield Trial(name, ["Triton"], partial(_check_copy_kv, shape))
+
+
+class _Random:
+    """Makes the same normal values each time. Large ones are best drawn on their own device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, on_host: bool = True) -> None:
+        self._device, self._dtype = device, dtype
+        self._source = torch.device("cpu") if on_host else device
+        torch.manual_seed(0)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self._dtype, device=self._source).to(self._device)
+
+
+def _check_linear(like: matmul.Linear, rows: int, kernels: Kernels) -> list[Tensor]:
+    """The reference runs on the card here, since a CPU would take long over an LM head."""
+    random = _Random(like.weight.device, kernels.dtype, on_host=False)
+    outputs, inputs = like.weight.shape
+    bias = None if like.bias is None else random(outputs)
+    linear = kernels.linear(random(outputs, inputs).mul_(inputs**-0.5), bias, like.kind)
+    out = linear(random(rows, inputs))
+    return [out.sum(dim=0) if out.dim() == 3 else out]
+
+
+def _time_linears(linears: list[matmul.Linear], rows: int) -> Workload:
+    """Take the model's layers in turn, so that weights come from memory and not from the cache."""
+    x = linears[0].weight.new_zeros(rows, linears[0].weight.shape[1])
+    turns = list(islice(cycle(linears), max(len(linears), _MIN_LAUNCHES)))
+    return lambda: [linear(x) for linear in turns]
+
+
+def _check_norm(width: int, kernels: Kernels) -> list[Tensor]:
+    random = _Random(kernels.device, kernels.dtype)
+    norm, second = (kernels.norm(random(width), _EPS) for _ in range(2))
+    results = [norm(random(3, width, dtype=torch.float32))]
+    for in_parts, form in product((False, True), [(None, False), (second, False), (second, True)]):
+        x = random(3, width, dtype=torch.float32)
+        output = random(3, 3, width, dtype=torch.float32) if in_parts else random(3, width)
+        if in_parts and not isinstance(kernels, TritonKernels):
+            output = output.sum(dim=0)
+        results += norm(x, Branch(output, *form)), x
+    return results
+
+
+def _time_norm(norm: rowwise.RmsNorm) -> Workload:
+    x, output = norm.weight.new_zeros(2, 1, len(norm.weight))
+    return lambda: [norm(x, Branch(output)) for _ in range(_MIN_LAUNCHES)]
+
+
+def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KVPool:
+    """Return a pool of two layers in which every sequence's pages are full and scattered."""
+    count, layout = pages_for(tokens), PageLayout(2, shape.kv_heads, shape.head_dim, 0)
+    pages = random(sequences * count + 1, *layout.shape)
+    order = [*np.random.default_rng(0).permutation(sequences * count), *[sequences * count] * count]
+    tables = torch.tensor(order, dtype=torch.int32).view(-1, count).to(pages.device)
+    angles = random(tokens, shape.head_dim // 2, dtype=torch.float32)
+    return KVPool(pages, tables, torch.stack([angles.cos(), angles.sin()], 1), shape.heads, tokens)
+
+
+def _attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool) -> Trial:
+    def check(each: Kernels) -> list[Tensor]:
+        random = _Random(each.device, each.dtype)
+        pool, attend = _attender(each, random, shape, is_decode, _CHECKED_SPANS[is_decode])
+        return [attend(1), pool.pages.flatten(0, -2)]
+
+    def prepare() -> Workload:
+        random = _Random(kernels.device, kernels.dtype, on_host=False)
+        _, attend = _attender(kernels, random, shape, is_decode, _TIMED_SPANS[is_decode])
+        return lambda: [attend(launch % 2) for launch in range(_MIN_LAUNCHES)]
+
+    name, variant = metadata.operation(shape, is_decode), " with q and k norms" * shape.qk_norm
+    return Trial(name, metadata.candidates(is_decode), check, prepare, variant)
+
+
+def _attender(
+    kernels: Kernels,
+    random: _Random,
+    shape: ModelShape,
+    is_decode: bool,
+    ranges: list[tuple[int, int]],
+) -> tuple[KVPool, Callable[[int], Tensor]]:
+    pool = _pool(random, shape, len(ranges), max(stop for _, stop in ranges))
+    spans = np.array([(*each, 0, slot) for slot, each in enumerate(ranges)], np.int32)
+    rows = sum(stop - start for start, stop in ranges)
+    built = torch.from_numpy(kernels.build_attn_metadata(pool, spans, rows, is_decode))
+    attention = kernels.attention(pool, built.to(kernels.device), is_decode)
+    qkv = random(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    qk_norm = base.QKNorm(random(2, shape.head_dim, dtype=torch.float32), _EPS)
+    return pool, lambda layer: attention(qkv, layer, qk_norm if shape.qk_norm else None)
+
+
+def _check_copy_kv(shape: ModelShape, kernels: Kernels) -> list[Tensor]:
+    pool = _pool(_Random(kernels.device, kernels.dtype), shape, sequences=2, tokens=1)
+    copies = torch.tensor([[1, 5, 0, 1], [0, 0, 0, 0]], dtype=torch.int32)
+    kernels.copy_kv(pool, copies.to(kernels.device), layers=1)
+    return [pool.pages.flatten(0, -2)]
+
+
+def _sampler(kernels: Kernels, vocab: int) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Sample a row in each way. The second slot's tables serve every row that has penalties."""
+    random, rows = _Random(kernels.device, kernels.dtype), range(len(_SAMPLING_WAYS))
+    logits = 3 * random(len(rows), vocab)
+    counts = (2 * random(2, vocab)).abs().int()
+    masks = (2**20 * random(2, -(-vocab // base.MASK_BITS), dtype=torch.float32)).int()
+    tables = base.SamplingTables(counts, random(2, vocab, dtype=torch.float32), masks)
+    slots = [NO_SLOT if way[-3:] == (1, 0, 0) else 1 for way in _SAMPLING_WAYS]
+    columns = *zip(*_SAMPLING_WAYS, strict=True), slots, slots, rows, rows, rows
+    given = SamplingMetadata(*(torch.tensor(column).to(kernels.device) for column in columns))
+    return partial(kernels.sample, logits, given, tables)

@@ -1,0 +1,99 @@
+"""Keeps each slot's sampling parameters, and says what must be written to its tables on the device.
+
+A request's rows of the tables follow from its parameters and its tokens so far. They are written
+when it first samples in a slot, so they are the same after a preemption and on any worker. From
+then on the device counts the tokens that it samples, and only accepted drafts have to be sent.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stage.api import SamplingParams
+from stage.devices.base import Column, Write
+from stage.kernels import noise
+from stage.kernels.base import NO_SLOT, OUTPUT_COUNT, SamplingMetadata, SamplingTables
+from stage.scheduler.sequence import Sequence
+
+_COPIED = SamplingMetadata._fields[: SamplingMetadata._fields.index("penalty_slot")]
+_SLOT = np.dtype(
+    [(name, np.int64 if name == "top_k" else np.float32) for name in _COPIED]
+    + [(name, np.int64) for name in ("penalty_slot", "masked_until", "seed_word")]
+)
+
+
+class SamplingState:
+    def __init__(self, tables: SamplingTables) -> None:
+        self._tables = tables
+        slots, self._vocab = tables.counts.shape
+        self._slots = np.zeros(slots + 1, _SLOT)  # the last is for padding rows
+        self._slots["penalty_slot"] = NO_SLOT
+        self._owners: dict[int, weakref.ref[Sequence]] = {}
+        self._num_counted = [0] * slots  # tokens in `counts` once all submitted work has run
+
+    def writes(self, sequences: Iterable[Sequence], is_counted: bool) -> Iterator[Write]:
+        """Yield what must be written before these sequences sample.
+
+        `is_counted` says that each samples one token, which is final and which the device counts.
+        """
+        cells: list[int] = []
+        for sequence in sequences:
+            slot = sequence.slot
+            assert slot is not None
+            if slot not in self._owners or self._owners[slot]() is not sequence:
+                yield from self._assign(slot, sequence)
+            if (counted := self._num_counted[slot]) < len(sequence.tokens):
+                cells += (slot * self._vocab + token for token in sequence.tokens[counted:])
+                counted = len(sequence.tokens)
+            self._num_counted[slot] = counted + is_counted
+        if cells:
+            increments = np.full(len(cells), OUTPUT_COUNT, np.int32)
+            yield Write(self._tables.counts.view(-1), np.array(cells), increments, adds=True)
+
+    def columns(
+        self, slots: NDArray[np.int64], positions: NDArray[np.int64], is_counted: bool
+    ) -> list[Column]:
+        """Return each row's first cell of `counts`, what it adds, and its metadata up to `key`."""
+        rows = self._slots[slots]
+        has_counts = rows["penalty_slot"] != NO_SLOT
+        return [
+            slots * has_counts * self._vocab,
+            has_counts * np.int32(OUTPUT_COUNT * is_counted),
+            *(rows[name].copy() for name in (*_COPIED, "penalty_slot")),
+            np.where(positions < rows["masked_until"], slots, NO_SLOT),
+            noise.key(rows["seed_word"], positions),
+        ]
+
+    def _assign(self, slot: int, sequence: Sequence) -> Iterator[Write]:
+        params, index, vocab = sequence.request.params, np.array([slot]), self._vocab
+        is_penalised, is_masked = _has_penalties(params), len(sequence.depths) < params.min_tokens
+        self._owners[slot] = weakref.ref(sequence)
+        self._num_counted[slot] = len(sequence.tokens) if is_penalised else sys.maxsize
+        self._slots[slot] = (
+            *(getattr(params, name) for name in _COPIED),
+            slot if is_penalised else NO_SLOT,
+            sequence.prompt_len + params.min_tokens,
+            noise.seed_word(params.seed),
+        )
+        if is_penalised:
+            prompt, outputs = np.split(np.array(sequence.tokens), [sequence.prompt_len])
+            counts, biases = np.zeros(vocab, np.int32), np.zeros(vocab, np.float32)
+            counts[prompt] = 1
+            np.add.at(counts, outputs, OUTPUT_COUNT)
+            for token, bias in params.logit_bias:
+                biases[token] = bias
+            yield Write(self._tables.counts, index, counts[None])
+            yield Write(self._tables.biases, index, biases[None])
+        if is_masked:
+            allowed = np.ones(self._tables.masks[0].nbytes * 8, bool)
+            allowed[[token for token in params.stop_token_ids if token < vocab]] = False
+            words = np.packbits(allowed, bitorder="little").view(np.int32)
+            yield Write(self._tables.masks, index, words[None])
+
+
+def _has_penalties(params: SamplingParams) -> bool:
+    additive = params.logit_bias or params.presence_penalty or params.frequency_penalty
+    return bool(additive) or params.repetition_penalty != 1
