@@ -62,7 +62,8 @@ def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int,
 
 @scalar
 def _penalise(scores: Array, i: int, metadata: Any, tables: Any) -> Array:
-    if (slot := metadata.penalty_slot[i]) != NO_SLOT:
+    slot, mask_slot = metadata.penalty_slot[i], metadata.mask_slot[i]
+    if slot != NO_SLOT:
         counts, biases = tables.counts[slot].copy(), tables.biases[slot]
         for draft in range(metadata.num_drafts[i]):
             counts[metadata.input_token[i - draft]] += OUTPUT_COUNT
@@ -74,9 +75,9 @@ def _penalise(scores: Array, i: int, metadata: Any, tables: Any) -> Array:
                 score -= metadata.presence_penalty[i] * float32(outputs > 0)
                 score -= metadata.frequency_penalty[i] * float32(outputs)
             scores[token] = score
-    if (slot := metadata.mask_slot[i]) != NO_SLOT:
+    if mask_slot != NO_SLOT:
         for token in range(len(scores)):
-            if not (tables.masks[slot, token // MASK_BITS] >> (token % MASK_BITS)) & 1:
+            if not (tables.masks[mask_slot, token // MASK_BITS] >> (token % MASK_BITS)) & 1:
                 scores[token] = -np.inf
     return scores
 

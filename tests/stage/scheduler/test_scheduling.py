@@ -124,11 +124,18 @@ def test_the_delayed_mode_runs_the_next_loop_before_it_reads_a_gate():
     world, node = one_node(lazy=True, exit_mode="delayed")
     add(node, "a", 1, 2, min_loops=1, exit_threshold=0.01)
 
-    def queued_loops():
-        return [t for t in node.device.queue if t.batch.works == (WorkKey.DECODE_RECURRENT,)]
+    submit, unread = node.device.submit, []
 
-    world.run_until(lambda: len(queued_loops()) == 2)
-    assert queued_loops()[0].batch.passes[0].spans[0].gate
+    def note_unread_gates(batch):
+        if batch.works == (WorkKey.DECODE_RECURRENT,):
+            unread.append(
+                [t.batch.passes[0].spans[0].gate is not None for t in node.device.queue][-1:]
+            )
+        return submit(batch)
+
+    node.device.submit = note_unread_gates
+    world.settle()
+    assert unread == [[False], [True]]
 
 
 def test_a_trace_is_a_ring_from_an_offset_that_the_seed_gives():
