@@ -59,6 +59,18 @@ def serve(
         uvloop.run(_run(config, checkpoint, launcher, progress, ready))
 
 
+def precompile(config: Config, progress: Callable[[str], None], done: Callable[[], None]) -> None:
+    """Start the cluster with no limit on tuning, so that it fills its caches, and stop it again."""
+
+    def stop(_: str) -> None:
+        done()
+        signal.raise_signal(signal.SIGINT)
+
+    router = replace(config.router, host="127.0.0.1", port=0)
+    stage = replace(config.stage, tuning_budget_s=None)
+    serve(replace(config, router=router, stage=stage), progress, stop)
+
+
 async def _run(
     config: Config,
     checkpoint: Checkpoint,

@@ -40,5 +40,9 @@ class StartupProgress:
         self._spinner.live.stop()
         self._say(f"ready at {url}")
 
+    def precompiled(self) -> None:
+        self._spinner.live.stop()
+        self._say("the kernels are compiled and cached")
+
     def _say(self, text: str) -> None:
         self._console.print(f"[{time.monotonic() - self._began:5.1f} s] {text}")

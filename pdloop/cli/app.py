@@ -43,6 +43,7 @@ def pdloop() -> None:
     """Serve language models from separate prefill and decode workers."""
 
 
+@app.command("precompile", help="Compile and tune the kernels for `serve` with the same options.")
 @app.command()
 def serve(
     context: typer.Context,
@@ -89,7 +90,10 @@ def serve(
     from pd import cluster  # --help and a bad setting need not wait for the HTTP stack
 
     with StartupProgress() as progress:
-        cluster.serve(settings, progress.step, progress.ready)
+        if context.info_name == "precompile":
+            cluster.precompile(settings, progress.step, progress.precompiled)
+        else:
+            cluster.serve(settings, progress.step, progress.ready)
 
 
 @app.command()

@@ -22,7 +22,7 @@ from triton.runtime.jit import KernelInterface
 
 from stage.devices.cuda import Work
 from stage.devices.gpu import GpuDevice
-from stage.kernels.gpu import TritonKernels
+from stage.kernels.gpu import TritonKernels, trials
 from stage.layers.weight_loader import WeightLoader
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -70,6 +70,10 @@ class TimedCuda(TorchDispatchMode):
     def now(self) -> float:
         return time.perf_counter() + self._offset_s
 
+    def spend(self, seconds: float) -> None:
+        """Count time as the host's without taking it."""
+        self._offset_s += seconds
+
     # What `CudaRuntime` offers.
 
     def pinned(self, size: int) -> Tensor:
@@ -95,7 +99,7 @@ class TimedCuda(TorchDispatchMode):
         # The first kernel could start sooner, but to count the device as idle is the safe side.
         self.free_at = max(self.free_at, queued) + seconds
         self.busy_s += seconds
-        self._offset_s += queued - self.now()
+        self.spend(queued - self.now())
 
     def capture(self, work: Work, pool: None) -> Work:
         outputs, kernels = self._trace(work), self.kernels
@@ -109,11 +113,11 @@ class TimedCuda(TorchDispatchMode):
 
     def event(self) -> Any:
         done_at = self.free_at
-        self._offset_s += self.card.torch_call_s
+        self.spend(self.card.torch_call_s)
 
         def synchronize() -> None:
             wait_s = max(0, done_at - self.now())
-            self._offset_s += wait_s
+            self.spend(wait_s)
             self.waited_s += wait_s
 
         return SimpleNamespace(query=lambda: self.now() >= done_at, synchronize=synchronize)
@@ -152,7 +156,7 @@ class TimedCuda(TorchDispatchMode):
         if name in _MATMULS:
             others = (each for each in tensors if _storage(each) not in self._activations)
             weight = max(others, key=Tensor.numel)
-            size, flops = size + weight.nbytes, 2 * len(activations[0]) * weight.numel()
+            size, flops = size + weight.nbytes, 2 * activations[0].shape[-2] * weight.numel()
         self.kernels.append(Kernel(name, size, flops))
 
     def _trace(self, work: Callable[[], Any]) -> Any:
@@ -169,7 +173,7 @@ class TimedCuda(TorchDispatchMode):
     def off_the_clock(self) -> Iterator[None]:
         began = self.now()
         yield
-        self._offset_s += began - self.now()
+        self.spend(began - self.now())
 
 
 def _tensors(tree: object) -> list[Tensor]:
@@ -181,8 +185,13 @@ def _storage(tensor: Tensor) -> int:
 
 
 @contextmanager
-def simulated_stage(folder: Path, cuda: TimedCuda, **settings: Any) -> Iterator[Stage]:
-    """Yield the real stage of the model whose config.json is in the folder, on the timed device."""
+def simulated_stage(
+    folder: Path, cuda: TimedCuda, candidate: int = -1, **settings: Any
+) -> Iterator[Stage]:
+    """Yield the real stage of the model whose config.json is in the folder, on the timed device.
+
+    Nothing is tuned. Each operation takes one `candidate`: for a matmul 0 is cuBLAS, -1 Triton.
+    """
     build = TritonKernels.build_attn_metadata
 
     def valueless(_: WeightLoader, name: str, *shape: int) -> Tensor:
@@ -193,15 +202,20 @@ def simulated_stage(folder: Path, cuda: TimedCuda, **settings: Any) -> Iterator[
             kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         )
 
-    def note_context(kernels: TritonKernels, pool: Any, spans: Any, rows: int) -> Any:
+    def note_context(kernels: TritonKernels, pool: Any, spans: Any, *rest: Any) -> Any:
         with cuda.off_the_clock():
-            cuda.context = sum(span.stop for span in spans)
-            cuda.pairs = sum((b - a) * (a + b + 1) // 2 for a, b, *_ in spans)
-        return build(kernels, pool, spans, rows)
+            cuda.context = int(spans[:, 1].sum())
+            cuda.pairs = sum((b - a) * (a + b + 1) // 2 for a, b, *_ in spans.tolist())
+        return build(kernels, pool, spans, *rest)
+
+    def choose(_: GpuDevice, kernels: TritonKernels, shape: Any, _budget_s: Any) -> None:
+        for trial in trials.for_model(kernels, shape):
+            kernels.context.choices[trial.operation] = trial.candidates[candidate]
 
     with (
         mock.patch.object(WeightLoader, "tensor", valueless),
         mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(GpuDevice, "tune", choose),
         mock.patch.object(TritonKernels, "build_attn_metadata", note_context),
     ):
         chosen = StageSettings(load_format="dummy", **settings)

@@ -41,6 +41,16 @@ def test_an_unknown_architecture_names_the_known_ones(tiny, tmp_path):
     assert "llama, " in line
 
 
+def test_precompile_starts_the_workers_and_ends_without_taking_the_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = [*map(str, SMALL), "--port", str(taken.getsockname()[1])]
+        run = subprocess.run(
+            [SERVE[0], "precompile", tiny, *options], capture_output=True, text=True
+        )
+    assert run.returncode == 0 and "warming up" in run.stderr
+    assert run.stderr.endswith("the kernels are compiled and cached\n")
+
+
 def test_a_missing_model_is_named(tmp_path):
     assert f"{tmp_path}/none is not a folder" in last_words(tmp_path / "none")
     assert "no/such is no folder and could not" in last_words("no/such", HF_HUB_OFFLINE="1")

@@ -1,0 +1,61 @@
+"""The engine on the timed simulated GPU: its launches, and that the simulation can show a stall."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from stage.api import SamplingParams
+from tests.support import ROOT, dry_run, local
+
+sys.path.append(str(ROOT / "scripts/bench"))
+from lib import decoding, timed_cuda
+
+pytestmark = pytest.mark.slow
+
+LAYERS = {"huginn_raven": "n_layers_in_recurrent_block"}
+
+
+def simulate(folder, model_type, layers, cuda, **settings):
+    config = dry_run.MODELS[model_type] | {LAYERS.get(model_type, "num_hidden_layers"): layers}
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+    return timed_cuda.simulated_stage(folder, cuda, max_model_len=2048, **settings)
+
+
+@pytest.mark.parametrize(("candidate", "launches"), [(0, 8), (-1, 7)], ids=["cuBLAS", "Triton"])
+@pytest.mark.parametrize("model_type", dry_run.MODELS)
+def test_a_decode_layer_takes_at_most_eight_launches(tmp_path, model_type, candidate, launches):
+    def launches_of_a_loop(layers):
+        """By the number of streams. One stream's context is split, and 65 are left to cuBLAS."""
+        cuda, counts = timed_cuda.TimedCuda(timed_cuda.Card()), {}
+        cuda.capture = lambda work, pool: work  # which is quicker, and launches the same
+        settings = {"loops": 1, "max_num_batched_tokens": 512, "candidate": candidate}
+        with simulate(tmp_path, model_type, layers, cuda, **settings) as stage:
+            engine, launch, seen = stage.create_engine(local.NoPeers()), cuda.launch, []
+            cuda.launch = lambda work: (launch(work), seen.append(len(cuda.kernels)))
+            for streams, context in [(1, 400), (65, 1)]:
+                with decoding.steady(engine, streams, context, SamplingParams(999)):
+                    seen.clear()
+                    decoding.decode(engine, 1)
+                    counts[streams] = max(seen)
+        return Counter(counts)
+
+    added = launches_of_a_loop(6) - launches_of_a_loop(5)
+    assert added == {1: launches, 65: 8}
+
+
+@pytest.mark.parametrize(("host_s", "low", "high"), [(0, 0, 0.001), (3, 0.2, 0.9)])
+def test_the_device_idles_only_if_the_host_takes_longer_than_a_token(tmp_path, host_s, low, high):
+    """The card is so slow, at about a second a loop, that the real host's time does not count."""
+    cuda = timed_cuda.TimedCuda(timed_cuda.Card(bytes_per_s=2e8))
+    with simulate(tmp_path, "ouro", 2, cuda, max_num_batched_tokens=2) as stage:
+        engine = stage.create_engine(local.NoPeers())
+        params = SamplingParams(99, repetition_penalty=1.1, logprobs=2)
+        with decoding.steady(engine, 2, 3, params):
+            busy_s, began, made = cuda.busy_s, cuda.free_at, 0
+            while made < 40:
+                outputs = len(engine.step())
+                made += outputs
+                cuda.spend(outputs * (1 + 2 * host_s))  # as if on sending them
+            assert low <= round(1 - (cuda.busy_s - busy_s) / (cuda.free_at - began), 6) <= high

@@ -1,0 +1,162 @@
+"""Checking and tuning at the first start: bad candidates, the cache and the budget."""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+
+from stage.api import SetupError
+from tests.support import gpu, local
+from tests.support.checkpoints import assert_greedy, save_dense
+
+# isort: split
+# Triton is imported only after `gpu` has chosen between compiling and interpreting.
+from stage.devices.gpu import GpuDevice
+from stage.devices.tuning import Tuner
+from stage.kernels.base import LinearKind, ModelShape
+from stage.kernels.gpu import matmul, rowwise, trials
+
+pytestmark = pytest.mark.slow
+
+SLOW, WRONG, FAST = (matmul.MatmulTile(outputs, 256, stages=2) for outputs in (16, 32, 64))
+BROKEN = matmul.MatmulTile(24, 256, stages=2)  # Triton takes only powers of two
+OPERATION = "plain matmul of 40 x 96 for up to 16 rows"
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/pdloop/tuning"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Tunes one matmul. `WRONG` drops a term of each sum, and would be the fastest."""
+    real = matmul.Linear._stream_weights
+
+    def stream_weights(self, x, tile):
+        return real(self, x * (torch.arange(96, device=x.device) > 0) if tile == WRONG else x, tile)
+
+    def start(*candidates, budget_s=60, card="A", dtype=torch.float16):
+        cuda, timed = gpu.cuda(), []
+        kernels = gpu.device(cuda).kernels(dtype)
+        layer = kernels.linear(torch.zeros(40, 96), None, LinearKind.PLAIN)
+
+        def seconds(work):
+            timed.append(kernels.context.choices[OPERATION])
+            return [WRONG, FAST, SLOW].index(timed[-1])
+
+        cuda.name, cuda.seconds = card, seconds
+        monkeypatch.setattr(matmul, "candidates", lambda rows: candidates)
+        every = trials.for_model(kernels, ModelShape(1, 1, 16, False, 8))
+        Tuner(cuda, kernels).tune([t for t in every if t.operation == OPERATION], budget_s)
+        return kernels.context.choices[layer.operation(1)], timed
+
+    monkeypatch.setattr(matmul.Linear, "_stream_weights", stream_weights)
+    return start
+
+
+def test_the_fastest_right_triton_candidate_is_kept_and_bad_ones_are_named(start, caplog):
+    assert start(SLOW, WRONG, BROKEN, FAST) == (FAST, [SLOW, FAST])
+    wrong, broken = caplog.messages
+    assert f"{WRONG} for the {OPERATION}: it differs from the reference" in wrong
+    assert f"{BROKEN} for the {OPERATION}" in broken and "power of 2" in broken
+
+
+def test_with_no_right_triton_candidate_the_start_fails_and_names_the_operation(start, cache):
+    with pytest.raises(SetupError, match=f"no kernel for the {OPERATION} works on the A"):
+        start(WRONG, BROKEN)
+    assert not list(cache.glob("*.json"))
+
+
+def test_a_triton_choice_is_cached_for_its_card_type_and_versions(start, monkeypatch):
+    searched, cached, again = (FAST, [SLOW, FAST]), (FAST, []), partial(start, SLOW, FAST)
+    assert [again(), again(), again(card="B"), again()] == [searched, cached, searched, cached]
+    assert again(dtype=torch.float32) == searched
+    monkeypatch.setattr("triton.__version__", "99")
+    assert again() == searched
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b'{"plain', b"\xff\x00", b"[1]", b"7", json.dumps({OPERATION: [1]}).encode()]
+)
+def test_a_corrupt_triton_cache_is_searched_again_and_mended(start, cache, content):
+    start(SLOW, FAST)
+    (file,) = cache.glob("*.json")
+    file.write_bytes(content)
+    assert [start(SLOW, FAST), start(SLOW, FAST)] == [(FAST, [SLOW, FAST]), (FAST, [])]
+
+
+def test_a_triton_cache_that_cannot_be_written_costs_only_a_warning(start, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file, not a folder")
+    assert start(SLOW, FAST)[0] == FAST
+    assert "set XDG_CACHE_HOME" in caplog.text
+
+
+def test_with_no_budget_triton_is_still_checked_and_a_later_start_tunes(start, caplog):
+    assert start(WRONG, SLOW, FAST, budget_s=0) == (SLOW, [])
+    assert "pdloop precompile" in caplog.text
+    assert start(WRONG, SLOW, FAST, budget_s=None) == (FAST, [SLOW, FAST])
+
+
+def test_of_triton_workers_that_start_together_only_one_searches(start):
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: start(SLOW, FAST), range(3)))
+    assert sorted(results) == [(FAST, []), (FAST, []), (FAST, [SLOW, FAST])]
+
+
+def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_path, cache, caplog):
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    model, cuda = save_dense(tmp_path, "qwen3", **shape), gpu.cuda()
+    if not gpu.IS_REAL:
+        cuda.seconds = lambda work, times=count(0, -1): next(
+            times
+        )  # the interpreter is too slow to time
+    with caplog.at_level(logging.WARNING, "stage"):
+        stage = local.load(
+            tmp_path, GpuDevice(cuda, 2**34, 1), max_num_batched_tokens=4, tuning_budget_s=None
+        )
+    assert caplog.messages == []
+    (tokens,) = local.generate(stage.create_engine(local.NoPeers()), [[5, 6]], max_tokens=3)
+    assert_greedy(model, [5, 6], [t.id for t in tokens], [t.logprob for t in tokens])
+
+    (file,) = cache.glob("*.json")
+    tuned = " ".join(json.loads(file.read_text()))
+    kinds = *LinearKind, "decode attention", "prompt attention", "norm of", "sampling", "KV copy"
+    assert all(kind in tuned for kind in kinds)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    ["decode attention", "prompt attention", "norm", "sampling", "KV copy", "gated matmul"],
+)
+def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypatch):
+    cuda = gpu.cuda()
+    kernels = gpu.device(cuda).kernels(torch.float16)
+    layers = (
+        kernels.norm(torch.ones(32), 1e-5),
+        kernels.linear(torch.ones(32, 32), None, LinearKind.GATED),
+    )
+    norm, sample, attention = rowwise.RmsNorm.__call__, kernels.sample, kernels.attention
+    monkeypatch.setattr(
+        rowwise.RmsNorm,
+        "__call__",
+        lambda self, x, add=None: norm(self, x, add and add._replace(is_post_norm=False)),
+    )
+    monkeypatch.setattr(
+        rowwise, "silu_and_mul", lambda x: x.chunk(2, dim=1)[0] * x.chunk(2, dim=1)[1]
+    )
+    kernels.sample = lambda logits, how, tables: sample(
+        logits, how._replace(key=how.key + 1), tables
+    )
+    kernels.attention = lambda *given: lambda qkv, layer, norms: attention(*given)(qkv, layer)
+    kernels.copy_kv = lambda *_: None
+    every = trials.for_model(kernels, ModelShape(1, 1, 16, True, 99))
+    *_, trial = (each for each in every if each.operation.startswith(operation))
+    with pytest.raises(SetupError, match=f"no kernel for the {operation}"):
+        Tuner(cuda, kernels).tune([trial], budget_s=0)
+    del layers
