@@ -1,12 +1,17 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and benchmarks within ten minutes. It installs and downloads nothing.
+# Runs the GPU tests and benchmarks within ten minutes, and ends with one table for a report.
+# It installs and downloads nothing.
 # It uses $PYTHON, or else .venv, or else python3. Name parts to run only those.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
 limit_s=0
-chosen=("$@") outcomes=() status=0
+chosen=("$@") checks=() status=0
+# The benchmarks append their rows of the table to this file.
+CHECK_GPU_FIGURES=$(mktemp)
+export CHECK_GPU_FIGURES
+trap 'rm -f "$CHECK_GPU_FIGURES"' EXIT
 
 # part NAME SECONDS "PACKAGES" PYTHON_ARGUMENTS...
 part() {
@@ -16,7 +21,7 @@ part() {
   [[ ${#chosen[@]} == 0 || " ${chosen[*]} " == *" ${name%% *} "* ]] || return 0
   missing=$(lacking $packages)
   if [ -n "$missing" ]; then
-    outcomes+=("$name: skipped, for lack of $missing")
+    checks+=("| $name | skipped, for lack of $missing |")
     return
   fi
   printf '\n## %s\n\n' "$name"
@@ -29,7 +34,7 @@ part() {
     124 | 137) outcome="OUT OF TIME" status=1 ;;
     *) outcome=FAILED status=1 ;;
   esac
-  outcomes+=("$name: $outcome in $((SECONDS - began)) s")
+  checks+=("| $name | $outcome in $((SECONDS - began)) s |")
 }
 
 lacking() {
@@ -49,27 +54,37 @@ for name in "$@"; do
     exit 2
   fi
 done
-if [ -n "$(lacking torch)" ] || ! "$python" - <<'END'; then
-import sys, torch
+if [ -n "$(lacking torch)" ] || ! machine=$("$python" - <<'END'
+import platform, sys, torch
+from importlib.metadata import distributions
 
 if not torch.cuda.is_available():
     sys.exit(1)
-print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
+card = torch.cuda.get_device_properties(0)
+found = {str(each.metadata["Name"]).lower(): each.version for each in distributions()}
+versions = {"Python": platform.python_version(), "CUDA": torch.version.cuda}
+versions |= {name: found[name] for name in ("torch", "triton", "nixl", "pdloop") if name in found}
+about = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+print(f"| card | {torch.cuda.device_count()} x {card.name}, {about} |")
+print("| versions |", ", ".join(f"{name} {number}" for name, number in versions.items()), "|")
 END
+); then
   echo "check_gpu: $python has no torch that finds a GPU; name another in PYTHON" >&2
   exit 1
 fi
 
 stage="torch triton numpy safetensors transformers"
-# Without conftest.py, whose clusters need every package.
-part "stage tests" 270 "$stage pytest" -m pytest -q --noconftest -k triton \
-  tests/stage/kernels/test_operations.py tests/stage/devices/test_triton_engine.py
-part "stage benchmark" 90 "$stage" scripts/bench/gpu/kernels.py
+# The benchmark comes first, since its start checks every kernel that a real model uses.
+part "stage benchmark" 170 "$stage" scripts/bench/gpu/kernels.py
 part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
+# Without conftest.py, whose clusters need every package.
+part "stage tests" 210 "$stage pytest" -m pytest -q --noconftest -k triton \
+  tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py
 part "cluster tests" 60 "$stage pdloop pytest pytest-timeout hypothesis httpx openai" \
   -m pytest -q tests/pd/host/test_gpus.py
-part "cluster benchmark" 140 "$stage pdloop" scripts/bench/gpu/cluster.py
+part "cluster benchmark" 115 "$stage pdloop" scripts/bench/gpu/cluster.py
 
-printf '\n## Summary\n\n'
-printf '%s\n' "${outcomes[@]}"
+printf '\n## Report\n\n| what | result |\n|---|---|\n'
+printf '%s\n' "$machine" "${checks[@]}"
+cat "$CHECK_GPU_FIGURES"
 exit $status

@@ -95,7 +95,8 @@ class Request:
     depths: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+# There is a `Token` and an `Output` for every token, and frozen ones are slow to make.
+@dataclass(slots=True)
 class Token:
     """A generated or scored token. Log-probs come from the unmodified logits."""
 
@@ -124,7 +125,7 @@ class FinishReason(StrEnum):
     HANDOFF_FAILED = "handoff_failed"  # another attempt may succeed
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Output:
     """A request's next token, its end, or both."""
 

@@ -201,23 +201,24 @@ class Engine:
                 self._apply(done, result)
             for sequence in batch.sequences:
                 sequence.num_tickets -= 1
-                if sequence.status is not RequestStatus.ACTIVE:
+                if not sequence.num_tickets and sequence.status is not RequestStatus.ACTIVE:
                     self.scheduler.kv_cache.free(sequence)
 
     def _apply(self, done: Pass, result: PassResult) -> None:
-        for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
-            self.scheduler.transitions.on_gate(span, gate)
-        for span, tokens in zip(done.spans, result.tokens, strict=done.purpose is not None):
-            if span.sequence.status is RequestStatus.FINISHED:
+        transitions, purpose = self.scheduler.transitions, done.purpose
+        if result.gates:
+            for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
+                transitions.on_gate(span, gate)
+        for span, tokens in zip(done.spans, result.tokens, strict=purpose is not None):
+            sequence = span.sequence
+            if sequence.status is RequestStatus.FINISHED:
                 continue
-            match done.purpose:
-                case CodaPurpose.CHUNK:
-                    self._complete_chunk(span, tokens)
-                case CodaPurpose.DRAFT:
-                    span.sequence.drafts += tokens
-                case CodaPurpose.OUTPUT:
-                    accepted = self.scheduler.transitions.on_sampled(span.sequence, tokens)
-                    self._emit(span.sequence, accepted)
+            if purpose is CodaPurpose.OUTPUT:
+                self._emit(sequence, transitions.on_sampled(sequence, tokens))
+            elif purpose is CodaPurpose.DRAFT:
+                sequence.drafts += tokens
+            else:
+                self._complete_chunk(span, tokens)
 
     def _complete_chunk(self, span: Span, scores: list[Token | None]) -> None:
         sequence = span.sequence

@@ -5,6 +5,7 @@ read back.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,21 +58,25 @@ class Buffers:
         pages = self.kv.scratch_page
         return {"pages": self.kv.pages[:pages], "rows": self.states[:pages]}
 
-    def state_index(self, sequence: Sequence, position: int) -> int:
-        if position < sequence.prompt_len:
-            return state_row(sequence.page_table, sequence.prompt_len)
-        assert sequence.slot is not None
-        return self._first_ring + sequence.slot * self._ring + position % self._ring
-
-    def state_indices(self, span: Span) -> list[int]:
-        sequence, start, stop, _, offset, *_ = span
-        if offset is None:
-            return [self.state_index(sequence, at) for at in range(start, stop)]
-        first = self._first_chunk + offset
-        indices = list(range(first, first + stop - start))
-        if stop == sequence.prompt_len:
-            indices[-1] = self.state_index(sequence, stop - 1)
+    def state_indices(self, spans: list[Span]) -> list[int]:
+        indices = list[int]()
+        for span in spans:
+            sequence, start, stop, slot = span.sequence, span.start, span.stop, span.sequence.slot
+            assert slot is not None
+            if span.offset is not None:
+                first = self._first_chunk + span.offset
+                indices += range(first, first + stop - start)
+            elif stop - start == 1:  # as for every stream, so it is worth its own branch
+                indices.append(self.ring_indices(slot, start))
+            else:
+                indices += (self.ring_indices(slot, at) for at in range(start, stop))
+            if stop == sequence.prompt_len:
+                indices[-1] = state_row(sequence.page_table, stop)
         return indices
+
+    def ring_indices(self, slots: Any, positions: Any) -> Any:
+        """Return the state index of a generated token, or those of arrays of them."""
+        return self._first_ring + slots * self._ring + positions % self._ring
 
     # A swap has ended when its method returns. No ticket guards these pages, so a write that
     # was still queued could land after an import has been read into them.
@@ -90,4 +95,5 @@ class Buffers:
 
     def _newest(self, sequence: Sequence) -> int:
         """Between batches, only the newest known token can have a state that is still needed."""
-        return self.state_index(sequence, len(sequence.tokens) - 1)
+        known = len(sequence.tokens)
+        return self.state_indices([Span(sequence, known - 1, known, sequence.depth)])[0]

@@ -4,8 +4,7 @@ Every column has an entry for each row. Rows beyond the spans are padding: they 
 from the scratch index, and write only to that and to the scratch page.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,8 @@ from stage.kernels.base import NO_TOKEN
 from stage.runner.programs import Programs, Results
 from stage.sampling.state import SamplingState
 from stage.scheduler.batch import Span
+
+_UNREAD = (NO_TOKEN,)  # a token that is still on the device
 
 
 class Rows(NamedTuple):
@@ -33,14 +34,19 @@ class InputBuilder:
         self._coda_start = self._layers.coda_start if self._layers.coda else None
 
     def prelude(self, rows: Rows) -> Call:
-        known = (span.sequence.tokens[span.start : span.stop] or [NO_TOKEN] for span in rows.spans)
-        columns = [_column(chain.from_iterable(known), rows)]
+        known = list[int]()
+        for span in rows.spans:
+            tokens = span.sequence.tokens
+            known += tokens[span.start : span.stop] if span.start < len(tokens) else _UNREAD
+        columns = [_column(known, rows)]
         return self._call(
             self._programs.prelude, rows, 0 if self._layers.prelude else None, columns
         )
 
     def loop(self, rows: Rows) -> Call:
-        planes = [self._layers.loop_start(span.depth) for span in rows.spans]
+        depths = [span.depth for span in rows.spans]
+        starts = {depth: self._layers.loop_start(depth) for depth in set(depths)}
+        planes = [starts[depth] for depth in depths]
         return self._call(self._programs.loop, rows, planes)
 
     def copy_kv(self, rows: Rows) -> Call:
@@ -58,14 +64,16 @@ class InputBuilder:
         The rows of a span after its first are drafts. A draft's own penalties leave out the drafts
         before it, which can cost an acceptance but cannot change an output.
         """
-        buffers, chosen = self._buffers, list(_positions(rows.spans))
-        following = (buffers.state_index(span.sequence, at + 1) for span, at in chosen)
-        slots = _column((span.sequence.slot for span, _ in chosen), rows, buffers.kv.scratch_slot)
-        columns = [
-            _column(following, rows, buffers.scratch_index),
-            *self._sampling.columns(slots, _column((at + 1 for _, at in chosen), rows), is_counted),
-            _column((at - span.start for span, at in chosen), rows),
-        ]
+        buffers, slots, positions, drafts = self._buffers, [], [], []
+        for span in rows.spans:
+            for draft in range(span.stop - span.start):
+                slots.append(span.sequence.slot)
+                positions.append(span.start + draft + 1)
+                drafts.append(draft)
+        at = _column(slots, rows, buffers.kv.scratch_slot), _column(positions, rows)
+        following = buffers.ring_indices(*at)
+        following[len(slots) :] = buffers.scratch_index
+        columns = [following, *self._sampling.columns(*at, is_counted), _column(drafts, rows)]
         options = {"num_logprobs": MAX_LOGPROBS if alternatives else 0}
         return self._call(self._programs.sample, rows, self._coda_start, columns, **options)
 
@@ -102,15 +110,16 @@ class InputBuilder:
     ) -> Call:
         """Put the state indices before the columns. `planes` is None if nothing attends."""
         buffers, attn_metadata = self._buffers, NO_ATTENTION
-        indices = chain.from_iterable(map(buffers.state_indices, rows.spans))
         if planes is not None:
-            fields = ((span.start, span.stop, 0, span.sequence.slot) for span in rows.spans)
-            spans = np.fromiter(chain.from_iterable(fields), np.int32).reshape(-1, 4)
+            fields: list[int | None] = []
+            for span in rows.spans:
+                fields += span.start, span.stop, 0, span.sequence.slot
+            spans = np.array(fields, np.int32).reshape(-1, 4)
             spans[:, 2], options["is_decode"] = planes, rows.is_decode
             attn_metadata = self._programs.model.kernels.build_attn_metadata(
                 buffers.kv, spans, rows.padded, rows.is_decode
             )
-        state_indices = _column(indices, rows, buffers.scratch_index)
+        state_indices = _column(buffers.state_indices(rows.spans), rows, buffers.scratch_index)
         return Call(program, attn_metadata, [state_indices, *columns], options)
 
 
@@ -124,5 +133,5 @@ def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:
     return ((span, at) for span in spans for at in range(span.start, span.stop))
 
 
-def _column(values: Iterable[int | None], rows: Rows, padding: int = 0) -> Column:
-    return np.fromiter(chain(values, repeat(padding)), np.int64, rows.padded)
+def _column(values: Sequence[int | None], rows: Rows, padding: int = 0) -> Column:
+    return np.array([*values, *[padding] * (rows.padded - len(values))], np.int64)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
 
 import torch
 
@@ -99,8 +99,10 @@ class ModelRunner:
 
     def _loop(self, spans: list[Span]) -> ResultReader:
         outputs = self._call(self._inputs.loop, spans)
-        firsts = accumulate(map(_rows, spans), initial=0)
-        gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
+        gated = []
+        if any(span.gate for span in spans):
+            firsts = accumulate(map(_rows, spans), initial=0)
+            gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
         return lambda: PassResult(gates=[outputs[0][row] for row in gated])
 
     def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
@@ -141,9 +143,5 @@ def _rows(span: Span) -> int:
 def _read(
     outputs: Outputs, spans: list[Span], counts: list[int], num_logprobs: list[int | None]
 ) -> PassResult:
-    rows = zip(*outputs, strict=True)
-    tokens = [
-        [logprobs.to_token(span.depth, wanted or 0, *row) for row in islice(rows, count)]
-        for span, count, wanted in zip(spans, counts, num_logprobs, strict=True)
-    ]
-    return PassResult(tokens=tokens)
+    depths = [span.depth for span in spans]
+    return PassResult(tokens=logprobs.to_tokens(outputs, counts, depths, num_logprobs))

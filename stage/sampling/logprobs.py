@@ -5,11 +5,11 @@ then their log-probs.
 """
 
 from collections.abc import Sequence
-from itertools import islice
 
 from torch import Tensor
 
 from stage.api import Token
+from stage.devices.base import Outputs
 from stage.kernels.base import NO_TOKEN
 
 
@@ -21,17 +21,23 @@ def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]
     return with_logprobs(logits, tokens, log_sums, num_logprobs)
 
 
-def to_token(
-    depth: int,
-    num_logprobs: int,
-    token: int,
-    logprob: float,
-    top_tokens: Sequence[int] = (),
-    top_logprobs: Sequence[float] = (),
-) -> Token | None:
-    """Convert one row of results that has been read back to the host."""
-    top = tuple(islice(zip(top_tokens, top_logprobs, strict=True), num_logprobs))
-    return None if token == NO_TOKEN else Token(token, depth, logprob, top)
+def to_tokens(
+    results: Outputs, counts: list[int], depths: list[int], num_logprobs: list[int | None]
+) -> list[list[Token | None]]:
+    """Convert results that have been read back. Each span has `counts` rows of them."""
+    spans, first = [], 0
+    for count, depth, wanted in zip(counts, depths, num_logprobs, strict=True):
+        tokens: list[Token | None] = []
+        for row in range(first, first := first + count):
+            token = results[0][row]
+            top = (
+                tuple(zip(results[2][row][:wanted], results[3][row], strict=False))
+                if wanted
+                else ()
+            )
+            tokens.append(None if token == NO_TOKEN else Token(token, depth, results[1][row], top))
+        spans.append(tokens)
+    return spans
 
 
 def with_logprobs(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
 
 from stage.api import Token
 from stage.scheduler.exits import ExitRule
@@ -28,7 +27,8 @@ class CodaPurpose(Enum):
     OUTPUT = auto()  # to sample the token that follows each row
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)  # not frozen, since one is made for every row of every pass
+class Span:
     """Tokens `start` to `stop` of one sequence, which have been through `depth` loops.
 
     The sequence keeps its slot and pages for as long as the span is in flight.

@@ -64,7 +64,8 @@ def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:
     for each in batch.passes:
         if each.operation is Operation.RECURRENT:
             loops += 1
-            for _, start, stop, *_ in each.spans:
+            for span in each.spans:
+                start, stop = span.start, span.stop
                 rows += stop - start
                 reads += stop
                 pairs += (stop - start) * (start + stop + 1) // 2

@@ -57,6 +57,10 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         if work is not None:
             self[work][sequence] = None
 
+    def move_all(self, sequences: list[Sequence], work: WorkKey) -> None:
+        for sequence in sequences:
+            self.move(sequence, work)
+
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
         self.running.pop(sequence, None)

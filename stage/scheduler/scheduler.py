@@ -128,13 +128,13 @@ class Scheduler:
         return (target - 1) * step_s / self._settings.max_prompt_batches
 
     def _start_tokens(self) -> list[Pass]:
-        spans = []
-        for sequence in self._take(WorkKey.DECODE_PRELUDE):
+        sequences, spans = self._take(WorkKey.DECODE_PRELUDE), []
+        for sequence in sequences:
             position, params = sequence.num_computed, sequence.request.params
             spans.append(Span(sequence, position, position + 1, 0))
             output = position - sequence.prompt_len
             sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
-            self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
+        self.queues.move_all(sequences, WorkKey.DECODE_RECURRENT)
         return [Pass(Operation.PRELUDE, spans)]
 
     def _loop(self, works: Turn) -> list[Pass]:

@@ -49,6 +49,7 @@ class Sequence:
 
     # What is known, counted when results are collected.
     prompt_len: int = field(init=False)
+    max_kv_len: int = field(init=False)  # the most tokens that will ever have KV
     tokens: "array[int]" = field(init=False)  # the prompt, then the outputs
     depths: list[int] = field(init=False)  # of each output
     prompt_logprobs: list[Token] = field(default_factory=list)  # of the prompt's tokens
@@ -83,7 +84,9 @@ class Sequence:
         request = self.request
         self.tokens = array("i", [*request.prompt, *request.outputs])
         self.depths = list(request.depths)
-        self.prompt_len = len(request.prompt)
+        self.prompt_len = self.max_kv_len = len(request.prompt)
+        if request.phase is not Phase.EXPORT:  # the last output is never fed back
+            self.max_kv_len += max(0, request.params.max_tokens - 1)
 
     @property
     def sort_key(self) -> tuple[int, bool, int]:
@@ -101,13 +104,6 @@ class Sequence:
     def prefill_len(self) -> int:
         """The tokens whose depths are known: the prompt, and every output but the last."""
         return max(self.prompt_len, len(self.tokens) - 1)
-
-    @property
-    def max_kv_len(self) -> int:
-        """The most tokens that will ever have KV. The last output is never fed back."""
-        if self.request.phase is Phase.EXPORT:
-            return self.prompt_len
-        return self.prompt_len + max(0, self.request.params.max_tokens - 1)
 
     @property
     def needs_prompt_logprobs(self) -> bool:

@@ -88,4 +88,4 @@ def _loops(spans: list[Span], depths: range) -> list[Pass]:
 
 
 def _at(spans: list[Span], depth: int) -> list[Span]:
-    return [span._replace(depth=depth) for span in spans]
+    return [Span(span.sequence, span.start, span.stop, depth) for span in spans]

@@ -61,7 +61,7 @@ class Transitions:
         best = self.speculator.best_num_drafts(num_drafting, len(early_exiting))
         for sequence in sequences:
             left = sequence.max_kv_len - sequence.num_computed
-            drafts = 0 if sequence in early_exiting else min(best, left - 1)
+            drafts = min(best, left - 1) if best and sequence not in early_exiting else 0
             if not left:
                 self.queues.move(sequence, None)
             elif drafts and self.kv_cache.grow(sequence, sequence.num_computed + drafts + 1):

@@ -2,8 +2,11 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(gpu.IS_REAL, reason="run the 
 PRETENDER = """#!/bin/bash
 case "$*" in
   "-I "*nixl*) echo nixl ;;
-  *gpu/kernels.py) exit 3 ;;
+  -) echo "| card | 1 x A |" ;;
+  *gpu/kernels.py) echo "| idle share | 1% |" >>"$CHECK_GPU_FIGURES"; exit 3 ;;
 esac
 """
 # As if nothing but pytest, the stage's five packages and their own needs were installed.
@@ -40,14 +44,23 @@ def test_with_no_gpu_the_triton_check_says_so_and_fails():
     assert run.returncode == 1 and "no torch that finds a GPU" in run.stderr
 
 
-def test_the_triton_check_names_what_it_skips_and_fails_if_a_part_does(tmp_path):
+def test_the_triton_check_ends_with_one_table_and_fails_if_a_part_does(tmp_path):
     python = tmp_path / "python"
     python.write_text(PRETENDER)
     python.chmod(0o755)
     run = check(python)
     assert run.returncode == 1
-    for line in ("stage benchmark: FAILED", "handoff: skipped, for lack of nixl", "tests: passed"):
-        assert line in run.stdout
+    assert re.sub(r" in \d+ s", "", run.stdout.partition("## Report\n\n")[2]).splitlines() == [
+        "| what | result |",
+        "|---|---|",
+        "| card | 1 x A |",
+        "| stage benchmark | FAILED |",
+        "| handoff | skipped, for lack of nixl |",
+        "| stage tests | passed |",
+        "| cluster tests | passed |",
+        "| cluster benchmark | passed |",
+        "| idle share | 1% |",
+    ]
     assert check(python, "handoff", "cluster").returncode == 0
 
 
@@ -61,11 +74,29 @@ def test_the_stage_part_needs_only_pytest_and_its_five_packages():
 def test_the_triton_benchmark_runs_through_at_a_tiny_size(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "scripts/bench")
     bench = importlib.import_module("gpu.kernels")
-    sizes = {"ROUNDS": 1, "REPEATS": 1, "LAYERS": 1, "PASSES": [(2, 1, 20), (1, 20, 20)]}
-    sizes |= {"STREAMS": (2,), "PROMPT": 2, "OUTPUTS": 2, "COPIED_BYTES": 1024}
+    sizes = {"ROUNDS": 1, "LAYERS": 1, "PASSES": [(2, 1, 20), (1, 20, 20)]}
+    sizes |= {"STREAMS": (2,), "CONTEXT": 16, "TOKENS": 1, "COPIED_BYTES": 1024}
     for name, value in sizes.items():
         monkeypatch.setattr(bench, name, value)
     save_looped(tmp_path, "nanbeige", num_hidden_layers=1)
-    bench.report(gpu.LateCuda(), tmp_path, "float32")
+    monkeypatch.setenv("CHECK_GPU_FIGURES", str(figures := tmp_path / "figures"))
+    bench.measure(cuda := gpu.LateCuda(), gpu.device(cuda), tmp_path, "float32")
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()]
     assert {"| 2 x 1 of 20 tokens", "| 1 x 20 of 20 tokens", "| greedy", "| 2"} <= set(rows)
+    for figure in ("time for a token", "share of the bandwidth", "idle share"):
+        assert f"| {figure}, 2 streams | " in figures.read_text()
+
+
+def test_the_triton_check_describes_the_card_and_the_versions(monkeypatch, capsys):
+    card = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 * 2**30)
+    cuda = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2)
+    cuda.get_device_properties = lambda _: card
+    monkeypatch.setattr("torch.cuda", cuda)
+    exec(
+        re.search(r"(?s)import platform.*?(?=END)", (ROOT / "scripts/check_gpu.sh").read_text())[0],
+        {},
+    )
+    card, versions = capsys.readouterr().out.splitlines()
+    assert (
+        card == "| card | 2 x H100, sm_90, 80 GiB |" and f"triton {version('triton')}" in versions
+    )

@@ -13,7 +13,7 @@ from pdloop.bench import workload
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import OURO_SHAPE
 from lib.serving import measure, metrics, serve
-from lib.tables import markdown, spread
+from lib.tables import markdown, report, spread
 
 CLUSTERS = {"split": [], "--both 2": ["--both", 2]}
 SHAPES = [(512, 64), (32, 128)]
@@ -45,6 +45,7 @@ def main() -> None:
     print(markdown(header, sorted(rows)))
     size, seconds = (spent["split"][f"transfer_{unit}_total"] for unit in ("bytes", "seconds"))
     print(f"\nhand-off: {size / 1e9:.2f} GB at {size / seconds / 1e9:.1f} GB/s")
+    report("hand-off in a cluster", f"{size / seconds / 1e9:.1f} GB/s")
 
 
 if __name__ == "__main__":

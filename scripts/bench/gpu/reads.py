@@ -18,7 +18,7 @@ from transport.memory import Region
 from transport.reader import NixlReader
 
 sys.path.append(str(Path(__file__).parents[1]))
-from lib.tables import spread
+from lib.tables import report, spread
 
 PAGE_BYTES = 12 * 2**20  # of Ouro-1.4B
 ROUNDS, TIMEOUT_S = 5, 60
@@ -100,7 +100,9 @@ def main() -> None:
     (exporter, from_exporter), (importer_process, importer) = workers
 
     importer.send(answer(from_exporter))
-    print(f"{' to '.join(f'GPU {name}' for name in shares.values()) or 'host'}: {answer(importer)}")
+    link, rate = " to ".join(f"GPU {name}" for name in shares.values()) or "host", answer(importer)
+    print(f"{link}: {rate}")
+    report(f"hand-off, {link}", str(rate))
     before = free_bytes(args.device)
     exporter.kill()
     exporter.join()

@@ -1,5 +1,6 @@
 """Writing figures as Markdown."""
 
+import os
 from collections.abc import Iterable, Sequence
 from statistics import median
 
@@ -13,3 +14,9 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head, *body = ("| " + " | ".join(cells) + " |" for cells in (header, *rows))
     return "\n".join([head, "|---" * len(header) + "|", *body])
+
+
+def report(name: str, value: str) -> None:
+    """Add a row to the table with which scripts/check_gpu.sh ends, if that is what runs this."""
+    with open(os.environ.get("CHECK_GPU_FIGURES", os.devnull), "a", encoding="utf-8") as figures:
+        print(f"| {name} | {value} |", file=figures)

@@ -112,10 +112,9 @@ def test_of_triton_workers_that_start_together_only_one_searches(start):
 def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_path, cache, caplog):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model, cuda = save_dense(tmp_path, "qwen3", **shape), gpu.cuda()
-    if not gpu.IS_REAL:
-        cuda.seconds = lambda work, times=count(0, -1): next(
-            times
-        )  # the interpreter is too slow to time
+    if not gpu.IS_REAL:  # the interpreter is too slow to time, so the last candidates win
+        times = count(0, -1)
+        cuda.seconds = lambda work: next(times)
     with caplog.at_level(logging.WARNING, "stage"):
         stage = local.load(
             tmp_path, GpuDevice(cuda, 2**34, 1), max_num_batched_tokens=4, tuning_budget_s=None
