@@ -10,6 +10,7 @@ gc.disable()  # until all is imported, which otherwise spends seconds on walking
 
 # Tests share cores with each other, and a thread that spins there holds up the one it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.support")
 

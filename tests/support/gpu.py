@@ -7,6 +7,7 @@ import os
 import random
 from collections import deque
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
@@ -16,7 +17,8 @@ if not IS_REAL:
 
 from stage.devices.cuda import CudaRuntime  # noqa: E402
 from stage.devices.gpu import GpuDevice  # noqa: E402
-from stage.kernels.gpu import matmul, trials  # noqa: E402
+from stage.kernels.gpu import matmul  # noqa: E402
+from stage.kernels.gpu.jit import next_power_of_2  # noqa: E402
 from tests.support import interpreter  # noqa: E402
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -112,11 +114,11 @@ class UntunedGpu(GpuDevice):
     """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
 
     def tune(self, kernels, shape, budget_s):
-        is_interpreted = kernels.device.type == "cpu"
-        tile = matmul.MatmulTile(512, 1024, stages=1) if is_interpreted else matmul.TILES[-1]
-        for trial in trials.for_model(kernels, shape):
-            if matmul.TILES[-1] in trial.candidates:
-                kernels.context.choices[trial.operation] = tile
+        for linear, rows in product(kernels.linears, matmul.ROW_TILES):
+            outputs, inputs = (max(32, next_power_of_2(size)) for size in linear.weight.shape)
+            whole = matmul.MatmulTile(outputs, inputs * kernels.dtype.itemsize, stages=1)
+            tile = whole if kernels.device.type == "cpu" else matmul.TILES[-1]
+            kernels.context.choices[linear.operation(rows)] = tile
 
 
 def device(calls=None):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 from triton.language import core
 from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
@@ -16,6 +17,7 @@ def hasten():
     gdc.gdc_wait = gdc.gdc_launch_dependents = lambda: None
     _patch_the_language_once()
     _remember_types()
+    _remember_promotions()
 
 
 def _patch_the_language_once():
@@ -55,3 +57,65 @@ def _remember_types():
 
     core.block_type.__init__, core.tensor.__init__ = block_type, tensor
     interpreter._get_np_dtype = get_np_dtype
+
+
+_OPERATORS = {
+    **dict.fromkeys(["add", "radd"], np.add),
+    **dict.fromkeys(["mul", "rmul"], np.multiply),
+    "sub": np.subtract,
+    "and": np.bitwise_and,
+    "mod": np.fmod,
+    "floordiv": lambda a, b: (a - np.fmod(a, b)) // b,  # which rounds as C does
+    "lt": np.less,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+
+def _remember_promotions():
+    """Most time goes on deriving the type of a sum of offsets, or of a comparison of them.
+
+    So Triton itself runs the first operation on each pair of integer or pointer types, and numpy
+    runs the later ones, with the type that Triton gave.
+    """
+    patch = interpreter._patch_lang
+
+    def shortcut(slow, operator):
+        known = {}
+
+        def run(left, right):
+            value = right.value if type(right) is core.constexpr else right
+            is_tensor = type(value) is core.tensor
+            if not (is_tensor or (type(value) is int and 0 <= value < 2**31)):
+                return slow(left, right)
+            key = left.type.name, value.type.name if is_tensor else None
+            if how := known.get(key):
+                a, b = left.handle.data, value.handle.data if is_tensor else value
+                result, dtype, handle_type, step = how
+                data = (
+                    a + np.multiply(b, step, dtype=np.int64).view(dtype) if step else operator(a, b)
+                )
+                return core.tensor(interpreter.TensorHandle(data, handle_type), result)
+            made = slow(left, right)
+            kinds = [each.dtype for each in (left, value)[: 1 + is_tensor]]
+            if all(each.is_int_signed() or each.is_bool() for each in kinds[left.dtype.is_ptr() :]):
+                step = left.dtype.is_ptr() and left.dtype.element_ty.primitive_bitwidth // 8
+                known[key] = made.type, made.handle.data.dtype, made.handle.dtype, step
+                fast = run(left, right).handle.data
+                if fast.dtype != made.handle.data.dtype or not np.array_equal(
+                    fast, made.handle.data
+                ):
+                    known[key] = None
+            return made
+
+        return run
+
+    def patch_with_shortcuts(function):
+        scope = patch(function)
+        for name, operator in _OPERATORS.items():
+            method = getattr(core.tensor, f"__{name}__")
+            if method.__module__ != __name__:
+                setattr(core.tensor, f"__{name}__", shortcut(method, operator))
+        return scope
+
+    interpreter._patch_lang = patch_with_shortcuts

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import median
 
 
@@ -18,5 +19,7 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def report(name: str, value: str) -> None:
     """Add a row to the table with which scripts/check_gpu.sh ends, if that is what runs this."""
-    with open(os.environ.get("CHECK_GPU_FIGURES", os.devnull), "a", encoding="utf-8") as figures:
+    with Path(os.environ.get("CHECK_GPU_FIGURES", os.devnull)).open(
+        "a", encoding="utf-8"
+    ) as figures:
         print(f"| {name} | {value} |", file=figures)
