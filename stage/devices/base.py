@@ -33,20 +33,24 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Write:
-    """A change to a table on the device: `table[indices] = values`, or `+=` if it `adds`."""
+    """A change to a table on the device, at `indices` of its first dimension."""
 
     table: Tensor
     indices: NDArray[np.int64]
     values: Column
-    adds: bool = False
+    how: Literal["assign", "add", "clear and add"] = "assign"
 
     @property
     def call(self) -> Call:
-        """Return the call that makes the change. It is one launch, so it needs no graph."""
+        """Return the call that makes the change. It is so small that it needs no graph."""
         return Call(self._apply, NO_ATTENTION, (self.indices, self.values))
 
     def _apply(self, _: Tensor, indices: Tensor, values: Tensor) -> Sequence[Tensor]:
-        (self.table.index_add_ if self.adds else self.table.index_copy_)(0, indices, values)
+        if self.how == "assign":
+            self.table.index_copy_(0, indices, values)
+        else:
+            table = self.table if self.how == "add" else self.table.zero_()
+            table.index_add_(0, indices, values)
         return ()
 
 

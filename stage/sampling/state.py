@@ -51,7 +51,7 @@ class SamplingState:
             self._num_counted[slot] = counted + is_counted
         if cells:
             increments = np.full(len(cells), OUTPUT_COUNT, np.int32)
-            yield Write(self._tables.counts.view(-1), np.array(cells), increments, adds=True)
+            yield Write(self._tables.counts.view(-1), np.array(cells), increments, "add")
 
     def columns(
         self, slots: NDArray[np.int64], positions: NDArray[np.int64], is_counted: bool
@@ -68,7 +68,7 @@ class SamplingState:
         ]
 
     def _assign(self, slot: int, sequence: Sequence) -> Iterator[Write]:
-        params, index, vocab = sequence.request.params, np.array([slot]), self._vocab
+        params = sequence.request.params
         is_penalised, is_masked = _has_penalties(params), len(sequence.depths) < params.min_tokens
         self._owners[slot] = weakref.ref(sequence)
         self._num_counted[slot] = len(sequence.tokens) if is_penalised else sys.maxsize
@@ -79,19 +79,19 @@ class SamplingState:
             noise.seed_word(params.seed),
         )
         if is_penalised:
-            prompt, outputs = np.split(np.array(sequence.tokens), [sequence.prompt_len])
-            counts, biases = np.zeros(vocab, np.int32), np.zeros(vocab, np.float32)
-            counts[prompt] = 1
-            np.add.at(counts, outputs, OUTPUT_COUNT)
-            for token, bias in params.logit_bias:
-                biases[token] = bias
-            yield Write(self._tables.counts, index, counts[None])
-            yield Write(self._tables.biases, index, biases[None])
+            prompt, outputs = np.split(np.array(sequence.tokens, np.int64), [sequence.prompt_len])
+            seen = np.unique(prompt)
+            counts = np.array([1, OUTPUT_COUNT], np.int32).repeat([len(seen), len(outputs)])
+            tokens = np.concatenate([seen, outputs])
+            yield Write(self._tables.counts[slot], tokens, counts, "clear and add")
+            biased, biases = zip(*params.logit_bias or [(0, 0.0)], strict=True)
+            columns = np.array(biased), np.array(biases, np.float32)
+            yield Write(self._tables.biases[slot], *columns, "clear and add")
         if is_masked:
             allowed = np.ones(self._tables.masks[0].nbytes * 8, bool)
-            allowed[[token for token in params.stop_token_ids if token < vocab]] = False
+            allowed[[token for token in params.stop_token_ids if token < self._vocab]] = False
             words = np.packbits(allowed, bitorder="little").view(np.int32)
-            yield Write(self._tables.masks, index, words[None])
+            yield Write(self._tables.masks, np.array([slot]), words[None])
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -62,10 +62,10 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_serve_has_a_flag_for_each_of_those_settings():
     flags = {f"--{name.replace('_', '-')}" for name in config.FLAGS - {"model"}}
-    assert options("serve") == flags | {"--config", "--set"}
+    assert options("serve") == options("precompile") == flags | {"--config", "--set"}
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"serve"}))
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"serve", "precompile"}))
 def test_every_option_of_the_other_commands_is_listed(command):
     assert table(f"pdloop {command}").keys() == options(command)
 

@@ -171,6 +171,8 @@ def main(capability, dtypes=("bfloat16", "float16")):
     report["kernels"] = [
         {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}
         | {"waits": "griddepcontrol.wait" in each.asm["ptx"], "pdl": each.metadata.launch_pdl}
+        | {"early_loads": each.asm["ttgir"].rpartition("griddepcontrol.wait")[0].count(" tt.load ")}
+        | {"early_copies": "cp.async" in each.asm["ptx"].rpartition("griddepcontrol.wait")[0]}
         for each in compiled.values()
     ]
     print(json.dumps(report))

@@ -87,6 +87,10 @@ class LateCuda:
         if self._random.random() < 0.2:
             self.run_until(self._random.randint(self.ran, self.launches))
 
+    def is_noticed(self):
+        """An event may seem unfinished after a later one has been seen to finish."""
+        return self._random.random() < 0.7
+
     @torch.inference_mode()
     def run_until(self, launches):
         while self.ran < launches:
@@ -100,7 +104,7 @@ class _LateEvent:
 
     def query(self):
         self.cuda.run_some()
-        return self.cuda.ran >= self.launches
+        return self.cuda.ran >= self.launches and self.cuda.is_noticed()
 
     def synchronize(self):
         self.cuda.run_until(self.launches)

@@ -85,8 +85,8 @@ def candidates(is_decode: bool) -> tuple[AttentionTile, ...]:
 
 def tilings(pool: KVPool, context: LaunchContext, is_decode: bool) -> list[Tiling]:
     """Return a pass's narrow tiling and, unless it only decodes, its wide one."""
-    chosen = context.chosen(operation(pool, is_decode), candidates(is_decode))
-    tiles = [chosen] if is_decode else [chosen._replace(query_bytes=0, warps=4), chosen]
+    kinds = [True] if is_decode else [True, False]  # narrow tiles are those tuned for decoding
+    tiles = [context.chosen(operation(pool, kind), candidates(kind)) for kind in kinds]
     # A smaller head would allow so many tokens and queries that the scores overflow the registers.
     head_bytes = max(128, padded_dim(pool.head_dim)) * pool.pages.itemsize
     shape = pool.heads // pool.kv_heads, pool.kv_heads, head_bytes, context.processors

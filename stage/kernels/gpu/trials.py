@@ -16,13 +16,22 @@ from torch import Tensor
 
 from stage.cache.layout import PageLayout, pages_for
 from stage.kernels import base
-from stage.kernels.base import NO_SLOT, Branch, Kernels, KVPool, ModelShape, SamplingMetadata
+from stage.kernels.base import (
+    NO_SLOT,
+    Branch,
+    Kernels,
+    KVPool,
+    LinearKind,
+    ModelShape,
+    SamplingMetadata,
+)
 from stage.kernels.gpu import TritonKernels, matmul, metadata, rowwise, sampling
 
 Workload = Callable[[], object]
 
 _MIN_LAUNCHES = 16  # in a timed graph, so that launching the graph counts for little
 _EPS = 1e-5
+_REFERENCE_OUTPUTS = 8192  # at a time, since the reference widens its weights to float32
 # Spans as (start, stop), by whether the pass decodes. The longest checked ones are split.
 _CHECKED_SPANS = {
     True: [(0, 1), (16, 17), (1499, 1500)],
@@ -86,13 +95,16 @@ class _Random:
 
 
 def _check_linear(like: matmul.Linear, rows: int, kernels: Kernels) -> list[Tensor]:
-    """The reference runs on the card here, since a CPU would take long over an LM head."""
+    """The reference runs on the card too, since a CPU would take long over an LM head."""
     random = _Random(like.weight.device, kernels.dtype, on_host=False)
     outputs, inputs = like.weight.shape
+    weight, x = random(outputs, inputs).mul_(inputs**-0.5), random(rows, inputs)
     bias = None if like.bias is None else random(outputs)
-    linear = kernels.linear(random(outputs, inputs).mul_(inputs**-0.5), bias, like.kind)
-    out = linear(random(rows, inputs))
-    return [out.sum(dim=0) if out.dim() == 3 else out]
+    if isinstance(kernels, TritonKernels) or bias is not None or like.kind is LinearKind.GATED:
+        out = kernels.linear(weight, bias, like.kind)(x)
+        return [out.sum(dim=0) if out.dim() == 3 else out]
+    slices = weight.split(_REFERENCE_OUTPUTS)
+    return [torch.cat([kernels.linear(each, None, like.kind)(x) for each in slices], dim=1)]
 
 
 def _time_linears(linears: list[matmul.Linear], rows: int) -> Workload:

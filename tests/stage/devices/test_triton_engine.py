@@ -55,17 +55,36 @@ def assert_near(logprobs, expected):
 @pytest.mark.timeout(900)  # the interpreter takes minutes for all cases
 @pytest.mark.parametrize("name", ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
 def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
+    """Midway, with passes queued ahead, an intruder preempts the first case and is then aborted."""
     folder = checkpoints.shared(name)
-    cases = checkpoints.expected_cases(folder)
-    stage = local.load(folder, gpu.device(), max_num_seqs=16, max_num_batched_tokens=48)
-    params = SamplingParams(max_tokens=24, temperature=0, prompt_logprobs=0)
-    requests = [
-        Request(str(number), tuple(case["prompt"]), replace(params, **case["params"]))
-        for number, case in enumerate(cases)
-    ]
-    for outputs, case in zip(
-        local.run(stage.create_engine(local.NoPeers()), requests), cases, strict=True
-    ):
+    cases, swap_space = checkpoints.expected_cases(folder), int(name == "ouro-tiny")
+    settings = {"max_num_seqs": len(cases), "max_num_batched_tokens": 48, "swap_space": swap_space}
+    engine = local.load(folder, gpu.device(), **settings).create_engine(local.NoPeers())
+    params, results = SamplingParams(24, temperature=0, prompt_logprobs=0), defaultdict(list)
+    for number, case in enumerate(cases):
+        own = replace(params, **case["params"])
+        engine.add(Request(str(number), tuple(case["prompt"]), own, priority=int(number == 0)))
+
+    def step_until_ahead(name):
+        sequence = engine.requests[name]
+        while not (len(sequence.depths) > 1 and (sequence.num_tickets > 1 or gpu.IS_REAL)):
+            assert name in engine.requests
+            step()
+
+    def step():
+        for output in engine.step():
+            results[output.request_id].append(output)
+
+    step_until_ahead("0")
+    engine.add(Request("intruder", (3,), SamplingParams(99)))
+    step_until_ahead("intruder")
+    engine.abort("intruder")
+    while engine.requests:
+        step()
+    assert engine.stats().preemptions == {"copy": swap_space, "replay": 1 - swap_space}
+
+    for number, case in enumerate(cases):
+        outputs = results[str(number)]
         tokens = [output.token for output in outputs]
         assert [token.id for token in tokens] == case["token_ids"]
         assert_near([token.logprob for token in tokens], case["logprobs"])

@@ -32,10 +32,10 @@ def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up
     assert {kernel["name"] for kernel in report["kernels"]} == declared
     assert all(kernel["cubin"] for kernel in report["kernels"])
     assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
-    for kernel in report["kernels"]:  # one that may start early must wait before it reads
-        assert (
-            kernel["pdl"] == kernel["waits"] == (capability == 90 and kernel["name"] == "_matmul")
-        )
+    for kernel in report["kernels"]:  # one that starts early reads only weights until it waits
+        starts_early = capability == 90 and kernel["name"] == "_matmul"
+        assert kernel["pdl"] == kernel["waits"] == kernel["early_loads"] == starts_early
+        assert not kernel["early_copies"]
     assert report["late"] == []
 
 

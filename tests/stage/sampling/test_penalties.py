@@ -69,3 +69,14 @@ def test_speculation_and_replay_change_no_penalised_token(tmp_path, temperature)
     replayed, scheduler = run(kv_tokens=112, swap_space=0, watermark=0)
     assert replayed == plain
     assert scheduler.kv_cache.preemptions["replay"]
+
+
+def test_a_slot_keeps_nothing_of_the_request_that_had_it_before(tiny):
+    ways = [CASES[-1] | {"min_tokens": 9, "stop_token_ids": (9,)}, {}, CASES[2], CASES[-1]]
+    settings = {"max_num_seqs": 1, "enable_prefix_caching": False}
+
+    def run(*ways):
+        engine = local.load(tiny, **settings).create_engine(local.NoPeers())
+        return [local.generate(engine, PROMPTS, max_tokens=12, **way) for way in ways]
+
+    assert run(*ways) == [run(way)[0] for way in ways]

@@ -120,6 +120,17 @@ def test_skipped_loops_are_not_run_and_no_gate_is_computed_in_vain():
     assert gated == {("early", 1), ("early", 2), ("early", 3)}
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("loops", [1, 4, 32])
+def test_the_next_tokens_loops_are_queued_before_a_token_is_read(loops, policy):
+    world, node = one_node(loops=loops, lazy=True, policy=policy)
+    add(node, "a", 1, 9)
+    for read in range(2, 8):
+        world.run_until(lambda read=read: len(world.tokens("a")) == read)
+        queued = [ticket.batch.works for ticket in node.device.queue]
+        assert queued == [(WorkKey.DECODE_RECURRENT,)] * min(loops, 4)
+
+
 def test_the_delayed_mode_runs_the_next_loop_before_it_reads_a_gate():
     world, node = one_node(lazy=True, exit_mode="delayed")
     add(node, "a", 1, 2, min_loops=1, exit_threshold=0.01)
