@@ -97,8 +97,9 @@ def _remember_promotions():
                 )
                 return core.tensor(interpreter.TensorHandle(data, handle_type), result)
             made = slow(left, right)
-            kinds = [each.dtype for each in (left, value)[: 1 + is_tensor]]
-            if all(each.is_int_signed() or each.is_bool() for each in kinds[left.dtype.is_ptr() :]):
+            kinds = [each.dtype for each in (left, value)[left.dtype.is_ptr() : 1 + is_tensor]]
+            are_bools = len(kinds) == 2 and all(each.is_bool() for each in kinds)
+            if are_bools or all(each.is_int_signed() for each in kinds):
                 step = left.dtype.is_ptr() and left.dtype.element_ty.primitive_bitwidth // 8
                 known[key] = made.type, made.handle.data.dtype, made.handle.dtype, step
                 fast = run(left, right).handle.data

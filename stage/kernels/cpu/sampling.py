@@ -46,7 +46,8 @@ def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int,
     if metadata.penalty_slot[i] != NO_SLOT or metadata.mask_slot[i] != NO_SLOT:
         logits = _penalise(logits.copy(), i, metadata, tables)
         top = row_max(logits)
-    if not (np.isfinite(lse) and np.isfinite(top)):
+    # numba's `isfinite` computes x - x, which may be reordered into 0 when x is a sum.
+    if not (abs(lse) < np.inf and abs(top) < np.inf):
         return NO_TOKEN, lse
     if metadata.temperature[i] == 0:
         return _index_of(logits, top), lse
