@@ -81,7 +81,7 @@ class Linear:
             BLOCK_INPUTS=block_inputs,
             HAS_PDL=self.context.has_pdl,
             launch_pdl=self.context.has_pdl,
-            num_stages=tile.stages,
+            num_stages=tile.stages - (rows > ROW_TILES[0]),  # more rows take one stage's memory
         )
         return out
 

@@ -84,8 +84,11 @@ def test_the_exporter_polls_fast_only_while_an_offer_may_be_being_read(world, pr
 def test_nothing_is_offered_before_the_device_has_written_it(world, prefill, decode):
     prefill.device.lazy = True
     start(decode, "a", 100)
-    world.run_until(lambda: len(prefill.device.queue) == 2)
+    world.run_until(lambda: prefill.device.queue)
+    prefill.transfer_thread()
     assert not sent(world, Offer)
+    world.turn()
+    assert sent(world, Offer)
 
 
 def test_a_committed_export_gives_up_its_slot_and_keeps_its_pages(world, prefill, decode):
@@ -360,11 +363,13 @@ def test_ack_alone_does_not_free_pages_still_being_written(world, prefill, decod
     prefill.device.lazy = True
     start(decode, "a", 100)
     world.run_until(lambda: prefill.device.queue)
+    being_written = list(prefill.engine.leases["d/0"].page_table)
     world.deliver("d", "p", Ack("d/0"))
     prefill.engine.add(request("b", 4))
     prefill.step()
     assert not prefill.engine.leases
-    assert prefill.kv_cache.pool.num_used == 7 + 1
+    (page,) = prefill.engine.requests["b"].page_table
+    assert page not in being_written
 
 
 def test_a_lost_commit_is_repeated_at_the_next_renewal(world, decode):

@@ -72,7 +72,7 @@ def test_a_stream_that_stalls_is_a_timeout():
         await asyncio.Event().wait()
 
     with fake_server(reply) as server:
-        result = run(server.url, workload.fixed(1, 2, 1), timeout=0.05)
+        result = run(server.url, workload.fixed(1, 2, 1), model="m", timeout=0.05)
     assert result.summary.failures == {"timeout": 1}
 
 

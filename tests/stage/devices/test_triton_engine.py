@@ -55,7 +55,7 @@ def assert_near(logprobs, expected):
 @pytest.mark.timeout(900)  # the interpreter takes minutes for all cases
 @pytest.mark.parametrize("name", ["ouro-tiny", "nanbeige-tiny", "huginn-tiny"])
 def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
-    """Midway, with passes queued ahead, an intruder preempts the first case and is then aborted."""
+    """Midway, with passes queued ahead, intruders preempt the first case and are then aborted."""
     folder = checkpoints.shared(name)
     cases, swap_space = checkpoints.expected_cases(folder), int(name == "ouro-tiny")
     settings = {"max_num_seqs": len(cases), "max_num_batched_tokens": 48, "swap_space": swap_space}
@@ -76,12 +76,15 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
             results[output.request_id].append(output)
 
     step_until_ahead("0")
-    engine.add(Request("intruder", (3,), SamplingParams(99)))
-    step_until_ahead("intruder")
-    engine.abort("intruder")
+    intruders = [f"intruder {n}" for n in range(engine.scheduler.kv_cache.slots.num_free + 1)]
+    for intruder in intruders:
+        engine.add(Request(intruder, (3,), SamplingParams(99)))
+    step_until_ahead(intruders[-1])
+    for intruder in intruders:
+        engine.abort(intruder)
     while engine.requests:
         step()
-    assert engine.stats().preemptions == {"copy": swap_space, "replay": 1 - swap_space}
+    assert engine.scheduler.kv_cache.preemptions == {"copy": swap_space, "replay": 1 - swap_space}
 
     for number, case in enumerate(cases):
         outputs = results[str(number)]
