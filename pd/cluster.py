@@ -16,6 +16,7 @@ import uvloop
 from pd.config import Config
 from pd.control.scaling import Scaler
 from pd.control.supervisor import Supervisor
+from pd.grammars.builders import GrammarBuilders
 from pd.host import gpus
 from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
@@ -25,9 +26,9 @@ from router.dispatch.dispatcher import Dispatcher
 from router.fleet.workers import Fleet, Role
 from router.http.server import HttpServer, listen
 from router.http.service import ServedModel, Service
-from router.protocols.schemas import SamplingFields
+from router.protocols.generation_body import SamplingFields
 from router.text.chat_template import read_template
-from router.text.tokenizer import Tokenizer
+from router.text.tokenizer import ChatOptions, Tokenizer
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 
@@ -82,11 +83,16 @@ async def _run(
     fleet = Fleet(launcher.address, launcher.keys, config.router.worker_timeout_s, progress)
     supervisor, dispatcher = Supervisor(fleet, launcher, config), Dispatcher(fleet, config.router)
     scaler = Scaler(supervisor, dispatcher, config.cluster.drain_timeout_s)
+    builders = GrammarBuilders(checkpoint.folder, config.router.grammar_timeout_s)
     async with AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(builders.stop)
         cleanup.push_async_callback(supervisor.stop)
         try:
             supervisor.add(map(Role, config.cluster.roles))  # they load while the server starts
-            server = await _start_server(config, checkpoint, fleet, dispatcher, scaler)
+            model = await asyncio.to_thread(_load_model, config, checkpoint, builders)
+            if (tokenizer := model.tokenizer) and tokenizer.template.source:
+                progress(tokenizer.chats.summary)
+            server = _start_server(config, model, fleet, dispatcher, scaler)
             cleanup.push_async_callback(server.stop)
             cleanup.push_async_callback(scaler.stop)
             if await _wait_for_first(asyncio.shield(fleet.started), signals.get()):
@@ -127,11 +133,10 @@ async def _wait_for_first(*awaitables: Awaitable[object]) -> object:
     return [future.result() for future in futures if not future.cancel()][-1]
 
 
-async def _start_server(
-    config: Config, checkpoint: Checkpoint, fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler
+def _start_server(
+    config: Config, model: ServedModel, fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler
 ) -> HttpServer:
-    model, settings = await asyncio.to_thread(_load_model, config, checkpoint), config.router
-    release = version("pdloop")
+    settings, release = config.router, version("pdloop")
 
     def describe() -> dict[str, Any]:
         resolved = _resolved_settings(config, model.name, server.port, fleet) | scaler.counts
@@ -148,15 +153,17 @@ async def _start_server(
     return server
 
 
-def _load_model(config: Config, checkpoint: Checkpoint) -> ServedModel:
+def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilders) -> ServedModel:
     """Load what the router needs of the model, which is everything but the weights."""
-    option, is_dummy = config.router.chat_template, config.stage.load_format == "dummy"
-    template = read_template(option) if option else None
+    router, is_dummy = config.router, config.stage.load_format == "dummy"
+    template = read_template(router.chat_template) if router.chat_template else None
+    options = ChatOptions(template, router.tool_call_parser, router.reasoning_parser)
     return ServedModel(
-        name=config.router.served_model_name or config.cluster.model,
+        name=router.served_model_name or config.cluster.model,
         eos_token_ids=checkpoint.eos_token_ids,
         defaults=SamplingFields.defaults(checkpoint.read("generation_config.json")),
-        tokenizer=Tokenizer.load(checkpoint.folder, optional=is_dummy, template=template),
+        tokenizer=Tokenizer.load(checkpoint.folder, optional=is_dummy, options=options),
+        build_grammar=builders.build,
     )
 
 

@@ -69,7 +69,7 @@ _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
-    | {"api_key", "chat_template", "ray"}
+    | {"api_key", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
 )
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}

@@ -47,4 +47,4 @@ async def _handle_error(http: Request, error: Exception) -> Response:
             api_error = ApiError(400, "the client left before its body was complete")
         case _:
             api_error = ApiError(500, "an internal error; the server's log has the details")
-    return error_response(api_error)
+    return error_response(api_error, http.scope["path"])

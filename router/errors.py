@@ -18,9 +18,27 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
+    def add_place(self, place: str) -> None:
+        self.args = (f"{place}: {self}",)
+
     @property
     def body(self) -> dict[str, Any]:
         default = "invalid_request_error" if self.status < 500 else "server_error"
         kind = _TYPES.get(self.status, default)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+
+class ContextLengthError(ApiError):
+    """Libraries know this error by its first words, and then shorten their history."""
+
+    def __init__(self, limit: int, tokens: int | None, max_tokens: int | None, param: str) -> None:
+        """`tokens` is None for a prompt that was too long to be counted."""
+        self.limit, self.tokens, self.max_tokens = limit, tokens, max_tokens
+        rest = "leaves no room" if max_tokens is None else f"max_tokens is {max_tokens}"
+        sizes = "has more" if tokens is None else f"has {tokens} tokens and {rest}"
+        message = f"This model's maximum context length is {limit} tokens, but the prompt {sizes}"
+        super().__init__(400, message, param, "context_length_exceeded")
+
+    def add_place(self, place: str) -> None:
+        self.args = (f"{self} ({place})",)

@@ -106,7 +106,7 @@ class FatalError:
 
 
 CODEC = Codec(
-    5,
+    6,
     *(Submit, Abort, AddPeer, PeerDown, GetSteps),
     *(StartupStep, Heartbeat, WorkerInfo, FatalError),
     *(EngineStats, CacheEvents, Outputs, RecentSteps),

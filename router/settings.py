@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
+
 
 @dataclass(frozen=True)
 class RouterSettings:
@@ -12,6 +14,8 @@ class RouterSettings:
     api_key: str | None = field(default=None, repr=False, metadata={"pattern": "^[!-~]+$"})
     served_model_name: str | None = None
     chat_template: str | None = field(default=None, metadata={"min_length": 1})
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
     placement: Literal["split", "adaptive"] = "split"
 
     worker_timeout_s: float = field(default=8, metadata={"ge": 2})
@@ -26,4 +30,7 @@ class RouterSettings:
     max_waiting: int = field(default=4096, metadata={"ge": 1})
     max_waiting_tokens: int = field(default=2**22, metadata={"ge": 1})
     max_unread_tokens: int = field(default=4096, metadata={"ge": 1})  # per request
+    max_grammar_bytes: int = field(default=2**19, metadata={"ge": 1})
+    max_schema_depth: int = field(default=32, metadata={"ge": 1})
+    grammar_timeout_s: float = field(default=5, metadata={"gt": 0, "le": 3600})
     send_timeout_s: float = field(default=300, metadata={"ge": 1, "le": 86400})

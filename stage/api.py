@@ -93,6 +93,7 @@ class Request:
     is_resumed: bool = False  # it has waited once already, so it goes first among its priority
     outputs: tuple[int, ...] = ()  # made by earlier attempts, to be replayed at their `depths`
     depths: tuple[int, ...] = ()
+    grammar: str | None = None  # the source of its `Grammar`, which the engine's owner compiles
 
 
 # There is a `Token` and an `Output` for every token, and frozen ones are slow to make.

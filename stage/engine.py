@@ -20,6 +20,7 @@ from stage.api import (
     Token,
 )
 from stage.connector import Connector
+from stage.grammar import Grammar
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResult, Span
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
@@ -98,10 +99,11 @@ class Engine:
     def recent_steps(self) -> list[StepRecord]:
         return self.scheduler.cost_model.steps
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+        """Queue a request. Its grammar must already have accepted the outputs that it replays."""
         if request.id in self.requests:
             raise ValueError(f"request {request.id} is already running")
-        self._add_sequence(Sequence(request, next(self._arrivals)))
+        self._add_sequence(Sequence(request, next(self._arrivals), grammar))
 
     def abort(self, request_id: str) -> None:
         if sequence := self.requests.get(request_id):
@@ -216,7 +218,7 @@ class Engine:
             if purpose is CodaPurpose.OUTPUT:
                 self._emit(sequence, transitions.on_sampled(sequence, tokens))
             elif purpose is CodaPurpose.DRAFT:
-                sequence.drafts += tokens
+                transitions.on_drafted(sequence, tokens)
             else:
                 self._complete_chunk(span, tokens)
 
@@ -244,10 +246,10 @@ class Engine:
             self._finish(sequence)
 
     def _emit(self, sequence: Sequence, tokens: list[Token | None]) -> None:
-        request = sequence.request
+        request, grammar = sequence.request, sequence.grammar
         for token in tokens:
             if token is None:
-                self._fail(sequence, _NOT_FINITE)
+                self._fail(sequence, (grammar and grammar.error) or _NOT_FINITE)
                 return
             is_first = len(sequence.depths) == len(request.depths)
             prefill_stats = sequence.prefill_stats if is_first else None
@@ -256,8 +258,10 @@ class Engine:
             sequence.has_advanced = True
             if prefill_stats:
                 self.scheduler.kv_cache.cache_full_pages(sequence, sequence.prompt_len)
-            finish = None
-            if token.id in request.params.stop_token_ids:
+            finish, is_stop_token = None, token.id in request.params.stop_token_ids
+            if grammar and not is_stop_token:
+                grammar.accept(token.id)
+            if is_stop_token or (grammar and grammar.is_complete):
                 finish = FinishReason.STOP
             elif len(sequence.depths) == request.params.max_tokens:
                 finish = FinishReason.LENGTH

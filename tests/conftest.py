@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 
 importlib.import_module("tests.support.gpu")  # first, since transformers may import Triton
 
-from tests.support import checkpoints, cluster, looped  # noqa: E402
+from tests.support import agents, checkpoints, cluster, looped  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -80,3 +80,21 @@ def guarded(guarded_cluster):
     """Like `server`, with an API key, its own template, and a looped model that has defaults."""
     yield guarded_cluster
     guarded_cluster.assert_nothing_held()
+
+
+@pytest.fixture(scope="session")
+def scripted_cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    scripts = agents.save_scripted(folder)
+    options = ["--api-key", cluster.KEY, "--served-model-name", "scripted", "--dtype", "float32"]
+    options += ["--kv-tokens", 8192, "--set", "router.grammar_timeout_s=1"]
+    with cluster.serve(folder, *options, *cluster.PATIENT) as running:
+        running.says = scripts
+        yield running
+
+
+@pytest.fixture
+def scripted(scripted_cluster):
+    """Like `server`, with a model that says `agents.SCRIPTS[name]` for the fields `says[name]`."""
+    yield scripted_cluster
+    scripted_cluster.assert_nothing_held()

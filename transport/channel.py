@@ -1,7 +1,7 @@
 """Ordered messages between named peers, over ZeroMQ."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import zmq
@@ -111,7 +111,10 @@ class AsyncChannel(Channel):
                 self._handle(peer, message)
 
 
-def wait(channels: list[Channel], mailbox: Mailbox[Any], seconds: float) -> None:
-    """Sleep until a channel or the mailbox has something, or for `seconds`."""
-    sources: list[Any] = [*(channel.socket for channel in channels), mailbox.fileno()]
+def wait(channels: list[Channel], mailboxes: Iterable[Mailbox[Any]], seconds: float) -> None:
+    """Sleep until a channel or a mailbox has something, or for `seconds`."""
+    sources: list[Any] = [
+        *(channel.socket for channel in channels),
+        *(box.fileno() for box in mailboxes),
+    ]
     zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], round(seconds * 1000))

@@ -43,7 +43,9 @@ class TransferThread(threading.Thread):
 
     def run(self) -> None:
         while True:
-            wait(self._channels, self._calls, _BUSY_POLL_S if self._handler.busy else _IDLE_POLL_S)
+            wait(
+                self._channels, [self._calls], _BUSY_POLL_S if self._handler.busy else _IDLE_POLL_S
+            )
             for call in self._calls.take_all():
                 call()
             for channel in self._channels:

@@ -55,7 +55,9 @@ class Importer:
         peer = request.source
         assert peer is not None
         self._imports[lease] = _Import(lease, peer, len(request.prompt), self._context.clock())
-        self._context.send(peer, Export(lease, replace(request, outputs=(), depths=())))
+        self._context.send(
+            peer, Export(lease, replace(request, outputs=(), depths=(), grammar=None))
+        )
 
     def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
         if entry := self._active(lease):

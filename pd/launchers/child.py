@@ -16,6 +16,10 @@ from pd.worker.spec import ROUTER_LOST_STATUS, WorkerSpec
 _BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
 
 
+def module_command(module: str) -> list[str]:
+    return [sys.executable, "-P", str(_BOOTSTRAP), module]
+
+
 async def spawn(
     spec: WorkerSpec, defaults: Mapping[str, str], threads: tuple[int, int], gpu: GpuShare | None
 ) -> asyncio.subprocess.Process:
@@ -25,7 +29,7 @@ async def spawn(
     if gpu:
         gpu.apply_to(environment)
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", _BOOTSTRAP, "pd.worker.process"),
+        *module_command("pd.worker.process"),
         stdin=asyncio.subprocess.PIPE,
         env=environment,
         start_new_session=True,  # Ctrl-C reaches the launcher alone

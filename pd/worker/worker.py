@@ -9,9 +9,11 @@ from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
 from pd.host.lending import CoreLender
+from pd.worker.matcher import GrammarCompiler
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import WatchedLoop
 from router import messages
+from router.text.grammars.vocabulary import load_vocabulary
 from stage.api import EngineStats
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
@@ -36,6 +38,8 @@ class Worker:
         self._connector.thread.call(device.attach)
         self._send(messages.StartupStep("warming up (the first start compiles kernels)"))
         self._engine = stage.create_engine(self._connector)
+        vocab = stage.model.config.vocab_size
+        self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
         self._reported: EngineStats | None = None
         self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
@@ -46,7 +50,7 @@ class Worker:
             pages=stage.profile.pages,
             max_model_len=stage.max_model_len,
             limits=stage.limits,
-            vocab=stage.model.config.vocab_size,
+            vocab=vocab,
             costs=stage.profile.costs,
             gap_target=stage.settings.gap_target,
             caches_prefixes=stage.settings.enable_prefix_caching,
@@ -66,6 +70,8 @@ class Worker:
         while not (fatal_error := self._connector.fatal_error):
             for _, message in self._channel.receive():
                 self._handle(message)
+            for request, grammar in self._grammars.take_compiled():
+                self._engine.add(request, grammar)
             if self._cores:
                 self._cores.borrow()
             outputs = self._engine.step()
@@ -76,15 +82,17 @@ class Worker:
             self._report_stats()
             if self._engine.idle:
                 with self._cores.lent() if self._cores else nullcontext():
-                    wait([self._channel], self._connector.events, _REPORT_INTERVAL_S)
+                    mailboxes = self._connector.events, self._grammars.ready
+                    wait([self._channel], mailboxes, _REPORT_INTERVAL_S)
         return fatal_error
 
     def _handle(self, message: object) -> None:
         match message:
             case messages.Submit(requests):
                 for request in requests:
-                    self._engine.add(request)
+                    (self._grammars if request.grammar else self._engine).add(request)
             case messages.Abort(request_id):
+                self._grammars.abort(request_id)
                 self._engine.abort(request_id)
             case messages.AddPeer(peer, peer_info):
                 self._connector.add_peer(peer, peer_info)

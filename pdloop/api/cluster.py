@@ -5,7 +5,7 @@ import resource
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack, cast
 
 import msgspec
 
@@ -13,7 +13,7 @@ from pdloop.api import requests
 from pdloop.api.batch import Batch
 from pdloop.api.params import SamplingParams
 from pdloop.api.process import ServerProcess
-from pdloop.api.requests import Chat, Params, Prompt, Request
+from pdloop.api.requests import Chat, ChatOptions, Params, Prompt, Request
 from pdloop.api.results import CompletionOutput, RequestOutput
 from pdloop.client.blocking import BlockingClient
 
@@ -59,17 +59,23 @@ class Cluster:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Return a result for each list of messages, as `generate` does for prompts."""
-        chats = requests.from_chats(messages, params, chat_template_kwargs=chat_template_kwargs)
+        chats = requests.from_chats(messages, params, options, chat_template_kwargs)
         return self._run(chats, use_tqdm)
 
     def stream(
-        self, prompt: Prompt | Chat, params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Chat,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Iterator[RequestOutput]:
         """Yield what each token adds to the reply. Dropping the iterator aborts the request."""
         if requests.is_chat(prompt):
-            (request,) = requests.from_chats([cast(Chat, prompt)], params)
+            (request,) = requests.from_chats([cast(Chat, prompt)], params, options)
+        elif options:
+            raise ValueError(f"{', '.join(options)} can only go with a chat, not with a prompt")
         else:
             listed = requests.from_prompts(cast(Prompt, prompt), params)
             if len(listed) != 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(kw_only=True, slots=True)
@@ -30,3 +31,5 @@ class SamplingParams:
     max_loops: int | None = None
     exit_threshold: float | None = None
     priority: int = 0
+    response_format: type | Mapping[str, Any] | None = None  # also a Pydantic class or a schema
+    structured_outputs: Mapping[str, Any] | None = None

@@ -3,13 +3,23 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
 from pdloop.api.params import SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
 Chat = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+_FORMAT_TYPES = "text", "json_object", "json_schema"
+
+
+class ChatOptions(TypedDict, total=False):
+    """Each option is the field of a chat's body that has the same name."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,21 @@ def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Req
     return requests
 
 
-def from_chats(chats: Chat | Iterable[Chat], params: Params, **options: Any) -> list[Request]:
+def from_chats(
+    chats: Chat | Iterable[Chat],
+    params: Params,
+    options: ChatOptions,
+    variables: Mapping[str, Any] | None = None,
+) -> list[Request]:
+    for name in options.keys() - ChatOptions.__optional_keys__:
+        raise TypeError(f"a chat has no option {name!r}; sampling fields go in SamplingParams")
     listed = _as_list(chats, "messages")
     if is_chat(listed):
         listed = [listed]
     requests = []
     for messages, body in zip(listed, _bodies(params, len(listed)), strict=True):
         logprobs = {"logprobs": body["logprobs"] is not None, "top_logprobs": body["logprobs"]}
-        body |= logprobs | options | {"messages": messages}
+        body |= {**logprobs, **options, "messages": messages, "chat_template_kwargs": variables}
         requests.append(Request("/internal/chat", body))
     return requests
 
@@ -65,4 +82,20 @@ def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
     if len(listed) != count:
         raise ValueError(f"there are {count} prompts but {len(listed)} params; give one or {count}")
     names, always = [field.name for field in fields(SamplingParams)], {"return_token_ids": True}
-    return [{name: getattr(each, name) for name in names} | always for each in listed]
+    return [
+        {name: getattr(each, name) for name in names}
+        | {"response_format": _response_format(each.response_format)}
+        | always
+        for each in listed
+    ]
+
+
+def _response_format(given: Any) -> Any:
+    """Turn a Pydantic class or a bare JSON schema into what the HTTP API takes."""
+    if isinstance(given, type):
+        if not hasattr(given, "model_json_schema"):
+            raise ValueError(f"response_format is {given.__name__}, which is no Pydantic model")
+        given = given.model_json_schema()
+    if isinstance(given, Mapping) and given.get("type") not in _FORMAT_TYPES:
+        return {"type": "json_schema", "json_schema": {"schema": given}}
+    return given

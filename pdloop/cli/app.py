@@ -76,6 +76,12 @@ def serve(
     served_model_name: Annotated[Text, _flag("NAME", "The name in the API.", "MODEL")] = None,
     revision: Annotated[Text, _flag("REF", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[Text, _flag("FILE", "Jinja, or a file of it.", "the model's")] = None,
+    tool_call_parser: Annotated[
+        Text, _flag("NAME", "hermes, qwen3_xml, llama3_json or mistral.", "from the template")
+    ] = None,
+    reasoning_parser: Annotated[
+        Text, _flag("NAME", "qwen3 or deepseek_r1: split reasoning from plain chats too.")
+    ] = None,
     max_num_seqs: Annotated[
         Text, _flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
     ] = None,
@@ -102,6 +108,7 @@ def chat(
     system: Annotated[Text, _flag("TEXT", "A system message.")] = None,
     temperature: Annotated[float | None, _flag("T", "0 is greedy.", "the model's")] = None,
     max_tokens: Annotated[int | None, _flag("N", "Most tokens in a reply.")] = None,
+    reasoning_effort: Annotated[Text, _flag("NAME", "none, low, high...", "the model's")] = None,
     api_key: Key = None,
 ) -> None:
     """Talk to a running server in the terminal."""
@@ -110,7 +117,8 @@ def chat(
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with closing(BlockingClient(base_url(url), clean_key(api_key))) as client:
-        Conversation(client, system, {"temperature": temperature, "max_tokens": max_tokens}).run()
+        fields = {"temperature": temperature, "max_tokens": max_tokens, "separate_reasoning": True}
+        Conversation(client, system, fields | {"reasoning_effort": reasoning_effort}).run()
 
 
 @app.command()

@@ -25,6 +25,7 @@ class Conversation:
             stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
         )
         self._is_interactive = sys.stdin.isatty()
+        self._is_reasoning = False
 
     def run(self) -> None:
         """Talk until the input ends. From a pipe, each line is a turn and an error is final."""
@@ -75,7 +76,10 @@ class Conversation:
         try:
             with closing(events):
                 for choice in (choice for event in events for choice in event["choices"]):
+                    self._print_reasoning(choice["delta"].get("reasoning") or "")
                     parts.append(choice["delta"].get("content") or "")
+                    if parts[-1]:
+                        self._end_reasoning()
                     arrivals.append(time.monotonic())
                     ending = choice.get("finish_reason") or ending
                     print(strip_controls(parts[-1]), end="", flush=True)
@@ -83,6 +87,7 @@ class Conversation:
             if not self._is_interactive:
                 raise
         finally:
+            self._end_reasoning()
             if parts:
                 print(flush=True)
         if len(arrivals) > 1:
@@ -92,6 +97,17 @@ class Conversation:
                 f"first token after {arrivals[0] - began:.2f} s, then {rate:.0f} a second{cut}"
             )
         return "".join(parts)
+
+    def _print_reasoning(self, text: str) -> None:
+        """Show reasoning dimmed, on standard error so that a pipe gets only the replies."""
+        if text:
+            self._is_reasoning = True
+            self._notes.print(strip_controls(text), style="dim", end="")
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            self._notes.print()
 
     def _print_note(self, text: str, style: str = "dim") -> None:
         if self._is_interactive:

@@ -8,18 +8,21 @@ from typing import NamedTuple
 from router.fleet.load import LoadEstimate
 from router.fleet.placement import WorkerPair
 from router.text.detokenizer import Detokenizer
+from router.text.events import Event, TextDelta
+from router.text.parsers.reply_parser import ReplyParser
 from router.text.stop_strings import StopStrings
 from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
 
 class OutputDelta(NamedTuple):
-    """An output delta is one output of a choice, with the text that is now safe to send."""
+    """An output delta is one output of a choice, with the events that are now safe to send."""
 
     choice: int
     token: Token | None  # None if no tokens were asked for
-    text: str
+    events: Sequence[Event]
     offset: int  # where the token's own text begins in the choice's text
     finish_reason: FinishReason | None
+    is_reasoning: bool  # whether the token is part of the thought
 
 
 @dataclass(slots=True)
@@ -58,6 +61,7 @@ class Generation:
     prefixes: Sequence[bytes]
     detokenizer: Detokenizer
     stops: StopStrings = field(default_factory=StopStrings)
+    parser: ReplyParser | None = None  # None if the reply is plain text
     choice: int = 0
     is_follower: bool = False
     followers: list["Generation"] = field(default_factory=list)
@@ -84,6 +88,12 @@ class Generation:
     def num_outputs(self) -> int:
         return len(self.tokens)
 
+    @property
+    def ends_with_calls(self) -> bool:
+        """Whether the model has ended its turn by itself, having called a tool."""
+        has_stopped = self.finish_reason is FinishReason.STOP and not self.stops.matched
+        return has_stopped and bool(self.parser and self.parser.num_calls)
+
     def next_attempt(self) -> Request:
         """Build the next attempt. Prompt log-probs are requested once, as they bypass the cache."""
         request = self.request
@@ -97,7 +107,7 @@ class Generation:
         )
 
     def add_output(self, output: Output, now: float) -> OutputDelta:
-        """Add a token, a normal finish, or both. A stop string may finish the generation early."""
+        """Add a token, a normal finish, or both. Its text may finish the generation early."""
         token, finish_reason = output.token, output.finish_reason
         if output.prefill_stats:
             self._record_prefill(output.prefill_stats, now)
@@ -106,18 +116,26 @@ class Generation:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
 
-        new_text = ""
-        if token and (finish_reason is not FinishReason.STOP or self.stops.include_in_output):
+        new_text, params = "", self.request.params
+        if token and (token.id not in params.stop_token_ids or self.stops.include_in_output):
             new_text = self.detokenizer.push(token.id)
         if finish_reason:
             new_text += self.detokenizer.flush()
         offset = self._text_length
         self._text_length += len(new_text)
-        may_match = self.num_outputs > self.request.params.min_tokens
+        may_match = self.num_outputs > params.min_tokens
         text = self.stops.push(new_text, may_match=may_match, is_last=finish_reason is not None)
-        if self.stops.has_matched:
+        if self.stops.matched:
             finish_reason = FinishReason.STOP
-        return OutputDelta(self.choice, token, text, offset, finish_reason)
+        events: Sequence[Event] = (TextDelta(text),) if text else ()
+        is_reasoning = False
+        if parser := self.parser:
+            was_thinking = parser.is_thinking
+            events = parser.push(text, is_last=finish_reason is not None)
+            is_reasoning = was_thinking or parser.is_thinking
+            if parser.is_done and not finish_reason:
+                finish_reason = FinishReason.STOP
+        return OutputDelta(self.choice, token, events, offset, finish_reason, is_reasoning)
 
     def _record_prefill(self, stats: PrefillStats, now: float) -> None:
         assert self.pair is not None

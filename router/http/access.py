@@ -26,11 +26,16 @@ class ApiKeyMiddleware:
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_allowed = scope["path"] in self._open_paths or self._has_key(scope)
-        await (self._app if is_allowed else error_response(_UNAUTHORIZED))(scope, receive, send)
+        is_allowed = (path := scope["path"]) in self._open_paths or self._has_key(scope)
+        app = self._app if is_allowed else error_response(_UNAUTHORIZED, path)
+        await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        """Check the key by its digest, which takes the same time for a key of any length."""
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        is_right = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        return is_right and scheme.lower() == b"bearer"
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        is_bearer = scheme.lower() == b"bearer" and self._is_right(token)
+        return is_bearer or self._is_right(headers.get(b"x-api-key", b""))
+
+    def _is_right(self, key: bytes) -> bool:
+        """Check a key by its digest, which takes the same time for a key of any length."""
+        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)

@@ -1,7 +1,7 @@
 """HTTP responses. A reply is generated only for as long as its client stays connected."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 from fastapi import Response
@@ -10,9 +10,9 @@ from starlette.types import Receive, Scope, Send
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
+from router.protocols.messages.errors import error_body as messages_error_body
 from router.protocols.reply import Reply
 
-_EVENT = b"data: %s\n\n"
 _FULL_WRITE_BYTES = 2**14
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -26,8 +26,9 @@ def json_response(content: object) -> Response:
     return Response(msgspec.json.encode(content), media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    body = msgspec.json.encode(error.body)
+def error_response(error: ApiError, path: str) -> Response:
+    is_messages = path.startswith("/v1/messages")
+    body = msgspec.json.encode(messages_error_body(error) if is_messages else error.body)
     return Response(body, error.status, error.headers, "application/json")
 
 
@@ -54,10 +55,10 @@ class ReplyResponse(Response):
         reply = self._reply
         with self._dispatcher.run(reply.parsed.generations) as outputs:
             if reply.parsed.stream:
-                chunks = reply.chunks(outputs)
-                headers, parts = _STREAM_HEADERS, _events(chunks, outputs)
+                events = reply.stream(outputs)
+                headers, parts = _STREAM_HEADERS, _writes(events, outputs, reply.stream_error)
                 # With no worker alive, hold back the status, which may turn out to be 503.
-                first = b"" if self._dispatcher.has_workers else _EVENT % await anext(chunks)
+                first = b"" if self._dispatcher.has_workers else await anext(events)
             else:
                 headers, parts = _JSON_HEADERS, reply.whole(outputs)
                 first = await anext(parts)  # an error before this part gets its own status
@@ -70,18 +71,21 @@ class ReplyResponse(Response):
             await send({"type": "http.response.body"})
 
 
-async def _events(chunks: AsyncIterator[bytes], outputs: OutputQueue) -> AsyncIterator[bytes]:
-    """Yield server-sent events. Waiting events share a write, so a slow router can catch up."""
-    buffer, last = b"", b"[DONE]"
+async def _writes(
+    events: AsyncIterator[bytes], outputs: OutputQueue, on_error: Callable[[ApiError], bytes]
+) -> AsyncIterator[bytes]:
+    """Yield what to write. Waiting events share a write, so a slow router can catch up."""
+    buffer = b""
     try:
-        async for chunk in chunks:
-            buffer += _EVENT % chunk
-            if not outputs.unread or len(buffer) > _FULL_WRITE_BYTES:
+        async for event in events:
+            buffer += event
+            if buffer and (not outputs.unread or len(buffer) > _FULL_WRITE_BYTES):
                 yield buffer
                 buffer = b""
     except ApiError as error:
-        last = msgspec.json.encode(error.body)
-    yield buffer + _EVENT % last
+        buffer += on_error(error)
+    if buffer:
+        yield buffer
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

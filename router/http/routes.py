@@ -7,12 +7,18 @@ from fastapi import APIRouter, Request, Response
 
 from router.http.responses import ReplyResponse, json_response
 from router.http.service import BodyT, ProcessFn, Service
-from router.protocols import schemas
-from router.protocols.chat import ChatReply
-from router.protocols.completions import CompletionReply
+from router.protocols.chat.body import ChatBody
+from router.protocols.chat.reply import ChatReply
+from router.protocols.completions.body import CompletionBody, NativeCompletionBody
+from router.protocols.completions.reply import CompletionReply
 from router.protocols.input_processor import InputProcessor
+from router.protocols.messages.body import CountTokensBody, MessagesBody
+from router.protocols.messages.reply import MessagesReply
 from router.protocols.native import NativeReply
 from router.protocols.reply import Reply
+from router.protocols.responses.body import ResponsesBody
+from router.protocols.responses.reply import ResponsesReply
+from router.protocols.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 
 
 def generation_routes(service: Service) -> APIRouter:
@@ -35,10 +41,12 @@ def generation_routes(service: Service) -> APIRouter:
                 await service.parse(http, schema, process)
                 return json_response({})
 
-    add("/v1/completions", schemas.CompletionBody, InputProcessor.completion, CompletionReply)
-    add("/v1/chat/completions", schemas.ChatBody, InputProcessor.chat, ChatReply)
-    add("/internal/generate", schemas.NativeCompletionBody, InputProcessor.completion, NativeReply)
-    add("/internal/chat", schemas.ChatBody, InputProcessor.chat, NativeReply)
+    add("/v1/completions", CompletionBody, InputProcessor.completion, CompletionReply)
+    add("/v1/chat/completions", ChatBody, InputProcessor.chat, ChatReply)
+    add("/v1/responses", ResponsesBody, InputProcessor.chat, ResponsesReply)
+    add("/v1/messages", MessagesBody, InputProcessor.chat, MessagesReply)
+    add("/internal/generate", NativeCompletionBody, InputProcessor.completion, NativeReply)
+    add("/internal/chat", ChatBody, InputProcessor.chat, NativeReply)
     return routes
 
 
@@ -60,12 +68,17 @@ def model_routes(service: Service) -> APIRouter:
 
     @routes.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        result = await service.read(http, schemas.TokenizeBody, service.encoder.tokenize)
+        result = await service.read(http, TokenizeBody, Tokenizing(service.encoder).tokenize)
+        return json_response(result)
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(http: Request) -> Response:
+        result = await service.read(http, CountTokensBody, Tokenizing(service.encoder).count)
         return json_response(result)
 
     @routes.post("/detokenize")
     async def detokenize(http: Request) -> Response:
-        result = await service.read(http, schemas.DetokenizeBody, service.encoder.detokenize)
+        result = await service.read(http, DetokenizeBody, Tokenizing(service.encoder).detokenize)
         return json_response(result)
 
     @routes.get("/tokenizer_info")

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -30,6 +30,7 @@ class ServedModel:
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
+    build_grammar: Callable[[bytes], Awaitable[str]]  # from a `GrammarSpec`, or raises `ApiError`
 
 
 class Service:
@@ -58,7 +59,12 @@ class Service:
         processor = InputProcessor(
             self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, now
         )
-        return await self.read(http, schema, lambda body: process(processor, body))
+        parsed = await self.read(http, schema, lambda body: process(processor, body))
+        if parsed.grammar_spec:
+            grammar = await model.build_grammar(parsed.grammar_spec)
+            for generation in parsed.generations:
+                generation.request = replace(generation.request, grammar=grammar)
+        return parsed
 
     async def read(
         self, http: Request, schema: type[BodyT], process: Callable[[BodyT], ResultT]

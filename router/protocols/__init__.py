@@ -1,1 +1,1 @@
-"""The APIs: request bodies in, replies out. Whole and streamed replies share the same deltas."""
+"""The APIs. Each only translates: a body into a neutral request, and events into a reply."""

@@ -3,16 +3,23 @@
 import hashlib
 import secrets
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from router.dispatch.generation import Generation, Timeline
 from router.errors import ApiError
+from router.protocols.completions.body import CompletionBody
+from router.protocols.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.prompts import PromptEncoder
-from router.protocols.schemas import ChatBody, CompletionBody, GenerationBody, SamplingFields
 from router.settings import RouterSettings
+from router.text.conversation import Json
 from router.text.detokenizer import Detokenizer
+from router.text.grammars.spec import GrammarSpec
+from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
 from router.text.stop_strings import StopStrings
 from stage.api import LoopLimits, ParamError, Request, SamplingParams, prefix_hashes
 
@@ -29,6 +36,8 @@ class ParsedRequest:
     continuous_usage_stats: bool
     return_token_ids: bool
     return_tokens_as_token_ids: bool  # in log-probs, in place of text
+    echoed_fields: Json
+    grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
 
 
@@ -46,7 +55,8 @@ class InputProcessor:
     def completion(self, body: CompletionBody) -> ParsedRequest:
         if body.max_tokens == 0 and not body.echo:
             raise ApiError(400, "max_tokens must be at least 1, unless echo is set", "max_tokens")
-        parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt)), 0
+        spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
+        parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt), spec), 0
         params = replace(
             self._sampling_params(body, self.eos_token_ids),
             logprobs=body.logprobs,
@@ -59,30 +69,34 @@ class InputProcessor:
                     prompt = self.encoder.encode(given, body.add_special_tokens, "prompt")
                 prompt_params = self._set_max_tokens(params, prompt, body.max_tokens, "prompt")
             except ApiError as error:
-                label = f"prompt {number}: " if len(body.prompt) > 1 else ""
-                raise ApiError(error.status, f"{label}{error}", error.param, error.code) from None
+                if len(body.prompt) > 1:
+                    error.add_place(f"prompt {number}")
+                raise
             self._check_total_tokens(tokens := tokens + len(prompt) * body.n, "prompt")
             echo = self._token_texts(given, body.add_special_tokens) if body.echo else ()
             self._add_choices(parsed, body, tuple(prompt), prompt_params, context=prompt, echo=echo)
         return parsed
 
-    def chat(self, body: ChatBody) -> ParsedRequest:
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        parsed = self._parsed_request("chatcmpl", body, 1)
-        eos = self.eos_token_ids | self.encoder.require_tokenizer("messages").end_of_turn
-        logprobs = body.top_logprobs if body.logprobs else None
-        params = replace(self._sampling_params(body, eos), logprobs=logprobs)
-        text = self.encoder.render(body.messages, body)
-        prompt = self.encoder.encode(text, body.add_special_tokens, "messages")
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        params = self._set_max_tokens(params, prompt, max_tokens, "messages")
+    def chat(self, body: ConversationBody) -> ParsedRequest:
+        chat = body.conversation()
+        eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
+        params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
+        text, form, thought = self.encoder.render(chat)
+        max_depth = self.settings.max_schema_depth
+        spec = GrammarSpec(body.output_format(), max_depth, thought, chat.tools, FORMS.index(form))
+        parsed = self._parsed_request("chatcmpl", body, 1, spec)
+        prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
+        params = self._set_max_tokens(params, prompt, body.output_limit(), chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
-        context = prompt if body.continue_final_message else ()
-        self._add_choices(parsed, body, tuple(prompt), params, context=context, echo=())
+        context = prompt if chat.continue_final_message else ()
+        is_plain = thought is Thought.NONE and not (chat.tools.callable or chat.splits_reasoning)
+        parser = None if is_plain else partial(ReplyParser, thought, form, chat.tools)
+        self._add_choices(parsed, body, tuple(prompt), params, context, create_parser=parser)
         return parsed
 
-    def _parsed_request(self, kind: str, body: GenerationBody, prompts: int) -> ParsedRequest:
+    def _parsed_request(
+        self, kind: str, body: GenerationBody, prompts: int, spec: GrammarSpec
+    ) -> ParsedRequest:
         limit = min(self.settings.max_sequences, self.settings.max_waiting)
         if prompts * body.n > limit:
             message = f"the request asks for {prompts * body.n} sequences, but the limit is {limit}"
@@ -95,7 +109,22 @@ class InputProcessor:
             continuous_usage_stats=usage.include_usage and usage.continuous_usage_stats,
             return_token_ids=body.return_token_ids,
             return_tokens_as_token_ids=body.return_tokens_as_token_ids,
+            echoed_fields=body.echoed_fields(),
+            grammar_spec=self._encode_spec(spec, prompts * body.n) if spec.is_needed else None,
         )
+
+    def _encode_spec(self, spec: GrammarSpec, sequences: int) -> bytes:
+        param = spec.place.partition(".")[0]
+        self.encoder.require_tokenizer(param)
+        encoded = msgspec.json.encode(replace(spec, tools=replace(spec.tools, declarations=())))
+        if len(encoded) > (limit := self.settings.max_grammar_bytes):
+            raise ApiError(
+                400, f"{spec.place}: it is larger than the limit of {limit} bytes", param
+            )
+        if len(encoded) * sequences > (limit := self.settings.max_body_bytes):
+            problem = f"its copies for {sequences} sequences are over the limit of {limit} bytes"
+            raise ApiError(400, f"{spec.place}: {problem}", param)
+        return encoded
 
     def _check_total_tokens(self, tokens: int, param: str) -> None:
         if tokens > (limit := self.settings.max_waiting_tokens):
@@ -147,12 +176,15 @@ class InputProcessor:
         prompt: tuple[int, ...],
         params: SamplingParams,
         context: Sequence[int],
-        echo: Sequence[str],
+        echo: Sequence[str] = (),
+        create_parser: Callable[[], ReplyParser] | None = None,
     ) -> None:
         """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
         decode, first = lambda _: "", len(parsed.generations)
         if tokenizer := self.encoder.tokenizer:
-            decode = tokenizer.decode if body.skip_special_tokens else tokenizer.decode_with_special
+            has_markers = create_parser or parsed.grammar_spec
+            decode = tokenizer.decode_with_markers if has_markers else tokenizer.decode
+            decode = decode if body.skip_special_tokens else tokenizer.decode_with_special
         seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
         prefixes, stops = prefix_hashes(prompt), [stop for stop in body.stop if stop]
         params = replace(params, seed=seed)
@@ -164,6 +196,7 @@ class InputProcessor:
                 prefixes,
                 Detokenizer(decode, context),
                 StopStrings(stops, include_in_output=body.include_stop_str_in_output),
+                create_parser() if create_parser else None,
                 choice=first + index,
                 is_follower=index > 0,
                 echo=echo,

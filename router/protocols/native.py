@@ -1,11 +1,12 @@
 """The private reply format of the Python API, for prompts and chats. It keys log-probs by id."""
 
 from router.dispatch.generation import Generation, OutputDelta
-from router.protocols.reply import Json, Reply, finite
+from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
+from router.text.conversation import Json
 from stage.api import Token
 
 
-class NativeReply(Reply):
+class NativeReply(ChoicesReply):
     whole_object = chunk_object = "native"
 
     def _envelope(self, kind: str, is_first: bool) -> Json:
@@ -13,7 +14,13 @@ class NativeReply(Reply):
         return super()._envelope(kind, is_first) | prompt
 
     def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
-        content: Json = {"text": "".join(delta.text for delta in deltas), "logprobs": None}
+        reasoning, text, calls = fold_deltas(deltas)
+        content: Json = {"text": text, "reasoning": reasoning, "logprobs": None}
+        content["tool_calls"] = [
+            {"index": number, "arguments": "".join(call.arguments)}
+            | ({"id": call.start.id, "name": call.start.name} if call.start else {})
+            for number, call in calls.items()
+        ]
         if generation.request.params.logprobs is not None:
             content["logprobs"] = [self._logprobs(delta.token) for delta in deltas if delta.token]
         return content

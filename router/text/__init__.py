@@ -1,1 +1,1 @@
-"""The tokenizer, chat templates, the detokenizer and stop strings."""
+"""Text: the tokenizer, chat templates, the detokenizer, stop strings, parsers and grammars."""

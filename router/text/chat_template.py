@@ -1,7 +1,7 @@
 """Chat templates, which transformers renders in Jinja's sandbox."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Render messages as a prompt. The template writes any special tokens itself."""
@@ -56,6 +57,7 @@ class ChatTemplate:
                 messages,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                tools=list(tools) or None,
                 **variables or {},
             )
         except Exception as error:  # a template can fail in any way that Python can

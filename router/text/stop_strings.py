@@ -8,7 +8,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str] = (), *, include_in_output: bool = False) -> None:
         self.include_in_output = include_in_output
-        self.has_matched = False
+        self.matched: str | None = None
         self._stops = stops
         self._held = ""
 
@@ -20,7 +20,7 @@ class StopStrings:
         found = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops)
         if may_match and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
-            self.has_matched = True
+            self.matched = text[start : start + length]
             return text[: start + length if self.include_in_output else start]
         starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
         safe = len(text) if is_last else next(starts, len(text))  # of what may become a match

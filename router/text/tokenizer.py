@@ -7,11 +7,13 @@ from contextlib import suppress
 from functools import cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from router.errors import ApiError
+from router.text.chat_renderer import ChatRenderer
 from router.text.chat_template import ChatTemplate
 from router.text.detokenizer import INCOMPLETE
+from router.text.markers import MARKERS
 from stage.api import SetupError
 
 _CUT_MARGIN = 256  # cutting a text short may add up to this many tokens to the part that is kept
@@ -23,21 +25,36 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
+class ChatOptions(NamedTuple):
+    """What replaces the model's own template, and the parsers that are found from it."""
+
+    template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+_DETECTED = ChatOptions()
+
+
 class Tokenizer:
     """This class wraps a Hugging Face tokenizer. Encoding is slow, so do it off the event loop."""
 
-    def __init__(self, wrapped: Any, template: str | None = None) -> None:
+    def __init__(self, wrapped: Any, options: ChatOptions = _DETECTED) -> None:
         self._wrapped = wrapped
         self._backend = wrapped.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.template = ChatTemplate(wrapped, template)
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token for token, entry in added.items() if entry.special}
+        self._silent = {token for token in self._special if added[token].content not in MARKERS}
+        self.template = ChatTemplate(wrapped, options.template)
+        self.chats = ChatRenderer(self.template, options.tool_call_parser, options.reasoning_parser)
         self.end_of_turn = self._find_end_of_turn()
         self._anchor = self.encode(".", add_special_tokens=False)
         self.token_bytes = cache(self._token_bytes)
 
     @classmethod
-    def load(cls, folder: Path, *, optional: bool, template: str | None = None) -> Self | None:
+    def load(cls, folder: Path, *, optional: bool, options: ChatOptions = _DETECTED) -> Self | None:
         if not (folder / "tokenizer.json").is_file():
             if optional:
                 return None
@@ -51,7 +68,7 @@ class Tokenizer:
             cause = " ".join(str(error).split())
             message = f"cannot load the tokenizer in {folder} ({cause}); restore its files"
             raise SetupError(message) from None
-        return cls(wrapped, template)
+        return cls(wrapped, options)
 
     @property
     def info(self) -> Mapping[str, Any]:
@@ -88,6 +105,10 @@ class Tokenizer:
     def decode_with_special(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=False))
 
+    def decode_with_markers(self, tokens: Sequence[int]) -> str:
+        """Leave out special tokens, but for those that a parser or a grammar takes as text."""
+        return self.decode_with_special([token for token in tokens if token not in self._silent])
+
     def id_to_token(self, token: int) -> str:
         """Return a token's vocabulary entry, or "" for an id that only the model has."""
         return self._backend.id_to_token(token) or ""
@@ -108,11 +129,9 @@ class Tokenizer:
     def _find_end_of_turn(self) -> frozenset[int]:
         """Find the tokens that end a chat reply. Some templates use a token other than EOS."""
         ends = {self._wrapped.eos_token_id} - {None}
-        added = self._backend.get_added_tokens_decoder()
-        special = {token for token, entry in added.items() if entry.special}
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         with suppress(ApiError):
             rendered = self.template.render(chat, add_generation_prompt=False)
             closing = rendered.partition("REPLY")[2].strip()
-            ends |= special.intersection(self.encode(closing, add_special_tokens=False)[:1])
+            ends |= self._special.intersection(self.encode(closing, add_special_tokens=False)[:1])
         return frozenset(ends)

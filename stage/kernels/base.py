@@ -62,18 +62,21 @@ class KVPool:
 
 
 class SamplingTables(NamedTuple):
-    """Each table has a row for every slot. A row is filled only for a request that needs it."""
+    """Each table has rows for every slot, which are filled only for a request that needs them."""
 
     counts: Tensor  # int32 [slots, vocab]: `OUTPUT_COUNT` for each output, plus 1 if in the prompt
     biases: Tensor  # float32 [slots, vocab]
-    masks: Tensor  # int32 [slots, vocab / 32]: a token may be chosen if its bit is set
+    masks: Tensor  # int32 [slots * ring, vocab / 32]: a token may be chosen if its bit is set
 
     @classmethod
-    def allocate(cls, slots: int, vocab: int, device: torch.device) -> "SamplingTables":
+    def allocate(
+        cls, slots: int, vocab: int, device: torch.device, ring: int = 1
+    ) -> "SamplingTables":
+        """Allocate the tables. A slot has `ring` masks, one for each token of a round of drafts."""
         return cls(
             torch.empty(slots, vocab, dtype=torch.int32, device=device),
             torch.empty(slots, vocab, dtype=torch.float32, device=device),
-            torch.empty(slots, -(-vocab // MASK_BITS), dtype=torch.int32, device=device),
+            torch.empty(slots * ring, -(-vocab // MASK_BITS), dtype=torch.int32, device=device),
         )
 
 
@@ -88,7 +91,7 @@ class SamplingMetadata(NamedTuple):
     presence_penalty: Tensor
     frequency_penalty: Tensor
     penalty_slot: Tensor  # of its counts and biases, or `NO_SLOT`
-    mask_slot: Tensor  # likewise
+    mask_slot: Tensor  # its row of the masks, or `NO_SLOT`
     key: Tensor  # from `noise.key`
     num_drafts: Tensor  # the rows up to this one whose `input_token` is an output not yet counted
     input_token: Tensor

@@ -44,8 +44,8 @@ class Buffers:
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
         tables[slots] = pages
         self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), config.num_heads, window)
-        self.sampling = SamplingTables.allocate(slots, config.vocab_size, device)
         self._ring = settings.speculate + 1
+        self.sampling = SamplingTables.allocate(slots, config.vocab_size, device, self._ring)
         self._first_ring = pages
         self._first_chunk = pages + slots * self._ring
         self.scratch_index = self._first_chunk + settings.max_rows

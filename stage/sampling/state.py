@@ -2,18 +2,22 @@
 
 A request's rows of the tables follow from its parameters and its tokens so far. They are written
 when it first samples in a slot, so they are the same after a preemption and on any worker. From
-then on the device counts the tokens that it samples, and only accepted drafts have to be sent.
+then on the device counts the tokens that it samples, and only accepted drafts and a grammar's
+masks have to be sent.
 """
 
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stage.api import SamplingParams
 from stage.devices.base import Column, Write
+from stage.grammar import Mask
 from stage.kernels import noise
 from stage.kernels.base import NO_SLOT, OUTPUT_COUNT, SamplingMetadata, SamplingTables
 from stage.scheduler.sequence import Sequence
@@ -29,6 +33,7 @@ class SamplingState:
     def __init__(self, tables: SamplingTables) -> None:
         self._tables = tables
         slots, self._vocab = tables.counts.shape
+        self._ring = len(tables.masks) // slots
         self._slots = np.zeros(slots + 1, _SLOT)  # the last is for padding rows
         self._slots["penalty_slot"] = NO_SLOT
         self._owners: dict[int, weakref.ref[Sequence]] = {}
@@ -39,7 +44,7 @@ class SamplingState:
 
         `is_counted` says that each samples one token, which is final and which the device counts.
         """
-        cells: list[int] = []
+        cells, masks = list[int](), dict[int, Mask]()
         for sequence in sequences:
             slot = sequence.slot
             assert slot is not None
@@ -49,6 +54,10 @@ class SamplingState:
                 cells += (slot * self._vocab + token for token in sequence.tokens[counted:])
                 counted = len(sequence.tokens)
             self._num_counted[slot] = counted + is_counted
+            if sequence.grammar:
+                masks |= self._grammar_masks(slot, sequence)
+        if masks:
+            yield Write(self._tables.masks, np.array([*masks]), np.stack([*masks.values()]))
         if cells:
             increments = np.full(len(cells), OUTPUT_COUNT, np.int32)
             yield Write(self._tables.counts.view(-1), np.array(cells), increments, "add")
@@ -63,9 +72,20 @@ class SamplingState:
             slots * has_counts * self._vocab,
             has_counts * np.int32(OUTPUT_COUNT * is_counted),
             *(rows[name].copy() for name in (*_COPIED, "penalty_slot")),
-            np.where(positions < rows["masked_until"], slots, NO_SLOT),
+            np.where(positions < rows["masked_until"], self._mask_row(slots, positions), NO_SLOT),
             noise.key(rows["seed_word"], positions),
         ]
+
+    def _grammar_masks(self, slot: int, sequence: Sequence) -> dict[int, Mask]:
+        """Return the masks that the known tokens and drafts decide, by row. Later rows get none."""
+        assert sequence.grammar is not None
+        drafts = [draft.id for draft in takewhile(bool, sequence.drafts) if draft]
+        masks, first = sequence.grammar.masks(drafts), len(sequence.tokens)
+        self._slots["masked_until"][slot] = first + len(masks)
+        return {self._mask_row(slot, at): mask for at, mask in enumerate(masks, first)}
+
+    def _mask_row(self, slots: Any, positions: Any) -> Any:
+        return slots * self._ring + positions % self._ring
 
     def _assign(self, slot: int, sequence: Sequence) -> Iterator[Write]:
         params = sequence.request.params
@@ -91,7 +111,8 @@ class SamplingState:
             allowed = np.ones(self._tables.masks[0].nbytes * 8, bool)
             allowed[[token for token in params.stop_token_ids if token < self._vocab]] = False
             words = np.packbits(allowed, bitorder="little").view(np.int32)
-            yield Write(self._tables.masks, np.array([slot]), words[None])
+            rows = self._mask_row(slot, np.arange(self._ring))
+            yield Write(self._tables.masks, rows, np.tile(words, (self._ring, 1)))
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -92,6 +92,7 @@ class KVCacheManager:
     def preempt(self, sequence: Sequence) -> None:
         """Free a sequence's pages and slot. It is swapped out if the swap space has room."""
         assert not sequence.num_tickets and sequence.lease is None
+        sequence.drafts = []
         if sequence.chunk:
             sequence.chunk, sequence.depth = None, 0
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))

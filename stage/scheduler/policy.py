@@ -18,7 +18,7 @@ WAIT: Turn = ()  # run nothing until a result has been collected
 CHUNK, CHUNK_PRELUDE = (WorkKey.PROMPT_ATOMIC,), (WorkKey.PROMPT_PRELUDE,)
 CHUNK_LOOP, LOOP = (WorkKey.PROMPT_RECURRENT,), (WorkKey.DECODE_RECURRENT,)
 PRELUDE, CODA = (WorkKey.DECODE_PRELUDE,), (WorkKey.DECODE_CODA,)
-SPECULATE = (WorkKey.SPECULATIVE,)
+SPECULATE, VERIFY = (WorkKey.SPECULATIVE,), (WorkKey.VERIFY,)
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Policy:
     def refill(self) -> Iterator[Turn]:
         """Before each loop, tokens that are done leave and their successors join."""
         yield from [CHUNK] * self.settings.max_prompt_batches
-        yield SPECULATE
+        yield from (SPECULATE, VERIFY)
         for _ in range(self.loops):
             yield from self._refill()
             yield LOOP
@@ -38,13 +38,13 @@ class Policy:
     def no_refill(self) -> Iterator[Turn]:
         """A cohort finishes its loops before any member goes on."""
         yield from [CHUNK] * self.settings.max_prompt_batches
-        yield from (SPECULATE, CODA, PRELUDE)
+        yield from (SPECULATE, VERIFY, CODA, PRELUDE)
         while self.queues.awaiting_gate or self.queues[WorkKey.DECODE_RECURRENT]:
             yield WAIT if self.queues.awaiting_gate else LOOP
 
     def split_prefill(self) -> Iterator[Turn]:
         """As in refill, but a prompt chunk lets the streams run after each of its loops."""
-        yield SPECULATE
+        yield from (SPECULATE, VERIFY)
         for _ in range(self.loops):
             yield from self._refill()
             yield LOOP
@@ -52,7 +52,7 @@ class Policy:
 
     def mixed(self) -> Iterator[Turn]:
         """As in split-prefill, but chunks and streams share a batch when both fit in it."""
-        yield SPECULATE
+        yield from (SPECULATE, VERIFY)
         for _ in range(self.loops):
             yield from self._refill()
             yield from self._new_chunks()

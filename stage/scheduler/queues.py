@@ -48,6 +48,8 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
         self.awaiting_gate: set[Sequence] = set()  # until a gate says whether they loop again
         self.awaiting_page: dict[Sequence, None] = {}  # with no page for the next token
+        # Sequences with a grammar and an unread token, each with the work that waits for it.
+        self.awaiting_token: dict[Sequence, WorkKey | None] = {}
 
     def move(self, sequence: Sequence, work: WorkKey | None) -> None:
         """Move a sequence to the back of one queue, or with None out of all queues."""
@@ -61,12 +63,21 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         for sequence in sequences:
             self.move(sequence, work)
 
+    def move_to_sample(self, sequence: Sequence, work: WorkKey) -> None:
+        """Queue work that samples, or hold it back until the token before its mask is known."""
+        if sequence in self.awaiting_token:
+            self.awaiting_token[sequence] = work
+            self.move(sequence, None)
+        else:
+            self.move(sequence, work)
+
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
         self.running.pop(sequence, None)
         self.early_exiting.discard(sequence)
         self.awaiting_gate.discard(sequence)
         self.awaiting_page.pop(sequence, None)
+        self.awaiting_token.pop(sequence, None)
 
     def chunk_rows(self) -> int:
         chunks = (sequence.chunk for sequence in self[WorkKey.PROMPT_RECURRENT])

@@ -94,7 +94,9 @@ class Scheduler:
             case WorkKey.DECODE_CODA:
                 return self._sample_tokens()
             case WorkKey.SPECULATIVE:
-                return self._speculate()
+                return self.speculator.passes(self._take_rounds(WorkKey.SPECULATIVE))
+            case WorkKey.VERIFY:
+                return [self.speculator.verifying_coda(self._take_rounds(WorkKey.VERIFY))]
 
     def _start_chunks(self) -> list[Pass]:
         """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
@@ -173,18 +175,20 @@ class Scheduler:
             stop, depth = sequence.num_computed, sequence.depth
             skipped = sequence.skipped_loops(depth)
             spans.append(Span(sequence, stop - 1, stop, depth, None, skipped))
+            if sequence.grammar:
+                self.queues.awaiting_token[sequence] = None
         # The next tokens start before these are known. A stop token ends its request at collect.
         self.transitions.next_tokens(sequences)
         return [Pass(Operation.CODA, spans, CodaPurpose.OUTPUT)]
 
-    def _speculate(self) -> list[Pass]:
+    def _take_rounds(self, work: WorkKey) -> list[Sequence]:
         sequences, rows = [], 0
-        for sequence in self._take(WorkKey.SPECULATIVE):
+        for sequence in self._take(work):
             if (rows := rows + sequence.num_drafts + 1) > self._budget:
                 break
             sequences.append(sequence)
             self.queues.move(sequence, None)  # where it goes on depends on the result
-        return self.speculator.passes(sequences)
+        return sequences
 
     def _take(self, work: WorkKey) -> list[Sequence]:
         return list(islice(self.queues[work], self._budget))

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from stage.api import Phase, PrefillStats, Request, Token
 from stage.cache.layout import pages_for
+from stage.grammar import Grammar
 from stage.scheduler.exits import ExitRule
 
 
@@ -26,6 +27,7 @@ class WorkKey(IntEnum):  # integers hash faster, and queues are looked up for ev
     DECODE_RECURRENT = auto()
     DECODE_CODA = auto()
     SPECULATIVE = auto()  # a round of drafting and verifying
+    VERIFY = auto()  # the last coda of a round, if a grammar had to see the drafts first
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,7 @@ class Sequence:
 
     request: Request
     arrival: int
+    grammar: Grammar | None = None
     status: RequestStatus = RequestStatus.WAITING
     work: WorkKey | None = None
 

@@ -58,12 +58,19 @@ class Speculator:
             if guessing := [span for span in fed if step < span.sequence.num_drafts]:
                 shallow = _at(guessing, self._draft_loops)
                 passes.append(Pass(Operation.CODA, shallow, CodaPurpose.DRAFT))
-        rounds = [
+        passes += _loops(self._rounds(sequences), range(self._draft_loops, self._profile.loops))
+        # A grammar's masks depend on the drafts, so its coda has to wait until those are read.
+        free = [sequence for sequence in sequences if not sequence.grammar]
+        return [*passes, self.verifying_coda(free)] if free else passes
+
+    def verifying_coda(self, sequences: list[Sequence]) -> Pass:
+        return Pass(Operation.CODA, self._rounds(sequences), CodaPurpose.OUTPUT)
+
+    def _rounds(self, sequences: list[Sequence]) -> list[Span]:
+        return [
             Span(s, s.num_computed, s.num_computed + s.num_drafts + 1, self._profile.loops)
             for s in sequences
         ]
-        passes += _loops(rounds, range(self._draft_loops, self._profile.loops))
-        return [*passes, Pass(Operation.CODA, rounds, CodaPurpose.OUTPUT)]
 
     def verify(self, drafts: list[Token | None], outputs: list[Token | None]) -> list[Token | None]:
         """Return the outputs up to and including the first that differs from its draft."""

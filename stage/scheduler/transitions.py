@@ -49,7 +49,7 @@ class Transitions:
             self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
         elif sequence.depth == rule.latest:
             sequence.num_computed, sequence.exit_rule = sequence.num_computed + 1, None
-            self.queues.move(sequence, WorkKey.DECODE_CODA)
+            self.queues.move_to_sample(sequence, WorkKey.DECODE_CODA)
         else:
             self.queues.move(sequence, None)
             self.queues.awaiting_gate.add(sequence)
@@ -66,7 +66,7 @@ class Transitions:
                 self.queues.move(sequence, None)
             elif drafts and self.kv_cache.grow(sequence, sequence.num_computed + drafts + 1):
                 sequence.num_drafts = drafts
-                self.queues.move(sequence, WorkKey.SPECULATIVE)
+                self.queues.move_to_sample(sequence, WorkKey.SPECULATIVE)
             elif self.kv_cache.grow(sequence, sequence.num_computed + 1):
                 self.queues.move(sequence, WorkKey.DECODE_PRELUDE)
             else:
@@ -80,8 +80,15 @@ class Transitions:
             self.queues.awaiting_gate.remove(span.sequence)
             self.loop_or_exit(span.sequence)
 
+    def on_drafted(self, sequence: Sequence, tokens: list[Token | None]) -> None:
+        sequence.drafts += tokens
+        if sequence.grammar and len(sequence.drafts) == sequence.num_drafts:
+            self.queues.move(sequence, WorkKey.VERIFY)
+
     def on_sampled(self, sequence: Sequence, tokens: list[Token | None]) -> list[Token | None]:
         """Return the accepted tokens of a coda. The KV of rejected drafts is later overwritten."""
+        if work := self.queues.awaiting_token.pop(sequence, None):
+            self.queues.move(sequence, work)
         tokens = self.speculator.verify(sequence.drafts, tokens)
         if sequence.drafts:
             sequence.drafts = []

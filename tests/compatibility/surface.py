@@ -14,16 +14,18 @@ import pdloop
 from pd import config
 from pdloop.api import results
 from pdloop.cli.app import app
-from router.protocols import schemas
+from router.protocols.chat.body import ChatBody
+from router.protocols.completions.body import CompletionBody
+from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
 from tests.support import ROOT
 from tests.support.http import CHAT, COMPLETIONS, HELLO, streamed
 
 EVERYTHING = {"max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
 POSTS = {
-    COMPLETIONS: (schemas.CompletionBody, EVERYTHING | {"prompt": "a", "logprobs": 0}),
-    CHAT: (schemas.ChatBody, EVERYTHING | {"messages": HELLO, "logprobs": True, "top_logprobs": 1}),
-    "/tokenize": (schemas.TokenizeBody, {"prompt": "a", "return_token_strs": True}),
-    "/detokenize": (schemas.DetokenizeBody, {"tokens": [5]}),
+    COMPLETIONS: (CompletionBody, EVERYTHING | {"prompt": "a", "logprobs": 0}),
+    CHAT: (ChatBody, EVERYTHING | {"messages": HELLO, "logprobs": True, "top_logprobs": 1}),
+    "/tokenize": (TokenizeBody, {"prompt": "a", "return_token_strs": True}),
+    "/detokenize": (DetokenizeBody, {"tokens": [5]}),
 }
 GETS = ["/", "/health", "/metrics", "/debug/trace"]
 JSON_GETS = ["/v1/models", "/v1/models/tiny", "/tokenizer_info", "/cluster"]

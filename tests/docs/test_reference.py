@@ -10,7 +10,13 @@ import typer
 import pdloop
 from pd import config
 from pdloop.cli.app import app
-from router.protocols import schemas
+from router.protocols.chat.body import ChatBody
+from router.protocols.completions.body import CompletionBody
+from router.protocols.generation_body import ConversationBody
+from router.protocols.messages.body import MessagesBody
+from router.protocols.responses.body import ResponsesBody
+from router.protocols.schemas import UNSUPPORTED
+from router.protocols.tokenizing import TokenizeBody
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs/reference.md").read_text()
@@ -73,22 +79,37 @@ def test_every_option_of_the_other_commands_is_listed(command):
 @pytest.mark.parametrize(
     ("kind", "titles"),
     [
-        (schemas.CompletionBody, ["Fields of both", "Fields of a completion"]),
-        (schemas.ChatBody, ["Fields of both", "Fields of a chat"]),
-        (schemas.TokenizeBody, ["Fields of /tokenize"]),
+        (CompletionBody, ["Fields of every API", "Fields of a completion"]),
+        (ChatBody, ["Fields of every API", "Fields of a chat"]),
+        (TokenizeBody, ["Fields of /tokenize"]),
     ],
 )
 def test_every_field_is_listed_with_its_default(kind, titles):
     assert_defaults({k: v for title in titles for k, v in table(title).items()}, defaults(kind))
 
 
+@pytest.mark.parametrize(
+    ("kind", "title"),
+    [(ResponsesBody, "Fields of a response"), (MessagesBody, "Fields of a message")],
+)
+def test_every_field_that_another_api_adds_is_listed(kind, title):
+    own = {name for name in kind.model_fields if name not in ConversationBody.model_fields}
+    names = {kind.model_fields[name].alias or name for name in own}
+    assert (
+        names
+        <= table(title).keys()
+        <= names | {"max_tokens", "max_output_tokens", "stop_sequences"}
+    )
+    assert all(f"`{name}`" in section("Refused fields") for name in kind.unsupported)
+
+
 def test_every_refused_field_is_listed():
-    assert table("Refused fields").keys() == schemas.UNSUPPORTED.keys()
+    assert table("Refused fields").keys() == UNSUPPORTED.keys()
 
 
 def test_sampling_params_are_fields_of_a_completion_and_are_listed():
     names = {field.name for field in fields(pdloop.SamplingParams)}
-    assert names <= schemas.CompletionBody.model_fields.keys()
+    assert names <= CompletionBody.model_fields.keys()
     assert set(re.findall(r"`([a-z_]+)`", section("SamplingParams"))) == names
 
 

@@ -1,11 +1,16 @@
 """What comes out of whole clusters, against references."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
 
 from stage.api import SetupError
 from stage.models.checkpoint import find_checkpoint
+from tests.support import ROOT
 from tests.support.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
 from tests.support.cluster import at_once, serve, until
 
@@ -116,3 +121,18 @@ def test_split_output_equals_that_of_one_worker(tiny, requests, unsplit, each):
         assert whole["pdloop"]["transferred_tokens"] == 0
     for role in ("prefill", "decode"):
         assert len({choice["pdloop"][role] for choice in split}) == each
+
+
+def test_the_official_libraries_complete_a_tool_round_trip_and_get_a_typed_reply(server):
+    names = ["openai", "openai-responses", "anthropic"]
+    command = [sys.executable, ROOT / "scripts/check_clients.py", server.url, "--only", *names]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout.count("passed")) == (0, 3), ended.stdout + ended.stderr
+
+
+def test_the_examples_for_agents_run(server):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)
+    program = "\n".join(blocks).replace("http://127.0.0.1:8000", server.url)
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert len(ended.stdout.splitlines()) >= len(blocks)

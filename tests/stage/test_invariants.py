@@ -38,6 +38,7 @@ def test_invariants_hold_in_any_order_of_events(name):
     faults = ["never", "twice", "late", "resumed"]
     for case in [*aborts, *faults, *endings, "copy", "replay", "right", "wrong", "cache hit"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
+    assert seen[(WorkKey.VERIFY,)] >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
 

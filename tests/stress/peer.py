@@ -107,7 +107,7 @@ class Peer:
                 self.engine.abort(name)
                 self.seen[f"aborted while {status}"] += 1
         if self.engine.idle:
-            wait([], self.connector.events, 0.005)
+            wait([], [self.connector.events], 0.005)
 
     # What the test may ask for.
 

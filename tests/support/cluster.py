@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 import psutil
@@ -72,6 +73,7 @@ class Server:
             base_url=self.url, headers=headers, timeout=120, trust_env=False, limits=httpx.Limits()
         )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
         self.model = self.http.get("/v1/models").json()["data"][0]["id"]
 
     def workers(self, role=None):

@@ -1,5 +1,6 @@
 """For tests of the HTTP API on the tiny tokenizer, which has a token for each byte."""
 
+import json
 from collections import defaultdict
 
 from tests.support.cluster import events
@@ -57,4 +58,15 @@ def _extend(whole, parts):
         elif isinstance(part, str | list) and whole.get(name) is not None:
             whole[name] = whole[name] + part
         else:
-            whole[name] = part
+            whole[name] = whole.get(name) if part is None else part
+
+
+def named_events(server, path, body):
+    """The events of a stream that names each one, as Responses and Messages do."""
+    response = server.http.post(path, json=body | {"stream": True})
+    assert response.status_code == 200, response.text
+    *frames, rest = response.text.split("\n\n")
+    assert not rest
+    found = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
+    assert [frame.partition("\n")[0] for frame in frames] == [f"event: {e['type']}" for e in found]
+    return found

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 
+from pd.worker.matcher import Matcher
+from router.text.grammars.vocabulary import load_vocabulary
 from stage.api import Request, SamplingParams
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
 from stage.startup import Stage
+from tests.support.checkpoints import VOCAB
 
 
 class NoPeers:
@@ -19,11 +22,16 @@ def load(folder, device=None, **settings):
     return Stage(Checkpoint(folder), settings, device or open_device(settings, memory=2**34))
 
 
-def run(engine, requests):
+def add(engine, request, folder=None):
+    """Add a request, and compile its grammar, if it has one, for the tokenizer in `folder`."""
+    engine.add(request, request.grammar and Matcher(load_vocabulary(folder), request, VOCAB))
+
+
+def run(engine, requests, folder=None):
     """Each request's outputs."""
     outputs = defaultdict(list)
     for request in requests:
-        engine.add(request)
+        add(engine, request, folder)
     while engine.requests:
         for output in engine.step():
             outputs[output.request_id].append(output)

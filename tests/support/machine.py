@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from stage.api import PAGE_TOKENS, FinishReason, Phase, Request, SamplingParams
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.simulation import POISON, VOCAB, World, expected
+from tests.support.simulation import POISON, VOCAB, AnyTokens, World, expected
 
 CHUNK_STARTS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_PRELUDE}
 CHUNK_LOOPS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_RECURRENT}
@@ -128,7 +128,7 @@ class Machine:
         if rng.random() < 0.7:
             request, node = replace(request, phase=Phase.IMPORT, source="prefill"), self.decode
         self.live[name] = request, node
-        node.engine.add(request)
+        node.engine.add(request, AnyTokens() if params.seed % 3 == 0 else None)
 
     def resumed(self, request):
         """As if an earlier attempt had made some of its outputs."""
@@ -232,7 +232,7 @@ class Machine:
             # In one round, a queue gives at least one sequence its turn.
             rounds = settings.max_num_seqs if budget < 16 or settings.speculate else 1
             # A stream between tokens may wait for a whole token of the others.
-            between = stream.work in (WorkKey.SPECULATIVE, WorkKey.DECODE_PRELUDE)
+            between = stream.work in (WorkKey.SPECULATIVE, WorkKey.VERIFY, WorkKey.DECODE_PRELUDE)
             splits = self.world.loops + 1 if between else 1
             if stream in batch.sequences or stream.work not in STREAMING:
                 del self.waited[stream]

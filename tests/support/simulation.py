@@ -108,6 +108,15 @@ class FakeTicket:
         return self.results
 
 
+class AnyTokens:
+    """A grammar that allows everything, but for which the scheduler must wait all the same."""
+
+    is_complete, error = False, ""
+
+    def accept(self, token):
+        pass
+
+
 class FakeDevice:
     """Runs a batch only when told to, or when the engine waits for it."""
 
@@ -119,6 +128,10 @@ class FakeDevice:
 
     def submit(self, batch):
         self.history.append(batch)
+        for each in batch.passes:
+            for span in each.spans if each.purpose is CodaPurpose.OUTPUT else ():
+                known = len(span.sequence.tokens) + len(span.sequence.drafts)
+                assert known == span.stop or not span.sequence.grammar, "a mask came too early"
         self.queue.append(ticket := FakeTicket(self, batch))
         if not self.lazy:
             self.run_one()

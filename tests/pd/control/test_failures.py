@@ -1,5 +1,6 @@
 """Real workers that die, freeze and hang under real streams."""
 
+import json
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from router.messages import start_timeout_s
@@ -29,6 +31,7 @@ SETTINGS = {
     "stage.ridge_rows": 99,
 }
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
+DIGITS = {"type": "array", "items": {"enum": [*range(10)]}, "minItems": 20, "maxItems": 20}
 KINDS = [
     {},
     {"temperature": 0.9, "top_p": 0.9, "min_p": 0.01, "logit_bias": {70: 2}, **PENALTIES},
@@ -108,6 +111,31 @@ def test_streams_of_every_kind_outlive_their_decode_worker_and_then_all_workers(
         server.kill(prefill)
     server.wait_until_whole()
     assert {worker["id"] for worker in server.workers()}.isdisjoint([prefill["id"], decode["id"]])
+
+
+def test_a_seeded_reply_under_a_schema_is_valid_and_the_same_after_its_worker_dies(server):
+    kind = {"guided_json": DIGITS, "temperature": 1, "top_p": 0.9}
+    with held_midway(server, [kind]):
+        server.kill(server.workers("decode")[0])
+    ((choice,), *_), _ = reply(server, **kind)
+    jsonschema.validate(json.loads(choice["text"]), DIGITS)
+
+
+def test_masked_and_free_requests_get_the_same_tokens_split_or_whole_with_drafts_or_not(server):
+    kinds = [{"temperature": t, "guided_json": s} for t in (0, 0.9) for s in (DIGITS, None)]
+
+    def replies(cluster):
+        return at_once(lambda kind: reply(cluster, **kind), kinds)
+
+    split_with_drafts = replies(server)
+    assert server.count("spec_decode_num_accepted_tokens")
+    for options in (
+        ["--both", 1, "--speculate", 2, "--set", "stage.ridge_rows=99"],
+        ["--both", 1],
+        [],
+    ):
+        with serve(server.model, "--dtype", "float32", "--kv-tokens", 1024, *options) as other:
+            assert_same(replies(other), split_with_drafts)
 
 
 def test_a_frozen_prefill_worker_is_killed_and_its_prompts_run_elsewhere(server):

@@ -10,10 +10,12 @@ import threading
 import httpx
 import numpy as np
 import psutil
+import pydantic
 import pytest
 
 from pdloop import Cluster, SamplingParams
 from pdloop.api import batch
+from tests.support.agents import TOOLS, json_format
 from tests.support.cluster import is_running, until
 from tests.support.http import HELLO, chat
 
@@ -167,3 +169,35 @@ def test_a_plain_script_beside_a_router_module_works_and_its_cluster_ends_with_i
         script.kill()
     assert len(pids) == 2
     until(lambda: not any(map(is_running, pids)))
+
+
+class Pet(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=4)
+    is_cat: bool
+
+
+def test_a_reply_fits_a_pydantic_class_or_a_schema(cluster):
+    for wanted in (Pet, Pet.model_json_schema(), json_format(Pet.model_json_schema())):
+        params = SamplingParams(max_tokens=99, response_format=wanted)
+        for (result,) in (cluster.chat(HELLO, params), cluster.generate("a", params)):
+            Pet.model_validate_json(result.outputs[0].text)
+    (result,) = cluster.generate("a", SamplingParams(structured_outputs={"choice": ["b"]}))
+    assert result.outputs[0].text == "b"
+    with pytest.raises(ValueError, match="no Pydantic model"):
+        cluster.generate("a", SamplingParams(response_format=int))
+
+
+def test_a_call_comes_whole_or_in_parts_and_can_be_sent_back(cluster):
+    params = SamplingParams(max_tokens=200, temperature=0)
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    (first,) = cluster.chat(HELLO, params, **options)
+    (call,) = first.outputs[0].tool_calls
+    assert (call.name, first.outputs[0].finish_reason) == ("weather", "tool_calls")
+    parts = [c for r in cluster.stream(HELLO, params, **options) for c in r.outputs[0].tool_calls]
+    assert (parts[0].name, "".join(part.arguments for part in parts)) == (call.name, call.arguments)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Rain."}
+    (second,) = cluster.chat([*HELLO, first.outputs[0].message, result], params, **options)
+    assert len(second.prompt_token_ids) > len(first.prompt_token_ids) + len(call.arguments)
+    with pytest.raises(TypeError, match="temperature"):
+        cluster.chat(HELLO, temperature=0)

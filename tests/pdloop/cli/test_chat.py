@@ -36,6 +36,26 @@ def test_each_turn_sees_the_conversation_until_it_is_cleared(server):
     assert (ended.returncode, ended.stderr) == (0, b"")
 
 
+def test_reasoning_is_dimmed_and_kept_out_of_the_reply(scripted):
+    options = (
+        "--api-key",
+        KEY,
+        "--reasoning-effort",
+        "low",
+        "--max-tokens",
+        "20",
+        "--temperature",
+        "1",
+    )
+    command, colours = (
+        [*CHAT, scripted.url, *options],
+        os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"},
+    )
+    ended = subprocess.run(command, input=b"hi\n", capture_output=True, env=colours)
+    assert ended.returncode == 0
+    assert b"\x1b[2m" in ended.stderr and b"\x1b" not in ended.stdout
+
+
 def test_a_reply_cannot_send_the_terminal_commands():
     assert strip_controls("a\x1b[2J\x9b\r\x07\tb\n") == "a[2J\tb\n"
 

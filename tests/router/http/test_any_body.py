@@ -7,7 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.protocols import schemas
+from router.protocols.chat.body import ChatBody
+from router.protocols.completions.body import CompletionBody
+from router.protocols.schemas import UNSUPPORTED
+from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
+from tests.support.agents import CLOCK, SCHEMA, WEATHER, json_format
 from tests.support.checkpoints import VOCAB
 from tests.support.http import CHAT, COMPLETIONS
 
@@ -76,7 +80,7 @@ JUNK = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
     max_leaves=3,
 )
-KINDS = schemas.CompletionBody, schemas.ChatBody, schemas.TokenizeBody, schemas.DetokenizeBody
+KINDS = CompletionBody, ChatBody, TokenizeBody, DetokenizeBody
 FIELDS = {path: sorted(kind.model_fields) for path, kind in zip(BODIES, KINDS, strict=True)}
 
 
@@ -108,7 +112,7 @@ def test_valid_bodies_are_served_and_spoiled_ones_never_break_anything(guarded):
     def check(path, data):
         body = data.draw(BODIES[path])
         assert send(guarded, path, body) == 200
-        names = st.sampled_from(FIELDS[path]) | st.sampled_from(sorted(schemas.UNSUPPORTED))
+        names = st.sampled_from(FIELDS[path]) | st.sampled_from(sorted(UNSUPPORTED))
         spoiled = data.draw(st.dictionaries(names, JUNK, min_size=1, max_size=2))
         statuses[send(guarded, path, body | spoiled)] += 1
 
@@ -125,3 +129,80 @@ def test_every_field_survives_every_extreme(guarded):
         ):
             for value in EXTREMES:
                 send(guarded, path, common | given | {name: value})
+
+
+def paths(value, path=()):
+    members = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list)
+        else ()
+    )
+    for key, member in members:
+        yield (*path, key)
+        yield from paths(member, (*path, key))
+
+
+def replaced(value, path, new):
+    if not path:
+        return new
+    copy = value.copy()
+    copy[path[0]] = replaced(value[path[0]], path[1:], new)
+    return copy
+
+
+FUNCTION = WEATHER | {"strict": True}
+PAST_CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+AGENT_BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "assistant", "content": None, "reasoning": "", "tool_calls": [PAST_CALL]},
+            {"role": "tool", "tool_call_id": "a", "content": "Rain."},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        "response_format": json_format(
+            SCHEMA | {"$ref": "#/$defs/a", "$defs": {"a": {"anyOf": [{}]}}}
+        ),
+        "reasoning_effort": "none",
+    },
+    "/v1/responses": {
+        "input": [
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "function_call", "call_id": "a", **PAST_CALL["function"]},
+            {"type": "function_call_output", "call_id": "a", "output": "Rain."},
+        ],
+        "tools": [{"type": "function", **CLOCK}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "clock"}]},
+        "text": {"format": {"type": "json_schema", "schema": {}}},
+        "reasoning": {"effort": "low"},
+        "metadata": {"a": "b"},
+    },
+    "/v1/messages": {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "a", "content": ""}],
+            },
+        ],
+        "tools": [{"name": "f", "input_schema": {}}],
+        "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+        "thinking": {"type": "disabled"},
+        "output_config": {"format": {"type": "json_schema", "schema": {}}},
+    },
+}
+
+
+@pytest.mark.parametrize("path", AGENT_BODIES)
+def test_every_part_of_an_agents_request_survives_every_kind_of_value(scripted, path):
+    body = AGENT_BODIES[path] | {"max_tokens": 2}
+    assert send(scripted, path, body) == 200
+    for place in paths(AGENT_BODIES[path]):
+        for value in (None, True, -1, 10**400, 0.5, "", "\0#", [], [[]], [{}], {}, {"type": []}):
+            send(scripted, path, replaced(body, place, value))

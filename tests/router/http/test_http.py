@@ -217,7 +217,7 @@ def test_a_streamed_echo_joins_to_the_whole_one(server, logprobs):
         ("x", {"stop": ["a"] * 65}, "stop", "64"),
         ("x", {"presence_penalty": 3}, "presence_penalty", "2"),
         ("x", {"repetition_penalty": 0}, "repetition_penalty", "0.01"),
-        ("x", {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ("x", {"response_format": {"type": "xml"}}, "response_format", "json_object"),
         ("x", {"max_tokens": 0}, "max_tokens", "1"),
         ("x", {"max_tokens": True}, "max_tokens", "integer"),
         ("x", {"temperature": -1}, "temperature", "0"),

@@ -41,7 +41,7 @@ def test_tokenizer_info_has_the_special_tokens_and_the_template(server):
         ("/tokenize", {}, "prompt", "either"),
         ("/tokenize", {"prompt": "a", "messages": HELLO}, "prompt", "either"),
         ("/tokenize", {"prompt": "x" * (2**18 + 1)}, "prompt", "262144"),
-        ("/tokenize", {"messages": HELLO, "tools": [{}]}, "tools", "not supported"),
+        ("/tokenize", {"messages": HELLO, "tools": [{}]}, "tools", "tools.0.function"),
         ("/detokenize", {"tokens": [1] * (2**18 + 1)}, "tokens", "262144"),
         *[("/detokenize", {"tokens": [1, t]}, "tokens", "vocabulary") for t in (-1, VOCAB, 10**30)],
     ],

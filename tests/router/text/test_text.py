@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.errors import ApiError
-from router.protocols.schemas import SamplingFields
+from router.protocols.generation_body import SamplingFields
 from router.text.chat_template import read_template
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
-from router.text.tokenizer import Tokenizer
+from router.text.tokenizer import ChatOptions, Tokenizer
 from stage.api import SetupError
 from tests.support.checkpoints import VOCAB, save_tokenizer
 
@@ -91,8 +91,8 @@ def test_text_is_cut_at_the_first_stop_string_however_it_is_divided(parts, stops
     for number, part in enumerate(parts, 1):
         seen += part
         sent += matcher.push(part, may_match=True, is_last=number == len(parts))
-        assert matcher.has_matched == any(stop in seen for stop in stops)
-        if matcher.has_matched:
+        assert bool(matcher.matched) == any(stop in seen for stop in stops)
+        if matcher.matched:
             break
     assert sent == seen[: min((seen.find(s) for s in stops if s in seen), default=None)]
 
@@ -131,7 +131,7 @@ def test_a_template_is_given_as_itself_or_in_a_file_as_editors_save_it(tmp_path)
 )
 def test_a_bad_template_is_a_start_up_error(tiny, option, message):
     with pytest.raises(SetupError, match=message):
-        Tokenizer.load(tiny, optional=False, template=read_template(option))
+        Tokenizer.load(tiny, optional=False, options=ChatOptions(read_template(option)))
 
 
 def test_a_bad_default_of_the_models_is_a_start_up_error():

@@ -114,7 +114,10 @@ def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("scene", list(SCENES))
 def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
-    """One request is aborted with work in flight, and another of the same id takes its place."""
+    """One request is aborted with work in flight, and another of the same id takes its place.
+
+    One of them has a grammar.
+    """
     model_type, ways, settings = SCENES[scene]
     folder, rng = save_looped(tmp_path, model_type, **SIZES[model_type]), random.Random(seed)
     settings = settings | {"max_num_batched_tokens": 24, "max_num_seqs": 6}
@@ -123,24 +126,25 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
             str(number),
             tuple(rng.choices(range(VOCAB), k=length)),
             SamplingParams(max_tokens=8, seed=seed, **way),
+            grammar="start: /([a-f][0-9])+/" if number == seed % 4 else None,
         )
         for number, (length, way) in enumerate(zip([12, 1, 29, 14, 13], ways, strict=True))
     ]
     reference = local.load(folder, kernels="reference", **settings).create_engine(local.NoPeers())
-    expected = local.run(reference, requests)
+    expected = local.run(reference, requests, folder)
 
     engine = local.load(folder, gpu.device(gpu.cuda(seed)), **settings).create_engine(
         local.NoPeers()
     )
     for request in [replace(requests[0], prompt=(7, 8, 9)), *requests[1:]]:
-        engine.add(request)
+        local.add(engine, request, folder)
     doomed, outputs = engine.requests["0"], defaultdict(list)
     while engine.requests or not engine.idle:
         for output in engine.step():
             outputs[output.request_id].append(output)
         if doomed and doomed.depths and (doomed.num_tickets or gpu.IS_REAL):
             engine.abort("0")
-            engine.add(requests[0])
+            local.add(engine, requests[0], folder)
             doomed, outputs["0"] = None, []
     assert doomed is None
 

@@ -1,10 +1,12 @@
-"""OpenAI's chat completions."""
+"""The reply to a chat."""
 
 from router.dispatch.generation import Generation, OutputDelta
-from router.protocols.reply import Json, Reply, finite
+from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
+from router.text.conversation import Json
+from router.text.events import Call
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _envelope(self, kind: str, is_first: bool) -> Json:
@@ -14,8 +16,13 @@ class ChatReply(Reply):
         return envelope
 
     def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
-        message = {"role": "assistant"} if is_first else {}
-        message["content"] = "".join(delta.text for delta in deltas)
+        reasoning, text, calls = fold_deltas(deltas)
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = text or (None if generation.parser else "")
+        if reasoning:
+            message["reasoning"] = reasoning
+        if calls:
+            message["tool_calls"] = [self._call(number, call) for number, call in calls.items()]
         content: Json = {"delta" if self.parsed.stream else "message": message, "logprobs": None}
         if generation.request.params.logprobs is not None:
             entries = [
@@ -26,6 +33,15 @@ class ChatReply(Reply):
             ]
             content["logprobs"] = {"content": entries}
         return content
+
+    def _call(self, number: int, call: Call) -> Json:
+        """Return a call, or in a stream what is new of it. Its id and name come only once."""
+        fields: Json = {"index": number} if self.parsed.stream else {}
+        function = {"arguments": "".join(call.arguments)}
+        if start := call.start:
+            fields |= {"id": start.id, "type": "function"}
+            function = {"name": start.name} | function
+        return fields | {"function": function}
 
     def _logprob_entry(self, token: int, logprob: float) -> Json:
         entry = {"token": self._token_text(token), "bytes": list(self._token_bytes(token))}

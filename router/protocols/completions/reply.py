@@ -1,18 +1,19 @@
-"""OpenAI's completions."""
+"""The reply to a completion."""
 
 from itertools import accumulate
 
 from router.dispatch.generation import Generation, OutputDelta
-from router.protocols.reply import Json, Reply, finite
+from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
+from router.text.conversation import Json
 from stage.api import Token
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
 
     def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
         echo = "".join(generation.echo) if is_first else ""
-        content: Json = {"text": echo + "".join(delta.text for delta in deltas), "logprobs": None}
+        content: Json = {"text": echo + fold_deltas(deltas).text, "logprobs": None}
         if generation.request.params.logprobs is not None:
             content["logprobs"] = self._logprobs(generation, deltas, is_first)
         if is_first and self.parsed.return_token_ids:

@@ -1,0 +1,1 @@
+"""Building requests' grammars in processes of their own, beside the router."""

@@ -1,0 +1,100 @@
+"""Requests' grammars, which llguidance compiles beside the engine and then follows inside it."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from llguidance import LLTokenizer
+
+from router.text.grammars.vocabulary import create_matcher, matcher_error
+from stage.api import Request
+from stage.grammar import Mask
+from transport.mailbox import Mailbox
+
+_THREADS = 4  # so that one slow grammar does not hold up the next
+_STACK_BYTES = 2**24  # more than a builder has, so what did not crash there cannot crash a worker
+_MAX_MASK_S = 0.25  # of the engine's CPU time; a thousand times what a mask usually takes
+
+
+class Matcher:
+    """A matcher is the `Grammar` of one request. It allows stop tokens where the text may end."""
+
+    def __init__(self, vocabulary: LLTokenizer, request: Request, vocab: int) -> None:
+        assert request.grammar is not None
+        self._matcher = create_matcher(vocabulary, request.grammar)
+        self._num_outputs, self._min_tokens = len(request.outputs), request.params.min_tokens
+        self._cause = "it needs a token that stops the reply, or that the model lacks"
+        allowed = np.zeros((2, -(-vocab // 32) * 32), bool)
+        stops, text = allowed
+        stops[list(request.params.stop_token_ids)] = True
+        text[: min(vocab, vocabulary.eos_token)] = True
+        text &= ~stops
+        self._stops, self._text = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+        if request.outputs:
+            self._matcher.consume_tokens(list(request.outputs))
+        self._next, self.is_complete = self._compute(self._num_outputs)
+
+    @property
+    def error(self) -> str:
+        if self._next.any() and not self._matcher.is_error():
+            return ""
+        return f"the grammar cannot go on: {matcher_error(self._matcher) or self._cause}"
+
+    def accept(self, token: int) -> None:
+        began = time.thread_time()
+        self._matcher.consume_token(token)
+        self._num_outputs += 1
+        self._next, self.is_complete = self._compute(self._num_outputs)
+        if time.thread_time() - began > _MAX_MASK_S:  # every other stream has had to wait
+            self._next, self._cause = np.zeros_like(self._next), "it is too slow to follow"
+
+    def masks(self, drafts: Sequence[int]) -> list[Mask]:
+        masks = [self._next]
+        for draft in drafts:
+            word, bit = divmod(draft, 32)
+            if not (masks[-1][word] & self._text[word]) >> bit & 1:
+                break
+            self._matcher.consume_token(draft)
+            masks.append(self._compute(self._num_outputs + len(masks))[0])
+        if len(masks) > 1:
+            self._matcher.rollback(len(masks) - 1)
+        return masks
+
+    def _compute(self, num_outputs: int) -> tuple[Mask, bool]:
+        """Return the mask for the matcher's state, and whether the text can only end there."""
+        size = self._text.nbytes
+        bits = self._matcher.compute_bitmask()[:size].ljust(size, b"\0")
+        if self._matcher.is_error():
+            return np.zeros_like(self._text), False
+        mask = np.frombuffer(bits, np.int32) & self._text
+        if not self._matcher.is_accepting():
+            return mask, False
+        is_complete = not mask.any()
+        return mask | self._stops if num_outputs >= self._min_tokens else mask, is_complete
+
+
+class GrammarCompiler:
+    """The compiler holds requests back until their matchers are ready, so no stream has to wait."""
+
+    def __init__(self, vocabulary: LLTokenizer | None, vocab: int) -> None:
+        self.ready = Mailbox[tuple[Request, Future[Matcher]]]()
+        self._vocabulary, self._vocab = vocabulary, vocab
+        threading.stack_size(_STACK_BYTES)
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._compiling: dict[str, Future[Matcher]] = {}
+
+    def add(self, request: Request) -> None:
+        assert self._vocabulary is not None, "the router sends no grammar to such a model"
+        future = self._threads.submit(Matcher, self._vocabulary, request, self._vocab)
+        self._compiling[request.id] = future
+        future.add_done_callback(lambda done: self.ready.put((request, done)))
+
+    def abort(self, request_id: str) -> None:
+        if future := self._compiling.pop(request_id, None):
+            future.cancel()
+
+    def take_compiled(self) -> list[tuple[Request, Matcher]]:
+        done = self.ready.take_all()
+        return [(r, future.result()) for r, future in done if self._compiling.pop(r.id, None)]

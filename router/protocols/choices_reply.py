@@ -1,0 +1,118 @@
+"""Replies that are a list of choices, as OpenAI's completions and chats are."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+
+from msgspec.json import encode
+
+from router.dispatch.generation import Generation, OutputDelta
+from router.dispatch.output_queue import OutputQueue
+from router.errors import ApiError
+from router.protocols.reply import Reply, data_event
+from router.text.conversation import Json
+from router.text.events import Fold, fold
+
+_MIN_LOGPROB = -9999.0  # OpenAI's value for a probability of zero, since JSON has no infinity
+
+
+class ChoicesReply(Reply):
+    """A long choice is formatted in a thread, so as not to stall streams."""
+
+    whole_object: str
+    chunk_object: str
+
+    async def whole(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
+        choices: list[list[OutputDelta]] = [[] for _ in self.parsed.generations]
+        async for delta in self._deltas(outputs):
+            choices[delta.choice].append(delta)
+        envelope = self._envelope(self.whole_object, is_first=True) | self._usage_field()
+        prefix = encode(envelope).removesuffix(b"}") + b',"choices":['
+        for deltas in choices:
+            part = await asyncio.to_thread(lambda items: encode(self._choice(items, True)), deltas)
+            yield prefix + part + (b"]}" if deltas is choices[-1] else b"")
+            prefix = b","
+
+    async def stream(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
+        begun: set[int] = set()
+        async for delta in self._deltas(outputs):
+            is_first = delta.choice not in begun
+            chunk = self._envelope(self.chunk_object, not begun)
+            begun.add(delta.choice)
+            if is_first and self.parsed.generations[delta.choice].echo:
+                chunk["choices"] = [await asyncio.to_thread(self._choice, [delta], is_first)]
+            else:
+                chunk["choices"] = [self._choice([delta], is_first)]
+            if self.parsed.include_usage:
+                chunk |= (
+                    self._usage_field() if self.parsed.continuous_usage_stats else {"usage": None}
+                )
+            yield data_event(chunk)
+        if self.parsed.include_usage:
+            usage: Json = {"choices": []} | self._usage_field()
+            yield data_event(self._envelope(self.chunk_object, False) | usage)
+        yield b"data: [DONE]\n\n"
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return data_event(error.body)
+
+    @abstractmethod
+    def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
+        """Return the fields of a choice that hold its text and log-probs."""
+
+    def _envelope(self, kind: str, is_first: bool) -> Json:
+        return {
+            "id": self.parsed.id,
+            "created": self._created,
+            "model": self._model,
+            "object": kind,
+        }
+
+    def _choice(self, deltas: list[OutputDelta], is_first: bool) -> Json:
+        index, finish_reason = deltas[-1].choice, deltas[-1].finish_reason
+        generation = self.parsed.generations[index]
+        content = self._content(generation, deltas, is_first)
+        choice = {"index": index, **content, "finish_reason": finish_reason}
+        if finish_reason and generation.ends_with_calls:
+            choice["finish_reason"] = "tool_calls"
+        if self.parsed.return_token_ids:
+            tokens = [delta.token for delta in deltas if delta.token]
+            choice["token_ids"] = [token.id for token in tokens]
+            choice["exit_depths"] = [token.depth for token in tokens]
+        if finish_reason and generation.pair:
+            choice["pdloop"] = {
+                "prefill": generation.pair.prefill.id,
+                "decode": generation.pair.decode.id,
+                "transferred_tokens": generation.prefill_stats.transferred_tokens,
+                "resumes": generation.resumes,
+                "seed": generation.request.params.seed,
+            }
+        return choice
+
+    def _usage_field(self) -> Json:
+        usage = self._usage()
+        fields = {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.output,
+            "total_tokens": usage.prompt + usage.output,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+        }
+        if self._leaders[0].parser:
+            fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning}
+        return {"usage": fields}
+
+    def _token_bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+
+    def _token_text(self, token: int) -> str:
+        if self.parsed.return_tokens_as_token_ids or self._tokenizer is None:
+            return f"token_id:{token}"
+        return self._token_bytes(token).decode(errors="replace")
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _MIN_LOGPROB)
+
+
+def fold_deltas(deltas: list[OutputDelta]) -> Fold:
+    return fold(event for delta in deltas for event in delta.events)

@@ -1,0 +1,149 @@
+"""The bodies of a request for a message, and of one for the count of its tokens."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from router.protocols.formats import SchemaHolder
+from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort, Stops
+from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.tools import (
+    TOOL_LIST,
+    Function,
+    Mode,
+    Parameters,
+    add_to_assistant_turn,
+    offer_tools,
+    past_call,
+)
+from router.text.conversation import Conversation, Json, OutputFormat
+
+Text = Annotated[str, BeforeValidator(text_parts("text"))]
+_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+
+
+class TextBlock(Object):
+    type: Literal["text"]
+    text: str
+
+    def add_to(self, messages: list[Json], role: str) -> None:
+        if role == "assistant":
+            add_to_assistant_turn(messages, self.text)
+        elif messages and messages[-1]["role"] == role:
+            messages[-1]["content"] += f"\n{self.text}"
+        else:
+            messages.append({"role": role, "content": self.text})
+
+
+class ThinkingBlock(Object):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+    def add_to(self, messages: list[Json], role: str) -> None:
+        add_to_assistant_turn(messages, reasoning=self.thinking)
+
+
+class ToolUseBlock(Object):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+    def add_to(self, messages: list[Json], role: str) -> None:
+        add_to_assistant_turn(messages, call=past_call(self.id, self.name, self.input))
+
+
+class ToolResultBlock(Object):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Text = ""
+
+    def add_to(self, messages: list[Json], role: str) -> None:
+        messages.append({"role": "tool", "content": self.content, "tool_call_id": self.tool_use_id})
+
+
+Block = Annotated[
+    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
+    only_types("blocks", "text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+]
+
+
+def _as_blocks(content: Any) -> Any:
+    if content == [] or isinstance(content, str):
+        return [{"type": "text", "text": content or ""}]
+    return content
+
+
+class Turn(Object):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks)]
+
+
+class ClientTool(Function):
+    parameters: Parameters = Field(alias="input_schema")
+
+
+class ToolChoice(Object):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Object):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+Format = Annotated[SchemaHolder, only_types("formats", "json_schema")]
+
+
+class OutputConfig(Object):
+    format: Format | None = None
+    effort: ReasoningEffort | None = None
+
+
+class CountTokensBody(ConversationBody):
+    unsupported = UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
+
+    messages: Annotated[list[Turn], MESSAGE_LIST]
+    system: Text = ""
+    tools: Annotated[
+        list[Annotated[ClientTool, only_types("tools", "custom", default="custom")]], TOOL_LIST
+    ] = Field([])
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    older_format: Format | None = Field(None, alias="output_format")
+
+    def conversation(self) -> Conversation:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for turn in self.messages:
+            for block in turn.content:
+                block.add_to(messages, "developer" if turn.role == "system" else turn.role)
+        choice = self.tool_choice
+        names = [choice.name] if choice.type == "tool" else None
+        several = not (names or choice.disable_parallel_tool_use)
+        offer = offer_tools(self.tools, "input_schema", _MODES[choice.type], names, several)
+        chat = self._conversation(messages, tools=offer, reasoning_effort=self.output_config.effort)
+        if self.thinking:
+            switch = {"enable_thinking": self.thinking.type != "disabled"}
+            chat = replace(chat, variables=switch | self.chat_template_kwargs)
+        last = messages[-1]
+        if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+            return replace(chat, add_generation_prompt=False, continue_final_message=True)
+        return chat
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: int = Field(ge=1)
+    n: int = Field(1, ge=1, le=1)
+    stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+
+    def _formats(self) -> Iterator[OutputFormat]:
+        yield from super()._formats()
+        if wanted := self.output_config.format:
+            yield OutputFormat("json", wanted.json_schema, "output_config.format.schema")
+        if wanted := self.older_format:
+            yield OutputFormat("json", wanted.json_schema, "output_format.schema")

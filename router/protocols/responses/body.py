@@ -1,0 +1,173 @@
+"""The body of a request for a response."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from router.errors import ApiError
+from router.protocols.formats import ANY_OBJECT, JsonSchema
+from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort
+from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.tools import (
+    TOOL_LIST,
+    Function,
+    Mode,
+    add_to_assistant_turn,
+    offer_tools,
+    past_call,
+)
+from router.text.conversation import Conversation, Json, OutputFormat
+
+Text = Annotated[str, BeforeValidator(text_parts("input_text", "output_text", "text"))]
+
+
+class MessageItem(Object):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text
+
+    def add_to(self, messages: list[Json]) -> None:
+        if self.role == "assistant":
+            add_to_assistant_turn(messages, self.content)
+        else:  # a system turn may follow `instructions`, and must then be able to join them
+            role = "user" if self.role == "user" else "developer"
+            messages.append({"role": role, "content": self.content})
+
+
+class CallItem(Object):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = ""
+
+    def add_to(self, messages: list[Json]) -> None:
+        add_to_assistant_turn(messages, call=past_call(self.call_id, self.name, self.arguments))
+
+
+class OutputItem(Object):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Text
+
+    def add_to(self, messages: list[Json]) -> None:
+        messages.append({"role": "tool", "content": self.output, "tool_call_id": self.call_id})
+
+
+class ReasoningItem(Object):
+    type: Literal["reasoning"]
+    content: Annotated[str, BeforeValidator(text_parts("reasoning_text"))] = ""
+    summary: Annotated[str, BeforeValidator(text_parts("summary_text"))] = ""
+
+    def add_to(self, messages: list[Json]) -> None:
+        if text := self.content or self.summary:
+            add_to_assistant_turn(messages, reasoning=text)
+
+
+_ITEM_TYPES = "message", "function_call", "function_call_output", "reasoning"
+Item = Annotated[
+    MessageItem | CallItem | OutputItem | ReasoningItem,
+    Field(discriminator="type"),
+    only_types("items", *_ITEM_TYPES, default="message"),
+]
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class NamedTool(Object):
+    name: str
+
+
+class ToolChoice(Object):
+    """A choice is a mode, one tool, or some tools with a mode."""
+
+    type: Mode | Literal["function", "allowed_tools"]
+    name: str = ""
+    mode: Mode = "auto"
+    tools: Annotated[list[NamedTool], TOOL_LIST] = Field(default=[])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_mode(cls, data: Any) -> Any:
+        return {"type": data} if isinstance(data, str) else data
+
+    def mode_and_names(self) -> tuple[Mode, list[str] | None]:
+        if self.type == "function":
+            return "required", [self.name]
+        if self.type == "allowed_tools":
+            return self.mode, [tool.name for tool in self.tools] or [""]
+        return self.type, None
+
+
+class TextFormat(Object):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = Field(default=None, alias="schema")
+
+
+class TextOptions(Object):
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(Object):
+    effort: ReasoningEffort | None = None
+
+
+class ResponsesBody(ConversationBody):
+    unsupported = UNSUPPORTED | {
+        **dict.fromkeys(["previous_response_id", "conversation", "prompt", "messages"], ()),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+    }
+
+    input: Annotated[list[Item], MESSAGE_LIST, BeforeValidator(_as_items)]
+    instructions: str | None = None
+    max_tokens: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
+    )
+    n: int = Field(1, ge=1, le=1)
+    tools: Annotated[list[Annotated[Function, only_types("tools", "function")]], TOOL_LIST] = Field(
+        []
+    )
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: list[str] = Field([], fail_fast=True)
+    metadata: dict[str, str] = Field({}, max_length=16)
+    store: bool = False  # nothing is stored either way
+
+    def conversation(self) -> Conversation:
+        if (logprobs := "message.output_text.logprobs") in self.include:
+            raise ApiError(400, f"include: {logprobs} is not supported; use a chat", "include")
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            item.add_to(messages)
+        if not messages:
+            raise ApiError(400, "input: it holds no message", "input")
+        several = self.parallel_tool_calls and self.tool_choice.type != "function"
+        offer = offer_tools(self.tools, "parameters", *self.tool_choice.mode_and_names(), several)
+        effort = self.reasoning.effort
+        return self._conversation(messages, param="input", tools=offer, reasoning_effort=effort)
+
+    def echoed_fields(self) -> Json:
+        choice = self.tool_choice
+        is_mode = choice.type not in ("function", "allowed_tools")
+        names = {"instructions", "tools", "parallel_tool_calls", "reasoning", "metadata"}
+        return self.model_dump(include=names) | {
+            "tool_choice": choice.type if is_mode else choice.model_dump(exclude_unset=True),
+            "text": self.text.model_dump(by_alias=True, exclude_none=True),
+            "max_output_tokens": self.max_tokens,
+        }
+
+    def _formats(self) -> Iterator[OutputFormat]:
+        yield from super()._formats()
+        wanted = self.text.format
+        if wanted.type == "json_object":
+            yield OutputFormat("json", ANY_OBJECT, "text.format")
+        elif wanted.type == "json_schema":
+            if wanted.json_schema is None:
+                raise ApiError(400, "text.format.schema: Field required", "text")
+            yield OutputFormat("json", wanted.json_schema, "text.format.schema")

@@ -1,0 +1,114 @@
+"""A response, and the events that stream it. Each block is an item of its output."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from router.errors import ApiError
+from router.protocols.blocks_reply import Block, BlocksReply
+from router.text.conversation import Json
+from router.text.events import CallStart, ReasoningDelta, TextDelta
+
+_ID_PREFIXES = {ReasoningDelta: "rs", TextDelta: "msg", CallStart: "fc"}
+_EVENTS = {
+    ReasoningDelta: "response.reasoning_text",
+    TextDelta: "response.output_text",
+    CallStart: "response.function_call_arguments",
+}
+
+
+class ResponsesReply(BlocksReply):
+    _sequence_number = -1
+
+    def stream_error(self, error: ApiError) -> bytes:
+        """Agents look for a failed response, and OpenAI's library for an `error` field."""
+        failure = {"error": {"code": "server_error", "message": str(error)}}
+        failed = {"type": "response.failed", "response": self._response("failed") | failure}
+        last = error.body["error"] | error.body | {"type": "error"}
+        return b"".join(map(self._frame, chain(self._begin_once(), [failed, last])))
+
+    def _whole(self) -> Json:
+        usage = self._usage()
+        return self._response("incomplete" if self._is_cut else "completed") | {
+            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut else None,
+            "output": [self._item(block, is_done=True) for block in self._blocks],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+
+    def _begin(self) -> Iterator[Json]:
+        for kind in ("response.created", "response.in_progress"):
+            yield {"type": kind, "response": self._response("in_progress")}
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        item = self._item(block, is_done=False)
+        yield {"type": "response.output_item.added", "output_index": block.number, "item": item}
+        if not isinstance(block.first, CallStart):
+            yield self._event("response.content_part.added", block, part=_part(block))
+
+    def _extend(self, block: Block, text: str) -> Json:
+        return self._event(f"{_EVENTS[type(block.first)]}.delta", block, delta=text)
+
+    def _close(self, block: Block) -> Iterator[Json]:
+        done, item = f"{_EVENTS[type(block.first)]}.done", self._item(block, is_done=True)
+        if isinstance(block.first, CallStart):
+            yield self._event(done, block, name=block.first.name, arguments=block.text)
+        else:
+            yield self._event(done, block, text=block.text)
+            yield self._event("response.content_part.done", block, part=_part(block))
+        yield {"type": "response.output_item.done", "output_index": block.number, "item": item}
+
+    def _end(self) -> Iterator[Json]:
+        response = self._whole()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def _frame(self, event: Json) -> bytes:
+        self._sequence_number += 1
+        return super()._frame(event | {"sequence_number": self._sequence_number})
+
+    def _response(self, status: str) -> Json:
+        params = self._generation.request.params
+        return self.parsed.echoed_fields | {
+            "id": self._id("resp"),
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model,
+            "status": status,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "store": False,
+            "output": [],
+            **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
+        }
+
+    def _item(self, block: Block, is_done: bool) -> Json:
+        status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
+        item = {"id": self._item_id(block), "status": status}
+        if isinstance(call := block.first, CallStart):
+            fields = {"call_id": call.id, "name": call.name, "arguments": block.text}
+            return {"type": "function_call", **item, **fields}
+        content = [_part(block)] if is_done else []
+        if isinstance(block.first, ReasoningDelta):
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{self._id(_ID_PREFIXES[type(block.first)])}{block.number}"
+
+    def _event(self, kind: str, block: Block, **fields: object) -> Json:
+        event: Json = {"type": kind, "item_id": self._item_id(block), "output_index": block.number}
+        if not isinstance(block.first, CallStart):
+            event["content_index"] = 0
+        if kind.startswith(_EVENTS[TextDelta]):
+            event["logprobs"] = []
+        return event | fields
+
+
+def _part(block: Block) -> Json:
+    if isinstance(block.first, ReasoningDelta):
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

@@ -1,0 +1,96 @@
+"""Tools and past calls, as the APIs that have them share them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+from pydantic_core import from_json
+
+from router.errors import ApiError
+from router.protocols.schemas import Object
+from router.text.conversation import Json, Tool, ToolOffer
+from router.text.json_schema import as_list
+
+Mode = Literal["none", "auto", "required"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+TOOL_LIST = Field(max_length=4096, fail_fast=True)
+
+
+def _check_parameters(schema: Json) -> Json:
+    if "object" not in as_list(schema.get("type", "object")):
+        raise ValueError("its type should be object")
+    if not isinstance(schema.get("properties", {}), dict):
+        raise ValueError("its properties should be an object")
+    return schema
+
+
+Parameters = Annotated[Json, AfterValidator(_check_parameters)]
+
+
+class Function(Object):
+    name: ToolName
+    description: str | None = None
+    parameters: Parameters = Field({"type": "object", "properties": {}})
+    strict: bool = False
+
+    @property
+    def declaration(self) -> Json:
+        described = {} if self.description is None else {"description": self.description}
+        function = {"name": self.name, **described, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+def offer_tools(
+    functions: Sequence[Function],
+    schema_field: str,
+    mode: Mode,
+    names: Sequence[str] | None,
+    may_call_several: bool,
+) -> ToolOffer:
+    """Check a tool choice, which may leave only `names`. `schema_field` is a path within a tool."""
+    tools: dict[str, Tool] = {}
+    for number, each in enumerate(functions):
+        if each.name in tools:
+            raise ApiError(400, f"tools.{number}: another tool is named {each.name} too", "tools")
+        place = f"tools.{number}.{schema_field}"
+        tools[each.name] = Tool(each.name, each.parameters, each.strict, place)
+    for name in names or ():
+        if name not in tools:
+            raise ApiError(400, f"tool_choice: no tool is named {name[:128]!r}", "tool_choice")
+    allowed = [] if mode == "none" else [tools[name] for name in dict.fromkeys(names or tools)]
+    if mode == "required" and not allowed:
+        raise ApiError(
+            400, "tool_choice: a call is required, but there are no tools", "tool_choice"
+        )
+    declarations = [each.declaration for each in functions]
+    return ToolOffer(declarations, allowed, mode == "required", may_call_several)
+
+
+def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    function = {"name": name, "arguments": as_object(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def as_object(arguments: str | Json, *, may_be_cut: bool = False) -> Json:
+    """Decode a call's arguments. Text that is not an object is wrapped in one, and so is kept."""
+    if isinstance(arguments, dict):
+        return arguments
+    try:
+        decoded = from_json(arguments or "{}", allow_inf_nan=False, allow_partial=may_be_cut)
+    except ValueError:
+        decoded = None
+    return decoded if isinstance(decoded, dict) else {"invalid_json": arguments}
+
+
+def add_to_assistant_turn(
+    messages: list[Json], text: str = "", reasoning: str = "", call: Json | None = None
+) -> None:
+    """Add one part of a past reply, for the APIs that list its parts one by one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    turn = messages[-1]
+    for key, added in (("content", text), ("reasoning_content", reasoning)):
+        if added:
+            turn[key] = f"{turn[key]}\n{added}" if turn.get(key) else added
+    if call:
+        turn.setdefault("tool_calls", []).append(call)

@@ -1,0 +1,49 @@
+"""A chat as every API states it, once its body has been translated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Json  # a JSON schema
+    is_strict: bool
+    place: str  # where the body has `parameters`, for messages about them
+
+
+@dataclass(frozen=True)
+class ToolOffer:
+    declarations: Sequence[Json] = ()  # of all tools, as the prompt shows them
+    callable: Sequence[Tool] = ()  # those that `tool_choice` leaves
+    must_call: bool = False
+    may_call_several: bool = True
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """The text of a reply must fit this JSON schema, regex, list of choices or grammar."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    place: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and declarations have the shapes of OpenAI's chat, which templates expect.
+
+    The arguments of a past call are an object, and a message's role may be `developer`.
+    """
+
+    messages: list[Json]
+    param: str = "messages"  # the field of the body that holds them
+    tools: ToolOffer = field(default_factory=ToolOffer)
+    reasoning_effort: str | None = None
+    splits_reasoning: bool = True  # from the reply's text, even without `--reasoning-parser`
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template

@@ -1,0 +1,1 @@
+"""Grammars for llguidance, which make a reply fit a format or call a tool."""

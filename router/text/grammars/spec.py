@@ -1,0 +1,25 @@
+"""What a request's grammar must hold."""
+
+from dataclasses import dataclass, field
+
+from router.text.conversation import OutputFormat, ToolOffer
+from router.text.parsers.reply_parser import Thought
+
+
+@dataclass(frozen=True)
+class GrammarSpec:
+    format: OutputFormat | None
+    max_depth: int  # of a schema
+    thought: Thought = Thought.NONE
+    tools: ToolOffer = field(default_factory=ToolOffer)
+    form: int = 0  # an index into `FORMS`
+
+    @property
+    def is_needed(self) -> bool:
+        tools = self.tools
+        return bool(self.format or tools.must_call or any(t.is_strict for t in tools.callable))
+
+    @property
+    def place(self) -> str:
+        """The field to blame for a fault that has no more exact place."""
+        return self.format.place if self.format else "tools"

@@ -1,0 +1,8 @@
+"""The markers that models write around thoughts and calls. Any of them may be a special token."""
+
+THINK, END_THINK = "<think>", "</think>"
+TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
+PYTHON_TAG = "<|python_tag|>"
+TOOL_CALLS, ARGS = "[TOOL_CALLS]", "[ARGS]"
+
+MARKERS = frozenset({THINK, END_THINK, TOOL_CALL, END_TOOL_CALL, PYTHON_TAG, TOOL_CALLS, ARGS})

@@ -1,0 +1,123 @@
+"""Reading text that arrives in pieces, as if it were all there.
+
+A parser is a generator that yields whenever it needs more text. It never learns where the pieces
+were cut, so every cutting gives the same result. Nothing is read twice, so it takes linear time.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import msgspec
+
+Result = TypeVar("Result")
+Parse = Generator[None, None, Result]
+Sink = Callable[[str], object]
+
+NOT_JSON = object()
+_SPACE = re.compile(r"[ \t\r\n]*")
+_IN_STRING = re.compile(r'[^"\\]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
+
+
+class Scanner:
+    """All text that a scanner moves past goes to its `sink`, so none can be lost by accident."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self._text, self._at, self._has_all = "", 0, False
+
+    def feed(self, text: str, is_last: bool) -> None:
+        self._text, self._at, self._has_all = self._text[self._at :] + text, 0, is_last
+
+    def peek(self) -> Parse[str]:
+        """Return the next character, or "" at the end."""
+        while self._at == len(self._text) and not self._has_all:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def accept(self, literal: str, *, or_cut: bool = False) -> Parse[bool]:
+        """Move past `literal` if it is next, or with `or_cut` if the text ends inside it."""
+        while (found := self._text[self._at : self._at + len(literal)]) != literal:
+            if not literal.startswith(found) or (self._has_all and not or_cut):
+                return False
+            if self._has_all:
+                break
+            yield
+        self._advance(self._at + len(found))
+        return True
+
+    def skip(self, run: re.Pattern[str] = _SPACE) -> Parse[None]:
+        """Move past a run of characters of one class, by default white space."""
+        while (yield from self.peek()):
+            match = run.match(self._text, self._at)
+            assert match is not None
+            self._advance(match.end())
+            if self._at < len(self._text):
+                return
+
+    def skip_to(self, *markers: str) -> Parse[str]:
+        """Move up to the first of these markers and return it, or to the end and return ""."""
+        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        while not (match := pattern.search(self._text, self._at)):
+            if self._has_all:
+                self._advance(len(self._text))
+                return ""
+            self._advance(self._possible_start(markers))
+            yield
+        self._advance(match.start())
+        return match[0]
+
+    def skip_json(self) -> Parse[None]:
+        """Move past a JSON string, object or array. A `<` outside its strings ends a broken one."""
+        depth = 0
+        while (character := (yield from self.peek())) not in ("", "<"):
+            self._advance(self._at + 1)
+            if character == '"':
+                yield from self._skip_string()
+            depth += (character in "{[") - (character in "}]")
+            if depth <= 0:
+                return
+            yield from self.skip(_BETWEEN_STRINGS)
+
+    def send(self, sink: Sink, parse: Parse[Result]) -> Parse[Result]:
+        """Run a parser with another sink."""
+        outer, self.sink = self.sink, sink
+        result = yield from parse
+        self.sink = outer
+        return result
+
+    def capture(self, parse: Parse[object]) -> Parse[str]:
+        """Run a parser and return the text that it moved past, which the sink gets too."""
+        parts: list[str] = []
+        yield from self.send(parts.append, parse)
+        self.sink(text := "".join(parts))
+        return text
+
+    def _skip_string(self) -> Parse[None]:
+        yield from self.skip(_IN_STRING)
+        while (yield from self.accept("\\")):
+            yield from self.accept((yield from self.peek()))
+            yield from self.skip(_IN_STRING)
+        yield from self.accept('"')
+
+    def _possible_start(self, markers: tuple[str, ...]) -> int:
+        """Return where a marker that is not complete yet may have begun."""
+        end = len(self._text)
+        for start in range(max(self._at, end - max(map(len, markers), default=0)), end):
+            if any(marker.startswith(self._text[start:]) for marker in markers):
+                return start
+        return end
+
+    def _advance(self, to: int) -> None:
+        if to > self._at:
+            self.sink(self._text[self._at : to])
+            self._at = to
+
+
+def decode_json(text: str) -> Any:
+    """Return the value of a JSON text, or `NOT_JSON`."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return NOT_JSON

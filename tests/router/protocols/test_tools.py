@@ -1,0 +1,176 @@
+"""Tools and reasoning on the chat route, through real clusters."""
+
+import json
+
+import jsonschema
+import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from tests.support.agents import SCRIPTS, TOOLS, WEATHER
+from tests.support.http import CHAT, HELLO, assert_refused, chat, streamed
+
+pytestmark = pytest.mark.slow
+
+NAMED = {"type": "function", "function": {"name": "weather"}}
+
+
+def both_ways(server, **fields):
+    """Return a reply's choice and usage, having checked that its stream adds up to the same."""
+    body = {"messages": HELLO, "tools": TOOLS, "temperature": 0, "max_tokens": 300} | fields
+    response = server.http.post(CHAT, json=body)
+    assert response.status_code == 200, response.text
+    whole, state = ChatCompletion.model_validate(response.json()), ChatCompletionStreamState()
+    for chunk in streamed(server, CHAT, body | {"stream_options": {"include_usage": True}}):
+        state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    summed = state.current_completion_snapshot
+    assert list(map(seen, summed.choices)) == list(map(seen, whole.choices))
+    assert summed.usage.completion_tokens_details == whole.usage.completion_tokens_details
+    return seen(whole.choices[0]), whole.usage
+
+
+def seen(choice):
+    message, calls = choice.message, choice.message.tool_calls or []
+    assert len({call.id for call in calls}) == len(calls)
+    functions = [(call.function.name, call.function.arguments) for call in calls]
+    return getattr(message, "reasoning", None), message.content, functions, choice.finish_reason
+
+
+def test_calls_that_the_model_chooses_to_write_are_parsed(scripted):
+    calls = [("clock", "{}"), ("weather", '{"city": "</tool_call>", "days": 2}')]
+    reply, _ = both_ways(scripted, n=2, **scripted.says["calls"])
+    assert reply == (None, "Let me see.", calls, "tool_calls")
+
+
+def test_without_parallel_calls_the_reply_ends_with_its_first_call(scripted):
+    reply, _ = both_ways(scripted, parallel_tool_calls=False, **scripted.says["calls"])
+    assert reply[2:] == ([("clock", "{}")], "tool_calls")
+
+
+def test_nothing_is_a_call_if_the_choice_is_none_or_the_tool_is_unknown(scripted):
+    for script, fields in (("calls", {"tool_choice": "none"}), ("prose", {})):
+        reply, _ = both_ways(scripted, **fields, **scripted.says[script])
+        assert reply == (None, SCRIPTS[script], [], "stop")
+
+
+def test_a_thought_in_special_tokens_is_split_off_and_counted(scripted):
+    reply, usage = both_ways(scripted, **scripted.says["thought"])
+    assert reply == ("It may rain.", "One moment.", [("weather", '{"city": "Oslo"}')], "tool_calls")
+    tokens = chat(scripted, max_tokens=99, **scripted.says["thought"]).json()["choices"][0]
+    (end,) = scripted.http.post("/tokenize", json={"prompt": "</think>"}).json()["tokens"]
+    assert usage.completion_tokens_details.reasoning_tokens == tokens["token_ids"].index(end) + 1
+
+
+def test_a_plain_chat_keeps_its_thought_in_the_content_unless_asked(scripted):
+    plain = chat(scripted, max_tokens=99, **scripted.says["thought"]).json()
+    text = SCRIPTS["thought"].replace("<think>", "").replace("</think>", "")
+    assert plain["choices"][0]["message"] == {"role": "assistant", "content": text}
+    assert "completion_tokens_details" not in plain["usage"]
+    reply, _ = both_ways(scripted, tools=None, separate_reasoning=True, **scripted.says["thought"])
+    assert reply[0] == "It may rain."
+
+
+def test_a_thought_that_the_prompt_opens_and_the_limit_cuts_is_only_reasoning(scripted):
+    fields = {"tools": None, "reasoning_effort": "low", "max_tokens": 5}
+    (reasoning, *rest), usage = both_ways(scripted, **fields, **scripted.says["prose"])
+    assert reasoning and SCRIPTS["prose"].startswith(reasoning)
+    assert (*rest, usage.completion_tokens_details.reasoning_tokens) == (None, [], "length", 5)
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_a_call_that_is_cut_short_ends_with_length_and_gains_nothing(scripted, is_forced):
+    fields = (
+        {"tool_choice": NAMED, "reasoning_effort": "none"}
+        if is_forced
+        else scripted.says["thought"]
+    )
+    (_, _, [(_, complete)], _), usage = both_ways(scripted, **fields)
+    lengths = set()
+    for max_tokens in range(1, usage.completion_tokens, 2):
+        (_, _, calls, finish), _ = both_ways(scripted, max_tokens=max_tokens, **fields)
+        assert finish == "length"
+        assert all(complete.startswith(arguments) for _, arguments in calls)
+        lengths |= {len(arguments) for _, arguments in calls}
+    assert len(lengths) > 2
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "required",
+        NAMED,
+        {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NAMED]}},
+    ],
+    ids=lambda choice: str(choice)[:20],
+)
+def test_even_a_random_model_makes_valid_forced_calls(server, choice):
+    tools = TOOLS[:1] if choice == "required" else TOOLS
+    for seed in range(3):
+        fields = {
+            "tool_choice": choice,
+            "parallel_tool_calls": False,
+            "temperature": 1,
+            "seed": seed,
+        }
+        (_, content, [(name, arguments)], finish), _ = both_ways(server, tools=tools, **fields)
+        assert (content, name, finish) == (None, "weather", "tool_calls")
+        jsonschema.validate(json.loads(arguments), WEATHER["parameters"])
+
+
+def test_each_tool_turn_finds_the_pages_that_it_shares_with_the_turn_before(server):
+    messages, before = [{"role": "user", "content": "Ten turns."}], []
+    for turn in range(10):
+        fields = {"messages": messages, "tools": TOOLS}
+        reply = chat(server, **fields, tool_choice=NAMED, max_tokens=200).json()
+        prompt, message = reply["prompt_token_ids"], reply["choices"][0]["message"]
+        assert prompt == server.http.post("/tokenize", json=fields).json()["tokens"]
+        assert prompt[: len(before)] == before
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= len(before) // 16 * 16
+        result = {
+            "role": "tool",
+            "tool_call_id": message["tool_calls"][0]["id"],
+            "content": str(turn),
+        }
+        messages, before = [*messages, message, result], prompt
+
+
+def function(**fields):
+    return [{"type": "function", "function": {"name": "f"} | fields}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "place"),
+    [
+        ({"tools": {}}, "tools"),
+        ({"tools": ["f"]}, "tools.0"),
+        ({"tools": [{"type": "custom"}]}, "tools.0: custom tools"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"tools": function(name='a"b')}, "tools.0.function.name"),
+        ({"tools": function(parameters={"type": "array"})}, "tools.0.function.parameters"),
+        ({"tools": function() * 2}, "tools.1"),
+        (
+            {"tools": function(strict=True, parameters={"properties": {"a": {"if": {}}}})},
+            "tools.0.function.parameters.properties.a",
+        ),
+        ({"tool_choice": "always", "tools": TOOLS}, "tool_choice"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function"}, "tools": TOOLS}, "tool_choice.function"),
+        ({"tool_choice": NAMED, "tools": TOOLS[1:]}, "tool_choice: no tool is named 'weather'"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages.0"),
+        ({"reasoning_effort": "hard"}, "reasoning_effort"),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_a_bad_tool_is_a_400_that_names_the_place(server, fields, place):
+    assert_refused(chat(server, **fields), 400, next(iter(fields)), place)
+
+
+def test_an_overlong_prompt_is_refused_in_the_words_that_libraries_know(server):
+    for content in ("x" * 9000, "x" * 900_000):
+        for response in (
+            chat(server, messages=[{"role": "user", "content": content}]),
+            server.post(["a", content]),
+        ):
+            error = response.json()["error"]
+            assert error["message"].startswith("This model's maximum context length is 8192 tokens")
+            assert error["code"] == "context_length_exceeded"

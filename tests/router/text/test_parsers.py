@@ -1,0 +1,247 @@
+"""Every case is parsed whole, a character at a time and in random pieces, with the same result."""
+
+import json
+import random
+from itertools import groupby, pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from router.text.conversation import Tool, ToolOffer
+from router.text.events import CallStart, TextDelta, fold
+from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
+from tests.support.agents import call
+
+HERMES, XML, MISTRAL, MISTRAL_ARGS, LLAMA = FORMS
+EACH_FORM = pytest.mark.parametrize("form", FORMS, ids=lambda form: type(form).__name__)
+PROPERTIES = {
+    "text": {"type": "string"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "count": {"$ref": "#/$defs/count"},
+    "flag": {"type": "boolean"},
+    "items": {"type": "array"},
+    "day": {"type": "string", "format": "date"},
+}
+PARAMETERS = {"properties": PROPERTIES, "$defs": {"count": {"type": "integer"}}}
+TOOLS = [Tool("f", PARAMETERS, False, ""), Tool("g", {}, False, "")]
+
+
+def events_of(pieces, form, thought=Thought.OPTIONAL, several=True, tools=TOOLS):
+    parser = ReplyParser(thought, form, ToolOffer((), tools, may_call_several=several))
+    return [e for i, piece in enumerate(pieces, 1) for e in parser.push(piece, i == len(pieces))]
+
+
+def joined(events):
+    return [
+        (kind[0].__name__, "".join(e.name if kind[0] is CallStart else e.text for e in group))
+        for kind, group in groupby(events, lambda e: (type(e), getattr(e, "number", None)))
+    ]
+
+
+def parse(text, form=HERMES, **options):
+    """Return the reasoning, the text, and each call's name and arguments."""
+    rng, whole = random.Random(text), events_of([text], form, **options)
+    cuts = [sorted(rng.choices(range(len(text) + 1), k=count)) for count in (1, 4, 12)]
+    for cut in [range(len(text)), *cuts]:
+        pieces = [text[start:stop] for start, stop in pairwise([0, *cut, len(text)])]
+        assert joined(events_of(pieces, form, **options)) == joined(whole)
+    reasoning, content, calls = fold(whole)
+    return reasoning, content, [(c.start.name, "".join(c.arguments)) for c in calls.values()]
+
+
+def written(form, *calls):
+    return form.write([{"name": name, "arguments": arguments} for name, arguments in calls])
+
+
+def decoded(calls):
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@EACH_FORM
+def test_a_marker_in_an_argument_stays_in_it(form):
+    text = '</tool_call> "}] </function>\n</parameter>\n <tool_call> [TOOL_CALLS] </think>\\'
+    _, content, calls = parse(written(form, ("f", {"text": text})), form)
+    assert (content, decoded(calls)) == ("", [("f", {"text": text})])
+
+
+@EACH_FORM
+def test_parallel_calls_in_one_step_have_their_own_numbers_and_ids(form):
+    events = events_of([written(form, ("g", {}), ("f", {"count": 1}))], form)
+    first, second = (event for event in events if isinstance(event, CallStart))
+    assert [(each.number, each.name) for each in (first, second)] == [(0, "g"), (1, "f")]
+    assert first.id != second.id
+    assert form.template_id(first.id) == first.id
+
+
+@EACH_FORM
+def test_a_call_without_arguments_has_an_empty_object(form):
+    text = written(form, ("g", {}), ("f", {"count": 1}))
+    assert parse(text, form) == ("", "", [("g", "{}"), ("f", '{"count": 1}')])
+
+
+@EACH_FORM
+def test_only_the_first_call_is_read_if_no_more_are_allowed(form):
+    assert parse(written(form, ("g", {}), ("f", {})), form, several=False) == (
+        "",
+        "",
+        [("g", "{}")],
+    )
+
+
+@EACH_FORM
+def test_a_call_that_is_cut_short_gains_no_braces(form):
+    arguments = {"text": 'a "b"', "count": 12, "note": "c", "items": [{"d": []}]}
+    text, complete = written(form, ("f", arguments)), json.dumps(arguments)
+    for length in range(len(text)):
+        _, content, calls = parse(text[:length], form)
+        if calls:
+            assert not content
+            so_far = calls[0][1].removesuffix("\\n")
+            assert complete.startswith(so_far) or form is XML
+            assert (so_far == complete) <= (
+                length >= text.rindex("]}" if form is not XML else "n>")
+            )
+        else:
+            assert content == text[:length]
+
+
+@EACH_FORM
+def test_arguments_stream_as_they_are_written(form):
+    text = written(form, ("f", {"text": "a long story"}))
+    parser = ReplyParser(Thought.NONE, form, ToolOffer((), TOOLS))
+    (begun,) = fold(parser.push(text.partition(" story")[0], is_last=False)).calls.values()
+    assert "".join(begun.arguments) == '{"text": "a long'
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, "Use <tool_call> and </tool_call> for that. \n"),
+        (HERMES, call("unknown", a=1)),
+        (HERMES, '<tool_call>{"name": 5}</tool_call> <tool_call>{"name": "f", "x": 1}'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (HERMES, "a < b, and <tool_ca"),
+        (HERMES, " <thinker> I <think> so"),
+        (XML, "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
+        (LLAMA, '{"name": "f"}'),
+        (LLAMA, ' {"answer": {"name": "f", "parameters": {}}}'),
+        (LLAMA, 'Call it with {"name": "f", "parameters": {}}.'),
+        (MISTRAL, "[TOOL_CALLS] [1, 2] [TOOL_CALLS]nothing{}"),
+    ],
+)
+def test_text_that_only_looks_like_a_call_stays_text(form, text):
+    assert parse(text, form) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>\n'),
+        (HERMES, '<tool_call> {"name":"f","parameters":{"a": 1}}'),
+        (HERMES, '<tool_call>\n{"name": "f", "arguments": {"a": 1}\n</tool_call>'),
+        (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}'),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]'),
+        (MISTRAL, '[TOOL_CALLS]f{"a": 1}'),
+        (XML, "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"),
+    ],
+)
+def test_other_spellings_of_a_call_are_read(form, text):
+    assert parse(text, form) == ("", "", [("f", '{"a": 1}')])
+
+
+def test_broken_arguments_end_with_their_call_and_the_next_is_read():
+    broken = '<tool_call>{"name": "f", "arguments": {"a": [oops</tool_call>'
+    assert parse(broken + call("g"))[1:] == ("", [("f", '{"a": [oops'), ("g", "{}")])
+
+
+def test_white_space_beside_a_call_is_dropped_but_words_stay_apart():
+    assert parse(f"Before. \n{call('g')}\n{call('g')}\nAfter.\n")[1] == "Before.\nAfter.\n"
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *[("text", text, text) for text in ("12", "null", '"a"', " a\n\n", "")],
+        ("note", "null", None),
+        ("note", '"12"', '"12"'),
+        ("count", " 12 ", 12),
+        ("count", "many", "many"),
+        ("flag", "True", True),
+        ("items", "['a', None]", ["a", None]),
+        ("items", "[NaN]", "[NaN]"),
+        ("day", "2027", "2027"),
+        ("day", '"2027-01-02"', "2027-01-02"),
+        ("other", '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_the_schema_gives_the_type_of_a_tagged_value(key, text, value):
+    assert decoded(parse(written(XML, ("f", {key: text})), XML)[2]) == [("f", {key: value})]
+
+
+@pytest.mark.parametrize(
+    ("thought", "text", "reasoning", "content"),
+    [
+        (Thought.OPTIONAL, "\n<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
+        (Thought.OPTIONAL, "<think>\n\n</think>\n\n</think>", "", "</think>"),
+        (Thought.OPEN, "Hm.</think>Yes.", "Hm.", "Yes."),
+        (Thought.OPEN, f"Perhaps {call('g')} </thi", f"Perhaps {call('g')} </thi", ""),
+        (Thought.NONE, "<think>a</think>", "", "<think>a</think>"),
+    ],
+)
+def test_a_thought_is_split_from_the_text(thought, text, reasoning, content):
+    assert parse(text, thought=thought) == (reasoning, content, [])
+
+
+def test_without_tools_no_text_is_held_back():
+    parser = ReplyParser(Thought.NONE, HERMES, ToolOffer())
+    assert parser.push("a <tool_call ", is_last=False) == [TextDelta("a <tool_call ")]
+
+
+FRAMING = [
+    *(
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "<|python_tag|>",
+    ),
+    *(
+        '{"name": "f", "arguments": ',
+        '{"name": "g", "parameters": ',
+        '"name": "f"',
+        '"arguments": ',
+    ),
+    *("<function=f>", "</function>", "<parameter=text>", "<parameter=count>", "</parameter>"),
+    *'{}[]",;\\ \n<f',
+]
+OWN_WORDS = "ЖЯ🙂"  # no framing has these
+
+
+@EACH_FORM
+@settings(max_examples=150)
+@given(data=st.data())
+def test_any_cutting_of_any_text_gives_the_same_events_and_loses_nothing(form, data):
+    valid = written(form, ("f", {"text": "Ж", "items": ["Я"]}))
+    parts = st.sampled_from([*FRAMING, *OWN_WORDS]) | st.builds(
+        lambda length: valid[:length], st.integers(0, len(valid) + 20)
+    )
+    text = "".join(data.draw(st.lists(parts, max_size=10)))
+    options = {"thought": data.draw(st.sampled_from(Thought))}
+    reasoning, content, calls = parse(text, form, **options)
+    kept = reasoning + content + "".join(arguments for _, arguments in calls)
+    assert all(kept.count(letter) == text.count(letter) for letter in OWN_WORDS)
+    assert calls or "<think>" in text or options["thought"] is Thought.OPEN or content == text
+
+
+@EACH_FORM
+@pytest.mark.parametrize("unit", [" ", "<tool_call>{", '"', "</parameter>"])
+def test_the_text_that_waits_to_be_read_stays_short(form, unit):
+    """So each piece costs the same, however long the reply has become."""
+    parser = ReplyParser(Thought.OPTIONAL, form, ToolOffer((), TOOLS))
+    for piece in [written(form, ("f", {"text": "?"})).partition("?")[0], *unit * 300]:
+        parser.push(piece, is_last=False)
+        assert len(parser._scanner._text) < 60
