@@ -81,16 +81,16 @@ class InputProcessor:
         chat = body.conversation()
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
-        text, form, thought = self.encoder.render(chat)
+        text, form, thought, tools = self.encoder.render(chat)
         max_depth = self.settings.max_schema_depth
-        spec = GrammarSpec(body.output_format(), max_depth, thought, chat.tools, FORMS.index(form))
+        spec = GrammarSpec(body.output_format(), max_depth, thought, tools, FORMS.index(form))
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
         params = self._set_max_tokens(params, prompt, body.output_limit(), chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
-        is_plain = thought is Thought.NONE and not (chat.tools.callable or chat.splits_reasoning)
-        parser = None if is_plain else partial(ReplyParser, thought, form, chat.tools)
+        is_plain = thought is Thought.NONE and not (tools.callable or chat.splits_reasoning)
+        parser = None if is_plain else partial(ReplyParser, thought, form, tools)
         self._add_choices(parsed, body, tuple(prompt), params, context, create_parser=parser)
         return parsed
 

@@ -45,7 +45,7 @@ def offer_tools(
     schema_field: str,
     mode: Mode,
     names: Sequence[str] | None,
-    may_call_several: bool,
+    may_call_several: bool | None,
 ) -> ToolOffer:
     """Check a tool choice, which may leave only `names`. `schema_field` is a path within a tool."""
     tools: dict[str, Tool] = {}

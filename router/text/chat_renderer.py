@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from router.errors import ApiError
 from router.text import history
 from router.text.chat_template import ChatTemplate
-from router.text.conversation import Conversation, Json
+from router.text.conversation import Conversation, Json, ToolOffer
 from router.text.markers import END_THINK, THINK
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
@@ -32,6 +33,7 @@ class RenderedChat(NamedTuple):
     text: str
     form: ToolForm
     thought: Thought
+    tools: ToolOffer
 
 
 class ChatRenderer:
@@ -87,7 +89,11 @@ class ChatRenderer:
             if (joined := history.with_one_system_turn(messages)) is messages:
                 raise
             text = attempt(joined)
-        return RenderedChat(text, form, self._thought(chat, text))
+        offer = chat.tools
+        if offer.may_call_several is None:
+            # A model that has not learned to call tools may never stop, once it is made to.
+            offer = replace(offer, may_call_several=takes_tools or not offer.must_call)
+        return RenderedChat(text, form, self._thought(chat, text), offer)
 
     def _thought(self, chat: Conversation, prompt: str) -> Thought:
         if not (self._may_think and (chat.splits_reasoning or self._always_splits)):

@@ -20,7 +20,7 @@ class ToolOffer:
     declarations: Sequence[Json] = ()  # of all tools, as the prompt shows them
     callable: Sequence[Tool] = ()  # those that `tool_choice` leaves
     must_call: bool = False
-    may_call_several: bool = True
+    may_call_several: bool | None = None  # None until the model's template has decided
 
 
 @dataclass(frozen=True)

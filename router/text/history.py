@@ -15,7 +15,7 @@ You can call these tools. Each line describes one, with a JSON schema of its par
 To call a tool, write its name and its arguments like this:
 {example}
 
-Its result will come back inside <tool_response></tool_response>."""
+When you have the results that you need, answer in plain words."""
 
 
 def with_system_role(messages: list[Json]) -> list[Json]:

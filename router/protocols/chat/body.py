@@ -124,7 +124,7 @@ class ChatFields(ConversationFields):
 
     tools: Annotated[Tools, TOOL_LIST] = Field([])
     tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
 
     def _chat(self, messages: list[Message], splits_reasoning: bool = False) -> Conversation:
@@ -138,7 +138,7 @@ class ChatFields(ConversationFields):
     def _offer(self) -> ToolOffer:
         choice, functions = self.tool_choice, [tool.function for tool in self.tools]
         mode, names = choice.mode_and_names() if choice else ("auto", None)
-        several = self.parallel_tool_calls and not (choice and choice.type == "function")
+        several = False if choice and choice.type == "function" else self.parallel_tool_calls
         offer = offer_tools(functions, "function.parameters", mode, names, several)
         return replace(offer, declarations=[tool._given for tool in self.tools])
 

@@ -89,7 +89,7 @@ class ClientTool(Function):
 class ToolChoice(Object):
     type: Literal["auto", "none", "any", "tool"] = "auto"
     name: str = ""
-    disable_parallel_tool_use: bool = False
+    disable_parallel_tool_use: bool | None = None
 
 
 class Thinking(Object):
@@ -124,7 +124,8 @@ class CountTokensBody(ConversationBody):
                 block.add_to(messages, "developer" if turn.role == "system" else turn.role)
         choice = self.tool_choice
         names = [choice.name] if choice.type == "tool" else None
-        several = not (names or choice.disable_parallel_tool_use)
+        only_one = True if names else choice.disable_parallel_tool_use
+        several = None if only_one is None else not only_one
         offer = offer_tools(self.tools, "input_schema", _MODES[choice.type], names, several)
         chat = self._conversation(messages, tools=offer, reasoning_effort=self.output_config.effort)
         if self.thinking:

@@ -132,7 +132,7 @@ class ResponsesBody(ConversationBody):
         []
     )
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = Field([], fail_fast=True)
@@ -147,7 +147,7 @@ class ResponsesBody(ConversationBody):
             item.add_to(messages)
         if not messages:
             raise ApiError(400, "input: it holds no message", "input")
-        several = self.parallel_tool_calls and self.tool_choice.type != "function"
+        several = False if self.tool_choice.type == "function" else self.parallel_tool_calls
         offer = offer_tools(self.tools, "parameters", *self.tool_choice.mode_and_names(), several)
         effort = self.reasoning.effort
         return self._conversation(messages, param="input", tools=offer, reasoning_effort=effort)
@@ -155,10 +155,11 @@ class ResponsesBody(ConversationBody):
     def echoed_fields(self) -> Json:
         choice = self.tool_choice
         is_mode = choice.type not in ("function", "allowed_tools")
-        names = {"instructions", "tools", "parallel_tool_calls", "reasoning", "metadata"}
+        names = {"instructions", "tools", "reasoning", "metadata"}
         return self.model_dump(include=names) | {
             "tool_choice": choice.type if is_mode else choice.model_dump(exclude_unset=True),
             "text": self.text.model_dump(by_alias=True, exclude_none=True),
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
             "max_output_tokens": self.max_tokens,
         }
 

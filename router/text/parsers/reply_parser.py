@@ -58,7 +58,7 @@ class ReplyParser:
 
     def end_call(self) -> None:
         self._held.clear()
-        self.is_done = not self._may_call_several
+        self.is_done = self._may_call_several is False
 
     def _read_reply(self, thought: Thought) -> Parse[None]:
         scanner = self._scanner

@@ -47,7 +47,7 @@ def rates(server: Server, masked: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     measured = defaultdict(list)
     with serve(args.model) as server:

@@ -100,9 +100,11 @@ def test_each_way_of_stopping_is_reported(scripted):
 
 def test_a_call_that_is_cut_short_has_the_arguments_that_are_complete(scripted):
     length = both_ways(scripted, says := scripted.says["calls"]).usage.output_tokens
-    for max_tokens in range(length - 12, length):
-        cut = both_ways(scripted, says, max_tokens=max_tokens)
-        assert cut.stop_reason == "max_tokens"
+    cuts = [both_ways(scripted, says, max_tokens=n) for n in range(length - 12, length, 2)]
+    assert {cut.stop_reason for cut in cuts} == {"max_tokens"}
+    inputs, complete = [cut.content[-1].input for cut in cuts], {"city": "</tool_call>", "days": 2}
+    assert all(each.items() <= complete.items() for each in inputs)
+    assert inputs[0] != inputs[-1] == complete
 
 
 def test_a_tool_and_a_format_are_forced(server):

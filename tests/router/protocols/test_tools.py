@@ -86,7 +86,7 @@ def test_a_call_that_is_cut_short_ends_with_length_and_gains_nothing(scripted, i
     )
     (_, _, [(_, complete)], _), usage = both_ways(scripted, **fields)
     lengths = set()
-    for max_tokens in range(1, usage.completion_tokens, 2):
+    for max_tokens in range(1, usage.completion_tokens, 1 + 2 * is_forced):
         (_, _, calls, finish), _ = both_ways(scripted, max_tokens=max_tokens, **fields)
         assert finish == "length"
         assert all(complete.startswith(arguments) for _, arguments in calls)

@@ -63,7 +63,7 @@ def test_a_prompt_with_tools_and_calls_equals_that_of_transformers(load, tiny, n
     tools = [{"function": {"strict": True} | CLOCK, "type": "function"}, TOOLS[0]]
     for rest in ([], [{"role": "assistant", "content": "Wet."}, *HELLO]):
         messages = history(json.dumps(ARGUMENTS), calls) + rest
-        text, form, _ = render(tokenizer, messages=messages, tools=tools)
+        text, form, *_ = render(tokenizer, messages=messages, tools=tools)
         assert_as_transformers(tiny, tokenizer, text, history(ARGUMENTS, calls) + rest, tools=tools)
     assert form.name == FORMS[name]
     assert tokenizer.chats.summary.startswith(f"tool calls: {FORMS[name]};")
@@ -72,14 +72,14 @@ def test_a_prompt_with_tools_and_calls_equals_that_of_transformers(load, tiny, n
 @pytest.mark.parametrize("name", [*FORMS, *IGNORE_TOOLS])
 def test_a_plain_prompt_equals_that_of_transformers_and_has_no_parser(load, tiny, name):
     messages = [SYSTEM, *HELLO, {"role": "assistant", "content": "Hi."}, *HELLO]
-    text, _, thought = render(tokenizer := load(name), messages=messages)
+    text, _, thought, _ = render(tokenizer := load(name), messages=messages)
     assert_as_transformers(tiny, tokenizer, text, messages)
     assert thought is Thought.NONE
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_call_as_the_template_writes_it_is_read_back(load, name):
-    text, form, _ = render(load(name), messages=history(ARGUMENTS), tools=TOOLS)
+    text, form, *_ = render(load(name), messages=history(ARGUMENTS), tools=TOOLS)
     written = form.write([{"name": "weather", "arguments": ARGUMENTS}])
     assert written in text
     offer = ChatBody(messages=HELLO, tools=TOOLS).conversation().tools
@@ -101,7 +101,7 @@ def test_the_three_apis_give_one_prompt(load, name):
     items += [{"type": "function_call_output", "call_id": each, "output": "Rain."} for each in ids]
     tools = [{"type": "function", **each} for each in (WEATHER, CLOCK)]
     body = {"instructions": "Be brief.", "input": [*items, question], "tools": tools}
-    assert render(tokenizer, ResponsesBody, **body) == expected
+    assert render(tokenizer, ResponsesBody, **body)[:3] == expected[:3]
 
     said = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Wait."}]
     said += [
@@ -112,12 +112,12 @@ def test_the_three_apis_give_one_prompt(load, name):
     turns = [*HELLO, {"role": "assistant", "content": said}, {"role": "user", "content": told}]
     tools = [each | {"input_schema": each["parameters"]} for each in (WEATHER, CLOCK)]
     body = {"system": [{"type": "text", "text": "Be brief."}], "messages": turns, "tools": tools}
-    assert render(tokenizer, MessagesBody, max_tokens=1, **body) == expected
+    assert render(tokenizer, MessagesBody, max_tokens=1, **body)[:3] == expected[:3]
 
 
 @pytest.mark.parametrize("name", [*IGNORE_TOOLS, CHATML], ids=lambda name: name[:6])
 def test_a_template_that_ignores_tools_gets_them_as_text(load, name):
-    text, form, _ = render(tokenizer := load(name), messages=history({"days": 2}, 2), tools=TOOLS)
+    text, form, *_ = render(tokenizer := load(name), messages=history({"days": 2}, 2), tools=TOOLS)
     assert form.name == "hermes" and "described in the system turn" in tokenizer.chats.summary
     assert text.index("Be brief.") < text.index(json.dumps(WEATHER)) < text.index("Hello")
     assert f"{call('weather', days=2)}\n{call('weather', days=2)}" in text
@@ -170,7 +170,7 @@ def test_the_effort_reaches_the_template(load):
 
 
 def test_flags_override_what_the_template_shows(load):
-    text, form, thought = render(
+    text, form, thought, _ = render(
         load(CHATML, "qwen3_coder", "deepseek_r1"), messages=HELLO, tools=TOOLS
     )
     assert form.name == "qwen3_xml" and "<function=tool_name>" in text
@@ -190,7 +190,7 @@ def test_mistral_gets_ids_of_nine_characters_that_still_match(load):
         "[TOOL_CALLS][{{ c.function | tojson }}] id={{ c.id }} {% endfor %}"
         "{% if m.role == 'tool' %} id={{ m.tool_call_id }} {% endif %}{% endfor %}"
     )
-    text, form, _ = render(load(source), messages=history({}), tools=TOOLS)
+    text, form, *_ = render(load(source), messages=history({}), tools=TOOLS)
     made, answered = (word[3:] for word in text.split() if word.startswith("id="))
     assert form.name == "mistral" and made == answered and len(made) == 9 and made.isalnum()
 
@@ -198,3 +198,19 @@ def test_mistral_gets_ids_of_nine_characters_that_still_match(load):
 def test_a_refusal_of_the_template_is_a_400(load):
     with pytest.raises(ApiError, match="must alternate"):
         render(load("gemma3"), messages=HELLO * 2, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "several"),
+    [
+        ("qwen3", {"tool_choice": "required"}, True),
+        (CHATML, {"tool_choice": "required"}, False),
+        (CHATML, {"tool_choice": "required", "parallel_tool_calls": True}, True),
+        (CHATML, {}, True),
+    ],
+    ids=lambda value: str(value)[:9],
+)
+def test_a_model_that_has_not_learned_tools_is_made_to_call_only_once(load, name, fields, several):
+    assert (
+        render(load(name), messages=HELLO, tools=TOOLS, **fields).tools.may_call_several is several
+    )
