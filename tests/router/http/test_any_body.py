@@ -100,7 +100,7 @@ def send(server, path, body):
         assert last == "[DONE]"
         assert all("choices" in strict(chunk) for chunk in chunks)
     else:
-        assert ("error" in strict(text)) == (response.status_code != 200)
+        assert bool(strict(text).get("error")) == (response.status_code != 200)
     return response.status_code
 
 

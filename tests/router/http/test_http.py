@@ -4,7 +4,7 @@ import openai
 import pytest
 import transformers
 
-from router.protocols.schemas import ChatBody, CompletionBody
+from router.protocols.chat.body import ChatBody, CompletionBody
 from tests.support.checkpoints import VOCAB, logprobs_after
 from tests.support.cluster import events
 from tests.support.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat
