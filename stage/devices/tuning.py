@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stage.api import SetupError
 from stage.devices.cuda import CudaRuntime
-from stage.devices.tuning_cache import open_cache
+from stage.devices.tuning_cache import TuningCache, open_cache
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.trials import Trial
 from stage.kernels.reference import ReferenceKernels
@@ -39,7 +39,7 @@ class Tuner:
             for trial in trials:
                 if (choice := cache.find(trial)) is None:
                     may_search = time.monotonic() < deadline or len(trial.candidates) == 1
-                    choice = self._choose(trial, may_search)
+                    choice = self._choose(trial, may_search, cache)
                     if may_search:
                         cache.store(trial, choice)
                     unsearched += not may_search
@@ -51,10 +51,17 @@ class Tuner:
                 unsearched,
             )
 
-    def _choose(self, trial: Trial, may_search: bool) -> object:
+    def _choose(self, trial: Trial, may_search: bool, cache: TuningCache) -> object:
         expected = [each.cpu() for each in trial.check(ReferenceKernels(self.kernels.dtype))]
         seconds = {}
         for candidate in trial.candidates:
+            if cache.has_faulted(trial, candidate):
+                log.warning(
+                    "dropped candidate %s for the %s: it has faulted before",
+                    candidate,
+                    trial.operation,
+                )
+                continue
             self.kernels.context.choices[trial.operation] = candidate
             try:
                 for result, reference in zip(trial.check(self.kernels), expected, strict=True):
@@ -65,6 +72,12 @@ class Tuner:
             except torch.OutOfMemoryError:
                 raise  # which says nothing about the candidate
             except Exception as error:  # a compiler can fail in any way
+                if fault := self._fault():
+                    cache.store_fault(trial, candidate)
+                    raise SetupError(
+                        f"candidate {candidate} for the {trial.operation} faulted on the "
+                        f"{self.cuda.name} ({fault}); start again, which will leave it out"
+                    ) from None
                 cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
                 log.warning(
                     "dropped candidate %s for the %s: %s", candidate, trial.operation, cause
@@ -75,6 +88,14 @@ class Tuner:
                 "reasons in the warnings above; mend those, or use --device cpu"
             )
         return min(seconds, key=seconds.__getitem__)
+
+    def _fault(self) -> str:
+        """Return the error with which CUDA now answers every call, or "" if it still works."""
+        try:
+            self.cuda.event().synchronize()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return ""
 
     def _compare(self, result: Tensor, expected: Tensor) -> None:
         """Raise unless tokens are equal, and other values equal up to rounding."""

@@ -1,6 +1,5 @@
 """The tuner's choices on disk: one JSON file for each card, type and set of versions."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import torch
 import triton
+from filelock import FileLock
 
 from stage.devices.cuda import CudaRuntime
 from stage.kernels import gpu
@@ -31,7 +31,16 @@ class TuningCache:
         return next((each for each in trial.candidates if str(each) == stored), None)
 
     def store(self, trial: Trial, candidate: object) -> None:
-        self._choices[trial.operation + trial.variant] = str(candidate)
+        self._write(trial.operation + trial.variant, str(candidate))
+
+    def has_faulted(self, trial: Trial, candidate: object) -> bool:
+        return f"{trial.operation}{trial.variant} by {candidate}" in self._choices
+
+    def store_fault(self, trial: Trial, candidate: object) -> None:
+        self._write(f"{trial.operation}{trial.variant} by {candidate}", "faulted")
+
+    def _write(self, key: str, value: str) -> None:
+        self._choices[key] = value
         if not self._is_writable:
             return
         try:
@@ -52,7 +61,8 @@ def open_cache(cuda: CudaRuntime, dtype: torch.dtype) -> Iterator[TuningCache]:
     with ExitStack() as stack:
         with suppress(OSError):  # a read-only cache can still be read
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("a")), fcntl.LOCK_EX)
+            # This lock polls. A worker that waited with no use of the CPU would count as stuck.
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
         yield TuningCache(path)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import torch
 
+from stage.kernels.base import LinearKind
 from stage.kernels.cpu import CpuKernels, onednn
 from stage.models import model_class
 from stage.models.checkpoint import find_checkpoint
@@ -45,7 +46,9 @@ def prepacked(server: Server, model: str) -> dict[str, list]:
         return [*layers * config.loops, matmul((config.vocab_size, hidden))]
 
     kernels = CpuKernels(dtype)
-    packed = {"pdloop's matmuls": one_token(lambda weight: kernels.linear(weight, None))}
+    packed = {
+        "pdloop's matmuls": one_token(lambda weight: kernels.linear(weight, None, LinearKind.PLAIN))
+    }
     if onednn.is_available(dtype):
         packed["oneDNN's matmuls"] = one_token(lambda w: onednn.OneDnnLinear(w.to(dtype), None))
     return packed

@@ -4,7 +4,8 @@ import openai
 import pytest
 import transformers
 
-from router.protocols.chat.body import ChatBody, CompletionBody
+from router.protocols.chat.body import ChatBody
+from router.protocols.completions.body import CompletionBody
 from tests.support.checkpoints import VOCAB, logprobs_after
 from tests.support.cluster import events
 from tests.support.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat

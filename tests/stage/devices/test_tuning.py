@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -9,14 +10,17 @@ from itertools import count
 import pytest
 import torch
 
+from pd.worker.watchdog import WatchedLoop
 from stage.api import SetupError
 from tests.support import gpu, local
 from tests.support.checkpoints import assert_greedy, save_dense
+from tests.support.cluster import until
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
 from stage.devices.gpu import GpuDevice
 from stage.devices.tuning import Tuner
+from stage.devices.tuning_cache import open_cache
 from stage.kernels.base import LinearKind, ModelShape
 from stage.kernels.gpu import matmul, rowwise, trials
 
@@ -24,6 +28,7 @@ pytestmark = pytest.mark.slow
 
 SLOW, WRONG, FAST = (matmul.MatmulTile(outputs, 256, stages=2) for outputs in (16, 32, 64))
 BROKEN = matmul.MatmulTile(24, 256, stages=2)  # Triton takes only powers of two
+FAULTY = matmul.MatmulTile(16, 128, stages=2)
 OPERATION = "plain matmul of 40 x 96 for up to 16 rows"
 
 
@@ -38,11 +43,20 @@ def start(monkeypatch):
     """Tunes one matmul. `WRONG` drops a term of each sum, and would be the fastest."""
     real = matmul.Linear._stream_weights
 
+    runtimes = []
+
+    def answer_with_the_fault():
+        raise RuntimeError("CUDA error: an illegal memory access\nCompile with TORCH_USE_CUDA_DSA")
+
     def stream_weights(self, x, tile):
+        if tile == FAULTY:
+            runtimes[-1].event = answer_with_the_fault
+            answer_with_the_fault()
         return real(self, x * (torch.arange(96, device=x.device) > 0) if tile == WRONG else x, tile)
 
     def start(*candidates, budget_s=60, card="A", dtype=torch.float16):
         cuda, timed = gpu.cuda(), []
+        runtimes.append(cuda)
         kernels = gpu.device(cuda).kernels(dtype)
         layer = kernels.linear(torch.zeros(40, 96), None, LinearKind.PLAIN)
 
@@ -71,6 +85,26 @@ def test_with_no_right_triton_candidate_the_start_fails_and_names_the_operation(
     with pytest.raises(SetupError, match=f"no kernel for the {OPERATION} works on the A"):
         start(WRONG, BROKEN)
     assert not list(cache.glob("*.json"))
+
+
+def test_a_triton_candidate_that_faults_is_named_and_the_next_start_leaves_it_out(start):
+    with pytest.raises(SetupError, match=rf"128.* for the {OPERATION} faulted .*illegal memory"):
+        start(FAULTY, SLOW, FAST)
+    assert start(FAULTY, SLOW, FAST) == (FAST, [SLOW, FAST])
+
+
+def test_a_worker_that_waits_for_the_triton_search_uses_cpu_so_that_it_is_not_stuck():
+    cuda = gpu.cuda()
+
+    def wait():
+        with open_cache(cuda, torch.float16):
+            pass
+
+    with open_cache(cuda, torch.float16):
+        (waiter := threading.Thread(target=wait)).start()
+        cpu_s, readings = WatchedLoop.of(waiter, int, float).cpu_s, set()
+        until(lambda: readings.add(cpu_s()) or len(readings) > 20)
+    waiter.join()
 
 
 def test_a_triton_choice_is_cached_for_its_card_type_and_versions(start, monkeypatch):
