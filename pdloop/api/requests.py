@@ -91,11 +91,16 @@ def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
 
 
 def _response_format(given: Any) -> Any:
-    """Turn a Pydantic class or a bare JSON schema into what the HTTP API takes."""
-    if isinstance(given, type):
-        if not hasattr(given, "model_json_schema"):
-            raise ValueError(f"response_format is {given.__name__}, which is no Pydantic model")
-        given = given.model_json_schema()
+    """Turn a type that Pydantic knows or a bare JSON schema into what the HTTP API takes."""
+    if not isinstance(given, Mapping | None):
+        import pydantic  # which a caller with no classes need not wait for
+
+        try:
+            given = pydantic.TypeAdapter(given).json_schema()
+        except (pydantic.PydanticUserError, TypeError):
+            raise ValueError(
+                f"response_format is {given!r}, for which Pydantic has no schema"
+            ) from None
     if isinstance(given, Mapping) and given.get("type") not in _FORMAT_TYPES:
         return {"type": "json_schema", "json_schema": {"schema": given}}
     return given

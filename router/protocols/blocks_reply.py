@@ -21,7 +21,7 @@ class Block:
     number: int
     first: Event  # whose type is the block's
     parts: list[str] = field(default_factory=list)
-    is_cut: bool = False  # by `max_tokens`
+    is_cut: bool = False  # by `max_tokens`, or a call by a stop string
 
     @property
     def text(self) -> str:
@@ -93,7 +93,10 @@ class BlocksReply(Reply):
                 yield self._extend(blocks[-1], event.text)
         if delta.finish_reason:
             if blocks:
-                blocks[-1].is_cut = self._is_cut
+                is_call = isinstance(blocks[-1].first, CallStart)
+                blocks[-1].is_cut = self._is_cut or (
+                    is_call and bool(self._generation.stops.matched)
+                )
                 yield from self._close(blocks[-1])
             yield from self._end()
 

@@ -19,7 +19,7 @@ from router.settings import RouterSettings
 from router.text.conversation import Json
 from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
-from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
+from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.stop_strings import StopStrings
 from stage.api import LoopLimits, ParamError, Request, SamplingParams, prefix_hashes
 
@@ -83,14 +83,19 @@ class InputProcessor:
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
         text, form, thought, tools = self.encoder.render(chat)
         max_depth = self.settings.max_schema_depth
-        spec = GrammarSpec(body.output_format(), max_depth, thought, tools, FORMS.index(form))
+        spec = GrammarSpec(body.output_format(), max_depth, thought, tools, type(form).__name__)
+        if chat.continue_final_message and spec.is_needed and chat.messages[-1]["content"]:
+            problem = (
+                "a format or a forced call begins a reply, so it cannot continue the last turn"
+            )
+            raise ApiError(400, f"{spec.place}: {problem}", spec.place.partition(".")[0])
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
         params = self._set_max_tokens(params, prompt, body.output_limit(), chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
         is_plain = thought is Thought.NONE and not (tools.callable or chat.splits_reasoning)
-        parser = None if is_plain else partial(ReplyParser, thought, form, tools)
+        parser = None if is_plain else partial(ReplyParser, thought, form, tools, bool(spec.format))
         self._add_choices(parsed, body, tuple(prompt), params, context, create_parser=parser)
         return parsed
 

@@ -22,9 +22,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["chat_template", "prompt_embeds", "audio", "web_search_options"], ()),
     **dict.fromkeys(["reasoning_effort", "thinking_token_budget"], ()),
     **dict.fromkeys(["num_steps", "total_ut_steps", "early_exit_threshold", "max_loop"], ()),
+    **dict.fromkeys(["reasoning", "structural_tag", "guided_whitespace_pattern"], ()),
+    "include_reasoning": (True,),
     "use_beam_search": (False,),
     "modalities": (["text"],),
 }
+CHAT_SPELLINGS = {"max_completion_tokens": (), "logprobs": (False,), "top_logprobs": (0,)}
 _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
 

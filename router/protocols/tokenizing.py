@@ -1,4 +1,4 @@
-"""The routes' work that only counts or converts tokens. Call it off the event loop."""
+"""Tokenizing, detokenizing and counting for clients. Call these off the event loop."""
 
 from dataclasses import dataclass
 

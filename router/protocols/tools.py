@@ -1,4 +1,4 @@
-"""Tools and past calls, as the APIs that have them share them."""
+"""What the APIs share about tools: their declarations, the choice among them, and past calls."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -12,6 +12,7 @@ from router.text.conversation import Json, Tool, ToolOffer
 from router.text.json_schema import as_list
 
 Mode = Literal["none", "auto", "required"]
+ChoiceType = Literal[Mode, "function", "allowed_tools"]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 TOOL_LIST = Field(max_length=4096, fail_fast=True)
 
@@ -32,6 +33,7 @@ class Function(Object):
     description: str | None = None
     parameters: Parameters = Field({"type": "object", "properties": {}})
     strict: bool = False
+    _path: str = ""  # within `tools`, if that is not its index
 
     @property
     def declaration(self) -> Json:
@@ -44,7 +46,7 @@ def offer_tools(
     functions: Sequence[Function],
     schema_field: str,
     mode: Mode,
-    names: Sequence[str] | None,
+    names: Sequence[str | None] | None,
     may_call_several: bool | None,
 ) -> ToolOffer:
     """Check a tool choice, which may leave only `names`. `schema_field` is a path within a tool."""
@@ -52,12 +54,13 @@ def offer_tools(
     for number, each in enumerate(functions):
         if each.name in tools:
             raise ApiError(400, f"tools.{number}: another tool is named {each.name} too", "tools")
-        place = f"tools.{number}.{schema_field}"
+        place = f"tools.{each._path or number}.{schema_field}"
         tools[each.name] = Tool(each.name, each.parameters, each.strict, place)
     for name in names or ():
         if name not in tools:
-            raise ApiError(400, f"tool_choice: no tool is named {name[:128]!r}", "tool_choice")
-    allowed = [] if mode == "none" else [tools[name] for name in dict.fromkeys(names or tools)]
+            problem = "it needs a name" if name is None else f"no tool is named {name[:128]!r}"
+            raise ApiError(400, f"tool_choice: {problem}", "tool_choice")
+    allowed = [t for t in tools.values() if mode != "none" and (names is None or t.name in names)]
     if mode == "required" and not allowed:
         raise ApiError(
             400, "tool_choice: a call is required, but there are no tools", "tool_choice"
@@ -80,6 +83,14 @@ def as_object(arguments: str | Json, *, may_be_cut: bool = False) -> Json:
     except ValueError:
         decoded = None
     return decoded if isinstance(decoded, dict) else {"invalid_json": arguments}
+
+
+def add_to_turn(messages: list[Json], role: str, text: str) -> None:
+    """Join a text to the last turn if that has its role, since roles may have to alternate."""
+    if messages and messages[-1]["role"] == role:
+        messages[-1]["content"] += f"\n{text}"
+    else:
+        messages.append({"role": role, "content": text})
 
 
 def add_to_assistant_turn(

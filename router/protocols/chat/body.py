@@ -14,7 +14,7 @@ from router.protocols.generation_body import (
     ReasoningEffort,
 )
 from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
-from router.protocols.tools import TOOL_LIST, Function, Mode, offer_tools, past_call
+from router.protocols.tools import TOOL_LIST, ChoiceType, Function, Mode, offer_tools, past_call
 from router.text.conversation import Conversation, Json, ToolOffer
 
 
@@ -96,7 +96,7 @@ class AllowedTools(Object):
 class ToolChoice(Object):
     """A choice is a mode, one tool, or some tools with a mode."""
 
-    type: Mode | Literal["function", "allowed_tools"] = "function"
+    type: ChoiceType = "function"
     function: Named | None = None
     allowed_tools: AllowedTools | None = None
 
@@ -122,7 +122,7 @@ Tools = list[Annotated[ChatTool, only_types("tools", "function", default="functi
 class ChatFields(ConversationFields):
     """These fields decide a chat's prompt, so /tokenize takes them too."""
 
-    tools: Annotated[Tools, TOOL_LIST] = Field([])
+    tools: Annotated[Tools, TOOL_LIST, BeforeValidator(lambda v: [] if v == "" else v)] = Field([])
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None

@@ -8,19 +8,21 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from router.protocols.formats import SchemaHolder
 from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort, Stops
-from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.schemas import CHAT_SPELLINGS, UNSUPPORTED, Object, only_types, text_parts
 from router.protocols.tools import (
     TOOL_LIST,
     Function,
     Mode,
     Parameters,
     add_to_assistant_turn,
+    add_to_turn,
     offer_tools,
     past_call,
 )
 from router.text.conversation import Conversation, Json, OutputFormat
 
 Text = Annotated[str, BeforeValidator(text_parts("text"))]
+_BILLING_HEADER = "x-anthropic-billing-header:"
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
@@ -31,10 +33,8 @@ class TextBlock(Object):
     def add_to(self, messages: list[Json], role: str) -> None:
         if role == "assistant":
             add_to_assistant_turn(messages, self.text)
-        elif messages and messages[-1]["role"] == role:
-            messages[-1]["content"] += f"\n{self.text}"
         else:
-            messages.append({"role": role, "content": self.text})
+            add_to_turn(messages, role, self.text)
 
 
 class ThinkingBlock(Object):
@@ -59,9 +59,11 @@ class ToolResultBlock(Object):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Text = ""
+    is_error: bool = False
 
     def add_to(self, messages: list[Json], role: str) -> None:
-        messages.append({"role": "tool", "content": self.content, "tool_call_id": self.tool_use_id})
+        text = f"Error: {self.content}" if self.is_error else self.content
+        messages.append({"role": "tool", "content": text, "tool_call_id": self.tool_use_id})
 
 
 Block = Annotated[
@@ -77,6 +79,13 @@ def _as_blocks(content: Any) -> Any:
     return content
 
 
+def _without_billing_header(system: Any) -> Any:
+    """Claude Code begins with a block that differs each time, which would defeat the cache."""
+    first = system[0] if isinstance(system, list) and system else None
+    is_header = isinstance(first, dict) and str(first.get("text")).startswith(_BILLING_HEADER)
+    return system[1:] if is_header else system
+
+
 class Turn(Object):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks)]
@@ -88,7 +97,7 @@ class ClientTool(Function):
 
 class ToolChoice(Object):
     type: Literal["auto", "none", "any", "tool"] = "auto"
-    name: str = ""
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -105,10 +114,10 @@ class OutputConfig(Object):
 
 
 class CountTokensBody(ConversationBody):
-    unsupported = UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
+    unsupported = UNSUPPORTED | CHAT_SPELLINGS | {"mcp_servers": ([],), "container": ()}
 
     messages: Annotated[list[Turn], MESSAGE_LIST]
-    system: Text = ""
+    system: Annotated[Text, BeforeValidator(_without_billing_header)] = ""
     tools: Annotated[
         list[Annotated[ClientTool, only_types("tools", "custom", default="custom")]], TOOL_LIST
     ] = Field([])

@@ -8,12 +8,15 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from router.errors import ApiError
 from router.protocols.formats import ANY_OBJECT, JsonSchema
 from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort
-from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.schemas import CHAT_SPELLINGS, UNSUPPORTED, Object, only_types, text_parts
 from router.protocols.tools import (
     TOOL_LIST,
+    ChoiceType,
     Function,
     Mode,
+    ToolName,
     add_to_assistant_turn,
+    add_to_turn,
     offer_tools,
     past_call,
 )
@@ -31,18 +34,19 @@ class MessageItem(Object):
         if self.role == "assistant":
             add_to_assistant_turn(messages, self.content)
         else:  # a system turn may follow `instructions`, and must then be able to join them
-            role = "user" if self.role == "user" else "developer"
-            messages.append({"role": role, "content": self.content})
+            add_to_turn(messages, "user" if self.role == "user" else "developer", self.content)
 
 
 class CallItem(Object):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = ""
 
     def add_to(self, messages: list[Json]) -> None:
-        add_to_assistant_turn(messages, call=past_call(self.call_id, self.name, self.arguments))
+        name = f"{self.namespace}.{self.name}" if self.namespace else self.name
+        add_to_assistant_turn(messages, call=past_call(self.call_id, name, self.arguments))
 
 
 class OutputItem(Object):
@@ -76,6 +80,26 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
+class FunctionTool(Function):
+    type: Literal["function"]
+
+
+class Namespace(Object):
+    """The model sees each tool of a namespace under the name `namespace.tool`."""
+
+    type: Literal["namespace"]
+    name: ToolName
+    description: str = ""
+    tools: Annotated[list[Annotated[FunctionTool, only_types("tools", "function")]], TOOL_LIST]
+
+
+AnyTool = Annotated[
+    FunctionTool | Namespace,
+    Field(discriminator="type"),
+    only_types("tools", "function", "namespace"),
+]
+
+
 class NamedTool(Object):
     name: str
 
@@ -83,8 +107,8 @@ class NamedTool(Object):
 class ToolChoice(Object):
     """A choice is a mode, one tool, or some tools with a mode."""
 
-    type: Mode | Literal["function", "allowed_tools"]
-    name: str = ""
+    type: ChoiceType
+    name: str | None = None
     mode: Mode = "auto"
     tools: Annotated[list[NamedTool], TOOL_LIST] = Field(default=[])
 
@@ -93,11 +117,11 @@ class ToolChoice(Object):
     def _from_mode(cls, data: Any) -> Any:
         return {"type": data} if isinstance(data, str) else data
 
-    def mode_and_names(self) -> tuple[Mode, list[str] | None]:
+    def mode_and_names(self) -> tuple[Mode, list[str | None] | None]:
         if self.type == "function":
             return "required", [self.name]
         if self.type == "allowed_tools":
-            return self.mode, [tool.name for tool in self.tools] or [""]
+            return self.mode, [tool.name for tool in self.tools]
         return self.type, None
 
 
@@ -119,7 +143,7 @@ class ResponsesBody(ConversationBody):
         **dict.fromkeys(["previous_response_id", "conversation", "prompt", "messages"], ()),
         "background": (False,),
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
+        **CHAT_SPELLINGS,
     }
 
     input: Annotated[list[Item], MESSAGE_LIST, BeforeValidator(_as_items)]
@@ -128,9 +152,7 @@ class ResponsesBody(ConversationBody):
         None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
     )
     n: int = Field(1, ge=1, le=1)
-    tools: Annotated[list[Annotated[Function, only_types("tools", "function")]], TOOL_LIST] = Field(
-        []
-    )
+    tools: Annotated[list[AnyTool], TOOL_LIST] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
@@ -148,7 +170,9 @@ class ResponsesBody(ConversationBody):
         if not messages:
             raise ApiError(400, "input: it holds no message", "input")
         several = False if self.tool_choice.type == "function" else self.parallel_tool_calls
-        offer = offer_tools(self.tools, "parameters", *self.tool_choice.mode_and_names(), several)
+        offer = offer_tools(
+            [*self._functions()], "parameters", *self.tool_choice.mode_and_names(), several
+        )
         effort = self.reasoning.effort
         return self._conversation(messages, param="input", tools=offer, reasoning_effort=effort)
 
@@ -162,6 +186,16 @@ class ResponsesBody(ConversationBody):
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "max_output_tokens": self.max_tokens,
         }
+
+    def _functions(self) -> Iterator[Function]:
+        for number, tool in enumerate(self.tools):
+            if isinstance(tool, Function):
+                tool._path = str(number)
+                yield tool
+            for index, member in enumerate(tool.tools if isinstance(tool, Namespace) else ()):
+                function = member.model_copy(update={"name": f"{tool.name}.{member.name}"})
+                function._path = f"{number}.tools.{index}"
+                yield function
 
     def _formats(self) -> Iterator[OutputFormat]:
         yield from super()._formats()

@@ -56,7 +56,7 @@ class ResponsesReply(BlocksReply):
     def _close(self, block: Block) -> Iterator[Json]:
         done, item = f"{_EVENTS[type(block.first)]}.done", self._item(block, is_done=True)
         if isinstance(block.first, CallStart):
-            yield self._event(done, block, name=block.first.name, arguments=block.text)
+            yield self._event(done, block, name=item["name"], arguments=block.text)
         else:
             yield self._event(done, block, text=block.text)
             yield self._event("response.content_part.done", block, part=_part(block))
@@ -89,12 +89,20 @@ class ResponsesReply(BlocksReply):
         status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
         item = {"id": self._item_id(block), "status": status}
         if isinstance(call := block.first, CallStart):
-            fields = {"call_id": call.id, "name": call.name, "arguments": block.text}
+            fields = {"call_id": call.id, **self._names(call.name), "arguments": block.text}
             return {"type": "function_call", **item, **fields}
         content = [_part(block)] if is_done else []
         if isinstance(block.first, ReasoningDelta):
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _names(self, name: str) -> Json:
+        """Return a tool's name, and its namespace if it has one."""
+        for tool in self.parsed.echoed_fields["tools"]:
+            for member in tool["tools"] if tool["type"] == "namespace" else ():
+                if name == f"{tool['name']}.{member['name']}":
+                    return {"namespace": tool["name"], "name": member["name"]}
+        return {"name": name}
 
     def _item_id(self, block: Block) -> str:
         return f"{self._id(_ID_PREFIXES[type(block.first)])}{block.number}"

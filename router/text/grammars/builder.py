@@ -11,7 +11,7 @@ from functools import partial
 from llguidance import LLTokenizer, gbnf_to_lark, regex_to_lark
 
 from router.text.conversation import Json, OutputFormat, Tool
-from router.text.grammars.schemas import Schema, walk
+from router.text.grammars.schemas import OTHER_MEMBERS, Schema, walk
 from router.text.grammars.spec import GrammarSpec
 from router.text.grammars.vocabulary import create_matcher, matcher_error
 from router.text.json_schema import branches, is_plain_text, listed_values, properties_of
@@ -20,6 +20,7 @@ from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
 from router.text.parsers.xml_calls import END_PARAMETER, PARAMETER, Qwen3Xml
 
+_FORMS = {type(form).__name__: form for form in FORMS}
 _ANY = "/(?s:.*)/"
 _literal = partial(json.dumps, ensure_ascii=False)  # Lark's strings are JSON's
 
@@ -43,7 +44,7 @@ class _Builder:
     def build(self) -> str:
         spec, answers = self._spec, []
         if spec.tools.callable:
-            answers.append(self._calls(FORMS[spec.form]))
+            answers.append(self._calls(_FORMS[spec.form]))
         if spec.format:
             answer = self._format(spec.format)
             answers += [] if spec.tools.must_call else [answer]
@@ -87,7 +88,7 @@ class _Builder:
         self._rules.append(
             f"call: {' | '.join(self._call(form, tool) for tool in spec.tools.callable)}"
         )
-        start = _sequence(form.marker)
+        start = _unless_empty(form.marker)
         if not (spec.tools.must_call or spec.format):
             # The parser would take a text that begins in one of these ways for something else.
             taken = [THINK] * (spec.thought is Thought.OPTIONAL)
@@ -98,7 +99,7 @@ class _Builder:
         opening = f'" "? {_literal(form.opening)}' if form.opening else ""
         has_more = spec.tools.may_call_several and form.separator
         more = f"({_literal(form.separator)} call)*" if has_more else ""
-        return f"{start} {opening} call {more} {_sequence(form.closing)}"
+        return f"{start} {opening} call {more} {_unless_empty(form.closing)}"
 
     def _call(self, form: ToolForm, tool: Tool) -> str:
         is_checked = tool.is_strict or self._spec.tools.must_call
@@ -107,9 +108,8 @@ class _Builder:
             arguments = self._tags(schema, tool.place)
         else:
             arguments = self._json(schema, schema.root)
-        return (
-            f"{_literal(form.head.replace('NAME', tool.name))} {arguments} {_sequence(form.tail)}"
-        )
+        head = form.head.replace("NAME", tool.name)
+        return f"{_literal(head)} {arguments} {_unless_empty(form.tail)}"
 
     def _tags(self, schema: Schema, place: str) -> str:
         """Return the rule for arguments that each have a tag. Plain strings have no quotes."""
@@ -127,6 +127,12 @@ class _Builder:
         ):
             raise GrammarError(place, "this model's calls need one plain list of properties")
         if not any("properties" in node for node in nodes):
+            if any(node.get("additionalProperties") is False for node in nodes):
+                return ""
+            if any(
+                node.get(rule) not in (None, True, {}) for node in nodes for rule in OTHER_MEMBERS
+            ):
+                raise GrammarError(place, "this model's calls need a list of properties")
             return rf'({_literal(PARAMETER)} /[^<>\n]+/ ">\n" text)*'
         tags = []
         for name, part in properties.items():
@@ -188,5 +194,6 @@ def _listed_texts(nodes: Sequence[Json]) -> list[str]:
     return ["null" if value is None else value for value in values]
 
 
-def _sequence(text: str) -> str:
+def _unless_empty(text: str) -> str:
+    """Return the text as a literal, or nothing, since Lark has no empty literal."""
     return _literal(text) if text else ""

@@ -5,20 +5,25 @@ from copy import deepcopy
 from typing import Any
 
 from router.text.conversation import Json
-from router.text.json_schema import as_list, resolve
+from router.text.json_schema import as_list, listed_values, resolve
 
 Path = tuple[str, ...]
 
-_ONE = ("items", "additionalItems", "additionalProperties", "propertyNames", "not", "contains")
+_ONE = (
+    *("items", "additionalItems", "additionalProperties", "propertyNames", "not", "contains"),
+    "components",  # in which OpenAPI has its `schemas`
+)
 _LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
-_DEFINITIONS = ("$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions", "schemas")
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
 _COMBINERS = {"$ref", "anyOf", "oneOf", "allOf"}
-_OTHER_MEMBERS = {"additionalProperties", "patternProperties", "minProperties"}
+OTHER_MEMBERS = {"additionalProperties", "patternProperties", "minProperties"}
 _FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
+_WIDEST_BOUNDS = dict.fromkeys(["maximum", "exclusiveMaximum"], 2**53 - 1)
+_WIDEST_BOUNDS |= dict.fromkeys(["minimum", "exclusiveMinimum"], 1 - 2**53)
 _ROOT = "#/$defs/root"
 _MAX_PROBES = 64  # of one schema's parts, in the search for a fault
 
@@ -51,12 +56,12 @@ class Schema:
 
     def __init__(self, root: Json) -> None:
         self.root = root
-        # Closing an object is wrong where another schema adds properties to it.
-        may_close = not any(_is_intersection(node) for _, node, _ in walk(root))
         for _, node, _ in walk(root):
+            _list_allowed_names(node, root)
             _simplify(node)
-            if may_close:
-                _close(node)
+        nodes = [node for _, node, _ in walk(root)]
+        for node in () if any(map(_combines_objects, nodes)) else nodes:
+            _close(node)
 
     def alone(self, part: Any) -> Json:
         """Return a part of this schema as a whole one, whose references still work."""
@@ -81,7 +86,8 @@ class Schema:
     def is_endless(self) -> bool:
         """Tell whether every value would have to contain another, which llguidance cannot see."""
         finite, known = set[int](), -1
-        while known < (known := len(finite)):
+        while len(finite) > known:  # a pass may find more, once the last has found some
+            known = len(finite)
             self._is_finite(self.root, finite, set())
         return id(self.root) not in finite
 
@@ -92,9 +98,9 @@ class Schema:
             return False
         visited.add(id(node))
         needed = [resolve(node.get("$ref"), self.root), *node.get("allOf", ())]
-        if node.get("type") == "object":
+        if as_list(node.get("type")) == ["object"]:
             needed += map(node.get("properties", {}).get, node.get("required", ()))
-        if node.get("type") == "array" and node.get("minItems"):
+        if as_list(node.get("type")) == ["array"] and node.get("minItems"):
             needed += node.get("prefixItems", [node.get("items")])[: int(node["minItems"])]
         choices = node.get("anyOf") or node.get("oneOf") or [True]
         if all(self._is_finite(each, finite, visited) for each in needed) and any(
@@ -108,8 +114,11 @@ def _simplify(node: Json) -> None:
     """Say what Pydantic and Zod write in words that llguidance knows."""
     for keyword in ("$id", "$schema", "x-guidance"):
         node.pop(keyword, None)
-    if node.get("propertyNames") == {"type": "string"}:
-        del node["propertyNames"]
+    for keyword, limit in _WIDEST_BOUNDS.items():  # llguidance cannot count beyond them
+        if isinstance(bound := node.get(keyword), int | float) and bound * limit > limit**2:
+            node[keyword] = limit
+    if isinstance(node.get("anyOf"), list):  # Zod 3 writes this for a value that may be absent
+        node["anyOf"] = [branch for branch in node["anyOf"] if branch != {"not": {}}]
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
     if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
@@ -126,15 +135,37 @@ def _simplify(node: Json) -> None:
             node["anyOf"].remove(branch)
 
 
-def _is_intersection(node: Json) -> bool:
+def _list_allowed_names(node: Json, root: Json) -> None:
+    """Turn a rule for the names of a mapping's keys into properties, where that can be done."""
+    rule = node.get("propertyNames")
+    if not isinstance(rule, dict) or node.keys() & {"properties", "patternProperties"}:
+        return
+    rule = resolve(rule.get("$ref"), root) if rule.keys() == {"$ref"} else rule
+    rules = rule.keys() - {"type", "title", "description"} if isinstance(rule, dict) else {"?"}
+    values = node.get("additionalProperties", True)
+    if rules in ({"enum"}, {"const"}):
+        names = [name for name in listed_values(rule) if isinstance(name, str)]
+        node |= {
+            "properties": {name: deepcopy(values) for name in names},
+            "additionalProperties": False,
+        }
+    elif rules == {"pattern"} and isinstance(rule["pattern"], str):
+        node |= {"patternProperties": {rule["pattern"]: values}, "additionalProperties": False}
+    elif rules:
+        return
+    del node["propertyNames"]
+
+
+def _combines_objects(node: Json) -> bool:
+    """Closing an object is wrong if another schema adds to it, or if `oneOf` must tell it apart."""
     parts = len(node.keys() & _COMBINERS) + bool(node.keys() & {"properties", "required"})
-    return parts > 1 or len(as_list(node.get("allOf"))) > 1
+    return parts > 1 or "oneOf" in node or len(as_list(node.get("allOf"))) > 1
 
 
 def _close(node: Json) -> None:
     """Allow only the listed properties, unless the schema speaks of others. Models invent some."""
     properties = node.get("properties")
-    if isinstance(properties, dict) and not node.keys() & _OTHER_MEMBERS:
+    if isinstance(properties, dict) and not node.keys() & OTHER_MEMBERS:
         required = as_list(node.get("required"))
         if all(isinstance(name, str) and name in properties for name in required):
             node["additionalProperties"] = False

@@ -12,7 +12,7 @@ class GrammarSpec:
     max_depth: int  # of a schema
     thought: Thought = Thought.NONE
     tools: ToolOffer = field(default_factory=ToolOffer)
-    form: int = 0  # an index into `FORMS`
+    form: str = "Hermes"  # the name of a `ToolForm`'s class
 
     @property
     def is_needed(self) -> bool:

@@ -48,7 +48,7 @@ class _TextTokens:
     def __init__(self, plain: LLTokenizer, special: Collection[int]) -> None:
         self._plain = plain
         self.tokens = [
-            _SPECIAL * (token in special) + plain.decode_bytes([token])
+            _SPECIAL + b"unnamed %d" % token if token in special else plain.decode_bytes([token])
             for token in range(plain.vocab_size)
         ]
         self.eos_token_id = len(self.tokens)

@@ -22,6 +22,7 @@ class Hermes(ToolForm):
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
         if (yield from _read_call(scanner, calls, needs_arguments=False)):
+            calls.end_call()
             yield from scanner.skip()
             if (yield from scanner.accept(END_TOOL_CALL, or_cut=True)):
                 calls.end_call()

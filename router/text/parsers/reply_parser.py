@@ -1,5 +1,6 @@
 """Parsing a whole reply: a thought, if there is one, and then text and calls."""
 
+from dataclasses import replace
 from enum import StrEnum
 
 from router.text.conversation import ToolOffer
@@ -27,8 +28,12 @@ class ReplyParser:
     Framing is the markers, the line breaks beside a thought's, and white space beside a call.
     """
 
-    def __init__(self, thought: Thought, form: ToolForm, offer: ToolOffer) -> None:
-        self.tools = {tool.name: tool for tool in offer.callable}
+    def __init__(
+        self, thought: Thought, form: ToolForm, offer: ToolOffer, has_format: bool = False
+    ) -> None:
+        forced = [replace(tool, is_strict=True) for tool in offer.callable if offer.must_call]
+        self.tools = {tool.name: tool for tool in forced or offer.callable}
+        self._has_format = has_format
         self.num_calls = 0
         self.is_thinking = thought is Thought.OPEN
         self.is_done = False  # it has read the one call that the request allows
@@ -47,6 +52,7 @@ class ReplyParser:
         return events
 
     def start_call(self, name: str) -> None:
+        self._stop_if_one_is_enough()
         self._held.clear()
         self._space.clear()
         self._emit(CallStart(self.num_calls, self._form.new_id(), name))
@@ -58,7 +64,9 @@ class ReplyParser:
 
     def end_call(self) -> None:
         self._held.clear()
-        self.is_done = self._may_call_several is False
+
+    def _stop_if_one_is_enough(self) -> None:
+        self.is_done = self._may_call_several is False and self.num_calls > 0
 
     def _read_reply(self, thought: Thought) -> Parse[None]:
         scanner = self._scanner
@@ -91,10 +99,17 @@ class ReplyParser:
             yield from form.read(scanner, self)
             return
         self._release_held()
-        while (yield from scanner.send(self._add_text, scanner.skip_to(form.marker))):
-            yield from scanner.accept(form.marker)
+        while (yield from self._find_marker()):
             yield from form.read(scanner, self)
             self._release_held()
+            self._stop_if_one_is_enough()
+
+    def _find_marker(self) -> Parse[bool]:
+        """Move past the next marker. Text that fits a format holds no calls, whatever it says."""
+        scanner, marker = self._scanner, self._form.marker
+        if self.num_calls or not self._has_format:
+            yield from scanner.send(self._add_text, scanner.skip_to(marker))
+        return (yield from scanner.accept(marker))
 
     def _release_held(self) -> None:
         self._add_text("".join(self._held))

@@ -3,11 +3,10 @@
 import ast
 import json
 import re
-from typing import Any
 
 import msgspec
 
-from router.text.conversation import Json
+from router.text.conversation import Json, Tool
 from router.text.json_schema import is_plain_text, properties_of, type_of, types_of
 from router.text.markers import END_TOOL_CALL, TOOL_CALL
 from router.text.parsers.forms import CallWriter, ToolForm
@@ -31,13 +30,12 @@ class Qwen3Xml(ToolForm):
             return
         calls.start_call(name)
         calls.add_arguments("{")
-        root, separator = calls.tools[name].parameters, ""
+        tool, separator = calls.tools[name], ""
         yield from scanner.skip()
         following = yield from _read_next_tag(scanner)
         while following == PARAMETER and (key := (yield from _read_name(scanner))):
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
-            schema, separator = properties_of(root).get(key), ", "
-            following = yield from _read_value(scanner, calls, schema, root)
+            following, separator = (yield from _read_value(scanner, calls, tool, key)), ", "
         if following == _END_FUNCTION:
             calls.add_arguments("}")
             yield from scanner.skip()
@@ -70,11 +68,13 @@ def _read_next_tag(scanner: Scanner) -> Parse[str]:
     return ""
 
 
-def _read_value(scanner: Scanner, calls: CallWriter, schema: Any, root: Json) -> Parse[str]:
+def _read_value(scanner: Scanner, calls: CallWriter, tool: Tool, key: str) -> Parse[str]:
     """Write a value as JSON, and return the tag after it. A string streams, and others cannot."""
-    types, is_plain = types_of(schema, root), is_plain_text(schema, root)
+    schema = properties_of(root := tool.parameters).get(key)
+    types = types_of(schema, root)
+    is_json = tool.is_strict and not is_plain_text(schema, root)  # as its grammar has demanded
     yield from scanner.accept("\n")
-    if is_plain and types == {"string"}:
+    if types == {"string"} and not is_json:
         calls.add_arguments('"')
         following = yield from _read_text(scanner, lambda text: calls.add_arguments(_escape(text)))
         calls.add_arguments("" if following is None else '"')
@@ -83,9 +83,9 @@ def _read_value(scanner: Scanner, calls: CallWriter, schema: Any, root: Json) ->
     following = yield from _read_text(scanner, parts.append)
     text = "".join(parts)
     if following is None:
-        calls.add_arguments(f'"{_escape(text)}' if is_plain else text)
+        calls.add_arguments(f'"{_escape(text)}' if "string" in types and not is_json else text)
     else:
-        calls.add_arguments(_to_json(text, types - {"string"} if is_plain else types))
+        calls.add_arguments(text if is_json else _to_json(text, types))
     return following or ""
 
 
@@ -107,12 +107,13 @@ def _read_text(scanner: Scanner, sink: Sink) -> Parse[str | None]:
 
 
 def _to_json(text: str, types: set[str]) -> str:
-    """Return a value of one of `types` (or of any, if there are none), or else a string."""
+    """Return a value of one of `types` (or of any, if there are none), or else the whole text."""
     encoded = text.strip()
     if decode_json(encoded) is NOT_JSON and types:
         encoded = _from_python(encoded)
     value = decode_json(encoded)
-    if value is not NOT_JSON and (not types or type_of(value) & types):
+    is_other = value is not NOT_JSON and not isinstance(value, str)
+    if is_other and (not types or type_of(value) & types):
         return encoded
     return f'"{_escape(text)}"'
 

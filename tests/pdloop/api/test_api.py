@@ -1,6 +1,7 @@
 """`pdloop.Cluster`, as scripts and notebooks use it."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -183,8 +184,10 @@ def test_a_reply_fits_a_pydantic_class_or_a_schema(cluster):
             Pet.model_validate_json(result.outputs[0].text)
     (result,) = cluster.generate("a", SamplingParams(structured_outputs={"choice": ["b"]}))
     assert result.outputs[0].text == "b"
-    with pytest.raises(ValueError, match="no Pydantic model"):
-        cluster.generate("a", SamplingParams(response_format=int))
+    with pytest.raises(ValueError, match="Pydantic has no schema"):
+        cluster.generate("a", SamplingParams(response_format=Cluster))
+    (result,) = cluster.generate("a", SamplingParams(response_format=tuple[bool]))
+    assert json.loads(result.outputs[0].text) in ([True], [False])
 
 
 def test_a_call_comes_whole_or_in_parts_and_can_be_sent_back(cluster):

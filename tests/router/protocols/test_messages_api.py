@@ -107,6 +107,21 @@ def test_a_call_that_is_cut_short_has_the_arguments_that_are_complete(scripted):
     assert inputs[0] != inputs[-1] == complete
 
 
+def test_a_call_that_a_stop_sequence_cuts_is_the_same_whole_and_streamed(scripted):
+    message = both_ways(scripted, scripted.says["calls"], stop_sequences=["days"])
+    assert message.content[-1].input == {"city": "</tool_call>"}
+
+
+def test_a_billing_block_that_changes_does_not_defeat_the_cache(server):
+    for nonce in "ab":
+        texts = f"x-anthropic-billing-header: cch={nonce};", "Be brief. " * 9
+        system = [{"type": "text", "text": text} for text in texts]
+        usage = server.http.post(PATH, json=BODY | {"system": system, "max_tokens": 1}).json()[
+            "usage"
+        ]
+    assert usage["input_tokens"] <= 16
+
+
 def test_a_tool_and_a_format_are_forced(server):
     (call,) = both_ways(server, tool_choice={"type": "tool", "name": "weather"}).content
     jsonschema.validate(call.input, WEATHER["parameters"])
@@ -148,6 +163,12 @@ def saying(content):
     ("fields", "status", "words"),
     [
         ({"max_tokens": None}, 400, "max_tokens: Field required"),
+        ({"tool_choice": {"type": "tool"}}, 400, "tool_choice: it needs a name"),
+        (
+            {"messages": [{"role": "assistant", "content": "{"}], "guided_regex": "a"},
+            400,
+            "continue",
+        ),
         ({"model": "other"}, 404, "does not exist"),
         (saying([{"type": "image", "source": {}}]), 400, "messages.0.content.0: image blocks"),
         (

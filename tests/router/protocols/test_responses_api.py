@@ -113,6 +113,15 @@ def test_a_format_and_a_named_tool_are_forced(server):
     )
 
 
+def test_a_call_in_a_namespace_names_both_and_can_be_sent_back(server):
+    tools = [{"type": "namespace", "name": "home", "description": "", "tools": TOOLS[1:]}]
+    ask = {"model": "tiny", "tools": tools, "tool_choice": "required"}
+    (call,) = server.openai.responses.create(input="Hi", **ask).output
+    assert (call.namespace, call.name) == ("home", "clock")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Noon."}
+    assert server.openai.responses.create(input=[call, result], **ask).status == "completed"
+
+
 def test_an_error_is_the_last_event_of_a_stream(server):
     body = {
         "input": "Hi",

@@ -70,6 +70,8 @@ class Formats(pydantic.BaseModel):
     secret: pydantic.SecretStr = Field(max_length=2)
     pair: tuple[bool, Short]
     scores: dict[str, bool] = Field(max_length=1)
+    by_colour: dict[Colour, bool]
+    huge: int = Field(ge=-(2**63), le=2**63 - 1)
     code: str = Field(pattern=r"^[A-Z]{2}-\d$")
 
 
@@ -87,7 +89,7 @@ ZOD = {
         "age": {"type": "integer", "exclusiveMinimum": 0, "maximum": 9007199254740991},
         "also": {"$ref": "#/properties/age"},
         "table": {"type": "object", "propertyNames": {"type": "string"}, "maxProperties": 0},
-        "next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]},
+        "next": {"anyOf": [{"not": {}}, {"$ref": "#"}, {"type": "null"}]},
     },
     "required": ["email", "age", "also", "table", "next"],
     "additionalProperties": False,
@@ -217,9 +219,9 @@ def test_at_most_one_space_stands_between_json_tokens(model):
 def test_forced_calls_are_always_well_formed(model, form, several):
     schemas = [Tree.model_json_schema(), ZOD, agents.CLOCK["parameters"]]
     offer = tools(*schemas, must_call=True, may_call_several=several)
-    grammar, names = model.grammar(tools=offer, form=form), []
+    grammar, names = model.grammar(tools=offer, form=type(FORMS[form]).__name__), []
     for seed in range(12):
-        _, text, calls = parsed(model.ramble(grammar, seed), form, tools(*schemas))
+        _, text, calls = parsed(model.ramble(grammar, seed), form, tools(*schemas, must_call=True))
         assert not text and calls and (several or len(calls) == 1)
         for each in calls.values():
             names.append(each.start.name)
@@ -231,7 +233,7 @@ def test_forced_calls_are_always_well_formed(model, form, several):
 def test_a_strict_tool_leaves_text_free_and_holds_only_its_calls(model, form):
     strict, free = Tool("t", Cat.model_json_schema(), True, ""), Tool("u", ZOD, False, "")
     offer = ToolOffer((), [strict, free])
-    grammar = model.grammar(tools=offer, form=form, thought=Thought.OPTIONAL)
+    grammar = model.grammar(tools=offer, form=type(FORMS[form]).__name__, thought=Thought.OPTIONAL)
 
     def calling(name, **arguments):
         return FORMS[form].write([{"name": name, "arguments": arguments}])
@@ -248,6 +250,17 @@ def test_a_strict_tool_leaves_text_free_and_holds_only_its_calls(model, form):
     ):
         assert model.accepts(grammar, text), text
     assert not any(model.accepts(grammar, lead + text) for text in (wrong, calling("v")))
+
+
+def test_tags_without_a_list_of_properties_keep_to_the_rule_for_others(model):
+    def grammar(others):
+        offer = tools({"additionalProperties": others}, must_call=True)
+        return model.grammar(tools=offer, form="Qwen3Xml")
+
+    calls = [FORMS[1].write([{"name": "t0", "arguments": each}]) for each in ({}, {"k": "a"})]
+    assert [model.accepts(grammar(False), each) for each in calls] == [True, False]
+    with pytest.raises(GrammarError, match="list of properties"):
+        grammar({"type": "integer"})
 
 
 def test_with_tools_and_a_format_the_reply_is_a_call_or_fits_the_format(model):
@@ -280,6 +293,9 @@ def having(part, **more):
         (having({"$ref": "#/$defs/b"}), r"place.properties.a: Pointer '/\$defs/b' does not"),
         (having({"$ref": "other.json"}), r"place.properties.a: .*other.json"),
         (having({"pattern": "(?=a)"}), r"place.properties.a: .*look-around"),
+        (having({"$ref": "#"}, type=["object"]), r"place: .*unsatisfiable"),
+        ({"oneOf": [having({}), {"type": "object", "properties": {"b": {}}}]}, r"place: oneOf"),
+        (("grammar", "start: <|im_end|>"), r"place: .*special token"),
         (having({"$ref": "#"}), r"place: .*unsatisfiable"),
         ({"$ref": "#"}, r"place: "),
         ({"properties": [], "required": 5, "anyOf": 3, "format": []}, r"place: "),

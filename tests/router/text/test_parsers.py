@@ -151,6 +151,18 @@ def test_other_spellings_of_a_call_are_read(form, text):
     assert parse(text, form) == ("", "", [("f", '{"a": 1}')])
 
 
+def test_a_call_ends_with_its_object_if_the_closing_marker_never_comes():
+    text = 2 * (call("g").removesuffix("</tool_call>") + "Done. ")
+    assert parse(text)[1:] == ("\nDone.\nDone. ", [("g", "{}")] * 2)
+    assert parse(text, several=False)[2] == [("g", "{}")]
+
+
+def test_text_that_fits_a_format_holds_no_calls():
+    text = json.dumps({"a": "use <tool_call><function=f></function> so"})
+    parser = ReplyParser(Thought.NONE, XML, ToolOffer((), TOOLS), has_format=True)
+    assert parser.push(text, is_last=True) == [TextDelta(text)]
+
+
 def test_broken_arguments_end_with_their_call_and_the_next_is_read():
     broken = '<tool_call>{"name": "f", "arguments": {"a": [oops</tool_call>'
     assert parse(broken + call("g"))[1:] == ("", [("f", '{"a": [oops'), ("g", "{}")])
@@ -172,7 +184,7 @@ def test_white_space_beside_a_call_is_dropped_but_words_stay_apart():
         ("items", "['a', None]", ["a", None]),
         ("items", "[NaN]", "[NaN]"),
         ("day", "2027", "2027"),
-        ("day", '"2027-01-02"', "2027-01-02"),
+        *[("day", text, text) for text in ('"a\\n"', "'a' 'b'")],
         ("other", '{"a": 1}', {"a": 1}),
     ],
 )
