@@ -14,6 +14,7 @@ from typing import Any
 import uvloop
 
 from pd.config import Config
+from pd.control.preflight import preflight
 from pd.control.scaling import Scaler
 from pd.control.supervisor import Supervisor
 from pd.grammars.builders import GrammarBuilders
@@ -51,7 +52,8 @@ def serve(
     listen(config.router.host, config.router.port).close()
     if config.stage.device == "cuda" and cluster.ray in (None, "local"):
         gpus.visible("cuda")
-    checkpoint = find_checkpoint(cluster.model, cluster.revision, weights=has_weights)
+    options: dict[str, Any] = {"overrides": config.stage.hf_overrides, "preflight": preflight}
+    checkpoint = find_checkpoint(cluster.model, cluster.revision, weights=has_weights, **options)
     progress(f"loading {cluster.model}")
     if config.stage.kv_layout == "shared":
         log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
@@ -158,11 +160,12 @@ def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilder
     router, is_dummy = config.router, config.stage.load_format == "dummy"
     template = read_template(router.chat_template) if router.chat_template else None
     options = ChatOptions(template, router.tool_call_parser, router.reasoning_parser)
+    tokenizer = Tokenizer.load(checkpoint.folder, optional=is_dummy, options=options)
     return ServedModel(
         name=router.served_model_name or config.cluster.model,
-        eos_token_ids=checkpoint.eos_token_ids,
+        eos_token_ids=checkpoint.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
         defaults=SamplingFields.defaults(checkpoint.read("generation_config.json")),
-        tokenizer=Tokenizer.load(checkpoint.folder, optional=is_dummy, options=options),
+        tokenizer=tokenizer,
         build_grammar=builders.build,
     )
 

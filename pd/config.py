@@ -3,6 +3,7 @@
 A setting has one name everywhere: its flag's name (`max_model_len`), or else `section.key`.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -65,11 +66,12 @@ class Config:
 
 _ADAPTIVE_GAP_TARGET = 4.0
 _IN_SET = " in --set"  # a setting may repeat there, and its last value wins, as with flags
+_JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
-    | {"api_key", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
+    | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
 )
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
@@ -106,12 +108,19 @@ def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str]
     return Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
 
 
+class _Number(str):
+    """The text of a number in a file."""
+
+
 class _Loader(yaml.SafeLoader):
     """This loader keeps numbers and dates as text, since `3.10` may be a name, and `012` a key."""
 
 
-for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: _Number(node.value))
+# To YAML 1.1, `1e6` is text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[0-9.]+e-?[0-9]+$"), None)
 
 
 def _read(file: Path) -> Mapping[Any, Any]:
@@ -129,7 +138,7 @@ def _read(file: Path) -> Mapping[Any, Any]:
 
 def _flatten(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in content.items():
-        if isinstance(value, dict) and key not in SETTINGS:
+        if isinstance(value, dict) and str(key).replace("-", "_") not in SETTINGS:
             yield from ((f"{key}.{inner}", item) for inner, item in value.items())
         elif value is not None or key not in _SECTIONS:  # a section may be empty
             yield str(key), value
@@ -166,6 +175,15 @@ def _nearest_setting(name: str) -> str:
     return spellings[matches[0]]
 
 
+def _to_json(value: Any) -> str:
+    """Write a value from a file as JSON, in which its numbers are numbers again."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json.dumps(str(k))}: {_to_json(v)}' for k, v in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_to_json, value))}]"
+    return value if isinstance(value, _Number) else json.dumps(value, default=str)
+
+
 def _convert(name: str, value: Any, where: str) -> Any:
     _, setting = SETTINGS[name]
     kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
@@ -174,6 +192,9 @@ def _convert(name: str, value: Any, where: str) -> Any:
     if get_origin(setting.type) is tuple and isinstance(text, str):
         text = text.strip("[]").replace(",", " ").split()
     try:
+        if name == "hf_overrides":
+            return _JSON_OBJECT.validate_json(text if isinstance(text, str) else _to_json(text))
+        text = str(text) if isinstance(text, _Number) else text
         adapter = pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
         return adapter.validate_python(text)
     except pydantic.ValidationError as error:

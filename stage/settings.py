@@ -1,7 +1,7 @@
 """An engine's settings. Field metadata holds the allowed range."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -9,6 +9,7 @@ class StageSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
+    hf_overrides: dict[str, Any] | None = None  # keys that replace those of config.json
     max_model_len: int | None = field(default=None, metadata={"ge": 2})
     kv_tokens: int | None = field(default=None, metadata={"ge": 16})
     gpu_memory_utilization: float = field(default=0.9, metadata={"gt": 0, "le": 1})

@@ -1,6 +1,8 @@
 """Loads a checkpoint, sizes the KV pool, captures graphs and warms an engine up."""
 
 import time
+import zlib
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -13,8 +15,10 @@ from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
 from stage.kernels.base import ModelShape
+from stage.kernels.reference import ReferenceKernels
 from stage.layers import weight_loader
 from stage.layers.exit_gate import random_gate
+from stage.loading import tensors
 from stage.models import model_class
 from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
@@ -28,6 +32,19 @@ from stage.settings import StageSettings
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+def check_model(
+    checkpoint: Checkpoint, headers: Mapping[str, tuple[str, tensors.Shape]] | None
+) -> None:
+    """Raise what `Stage` would for this config, and for weights that have these headers."""
+    model_type = model_class(checkpoint.config["model_type"])
+    config = model_type.read_config(checkpoint.config)
+    if headers:
+        source = tensors.Headers(headers, model_type.weight_name)
+        kernels = ReferenceKernels(torch.float32, torch.device("meta"))
+        model_type(config, weight_loader.WeightLoader(source, kernels))
+        source.check_all_used()
+
+
 class Stage:
     """A loaded model with its KV pool. In `settings`, every auto has been resolved to a value."""
 
@@ -37,6 +54,7 @@ class Stage:
     def __init__(self, checkpoint: Checkpoint, settings: StageSettings, device: Device) -> None:
         self._device = device
         try:
+            checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
             self._load(checkpoint, replace(settings, device=device.name))
         except torch.OutOfMemoryError as error:
             numbers = ". ".join(str(error).split(". ")[:3])
@@ -84,15 +102,18 @@ class Stage:
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
 
-        if settings.load_format == "dummy":
-            source = weight_loader.random_weights(stored)
-        else:
-            source = weight_loader.safetensors_weights(checkpoint.weight_files)
+        source: tensors.TensorSource = tensors.RandomWeights(stored)
+        if settings.load_format != "dummy":
+            paths = [checkpoint.folder / name for name in checkpoint.weight_files]
+            source = tensors.SafetensorsFiles(paths, model_type.weight_name)
         loader = weight_loader.WeightLoader(source, device.kernels(dtype))
         self.model = model_type(config, loader)
+        source.check_all_used()
         weight_loader.release_freed_memory()
         heads = config.num_heads, config.num_kv_heads, config.head_dim
-        shape = ModelShape(*heads, config.qk_norm, config.vocab_size)
+        shape = ModelShape(
+            *heads, config.qk_norm, config.vocab_size, config.attention[0].scale, config.windows
+        )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s)
 
         device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
@@ -102,6 +123,7 @@ class Stage:
         pages, costs = self.settings.kv_tokens // PAGE_TOKENS, config.guess_costs(dtype.itemsize)
         self.profile = EngineProfile(pages, loops, config.coda_cost, costs)
         self.buffers, self.runner = self._build(self.settings, pages)
+        is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
@@ -109,6 +131,8 @@ class Stage:
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
             "weights fingerprint": f"{loader.checksum:08x}",
             "model config": str(config),
+            "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
+            "LongRoPE factors": "short" if is_short else "long, or none",
         }
 
     def _size_pool(self, settings: StageSettings, needs: MemoryNeeds, limit: int) -> StageSettings:

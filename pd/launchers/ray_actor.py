@@ -74,7 +74,9 @@ class WorkerActor:
         interface, host = network.find_interface(remote.interface, node)
         await _wait_for_link(interface, launch)
         has_weights = launch.stage.load_format != "dummy"
-        checkpoint = find_checkpoint(remote.model, remote.revision, weights=has_weights)
+        checkpoint = find_checkpoint(
+            remote.model, remote.revision, weights=has_weights, overrides=launch.stage.hf_overrides
+        )
         spec = WorkerSpec(
             id=launch.name,
             address=network.any_port(host),

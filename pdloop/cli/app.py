@@ -59,6 +59,7 @@ def serve(
     device: Annotated[Text, _flag("NAME", "auto, cpu or cuda.", "auto")] = None,
     dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
     load_format: Annotated[Text, _flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
+    hf_overrides: Annotated[Text, _flag("JSON", "Keys that replace those of config.json.")] = None,
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[

@@ -49,6 +49,7 @@ class Tokenizer:
         self._silent = {token for token in self._special if added[token].content not in MARKERS}
         self.template = ChatTemplate(wrapped, options.template)
         self.chats = ChatRenderer(self.template, options.tool_call_parser, options.reasoning_parser)
+        self.eos = frozenset({wrapped.eos_token_id} - {None})
         self.end_of_turn = self._find_end_of_turn()
         self._anchor = self.encode(".", add_special_tokens=False)
         self.token_bytes = cache(self._token_bytes)
@@ -63,7 +64,12 @@ class Tokenizer:
         from transformers import PreTrainedTokenizerFast  # takes a second
 
         try:
-            wrapped = PreTrainedTokenizerFast.from_pretrained(folder)
+            # Some of Mistral's tokenizer files split text by the wrong regex. transformers mends
+            # only those, but its cure would break a tokenizer that splits by no regex at all.
+            splits_by_regex = b'"Regex"' in (folder / "tokenizer.json").read_bytes()
+            wrapped = PreTrainedTokenizerFast.from_pretrained(
+                folder, fix_mistral_regex=splits_by_regex
+            )
         except Exception as error:  # tokenizers raises the base class itself
             cause = " ".join(str(error).split())
             message = f"cannot load the tokenizer in {folder} ({cause}); restore its files"
@@ -128,7 +134,7 @@ class Tokenizer:
 
     def _find_end_of_turn(self) -> frozenset[int]:
         """Find the tokens that end a chat reply. Some templates use a token other than EOS."""
-        ends = {self._wrapped.eos_token_id} - {None}
+        ends = set(self.eos)
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         with suppress(ApiError):
             rendered = self.template.render(chat, add_generation_prompt=False)

@@ -3,6 +3,8 @@
 Activations and KV have the kernels' `dtype`. The residual stream is always float32.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
@@ -16,6 +18,7 @@ NO_TOKEN = -1  # sampled from a row whose logits are not finite
 NO_SLOT = -1
 OUTPUT_COUNT = 2  # what one output adds to `SamplingTables.counts`
 MASK_BITS = 32
+NO_WINDOW = 2**31 - 1
 
 # Each row is (start, stop, plane, slot): consecutive rows of a pass are the tokens `start` to
 # `stop` of the sequence in `slot`, and `plane` is the first KV layer of the part that they run.
@@ -30,6 +33,8 @@ class ModelShape(NamedTuple):
     head_dim: int
     qk_norm: bool
     vocab: int
+    scale: float = 1.0
+    windows: tuple[int, ...] = (NO_WINDOW,)
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,9 @@ class KVPool:
 
     pages: Tensor  # [pages, *PageLayout.shape]
     page_tables: Tensor  # int32 [slots, pages of the longest sequence]
-    cos_sin_cache: Tensor  # float32 [positions, 2, head_dim / 2]: cosines, then sines
+    cos_sin_cache: Tensor  # float32 [tables, positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # query heads
-    window: int  # the most tokens that a query attends to, its own included
+    windows: tuple[int, ...]  # each that some layer has
 
     @property
     def kv_heads(self) -> int:
@@ -99,8 +104,20 @@ class SamplingMetadata(NamedTuple):
 
 class LinearKind(StrEnum):
     PLAIN = "plain"
-    GATED = "gated"  # silu(gate) * up, from a weight that holds gate's rows and then up's
+    SILU_GATED = "SiLU-gated"  # silu(gate) * up, from a weight with gate's rows and then up's
+    GELU_GATED = "GELU-gated"  # likewise, with GELU's tanh form
     BRANCH = "branch"  # ends a residual branch, so its output is only for a `Branch`
+
+    @property
+    def is_gated(self) -> bool:
+        return self in GATE_CURVES
+
+
+# Both activations are x * sigmoid(a * x + b * x^3). These are a and b.
+GATE_CURVES = {
+    LinearKind.SILU_GATED: (1.0, 0.0),
+    LinearKind.GELU_GATED: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+}
 
 
 class Linear(Protocol):
@@ -137,11 +154,33 @@ class QKNorm(NamedTuple):
     eps: float
 
 
+class AttentionSpec(NamedTuple):
+    """All that may differ between the attention of two layers, or of two families."""
+
+    scale: float
+    window: int = NO_WINDOW  # the most tokens that a query attends to, its own included
+    rope_table: int = 0  # an index into the pool's `cos_sin_cache`
+    qk_norm: QKNorm | None = None
+
+
 class Attention(Protocol):
-    def __call__(self, qkv: Tensor, layer: int, qk_norm: QKNorm | None = None) -> Tensor:
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         """Normalise and rotate q and k, write k and v to their pages, and attend causally.
 
         `qkv` may be overwritten.
+        """
+
+
+class Routing(NamedTuple):
+    top_k: int
+    is_normalised: bool  # the chosen experts' probabilities are scaled to add up to 1
+
+
+class Experts(Protocol):
+    def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
+        """Return the sum of each row's likeliest experts' outputs, weighted by their probabilities.
+
+        The probabilities are a float32 softmax over all `logits`. In a tie, the first expert wins.
         """
 
 
@@ -158,6 +197,15 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None, kind: LinearKind) -> Linear:
         """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
+
+    def experts(
+        self,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        count: int,
+        routing: Routing,
+        activation: LinearKind,
+    ) -> Experts:
+        """Build `count` gated MLPs, from the weights of each one's two matmuls as they are read."""
 
     def embedding(self, weight: Tensor) -> Embedding: ...
 

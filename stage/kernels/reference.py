@@ -1,5 +1,6 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,23 +14,47 @@ from stage.kernels import base, noise
 
 
 class ReferenceKernels:
-    device = torch.device("cpu")
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
+        self.dtype, self.device = dtype, device or torch.device("cpu")
 
     def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
-        weight = weight.to(self.dtype).float()
+        weight = weight.to(self.dtype)
         bias = None if bias is None else bias.to(self.dtype).float()
 
         def linear(x: Tensor) -> Tensor:
-            out = functional.linear(x.float(), weight, bias).to(self.dtype)
-            if kind is not base.LinearKind.GATED:
+            out = functional.linear(x.float(), weight.float(), bias).to(self.dtype)
+            if not kind.is_gated:
                 return out
             gate, up = out.float().chunk(2, dim=-1)
+            if kind is base.LinearKind.GELU_GATED:
+                return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
             return (functional.silu(gate) * up).to(self.dtype)
 
         return linear
+
+    def experts(
+        self,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        count: int,
+        routing: base.Routing,
+        activation: base.LinearKind,
+    ) -> base.Experts:
+        mlps = [
+            (self.linear(gate_up, None, activation), self.linear(down, None, base.LinearKind.PLAIN))
+            for gate_up, down in weights
+        ]
+
+        def experts(x: Tensor, logits: Tensor) -> Tensor:
+            chosen = logits.sort(descending=True, stable=True).indices[:, : routing.top_k]
+            shares = logits.float().softmax(dim=1).gather(1, chosen)
+            shares = shares / shares.sum(dim=1, keepdim=True) if routing.is_normalised else shares
+            out = torch.zeros_like(x, dtype=torch.float32)
+            for expert, (up, down) in enumerate(mlps):
+                rows, ranks = torch.where(chosen == expert)
+                out[rows] += shares[rows, ranks, None] * down(up(x[rows]))
+            return out.to(self.dtype)
+
+        return experts
 
     def embedding(self, weight: Tensor) -> base.Embedding:
         return _Embedding(weight.to(self.dtype).float(), self.dtype)
@@ -53,10 +78,10 @@ class ReferenceKernels:
         return spans
 
     def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
-        def attention(qkv: Tensor, layer: int, qk_norm: base.QKNorm | None = None) -> Tensor:
+        def attention(qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
             span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
             outputs = [
-                _attend(rows, start, plane + layer, pool.page_tables[slot], pool, qk_norm)
+                _attend(rows, start, plane + layer, pool.page_tables[slot], pool, spec)
                 for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
             ]
             return torch.cat(outputs).to(self.dtype)
@@ -100,11 +125,11 @@ def _attend(
     layer: int,
     table: Tensor,
     pool: base.KVPool,
-    qk_norm: base.QKNorm | None,
+    spec: base.AttentionSpec,
 ) -> Tensor:
     heads = [pool.heads, pool.kv_heads, pool.kv_heads]
     q, k, v = qkv.float().unflatten(1, (-1, pool.head_dim)).split(heads, dim=1)
-    if qk_norm:
+    if qk_norm := spec.qk_norm:
         q, k = (
             functional.rms_norm(x, weight.shape, weight, qk_norm.eps).to(qkv.dtype).float()
             for x, weight in zip((q, k), qk_norm.weights, strict=True)
@@ -117,13 +142,15 @@ def _attend(
     )
     keys, values = pool.pages[:, layer].movedim(3, 1).unbind(3)  # [pages, tokens, KV heads, dim]
 
-    keys[pages[new], offsets[new]] = _rotate(k, pool.cos_sin_cache[new]).to(keys.dtype)
+    cos_sin = pool.cos_sin_cache[spec.rope_table, new]
+    keys[pages[new], offsets[new]] = _rotate(k, cos_sin).to(keys.dtype)
     values[pages[new], offsets[new]] = v.to(values.dtype)
     out = functional.scaled_dot_product_attention(
-        _rotate(q, pool.cos_sin_cache[new]).transpose(0, 1),
+        _rotate(q, cos_sin).transpose(0, 1),
         keys[pages, offsets].float().transpose(0, 1),
         values[pages, offsets].float().transpose(0, 1),
-        attn_mask=(positions <= new[:, None]) & (positions > new[:, None] - pool.window),
+        attn_mask=(positions <= new[:, None]) & (positions > new[:, None] - spec.window),
+        scale=spec.scale,
         enable_gqa=True,
     )
     return out.transpose(0, 1).flatten(1)

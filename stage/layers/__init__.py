@@ -1,1 +1,1 @@
-"""What model families share: weight loading, RoPE and exit gates."""
+"""What model families share: attention specs, RoPE, MLPs, experts, exit gates and weights."""

@@ -8,12 +8,12 @@ from torch import Tensor
 Gate = Callable[[Tensor], Tensor]  # from hidden states to one probability for each row
 
 
-def linear_gate(weight: Tensor, bias: float, device: torch.device) -> Gate:
-    weight = weight.to(device, torch.float32)
+def linear_gate(weight: Tensor, bias: Tensor, device: torch.device) -> Gate:
+    weight, bias = weight.to(device, torch.float32), bias.to(device, torch.float32)
     return lambda state: torch.sigmoid((state * weight).sum(dim=1) + bias)
 
 
 def random_gate(width: int, device: torch.device) -> Gate:
     """Return an untrained gate, the same on every worker, to give the scheduler varied exits."""
     weight = torch.randn(width, generator=torch.Generator().manual_seed(0))
-    return linear_gate(weight / width**0.5, 0, device)
+    return linear_gate(weight / width**0.5, torch.zeros(1), device)

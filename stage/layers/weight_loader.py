@@ -1,44 +1,74 @@
-"""Reads weights by name, and builds layers from them."""
+"""Builds layers from named weights."""
 
 import ctypes
+import logging
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from stage.api import SetupError
 from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
+from stage.loading.tensors import TensorSource
 
-TensorSource = Callable[[str, tuple[int, ...]], Tensor]  # takes a name and the expected shape
+log = logging.getLogger(__name__)
+
+_HEAD = "lm_head.weight"
 
 
 class WeightLoader:
     """Builds a model's layers from named weights, and checksums all that it reads."""
 
     def __init__(self, source: TensorSource, kernels: Kernels) -> None:
-        self.kernels = kernels
+        self.kernels, self.has = kernels, source.has
         self.checksum = 0
         self._source = source
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         release_freed_memory()
-        tensor = self._source(name, shape)
-        self.checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data, self.checksum)
+        tensor = self._source.read(name, shape)
+        if not tensor.is_meta:
+            self.checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data, self.checksum)
         return tensor
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return self.kernels.norm(self.tensor(f"{name}.weight", width), eps)
+    def norm(self, name: str, width: int, eps: float, offset: float = 0) -> Norm:
+        """Build a norm that multiplies by its weight plus `offset`."""
+        return self.kernels.norm(self.tensor(f"{name}.weight", width).float() + offset, eps)
 
-    def qk_norm(self, names: tuple[str, str], head_dim: int, eps: float) -> QKNorm:
+    def qk_norm(self, names: tuple[str, str], head_dim: int, eps: float, offset: float) -> QKNorm:
         weights = torch.stack([self.tensor(f"{name}.weight", head_dim) for name in names])
-        return QKNorm(weights.to(self.kernels.device, torch.float32), eps)
+        return QKNorm(weights.to(self.kernels.device, torch.float32) + offset, eps)
 
-    def embedding(self, name: str, vocab: int, width: int) -> Embedding:
-        return self.kernels.embedding(self.tensor(f"{name}.weight", vocab, width))
+    def embedding_and_head(
+        self, name: str, vocab: int, width: int, is_tied: bool
+    ) -> tuple[Embedding, Linear]:
+        """Build both. A stored head that differs from the embedding wins over `is_tied`."""
+        name = _HEAD if is_tied and self.has(_HEAD) and not self.has(name) else name
+        table = self.tensor(name, vocab, width)
+        embedding = self.kernels.embedding(table)
+        if is_tied and not self.has(_HEAD):
+            return embedding, embedding
+        stored = table if is_tied else None
+        del table  # so that an untied model never holds both
+        head = self.tensor(_HEAD, vocab, width)
+        if stored is not None and not stored.is_meta:
+            if torch.equal(stored, head):
+                return embedding, embedding
+            log.warning(
+                "config.json ties the head to the embedding, but %s differs; using it", _HEAD
+            )
+        del stored
+        return embedding, self.kernels.linear(head, None, LinearKind.PLAIN)
+
+    def fused(
+        self, outputs: Mapping[str, int], inputs: int, bias: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the weight and the bias of the named linear layers, with outputs side by side."""
+        weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
+        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        return weight, torch.cat(biases) if bias else None
 
     def linear(
         self,
@@ -48,48 +78,10 @@ class WeightLoader:
         *,
         bias: bool = False,
     ) -> Linear:
-        """Fuse the named linear layers into one matmul, with their outputs side by side."""
-        weights = [self.tensor(f"{name}.weight", rows, inputs) for name, rows in outputs.items()]
-        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
-        return self.kernels.linear(torch.cat(weights), torch.cat(biases) if bias else None, kind)
+        return self.kernels.linear(*self.fused(outputs, inputs, bias), kind)
 
 
 def release_freed_memory() -> None:
     """Return freed memory to the system. glibc would keep up to half the model's size."""
     with suppress(AttributeError):  # other C libraries have no malloc_trim
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def safetensors_weights(paths: list[Path]) -> TensorSource:
-    files = {}
-    for path in paths:
-        try:
-            file = safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise SetupError(f"cannot read {path} ({error}); download it again") from None
-        files.update(dict.fromkeys(file.keys(), file))
-
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor: Tensor | None = files[name].get_tensor(name) if name in files else None
-        if tensor is None or tensor.shape != shape:
-            found = "is missing" if tensor is None else f"has shape {list(tensor.shape)}"
-            raise SetupError(
-                f"the weight {name} {found}, but config.json implies {list(shape)}; "
-                f"put matching files in {paths[0].parent}"
-            )
-        return tensor.clone()  # the file is mapped, and may change while we serve
-
-    return read
-
-
-def random_weights(dtype: torch.dtype) -> TensorSource:
-    """Return a source of random weights, seeded by name so that every worker gets the same ones."""
-
-    def make(name: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        if len(shape) == 1 and name.endswith(".weight"):
-            return torch.ones(shape, dtype=dtype)
-        bound = (3 / shape[-1]) ** 0.5  # so that a matmul's output has its input's variance
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator).to(dtype)
-
-    return make

@@ -1,15 +1,15 @@
 """The structure of every model: a prelude, a loop that runs several times, and a coda."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Linear
 from stage.layers.exit_gate import Gate
-from stage.layers.rope import rope_table
 from stage.layers.weight_loader import WeightLoader
+from stage.loading.fields import RawConfig
 from stage.models.config import ModelConfig
 
 
@@ -36,8 +36,13 @@ class Model(ABC):
 
     @staticmethod
     @abstractmethod
-    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+    def read_config(raw: RawConfig) -> ModelConfig:
         """Read config.json, and refuse by name whatever the family does not implement."""
+
+    @staticmethod
+    def weight_name(stored: str) -> str | None:
+        """Return the name by which the family reads a stored tensor, or None to skip it."""
+        return None if stored.endswith("rotary_emb.inv_freq") else stored
 
     @abstractmethod
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor: ...
@@ -49,6 +54,5 @@ class Model(ABC):
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor: ...
 
     def cos_sin_cache(self, positions: int) -> Tensor:
-        config = self.config
-        table = rope_table(positions, config.head_dim, config.rope_theta, config.rope_llama3)
-        return table.to(self.kernels.device)
+        tables = [rope.table(positions, self.config.head_dim) for rope in self.config.ropes]
+        return torch.stack(tables).to(self.kernels.device)

@@ -1,17 +1,28 @@
 """Finding a model's files, in a folder or on the hub. No code from a checkpoint is ever run."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stage.api import SetupError
+from stage.loading.fields import RawConfig, section, unsupported
+from stage.loading.overrides import with_overrides
 from stage.models import FAMILIES
+
+if TYPE_CHECKING:
+    from stage.loading.hub import Headers
+
+_QUANTISED_CURE = "quantised weights cannot be served, so choose the model's 16-bit checkpoint"
+_QUANTISATION_KEYS = "quantization_config", "compression_config", "quantization"
+_QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    overrides: RawConfig = field(default_factory=dict)  # of config.json
 
     def read(self, name: str) -> dict[str, Any]:
         """Return the content of a JSON file of the checkpoint, or {} if there is no such file."""
@@ -26,22 +37,27 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self.read("config.json")
+        return with_overrides(self.read("config.json"), self.overrides)
 
     @property
-    def weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[str]:
         index = self.folder / "model.safetensors.index.json"
         shards = self.read(index.name).get("weight_map", {})
         if not isinstance(shards, dict):
             raise SetupError(f"weight_map in {index} is no mapping; restore that file")
         names = sorted(set(map(str, shards.values()))) or ["model.safetensors"]
-        return [self.folder / name for name in names]
+        for name in names:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise SetupError(f"{index} names {name}, outside its folder; restore that file")
+        return names
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
         ids: set[int] = set()
-        for name in ("config.json", "generation_config.json"):
-            eos = self.read(name).get("eos_token_id")
+        config, generation = self.config, "generation_config.json"
+        sources = [("config.json", config), ("config.json", section(config, "text_config"))]
+        for name, content in [*sources, (generation, self.read(generation))]:
+            eos = content.get("eos_token_id")
             listed = [] if eos is None else eos if isinstance(eos, list) else [eos]
             if not all(type(token) is int and 0 <= token < 2**31 for token in listed):
                 raise SetupError(
@@ -50,55 +66,58 @@ class Checkpoint:
             ids.update(listed)
         return frozenset(ids)
 
+    def check_kind(self, model: str) -> None:
+        """Refuse an unknown family and quantised weights, both of which small files show."""
+        config = self.config
+        if not isinstance(family := config.get("model_type"), str) or family not in FAMILIES:
+            raise SetupError(
+                f"the architecture {family!r} of {model} is not supported; "
+                f"choose a model whose model_type is one of: {', '.join(FAMILIES)}"
+            )
+        for key in _QUANTISATION_KEYS:
+            if value := config.get(key) or section(config, "text_config").get(key):
+                raise unsupported(key, value, _QUANTISED_CURE)
+        for name in _QUANTISATION_FILES:
+            if (self.folder / name).exists():
+                raise SetupError(f"the model {model} has {name}; {_QUANTISED_CURE}")
 
-def find_checkpoint(model: str, revision: str | None, *, weights: bool) -> Checkpoint:
-    """Find `model`, download what is missing, and check that it can be served."""
-    path = Path(model).expanduser()
-    is_local = path.exists() or model.startswith(("/", ".", "~"))
-    # The config comes first, so that an unknown architecture costs no long download.
-    folder = path.resolve() if is_local else _download(model, revision, ["config.json"])
-    checkpoint = Checkpoint(folder)
-    if not (folder / "config.json").is_file():
-        problem = "has no config.json" if folder.is_dir() else "is not a folder"
+    def missing_weight_files(self) -> list[str]:
+        return [name for name in self.weight_files if not (self.folder / name).is_file()]
+
+
+def find_checkpoint(
+    model: str,
+    revision: str | None,
+    *,
+    weights: bool,
+    overrides: RawConfig | None = None,
+    preflight: "Callable[[Checkpoint, Headers | None], None] | None" = None,
+) -> Checkpoint:
+    """Find `model`, download what is missing, and check that it can be served.
+
+    `preflight` may refuse it before its weights are downloaded: first from its config alone, and
+    then with the headers of those weights.
+    """
+    path, hub = Path(model).expanduser(), None
+    if not (path.exists() or model.startswith(("/", ".", "~"))):
+        from stage.loading.hub import HubModel  # a local model must not need that package
+
+        hub = HubModel(model, revision)
+    checkpoint = Checkpoint(hub.fetch_small_files() if hub else path.resolve(), overrides or {})
+    if not (checkpoint.folder / "config.json").is_file():
+        problem = "has no config.json" if checkpoint.folder.is_dir() else "is not a folder"
         raise SetupError(f"the model {model} {problem}; give a checkpoint's folder or its hub id")
-    model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    checkpoint.check_kind(model)
+    if weights and hub and checkpoint.missing_weight_files():
+        commit, names = checkpoint.folder.name, checkpoint.weight_files
+        if preflight:
+            preflight(checkpoint, None)
+            if headers := hub.read_headers(commit, names):
+                preflight(checkpoint, headers)
+        hub.fetch_files(commit, names)
+    if weights and (missing := checkpoint.missing_weight_files()):
         raise SetupError(
-            f"the architecture {model_type!r} of {model} is not supported; "
-            f"choose a model whose model_type is one of: {', '.join(FAMILIES)}"
-        )
-    if not is_local:
-        patterns = ["*.json", "*.jinja", *(["model*.safetensors"] if weights else [])]
-        _download(model, folder.name, patterns)  # a snapshot is named after its commit
-    if weights and (missing := [file for file in checkpoint.weight_files if not file.is_file()]):
-        raise SetupError(
-            f"the model {model} has no {missing[0].name}; "
+            f"the model {model} has no {missing[0]}; "
             "add its safetensors weights, or pass --load-format dummy for random ones"
         )
     return checkpoint
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    # Imported here, because a local model must not need this package.
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class BarIfSlow(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"delay": 1})  # type: ignore[no-untyped-call]
-
-    try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=BarIfSlow,
-        )
-    except Exception as error:  # the hub's client passes on its HTTP library's errors too
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"the model {model} is no folder and could not be downloaded ({cause}); "
-            "check its name, your network and, for a gated model, HF_TOKEN"
-        ) from None
-    return Path(folder)

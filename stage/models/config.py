@@ -1,12 +1,15 @@
 """The sizes of a model, read from its config.json."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from stage.api import Costs, SetupError
-
-_LLAMA3_KEYS = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
+from stage.layers.attention import LayerAttention, read_sliding, read_windows
+from stage.layers.mlp import ExpertsConfig, read_activation
+from stage.layers.rope import Rope, read_rope, rope_fields
+from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
 
 
 @dataclass(frozen=True)
@@ -21,17 +24,18 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     eps: float
-    rope_theta: float
     tie_embeddings: bool
     stored_dtype: str
-    sliding_window: int | None = None  # applies to every layer
+    attention: tuple[LayerAttention, ...] = field(repr=False)  # of each layer in the loop
+    activation: LinearKind = LinearKind.SILU_GATED
+    experts: ExpertsConfig | None = None
     prelude_layers: int = 0
     coda_layers: int = 0
-    rope_llama3: tuple[float, ...] = ()  # the values of `_LLAMA3_KEYS`, if frequencies are scaled
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    norm_offset: float = 0  # added to every norm's weight
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads or self.head_dim % 2:
@@ -40,26 +44,56 @@ class ModelConfig:
                 f"{self.num_kv_heads} KV heads; the size must be even, "
                 "and the KV heads must divide the heads"
             )
+        if self.experts and (top_k := self.experts.routing.top_k) > self.experts.count:
+            raise invalid("num_experts_per_tok", top_k, "at most the number of experts")
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(layer.rope for layer in self.attention))
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(sorted({layer.window for layer in self.attention}))
+
+    def attention_spec(self, layer: int, qk_norm: QKNorm | None = None) -> AttentionSpec:
+        own = self.attention[layer]
+        return AttentionSpec(own.scale, own.window, self.ropes.index(own.rope), qk_norm)
+
+    def with_windows(self, raw: RawConfig, sliding: Sequence[bool], is_free: bool = True) -> Self:
+        """Give a window to the layers that `layer_types` names, or else to these."""
+        windows = read_windows(raw, read_sliding(raw, sliding, is_free))
+        pairs = zip(self.attention, windows, strict=True)
+        return replace(self, attention=tuple(replace(each, window=w) for each, w in pairs))
+
+    def with_one_window(self, raw: RawConfig, is_free: bool = False) -> Self:
+        """Give every layer the config's window, unless that is null."""
+        sliding = [raw.get("sliding_window") is not None] * self.num_layers
+        return self.with_windows(raw, sliding, is_free)
 
     @property
     def parameters(self) -> int:
         """Return the number of parameters in memory, but for small ones such as norms."""
-        layers = self.prelude_layers + self.num_layers + self.coda_layers
         embeddings = (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_size
-        return layers * self._layer_parameters + embeddings
+        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
+        return (
+            self._loop_parameters(self.experts.count if self.experts else 0) + outside + embeddings
+        )
+
+    @property
+    def active_parameters(self) -> int:
+        """Return the number of the loop's parameters that one token uses."""
+        return self._loop_parameters(self.experts.routing.top_k if self.experts else 0)
 
     @property
     def coda_cost(self) -> float:
         """Return the ratio of the weights that a token uses outside the loop to those inside."""
-        outside = (self.prelude_layers + self.coda_layers) * self._layer_parameters
-        inside = self.num_layers * self._layer_parameters
-        return (outside + self.vocab_size * self.hidden_size) / inside
+        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
+        return (outside + self.vocab_size * self.hidden_size) / self.active_parameters
 
     def guess_costs(self, element_bytes: int) -> Costs:
         """Estimate the costs on one fast CPU core, for use until batches have been timed."""
         read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
-        weights = self.num_layers * self._layer_parameters
-        width = 2 * self.num_layers * self.head_dim
+        weights, width = self.active_parameters, 2 * self.num_layers * self.head_dim
         return Costs(
             coda=self.coda_cost * weights * read_s,
             loop=weights * read_s,
@@ -69,76 +103,46 @@ class ModelConfig:
         )
 
     @property
-    def _layer_parameters(self) -> int:
+    def _dense_layer_parameters(self) -> int:
         attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
         return self.hidden_size * (attention + 3 * self.intermediate_size)
 
+    def _loop_parameters(self, experts_counted: int) -> int:
+        total = self.num_layers * self._dense_layer_parameters
+        if experts := self.experts:
+            added_width = experts_counted * experts.width - self.intermediate_size
+            total += len(experts.layers) * 3 * self.hidden_size * added_width
+        return total
 
-def read_llama_fields(raw: Mapping[str, Any], loops: int = 1) -> ModelConfig:
-    """Read the fields that Llama and its descendants share, as transformers 4 or 5 writes them."""
-    require(raw, "hidden_act", "silu")
-    require_off(raw, "quantization_config")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise _unsupported("RoPE type", rope)
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if rope_type not in ("default", "llama3"):
-        raise _unsupported("RoPE type", rope_type)
 
+def read_llama_fields(raw: RawConfig, loops: int = 1, partial_rope: bool = False) -> ModelConfig:
+    """Read the fields that Llama and its descendants share. No layer has a window yet."""
+    require_off(raw, "per_layer_config")
+    require(raw, "is_causal", True)
     hidden, heads = size(raw, "hidden_size"), size(raw, "num_attention_heads")
+    head_dim, layers = size(raw, "head_dim", hidden // heads), size(raw, "num_hidden_layers")
     context = size(raw, "max_position_embeddings", 2048)
-    # This window applies to only some layers. A context that fits within it makes it moot.
-    if raw.get("use_sliding_window"):
-        context = min(context, size(raw, "sliding_window", context))
+    rope = read_rope(rope_fields(raw), head_dim - head_dim % 2, context, partial_rope)
     return ModelConfig(
         hidden_size=hidden,
         intermediate_size=size(raw, "intermediate_size"),
-        num_layers=size(raw, "num_hidden_layers"),
+        num_layers=layers,
         loops=loops,
         num_heads=heads,
         num_kv_heads=size(raw, "num_key_value_heads", heads),
-        head_dim=size(raw, "head_dim", hidden // heads),
+        head_dim=head_dim,
         vocab_size=size(raw, "vocab_size"),
-        max_positions=context,
+        max_positions=max(context, rope.context),
         eps=number(raw, "rms_norm_eps", 1e-6),
-        rope_theta=number(rope, "rope_theta", number(raw, "rope_theta", 10000)),
-        rope_llama3=tuple(number(rope, name) for name in _LLAMA3_KEYS if rope_type == "llama3"),
-        tie_embeddings=bool(raw.get("tie_word_embeddings")),
-        qkv_bias=bool(raw.get("attention_bias")),
-        out_bias=bool(raw.get("attention_bias")),
-        mlp_bias=bool(raw.get("mlp_bias")),
+        attention=(LayerAttention(rope, head_dim**-0.5),) * layers,
+        activation=read_activation(raw),
+        tie_embeddings=flag(raw, "tie_word_embeddings"),
+        qkv_bias=flag(raw, "attention_bias"),
+        out_bias=flag(raw, "attention_bias"),
+        mlp_bias=flag(raw, "mlp_bias"),
         stored_dtype=stored_dtype(raw),
     )
 
 
-def size(raw: Mapping[str, Any], name: str, default: int | None = None) -> int:
-    value = default if raw.get(name) is None else raw[name]
-    if type(value) is not int or value < 1:
-        raise SetupError(f"{name} in config.json is {value!r}; set it to a positive whole number")
-    return value
-
-
-def number(raw: Mapping[str, Any], name: str, default: float | None = None) -> float:
-    value = default if raw.get(name) is None else raw[name]
-    if not isinstance(value, int | float) or not value > 0:
-        raise SetupError(f"{name} in config.json is {value!r}; set it to a positive number")
-    return float(value)
-
-
-def stored_dtype(raw: Mapping[str, Any]) -> str:
+def stored_dtype(raw: RawConfig) -> str:
     return str(raw.get("dtype") or raw.get("torch_dtype") or "float32")
-
-
-def require(raw: Mapping[str, Any], name: str, supported: object) -> None:
-    if raw.get(name) not in (None, supported):
-        raise _unsupported(name, raw[name])
-
-
-def require_off(raw: Mapping[str, Any], *names: str) -> None:
-    for name in names:
-        if raw.get(name):
-            raise _unsupported(name, raw[name])
-
-
-def _unsupported(name: str, value: object) -> SetupError:
-    return SetupError(f"{name} {value!r} in config.json is not supported; choose another model")

@@ -4,16 +4,16 @@ A token's state is the loop's latent `s` followed by the prelude's output `e`. T
 as noise. Here it starts at zero, since noise would tie outputs to chunks, caches and workers.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch, LinearKind
+from stage.layers.attention import LayerAttention
+from stage.layers.rope import Rope
 from stage.layers.weight_loader import WeightLoader
+from stage.loading.fields import RawConfig, flag, number, require, require_off, size
 from stage.models.base import Model
-from stage.models.config import ModelConfig, number, require, require_off, size, stored_dtype
+from stage.models.config import ModelConfig, stored_dtype
 
 
 class HuginnBlock:
@@ -22,8 +22,9 @@ class HuginnBlock:
         heads, head_dim = config.num_heads, config.head_dim
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
         self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden, LinearKind.BRANCH)
-        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * ffn}, hidden, LinearKind.GATED)
+        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * ffn}, hidden, config.activation)
         self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, ffn, LinearKind.BRANCH)
+        self.spec = config.attention_spec(0)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
         # turns one into the other and changes no dot product.
@@ -39,7 +40,7 @@ class HuginnBlock:
     def __call__(self, x: Tensor, add: Branch | None, attention: Attention, layer: int) -> Branch:
         """Add the previous block's branch and this block's first to `x`. Return the second."""
         before_attention, after_attention, before_mlp, after_mlp = self.norms
-        output = self.o_proj(attention(self.qkv_proj(before_attention(x, add)), layer))
+        output = self.o_proj(attention(self.qkv_proj(before_attention(x, add)), layer, self.spec))
         add = Branch(output, after_attention, is_post_norm=True)
         output = self.down_proj(self.gate_up_proj(before_mlp(x, add)))
         return Branch(output, after_mlp, is_post_norm=True)
@@ -51,7 +52,9 @@ class Huginn(Model):
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         hidden = config.hidden_size
-        self.embed_tokens = weights.embedding("transformer.wte", config.vocab_size, hidden)
+        self.embed_tokens, self.lm_head = weights.embedding_and_head(
+            "transformer.wte.weight", config.vocab_size, hidden, config.tie_embeddings
+        )
         counts = {
             "prelude": config.prelude_layers,
             "core_block": config.num_layers,
@@ -63,19 +66,23 @@ class Huginn(Model):
         )
         self.adapter = weights.linear({"transformer.adapter": hidden}, 2 * hidden)
         self.norm = weights.norm("transformer.ln_f", hidden, config.eps)
-        head = {"lm_head": config.vocab_size}
-        self.lm_head = self.embed_tokens if config.tie_embeddings else weights.linear(head, hidden)
+
+    @staticmethod
+    def weight_name(stored: str) -> str | None:
+        return None if stored == "freqs_cis" else stored
 
     @staticmethod
     def state_width(config: ModelConfig) -> int:
         return 2 * config.hidden_size
 
     @staticmethod
-    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-        require_off(raw, "bias", "quantization_config")
+    def read_config(raw: RawConfig) -> ModelConfig:
+        require_off(raw, "bias")
         require(raw, "injection_type", "linear")
         hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
         require(raw, "num_key_value_heads", heads)
+        head_dim = hidden // heads
+        rope = Rope(number(raw, "rope_base", 50000), (1.0,) * (head_dim // 2))
         return ModelConfig(
             hidden_size=hidden,
             intermediate_size=size(raw, "intermediate_size"),
@@ -85,13 +92,13 @@ class Huginn(Model):
             loops=size(raw, "mean_recurrence"),
             num_heads=heads,
             num_kv_heads=heads,
-            head_dim=hidden // heads,
+            head_dim=head_dim,
             vocab_size=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
             max_positions=size(raw, "block_size"),
             eps=number(raw, "norm_eps", 1e-6),
-            rope_theta=number(raw, "rope_base", 50000),
-            tie_embeddings=bool(raw.get("tie_embeddings")),
-            qkv_bias=bool(raw.get("qk_bias")),
+            attention=(LayerAttention(rope, head_dim**-0.5),),  # which every block has
+            tie_embeddings=flag(raw, "tie_embeddings"),
+            qkv_bias=flag(raw, "qk_bias"),
             stored_dtype=stored_dtype(raw),
         )
 

@@ -1,12 +1,13 @@
 """Llama, and the layers that its descendants reuse."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import ClassVar
 
 from torch import Tensor
 
-from stage.kernels.base import Attention, Branch, LinearKind
+from stage.kernels.base import Attention, Branch, Linear, LinearKind, Norm
+from stage.layers.mlp import load_experts, load_mlp
 from stage.layers.weight_loader import WeightLoader
+from stage.loading.fields import RawConfig
 from stage.models.base import Model
 from stage.models.config import ModelConfig, read_llama_fields
 
@@ -14,36 +15,46 @@ from stage.models.config import ModelConfig, read_llama_fields
 class LlamaLayer:
     """A layer has two branches, `attend` and `mlp`, whose outputs are added to the residual."""
 
+    # The norms before the two branches, and those on their outputs if the family has any.
+    input_norms: ClassVar[tuple[str, ...]] = "input_layernorm", "post_attention_layernorm"
+    output_norms: ClassVar[tuple[str | None, ...]] = None, None
+
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index = index
-        self.name = name = f"model.layers.{index}"
-        hidden, ffn, eps = config.hidden_size, config.intermediate_size, config.eps
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+        name, hidden = f"model.layers.{index}", config.hidden_size
+        attn, eps, offset = f"{name}.self_attn", config.eps, config.norm_offset
 
-        qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
-        self.input_layernorm = weights.norm(f"{name}.input_layernorm", hidden, eps)
-        self.qkv_proj = weights.linear(qkv, hidden, bias=config.qkv_bias)
-        self.o_proj = weights.linear(
-            {f"{attn}.o_proj": hidden}, q, LinearKind.BRANCH, bias=config.out_bias
-        )
+        def norm(own_name: str) -> Norm:
+            return weights.norm(f"{name}.{own_name}", hidden, eps, offset)
+
+        self.before_attention, self.before_mlp = map(norm, self.input_norms)
+        self.after_attention, self.after_mlp = (norm(n) if n else None for n in self.output_norms)
+        self.qkv_proj = self.load_qkv(config, weights, attn)
+        width, kind = config.num_heads * config.head_dim, LinearKind.BRANCH
+        self.o_proj = weights.linear({f"{attn}.o_proj": hidden}, width, kind, bias=config.out_bias)
         norms = f"{attn}.q_norm", f"{attn}.k_norm"
-        self.qk_norm = weights.qk_norm(norms, config.head_dim, eps) if config.qk_norm else None
+        qk_norm = weights.qk_norm(norms, config.head_dim, eps, offset) if config.qk_norm else None
+        self.spec = config.attention_spec(index, qk_norm)
+        self.feed_forward = self.load_feed_forward(config, weights, name)
 
-        gate_up = {f"{mlp}.gate_proj": ffn, f"{mlp}.up_proj": ffn}
-        self.post_attention_layernorm = weights.norm(
-            f"{name}.post_attention_layernorm", hidden, eps
-        )
-        self.gate_up_proj = weights.linear(gate_up, hidden, LinearKind.GATED, bias=config.mlp_bias)
-        self.down_proj = weights.linear(
-            {f"{mlp}.down_proj": hidden}, ffn, LinearKind.BRANCH, bias=config.mlp_bias
-        )
+    def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        outputs = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        return weights.linear(outputs, config.hidden_size, bias=config.qkv_bias)
+
+    def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
+        name, hidden, experts = f"{layer}.mlp", config.hidden_size, config.experts
+        if experts and self.index in experts.layers:
+            return load_experts(weights, name, experts, hidden, config.activation)
+        gate_up = dict.fromkeys(["gate_proj", "up_proj"], config.intermediate_size)
+        return load_mlp(weights, name, gate_up, hidden, config.activation, config.mlp_bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Branch:
-        return Branch(self.o_proj(attention(self.qkv_proj(x), self.index, self.qk_norm)))
+        attended = attention(self.qkv_proj(x), self.index, self.spec)
+        return Branch(self.o_proj(attended), self.after_attention)
 
     def mlp(self, x: Tensor) -> Branch:
-        return Branch(self.down_proj(self.gate_up_proj(x)))
+        return Branch(self.feed_forward(x), self.after_mlp)
 
 
 class Llama(Model):
@@ -52,15 +63,15 @@ class Llama(Model):
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         hidden = config.hidden_size
-        self.embed_tokens = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
+        self.embed_tokens, self.lm_head = weights.embedding_and_head(
+            "model.embed_tokens.weight", config.vocab_size, hidden, config.tie_embeddings
+        )
         self.layers = [self.layer_type(config, weights, i) for i in range(config.num_layers)]
-        self.norm = weights.norm("model.norm", hidden, config.eps)
-        head = {"lm_head": config.vocab_size}
-        self.lm_head = self.embed_tokens if config.tie_embeddings else weights.linear(head, hidden)
+        self.norm = weights.norm("model.norm", hidden, config.eps, config.norm_offset)
 
     @staticmethod
-    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-        return read_llama_fields(raw)
+    def read_config(raw: RawConfig) -> ModelConfig:
+        return read_llama_fields(raw).with_one_window({**raw, "sliding_window": None})
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
         return self.embed_tokens.lookup(tokens)
@@ -68,8 +79,8 @@ class Llama(Model):
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         branch = None  # each norm first adds the previous branch to `state`, in the same kernel
         for layer in self.layers:
-            branch = layer.attend(layer.input_layernorm(state, add=branch), attention)
-            branch = layer.mlp(layer.post_attention_layernorm(state, add=branch))
+            branch = layer.attend(layer.before_attention(state, add=branch), attention)
+            branch = layer.mlp(layer.before_mlp(state, add=branch))
         assert branch is not None
         return self.end_loop(state, branch)
 

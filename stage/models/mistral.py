@@ -1,16 +1,42 @@
-"""Mistral: Llama with a sliding window, which applies unless the config sets it to null."""
+"""Mistral, which is Llama with a sliding window, and Mixtral, which has experts too."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from stage.models.config import ModelConfig, read_llama_fields, size
-from stage.models.llama import Llama
+from stage.kernels.base import Linear, Routing
+from stage.layers.mlp import ExpertsConfig, load_experts
+from stage.layers.weight_loader import WeightLoader
+from stage.loading.fields import RawConfig, size
+from stage.models.config import ModelConfig, read_llama_fields
+from stage.models.llama import Llama, LlamaLayer
 
 
 class Mistral(Llama):
     @staticmethod
-    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-        config = read_llama_fields({**raw, "use_sliding_window": False})
-        window = size({"sliding_window": 4096, **raw}, "sliding_window", config.max_positions)
-        return replace(config, sliding_window=window)
+    def read_config(raw: RawConfig) -> ModelConfig:
+        raw = {"sliding_window": 4096, **raw}
+        return read_llama_fields(raw).with_one_window(raw, is_free=True)
+
+
+class MixtralLayer(LlamaLayer):
+    def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
+        assert config.experts is not None
+        if not weights.has(f"{layer}.block_sparse_moe.gate.weight"):  # as transformers 5 holds it
+            return super().load_feed_forward(config, weights, layer)
+        name, sizes = f"{layer}.block_sparse_moe", (config.experts, config.hidden_size)
+        return load_experts(weights, name, *sizes, config.activation, ("w1", "w3", "w2"))
+
+
+class Mixtral(Llama):
+    layer_type = MixtralLayer
+
+    @staticmethod
+    def read_config(raw: RawConfig) -> ModelConfig:
+        raw = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, **raw}
+        config = read_llama_fields(raw).with_one_window(raw)
+        experts = ExpertsConfig(
+            count=size(raw, "num_experts", size(raw, "num_local_experts", 8)),
+            width=config.intermediate_size,
+            routing=Routing(size(raw, "num_experts_per_tok", 2), is_normalised=True),
+            layers=tuple(range(config.num_layers)),
+        )
+        return replace(config, experts=experts)

@@ -1,18 +1,17 @@
 """Nanbeige: Llama's layers and final norm, run more than once."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch
-from stage.models.config import ModelConfig, read_llama_fields, require_off, size
+from stage.loading.fields import RawConfig, flag, listed, require_off, size
+from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.llama import Llama
 
 _UNSUPPORTED_OPTIONS = (
     *("enable_double_loop_split", "loop_share_kv", "enable_hyper_connection", "enable_mhc"),
-    *("enable_depth_attention", "qk_layernorm", "emb_neighbor_num"),
+    *("enable_depth_attention", "qk_layernorm", "emb_neighbor_num", "use_sliding_window"),
 )
 
 
@@ -26,11 +25,12 @@ class Nanbeige(Llama):
     config: NanbeigeConfig
 
     @staticmethod
-    def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+    def read_config(raw: RawConfig) -> ModelConfig:
         require_off(raw, *_UNSUPPORTED_OPTIONS)
-        losses = raw.get("loop_loss_weights")
+        losses = listed(raw, "loop_loss_weights")
         shared = read_llama_fields(raw, loops=len(losses) + 1 if losses else size(raw, "num_loops"))
-        return NanbeigeConfig(**asdict(shared), norm_in_coda=bool(raw.get("skip_loop_final_norm")))
+        shared = shared.with_one_window({**raw, "sliding_window": None})
+        return NanbeigeConfig(**vars(shared), norm_in_coda=flag(raw, "skip_loop_final_norm"))
 
     def end_loop(self, state: Tensor, branch: Branch) -> Tensor:
         normalised = super().end_loop(state, branch)  # which adds the branch to `state`

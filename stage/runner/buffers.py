@@ -38,12 +38,13 @@ class Buffers:
     ) -> None:
         config, device = model.config, model.kernels.device
         stored = model.kernels.allocate_pages((pages + 1, *layout.shape))
-        window = config.sliding_window or positions
         # The lowest free slot is taken first, and every running sequence has a page of its own.
         slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
         tables[slots] = pages
-        self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), config.num_heads, window)
+        self.kv = KVPool(
+            stored, tables, model.cos_sin_cache(positions), config.num_heads, config.windows
+        )
         self._ring = settings.speculate + 1
         self.sampling = SamplingTables.allocate(slots, config.vocab_size, device, self._ring)
         self._first_ring = pages

@@ -41,6 +41,8 @@ MODELS = {
     "ouro": _llama(2048, 5632, 24, 16, 16, 128, 49152) | {"total_ut_steps": 4},
     "nanbeige": _llama(3072, 10752, 22, 48, 8, 128, 166144) | {"num_loops": 2},
     "qwen3": _llama(576, 1536, 30, 9, 3, 64, 49152) | {"tie_word_embeddings": True},
+    "qwen3_moe": _llama(2048, 6144, 2, 32, 4, 128, 151936),
+    "gemma3_text": _llama(2560, 10240, 6, 8, 4, 256, 262208) | {"sliding_window": 1024},
     "huginn_raven": {"n_embd": 5280, "n_heads": 55, "intermediate_size": 17920, "qk_bias": True}
     | {"n_layers_in_prelude": 2, "n_layers_in_recurrent_block": 4, "n_layers_in_coda": 2}
     | {"mean_recurrence": 32, "block_size": 4096, "vocab_size": 65536},
@@ -112,13 +114,14 @@ class DryCuda(TorchDispatchMode):
 class DryGpu(GpuDevice):
     """Launches what the tuner would check and time, and chooses each operation's last candidate."""
 
-    tries_all = False
+    tries_all = None  # the candidates of the operations whose names begin with this
 
     def tune(self, kernels, shape, budget_s):
         for trial in trials.for_model(kernels, shape):
-            for candidate in trial.candidates[0 if self.tries_all else -1 :]:
+            is_tried = self.tries_all is not None and trial.operation.startswith(self.tries_all)
+            for candidate in trial.candidates[0 if is_tried else -1 :]:
                 kernels.context.choices[trial.operation] = candidate
-                if self.tries_all:
+                if is_tried:
                     trial.check(kernels)
                     trial.prepare and trial.prepare()()
 
@@ -128,8 +131,8 @@ def load(folder, cuda, **settings):
 
 
 def _valueless(self, name, *shape):
-    """In place of `Weights.tensor`."""
-    return torch.zeros(shape) if shape == (1,) else torch.empty(shape, device="meta")
+    """In place of `WeightLoader.tensor`."""
+    return torch.empty(shape, device="meta")
 
 
 def compile_launches(capability):
@@ -155,7 +158,10 @@ def main(capability, dtypes=("bfloat16", "float16")):
     compiled, WeightLoader.tensor = compile_launches(int(capability)), _valueless
     report = {"late": []}
     for (model_type, config), dtype in product(MODELS.items(), dtypes):
-        DryGpu.tries_all = (model_type, dtype) == ("ouro", dtypes[0])
+        if model_type in ("qwen3_moe", "gemma3_text") and dtype != dtypes[0]:
+            continue
+        DryGpu.tries_all = {"ouro": "", "qwen3_moe": "mixture"}.get(model_type)
+        DryGpu.tries_all = DryGpu.tries_all if dtype == dtypes[0] else None
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
             stage = load(

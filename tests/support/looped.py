@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -34,8 +35,9 @@ def save_looped(folder, model_type, **changes):
         return tensors.setdefault(name, tensor * 0.3 if "layernorm_2" in name else tensor)
 
     torch.manual_seed(0)
+    source = SimpleNamespace(read=make, has=lambda name: False)
     kind = model_class(model_type)
-    kind(kind.read_config(raw), WeightLoader(make, ReferenceKernels(torch.float32)))
+    kind(kind.read_config(raw), WeightLoader(source, ReferenceKernels(torch.float32)))
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(raw))
     save_tokenizer(folder)

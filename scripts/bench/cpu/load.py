@@ -33,7 +33,7 @@ def main() -> None:
     args = parser.parse_args()
     checkpoint = find_checkpoint(SMOLLM, None, weights=True)
     config = model_class(checkpoint.config["model_type"]).read_config(checkpoint.config)
-    weights = sum(file.stat().st_size for file in checkpoint.weight_files)
+    weights = sum((checkpoint.folder / name).stat().st_size for name in checkpoint.weight_files)
 
     with serve(SMOLLM) as server:
         for clients in (CLIENTS, 10 * CLIENTS):

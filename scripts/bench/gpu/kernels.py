@@ -23,7 +23,7 @@ from stage.devices.cuda import CudaRuntime
 from stage.devices.cuda_graphs import CudaGraphStream
 from stage.devices.gpu import GpuDevice
 from stage.engine import Engine
-from stage.kernels.base import NO_SLOT, KVPool, SamplingMetadata
+from stage.kernels.base import NO_SLOT, NO_WINDOW, AttentionSpec, KVPool, SamplingMetadata
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -55,13 +55,14 @@ def attention_row(cuda: CudaRuntime, model: Model, rate: float, shape: tuple) ->
     layout = PageLayout(LAYERS, config.num_kv_heads, config.head_dim, kernels.dtype.itemsize)
     pages = torch.randn(sequences * count + 1, *layout.shape, **like)
     tables = torch.randperm(sequences * count).view(sequences, count).to(cuda.device, torch.int32)
-    pool = KVPool(pages, tables, model.cos_sin_cache(tokens), config.num_heads, tokens)
+    pool = KVPool(pages, tables, model.cos_sin_cache(tokens), config.num_heads, (NO_WINDOW,))
     spans = np.array([(tokens - new, tokens, 0, slot) for slot in range(sequences)], np.int32)
     built = kernels.build_attn_metadata(pool, spans, sequences * new, is_decode=new == 1)
     attend = kernels.attention(pool, torch.from_numpy(built).to(cuda.device), is_decode=new == 1)
     width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     qkv = torch.randn(sequences * new, width, **like)
-    ours = cuda.seconds(lambda: [attend(qkv, layer) for layer in range(LAYERS)]) / LAYERS
+    spec = AttentionSpec(config.head_dim**-0.5)
+    ours = cuda.seconds(lambda: [attend(qkv, layer, spec) for layer in range(LAYERS)]) / LAYERS
 
     q = torch.randn(sequences, config.num_heads, new, config.head_dim, **like)
     kv = torch.randn(LAYERS, 2, sequences, config.num_kv_heads, tokens, config.head_dim, **like)

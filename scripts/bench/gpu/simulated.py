@@ -1,6 +1,6 @@
 """Measure how long a SIMULATED H100 waits for this host in steady decoding. It needs no GPU.
 
-Run it on a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json]
+Run it on a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json] [--experts]
 """
 
 import argparse
@@ -17,12 +17,13 @@ from stage.api import SamplingParams
 from stage.engine import Engine
 
 sys.path.append(str(Path(__file__).parents[1]))
-from lib import LLAMA_SHAPE, OURO_SHAPE
+from lib import EXPERTS_SHAPE, LLAMA_SHAPE, OURO_SHAPE
 from lib.decoding import decode, steady
 from lib.tables import markdown
 from lib.timed_cuda import Card, TimedCuda, simulated_stage
 
 MODELS = {"Ouro-1.4B": (OURO_SHAPE, (1, 64)), "Llama-8B": (LLAMA_SHAPE, (1, 256))}
+WITH_EXPERTS = {"Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256))}
 CONTEXT, ROUNDS, TOKENS = 256, 3, 16
 
 
@@ -54,9 +55,11 @@ def measure(model: str, folder: Path, counts: tuple[int, ...], card: Card) -> It
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
-    as_json, card = parser.parse_args().json, Card()
-    rows = [row for model, how in MODELS.items() for row in measure(model, *how, card)]
-    if as_json:
+    parser.add_argument("--experts", action="store_true", help="add a mixture of experts")
+    args, card = parser.parse_args(), Card()
+    models = MODELS | (WITH_EXPERTS if args.experts else {})
+    rows = [row for model, how in models.items() for row in measure(model, *how, card)]
+    if args.json:
         print(json.dumps(rows, indent=2))
         return
     print(

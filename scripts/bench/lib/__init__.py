@@ -5,3 +5,4 @@ from pathlib import Path
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURO_SHAPE = Path(__file__).with_name("ouro-1.4b-shape")
 LLAMA_SHAPE = Path(__file__).with_name("llama-8b-shape")
+EXPERTS_SHAPE = Path(__file__).with_name("qwen3-30b-a3b-shape")

@@ -140,7 +140,9 @@ class TimedCuda(TorchDispatchMode):
 
     def launch_triton(self, name: str, arguments: dict[str, Any]) -> None:
         self._driver_s += self.card.triton_launch_s
-        if name != "_attend":
+        if name == "_expert_matmul":
+            self._add_experts(name, arguments)
+        elif name != "_attend":
             self._add(name, _tensors(arguments))
         elif arguments["SECTION"]:  # the first section is charged with all
             self.kernels.append(Kernel(name, 0))
@@ -158,6 +160,13 @@ class TimedCuda(TorchDispatchMode):
             weight = max(others, key=Tensor.numel)
             size, flops = size + weight.nbytes, 2 * activations[0].shape[-2] * weight.numel()
         self.kernels.append(Kernel(name, size, flops))
+
+    def _add_experts(self, name: str, arguments: dict[str, Any]) -> None:
+        """Count the experts that rows would choose if each chose at random."""
+        weight, pairs, rows = arguments["weight"], len(arguments["out"]), arguments["rows"]
+        chosen = 1 - (1 - pairs / rows / len(weight)) ** rows
+        size = chosen * weight.nbytes + arguments["x"].nbytes + arguments["out"].nbytes
+        self.kernels.append(Kernel(name, size, 2 * pairs * weight.numel() / len(weight)))
 
     def _trace(self, work: Callable[[], Any]) -> Any:
         self.kernels, self._driver_s, self._activations = [], 0, {}
@@ -195,7 +204,7 @@ def simulated_stage(
     build = TritonKernels.build_attn_metadata
 
     def valueless(_: WeightLoader, name: str, *shape: int) -> Tensor:
-        return torch.zeros(shape) if shape == (1,) else torch.empty(shape, device="meta")
+        return torch.empty(shape, device="meta")
 
     def launcher(kernel: Any, _grid: object) -> Callable[..., None]:
         return lambda *args, **kwargs: cuda.launch_triton(

@@ -1,5 +1,6 @@
 """The tuned CPU path: numba kernels around one register-tiled product."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from stage.kernels import base
 from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
+from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
 from stage.kernels.cpu.primitives import tile
@@ -33,9 +35,18 @@ class CpuKernels:
             linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
         else:
             linear = PanelLinear(weight, bias, self.dtype, self._arena)
-        if kind is base.LinearKind.GATED:
-            return lambda x: rowwise.silu_and_mul(linear(x))
+        if kind.is_gated:
+            return lambda x: rowwise.act_and_mul(linear(x), kind)
         return linear
+
+    def experts(
+        self,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        count: int,
+        routing: base.Routing,
+        activation: base.LinearKind,
+    ) -> base.Experts:
+        return PanelExperts(weights, count, routing, activation, self.dtype)
 
     def embedding(self, weight: Tensor) -> base.Embedding:
         return PanelLinear(weight, None, self.dtype, self._arena)

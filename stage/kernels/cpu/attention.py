@@ -15,7 +15,7 @@ from numpy import float32
 from torch import Tensor
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.base import KVPool, QKNorm
+from stage.kernels.base import AttentionSpec, KVPool
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.layout import keys_in, steps_per_row, values_in
 from stage.kernels.cpu.primitives import jit
@@ -43,24 +43,25 @@ class PagedAttention:
         queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
         operands = array(queries), keys, values
         self._store_args = *operands, array(pool.cos_sin_cache), slot_mapping
-        self._attend_args = pool.window, *operands, tiles, *_offsets(spans, tables, keys, values)
+        self._attend_args = *operands, tiles, *_offsets(spans, tables, keys, values)
         self._out_shape = rows, pool.heads * head_dim
 
     def __call__(
         self,
         qkv: Tensor,
         layer: int,
-        qk_norm: QKNorm | None = None,
+        spec: AttentionSpec,
         run: Callable[..., None] | None = None,
     ) -> Tensor:
         out = torch.empty(*self._out_shape, dtype=qkv.dtype)
-        norm = (array(qk_norm.weights), qk_norm.eps) if qk_norm else (None, 0.0)
-        launch(run or self.run, handle(out), handle(qkv), layer, *norm)
+        norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
+        launch(run or self.run, handle(out), handle(qkv), layer, spec, norm)
         return out
 
-    def run(self, out: Handle, qkv: Handle, layer: int, norm_weights: Any, eps: float) -> None:
-        rotate_and_store(qkv, layer, norm_weights, eps, *self._store_args)
-        _attend(out, layer, *self._attend_args)
+    def run(self, out: Handle, qkv: Handle, layer: int, spec: AttentionSpec, norm: Any) -> None:
+        weights, eps = norm
+        rotate_and_store(qkv, layer, spec.rope_table, weights, eps, *self._store_args)
+        _attend(out, layer, spec.window, spec.scale, *self._attend_args)
 
 
 @jit.serial_kernel
@@ -126,6 +127,7 @@ def _attend(
     out_handle: Handle,
     layer: int,
     window: int,
+    scale: float,
     queries: Array,
     keys: Array,
     values: Array,
@@ -138,7 +140,7 @@ def _attend(
     out, runs = unpack(out_handle), divide(len(queries) * len(tiles))
     for thread in prange(len(runs)):
         stored = keys[0, layer], key_rows, key_columns, values[0, layer], value_rows, value_columns
-        _attend_tiles(runs, thread, window, out, queries, tiles, *stored)
+        _attend_tiles(runs, thread, window, float32(scale), out, queries, tiles, *stored)
 
 
 @jit.helper
@@ -146,6 +148,7 @@ def _attend_tiles(
     runs: Array,
     thread: int,
     window: int,
+    scale: Any,
     out: Array,
     queries: Array,
     tiles: Array,
@@ -158,7 +161,7 @@ def _attend_tiles(
 ) -> None:
     """Claim and compute tasks until none is left. A task is one tile of one KV head."""
     _, stacked, head_dim = queries.shape
-    group, scale = stacked // len(out), float32(head_dim**-0.5)
+    group = stacked // len(out)
     capacity = ROWS * _padded(key_columns.shape[1] * PAGE_TOKENS)
     score_buffer, weight_buffer = aligned(capacity, float32), aligned(capacity, queries.dtype)
     acc, totals = np.empty((ROWS, len(value_columns) * LANES), float32), np.empty(ROWS, float32)

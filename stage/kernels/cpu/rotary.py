@@ -16,6 +16,7 @@ from stage.kernels.cpu.rowwise import normalise
 def rotate_and_store(
     qkv_handle: Handle,
     layer: int,
+    rope_table: int,
     norm_weights: Any,
     eps: float,
     queries: Array,
@@ -35,7 +36,7 @@ def rotate_and_store(
     for task in prange(len(qkv)):
         row, steps = np.intp(task), steps_per_row(keys)
         position, page, plane = slot_mapping[row, 0], slot_mapping[row, 1], slot_mapping[row, 2]
-        token, cos_sin = position % PAGE_TOKENS, cos_sin_cache[position]
+        token, cos_sin = position % PAGE_TOKENS, cos_sin_cache[rope_table, position]
         rotated = np.empty(head_dim, qkv.dtype)
         _normalise_heads(heads[row], kv_heads, norm_weights, eps)
         for head in range(kv_heads):

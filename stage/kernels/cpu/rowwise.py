@@ -8,7 +8,7 @@ from numba import prange
 from numpy import float32
 from torch import Tensor
 
-from stage.kernels.base import Branch
+from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper, kernel
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
@@ -31,10 +31,10 @@ class RmsNorm:
         return out
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:
     rows, width = gate_up.shape
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-    launch(_silu_and_mul, handle(out), handle(gate_up))
+    launch(_act_and_mul, handle(out), handle(gate_up), *GATE_CURVES[kind])
     return out
 
 
@@ -88,13 +88,13 @@ def normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
 
 
 @kernel
-def _silu_and_mul(out_handle: Handle, in_handle: Handle) -> None:
+def _act_and_mul(out_handle: Handle, in_handle: Handle, linear: float, cubic: float) -> None:
     out, gate_up = unpack(out_handle), unpack(in_handle)
     rows, width = out.shape
     for row in prange(rows):
         gates, ups = gate_up[row, :width], gate_up[row, width:]
         for i in range(width):
             gate = widen(gates[i])
-            exp = exp_for(out, -abs(gate))
+            exp = exp_for(out, -abs(gate) * (float32(linear) + float32(cubic) * gate * gate))
             sigmoid = (exp if gate < 0 else float32(1)) / (float32(1) + exp)
             out[row, i] = narrow(gate * sigmoid * widen(ups[i]), out)

@@ -3,6 +3,7 @@
 Each operation has several candidates. `trials` says how they are checked and timed.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from weakref import WeakSet
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels import base
-from stage.kernels.gpu import attention, kv_write, matmul, metadata, rowwise, sampling
+from stage.kernels.gpu import attention, experts, kv_write, matmul, metadata, rowwise, sampling
 from stage.kernels.gpu.jit import LaunchContext
 
 
@@ -21,6 +22,7 @@ class TritonKernels:
         self.dtype, self.device, self.context = dtype, context.device, context
         # The layers that are in use, whose shapes are the ones to tune.
         self.linears: WeakSet[matmul.Linear] = WeakSet()
+        self.mixtures: WeakSet[experts.Experts] = WeakSet()
         self.norms: WeakSet[rowwise.RmsNorm] = WeakSet()
 
     def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> matmul.Linear:
@@ -28,6 +30,26 @@ class TritonKernels:
         linear = matmul.Linear(self.context, weight.to(self.device, self.dtype), bias, kind)
         self.linears.add(linear)
         return linear
+
+    def experts(
+        self,
+        weights: Iterable[tuple[Tensor, Tensor]],
+        count: int,
+        routing: base.Routing,
+        activation: base.LinearKind,
+    ) -> base.Experts:
+        stacks: list[Tensor] = []
+        for expert, pair in enumerate(weights):
+            stacks = stacks or [
+                torch.empty(count, *each.shape, dtype=self.dtype, device=self.device)
+                for each in pair
+            ]
+            for stack, weight in zip(stacks, pair, strict=True):
+                stack[expert] = weight
+        gate_up, down = stacks
+        mixture = experts.Experts(self.context, gate_up, down, routing, activation)
+        self.mixtures.add(mixture)
+        return mixture
 
     def embedding(self, weight: Tensor) -> base.Embedding:
         return self.linear(weight, None, base.LinearKind.PLAIN)

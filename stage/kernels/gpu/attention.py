@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc
 
-from stage.kernels.base import KVPool, QKNorm
+from stage.kernels.base import AttentionSpec, KVPool
 from stage.kernels.gpu import kv_write, metadata
 from stage.kernels.gpu.jit import INFINITY, PAGE, LaunchContext, helper, kernel
 from stage.kernels.gpu.kv_write import HEADER_FIELDS, ROW_FIELDS, key_offset, load_rotated, store_kv
@@ -33,14 +33,12 @@ def attend(
     is_decode: bool,
     qkv: Tensor,
     layer: int,
-    qk_norm: QKNorm | None = None,
+    spec: AttentionSpec,
 ) -> Tensor:
     """Write the rows' KV and attend. Padding rows get no task, so their output is uninitialised."""
     assert qkv.is_contiguous()
-    rotation, out = (
-        kv_write.Rotation.of(pool, qk_norm),
-        qkv.new_empty(len(qkv), pool.heads * pool.head_dim),
-    )
+    rotation, header = kv_write.Rotation.of(pool, spec), metadata.header(pool, spec.window)
+    out = qkv.new_empty(len(qkv), pool.heads * pool.head_dim)
     if not is_decode:
         qkv = kv_write.rotate_and_store(pool, attn_metadata, qkv, layer, rotation)
     tilings = metadata.tilings(pool, context, is_decode)[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
@@ -51,9 +49,9 @@ def attend(
         splits = min(tiling.target_splits, len(qkv) * metadata.MAX_PARTS)
         _attend[(splits * pool.kv_heads,)](
             *(out, parts, lse, context.counters, qkv, rotation if is_decode else None),
-            *(attn_metadata, layer, pool.window),
+            *(attn_metadata, header, layer, spec.window),
             **kv_write.pool_arguments(pool),
-            SCALE=math.log2(math.e) / math.sqrt(pool.head_dim),
+            SCALE=math.log2(math.e) * spec.scale,
             SECTION=section,
             QUERIES=tiling.queries,
             TOKENS=tiling.tokens,
@@ -63,7 +61,7 @@ def attend(
         )
     if not is_decode:
         shape = pool.heads, pool.head_dim, metadata.padded_dim(pool.head_dim)
-        _merge[(4 * context.processors,)](out, parts, lse, attn_metadata, *shape)
+        _merge[(4 * context.processors,)](out, parts, lse, attn_metadata, header, *shape)
     return out
 
 
@@ -76,6 +74,7 @@ def _attend(
     source: tl.tensor,
     rotation: tl.tuple,
     attn_metadata: tl.tensor,
+    header: tl.tensor,
     layer: tl.tensor,
     window: tl.tensor,
     pages: tl.tensor,
@@ -96,8 +95,8 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     if HAS_PDL:
         gdc.gdc_launch_dependents()
-    splits = tl.load(attn_metadata + SECTION)
-    tasks = (tl.load(attn_metadata + SECTION + 1) - splits) // SPLIT_FIELDS * KV_HEADS
+    splits = tl.load(attn_metadata + header + SECTION)
+    tasks = (tl.load(attn_metadata + header + SECTION + 1) - splits) // SPLIT_FIELDS * KV_HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         split, kv_head = attn_metadata + splits + task // KV_HEADS * SPLIT_FIELDS, task % KV_HEADS
         row, rows = tl.load(split).to(tl.int64), tl.load(split + 1)
@@ -180,13 +179,14 @@ def _merge(
     parts: tl.tensor,
     lse: tl.tensor,
     attn_metadata: tl.tensor,
+    header: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """A task is one head of one row."""
-    merges = tl.load(attn_metadata + 2)
-    tasks = (tl.load(attn_metadata + 3) - merges) // MERGE_FIELDS * HEADS
+    merges = tl.load(attn_metadata + header + 2)
+    tasks = (tl.load(attn_metadata + header + 3) - merges) // MERGE_FIELDS * HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         merge, head = attn_metadata + merges + task // HEADS * MERGE_FIELDS, task % HEADS
         merged = out + (tl.load(merge).to(tl.int64) * HEADS + head) * DIM

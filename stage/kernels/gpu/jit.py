@@ -20,7 +20,16 @@ Decorator = Callable[[Callable[..., Any]], Any]
 helper: Decorator = triton.jit
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
 kernel: Decorator = triton.jit(
-    do_not_specialize=["rows", "layer", "layers", "vectors", "num_parts", "window", "max_pages"]
+    do_not_specialize=[
+        "rows",
+        "layer",
+        "layers",
+        "vectors",
+        "num_parts",
+        "window",
+        "header",
+        "max_pages",
+    ]
 )
 
 Candidate = TypeVar("Candidate")

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from stage.kernels.base import KVPool, QKNorm
+from stage.kernels.base import AttentionSpec, KVPool
 from stage.kernels.gpu import jit, metadata
 from stage.kernels.gpu.jit import INFINITY, PAGE, cdiv, helper, kernel, next_power_of_2
 
@@ -24,8 +24,8 @@ class Rotation(NamedTuple):
     eps: float
 
     @classmethod
-    def of(cls, pool: KVPool, qk_norm: QKNorm | None) -> "Rotation":
-        return cls(pool.cos_sin_cache, *(qk_norm or (None, 0.0)))
+    def of(cls, pool: KVPool, spec: AttentionSpec) -> "Rotation":
+        return cls(pool.cos_sin_cache[spec.rope_table], *(spec.qk_norm or (None, 0.0)))
 
 
 def pool_arguments(pool: KVPool) -> dict[str, object]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton.language.extra.cuda import gdc
 
-from stage.kernels.base import LinearKind
+from stage.kernels.base import GATE_CURVES, LinearKind
 from stage.kernels.gpu import rowwise
 from stage.kernels.gpu.jit import LaunchContext, cdiv, helper, kernel
 
@@ -57,14 +57,14 @@ class Linear:
         if isinstance(choice, MatmulTile):
             return self._stream_weights(x, choice)
         out = functional.linear(x, self.weight, self.bias)
-        return rowwise.silu_and_mul(out) if self.kind is LinearKind.GATED else out
+        return rowwise.act_and_mul(out, self.kind) if self.kind.is_gated else out
 
     def lookup(self, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, self.weight).float()
 
     def _stream_weights(self, x: Tensor, tile: MatmulTile) -> Tensor:
         assert x.is_contiguous() and self.weight.is_contiguous()
-        (rows, inputs), is_gated = x.shape, self.kind is LinearKind.GATED
+        (rows, inputs), is_gated = x.shape, self.kind.is_gated
         outputs, block_inputs = len(self.weight) // (1 + is_gated), tile.input_bytes // x.itemsize
         programs, parts = cdiv(len(self.weight), tile.outputs), 1
         if self.kind is LinearKind.BRANCH:
@@ -75,7 +75,7 @@ class Linear:
             out = x.new_empty(rows, outputs)
         _matmul[programs, parts](
             *(out, x, self.weight, self.bias, rows, outputs, inputs),
-            IS_GATED=is_gated,
+            CURVE=GATE_CURVES.get(self.kind),
             BLOCK_ROWS=_row_tile(rows),
             BLOCK_OUTPUTS=tile.outputs,
             BLOCK_INPUTS=block_inputs,
@@ -99,7 +99,7 @@ def _matmul(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    IS_GATED: tl.constexpr,
+    CURVE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -109,7 +109,7 @@ def _matmul(
 
     In a gated block, the rows of gate and of up alternate.
     """
-    STEP: tl.constexpr = 2 if IS_GATED else 1
+    STEP: tl.constexpr = 1 if CURVE is None else 2
     lane, part = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.program_id(1)
     weight_row, is_output = (lane // STEP + lane % STEP * outputs)[:, None], lane < outputs * STEP
     weights = weight + weight_row.to(tl.int64) * inputs
@@ -118,31 +118,31 @@ def _matmul(
     begin = part * share
 
     # Weights never change, so the first block is fetched while the kernel before this one ends.
-    first_weights = _load(weights, is_output[:, None], begin, inputs, BLOCK_INPUTS)
+    first_weights = load_block(weights, is_output[:, None], begin, inputs, BLOCK_INPUTS)
     if HAS_PDL:
         gdc.gdc_wait()
         gdc.gdc_launch_dependents()
-    first_x = _load(x + row * inputs, row < rows, begin, inputs, BLOCK_INPUTS)
+    first_x = load_block(x + row * inputs, row < rows, begin, inputs, BLOCK_INPUTS)
     acc = tl.full((BLOCK_OUTPUTS, BLOCK_ROWS), 0, tl.float32)
     for at in range(begin + BLOCK_INPUTS, tl.minimum(begin + share, inputs), BLOCK_INPUTS):
-        left = _load(weights, is_output[:, None], at, inputs, BLOCK_INPUTS)
-        right = _load(x + row * inputs, row < rows, at, inputs, BLOCK_INPUTS)
+        left = load_block(weights, is_output[:, None], at, inputs, BLOCK_INPUTS)
+        right = load_block(x + row * inputs, row < rows, at, inputs, BLOCK_INPUTS)
         acc = tl.dot(left, tl.trans(right), acc, input_precision="ieee")
     acc = tl.dot(first_weights, tl.trans(first_x), acc, input_precision="ieee")
 
     if bias is not None:
         acc += tl.load(bias + weight_row, is_output[:, None] & (part == 0), 0).to(tl.float32)
     result = tl.trans(acc).to(out.dtype.element_ty)
-    if IS_GATED:
+    if CURVE is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_ROWS, BLOCK_OUTPUTS // 2, 2)))
-        result = rowwise.gated(gate, up)
+        result = rowwise.gated(gate, up, CURVE)
     column = tl.program_id(0) * (BLOCK_OUTPUTS // STEP) + tl.arange(0, BLOCK_OUTPUTS // STEP)
     offsets = (part * rows + row) * outputs + column[None, :]
     tl.store(out + offsets, result, (row < rows) & (column < outputs)[None, :])
 
 
 @helper
-def _load(
+def load_block(
     rows: tl.tensor, mask: tl.tensor, first: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     column = first + tl.arange(0, BLOCK)[None, :]

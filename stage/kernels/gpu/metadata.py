@@ -3,11 +3,12 @@
 A graph fixes every launch and its arguments. So the kernels run a fixed number of programs, which
 find their tasks in the attention metadata, one array of int32:
 
-    header  where the narrow splits, the wide splits and the merges begin, and where the merges end
+    headers where the narrow splits, the wide splits and the merges begin, and where the merges end
     rows    (position, first KV layer, slot), padding included
     splits  (first row, rows, first token, end of the tokens, index, the tile's first part, splits)
     merges  (row, first part, distance between its parts, parts)
 
+Layers with different windows read different tokens, so each window has a header, splits and merges.
 Rows are cut into tiles, narrow for decoding and wide for prompts. A *split* is a tile with a range
 of its context, usually all of it. If the tiles are too few to fill the GPU, long contexts get
 several splits, as in split-KV attention. Each then writes a partial result, a *part*, to be merged.
@@ -16,6 +17,7 @@ A decode pass has only narrow splits, and lists no merges: a tile's last split t
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,8 @@ from numpy.typing import NDArray
 from stage.kernels.base import AttentionSpans, KVPool, ModelShape
 from stage.kernels.gpu.jit import LaunchContext, cdiv, next_power_of_2
 
-HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = 4, 3, 7, 4
+_MAX_WINDOWS, _WINDOW_FIELDS = 2, 4
+HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = _MAX_WINDOWS * _WINDOW_FIELDS, 3, 7, 4
 MAX_PARTS = 32  # for one row
 NARROW_ROWS = 16  # longer spans get wide tiles
 
@@ -104,6 +107,11 @@ def _tiling(
     return Tiling(tile, queries, queries // group, tokens, min_tokens, splits, slack)
 
 
+def header(pool: KVPool, window: int) -> int:
+    """Return where the attention metadata has the header of this window."""
+    return pool.windows.index(window) * _WINDOW_FIELDS
+
+
 def build(
     pool: KVPool, spans: AttentionSpans, rows: int, context: LaunchContext, is_decode: bool
 ) -> NDArray[np.int32]:
@@ -113,22 +121,25 @@ def build(
     row_info[: len(span), 0], row_info[: len(span), 1:] = spans[span, 0] + offset, spans[span, 2:]
     row_info[len(span) :, 2] = pool.scratch_slot
 
-    if is_decode:
-        narrow = _splits(span, lengths, spans[:, 0], pool.window, tiling[0], 0)
-        wide = merges = narrow[:0]
-    else:
+    def tasks(window: int) -> tuple[Integers, Integers, Integers]:
+        if is_decode:
+            narrow = _splits(span, lengths, spans[:, 0], window, tiling[0], 0)
+            return narrow, narrow[:0], narrow[:0]
         by_width, is_wide = [], lengths[span] > NARROW_ROWS
         for each, is_its, part in zip(
             tiling, (~is_wide, is_wide), (0, tiling[0].max_parts), strict=True
         ):
             row = np.flatnonzero(is_its & (offset % each.rows == 0))
             heights = np.minimum(each.rows, lengths[span[row]] - offset[row])
-            by_width.append(_splits(row, heights, row_info[row, 0], pool.window, each, part))
-        narrow, wide = by_width
-        merges = _merges(np.concatenate(by_width))
-    sections = row_info, narrow, wide, merges
-    header = HEADER_FIELDS + np.cumsum([section.size for section in sections])
-    return np.concatenate([header, *sections], axis=None, dtype=np.int32)
+            by_width.append(_splits(row, heights, row_info[row, 0], window, each, part))
+        return by_width[0], by_width[1], _merges(np.concatenate(by_width))
+
+    sections = row_info, *(section for window in pool.windows for section in tasks(window))
+    ends = list(accumulate((each.size for each in sections), initial=HEADER_FIELDS))[1:]
+    headers = np.zeros((_MAX_WINDOWS, _WINDOW_FIELDS), np.int32)
+    for index in range(len(pool.windows)):
+        headers[index] = ends[3 * index : 3 * index + _WINDOW_FIELDS]
+    return np.concatenate([headers, *sections], axis=None, dtype=np.int32)
 
 
 def _splits(

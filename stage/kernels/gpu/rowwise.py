@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc
 
-from stage.kernels.base import Branch
+from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.gpu.jit import (
     BLOCK_ELEMENTS,
     LaunchContext,
@@ -20,7 +20,7 @@ from stage.kernels.gpu.jit import (
 MAX_PARTS = tl.constexpr(4)  # of a branch's output
 WARPS = 8, 16  # the candidates
 
-_SILU_BLOCK = 1024
+_GATED_BLOCK = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,24 +103,31 @@ def _normalise(
 
 
 @helper
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, CURVE: tl.constexpr) -> tl.tensor:
+    """`CURVE` is the activation's entry in `GATE_CURVES`."""
     gate = gate.to(tl.float32)
-    return gate / (1 + tl.exp(-gate)) * up.to(tl.float32)
+    return gate / (1 + tl.exp(-gate * (CURVE[0] + CURVE[1] * gate * gate))) * up.to(tl.float32)
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:
     assert gate_up.is_contiguous()
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_and_mul[(cdiv(rows * width, _SILU_BLOCK),)](out, gate_up, rows, width, _SILU_BLOCK)
+    grid = (cdiv(rows * width, _GATED_BLOCK),)
+    _act_and_mul[grid](out, gate_up, rows, width, GATE_CURVES[kind], _GATED_BLOCK)
     return out
 
 
 @kernel
-def _silu_and_mul(
-    out: tl.tensor, gate_up: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _act_and_mul(
+    out: tl.tensor,
+    gate_up: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    CURVE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = offsets // WIDTH
     gates, mask = gate_up + offsets + row * WIDTH, row < rows
-    tl.store(out + offsets, gated(tl.load(gates, mask), tl.load(gates + WIDTH, mask)), mask)
+    tl.store(out + offsets, gated(tl.load(gates, mask), tl.load(gates + WIDTH, mask), CURVE), mask)

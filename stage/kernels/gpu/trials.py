@@ -21,11 +21,10 @@ from stage.kernels.base import (
     Branch,
     Kernels,
     KVPool,
-    LinearKind,
     ModelShape,
     SamplingMetadata,
 )
-from stage.kernels.gpu import TritonKernels, matmul, metadata, rowwise, sampling
+from stage.kernels.gpu import TritonKernels, experts, matmul, metadata, rowwise, sampling
 
 Workload = Callable[[], object]
 
@@ -67,6 +66,14 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
         for name, linears in sorted(alike.items()):
             check = partial(_check_linear, linears[0], rows - 3)
             yield Trial(name, matmul.candidates(rows), check, partial(_time_linears, linears, rows))
+    mixtures = list(kernels.mixtures)  # a model's are all alike
+    for rows in mixtures[0].row_classes if mixtures else ():
+        check, prepare = (
+            partial(_check_experts, mixtures[0], rows),
+            partial(_time_experts, mixtures, rows),
+        )
+        variant = ", normalised" * mixtures[0].routing.is_normalised
+        yield Trial(mixtures[0].operation(rows), experts.TILES, check, prepare, variant)
     for name, norm in sorted({norm.operation: norm for norm in kernels.norms}.items()):
         yield Trial(
             name, rowwise.WARPS, partial(_check_norm, len(norm.weight)), partial(_time_norm, norm)
@@ -100,7 +107,7 @@ def _check_linear(like: matmul.Linear, rows: int, kernels: Kernels) -> list[Tens
     outputs, inputs = like.weight.shape
     weight, x = random(outputs, inputs).mul_(inputs**-0.5), random(rows, inputs)
     bias = None if like.bias is None else random(outputs)
-    if isinstance(kernels, TritonKernels) or bias is not None or like.kind is LinearKind.GATED:
+    if isinstance(kernels, TritonKernels) or bias is not None or like.kind.is_gated:
         out = kernels.linear(weight, bias, like.kind)(x)
         return [out.sum(dim=0) if out.dim() == 3 else out]
     slices = weight.split(_REFERENCE_OUTPUTS)
@@ -112,6 +119,24 @@ def _time_linears(linears: list[matmul.Linear], rows: int) -> Workload:
     x = linears[0].weight.new_zeros(rows, linears[0].weight.shape[1])
     turns = list(islice(cycle(linears), max(len(linears), _MIN_LAUNCHES)))
     return lambda: [linear(x) for linear in turns]
+
+
+def _check_experts(like: experts.Experts, rows: int, kernels: Kernels) -> list[Tensor]:
+    random = _Random(like.down.device, kernels.dtype, on_host=False)
+    count, hidden, width = like.down.shape
+    x, logits = random(rows, hidden), random(rows, count)
+    weights = (
+        (random(2 * width, hidden).mul_(hidden**-0.5), random(hidden, width).mul_(width**-0.5))
+        for _ in range(count)
+    )
+    return [kernels.experts(weights, count, like.routing, like.activation)(x, logits)]
+
+
+def _time_experts(mixtures: list[experts.Experts], rows: int) -> Workload:
+    count, hidden, _ = (down := mixtures[0].down).shape
+    logits = _Random(down.device, down.dtype, on_host=False)(rows, count)
+    x, turns = down.new_zeros(rows, hidden), list(islice(cycle(mixtures), _MIN_LAUNCHES))
+    return lambda: [mixture(x, logits) for mixture in turns]
 
 
 def _check_norm(width: int, kernels: Kernels) -> list[Tensor]:
@@ -139,14 +164,15 @@ def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KV
     order = [*np.random.default_rng(0).permutation(sequences * count), *[sequences * count] * count]
     tables = torch.tensor(order, dtype=torch.int32).view(-1, count).to(pages.device)
     angles = random(tokens, shape.head_dim // 2, dtype=torch.float32)
-    return KVPool(pages, tables, torch.stack([angles.cos(), angles.sin()], 1), shape.heads, tokens)
+    rope = torch.stack([angles.cos(), angles.sin()], 1)[None]
+    return KVPool(pages, tables, rope, shape.heads, shape.windows)
 
 
 def _attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool) -> Trial:
     def check(each: Kernels) -> list[Tensor]:
         random = _Random(each.device, each.dtype)
         pool, attend = _attender(each, random, shape, is_decode, _CHECKED_SPANS[is_decode])
-        return [attend(1), pool.pages.flatten(0, -2)]
+        return [attend(0), attend(1), pool.pages.flatten(0, -2)]
 
     def prepare() -> Workload:
         random = _Random(kernels.device, kernels.dtype, on_host=False)
@@ -171,7 +197,9 @@ def _attender(
     attention = kernels.attention(pool, built.to(kernels.device), is_decode)
     qkv = random(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     qk_norm = base.QKNorm(random(2, shape.head_dim, dtype=torch.float32), _EPS)
-    return pool, lambda layer: attention(qkv, layer, qk_norm if shape.qk_norm else None)
+    spec = base.AttentionSpec(shape.scale, qk_norm=qk_norm if shape.qk_norm else None)
+    specs = [spec._replace(window=window) for window in (shape.windows[0], shape.windows[-1])]
+    return pool, lambda layer: attention(qkv, layer, specs[layer])
 
 
 def _check_copy_kv(shape: ModelShape, kernels: Kernels) -> list[Tensor]:

@@ -181,7 +181,7 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     rng = random.Random(seed)
     kv_heads, group, processors = rng.choice([1, 8, 55]), rng.choice([1, 6]), rng.choice([1, 132])
     pages = torch.empty(9, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
-    pool = KVPool(pages, pages, pages, kv_heads * group, rng.choice([700, 10**6]))
+    pool = KVPool(pages, pages, pages, kv_heads * group, (rng.choice([700, 10**6]),))
     context, is_decode = LaunchContext(pages.device, processors, has_pdl=False), seed % 3 == 0
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
     spans = [(at, at + (1 if is_decode else rng.choice([1, 1, 5, 40])), 0, 0) for at in starts]
@@ -194,11 +194,11 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
             ranges[row + offset].append((begin, end))
             parts[row + offset] += [first + index * rows + offset] if count > 1 else []
     for position, read in zip(positions, map(sorted, ranges), strict=True):
-        assert read[0][0] <= max(0, position + 1 - pool.window) and read[-1][1] > position
+        assert read[0][0] <= max(0, position + 1 - pool.windows[0]) and read[-1][1] > position
         assert all(first[1] == second[0] for first, second in pairwise(read))
     merged = {
         row: list(range(first, first + step * count, step))
-        for row, first, step, count in made[made[2] :].reshape(-1, 4).tolist()
+        for row, first, step, count in made[made[2] : made[3]].reshape(-1, 4).tolist()
     }
     assert merged == {row: sorted(each) for row, each in enumerate(parts) if each and not is_decode}
     used = [part for each in parts for part in each]

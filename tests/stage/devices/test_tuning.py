@@ -144,8 +144,10 @@ def test_of_triton_workers_that_start_together_only_one_searches(start):
 
 
 def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_path, cache, caplog):
-    shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    model, cuda = save_dense(tmp_path, "qwen3", **shape), gpu.cuda()
+    shape = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    shape |= {"num_hidden_layers": 2, "mlp_only_layers": [0], "moe_intermediate_size": 16}
+    shape |= {"num_experts": 2, "num_experts_per_tok": 1}
+    model, cuda = save_dense(tmp_path, "qwen3_moe", **shape), gpu.cuda()
     if not gpu.IS_REAL:  # the interpreter is too slow to time, so the last candidates win
         times = count(0, -1)
         cuda.seconds = lambda work: next(times)
@@ -159,20 +161,30 @@ def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_pa
 
     (file,) = cache.glob("*.json")
     tuned = " ".join(json.loads(file.read_text()))
-    kinds = *LinearKind, "decode attention", "prompt attention", "norm of", "sampling", "KV copy"
+    kinds = (
+        "plain",
+        "gated",
+        "branch",
+        "mixture",
+        "decode attention",
+        "prompt attention",
+        "norm of",
+        "sampling",
+        "KV copy",
+    )
     assert all(kind in tuned for kind in kinds)
 
 
 @pytest.mark.parametrize(
     "operation",
-    ["decode attention", "prompt attention", "norm", "sampling", "KV copy", "gated matmul"],
+    ["decode attention", "prompt attention", "norm", "sampling", "KV copy", "SiLU-gated matmul"],
 )
 def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypatch):
     cuda = gpu.cuda()
     kernels = gpu.device(cuda).kernels(torch.float16)
     layers = (
         kernels.norm(torch.ones(32), 1e-5),
-        kernels.linear(torch.ones(32, 32), None, LinearKind.GATED),
+        kernels.linear(torch.ones(32, 32), None, LinearKind.SILU_GATED),
     )
     norm, sample, attention = rowwise.RmsNorm.__call__, kernels.sample, kernels.attention
     monkeypatch.setattr(
@@ -181,7 +193,7 @@ def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypat
         lambda self, x, add=None: norm(self, x, add and add._replace(is_post_norm=False)),
     )
     monkeypatch.setattr(
-        rowwise, "silu_and_mul", lambda x: x.chunk(2, dim=1)[0] * x.chunk(2, dim=1)[1]
+        rowwise, "act_and_mul", lambda x, _: x.chunk(2, dim=1)[0] * x.chunk(2, dim=1)[1]
     )
     kernels.sample = lambda logits, how, tables: sample(
         logits, how._replace(key=how.key + 1), tables

@@ -13,7 +13,7 @@ import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
-from stage.kernels.base import Branch, KVPool, LinearKind
+from stage.kernels.base import NO_WINDOW, AttentionSpec, Branch, KVPool, LinearKind, Routing
 from stage.kernels.cpu import CpuKernels, onednn
 from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
 from stage.kernels.cpu.primitives.jit import array
@@ -52,24 +52,32 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
 
 
 @pytest.mark.parametrize("library", [False, True], ids=["own matmul", "oneDNN"])
-def test_a_captured_loop_follows_new_states_and_spans_through_torch_operations(library):
+def test_a_captured_loop_follows_new_states_spans_and_experts_through_torch_operations(library):
     torch.manual_seed(0)
     kernels, weight, bias = CpuKernels(torch.float32), torch.randn(48, 16), torch.randn(48)
     own = kernels.linear(weight, bias, LinearKind.PLAIN)
     project = onednn.OneDnnLinear(weight, bias) if library else own
     norm = kernels.norm(torch.randn(16), 1e-5)
+    pairs = [(torch.randn(10, 16), torch.randn(16, 5)) for _ in range(4)]
+    mixture = kernels.experts(pairs, 4, Routing(2, True), LinearKind.SILU_GATED)
 
     def loop(state, attention):
         qkv = project(norm(state))
         q, k, _ = qkv.split(16, dim=1)
         q.copy_(k * 2)
         qkv[:, 0] = state.max(dim=1).values
-        return torch.cat([norm(state, add=Branch(attention(qkv, 0))), state], dim=1)
+        return torch.cat(
+            [
+                norm(state, add=Branch(attention(qkv, 0, AttentionSpec(0.25)))),
+                mixture(state, qkv[:, :4].contiguous()),
+            ],
+            dim=1,
+        )
 
     captured = kernels.capture(loop)
-    pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(64, 2, 8)
+    pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(1, 64, 2, 8)
     tables = torch.tensor([[2, 0, 3, 1]], dtype=torch.int32)
-    ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, 64) for _ in range(2))
+    ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, (NO_WINDOW,)) for _ in range(2))
     start = 0
     for rows in [1, 3, 1, 20, 3, 1, 3]:
         spans = torch.tensor([[start, start + rows, 0, 0]], dtype=torch.int32)
@@ -111,7 +119,7 @@ def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
 @pytest.mark.skipif(tile.VECTORS == 1, reason="the other tests already run the narrow tile")
 def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    chosen = "(numba and (attention or linear) or narrowing) and (float32 or bfloat16)"
+    chosen = "(numba and (attention or linear or experts) or narrowing) and (float32 or bfloat16)"
     command = [
         sys.executable,
         "-m",

@@ -11,12 +11,16 @@ import torch
 from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import (
+    GATE_CURVES,
     NO_SLOT,
     NO_TOKEN,
+    NO_WINDOW,
+    AttentionSpec,
     Branch,
     KVPool,
     LinearKind,
     QKNorm,
+    Routing,
     SamplingMetadata,
     SamplingTables,
 )
@@ -25,7 +29,7 @@ from tests.support import gpu
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
-from stage.kernels.gpu import matmul, metadata, sampling
+from stage.kernels.gpu import experts, matmul, metadata, sampling
 
 pytestmark = pytest.mark.slow
 
@@ -147,37 +151,87 @@ def test_a_triton_norm_adds_the_parts_of_a_branch(parts):
     assert_close(ours, plain.norm(weight, 1e-2)(x, Branch(output.sum(dim=0))))
 
 
-@pytest.mark.parametrize("width", [45, 704])
+@pytest.mark.parametrize(("width", "activation"), [*product([45, 704], GATE_CURVES)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_gated_equals_the_reference(kind, width):
+def test_gated_equals_the_reference(kind, width, activation):
     tuned, plain = both(kind)
     gate_up = torch.randn(6, 2 * width)
     gate_up[0, :6] = torch.tensor([0, -200, 200, -30, 30, 1e-20])
     gate_up, same = gate_up.to(tuned.dtype), torch.eye(2 * width)
-    ours, reference = (each.linear(same, None, LinearKind.GATED) for each in (tuned, plain))
+    ours, reference = (each.linear(same, None, activation) for each in (tuned, plain))
     assert_close(ours(gate_up.to(tuned.device)), reference(gate_up))
+
+
+def mixtures(kind, count, hidden, width, routing, activation=LinearKind.SILU_GATED):
+    """The tuned experts and the reference's, each as a function of tensors on the host."""
+    pair = both(kind)
+    weights = [
+        (torch.randn(2 * width, hidden) / hidden**0.5, torch.randn(hidden, width) / width)
+        for _ in range(count)
+    ]
+
+    def on(kernels):
+        made = kernels.experts(iter(weights), count, routing, activation)
+        return lambda *given: made(*(x.to(kernels.device, kernels.dtype) for x in given)).cpu()
+
+    return pair[0], *map(on, pair)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [(5, 37, 23, Routing(2, True)), (6, 64, 64, Routing(3, False), LinearKind.GELU_GATED)],
+    ids=["odd", "whole panels"],
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_experts_equal_the_reference(kind, case):
+    """Logits tie, one expert is never chosen, and one takes more rows than fit in a block."""
+    _, ours, reference = mixtures(kind, *case)
+    for rows in (1, 7, 101):
+        x, logits = torch.randn(rows, case[1]), torch.randn(rows, case[0]).round()
+        logits[:, :2] = torch.tensor([-9, 3])
+        assert_close(ours(x, logits), reference(x, logits))
+
+
+@pytest.mark.parametrize("tile", experts.TILES, ids=str)
+def test_every_triton_expert_tile_equals_the_reference(tile):
+    tuned, ours, reference = mixtures(TRITON_16_BITS, 3, 150, 69, Routing(2, True))
+    (mixture,) = tuned.mixtures
+    for rows in mixture.row_classes:
+        tuned.context.choices[mixture.operation(rows)] = tile
+        x, logits = torch.randn(rows, 150), torch.randn(rows, 3)
+        assert_close(ours(x, logits), reference(x, logits))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_of_nan_fails_alone_among_the_experts(kind):
+    _, ours, reference = mixtures(kind, 4, 16, 16, Routing(2, True))
+    x, logits = torch.randn(4, 16), torch.randn(4, 4)
+    logits[0], logits[1, 3], x[2, 5] = torch.nan, torch.nan, torch.nan
+    out = ours(x, logits)
+    assert out[:3].isnan().all()
+    assert_close(out[3:], reference(x[3:], logits[3:]))
 
 
 class Paged:
     """A pool of the tuned kernels beside one of the reference. Both start out as NaN."""
 
-    def __init__(self, kind, heads, kv_heads, head_dim, pages, window=10**6, layers=4):
+    def __init__(self, kind, heads, kv_heads, head_dim, pages, window=NO_WINDOW, layers=4):
         self.kernels = both(kind)
         self.width = (heads + 2 * kv_heads) * head_dim
         shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, 0).shape
-        angles = torch.rand(16 * pages, head_dim // 2) * 7
-        table = torch.stack([angles.cos(), angles.sin()], dim=1)
+        angles = torch.rand(2, 16 * pages, head_dim // 2) * 7
+        table = torch.stack([angles.cos(), angles.sin()], dim=2)
         self.pools = [
             KVPool(
                 each.allocate_pages(shape).fill_(torch.nan),
                 torch.full((5, pages), pages, dtype=torch.int32, device=each.device),
                 table.to(each.device),
                 heads,
-                window,
+                tuple({window, NO_WINDOW}),
             )
             for each in self.kernels
         ]
-        self.norm_weights = None
+        self.norm_weights, self.spec = None, AttentionSpec(0.8 * head_dim**-0.5, window, 1)
         self.padding = 3 if kind.startswith("triton") else 0
 
     def random_rows(self, spans):
@@ -197,7 +251,7 @@ class Paged:
             attend = kernels.attention(pool, torch.from_numpy(built).to(kernels.device), is_decode)
             weights = self.norm_weights
             qk_norm = None if weights is None else QKNorm(weights.to(kernels.device), 1e-2)
-            outputs.append(attend(padded, layer, qk_norm)[: len(qkv)])
+            outputs.append(attend(padded, layer, self.spec._replace(qk_norm=qk_norm))[: len(qkv)])
         return outputs
 
     def copy_kv(self, copies, layers):
@@ -242,6 +296,9 @@ def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kin
     if is_interpreted(kind):  # a larger GPU, so that wide tiles are split too
         paged.kernels[0].context.processors = 4
     for start, stop in [(0, 1100), (1100, 1101), (1101, 1106), (1106, 1140), (1140, 1141)]:
+        paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
+    paged.spec = paged.spec._replace(window=NO_WINDOW)  # as another layer of the model may have
+    for start, stop in [(1141, 1142), (1142, 1160)]:
         paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
 
 

@@ -81,7 +81,7 @@ def test_nothing_compiles_after_the_warm_up(tiny, dtype):
     running = engine(tiny, dtype=dtype)
     kernels = [attention.rotate_and_store, attention._cut, attention._offsets, attention._attend]
     kernels += [linear._matmul, sampling._sample]
-    kernels += [rowwise._norm, rowwise._silu_and_mul]
+    kernels += [rowwise._norm, rowwise._act_and_mul]
     before = [len(kernel.signatures) for kernel in kernels]
     local.generate(
         running,
