@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -151,3 +153,25 @@ def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch):
 )
 def test_adaptive_placement_brings_a_gap_target(placement, assignments, target):
     assert config.load(None, {"placement": placement}, assignments).stage.gap_target == target
+
+
+def test_overrides_of_the_model_keep_their_numbers_from_a_file_a_flag_or_python(tmp_path):
+    overrides = {
+        "rope_scaling": {"factor": 4.0, "type": "yarn"},
+        "rope_theta": 1e6,
+        "a": [1, "2", None],
+    }
+    file = tmp_path / "config.yaml"
+    file.write_text(
+        "hf-overrides:\n  rope_scaling: {factor: 4.0, type: yarn}\n"
+        "  rope_theta: 1e6\n  a: [1, '2', null]"
+    )
+    ways = [
+        (file, {}),
+        (None, {"hf_overrides": json.dumps(overrides)}),
+        (None, {"hf_overrides": overrides}),
+    ]
+    assert [config.load(*way).stage.hf_overrides for way in ways] == [overrides] * 3
+    for bad in ("{'a': 1}", "[1]"):
+        with pytest.raises(SetupError, match="hf_overrides cannot be"):
+            config.load(None, {"hf_overrides": bad})

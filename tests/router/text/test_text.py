@@ -138,3 +138,29 @@ def test_a_bad_default_of_the_models_is_a_start_up_error():
     assert SamplingFields.defaults({"top_k": 5, "top_p": None, "num_beams": 1}) == {"top_k": 5}
     with pytest.raises(SetupError, match=r"generation_config.json has a bad top_p: .* 1"):
         SamplingFields.defaults({"top_p": 7})
+
+
+LLAMA3_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "splits_by_regex", "expected"),
+    [("mistral", True, ["1", "2"]), ("llama", True, ["12"]), ("mistral", False, ["▁12"])],
+)
+def test_only_mistrals_wrong_regex_is_mended(tmp_path, family, splits_by_regex, expected):
+    """Mistral's own regex splits digits. transformers looks only at large vocabularies."""
+    words = ["?", "1", "2", "12", "▁12", *(f"w{n}" for n in range(100_000))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
+    )
+    steps = tokenizers.pre_tokenizers
+    split = steps.Split(tokenizers.Regex(LLAMA3_SPLIT), "isolated")
+    by_regex = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    backend.pre_tokenizer = by_regex if splits_by_regex else steps.Metaspace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(
+        f'{{"model_type": "{family}", "transformers_version": "4.50.0"}}'
+    )
+    loaded = Tokenizer.load(tmp_path, optional=False)
+    assert list(map(loaded.id_to_token, loaded.encode("12", add_special_tokens=False))) == expected

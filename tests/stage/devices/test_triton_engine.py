@@ -11,7 +11,8 @@ import torch
 from stage.api import Phase, Request, SamplingParams
 from stage.connector import Requested
 from tests.support import checkpoints, gpu, local
-from tests.support.checkpoints import VOCAB, assert_greedy, save_dense
+from tests.support.checkpoints import VOCAB, assert_greedy
+from tests.support.families import FAMILIES, save_family
 from tests.support.looped import save_looped
 
 pytestmark = pytest.mark.slow
@@ -99,14 +100,12 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
             assert [token.depth for token in tokens] == case["exit_depths"]
 
 
-@pytest.mark.parametrize(
-    "variant", [("qwen3", {"head_dim": 24}), ("mistral", {"sliding_window": 21})], ids=str
-)
-def test_triton_runs_a_dense_model_as_transformers_does(variant, tmp_path):
-    model, prompts = save_dense(tmp_path, variant[0], **variant[1]), [[5], list(range(40))]
-    engine = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24).create_engine(
-        local.NoPeers()
-    )
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma3"])
+def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
+    model, prompts = save_family(tmp_path, family, num_key_value_heads=1), [list(range(47))]
+    prompts += [] if family == "phi3" else [[5]]
+    stage = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24)
+    engine = stage.create_engine(local.NoPeers())
     for prompt, tokens in zip(prompts, local.generate(engine, prompts, max_tokens=4), strict=True):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
 

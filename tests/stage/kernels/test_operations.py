@@ -298,7 +298,7 @@ def test_attention_sees_its_window_of_a_context_that_is_long_enough_to_split(kin
     for start, stop in [(0, 1100), (1100, 1101), (1101, 1106), (1106, 1140), (1140, 1141)]:
         paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
     paged.spec = paged.spec._replace(window=NO_WINDOW)  # as another layer of the model may have
-    for start, stop in [(1141, 1142), (1142, 1160)]:
+    for start, stop in [(1141, 1142), (1130, 1150)]:
         paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
 
 

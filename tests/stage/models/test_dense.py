@@ -9,14 +9,8 @@ from stage.api import SetupError
 from stage.kernels.cpu import attention, linear, rowwise, sampling
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from tests.support import local
-from tests.support.checkpoints import VOCAB, assert_greedy, edit_config, save_dense
-
-LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5000.0, "factor": 8.0} | {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-PROMPTS = [[(7 * i + n) % VOCAB for i in range(n)] for n in (1, 16, 17, 90)]
+from tests.support.checkpoints import assert_greedy, edit_config, save_dense
+from tests.support.families import PROMPTS
 
 
 def engine(folder, **settings):
@@ -42,25 +36,12 @@ def folder(tiny, tmp_path):
         {},
         {"tie_word_embeddings": True, "num_key_value_heads": 4, "shard": "100KB"},
         {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rope_theta": 500.0},
-        {"rope_parameters": LLAMA3_ROPE},
-        {"model_type": "mistral", "sliding_window": 21},
-        {"model_type": "qwen2"},
-        {"model_type": "qwen3", "head_dim": 32},
     ],
-    ids=["plain", "tied and sharded", "biased", "llama3", "mistral", "qwen2", "qwen3"],
+    ids=["plain", "tied and sharded", "biased"],
 )
 def test_a_dense_model_equals_transformers(tmp_path, variant, kernels):
     model = save_dense(tmp_path, **variant)
     assert_generates_as(model, engine(tmp_path, kernels=kernels))
-
-
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3"])
-def test_a_window_on_only_some_layers_caps_the_context(tmp_path, model_type):
-    save_dense(tmp_path, model_type)
-    edit_config(tmp_path, sliding_window=100, use_sliding_window=False)
-    assert local.load(tmp_path).max_model_len == 2048
-    edit_config(tmp_path, use_sliding_window=True)
-    assert local.load(tmp_path).max_model_len == 100
 
 
 def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tiny):
@@ -124,14 +105,17 @@ def test_eos_is_gathered_from_both_config_files(folder):
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2' .* llama, "),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type 'yarn'"),
-        ({"rope_scaling": {"type": "linear"}}, "RoPE type 'linear'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE type 'dynamic' .* use one of"),
+        ({"rope_scaling": {"type": "linear"}}, "factor in config.json is None"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor in config.json is None"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps in config.json is 'small'"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": None}, "hidden_size in config.json is None"),
         ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_hidden_layers": 1}, r"model.layers.1.* \(and 8 more\) has no place"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
         ({"intermediate_size": 32}, r"has shape \[96, 64\]"),
     ],
@@ -148,6 +132,8 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
         ("config.json", None, "has no config.json"),
         ("config.json", "{", "cannot read .*config.json"),
         ("model.safetensors.index.json", '{"weight_map": []}', "weight_map .* is no mapping"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "outside its folder"),
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "FP8"}}', "has hf_quant_config"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
     ],

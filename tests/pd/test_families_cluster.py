@@ -1,0 +1,36 @@
+"""Every family and kind of RoPE through a split cluster, against transformers."""
+
+import json
+
+import pytest
+
+from tests.support import families
+from tests.support.checkpoints import assert_greedy, edit_config
+from tests.support.cluster import at_once, serve
+from tests.support.families import FAMILIES, LONG_PROMPTS, save_family
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, family):
+    """YaRN is turned on by a flag, and only the tokenizer names an end of the text."""
+    model, options = save_family(tmp_path, family), ["--dtype", "float32", "--kv-tokens", 1024]
+    if family == "qwen3":
+        edit_config(tmp_path, rope_parameters={"rope_theta": 500.0}, eos_token_id=None)
+        (tmp_path / "generation_config.json").unlink()
+        options += ["--hf-overrides", json.dumps({"rope_scaling": families.YARN})]
+    with serve(tmp_path, *options, "--max-num-batched-tokens", 48) as server:
+        for cached in (0, 1):
+            replies = at_once(
+                lambda prompt: server.post(prompt, max_tokens=20).json(), LONG_PROMPTS
+            )
+            for prompt, reply in zip(LONG_PROMPTS, replies, strict=True):
+                (choice,), details = reply["choices"], reply["usage"]["prompt_tokens_details"]
+                assert_greedy(
+                    model, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]
+                )
+                assert details["cached_tokens"] == cached * (len(prompt) // 16 * 16)
+                assert choice["pdloop"]["transferred_tokens"] and not choice["pdloop"]["resumes"]
+        ended = server.complete("a", ignore_eos=False, logit_bias={0: 100})
+        assert (ended["token_ids"], ended["finish_reason"]) == ([0], "stop")
