@@ -3,7 +3,6 @@
 A setting has one name everywhere: its flag's name (`max_model_len`), or else `section.key`.
 """
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -120,7 +119,9 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 for _tag in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: _Number(node.value))
 # To YAML 1.1, `1e6` is text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[0-9.]+e-?[0-9]+$"), None)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$"), None
+)
 
 
 def _read(file: Path) -> Mapping[Any, Any]:
@@ -175,13 +176,16 @@ def _nearest_setting(name: str) -> str:
     return spellings[matches[0]]
 
 
-def _to_json(value: Any) -> str:
-    """Write a value from a file as JSON, in which its numbers are numbers again."""
+def _with_numbers(value: Any) -> Any:
+    """Turn the numbers inside a value from a file back into numbers."""
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{json.dumps(str(k))}: {_to_json(v)}' for k, v in value.items())}}}"
+        return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return f"[{', '.join(map(_to_json, value))}]"
-    return value if isinstance(value, _Number) else json.dumps(value, default=str)
+        return list(map(_with_numbers, value))
+    if not isinstance(value, _Number):
+        return value
+    number = yaml.safe_load(str(value))
+    return float(number) if isinstance(number, str) else number
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
@@ -193,7 +197,9 @@ def _convert(name: str, value: Any, where: str) -> Any:
         text = text.strip("[]").replace(",", " ").split()
     try:
         if name == "hf_overrides":
-            return _JSON_OBJECT.validate_json(text if isinstance(text, str) else _to_json(text))
+            if isinstance(text, str):
+                return _JSON_OBJECT.validate_json(text)
+            return _JSON_OBJECT.validate_python(_with_numbers(text))
         text = str(text) if isinstance(text, _Number) else text
         adapter = pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
         return adapter.validate_python(text)

@@ -1,8 +1,10 @@
 """Loads a checkpoint, sizes the KV pool, captures graphs and warms an engine up."""
 
+import logging
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +22,7 @@ from stage.layers import weight_loader
 from stage.layers.exit_gate import random_gate
 from stage.loading import tensors
 from stage.models import model_class
+from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
@@ -28,6 +31,8 @@ from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
 from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -56,6 +61,10 @@ class Stage:
         try:
             checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
             self._load(checkpoint, replace(settings, device=device.name))
+        except SetupError as error:
+            if settings.hf_overrides and "config.json" in str(error):
+                raise SetupError(f"with --hf-overrides applied, {error}") from None
+            raise
         except torch.OutOfMemoryError as error:
             numbers = ". ".join(str(error).split(". ")[:3])
             raise SetupError(
@@ -124,6 +133,8 @@ class Stage:
         self.profile = EngineProfile(pages, loops, config.coda_cost, costs)
         self.buffers, self.runner = self._build(self.settings, pages)
         is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
+        for warning in _warnings(checkpoint, self.model, self.settings):
+            log.warning("%s", warning)
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
@@ -166,3 +177,20 @@ class Stage:
     def _engine(self, connector: Connector) -> Engine:
         scheduler = Scheduler(self.settings, self.profile, self.buffers)
         return Engine(scheduler, self.runner, connector, self.max_model_len, self.limits)
+
+
+def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:
+    """Yield what the user may not expect of a model that can be served."""
+    for key in checkpoint.overrides.keys() - {"model_type", "eos_token_id"}:
+        others = {name: value for name, value in checkpoint.overrides.items() if name != key}
+        with suppress(SetupError):
+            if model.read_config(replace(checkpoint, overrides=others).config) == model.config:
+                yield f"{key} in --hf-overrides changes nothing; check its name and its value"
+    for rope in model.config.ropes:
+        if 0 < rope.short_context < (settings.max_model_len or 0):
+            yield (
+                "LongRoPE uses its long factors for every request, since max_model_len is over "
+                f"{rope.short_context}; pass --max-model-len {rope.short_context} to avoid that"
+            )
+    if model.overflows_float16 and settings.dtype == "float16":
+        yield "this family's activations may overflow in float16; prefer --dtype bfloat16"

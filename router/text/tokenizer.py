@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from router.errors import ApiError
 from router.text.chat_renderer import ChatRenderer
 from router.text.chat_template import ChatTemplate
@@ -16,6 +18,7 @@ from router.text.detokenizer import INCOMPLETE
 from router.text.markers import MARKERS
 from stage.api import SetupError
 
+_FileParts = dict[str, msgspec.Raw]
 _CUT_MARGIN = 256  # cutting a text short may add up to this many tokens to the part that is kept
 
 # A byte-level vocabulary writes a visible byte as itself, and the others as U+0100 onwards.
@@ -66,7 +69,8 @@ class Tokenizer:
         try:
             # Some of Mistral's tokenizer files split text by the wrong regex. transformers mends
             # only those, but its cure would break a tokenizer that splits by no regex at all.
-            splits_by_regex = b'"Regex"' in (folder / "tokenizer.json").read_bytes()
+            parts = msgspec.json.decode((folder / "tokenizer.json").read_bytes(), type=_FileParts)
+            splits_by_regex = b'"Regex"' in bytes(parts.get("pre_tokenizer", b""))
             wrapped = PreTrainedTokenizerFast.from_pretrained(
                 folder, fix_mistral_regex=splits_by_regex
             )

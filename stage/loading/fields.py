@@ -1,12 +1,13 @@
 """Reading the fields of config.json. Whatever cannot be honoured is refused by its name."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from stage.api import SetupError
 
 RawConfig = Mapping[str, Any]
+
+_MAX_NUMBER = 1e30  # what follows from it must fit a float32
 
 
 def size(raw: RawConfig, name: str, default: int | None = None, least: int = 1) -> int:
@@ -18,7 +19,7 @@ def size(raw: RawConfig, name: str, default: int | None = None, least: int = 1) 
 
 def number(raw: RawConfig, name: str, default: float | None = None) -> float:
     value = default if raw.get(name) is None else raw[name]
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not isinstance(value, int | float) or not 0 < value < _MAX_NUMBER:
         raise invalid(name, value, "a positive number")
     return float(value)
 

@@ -6,6 +6,7 @@ from stage.loading.fields import RawConfig, section
 
 _ROPE_SECTIONS = "rope_parameters", "rope_scaling"
 _ROPE_BASICS = "rope_theta", "partial_rotary_factor"
+_THETAS = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 
 
 def with_overrides(config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
@@ -13,6 +14,8 @@ def with_overrides(config: RawConfig, overrides: RawConfig) -> dict[str, Any]:
     if not overrides:
         return dict(config)
     merged = _with_basics_outside(config, overrides) | dict(overrides)
+    if "type" in (scaling := section(overrides, "rope_scaling")):  # which may join a stored type
+        merged["rope_scaling"] = {"rope_type": scaling["type"], **scaling}
     if text := section(config, "text_config"):
         outer = {key: value for key, value in overrides.items() if key != "text_config"}
         merged["text_config"] = with_overrides(text, {**outer, **section(overrides, "text_config")})
@@ -28,4 +31,9 @@ def _with_basics_outside(config: RawConfig, overrides: RawConfig) -> dict[str, A
         rest = {key: value for key, value in rope.items() if key not in _ROPE_BASICS}
         if name in config and "full_attention" not in rope:  # or it has a part for each layer type
             moved[name] = None if is_replaced else rest
+        for kind, key in _THETAS.items():
+            if key in overrides and kind in rope:
+                moved[name] = moved[name] | {
+                    kind: {**section(rope, kind), "rope_theta": overrides[key]}
+                }
     return moved

@@ -12,6 +12,8 @@ from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig
 from stage.models.config import ModelConfig
 
+_ROPE_TABLES = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
+
 
 class Model(ABC):
     """A model runs a prelude, loops and a coda over token states, each of which is a float32 row.
@@ -22,6 +24,7 @@ class Model(ABC):
 
     is_looped: ClassVar[bool] = False
     has_gate: ClassVar[bool] = False
+    overflows_float16: ClassVar[bool] = False  # with its published weights
 
     lm_head: Linear  # turns the coda's output into logits
     gate: Gate | None = None
@@ -42,7 +45,7 @@ class Model(ABC):
     @staticmethod
     def weight_name(stored: str) -> str | None:
         """Return the name by which the family reads a stored tensor, or None to skip it."""
-        return None if stored.endswith("rotary_emb.inv_freq") else stored
+        return None if stored.endswith(_ROPE_TABLES) else stored
 
     @abstractmethod
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor: ...

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _QUANTISED_CURE = "quantised weights cannot be served, so choose the model's 16-bit checkpoint"
 _QUANTISATION_KEYS = "quantization_config", "compression_config", "quantization"
 _QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", *_QUANTISATION_FILES),
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[str]:
+        if (self.folder / "model.safetensors").is_file():  # an index beside it is left over
+            return ["model.safetensors"]
         index = self.folder / "model.safetensors.index.json"
         shards = self.read(index.name).get("weight_map", {})
         if not isinstance(shards, dict):
@@ -103,7 +110,9 @@ def find_checkpoint(
         from stage.loading.hub import HubModel  # a local model must not need that package
 
         hub = HubModel(model, revision)
-    checkpoint = Checkpoint(hub.fetch_small_files() if hub else path.resolve(), overrides or {})
+    checkpoint = Checkpoint(
+        hub.fetch_small_files(_SMALL_FILES) if hub else path.resolve(), overrides or {}
+    )
     if not (checkpoint.folder / "config.json").is_file():
         problem = "has no config.json" if checkpoint.folder.is_dir() else "is not a folder"
         raise SetupError(f"the model {model} {problem}; give a checkpoint's folder or its hub id")

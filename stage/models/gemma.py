@@ -38,6 +38,7 @@ class Gemma3Layer(LlamaLayer):
 
 class Gemma3Text(Llama):
     layer_type = Gemma3Layer
+    overflows_float16 = True
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
@@ -52,6 +53,7 @@ class Gemma3Text(Llama):
             replace(each, scale=scale, rope=full if each.window == NO_WINDOW else sliding)
             for each in config.attention
         )
+        config = replace(config, max_positions=max(config.max_positions, full.context))
         activation = read_activation(raw, "hidden_activation")
         return replace(
             config, attention=attention, activation=activation, qk_norm=True, norm_offset=1
@@ -88,4 +90,7 @@ def _read_ropes(raw: RawConfig, config: ModelConfig) -> tuple[Rope, Rope]:
     sliding = {"rope_theta": raw.get("rope_local_base_freq"), **section(both, SLIDING)}
     full |= section(raw, "rope_scaling")
     sizes = config.head_dim, config.max_positions
-    return read_rope(full, *sizes), read_rope(sliding, *sizes)
+    full_rope = read_rope(full, *sizes)
+    if (full.get("rope_type") or full.get("type")) == "linear":  # the stated context includes it
+        full_rope = replace(full_rope, context=0)
+    return full_rope, read_rope(sliding, *sizes)

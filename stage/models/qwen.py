@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from stage.kernels.base import Routing
+from stage.layers.attention import SLIDING
 from stage.layers.mlp import ExpertsConfig
-from stage.loading.fields import RawConfig, flag, listed, size
+from stage.loading.fields import RawConfig, flag, invalid, listed, size
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.llama import Llama
 
@@ -14,6 +15,8 @@ def read_qwen_fields(raw: RawConfig, loops: int = 1) -> ModelConfig:
     config, raw = read_llama_fields(raw, loops), _with_switched_window(raw)
     first = size(raw, "max_window_layers", 28, least=0)
     has_window = raw["sliding_window"] is not None
+    if SLIDING in (listed(raw, "layer_types") or ()) and not flag(raw, "use_sliding_window"):
+        raise invalid("use_sliding_window", False, f"true, since layer_types has {SLIDING}")
     return config.with_windows(raw, [has_window and i >= first for i in range(config.num_layers)])
 
 

@@ -163,8 +163,8 @@ def test_overrides_of_the_model_keep_their_numbers_from_a_file_a_flag_or_python(
     }
     file = tmp_path / "config.yaml"
     file.write_text(
-        "hf-overrides:\n  rope_scaling: {factor: 4.0, type: yarn}\n"
-        "  rope_theta: 1e6\n  a: [1, '2', null]"
+        "hf-overrides:\n  rope_scaling: {factor: 4., type: yarn}\n"
+        "  rope_theta: 1e+06\n  a: [1, '2', null]"
     )
     ways = [
         (file, {}),

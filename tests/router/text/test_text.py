@@ -150,7 +150,7 @@ LLAMA3_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\
 )
 def test_only_mistrals_wrong_regex_is_mended(tmp_path, family, splits_by_regex, expected):
     """Mistral's own regex splits digits. transformers looks only at large vocabularies."""
-    words = ["?", "1", "2", "12", "▁12", *(f"w{n}" for n in range(100_000))]
+    words = ["?", "1", "2", "12", "▁12", "Regex", *(f"w{n}" for n in range(100_000))]
     backend = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
     )

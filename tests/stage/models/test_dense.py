@@ -139,6 +139,8 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
     ],
 )
 def test_a_missing_or_broken_file_is_named(folder, name, content, message):
+    if "index" in name:
+        (folder / "model.safetensors").unlink()
     (folder / name).write_text(content) if content else (folder / name).unlink()
     with pytest.raises(SetupError, match=message):
         local.load(find_checkpoint(str(folder), None, weights=True).folder)

@@ -191,6 +191,43 @@ def test_weights_under_the_names_that_transformers_5_holds_in_memory_load_too(tm
     assert_as(model, tmp_path)
 
 
+def test_an_override_reaches_the_rope_of_gemmas_full_layers(tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    full = {"rope_type": "yarn", "rope_theta": 70.0} | scaling
+    ropes = families.GEMMA["rope_parameters"] | {"full_attention": full}
+    model = save_family(tmp_path / "yarn", "gemma3_text", rope_parameters=ropes)
+    save_family(tmp_path, "gemma3_text")
+    stage = assert_as(model, tmp_path, hf_overrides={"rope_scaling": scaling, "rope_theta": 70.0})
+    assert stage.model.config.max_positions == 16384
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("llama", {"hf_overrides": {"rope_scalling": {}, "rms_norm_eps": 1}}, "rope_scalling in"),
+        ("phi3", {}, "--max-model-len 32"),
+        ("gemma3_text", {"dtype": "float16"}, "may overflow"),
+    ],
+)
+def test_what_a_user_may_not_expect_gets_one_warning(tmp_path, caplog, family, settings, words):
+    save_family(tmp_path, family)
+    caplog.clear()
+    local.load(tmp_path, **settings)
+    (warning,) = caplog.messages
+    assert words in warning
+
+
+def test_a_bad_override_is_not_blamed_on_the_file_alone(tiny):
+    with pytest.raises(SetupError, match="with --hf-overrides applied, factor"):
+        local.load(tiny, hf_overrides={"rope_scaling": {"type": "yarn", "factor": 1e308}})
+
+
+def test_one_file_of_weights_wins_over_an_index_that_is_left_over(tmp_path):
+    save_dense(tmp_path, "qwen2", shard="100KB")
+    assert_as(save_dense(tmp_path), tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+
+
 def test_a_stored_head_that_differs_wins_over_the_tie_with_a_warning(tmp_path, caplog):
     model = save_dense(tmp_path)
     edit_config(tmp_path, tie_word_embeddings=True)
@@ -215,6 +252,7 @@ def test_a_stored_head_that_is_the_embedding_is_held_once(tmp_path, keeps_the_em
     ("name", "tensor", "message"),
     [
         ("model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(8), None),
+        ("model.layers.0.self_attn.rotary_emb.cos_cached", torch.ones(8), None),
         ("model.layers.0.self_attn.q_proj.bias", torch.ones(64), "q_proj.bias has no place"),
         ("model.layers.0.mlp.up_proj.weight_scale", torch.ones(1), "weight_scale has no place"),
         (
