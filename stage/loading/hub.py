@@ -70,7 +70,10 @@ class HubModel:
                 "check its name, or set HF_TOKEN if it is private"
             )
         if is_from(errors.OfflineModeIsEnabled):
-            return f"{model} is not all in the cache, and HF_HUB_OFFLINE is set; unset it once"
+            return (
+                f"{model} is not all in the cache, and HF_HUB_OFFLINE is set; "
+                "check its name, or unset that"
+            )
         cause_text = str(causes[min(1, len(causes) - 1)]).strip().partition("\n")[0]
         if is_from(errors.HfHubHTTPError) or not is_from(errors.LocalEntryNotFoundError):
             return f"{model} could not be downloaded ({cause_text}); mend that and try again"

@@ -25,7 +25,9 @@ def simulate(folder, model_type, layers, cuda, **settings):
 
 @pytest.mark.parametrize(("candidate", "launches"), [(0, 8), (-1, 7)], ids=["cuBLAS", "Triton"])
 @pytest.mark.parametrize("model_type", dry_run.MODELS)
-def test_a_decode_layer_takes_at_most_eight_launches(tmp_path, model_type, candidate, launches):
+def test_a_dense_decode_layer_takes_at_most_eight_launches(
+    tmp_path, model_type, candidate, launches
+):
     def launches_of_a_loop(layers):
         """By the number of streams. One stream's context is split, and 65 are left to cuBLAS."""
         cuda, counts = timed_cuda.TimedCuda(timed_cuda.Card()), {}
@@ -37,12 +39,15 @@ def test_a_decode_layer_takes_at_most_eight_launches(tmp_path, model_type, candi
             for streams, context in [(1, 400), (65, 1)]:
                 with decoding.steady(engine, streams, context, SamplingParams(999)):
                     seen.clear()
-                    decoding.decode(engine, 1)
+                    decoding.decode(engine, 3)  # the first may have been queued already
                     counts[streams] = max(seen)
         return Counter(counts)
 
     added = launches_of_a_loop(6) - launches_of_a_loop(5)
-    assert added == {1: launches, 65: 8}
+    if model_type == "qwen3_moe":  # its MLP takes six launches, whichever matmul the others use
+        assert added == {1: 11, 65: 11}
+    else:
+        assert added == {1: launches, 65: 8}
 
 
 @pytest.mark.parametrize(("host_s", "low", "high"), [(0, 0, 0.001), (3, 0.2, 0.9)])

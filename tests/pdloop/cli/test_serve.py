@@ -53,7 +53,7 @@ def test_precompile_starts_the_workers_and_ends_without_taking_the_port(tiny):
 
 def test_a_missing_model_is_named(tmp_path):
     assert f"{tmp_path}/none is not a folder" in last_words(tmp_path / "none")
-    assert "no/such is no folder and could not" in last_words("no/such", HF_HUB_OFFLINE="1")
+    assert "no/such is not all in the cache" in last_words("no/such", HF_HUB_OFFLINE="1")
 
 
 def test_a_bad_key_names_the_nearest(tmp_path):
