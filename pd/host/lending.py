@@ -125,13 +125,14 @@ class CoreLender:
         yield
         self._idle_table.set_idle(self._allocation.own.number, idle=False)
 
-    def borrow(self) -> None:
+    def borrow(self, is_crowded: bool = False) -> None:
         """Run on this worker's own cores and on the cores of the lenders that are idle now."""
         table, slot = self._idle_table, self._allocation.own.number
         if table.version != self._version:
             self._version = table.version
             self._allocation = table.allocations().get(slot, self._allocation)
-        own, lenders = self._allocation.own, () if table.is_crowded else self._allocation.lenders
+        own = self._allocation.own
+        lenders = () if is_crowded or table.is_crowded else self._allocation.lenders
         shares = [own, *(share for share in lenders if table.is_idle(share.number))]
         if shares != self._shares:
             self._pin(shares)

@@ -1,6 +1,7 @@
 """The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
 from collections.abc import Mapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -46,6 +47,9 @@ class Launcher(Protocol):
 
     async def start(self, launch: LaunchRequest) -> Process:
         """Start one worker, or raise a `SetupError` that tells the user why it cannot start."""
+
+    def cores_recalled(self) -> AbstractContextManager[bool]:
+        """Lend no cores during the block. Its value says whether some may have been lent."""
 
     def close(self) -> None:
         """Release the launcher's resources. All its processes must have ended."""

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Mapping, Set
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class LocalLauncher:
         self._gpus: dict[int, str] = {}
         self._running: dict[int, _Process] = {}
         self._watcher: asyncio.Task[None] | None = None
+        self._is_loaded, self._recalls = False, 0
         parent = None if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
         self._temp_dir = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
         self.socket_dir = Path(self._temp_dir.name)
@@ -80,6 +81,17 @@ class LocalLauncher:
             self.idle_table.set_idle(launch.slot, idle=True)
         (self.socket_dir / launch.name).unlink(missing_ok=True)
 
+    @contextmanager
+    def cores_recalled(self) -> Iterator[bool]:
+        was_lending = self._watcher is not None and not self.idle_table.is_crowded
+        self._recalls += 1
+        self._publish_crowding()
+        try:
+            yield was_lending
+        finally:
+            self._recalls -= 1
+            self._publish_crowding()
+
     def close(self) -> None:
         self._temp_dir.cleanup()
 
@@ -88,7 +100,11 @@ class LocalLauncher:
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
             load = meter.read([process.pid for process in self._running.values()])
-            self.idle_table.is_crowded = load > self._config.cluster.lend_below
+            self._is_loaded = load > self._config.cluster.lend_below
+            self._publish_crowding()
+
+    def _publish_crowding(self) -> None:
+        self.idle_table.is_crowded = self._is_loaded or self._recalls > 0
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Worker:
             for request, grammar in self._grammars.take_compiled():
                 self._engine.add(request, grammar)
             if self._cores:
-                self._cores.borrow()
+                self._cores.borrow(is_crowded=self._grammars.is_busy)
             outputs = self._engine.step()
             if events := self._engine.take_cache_events():
                 self._send(messages.CacheEvents(events))

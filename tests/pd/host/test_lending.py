@@ -2,6 +2,7 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,6 +63,8 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     assert cores() == [2]
     with lender.lent():
         assert cores() == cores() == [2, 0, 1]
+        borrower.borrow(is_crowded=True)
+        assert masks[os.getpid()] == [2]
     assert cores() == [2]
     idle_table.is_crowded = True
     with lender.lent():
@@ -86,3 +89,19 @@ def test_other_load_counts_a_busy_process_unless_it_is_a_worker():
 def test_a_real_decode_worker_gets_the_cores_of_an_idle_prefill_worker(server):
     prefill, decode = (worker["pid"] for worker in server.workers())
     until(lambda: os.sched_getaffinity(prefill) < os.sched_getaffinity(decode))
+
+
+@two_cores
+def test_no_core_is_lent_while_a_slow_grammar_is_built(server):
+    """This cluster would otherwise lend whatever the load."""
+    prefill, decode = (worker["pid"] for worker in server.workers())
+
+    def is_lending():
+        return os.sched_getaffinity(prefill) < os.sched_getaffinity(decode)
+
+    until(is_lending)
+    with ThreadPoolExecutor() as pool:
+        refusal = pool.submit(server.post, "a", guided_regex="a?" * 100_000)
+        until(lambda: not is_lending())
+        assert refusal.result().status_code == 400
+    until(is_lending)
