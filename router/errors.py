@@ -1,5 +1,6 @@
 """Errors as clients see them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,11 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, default)
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
+
+
+def refusal(message: str) -> ApiError:
+    """Build a 400 from a message that begins with a place in the body, such as `tools.0: ...`."""
+    return ApiError(400, message, re.split("[.:]", message)[0])
 
 
 class ContextLengthError(ApiError):

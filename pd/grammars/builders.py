@@ -1,7 +1,6 @@
 """The processes that build grammars for the router, so that a hostile one harms only itself."""
 
 import asyncio
-import re
 import signal
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -11,7 +10,7 @@ import msgspec
 
 from pd.launchers.base import Launcher
 from pd.launchers.child import module_command
-from router.errors import ApiError
+from router.errors import ApiError, refusal
 from router.text.grammars.spec import GrammarSpec
 
 _PROCESSES = 2  # so that one slow grammar does not hold up the next
@@ -39,7 +38,7 @@ class GrammarBuilders:
             self._idle.append(process)
         answer = msgspec.json.decode(line, type=dict[str, str])
         if "error" in answer:
-            raise _refusal(answer["error"])
+            raise refusal(answer["error"])
         return answer["grammar"]
 
     async def stop(self) -> None:
@@ -80,11 +79,7 @@ class GrammarBuilders:
     def _failure(self, spec: bytes, status: int) -> ApiError:
         place = msgspec.json.decode(spec, type=GrammarSpec).place
         if status == -signal.SIGPROF:
-            return _refusal(f"{place}: it takes over the limit of {self._timeout_s:g} s to compile")
+            return refusal(f"{place}: it takes over the limit of {self._timeout_s:g} s to compile")
         if status in (-signal.SIGSEGV, -signal.SIGABRT):
-            return _refusal(f"{place}: its rules or references are nested too deeply")
+            return refusal(f"{place}: its rules or references are nested too deeply")
         return ApiError(500, f"the process that builds grammars ended with status {status}")
-
-
-def _refusal(message: str) -> ApiError:
-    return ApiError(400, message, re.split("[.:]", message)[0])

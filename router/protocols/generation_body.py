@@ -1,6 +1,7 @@
 """The fields that every request for text has, and those that every conversation has."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -105,8 +106,9 @@ class ConversationFields(Object):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
+    @abstractmethod
     def conversation(self) -> Conversation:
-        raise NotImplementedError
+        """Return the request's messages and tools in the form that templates read."""
 
     def _conversation(self, messages: list[Json], **fields: Any) -> Conversation:
         continues = self.continue_final_message

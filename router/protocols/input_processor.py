@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from router.dispatch.generation import Generation, Timeline
-from router.errors import ApiError
+from router.errors import ApiError, refusal
 from router.protocols.completions.body import CompletionBody
 from router.protocols.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.prompts import PromptEncoder
@@ -88,7 +88,7 @@ class InputProcessor:
             problem = (
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
             )
-            raise ApiError(400, f"{spec.place}: {problem}", spec.place.partition(".")[0])
+            raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
         params = self._set_max_tokens(params, prompt, body.output_limit(), chat.param)
@@ -119,16 +119,13 @@ class InputProcessor:
         )
 
     def _encode_spec(self, spec: GrammarSpec, sequences: int) -> bytes:
-        param = spec.place.partition(".")[0]
-        self.encoder.require_tokenizer(param)
+        self.encoder.require_tokenizer(spec.place.partition(".")[0])
         encoded = msgspec.json.encode(replace(spec, tools=replace(spec.tools, declarations=())))
         if len(encoded) > (limit := self.settings.max_grammar_bytes):
-            raise ApiError(
-                400, f"{spec.place}: it is larger than the limit of {limit} bytes", param
-            )
+            raise refusal(f"{spec.place}: it is larger than the limit of {limit} bytes")
         if len(encoded) * sequences > (limit := self.settings.max_body_bytes):
             problem = f"its copies for {sequences} sequences are over the limit of {limit} bytes"
-            raise ApiError(400, f"{spec.place}: {problem}", param)
+            raise refusal(f"{spec.place}: {problem}")
         return encoded
 
     def _check_total_tokens(self, tokens: int, param: str) -> None:
