@@ -69,6 +69,7 @@ _JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
+    | {"quantization", "kv_cache_dtype"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}

@@ -8,6 +8,8 @@ from typing import Any, Literal
 class StageSettings:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["int8", "fp8"] | None = None  # of the weights, as they are loaded
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     hf_overrides: dict[str, Any] | None = None  # keys that replace those of config.json
     max_model_len: int | None = field(default=None, metadata={"ge": 2})

@@ -17,6 +17,7 @@ from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
 from stage.kernels.base import ModelShape
+from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.kernels.reference import ReferenceKernels
 from stage.layers import weight_loader
 from stage.layers.exit_gate import random_gate
@@ -98,7 +99,9 @@ class Stage:
         settings = replace(settings, loops=loops, max_num_batched_tokens=budget, swap_space=swap)
         planes = 1 if settings.kv_layout == "shared" else loops
         layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
-        layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, dtype.itemsize)
+        kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
+        kv_bytes = (kv_dtype or dtype).itemsize
+        layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
         self._layers, self._layout = layers, layout
 
         narrow = min(dtype.itemsize, stored.itemsize)
@@ -120,9 +123,8 @@ class Stage:
         source.check_all_used()
         weight_loader.release_freed_memory()
         heads = config.num_heads, config.num_kv_heads, config.head_dim
-        shape = ModelShape(
-            *heads, config.qk_norm, config.vocab_size, config.attention[0].scale, config.windows
-        )
+        attention = config.attention[0].scale, config.windows, kv_dtype
+        shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention)
         device.tune(self.model.kernels, shape, settings.tuning_budget_s)
 
         device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
@@ -138,6 +140,7 @@ class Stage:
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
+            "KV type": settings.kv_cache_dtype,
             "loops": str(loops),
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
             "weights fingerprint": f"{loader.checksum:08x}",

@@ -58,6 +58,8 @@ def serve(
     ray: Annotated[Text, _flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
     device: Annotated[Text, _flag("NAME", "auto, cpu or cuda.", "auto")] = None,
     dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
+    quantization: Annotated[Text, _flag("NAME", "int8 or fp8: round weights at load.")] = None,
+    kv_cache_dtype: Annotated[Text, _flag("NAME", "auto, int8 or fp8.", "auto")] = None,
     load_format: Annotated[Text, _flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
     hf_overrides: Annotated[Text, _flag("JSON", "Keys that replace those of config.json.")] = None,
     max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,

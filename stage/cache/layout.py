@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from stage.api import PAGE_TOKENS
 
+SCALE_BYTES = 4  # in 8-bit KV, each token's key or value of a head has a float32 scale
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
@@ -43,7 +45,9 @@ class PageLayout:
 
     @property
     def shape(self) -> tuple[int, int, int, int, int]:
-        return self.kv_layers, self.kv_heads, 2, PAGE_TOKENS, self.head_dim
+        """In 8-bit KV, the last dimension also makes room for the scales."""
+        width = self.head_dim + (SCALE_BYTES if self.element_bytes == 1 else 0)
+        return self.kv_layers, self.kv_heads, 2, PAGE_TOKENS, width
 
     @property
     def page_bytes(self) -> int:

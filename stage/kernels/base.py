@@ -1,6 +1,7 @@
 """The interface that every set of kernels implements.
 
-Activations and KV have the kernels' `dtype`. The residual stream is always float32.
+Activations have the kernels' `dtype`, and so has KV unless it is int8 or FP8. The residual stream
+is always float32.
 """
 
 import math
@@ -13,6 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from stage.api import PAGE_TOKENS
+from stage.cache.layout import SCALE_BYTES
+from stage.kernels.quantization import Weight
 
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
 NO_SLOT = -1
@@ -35,6 +40,7 @@ class ModelShape(NamedTuple):
     vocab: int
     scale: float = 1.0
     windows: tuple[int, ...] = (NO_WINDOW,)
+    kv_dtype: torch.dtype | None = None  # int8 or FP8, or else that of the activations
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,22 @@ class KVPool:
 
     @property
     def head_dim(self) -> int:
-        return self.pages.shape[-1]
+        return self.pages.shape[-1] - (SCALE_BYTES if self.is_quantized else 0)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.pages.itemsize == 1
+
+    @property
+    def elements(self) -> Tensor:
+        """View the keys and values without scales, as [pages, layers, heads, 2, 16, head_dim]."""
+        stored = self.pages.flatten(4)[..., : PAGE_TOKENS * self.head_dim]
+        return stored.unflatten(4, (PAGE_TOKENS, self.head_dim))
+
+    @property
+    def scales(self) -> Tensor:
+        """View the scales of 8-bit KV, as [pages, layers, heads, 2, 16]. They follow their 16."""
+        return self.pages.flatten(4)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
 
     @property
     def scratch_page(self) -> int:
@@ -167,7 +188,7 @@ class Attention(Protocol):
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         """Normalise and rotate q and k, write k and v to their pages, and attend causally.
 
-        `qkv` may be overwritten.
+        A token attends to its own k and v as they are stored. `qkv` may be overwritten.
         """
 
 
@@ -195,21 +216,25 @@ class Kernels(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None, kind: LinearKind) -> Linear:
+    def linear(self, weight: Weight, bias: Tensor | None, kind: LinearKind) -> Linear:
         """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
 
     def experts(
         self,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Weight, Weight]],
         count: int,
         routing: Routing,
         activation: LinearKind,
     ) -> Experts:
-        """Build `count` gated MLPs, from the weights of each one's two matmuls as they are read."""
+        """Build `count` gated MLPs, from the weights of each one's two matmuls as they are read.
 
-    def embedding(self, weight: Tensor) -> Embedding: ...
+        The experts' weights for one matmul have the same form: type, bits, group size, type of
+        scales, and whether there are zeros and an input order.
+        """
 
-    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor: ...
+    def embedding(self, weight: Weight) -> Embedding: ...
+
+    def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 

@@ -11,18 +11,19 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise
+from stage.kernels.quantization import Weight, quantize_rows
 
 
 class ReferenceKernels:
     def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
         self.dtype, self.device = dtype, device or torch.device("cpu")
 
-    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
-        weight = weight.to(self.dtype)
+    def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
+        weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
         bias = None if bias is None else bias.to(self.dtype).float()
 
         def linear(x: Tensor) -> Tensor:
-            out = functional.linear(x.float(), weight.float(), bias).to(self.dtype)
+            out = functional.linear(x.float(), _widened(weight), bias).to(self.dtype)
             if not kind.is_gated:
                 return out
             gate, up = out.float().chunk(2, dim=-1)
@@ -34,7 +35,7 @@ class ReferenceKernels:
 
     def experts(
         self,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Weight, Weight]],
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
@@ -56,11 +57,12 @@ class ReferenceKernels:
 
         return experts
 
-    def embedding(self, weight: Tensor) -> base.Embedding:
-        return _Embedding(weight.to(self.dtype).float(), self.dtype)
+    def embedding(self, weight: Weight) -> base.Embedding:
+        weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
+        return _Embedding(_widened(weight), self.dtype)
 
-    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype)
+    def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
 
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
         def norm(x: Tensor, add: base.Branch | None = None) -> Tensor:
@@ -91,7 +93,8 @@ class ReferenceKernels:
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         for page, token, first, times in copies.tolist():
             for layer in range(first + layers, first + (times + 1) * layers):
-                pool.pages[page, layer, :, :, token] = pool.pages[page, layer - layers, :, :, token]
+                for each in (pool.elements, pool.scales) if pool.is_quantized else (pool.pages,):
+                    each[page, layer, :, :, token] = each[page, layer - layers, :, :, token]
 
     def capture(self, loop: base.Loop) -> base.Loop:
         return loop
@@ -119,6 +122,10 @@ class _Embedding:
         return self.weight[tokens]
 
 
+def _widened(weight: Weight) -> Tensor:
+    return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
+
+
 def _attend(
     qkv: Tensor,
     start: int,
@@ -140,15 +147,18 @@ def _attend(
         positions % PAGE_TOKENS,
         positions[start:],
     )
-    keys, values = pool.pages[:, layer].movedim(3, 1).unbind(3)  # [pages, tokens, KV heads, dim]
-
     cos_sin = pool.cos_sin_cache[spec.rope_table, new]
-    keys[pages[new], offsets[new]] = _rotate(k, cos_sin).to(keys.dtype)
-    values[pages[new], offsets[new]] = v.to(values.dtype)
+    kv = torch.stack([_rotate(k, cos_sin), v], dim=2).to(qkv.dtype)  # [tokens, KV heads, 2, dim]
+    written, read = (pages[new], layer, ..., offsets[new]), (pages, layer, ..., offsets)
+    if pool.is_quantized:
+        kv, pool.scales[written] = quantize_rows(kv, pool.pages.dtype)
+    pool.elements[*written, :] = kv
+    kv = pool.elements[*read, :].float()
+    keys, values = (kv * pool.scales[read][..., None] if pool.is_quantized else kv).unbind(dim=2)
     out = functional.scaled_dot_product_attention(
         _rotate(q, cos_sin).transpose(0, 1),
-        keys[pages, offsets].float().transpose(0, 1),
-        values[pages, offsets].float().transpose(0, 1),
+        keys.transpose(0, 1),
+        values.transpose(0, 1),
         attn_mask=(positions <= new[:, None]) & (positions > new[:, None] - spec.window),
         scale=spec.scale,
         enable_gqa=True,

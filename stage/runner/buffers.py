@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stage.cache.layout import PageLayout, pages_for, state_row
 from stage.kernels.base import KVPool, SamplingTables
+from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.base import Model
 from stage.scheduler.batch import Span
 from stage.scheduler.sequence import Sequence
@@ -37,7 +38,8 @@ class Buffers:
         self, model: Model, layout: PageLayout, pages: int, positions: int, settings: StageSettings
     ) -> None:
         config, device = model.config, model.kernels.device
-        stored = model.kernels.allocate_pages((pages + 1, *layout.shape))
+        dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype, model.kernels.dtype)
+        stored = model.kernels.allocate_pages((pages + 1, *layout.shape), dtype)
         # The lowest free slot is taken first, and every running sequence has a page of its own.
         slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)

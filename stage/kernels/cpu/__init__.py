@@ -51,8 +51,8 @@ class CpuKernels:
     def embedding(self, weight: Tensor) -> base.Embedding:
         return PanelLinear(weight, None, self.dtype, self._arena)
 
-    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
-        return memory.allocate(shape, self.dtype)
+    def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return memory.allocate(shape, dtype)
 
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
         return rowwise.RmsNorm(weight, eps, self.dtype)

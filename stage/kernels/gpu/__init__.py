@@ -54,8 +54,8 @@ class TritonKernels:
     def embedding(self, weight: Tensor) -> base.Embedding:
         return self.linear(weight, None, base.LinearKind.PLAIN)
 
-    def allocate_pages(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
         norm = rowwise.RmsNorm(self.context, weight.to(self.device, torch.float32), eps, self.dtype)

@@ -223,7 +223,7 @@ class Paged:
         table = torch.stack([angles.cos(), angles.sin()], dim=2)
         self.pools = [
             KVPool(
-                each.allocate_pages(shape).fill_(torch.nan),
+                each.allocate_pages(shape, each.dtype).fill_(torch.nan),
                 torch.full((5, pages), pages, dtype=torch.int32, device=each.device),
                 table.to(each.device),
                 heads,
@@ -371,7 +371,9 @@ def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     """Only the pages in use are touched, so on a CPU the pools take no memory."""
     paged, pages = Paged(kind, 2, 1, 16, pages=2, layers=2), [2**21 + 5, 0]
     paged.pools = [
-        replace(pool, pages=kernels.allocate_pages((pages[0] + 2, *pool.pages.shape[1:])))
+        replace(
+            pool, pages=kernels.allocate_pages((pages[0] + 2, *pool.pages.shape[1:]), kernels.dtype)
+        )
         for kernels, pool in zip(paged.kernels, paged.pools, strict=True)
     ]
     assert paged.pools[0].pages[: pages[0]].numel() > 2**31

@@ -1,0 +1,80 @@
+"""The one representation of low-bit weights, and how values are rounded to eight bits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": FP8}
+LARGEST = {torch.int8: 127.0, FP8: 448.0}
+GROUP_MULTIPLE = 8  # of inputs, since no kernel changes its scale within a load
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """An [outputs, inputs] weight, each of whose elements is (value - zero) * scale.
+
+    A row has a scale and a zero for each group of `group_size` neighbouring columns, of which the
+    last may be partial. A format's scale for several rows is repeated for each.
+    """
+
+    values: Tensor  # FP8, or uint8. At 4 bits, a byte holds an even column and above it the next.
+    scales: Tensor  # [outputs, groups], in float32, bfloat16 or float16
+    group_size: int  # a multiple of `GROUP_MULTIPLE`, or else all the inputs
+    bits: int = 8
+    zeros: Tensor | None = None  # uint8, shaped as `scales`; without them, all are `default_zero`
+    input_order: Tensor | None = None  # int32: column j multiplies the input `input_order[j]`
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs, width = self.values.shape
+        return outputs, width * 8 // self.bits
+
+    @property
+    def default_zero(self) -> int:
+        return 0 if self.values.dtype == FP8 else 1 << (self.bits - 1)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Tensor | slice) -> "QuantizedWeight":
+        """Select or reorder outputs, as indexing a plain weight does."""
+        values = self.values.view(torch.uint8)[rows].view(self.values.dtype)
+        zeros = None if self.zeros is None else self.zeros[rows]
+        how = self.group_size, self.bits, zeros, self.input_order
+        return QuantizedWeight(values, self.scales[rows], *how)
+
+    def unpacked(self) -> Tensor:
+        """Return the values with one in each element."""
+        if self.bits == 8:
+            return self.values
+        return torch.stack([self.values & 15, self.values >> 4], dim=2).flatten(1)
+
+    def dequantize(self) -> Tensor:
+        """Return the weight in float32, with its columns in the order of the inputs."""
+        groups = torch.arange(self.shape[1], device=self.values.device) // self.group_size
+        zeros = self.default_zero if self.zeros is None else self.zeros[:, groups]
+        weight = (self.unpacked().float() - zeros) * self.scales[:, groups]
+        return weight if self.input_order is None else weight[:, self.input_order.argsort()]
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Scale each row by its largest magnitude, and round it to the nearest int8 or FP8.
+
+    Return the values and the float32 scales. A row that is not finite gets a scale that is not.
+    """
+    x = x.float()
+    scales = x.abs().amax(dim=-1) / LARGEST[dtype]
+    scaled = (x / scales[..., None]).nan_to_num(0, 0, 0)
+    return (scaled if dtype == FP8 else scaled.round()).to(dtype), scales
+
+
+def quantize(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
+    """Round a weight to int8 or FP8, with a scale for each output."""
+    values, scales = quantize_rows(weight, dtype)
+    values = values if dtype == FP8 else values.view(torch.uint8) ^ 128
+    return QuantizedWeight(values, scales[:, None], group_size=weight.shape[1])
