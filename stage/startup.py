@@ -25,6 +25,7 @@ from stage.loading import tensors
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
+from stage.models.config import ParameterBytes
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
@@ -104,10 +105,14 @@ class Stage:
         layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
         self._layers, self._layout = layers, layout
 
-        narrow = min(dtype.itemsize, stored.itemsize)
+        rounding = EIGHT_BIT_TYPES.get(settings.quantization or "")
+        wide, narrow = (
+            ParameterBytes(1, 1, size) if rounding else ParameterBytes(size, size, size)
+            for size in (dtype.itemsize, min(dtype.itemsize, stored.itemsize))
+        )
         needs = MemoryNeeds(
-            weights=config.parameters * dtype.itemsize,
-            narrow_weights=config.parameters * narrow,
+            weights=config.weight_bytes(wide),
+            narrow_weights=config.weight_bytes(narrow),
             page=layout.page_bytes,
             row=model_type.state_width(config) * torch.float32.itemsize,
         )
@@ -118,7 +123,7 @@ class Stage:
         if settings.load_format != "dummy":
             paths = [checkpoint.folder / name for name in checkpoint.weight_files]
             source = tensors.SafetensorsFiles(paths, model_type.weight_name)
-        loader = weight_loader.WeightLoader(source, device.kernels(dtype))
+        loader = weight_loader.WeightLoader(source, device.kernels(dtype), rounding)
         self.model = model_type(config, loader)
         source.check_all_used()
         weight_loader.release_freed_memory()
@@ -131,8 +136,9 @@ class Stage:
         self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         self.max_model_len = self.settings.max_model_len
-        pages, costs = self.settings.kv_tokens // PAGE_TOKENS, config.guess_costs(dtype.itemsize)
-        self.profile = EngineProfile(pages, loops, config.coda_cost, costs)
+        pages = self.settings.kv_tokens // PAGE_TOKENS
+        costs = config.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim)
+        self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs)
         self.buffers, self.runner = self._build(self.settings, pages)
         is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
         for warning in _warnings(checkpoint, self.model, self.settings):
@@ -140,6 +146,7 @@ class Stage:
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
+            "weight type": settings.quantization or "unquantised",
             "KV type": settings.kv_cache_dtype,
             "loops": str(loops),
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",

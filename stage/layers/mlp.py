@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from stage.kernels.base import Linear, LinearKind, Routing
+from stage.kernels.quantization import Weight
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, unsupported
 
@@ -59,17 +58,19 @@ def load_experts(
     """Build a mixture of experts, which may be stored one by one or stacked."""
     count, width, (gate, up, down) = config.count, config.width, projections
 
-    def one_by_one() -> Iterator[tuple[Tensor, Tensor]]:
+    def one_by_one() -> Iterator[tuple[Weight, Weight]]:
         for expert in (f"{name}.experts.{index}" for index in range(count)):
             gate_up, _ = weights.fused({f"{expert}.{gate}": width, f"{expert}.{up}": width}, hidden)
-            yield gate_up, weights.tensor(f"{expert}.{down}.weight", hidden, width)
+            yield gate_up, weights.matrix(f"{expert}.{down}", hidden, width)
 
-    def stacked() -> Iterator[tuple[Tensor, Tensor]]:
+    def stacked() -> Iterator[tuple[Weight, Weight]]:
         gate_ups = weights.tensor(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
         downs = weights.tensor(f"{name}.experts.down_proj", count, hidden, width)
-        return zip(gate_ups, downs, strict=True)
+        return zip(map(weights.rounded, gate_ups), map(weights.rounded, downs), strict=True)
 
-    router = weights.linear({f"{name}.gate": count}, hidden)
+    router = weights.kernels.linear(
+        weights.tensor(f"{name}.gate.weight", count, hidden), None, LinearKind.PLAIN
+    )
     pairs = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
     experts = weights.kernels.experts(pairs, count, config.routing, activation)
     return lambda x: experts(x, router(x))

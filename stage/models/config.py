@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from stage.api import Costs, SetupError
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
@@ -10,6 +10,14 @@ from stage.layers.attention import LayerAttention, read_sliding, read_windows
 from stage.layers.mlp import ExpertsConfig, read_activation
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
+
+
+class ParameterBytes(NamedTuple):
+    """The mean bytes that a parameter takes in memory, with its share of any scales."""
+
+    layers: float
+    head: float
+    table: float  # of the embedding, unless that is the head
 
 
 @dataclass(frozen=True)
@@ -73,10 +81,17 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         """Return the number of parameters in memory, but for small ones such as norms."""
-        embeddings = (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_size
+        return self.weight_bytes(ParameterBytes(1, 1, 1))
+
+    @property
+    def layer_parameters(self) -> int:
         outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
-        return (
-            self._loop_parameters(self.experts.count if self.experts else 0) + outside + embeddings
+        return self._loop_parameters(self.experts.count if self.experts else 0) + outside
+
+    def weight_bytes(self, each: ParameterBytes) -> int:
+        ends = each.head + (0 if self.tie_embeddings else each.table)
+        return round(
+            self.layer_parameters * each.layers + self.vocab_size * self.hidden_size * ends
         )
 
     @property
@@ -84,21 +99,16 @@ class ModelConfig:
         """Return the number of the loop's parameters that one token uses."""
         return self._loop_parameters(self.experts.routing.top_k if self.experts else 0)
 
-    @property
-    def coda_cost(self) -> float:
-        """Return the ratio of the weights that a token uses outside the loop to those inside."""
-        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
-        return (outside + self.vocab_size * self.hidden_size) / self.active_parameters
-
-    def guess_costs(self, element_bytes: int) -> Costs:
+    def guess_costs(self, each: ParameterBytes, kv_bytes: float) -> Costs:
         """Estimate the costs on one fast CPU core, for use until batches have been timed."""
-        read_s, multiply_s = element_bytes / 40e9, 2 / 400e9
+        byte_s, multiply_s = 1 / 40e9, 2 / 400e9
         weights, width = self.active_parameters, 2 * self.num_layers * self.head_dim
+        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
         return Costs(
-            coda=self.coda_cost * weights * read_s,
-            loop=weights * read_s,
+            coda=(outside * each.layers + self.vocab_size * self.hidden_size * each.head) * byte_s,
+            loop=weights * each.layers * byte_s,
             row=weights * multiply_s,
-            kv_read=width * self.num_kv_heads * read_s,
+            kv_read=width * self.num_kv_heads * kv_bytes * byte_s,
             attention=width * self.num_heads * multiply_s,
         )
 

@@ -34,7 +34,7 @@ class HuginnBlock:
         if config.qkv_bias:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
             bias = torch.cat([qk, qk.new_zeros(hidden)])[permutation]
-        qkv = weights.tensor(f"{name}.attn.Wqkv.weight", 3 * hidden, hidden)
+        qkv = weights.matrix(f"{name}.attn.Wqkv", 3 * hidden, hidden)
         self.qkv_proj = weights.kernels.linear(qkv[permutation], bias, LinearKind.PLAIN)
 
     def __call__(self, x: Tensor, add: Branch | None, attention: Attention, layer: int) -> Branch:

@@ -17,7 +17,7 @@ _DEFAULTS |= {"original_max_position_embeddings": 4096}
 class Phi3Layer(LlamaLayer):
     def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
         heads, head_dim = config.num_heads + 2 * config.num_kv_heads, config.head_dim
-        weight = weights.tensor(f"{name}.qkv_proj.weight", heads * head_dim, config.hidden_size)
+        weight = weights.matrix(f"{name}.qkv_proj", heads * head_dim, config.hidden_size)
         rows, rotated = torch.arange(len(weight)).view(heads, -1), heads - config.num_kv_heads
         rows[:rotated] = rows[:rotated, config.attention[self.index].rope.element_order(head_dim)]
         return weights.kernels.linear(weight[rows.flatten()], None, LinearKind.PLAIN)

@@ -1,0 +1,1 @@
+"""Low-bit weights: rounding them at load, and reading them from quantised checkpoints."""
