@@ -1,71 +1,41 @@
 """Each operation of each tuned path is held to the plain torch reference."""
 
-from collections import namedtuple
 from dataclasses import replace
 from itertools import product
 
-import numpy as np
 import pytest
 import torch
 
-from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import (
     GATE_CURVES,
     NO_SLOT,
     NO_TOKEN,
     NO_WINDOW,
-    AttentionSpec,
     Branch,
-    KVPool,
     LinearKind,
-    QKNorm,
     Routing,
     SamplingMetadata,
     SamplingTables,
 )
-from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
+from tests.support.kernels import (
+    DTYPES,
+    KINDS,
+    PATHS,
+    TRITON_16_BITS,
+    AttentionSpan,
+    Paged,
+    assert_close,
+    both,
+    is_interpreted,
+)
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
 from stage.kernels.gpu import experts, matmul, metadata, sampling
 
 pytestmark = pytest.mark.slow
-
-PATHS = ["numba", "triton"]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# The interpreter's bfloat16 is wrong, so only a GPU can try Triton's.
-KINDS = [
-    f"{path} {str(dtype).removeprefix('torch.')}"
-    for path, dtype in product(PATHS, DTYPES)
-    if gpu.IS_REAL or (path, dtype) != ("triton", torch.bfloat16)
-]
-TRITON_16_BITS = "triton bfloat16" if gpu.IS_REAL else "triton float16"
-
-AttentionSpan = namedtuple("AttentionSpan", "start stop plane pages")
-
-
-def both(kind):
-    """The tuned kernels, and the reference."""
-    torch.manual_seed(0)
-    path, _, name = kind.partition(" ")
-    dtype = getattr(torch, name or "float32")
-    if path == "triton":
-        return gpu.device().kernels(dtype), ReferenceKernels(dtype)
-    from stage.kernels.cpu import CpuKernels
-
-    return CpuKernels(dtype), ReferenceKernels(dtype)
-
-
-def is_interpreted(kind):
-    return kind.startswith("triton") and not gpu.IS_REAL
-
-
-def assert_close(actual, expected):
-    """Equal up to the last bit or two of the type, on values of about 1."""
-    tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
-    torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("shape", [(64, 96, False), (37, 23, True)], ids=str)
@@ -210,63 +180,6 @@ def test_a_row_of_nan_fails_alone_among_the_experts(kind):
     out = ours(x, logits)
     assert out[:3].isnan().all()
     assert_close(out[3:], reference(x[3:], logits[3:]))
-
-
-class Paged:
-    """A pool of the tuned kernels beside one of the reference. Both start out as NaN."""
-
-    def __init__(self, kind, heads, kv_heads, head_dim, pages, window=NO_WINDOW, layers=4):
-        self.kernels = both(kind)
-        self.width = (heads + 2 * kv_heads) * head_dim
-        shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, 0).shape
-        angles = torch.rand(2, 16 * pages, head_dim // 2) * 7
-        table = torch.stack([angles.cos(), angles.sin()], dim=2)
-        self.pools = [
-            KVPool(
-                each.allocate_pages(shape, each.dtype).fill_(torch.nan),
-                torch.full((5, pages), pages, dtype=torch.int32, device=each.device),
-                table.to(each.device),
-                heads,
-                tuple({window, NO_WINDOW}),
-            )
-            for each in self.kernels
-        ]
-        self.norm_weights, self.spec = None, AttentionSpec(0.8 * head_dim**-0.5, window, 1)
-        self.padding = 3 if kind.startswith("triton") else 0
-
-    def random_rows(self, spans):
-        rows = sum(span.stop - span.start for span in spans)
-        return torch.randn(rows, self.width).to(self.kernels[0].dtype)
-
-    def attend(self, spans, qkv, layer=1):
-        """The outputs of both."""
-        outputs, tables = [], list(dict.fromkeys(tuple(span.pages) for span in spans))
-        packed = np.array([(*span[:3], tables.index(tuple(span.pages))) for span in spans], "int32")
-        is_decode = len(qkv) == len(tables)
-        for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
-            for slot, table in enumerate(tables):
-                pool.page_tables[slot, : len(table)] = torch.tensor(table)
-            padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
-            built = kernels.build_attn_metadata(pool, packed, len(padded), is_decode)
-            attend = kernels.attention(pool, torch.from_numpy(built).to(kernels.device), is_decode)
-            weights = self.norm_weights
-            qk_norm = None if weights is None else QKNorm(weights.to(kernels.device), 1e-2)
-            outputs.append(attend(padded, layer, self.spec._replace(qk_norm=qk_norm))[: len(qkv)])
-        return outputs
-
-    def copy_kv(self, copies, layers):
-        for kernels, pool in zip(self.kernels, self.pools, strict=True):
-            kernels.copy_kv(pool, torch.tensor(copies).to(kernels.device, torch.int32), layers)
-
-    def assert_attends(self, spans, layer=1):
-        assert_close(*self.attend(spans, self.random_rows(spans), layer))
-
-    def assert_same_pages(self):
-        """Up to the order within a head's block."""
-        blocks = (
-            pool.pages[:-1].nan_to_num(nan=99).flatten(3).sort().values for pool in self.pools
-        )
-        assert_close(*blocks)
 
 
 @pytest.mark.parametrize(

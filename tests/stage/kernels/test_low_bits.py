@@ -1,0 +1,189 @@
+"""Low-bit weights and 8-bit KV on each tuned path are held to the plain torch reference."""
+
+from itertools import product
+
+import pytest
+import torch
+
+from stage.kernels.base import LinearKind, Routing
+from stage.kernels.quantization import FP8, QuantizedWeight, quantize
+from tests.support.kernels import KINDS, PATHS, TRITON_16_BITS, AttentionSpan, Paged, both
+
+pytestmark = pytest.mark.slow
+
+# Each is (type of values, bits, group size or None for a row, type of scales, zeros, input order).
+FORMATS = {
+    "int8 by row": (torch.uint8, 8, None, torch.float32, False, False),
+    "fp8 by row": (FP8, 8, None, torch.float32, False, False),
+    "fp8 by 128": (FP8, 8, 128, torch.float32, False, False),
+    "int8 by 24 with zeros": (torch.uint8, 8, 24, torch.float16, True, False),
+    "int4 by 8": (torch.uint8, 4, 8, torch.bfloat16, False, False),
+    "int4 by 32 with zeros": (torch.uint8, 4, 32, torch.float16, True, False),
+    "int4 by 32 reordered": (torch.uint8, 4, 32, torch.float16, True, True),
+}
+KV_TYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, FP8], ids=["int8", "fp8"])
+
+
+def random_weight(name, outputs, inputs):
+    """Its outputs are about as large as its inputs, and its scales differ up to fourfold."""
+    dtype, bits, group_size, scale_dtype, has_zeros, has_order = FORMATS[name]
+    group_size = group_size or inputs
+    groups = outputs, -(-inputs // group_size)
+    if dtype == FP8:
+        values, spread = (100 * torch.randn(outputs, inputs)).clamp(-448, 448).to(FP8), 100
+    else:
+        values, spread = torch.randint(256, (outputs, inputs * bits // 8), dtype=dtype), 2**bits / 2
+    scales = (0.4 + 1.2 * torch.rand(groups)) / spread / inputs**0.5
+    zeros = torch.randint(2**bits, groups, dtype=torch.uint8) if has_zeros else None
+    order = torch.randperm(inputs).int() if has_order else None
+    return QuantizedWeight(values, scales.to(scale_dtype), group_size, bits, zeros, order)
+
+
+def assert_same_rows(actual, expected):
+    """Equal up to two roundings of each row's largest value.
+
+    The reference keeps widened weights in float32, where a kernel may round them to its own type.
+    """
+    actual = actual.sum(dim=0).to(expected.dtype) if actual.dim() == 3 else actual  # of a branch
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    errors = (actual.cpu().float() - expected.float()).abs().amax(dim=1)
+    shares = errors / expected.float().abs().amax(dim=1)
+    assert shares.max() <= max(1e-5, 2 * torch.finfo(expected.dtype).eps)
+
+
+def assert_same_linear(pair, weight, bias, linear_kind, row_counts):
+    ours, reference = (each.linear(weight, bias, linear_kind) for each in pair)
+    for rows in row_counts:
+        x = torch.randn(rows, weight.shape[1]).to(pair[0].dtype)
+        assert_same_rows(ours(x.to(pair[0].device)), reference(x))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_low_bit_linear_equals_the_reference(kind, name):
+    """The sizes fill no tile, and the last group is partial."""
+    pair = both(kind)
+    weight = random_weight(name, 37, 298)
+    assert_same_linear(pair, weight, None, LinearKind.PLAIN, (1, 7, 17, 131))
+
+
+@pytest.mark.parametrize("linear_kind", LinearKind)
+@pytest.mark.parametrize("name", ["int8 by row", "int4 by 32 reordered"])
+@pytest.mark.parametrize("kind", PATHS)
+def test_each_kind_of_low_bit_linear_equals_the_reference_with_a_bias(kind, name, linear_kind):
+    pair = both(kind)
+    assert_same_linear(pair, random_weight(name, 64, 128), torch.randn(64), linear_kind, (3, 70))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=["int8", "fp8"])
+@pytest.mark.parametrize("kind", PATHS)
+def test_a_weight_that_is_rounded_at_load_may_have_any_width(kind, dtype):
+    pair = both(kind)
+    assert_same_linear(pair, quantize(torch.randn(37, 23), dtype), None, LinearKind.PLAIN, [3])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("kind", PATHS)
+def test_a_low_bit_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, name):
+    tuned, plain = both(kind)
+    weight, tokens = random_weight(name, 70, 138), torch.tensor([0, 69, 64, 63, 64])
+    ours, reference = tuned.embedding(weight), plain.embedding(weight)
+    assert torch.equal(ours.lookup(tokens.to(tuned.device)).cpu(), reference.lookup(tokens))
+    x = torch.randn(3, 138)
+    assert_same_rows(ours(x.to(tuned.device)), reference(x))
+
+
+@pytest.mark.parametrize("kind", PATHS)
+def test_every_fp8_weight_is_widened_exactly(kind):
+    """Each row holds one value, so subnormals count as much as any. Two of them are NaN."""
+    tuned, _ = both(kind)
+    values = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 16).view(FP8)
+    table = tuned.embedding(QuantizedWeight(values, torch.ones(256, 1), 16))
+    widened = table.lookup(torch.arange(256, device=tuned.device)).cpu()
+    torch.testing.assert_close(widened, values.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 reordered"])
+@pytest.mark.parametrize("kind", [*PATHS, TRITON_16_BITS])
+def test_low_bit_experts_equal_the_reference(kind, name):
+    """Each expert has its own input order, and one takes more rows than fit in a block."""
+    tuned, _ = pair = both(kind)
+    weights = [(random_weight(name, 2 * 42, 138), random_weight(name, 138, 42)) for _ in range(3)]
+    how = 3, Routing(2, True), LinearKind.SILU_GATED
+    ours, reference = (each.experts(iter(weights), *how) for each in pair)
+    for rows in (1, 70):
+        x, logits = torch.randn(rows, 138).to(tuned.dtype), torch.randn(rows, 3).to(tuned.dtype)
+        logits[:, 1] = 3
+        assert_same_rows(ours(x.to(tuned.device), logits.to(tuned.device)), reference(x, logits))
+
+
+@KV_TYPES
+@pytest.mark.parametrize(
+    ("kind", "shape"), [*product(KINDS, [(4, 2, 24)]), *product(PATHS, [(3, 1, 64)])], ids=str
+)
+def test_attention_over_8_bit_kv_equals_the_reference(kind, shape, kv_dtype):
+    """Chunks and single tokens of differing sizes, on scattered pages whose other bytes are NaN."""
+    paged = Paged(kind, *shape, pages=15, kv_dtype=kv_dtype)
+    tables = torch.randperm(15).view(3, 5).tolist()
+    spans = [AttentionSpan(0, 0, *each) for each in zip([0, 2, 0], tables, strict=True)]
+    for lengths in [(1, 15, 40), (1, 1, 1), (20, 2, 33), (1, 1, 1)]:
+        spans = [
+            span._replace(start=span.stop, stop=span.stop + length)
+            for span, length in zip(spans, lengths, strict=True)
+        ]
+        qkv = paged.random_rows(spans)
+        assert_same_rows(*paged.attend(spans, qkv * (0.2 + torch.rand_like(qkv[:, :1]))))
+    paged.assert_same_pages()
+
+
+@KV_TYPES
+@pytest.mark.parametrize("kind", PATHS)
+def test_attention_sees_its_window_of_8_bit_kv_that_is_long_enough_to_split(kind, kv_dtype):
+    paged = Paged(kind, 2, 1, 16, pages=20, window=270, kv_dtype=kv_dtype)
+    pages = torch.randperm(20).tolist()
+    for start, stop in [(0, 300), (300, 301), (301, 304)]:
+        paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
+
+
+@KV_TYPES
+@pytest.mark.parametrize("kind", PATHS)
+def test_8_bit_kv_is_rounded_to_the_nearest_and_a_tie_to_even(kind, kv_dtype):
+    """Every value, every tie and its two neighbours are written. A head of zeros stays zero."""
+    paged = Paged(kind, 1, 1, 64, pages=2, kv_dtype=kv_dtype)
+    steps = torch.arange(128, dtype=torch.uint8).view(kv_dtype).float().nan_to_num(448)
+    ties = (steps[1:] + steps[:-1]) / 2
+    sizes = torch.cat([steps, ties, ties.nextafter(steps[1:]), ties.nextafter(steps[:-1])])
+    heads = torch.zeros(18 * 63)
+    heads[: 2 * len(sizes)] = torch.cat([sizes, -sizes])
+    heads = torch.cat([heads.view(18, 63), steps[-1].expand(18, 1)], dim=1)  # so the scale is 1
+    heads[-1] = 0
+    qkv = torch.cat([torch.zeros_like(heads), heads, heads], dim=1)
+    assert_same_rows(*paged.attend([AttentionSpan(0, 18, 0, [0, 1])], qkv))
+    paged.assert_same_pages()
+
+
+@KV_TYPES
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf], ids=str)
+@pytest.mark.parametrize("column", [20, 40], ids=["k", "v"])
+@pytest.mark.parametrize("kind", PATHS)
+def test_a_nan_in_8_bit_kv_reaches_the_rows_after_it_and_not_those_before(
+    kind, column, bad, kv_dtype
+):
+    """It comes in a chunk, and then in a decoded token of a sequence that reuses the page."""
+    paged = Paged(kind, 1, 1, 16, pages=1, kv_dtype=kv_dtype)
+    for bounds in ([(0, 6), (6, 7)], [(0, 2), (2, 3), (3, 4), (4, 7)]):
+        qkv = paged.random_rows([AttentionSpan(0, 7, 0, [0])])
+        qkv[3, column] = bad
+        outputs = [paged.attend([AttentionSpan(a, b, 0, [0])], qkv[a:b])[0] for a, b in bounds]
+        assert torch.cat(outputs).isfinite().all(dim=1).tolist() == [True] * 3 + [False] * 4
+
+
+@KV_TYPES
+@pytest.mark.parametrize("kind", PATHS)
+def test_the_exit_copy_of_8_bit_kv_takes_the_scales_along(kind, kv_dtype):
+    paged, pages = Paged(kind, 4, 2, 24, pages=2, layers=8, kv_dtype=kv_dtype), [1]
+    for layer in (1, 2, 3, 4):
+        paged.assert_attends([AttentionSpan(0, 3, 0, pages)], layer)
+    paged.copy_kv([[1, 0, 1, 2], [1, 1, 3, 1], [1, 2, 3, 1], [2, 0, 0, 0]], layers=2)
+    paged.assert_same_pages()
+    paged.assert_attends([AttentionSpan(3, 4, 0, pages)], layer=6)
