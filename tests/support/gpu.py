@@ -118,10 +118,12 @@ class UntunedGpu(GpuDevice):
     """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
 
     def tune(self, kernels, shape, budget_s):
-        for linear, rows in product(kernels.linears, matmul.ROW_TILES):
+        for linear, rows in product(kernels.linears, (*matmul.ROW_TILES, matmul.MANY_ROWS)):
+            if linear.candidates(rows) == (matmul.CUBLAS,):
+                continue
             outputs, inputs = (max(32, next_power_of_2(size)) for size in linear.weight.shape)
             whole = matmul.MatmulTile(outputs, inputs * kernels.dtype.itemsize, stages=1)
-            tile = whole if kernels.device.type == "cpu" else matmul.TILES[-1]
+            tile = whole if kernels.device.type == "cpu" else linear.candidates(rows)[-1]
             kernels.context.choices[linear.operation(rows)] = tile
 
 

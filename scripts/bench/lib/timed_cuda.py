@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from stage.api import PAGE_TOKENS
 from stage.devices.cuda import Work
 from stage.devices.gpu import GpuDevice
 from stage.kernels.gpu import TritonKernels, trials
@@ -28,7 +29,7 @@ from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
 from stage.startup import Stage
 
-_MATMULS = {"linear", "mm", "addmm", "_matmul"}
+_MATMULS = {"linear", "mm", "addmm"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
 
 
@@ -140,15 +141,15 @@ class TimedCuda(TorchDispatchMode):
 
     def launch_triton(self, name: str, arguments: dict[str, Any]) -> None:
         self._driver_s += self.card.triton_launch_s
-        if name == "_expert_matmul":
-            self._add_experts(name, arguments)
+        if name in ("_matmul", "_expert_matmul"):
+            self._add_matmul(name, arguments)
         elif name != "_attend":
             self._add(name, _tensors(arguments))
         elif arguments["SECTION"]:  # the first section is charged with all
             self.kernels.append(Kernel(name, 0))
         else:
-            size, dim = 2 * arguments["out"].nbytes, arguments["DIM"]
-            per_token = 2 * arguments["KV_HEADS"] * dim * arguments["pages"].itemsize
+            size, dim, pages = 2 * arguments["out"].nbytes, arguments["DIM"], arguments["pages"]
+            per_token = pages.stride(1) * pages.itemsize / PAGE_TOKENS  # with the scales, if any
             self.kernels.append(Kernel(name, size, 0, per_token, 4 * arguments["HEADS"] * dim))
 
     def _add(self, name: str, tensors: list[Tensor]) -> None:
@@ -161,12 +162,16 @@ class TimedCuda(TorchDispatchMode):
             size, flops = size + weight.nbytes, 2 * activations[0].shape[-2] * weight.numel()
         self.kernels.append(Kernel(name, size, flops))
 
-    def _add_experts(self, name: str, arguments: dict[str, Any]) -> None:
-        """Count the experts that rows would choose if each chose at random."""
-        weight, pairs, rows = arguments["weight"], len(arguments["out"]), arguments["rows"]
-        chosen = 1 - (1 - pairs / rows / len(weight)) ** rows
-        size = chosen * weight.nbytes + arguments["x"].nbytes + arguments["out"].nbytes
-        self.kernels.append(Kernel(name, size, 2 * pairs * weight.numel() / len(weight)))
+    def _add_matmul(self, name: str, arguments: dict[str, Any]) -> None:
+        """Count weights as stored. Of experts, count those that rows would choose at random."""
+        weight, pairs, rows = arguments["weight"], arguments["out"].shape[-2], arguments["rows"]
+        experts = len(weight.values) if name == "_expert_matmul" else 1
+        chosen = 1 - (1 - pairs / rows / experts) ** rows
+        size = chosen * sum(each.nbytes for each in _tensors(weight))
+        size += arguments["x"].nbytes + arguments["out"].nbytes
+        self.kernels.append(
+            Kernel(name, size, 2 * pairs * arguments["lanes"] * arguments["inputs"])
+        )
 
     def _trace(self, work: Callable[[], Any]) -> Any:
         self.kernels, self._driver_s, self._activations = [], 0, {}

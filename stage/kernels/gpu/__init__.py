@@ -15,6 +15,8 @@ from torch import Tensor
 from stage.kernels import base
 from stage.kernels.gpu import attention, experts, kv_write, matmul, metadata, rowwise, sampling
 from stage.kernels.gpu.jit import LaunchContext
+from stage.kernels.gpu.weights import DeviceWeight
+from stage.kernels.quantization import Weight
 
 
 class TritonKernels:
@@ -22,37 +24,36 @@ class TritonKernels:
         self.dtype, self.device, self.context = dtype, context.device, context
         # The layers that are in use, whose shapes are the ones to tune.
         self.linears: WeakSet[matmul.Linear] = WeakSet()
+        self.embeddings: WeakSet[matmul.Linear] = WeakSet()
         self.mixtures: WeakSet[experts.Experts] = WeakSet()
         self.norms: WeakSet[rowwise.RmsNorm] = WeakSet()
 
-    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> matmul.Linear:
+    def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> matmul.Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        linear = matmul.Linear(self.context, weight.to(self.device, self.dtype), bias, kind)
+        linear = matmul.Linear(self.context, self._upload(weight, kind.is_gated), bias, kind)
         self.linears.add(linear)
         return linear
 
     def experts(
         self,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Weight, Weight]],
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
     ) -> base.Experts:
-        stacks: list[Tensor] = []
-        for expert, pair in enumerate(weights):
-            stacks = stacks or [
-                torch.empty(count, *each.shape, dtype=self.dtype, device=self.device)
-                for each in pair
-            ]
-            for stack, weight in zip(stacks, pair, strict=True):
-                stack[expert] = weight
-        gate_up, down = stacks
-        mixture = experts.Experts(self.context, gate_up, down, routing, activation)
+        pairs = ((self._upload(gate_up, True), self._upload(down)) for gate_up, down in weights)
+        gate_up, down = DeviceWeight.stacks(pairs, count)
+        mixture = experts.Experts(self.context, count, gate_up, down, routing, activation)
         self.mixtures.add(mixture)
         return mixture
 
-    def embedding(self, weight: Tensor) -> base.Embedding:
-        return self.linear(weight, None, base.LinearKind.PLAIN)
+    def embedding(self, weight: Weight) -> base.Embedding:
+        embedding = self.linear(weight, None, base.LinearKind.PLAIN)
+        self.embeddings.add(embedding)
+        return embedding
+
+    def _upload(self, weight: Weight, is_gated: bool = False) -> DeviceWeight:
+        return DeviceWeight.upload(weight, is_gated, self.device, self.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -65,7 +66,7 @@ class TritonKernels:
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return metadata.build(pool, spans, rows, self.context, is_decode)
+        return metadata.build(pool, spans, rows, self.context, self.dtype, is_decode)
 
     def attention(
         self, pool: base.KVPool, attn_metadata: Tensor, is_decode: bool

@@ -16,8 +16,16 @@ from triton.language.extra.cuda import gdc
 
 from stage.kernels.base import AttentionSpec, KVPool
 from stage.kernels.gpu import kv_write, metadata
+from stage.kernels.gpu.eight_bits import widen
 from stage.kernels.gpu.jit import INFINITY, PAGE, LaunchContext, helper, kernel
-from stage.kernels.gpu.kv_write import HEADER_FIELDS, ROW_FIELDS, key_offset, load_rotated, store_kv
+from stage.kernels.gpu.kv_write import (
+    HEADER_FIELDS,
+    ROW_FIELDS,
+    keys_offset,
+    load_rotated,
+    scale_pointer,
+    store_kv,
+)
 
 SPLIT_FIELDS = tl.constexpr(metadata.SPLIT_FIELDS)
 MERGE_FIELDS = tl.constexpr(metadata.MERGE_FIELDS)
@@ -41,7 +49,8 @@ def attend(
     out = qkv.new_empty(len(qkv), pool.heads * pool.head_dim)
     if not is_decode:
         qkv = kv_write.rotate_and_store(pool, attn_metadata, qkv, layer, rotation)
-    tilings = metadata.tilings(pool, context, is_decode)[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
+    tilings = metadata.tilings(pool, context, qkv.dtype, is_decode)
+    tilings = tilings[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
     capacity = sum(tiling.max_parts for tiling in tilings) * pool.heads
     parts = qkv.new_empty(capacity, pool.head_dim, dtype=torch.float32)
     lse = qkv.new_empty(capacity, dtype=torch.float32)
@@ -85,6 +94,8 @@ def _attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    IS_FP8: tl.constexpr,
     SCALE: tl.constexpr,
     SECTION: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -122,8 +133,10 @@ def _attend(
             new_key = load_rotated(at, element, is_new, 1, start, rotation, DIM)
             new_value = tl.load(at + KV_HEADS * DIM + element, is_new, 0)
             new_page = tl.load(table + start // PAGE)
-            target = pages + key_offset(new_page, layers, kv_layer, kv_head, start, KV_HEADS, DIM)
-            new_key, new_value = store_kv(target + element, new_key, new_value, is_new, DIM)
+            target = pages + keys_offset(new_page, layers, kv_layer, kv_head, KV_HEADS, STRIDE)
+            new_key, new_value = store_kv(
+                target, start, new_key, new_value, is_last, element, DIM, STRIDE, IS_FP8
+            )
             score = tl.where(is_last, tl.sum(q * new_key, axis=1) * SCALE, -INFINITY)
             maximum = tl.maximum(maximum, score)
             total = tl.exp2(score - maximum)
@@ -132,11 +145,18 @@ def _attend(
         for first in range(begin, end, TOKENS):
             token = first + tl.arange(0, TOKENS)
             page = tl.load(table + token // PAGE, token < end, 0)
-            offset = key_offset(page, layers, kv_layer, kv_head, token, KV_HEADS, DIM)
-            keys = pages + offset[:, None] + element
+            keys = pages + keys_offset(page, layers, kv_layer, kv_head, KV_HEADS, STRIDE)
+            elements = (keys + token % PAGE * DIM)[:, None] + element
             kv_mask = (token < end)[:, None] & (element < DIM)
-            k, v = tl.load(keys, kv_mask, 0), tl.load(keys + PAGE * DIM, kv_mask, 0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+            k, v = tl.load(elements, kv_mask, 0), tl.load(elements + STRIDE, kv_mask, 0)
+            factor = SCALE
+            if pages.dtype.element_ty == tl.uint8:
+                k_scales = tl.load(scale_pointer(keys, token, DIM), token < end, 0)
+                v_scales = tl.load(scale_pointer(keys + STRIDE, token, DIM), token < end, 0)
+                k, factor = widen(k, IS_FP8).to(q.dtype), SCALE * k_scales[None, :]
+                # Scaling the weights instead of the values could make them underflow in float16.
+                v = (widen(v, IS_FP8) * v_scales[:, None]).to(q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * factor
             age = position - token[None, :]
             is_seen = (age >= 0) & (age < window) & (token < end)[None, :]
             scores = tl.where(is_seen, scores, -INFINITY)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from stage.kernels.base import GATE_CURVES, LinearKind, Routing
 from stage.kernels.gpu.jit import INFINITY, LaunchContext, cdiv, kernel, next_power_of_2
-from stage.kernels.gpu.matmul import load_block
 from stage.kernels.gpu.rowwise import gated
+from stage.kernels.gpu.weights import DeviceWeight, load_block, load_weights
 
 _BLOCK = 1024  # of pairs to search, or of a row's elements to add up
 _FEW_PAIRS, _MANY_PAIRS = 16, 64  # that a program multiplies at a time
@@ -33,19 +33,20 @@ TILES = ExpertTile(32, 256, stages=4), ExpertTile(64, 128, stages=4), ExpertTile
 @dataclass(frozen=True, eq=False)
 class Experts:
     context: LaunchContext
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    count: int
+    gate_up: DeviceWeight  # each expert's is [2 * width, hidden]
+    down: DeviceWeight  # and [hidden, width]
     routing: Routing
     activation: LinearKind
 
     @property
     def row_classes(self) -> tuple[int, int]:
         """A number of rows that gives an expert few pairs, and one that gives it many."""
-        return 1, 2 * _FEW_PAIRS * len(self.down) // self.routing.top_k
+        return 1, 2 * _FEW_PAIRS * self.count // self.routing.top_k
 
     def operation(self, rows: int) -> str:
-        count, hidden, width = self.down.shape
-        shape = f"{self.routing.top_k} of {count} {self.activation} experts of {hidden} x {width}"
+        shape = f"{self.routing.top_k} of {self.count} {self.activation} experts"
+        shape += f" of {self.gate_up.description} and {self.down.description}"
         return f"mixture of {shape} for {self._pairs_at_a_time(rows)} pairs at a time"
 
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
@@ -63,20 +64,18 @@ class Experts:
         return out
 
     def _pairs_at_a_time(self, rows: int) -> int:
-        is_few = rows * self.routing.top_k <= _FEW_PAIRS * len(self.down) // 2 or rows <= _FEW_PAIRS
+        is_few = rows * self.routing.top_k <= _FEW_PAIRS * self.count // 2 or rows <= _FEW_PAIRS
         return _FEW_PAIRS if is_few else _MANY_PAIRS
 
     def _multiply(
-        self, x: Tensor, weights: Tensor, members: Tensor, sizes: Tensor, is_first: bool
+        self, x: Tensor, weights: DeviceWeight, members: Tensor, sizes: Tensor, is_first: bool
     ) -> Tensor:
-        (count, weight_rows, inputs), rows = weights.shape, members.shape[1]
-        tile, outputs = (
-            self.context.chosen(self.operation(rows), TILES),
-            weight_rows // (1 + is_first),
-        )
+        lanes, rows = weights.shape[0], members.shape[1]
+        tile, outputs = self.context.chosen(self.operation(rows), TILES), lanes // (1 + is_first)
         out = x.new_empty(rows * self.routing.top_k, outputs)
-        _expert_matmul[cdiv(weight_rows, tile.outputs), count](
-            *(out, x, weights, members, sizes, rows, outputs, inputs),
+        _expert_matmul[cdiv(lanes, tile.outputs), self.count](
+            *(out, x, members, sizes, rows, outputs),
+            **weights.arguments,
             PAIRS_PER_INPUT=self.routing.top_k if is_first else 1,
             CURVE=GATE_CURVES[self.activation] if is_first else None,
             BLOCK_PAIRS=self._pairs_at_a_time(rows),
@@ -137,23 +136,24 @@ def _list_pairs(
 def _expert_matmul(
     out: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
     members: tl.tensor,
     sizes: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
+    weight: tl.tuple,
+    lanes: tl.tensor,
     inputs: tl.tensor,
+    width: tl.tensor,
+    FORMAT: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     CURVE: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
-    """In a gated block, the rows of gate and of up alternate."""
     STEP: tl.constexpr = 1 if CURVE is None else 2
-    lane, expert = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.program_id(1)
-    weight_row = expert.to(tl.int64) * outputs * STEP + lane // STEP + lane % STEP * outputs
-    weights, is_output = weight + weight_row[:, None] * inputs, (lane < outputs * STEP)[:, None]
+    lane = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    expert = tl.program_id(1)
     column = tl.program_id(0) * (BLOCK_OUTPUTS // STEP) + tl.arange(0, BLOCK_OUTPUTS // STEP)
     size = tl.load(sizes + expert)
     for first in range(0, size, BLOCK_PAIRS):
@@ -161,10 +161,12 @@ def _expert_matmul(
         pair = tl.load(members + expert * rows + index, index < size, 0).to(tl.int64)
         acc = tl.full((BLOCK_OUTPUTS, BLOCK_PAIRS), 0, tl.float32)
         for at in range(0, inputs, BLOCK_INPUTS):
-            left = load_block(weights, is_output, at, inputs, BLOCK_INPUTS)
+            left = load_weights(
+                weight, expert, lane, at, lanes, inputs, width, FORMAT, STEP, BLOCK_INPUTS
+            )
             sources = x + pair // PAIRS_PER_INPUT * inputs
             right = load_block(sources, index < size, at, inputs, BLOCK_INPUTS)
-            acc = tl.dot(left, tl.trans(right), acc, input_precision="ieee")
+            acc = tl.dot(left.to(right.dtype), tl.trans(right), acc, input_precision="ieee")
         result = tl.trans(acc).to(out.dtype.element_ty)
         if CURVE is not None:
             gate, up = tl.split(tl.reshape(result, (BLOCK_PAIRS, BLOCK_OUTPUTS // 2, 2)))

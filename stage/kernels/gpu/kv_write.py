@@ -1,6 +1,7 @@
 """Writing KV: RoPE fused with the write to the pages, and the copy to loops that a token skips.
 
-A head's block in a page holds its 16 keys and then its 16 values, each of them contiguous.
+A head's block in a page holds its 16 keys and then its 16 values, each of them contiguous. In
+8-bit KV, which kernels see as bytes, each 16 are followed by their scales.
 """
 
 from typing import NamedTuple
@@ -9,11 +10,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from stage.cache import layout
 from stage.kernels.base import AttentionSpec, KVPool
 from stage.kernels.gpu import jit, metadata
+from stage.kernels.gpu.eight_bits import quantize_rows, widen
 from stage.kernels.gpu.jit import INFINITY, PAGE, cdiv, helper, kernel, next_power_of_2
+from stage.kernels.quantization import FP8
 
 HEADER_FIELDS, ROW_FIELDS = tl.constexpr(metadata.HEADER_FIELDS), tl.constexpr(metadata.ROW_FIELDS)
+SCALE_BYTES = tl.constexpr(layout.SCALE_BYTES)
 
 
 class Rotation(NamedTuple):
@@ -30,7 +35,7 @@ class Rotation(NamedTuple):
 
 def pool_arguments(pool: KVPool) -> dict[str, object]:
     return {
-        "pages": pool.pages,
+        "pages": _pages(pool),
         "layers": pool.pages.shape[1],
         "page_tables": pool.page_tables,
         "max_pages": pool.page_tables.shape[1],
@@ -38,22 +43,58 @@ def pool_arguments(pool: KVPool) -> dict[str, object]:
         "KV_HEADS": pool.kv_heads,
         "DIM": pool.head_dim,
         "PADDED": metadata.padded_dim(pool.head_dim),
+        "STRIDE": _stride(pool),
+        "IS_FP8": pool.pages.dtype == FP8,
     }
 
 
+def _pages(pool: KVPool) -> Tensor:
+    return pool.pages.view(torch.uint8) if pool.is_quantized else pool.pages
+
+
+def _stride(pool: KVPool) -> int:
+    """Return the distance from a head's 16 keys to its 16 values, in elements."""
+    return pool.pages.stride(3)
+
+
 @helper
-def key_offset(
+def keys_offset(
     page: tl.tensor,
     layers: tl.tensor,
     layer: tl.tensor,
     head: tl.tensor,
-    position: tl.tensor,
     KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the offset of a token's key, in elements. Its value lies `PAGE * DIM` further on."""
-    block = (page.to(tl.int64) * layers + layer) * KV_HEADS + head
-    return (block * (2 * PAGE) + position % PAGE) * DIM
+    """Return the offset of a head's 16 keys, in elements. Its values lie `STRIDE` further on."""
+    return ((page.to(tl.int64) * layers + layer) * KV_HEADS + head) * (2 * STRIDE)
+
+
+@helper
+def scale_pointer(vectors: tl.tensor, position: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Return where a token's scale is, given the start of the 16 keys or values with its own."""
+    return (vectors + PAGE * DIM).to(tl.pointer_type(tl.float32)) + position % PAGE
+
+
+@helper
+def _store_vectors(
+    vectors: tl.tensor,
+    position: tl.tensor,
+    x: tl.tensor,
+    is_token: tl.tensor,
+    element: tl.tensor,
+    DIM: tl.constexpr,
+    IS_FP8: tl.constexpr,
+) -> tl.tensor:
+    """Write keys or values, each to the 16 at `vectors`, and return them as stored."""
+    stored = x
+    if vectors.dtype.element_ty == tl.uint8:
+        stored, scales = quantize_rows(x, IS_FP8)
+        at = scale_pointer(vectors, position, DIM)
+        tl.store(tl.broadcast_to(at, scales.shape), scales, is_token)
+        x = widen(stored, IS_FP8) * scales
+    tl.store(vectors + position % PAGE * DIM + element, stored, is_token & (element < DIM))
+    return x
 
 
 @helper
@@ -83,7 +124,15 @@ def load_rotated(
 
 @helper
 def store_kv(
-    target: tl.tensor, key: tl.tensor, value: tl.tensor, mask: tl.tensor, DIM: tl.constexpr
+    keys: tl.tensor,
+    position: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    is_token: tl.tensor,
+    element: tl.tensor,
+    DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
+    IS_FP8: tl.constexpr,
 ) -> tl.tuple:
     """Write keys and their values to a page, and return both as stored.
 
@@ -92,8 +141,8 @@ def store_kv(
     key, value = key.to(tl.float32), value.to(tl.float32)
     is_finite = tl.abs(value) < INFINITY
     key, value = tl.where(is_finite, key, value - value), tl.where(is_finite, value, 0)
-    tl.store(target, key, mask)
-    tl.store(target + PAGE * DIM, value, mask)
+    key = _store_vectors(keys, position, key, is_token, element, DIM, IS_FP8)
+    value = _store_vectors(keys + STRIDE, position, value, is_token, element, DIM, IS_FP8)
     return key, value
 
 
@@ -125,6 +174,8 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    IS_FP8: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each program rotates a block of query and key heads, and stores each key's value with it."""
@@ -139,9 +190,9 @@ def _rotate_and_store(
     rotated = load_rotated(source, element, mask, is_key, position, rotation, DIM)
     tl.store(queries + (row * HEADS + head) * DIM + element, rotated, mask & (head < HEADS))
     page = tl.load(page_tables + slot.to(tl.int64) * max_pages + position // PAGE)
-    key = pages + key_offset(page, layers, plane + layer, head - HEADS, position, KV_HEADS, DIM)
+    keys = pages + keys_offset(page, layers, plane + layer, head - HEADS, KV_HEADS, STRIDE)
     value = tl.load(source + KV_HEADS * DIM + element, mask & is_key, 0)
-    store_kv(key + element, rotated, value, mask & is_key, DIM)
+    store_kv(keys, position, rotated, value, (row < rows) & is_key, element, DIM, STRIDE, IS_FP8)
 
 
 def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
@@ -149,13 +200,14 @@ def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
     padded, vectors = next_power_of_2(pool.head_dim), layers * pool.kv_heads * 2
     block = max(1, jit.BLOCK_ELEMENTS // padded)
     _copy_kv[len(copies), cdiv(vectors, block)](
-        pool.pages,
+        _pages(pool),
         pool.pages.shape[1],
         copies,
         vectors,
         pool.kv_heads,
         pool.head_dim,
         padded,
+        _stride(pool),
         block,
     )
 
@@ -169,6 +221,7 @@ def _copy_kv(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A token's keys and values in a plane are `vectors` at one stride, across heads and layers."""
@@ -176,10 +229,16 @@ def _copy_kv(
     page, token, first = tl.load(copy), tl.load(copy + 1), tl.load(copy + 2)
     vector = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     element = tl.arange(0, PADDED)[None, :]
-    mask = (vector < vectors) & (element < DIM)
-    at = pages + key_offset(page, layers, first, 0, token, KV_HEADS, DIM)
-    at += vector * (PAGE * DIM) + element
+    sources = pages + keys_offset(page, layers, first, 0, KV_HEADS, STRIDE) + vector * STRIDE
+    is_vector, planes, distance = vector < vectors, tl.load(copy + 3), vectors * STRIDE
+    _replicate(sources + token * DIM + element, is_vector & (element < DIM), planes, distance)
+    if pages.dtype.element_ty == tl.uint8:
+        _replicate(scale_pointer(sources, token, DIM), is_vector, planes, distance // SCALE_BYTES)
+
+
+@helper
+def _replicate(at: tl.tensor, mask: tl.tensor, times: tl.tensor, distance: tl.tensor) -> None:
     stored = tl.load(at, mask)
-    for _ in range(tl.load(copy + 3)):
-        at += vectors * (PAGE * DIM)
+    for _ in range(times):
+        at += distance
         tl.store(at, stored, mask)

@@ -2,6 +2,7 @@
 
 That kernel applies the gated activation in its epilogue. At the end of a branch, where the outputs
 are too few to fill the GPU, it splits the sum and leaves the parts for the next norm to add.
+Low-bit weights, which cuBLAS cannot widen, take that kernel for any number of rows.
 """
 
 from dataclasses import dataclass
@@ -15,9 +16,11 @@ from triton.language.extra.cuda import gdc
 
 from stage.kernels.base import GATE_CURVES, LinearKind
 from stage.kernels.gpu import rowwise
-from stage.kernels.gpu.jit import LaunchContext, cdiv, helper, kernel
+from stage.kernels.gpu.jit import LaunchContext, cdiv, kernel
+from stage.kernels.gpu.weights import DeviceWeight, load_block, load_weights
 
-ROW_TILES = 16, 64  # beyond the last, a matmul is bound by arithmetic and is left to cuBLAS
+ROW_TILES = 16, 64  # beyond the last, a matmul is bound by arithmetic
+MANY_ROWS = 128  # that a program then takes
 CUBLAS = "cuBLAS"
 
 
@@ -25,6 +28,7 @@ class MatmulTile(NamedTuple):
     outputs: int
     input_bytes: int
     stages: int
+    warps: int = 4
 
 
 TILES = (
@@ -33,117 +37,119 @@ TILES = (
     MatmulTile(64, 256, stages=4),
     MatmulTile(128, 128, stages=4),
 )
+MANY_ROW_TILES = MatmulTile(64, 128, stages=4), MatmulTile(128, 128, stages=4, warps=8)
 
 
-def candidates(rows: int) -> tuple[str | MatmulTile, ...]:
+def candidates(rows: int, has_low_bits: bool) -> tuple[str | MatmulTile, ...]:
+    if has_low_bits:
+        return TILES if rows <= ROW_TILES[-1] else MANY_ROW_TILES
     return (CUBLAS, *TILES) if rows <= ROW_TILES[-1] else (CUBLAS,)
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
     context: LaunchContext
-    weight: Tensor
+    weight: DeviceWeight
     bias: Tensor | None
     kind: LinearKind
 
     def operation(self, rows: int) -> str:
-        outputs, inputs = self.weight.shape
-        tile, bias = _row_tile(rows), "" if self.bias is None else " with a bias"
-        limit = f"up to {tile}" if tile else f"over {ROW_TILES[-1]}"
-        return f"{self.kind} matmul of {outputs} x {inputs}{bias} for {limit} rows"
+        bias = "" if self.bias is None else " with a bias"
+        limit = f"over {ROW_TILES[-1]}" if rows > ROW_TILES[-1] else f"up to {_row_tile(rows)}"
+        return f"{self.kind} matmul of {self.weight.description}{bias} for {limit} rows"
+
+    def candidates(self, rows: int) -> tuple[str | MatmulTile, ...]:
+        return candidates(rows, has_low_bits=self.weight.format is not None)
 
     def __call__(self, x: Tensor, /) -> Tensor:
-        choice = self.context.chosen(self.operation(len(x)), candidates(len(x)))
+        choice = self.context.chosen(self.operation(len(x)), self.candidates(len(x)))
         if isinstance(choice, MatmulTile):
             return self._stream_weights(x, choice)
-        out = functional.linear(x, self.weight, self.bias)
+        out = functional.linear(x, self.weight.tensors.values, self.bias)
         return rowwise.act_and_mul(out, self.kind) if self.kind.is_gated else out
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.weight).float()
+        return self.weight.lookup(tokens)
 
     def _stream_weights(self, x: Tensor, tile: MatmulTile) -> Tensor:
-        assert x.is_contiguous() and self.weight.is_contiguous()
-        (rows, inputs), is_gated = x.shape, self.kind.is_gated
-        outputs, block_inputs = len(self.weight) // (1 + is_gated), tile.input_bytes // x.itemsize
-        programs, parts = cdiv(len(self.weight), tile.outputs), 1
+        assert x.is_contiguous()
+        rows, (lanes, inputs) = len(x), self.weight.shape
+        outputs, block_inputs = lanes // (1 + self.kind.is_gated), tile.input_bytes // x.itemsize
+        row_blocks, lane_blocks, parts = cdiv(rows, _row_tile(rows)), cdiv(lanes, tile.outputs), 1
         if self.kind is LinearKind.BRANCH:
-            wanted = cdiv(2 * self.context.processors, programs)
+            wanted = cdiv(2 * self.context.processors, row_blocks * lane_blocks)
             parts = min(wanted, cdiv(inputs, block_inputs), rowwise.MAX_PARTS.value)
             out = x.new_empty(parts, rows, outputs, dtype=torch.float32)
         else:
             out = x.new_empty(rows, outputs)
-        _matmul[programs, parts](
-            *(out, x, self.weight, self.bias, rows, outputs, inputs),
+        # Programs that share weights are neighbours, so that the cache serves all but one.
+        _matmul[row_blocks, lane_blocks, parts](
+            *(out, x, self.bias, rows, outputs),
+            **self.weight.arguments,
             CURVE=GATE_CURVES.get(self.kind),
             BLOCK_ROWS=_row_tile(rows),
             BLOCK_OUTPUTS=tile.outputs,
             BLOCK_INPUTS=block_inputs,
             HAS_PDL=self.context.has_pdl,
             launch_pdl=self.context.has_pdl,
+            num_warps=tile.warps,
             num_stages=tile.stages - (rows > ROW_TILES[0]),  # more rows take one stage's memory
         )
         return out
 
 
-def _row_tile(rows: int) -> int | None:
-    return next((tile for tile in ROW_TILES if rows <= tile), None)
+def _row_tile(rows: int) -> int:
+    return next((tile for tile in ROW_TILES if rows <= tile), MANY_ROWS)
 
 
 @kernel
 def _matmul(
     out: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
+    weight: tl.tuple,
+    lanes: tl.tensor,
     inputs: tl.tensor,
+    width: tl.tensor,
+    FORMAT: tl.constexpr,
     CURVE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     HAS_PDL: tl.constexpr,
 ) -> None:
-    """A program computes one part of the sum for a block of outputs, as weights times x transposed.
-
-    In a gated block, the rows of gate and of up alternate.
-    """
+    """A program computes one part of the sum for some lanes, as weights times x transposed."""
     STEP: tl.constexpr = 1 if CURVE is None else 2
-    lane, part = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), tl.program_id(1)
-    weight_row, is_output = (lane // STEP + lane % STEP * outputs)[:, None], lane < outputs * STEP
-    weights = weight + weight_row.to(tl.int64) * inputs
-    row = tl.arange(0, BLOCK_ROWS)[:, None]
-    share = tl.cdiv(inputs, tl.num_programs(1) * BLOCK_INPUTS) * BLOCK_INPUTS
+    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    lane = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    share = tl.cdiv(inputs, tl.num_programs(2) * BLOCK_INPUTS) * BLOCK_INPUTS
+    part, sources, is_row = tl.program_id(2), x + row * inputs, row < rows
     begin = part * share
 
     # Weights never change, so the first block is fetched while the kernel before this one ends.
-    first_weights = load_block(weights, is_output[:, None], begin, inputs, BLOCK_INPUTS)
+    first_weights = load_weights(
+        weight, 0, lane, begin, lanes, inputs, width, FORMAT, STEP, BLOCK_INPUTS
+    ).to(x.dtype.element_ty)
     if HAS_PDL:
         gdc.gdc_wait()
         gdc.gdc_launch_dependents()
-    first_x = load_block(x + row * inputs, row < rows, begin, inputs, BLOCK_INPUTS)
+    first_x = load_block(sources, is_row, begin, inputs, BLOCK_INPUTS)
     acc = tl.full((BLOCK_OUTPUTS, BLOCK_ROWS), 0, tl.float32)
     for at in range(begin + BLOCK_INPUTS, tl.minimum(begin + share, inputs), BLOCK_INPUTS):
-        left = load_block(weights, is_output[:, None], at, inputs, BLOCK_INPUTS)
-        right = load_block(x + row * inputs, row < rows, at, inputs, BLOCK_INPUTS)
-        acc = tl.dot(left, tl.trans(right), acc, input_precision="ieee")
+        left = load_weights(weight, 0, lane, at, lanes, inputs, width, FORMAT, STEP, BLOCK_INPUTS)
+        right = load_block(sources, is_row, at, inputs, BLOCK_INPUTS)
+        acc = tl.dot(left.to(right.dtype), tl.trans(right), acc, input_precision="ieee")
     acc = tl.dot(first_weights, tl.trans(first_x), acc, input_precision="ieee")
 
     if bias is not None:
-        acc += tl.load(bias + weight_row, is_output[:, None] & (part == 0), 0).to(tl.float32)
+        own = bias + lane // STEP + lane % STEP * outputs
+        acc += tl.load(own, (lane < lanes) & (part == 0), 0).to(tl.float32)
     result = tl.trans(acc).to(out.dtype.element_ty)
     if CURVE is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_ROWS, BLOCK_OUTPUTS // 2, 2)))
         result = rowwise.gated(gate, up, CURVE)
-    column = tl.program_id(0) * (BLOCK_OUTPUTS // STEP) + tl.arange(0, BLOCK_OUTPUTS // STEP)
+    column = tl.program_id(1) * (BLOCK_OUTPUTS // STEP) + tl.arange(0, BLOCK_OUTPUTS // STEP)
     offsets = (part * rows + row) * outputs + column[None, :]
-    tl.store(out + offsets, result, (row < rows) & (column < outputs)[None, :])
-
-
-@helper
-def load_block(
-    rows: tl.tensor, mask: tl.tensor, first: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
-) -> tl.tensor:
-    column = first + tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows + column, mask & (column < width), 0)
+    tl.store(out + offsets, result, is_row & (column < outputs)[None, :])

@@ -21,10 +21,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from stage.kernels.base import AttentionSpans, KVPool, ModelShape
 from stage.kernels.gpu.jit import LaunchContext, cdiv, next_power_of_2
+from stage.kernels.quantization import FP8
 
 _MAX_WINDOWS, _WINDOW_FIELDS = 2, 4
 HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = _MAX_WINDOWS * _WINDOW_FIELDS, 3, 7, 4
@@ -77,8 +79,17 @@ def padded_dim(head_dim: int) -> int:
     return max(_MIN_DOT_SIZE, next_power_of_2(head_dim))
 
 
+def kv_heads_description(shape: KVPool | ModelShape) -> str:
+    if isinstance(shape, KVPool):
+        eight_bits = shape.pages.dtype if shape.is_quantized else None
+    else:
+        eight_bits = shape.kv_dtype
+    kind = {None: "", torch.int8: " in int8", FP8: " in FP8"}[eight_bits]
+    return f"{shape.kv_heads} KV heads of size {shape.head_dim}{kind}"
+
+
 def operation(shape: KVPool | ModelShape, is_decode: bool) -> str:
-    heads = f"{shape.heads} heads of size {shape.head_dim} over {shape.kv_heads} KV heads"
+    heads = f"{shape.heads} heads over {kv_heads_description(shape)}"
     return f"{'decode' if is_decode else 'prompt'} attention of {heads}"
 
 
@@ -86,12 +97,17 @@ def candidates(is_decode: bool) -> tuple[AttentionTile, ...]:
     return NARROW_TILES if is_decode else WIDE_TILES
 
 
-def tilings(pool: KVPool, context: LaunchContext, is_decode: bool) -> list[Tiling]:
-    """Return a pass's narrow tiling and, unless it only decodes, its wide one."""
+def tilings(
+    pool: KVPool, context: LaunchContext, dtype: torch.dtype, is_decode: bool
+) -> list[Tiling]:
+    """Return a pass's narrow tiling and, unless it only decodes, its wide one.
+
+    `dtype` is that of the activations, to which 8-bit KV is widened.
+    """
     kinds = [True] if is_decode else [True, False]  # narrow tiles are those tuned for decoding
     tiles = [context.chosen(operation(pool, kind), candidates(kind)) for kind in kinds]
     # A smaller head would allow so many tokens and queries that the scores overflow the registers.
-    head_bytes = max(128, padded_dim(pool.head_dim)) * pool.pages.itemsize
+    head_bytes = max(128, padded_dim(pool.head_dim)) * dtype.itemsize
     shape = pool.heads // pool.kv_heads, pool.kv_heads, head_bytes, context.processors
     return [_tiling(tile, *shape) for tile in tiles]
 
@@ -113,9 +129,14 @@ def header(pool: KVPool, window: int) -> int:
 
 
 def build(
-    pool: KVPool, spans: AttentionSpans, rows: int, context: LaunchContext, is_decode: bool
+    pool: KVPool,
+    spans: AttentionSpans,
+    rows: int,
+    context: LaunchContext,
+    dtype: torch.dtype,
+    is_decode: bool,
 ) -> NDArray[np.int32]:
-    tiling, lengths = tilings(pool, context, is_decode), spans[:, 1] - spans[:, 0]
+    tiling, lengths = tilings(pool, context, dtype, is_decode), spans[:, 1] - spans[:, 0]
     span, offset = _enumerate(lengths)
     row_info = np.zeros((rows, ROW_FIELDS), np.int32)
     row_info[: len(span), 0], row_info[: len(span), 1:] = spans[span, 0] + offset, spans[span, 2:]

@@ -6,7 +6,7 @@ reference. Its inputs are random and seeded, so that no checkpoint can pass or f
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice, product
 
@@ -25,6 +25,8 @@ from stage.kernels.base import (
     SamplingMetadata,
 )
 from stage.kernels.gpu import TritonKernels, experts, matmul, metadata, rowwise, sampling
+from stage.kernels.gpu.weights import DeviceWeight
+from stage.kernels.quantization import FP8, QuantizedWeight, Weight, quantize_rows
 
 Workload = Callable[[], object]
 
@@ -59,18 +61,19 @@ class Trial:
 def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
     """Yield a trial of every operation, first those on which a decode step spends the most."""
     yield _attention_trial(kernels, shape, is_decode=True)
-    for rows in (*matmul.ROW_TILES, 2 * matmul.ROW_TILES[-1]):
+    for rows in (*matmul.ROW_TILES, 2 * matmul.MANY_ROWS):
         alike = defaultdict(list)
         for linear in kernels.linears:
             alike[linear.operation(rows)].append(linear)
         for name, linears in sorted(alike.items()):
             check = partial(_check_linear, linears[0], rows - 3)
-            yield Trial(name, matmul.candidates(rows), check, partial(_time_linears, linears, rows))
+            prepare = partial(_time_linears, linears, rows, kernels.dtype)
+            yield Trial(name, linears[0].candidates(rows), check, prepare)
     mixtures = list(kernels.mixtures)  # a model's are all alike
     for rows in mixtures[0].row_classes if mixtures else ():
         check, prepare = (
             partial(_check_experts, mixtures[0], rows),
-            partial(_time_experts, mixtures, rows),
+            partial(_time_experts, mixtures, rows, kernels.dtype),
         )
         variant = ", normalised" * mixtures[0].routing.is_normalised
         yield Trial(mixtures[0].operation(rows), experts.TILES, check, prepare, variant)
@@ -85,8 +88,10 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
         lambda each: [result[:, None] for result in _sampler(each, shape.vocab)()],
         partial(_sampler, kernels, shape.vocab),
     )
-    name = f"KV copy of {shape.kv_heads} heads of size {shape.head_dim}"
+    name = f"KV copy of {metadata.kv_heads_description(shape)}"
     yield Trial(name, ["Triton"], partial(_check_copy_kv, shape))
+    for table in (each.weight for each in kernels.embeddings if each.weight.format):
+        yield Trial(f"lookup in {table.description}", ["Triton"], partial(_check_lookup, table))
 
 
 class _Random:
@@ -100,42 +105,65 @@ class _Random:
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, dtype=dtype or self._dtype, device=self._source).to(self._device)
 
+    def weight(self, like: DeviceWeight, max_outputs: int | None = None) -> Weight:
+        """Return a weight of the same shape and format, which keeps the size of its inputs."""
+        (outputs, inputs), form = like.shape, like.format
+        outputs = min(outputs, max_outputs or outputs)
+        if form is None:
+            return self(outputs, inputs).mul_(inputs**-0.5)
+        group_size = form.group_size or inputs
+        groups = outputs, -(-inputs // group_size)
+        values = self._bytes(256, outputs, inputs * form.bits // 8)
+        if form.is_fp8:
+            values = values.masked_fill_(values & 127 == 127, 0).view(FP8)  # which were NaN
+        scales = (1 + self(*groups, dtype=torch.float32).abs()) * inputs**-0.5 / 2**form.bits
+        zeros = self._bytes(2**form.bits, *groups) if form.has_zeros else None
+        order = self(inputs, dtype=torch.float32).argsort().int() if form.is_reordered else None
+        scales = scales.to(form.scale_dtype)
+        return QuantizedWeight(values, scales, group_size, form.bits, zeros, order)
+
+    def _bytes(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, dtype=torch.uint8, device=self._source).to(self._device)
+
 
 def _check_linear(like: matmul.Linear, rows: int, kernels: Kernels) -> list[Tensor]:
     """The reference runs on the card too, since a CPU would take long over an LM head."""
-    random = _Random(like.weight.device, kernels.dtype, on_host=False)
+    random = _Random(like.context.device, kernels.dtype, on_host=False)
     outputs, inputs = like.weight.shape
-    weight, x = random(outputs, inputs).mul_(inputs**-0.5), random(rows, inputs)
+    weight, x = random.weight(like.weight), random(rows, inputs)
     bias = None if like.bias is None else random(outputs)
     if isinstance(kernels, TritonKernels) or bias is not None or like.kind.is_gated:
         out = kernels.linear(weight, bias, like.kind)(x)
         return [out.sum(dim=0) if out.dim() == 3 else out]
-    slices = weight.split(_REFERENCE_OUTPUTS)
+    slices = (weight[at : at + _REFERENCE_OUTPUTS] for at in range(0, outputs, _REFERENCE_OUTPUTS))
     return [torch.cat([kernels.linear(each, None, like.kind)(x) for each in slices], dim=1)]
 
 
-def _time_linears(linears: list[matmul.Linear], rows: int) -> Workload:
+def _check_lookup(like: DeviceWeight, kernels: Kernels) -> list[Tensor]:
+    device = like.tensors.values.device
+    table = _Random(device, kernels.dtype, on_host=False).weight(like, _REFERENCE_OUTPUTS)
+    return [kernels.embedding(table).lookup(torch.tensor([len(table) - 1, 0, 0]).to(device))]
+
+
+def _time_linears(linears: list[matmul.Linear], rows: int, dtype: torch.dtype) -> Workload:
     """Take the model's layers in turn, so that weights come from memory and not from the cache."""
-    x = linears[0].weight.new_zeros(rows, linears[0].weight.shape[1])
+    x = torch.zeros(rows, linears[0].weight.shape[1], dtype=dtype, device=linears[0].context.device)
     turns = list(islice(cycle(linears), max(len(linears), _MIN_LAUNCHES)))
     return lambda: [linear(x) for linear in turns]
 
 
 def _check_experts(like: experts.Experts, rows: int, kernels: Kernels) -> list[Tensor]:
-    random = _Random(like.down.device, kernels.dtype, on_host=False)
-    count, hidden, width = like.down.shape
-    x, logits = random(rows, hidden), random(rows, count)
-    weights = (
-        (random(2 * width, hidden).mul_(hidden**-0.5), random(hidden, width).mul_(width**-0.5))
-        for _ in range(count)
-    )
-    return [kernels.experts(weights, count, like.routing, like.activation)(x, logits)]
+    random = _Random(like.context.device, kernels.dtype, on_host=False)
+    x, logits = random(rows, like.down.shape[0]), random(rows, like.count)
+    weights = ((random.weight(like.gate_up), random.weight(like.down)) for _ in range(like.count))
+    return [kernels.experts(weights, like.count, like.routing, like.activation)(x, logits)]
 
 
-def _time_experts(mixtures: list[experts.Experts], rows: int) -> Workload:
-    count, hidden, _ = (down := mixtures[0].down).shape
-    logits = _Random(down.device, down.dtype, on_host=False)(rows, count)
-    x, turns = down.new_zeros(rows, hidden), list(islice(cycle(mixtures), _MIN_LAUNCHES))
+def _time_experts(mixtures: list[experts.Experts], rows: int, dtype: torch.dtype) -> Workload:
+    first = mixtures[0]
+    logits = _Random(first.context.device, dtype, on_host=False)(rows, first.count)
+    x = logits.new_zeros(rows, first.down.shape[0])
+    turns = list(islice(cycle(mixtures), _MIN_LAUNCHES))
     return lambda: [mixture(x, logits) for mixture in turns]
 
 
@@ -165,14 +193,31 @@ def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KV
     tables = torch.tensor(order, dtype=torch.int32).view(-1, count).to(pages.device)
     angles = random(tokens, shape.head_dim // 2, dtype=torch.float32)
     rope = torch.stack([angles.cos(), angles.sin()], 1)[None]
-    return KVPool(pages, tables, rope, shape.heads, shape.windows)
+    pool = KVPool(pages, tables, rope, shape.heads, shape.windows)
+    return _in_eight_bits(pool, shape.kv_dtype) if shape.kv_dtype else pool
+
+
+def _in_eight_bits(pool: KVPool, dtype: torch.dtype) -> KVPool:
+    """Round a pool's KV. Its RoPE makes only quarter turns, which keep keys on their steps."""
+    layout = PageLayout(pool.pages.shape[1], pool.kv_heads, pool.head_dim, dtype.itemsize)
+    pages = pool.pages.new_empty(len(pool.pages), *layout.shape, dtype=dtype)
+    cos, sin = pool.cos_sin_cache.unbind(dim=2)
+    turns = torch.stack([cos.abs() >= sin.abs(), cos.abs() < sin.abs()], dim=2)
+    rounded = replace(pool, pages=pages, cos_sin_cache=pool.cos_sin_cache.sign() * turns)
+    rounded.elements[:], rounded.scales[:] = quantize_rows(pool.pages, dtype)
+    return rounded
+
+
+def _stored_vectors(pool: KVPool) -> Tensor:
+    vectors = pool.elements.float() * pool.scales[..., None] if pool.is_quantized else pool.pages
+    return vectors.flatten(0, -2)
 
 
 def _attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool) -> Trial:
     def check(each: Kernels) -> list[Tensor]:
         random = _Random(each.device, each.dtype)
         pool, attend = _attender(each, random, shape, is_decode, _CHECKED_SPANS[is_decode])
-        return [attend(0), attend(1), pool.pages.flatten(0, -2)]
+        return [attend(0), attend(1), _stored_vectors(pool)]
 
     def prepare() -> Workload:
         random = _Random(kernels.device, kernels.dtype, on_host=False)
@@ -197,6 +242,12 @@ def _attender(
     attention = kernels.attention(pool, built.to(kernels.device), is_decode)
     qkv = random(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
     qk_norm = base.QKNorm(random(2, shape.head_dim, dtype=torch.float32), _EPS)
+    if shape.kv_dtype:
+        # A key near the middle of two 8-bit steps could rightly go to either, and a step is more
+        # than the check allows. So all lie on a step, and the norm scales a head evenly.
+        values, scales = quantize_rows(qkv.view(rows, -1, shape.head_dim), shape.kv_dtype)
+        qkv = (values.float() * scales[..., None]).flatten(1).to(qkv.dtype)
+        qk_norm.weights.sign_()
     spec = base.AttentionSpec(shape.scale, qk_norm=qk_norm if shape.qk_norm else None)
     specs = [spec._replace(window=window) for window in (shape.windows[0], shape.windows[-1])]
     return pool, lambda layer: attention(qkv, layer, specs[layer])
@@ -206,7 +257,7 @@ def _check_copy_kv(shape: ModelShape, kernels: Kernels) -> list[Tensor]:
     pool = _pool(_Random(kernels.device, kernels.dtype), shape, sequences=2, tokens=1)
     copies = torch.tensor([[1, 5, 0, 1], [0, 0, 0, 0]], dtype=torch.int32)
     kernels.copy_kv(pool, copies.to(kernels.device), layers=1)
-    return [pool.pages.flatten(0, -2)]
+    return [_stored_vectors(pool)]
 
 
 def _sampler(kernels: Kernels, vocab: int) -> Callable[[], tuple[Tensor, Tensor]]:

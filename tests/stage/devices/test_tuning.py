@@ -65,7 +65,7 @@ def start(monkeypatch):
             return [WRONG, FAST, SLOW].index(timed[-1])
 
         cuda.name, cuda.seconds = card, seconds
-        monkeypatch.setattr(matmul, "candidates", lambda rows: candidates)
+        monkeypatch.setattr(matmul, "candidates", lambda rows, has_low_bits: candidates)
         every = trials.for_model(kernels, ModelShape(1, 1, 16, False, 8))
         Tuner(cuda, kernels).tune([t for t in every if t.operation == OPERATION], budget_s)
         return kernels.context.choices[layer.operation(1)], timed
