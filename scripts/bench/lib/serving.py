@@ -43,6 +43,11 @@ def get(server: Launched, path: str) -> bytes:
         return response.read()
 
 
+def post(server: Launched, path: str, **body: object) -> dict:
+    with _open(server.url + path, json.dumps(body).encode()) as response:
+        return json.load(response)
+
+
 def workers(server: Server) -> list[dict]:
     return json.loads(get(server, "/cluster"))["workers"]
 
@@ -56,9 +61,9 @@ def metrics(server: Server) -> Counter[str]:
     return totals
 
 
-def azure_lengths(trace: Path, requests: int = 24) -> Workload:
-    """Return the same stretch of the trace for every benchmark, with new prompts each time."""
-    return from_trace(trace, skip=1000, requests=requests, max_len=4096)
+def azure_lengths(trace: Path, requests: int = 24, skip: int = 1000) -> Workload:
+    """Return a stretch of the trace, with new prompts each time."""
+    return from_trace(trace, skip=skip, requests=requests, max_len=4096)
 
 
 def measure(server: Server, load: Workload, clients: int) -> Summary:

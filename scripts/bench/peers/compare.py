@@ -3,7 +3,7 @@
 Run it on a quiet machine; docs/benchmarking.md tells how to install the peers:
 
 .venv/bin/python scripts/bench/peers/compare.py --trace azure_conv_2023.csv --output DIR \\
-    --vllm PYTHON --llama-server PATH --gguf FILE
+    --vllm PYTHON --llama-server PATH --gguf FILE --gguf-q8 FILE
 """
 
 import argparse
@@ -14,79 +14,84 @@ import sys
 import time
 from pathlib import Path
 
-from pdloop.bench import checks, workload
+from msgspec.structs import replace
+
+from pdloop.bench import checks
 from pdloop.bench.plot import plot
 from pdloop.bench.result import Result
-from pdloop.bench.runner import run
 from stage.api import SetupError
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
 from lib.launching import LaunchError, launch
-from lib.serving import azure_lengths
-from peers import systems
+from peers import loads, machine, schedule, systems
+from peers.loads import AZURE, LOADS, POISSON, WARM_UP, Workloads
+from peers.schedule import Turn
 from peers.scoreboard import Scoreboard
-from peers.systems import AZURE, LONG, SHORT, System
-
-WARM_UP = "warm-up"
-CLIENTS = {WARM_UP: 1, AZURE: 8, SHORT: 1, LONG: 1}
-
-Workloads = dict[str, workload.Workload]
-
-
-def make_workloads(trace: Path) -> Workloads:
-    """Return a round's workloads, with new prompts that all systems get."""
-    return {
-        WARM_UP: workload.fixed(128, 16, 1),
-        AZURE: azure_lengths(trace),
-        SHORT: workload.fixed(128, 128, 2),
-        LONG: workload.fixed(2048, 4, 2),
-    }
+from peers.systems import LLAMA_BF16, LLAMA_Q8, System
 
 
 class Comparison:
-    def __init__(self, chosen: list[System], folder: Path) -> None:
-        self.board = Scoreboard(chosen)
-        self.azure: list[Result] = []
+    def __init__(self, board: Scoreboard, folder: Path, notes: list[str]) -> None:
+        self.board = board
         self._folder = folder
+        self._notes = notes
+        self._azure: list[Result] = []
         self._began = time.monotonic()
 
-    def take_turn(self, system: System, number: int, workloads: Workloads) -> None:
-        """Round 0 only fills the system's caches of downloads and compiled code."""
-        turn = f"{system.name}, round {number}" if number else f"{system.name}, unmeasured"
-        stem = re.sub(r"\W+", "-", f"{system.name} {number}").lower()
-        self._say(f"{turn}: starting")
-        try:
-            with launch(system.command, self._folder / f"{stem}.log", system.environment) as server:
-                self._say(f"{turn}: ready after {server.ready_s:.1f} s")
-                if causes := self._run(server.url, system, WARM_UP, workloads).summary.failures:
-                    self.board.problems.append(f"{turn}: the warm-up failed ({', '.join(causes)})")
-                if not number:
-                    return
-                self.board.add_ready(system.name, server.ready_s)
-                for load in system.loads:
-                    result = self._run(server.url, system, load, workloads)
-                    result.save(self._folder / f"{stem}-{load}.json")
-                    self.board.add(system.name, load, result.summary, turn)
-                    if load == AZURE:
-                        self.azure.append(result)
-                    took, failed = result.summary.duration_s, result.summary.failed
-                    self._say(f"{turn}: {load} took {took:.1f} s, {failed} failed")
-        except (LaunchError, SetupError) as error:
-            self.board.problems.append(f"{turn}: {error}")
-            self._say(f"{turn}: {error}")
+    def run(self, turns: list[Turn], rounds: dict[int, Workloads]) -> None:
+        """Take the turns. The report is rewritten after each, so that a killed run leaves one."""
+        for done, turn in enumerate(turns):
+            self._write_report(f"The run is unfinished: {done} of {len(turns)} turns were taken.")
+            try:
+                self._take(turn, done + 1, rounds[turn.round])
+            except (LaunchError, SetupError) as error:
+                self.board.problems.append(f"{turn}: {error}")
+                self._say(f"{turn}: {error}")
+            except KeyboardInterrupt:
+                self.board.problems.append(f"The run was interrupted in the turn of {turn}.")
+                break
+        print(self._write_report(), end="")
+        if any(result.summary.gap_ms for result in self._azure):
+            plot(as_rounds_of_one_load(self._azure), self._folder / "azure.png")
 
-    def _run(self, url: str, system: System, load: str, workloads: Workloads) -> Result:
-        result = run(url, workloads[load], clients=CLIENTS[load], label=system.name)
-        if result.summary.unfinished:
-            raise KeyboardInterrupt
-        return result
+    def _take(self, turn: Turn, count: int, workloads: Workloads) -> None:
+        system = turn.system
+        stem = re.sub(r"\W+", "-", f"{count:02} {turn}").lower()
+        self._say(f"{turn}: starting")
+        with launch(system.command, self._folder / f"{stem}.log", system.environment) as server:
+            self._say(f"{turn}: ready after {server.ready_s:.1f} s")
+            if causes := loads.send(server.url, WARM_UP, workloads, system.name).summary.failures:
+                self.board.problems.append(f"{turn}: the warm-up failed ({', '.join(causes)})")
+            if turn.round:
+                self.board.add_ready(system.name, turn.round, server.ready_s)
+            for load in turn.loads:
+                capacity = self.board.capacity(turn.round)
+                result = loads.send(server.url, load, workloads, system.name, capacity)
+                result.save(self._folder / f"{stem}-{load}.json")
+                self.board.add(system.name, turn.round, load, result.summary)
+                if load == AZURE:
+                    self._azure.append(result)
+                took, failed = result.summary.duration_s, result.summary.failed
+                self._say(f"{turn}: {load} took {took:.1f} s, {failed} failed")
+
+    def _write_report(self, *warnings: str) -> str:
+        text = "\n\n".join([*warnings, *self._notes, self.board.render()]) + "\n"
+        (self._folder / "report.md").write_text(text)
+        return text
 
     def _say(self, text: str) -> None:
         print(f"[{time.monotonic() - self._began:6.0f} s] {text}", file=sys.stderr)
 
 
-def parse() -> argparse.Namespace:
+def as_rounds_of_one_load(results: list[Result]) -> list[Result]:
+    """Give all stretches one description, so that the plot has one point for each system."""
+    source = results[0].settings.workload
+    source = replace(source, trace=f"each stretch of {source.trace}", skip=0, max_len=None)
+    return [replace(each, settings=replace(each.settings, workload=source)) for each in results]
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -96,29 +101,49 @@ def parse() -> argparse.Namespace:
     add("--vllm", type=Path, metavar="PYTHON", help="the python of vLLM's environment")
     add("--llama-server", type=Path, metavar="PATH", help="llama.cpp's server")
     add("--gguf", type=Path, metavar="FILE", help="the model in bfloat16, for llama.cpp")
+    add("--gguf-q8", type=Path, metavar="FILE", help="the model in Q8_0, for llama.cpp")
     add("--model", default=SMOLLM, help="for pdloop and vLLM")
     add("--rounds", type=int, default=3, metavar="N", help="3 unless given; fewer is only a trial")
+    add("--poisson-rounds", type=int, metavar="N", help="Poisson loads in only the first N rounds")
+    add("--systems", nargs="+", default=[""], metavar="TEXT", help="only those named with a TEXT")
+    add("--loads", nargs="+", default=LOADS, choices=LOADS, help="only these loads")
+    add("--targets-only", action="store_true", help="run only what some target needs")
+    add("--avx2", action="store_true", help="hold the systems to AVX2, as far as settings can")
     add("--caches-are-warm", action="store_true", help="skip each system's unmeasured launch")
-    return parser.parse_args()
+    return parser.parse_args(argv)
 
 
-def choose_systems(args: argparse.Namespace) -> tuple[list[System], list[str]]:
-    """Return the systems to measure, and a note for each peer that is left out."""
-    if bool(args.llama_server) != bool(args.gguf):
-        raise SetupError("--llama-server and --gguf go together")
-    for path in filter(None, (args.vllm, args.llama_server, args.gguf)):
+def find_systems(args: argparse.Namespace) -> tuple[list[System], list[str]]:
+    """Return the systems that can be started, and a note for each peer that cannot."""
+    if bool(args.llama_server) != bool(args.gguf or args.gguf_q8):
+        raise SetupError("--llama-server goes together with --gguf, --gguf-q8 or both")
+    for path in filter(None, (args.vllm, args.llama_server, args.gguf, args.gguf_q8)):
         if not path.is_file():
             raise SetupError(f"{path} is not a file")
-    chosen, notes = systems.pdloop(args.model), []
+    found, notes = systems.pdloop(args.model), []
     if args.vllm:
-        chosen += systems.vllm(args.vllm, args.model)
+        found += systems.vllm(args.vllm, args.model, "float32" if args.avx2 else "bfloat16")
     else:
-        notes.append("vLLM is left out: no --vllm was given.")
-    if args.llama_server:
-        chosen += systems.llama(args.llama_server, args.gguf)
-    else:
-        notes.append("llama.cpp is left out: no --llama-server was given.")
-    return chosen, notes
+        notes.append("vLLM is left out, since no --vllm was given.")
+    files = (LLAMA_BF16, args.gguf, "--gguf"), (LLAMA_Q8, args.gguf_q8, "--gguf-q8")
+    for family, gguf, flag in files:
+        if gguf:
+            found += systems.llama(args.llama_server, gguf, family)
+        else:
+            notes.append(f"{family} is left out, since no {flag} was given.")
+    return found, notes
+
+
+def plan(found: list[System], args: argparse.Namespace) -> list[Turn]:
+    """Return the measured turns of all rounds."""
+    chosen = schedule.choose(found, args.systems, args.loads, args.targets_only)
+    poisson_rounds = args.rounds if args.poisson_rounds is None else args.poisson_rounds
+    turns = []
+    for number in range(1, args.rounds + 1):
+        turns += schedule.round_of(chosen, number, () if number <= poisson_rounds else POISSON)
+    if not turns:
+        raise SetupError("these options leave nothing to run; Poisson loads need vLLM's azure load")
+    return turns
 
 
 def make_folder(folder: Path) -> None:
@@ -134,36 +159,36 @@ def make_folder(folder: Path) -> None:
 def main() -> int:
     args = parse()
     checks.at_least(1, rounds=args.rounds)
+    checks.at_least(0, poisson_rounds=args.poisson_rounds)
     if not os.sched_getaffinity(0) >= systems.CORES:
         raise SetupError("the comparison needs cores 0 and 1")
     os.sched_setaffinity(0, systems.CORES)  # every server inherits it
-    chosen, notes = choose_systems(args)
-    rounds = [make_workloads(args.trace) for _ in range(args.rounds + 1)]
+    if args.avx2:
+        os.environ.update(machine.AVX2_SETTINGS)
+    found, missing = find_systems(args)
+    turns = plan(found, args)
+    missing += schedule.left_out(found, turns, args.rounds)
+    if args.caches_are_warm or args.targets_only:
+        missing.append("No launch went unmeasured, so a time to ready may include compilation.")
+    else:
+        launched = {turn.system.name: turn.system for turn in turns}.values()
+        turns = [Turn(system, 0, ()) for system in launched] + turns
+    rounds = {number: loads.make(args.trace, number) for number in range(args.rounds + 1)}
     make_folder(args.output)
-    for note in notes:
-        print(note, file=sys.stderr)
+    cpu = machine.describe(Path("/proc/cpuinfo").read_text(), args.avx2)
+    notes = [f"The model is {args.model}. {cpu}"]
+    if missing:
+        notes.append("\n".join(f"- {note}" for note in missing))
+    print(*notes, sep="\n", file=sys.stderr)
 
     # The servers have sessions of their own, so only this script's clean-up ends them.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    comparison = Comparison(chosen, args.output)
-    try:
-        for turn in range(1 if args.caches_are_warm else 0, args.rounds + 1):
-            # Every other round runs backwards, so that a drift of the machine favours nobody.
-            for system in chosen if turn % 2 else reversed(chosen):
-                comparison.take_turn(system, turn, rounds[turn])
-    except KeyboardInterrupt:
-        comparison.board.problems.append("The run was interrupted.")
-
-    heading = " ".join([f"Medians (lowest to highest). Rounds: {args.rounds}.", *notes])
-    text = f"{heading}\n\n{comparison.board.render(args.rounds)}\n"
-    (args.output / "report.md").write_text(text)
-    print(text, end="")
-    if any(result.summary.gap_ms for result in comparison.azure):
-        plot(comparison.azure, args.output / "azure.png")
-    return 1 if comparison.board.problems else 0
+    board = Scoreboard(found, args.rounds)
+    Comparison(board, args.output, notes).run(turns, rounds)
+    return 1 if board.problems else 0
 
 
 if __name__ == "__main__":

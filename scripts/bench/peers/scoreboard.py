@@ -1,108 +1,169 @@
 """The figures of compare.py over its rounds, and how they stand against the targets."""
 
-from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import median
 
 from pdloop.bench.result import Summary
 
 from lib.tables import markdown, spread
-from peers.systems import AZURE, BOTH, LLAMA, LONG, SHORT, SPLIT, VLLM, System
+from peers.loads import AZURE, LONG, POISSON, SHORT, first_row
+from peers.systems import LLAMA_BF16, LLAMA_Q8, SPLIT, SPLIT_INT8, VLLM, System
 
-RATE, GAP_P50, GAP_P99 = "Azure: requests/s", "Azure: gap p50, ms", "Azure: gap p99, ms"
-SOLO_GAP, TTFT, READY = "128 in, 128 out: gap p50, ms", "2,048 in: first token, s", "ready, s"
-DIGITS = {RATE: 3, GAP_P50: 1, GAP_P99: 0, SOLO_GAP: 1, TTFT: 2, READY: 1}
+STRETCHES = 3  # on which a target must be met
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    digits: int
+    load: str | None = None
+    read: Callable[[Summary], float | None] = lambda _: None
+
+
+def _gap(title: str, load: str, rank: str) -> Figure:
+    name = f"{title}: gap {rank}, ms"
+    return Figure(name, 1, load, lambda s: s.gap_ms and getattr(s.gap_ms, rank))
+
+
+def _first_token(title: str, load: str, rank: str) -> Figure:
+    name = f"{title}: first token {rank}, s"
+    return Figure(name, 2, load, lambda s: s.ttft_ms and getattr(s.ttft_ms, rank) / 1000)
+
+
+RANKS = ("p50", "p99")
+RATE = Figure("Azure: requests/s", 3, AZURE, lambda summary: summary.requests_per_s)
+GAP_P50, GAP_P99 = (_gap("Azure", AZURE, rank) for rank in RANKS)
+SOLO_GAP = _gap("128 in, 128 out", SHORT, "p50")
+SOLO_FIRST_TOKEN = _first_token("2,048 in", LONG, "p50")
+READY = Figure("ready, s", 1)
+POISSON_FIRST_TOKENS = [
+    _first_token(f"Poisson at {share:.0%}", load, rank)
+    for load, share in POISSON.items()
+    for rank in RANKS
+]
+TABLES = (
+    [RATE, GAP_P50, GAP_P99, *(_first_token("Azure", AZURE, rank) for rank in RANKS)],
+    [SOLO_GAP, SOLO_FIRST_TOKEN, READY],
+    POISSON_FIRST_TOKENS,
+)
 
 
 @dataclass(frozen=True)
 class Target:
-    figure: str
+    figure: Figure
     system: str
+    peer: str  # a family, of which each round's best setting counts
     ratio: float
     is_floor: bool = False
-    peers: tuple[str, ...] = (VLLM, LLAMA)
+
+    def needs(self, system: System) -> bool:
+        is_rival = system.family == self.peer and self.figure.load not in system.outdone_at
+        return is_rival or system.name == self.system
+
+    def is_met_by(self, ratio: float) -> bool:
+        return ratio >= self.ratio if self.is_floor else ratio <= self.ratio
 
 
 TARGETS = (
-    Target(RATE, SPLIT, 1.5, is_floor=True),
-    Target(GAP_P99, SPLIT, 0.5),
-    Target(SOLO_GAP, SPLIT, 1.1),
-    Target(TTFT, BOTH, 0.8),
-    Target(READY, SPLIT, 0.2, peers=(VLLM,)),
+    Target(RATE, SPLIT, VLLM, 2, is_floor=True),
+    Target(GAP_P99, SPLIT, VLLM, 0.33),
+    Target(SOLO_GAP, SPLIT, LLAMA_BF16, 0.9),
+    Target(SOLO_FIRST_TOKEN, SPLIT, VLLM, 0.8),
+    *(Target(figure, SPLIT, VLLM, 1) for figure in POISSON_FIRST_TOKENS),
+    Target(RATE, SPLIT_INT8, VLLM, 3, is_floor=True),
+    Target(GAP_P99, SPLIT_INT8, VLLM, 0.25),
+    Target(SOLO_GAP, SPLIT_INT8, LLAMA_Q8, 0.7),
+    Target(SOLO_FIRST_TOKEN, SPLIT_INT8, VLLM, 0.6),
+    *(Target(figure, SPLIT_INT8, VLLM, 1) for figure in POISSON_FIRST_TOKENS),
 )
 
 
 class Scoreboard:
-    def __init__(self, systems: list[System]) -> None:
+    def __init__(self, systems: list[System], rounds: int) -> None:
         self.problems: list[str] = []
         self._systems = systems
-        self._values: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self._flawed: set[tuple[str, str]] = set()
+        self._rounds = range(1, rounds + 1)
+        self._values: dict[tuple[str, Figure, int], float] = {}  # by system, figure and round
+        self._flawed: set[tuple[str, str]] = set()  # systems and loads
 
-    def add_ready(self, system: str, seconds: float) -> None:
-        self._values[system, READY].append(seconds)
+    def add_ready(self, system: str, number: int, seconds: float) -> None:
+        self._values.setdefault((system, READY, number), seconds)
 
-    def add(self, system: str, load: str, summary: Summary, turn: str) -> None:
-        gap, ttft = summary.gap_ms, summary.ttft_ms
-        figures = {
-            AZURE: {
-                RATE: summary.requests_per_s,
-                GAP_P50: gap.p50 if gap else None,
-                GAP_P99: gap.p99 if gap else None,
-            },
-            SHORT: {SOLO_GAP: gap.p50 if gap else None},
-            LONG: {TTFT: ttft.p50 / 1000 if ttft else None},
-        }[load]
+    def add(self, system: str, number: int, load: str, summary: Summary) -> None:
         flaws = [f"{count} failed ({cause})" for cause, count in summary.failures.items()]
         flaws += [f"{summary.short} shorter than asked"] if summary.short else []
         if flaws:
-            self.problems.append(f"{turn}, {load}: {', '.join(flaws)}")
-            self._flawed.update((system, figure) for figure in figures)
-        for figure, value in figures.items():
-            if value:
-                self._values[system, figure].append(value)
+            self.problems.append(f"{system}, round {number}, {load}: {', '.join(flaws)}")
+            self._flawed.add((system, load))
+        for figure in (figure for table in TABLES for figure in table if figure.load == load):
+            if value := figure.read(summary):
+                self._values[system, figure, number] = value
 
-    def render(self, rounds: int) -> str:
-        figures = (
-            [system.name, *(self._cell(system.name, figure, rounds) for figure in DIGITS)]
-            for system in self._systems
-        )
-        header = ["figure", "system", "median", "best peer", "median", "ratio", "target", "verdict"]
+    def capacity(self, number: int) -> float:
+        """Return vLLM's best requests a second in a round's closed loop, or 0 if it has none."""
+        return max(self._of_family(VLLM, RATE, number).values(), default=0)
+
+    def render(self) -> str:
+        stretches = [f"from row {first_row(number):,}" for number in self._rounds]
+        header = ["figure", "system", "target", *stretches, "verdict"]
         parts = [
-            markdown(["system", *DIGITS], figures),
-            markdown(header, (self._judge(target, rounds) for target in TARGETS)),
+            "Each round has its own stretch of the trace. A ratio is followed by the system's "
+            "figure, and by that of the best peer setting in the same round.",
+            markdown(header, map(self._judge, TARGETS)),
+            "The figures below are medians of the rounds (lowest to highest).",
+            *map(self._table, TABLES),
             "\n".join(f"- {problem}" for problem in self.problems),
         ]
         return "\n\n".join(filter(None, parts))
 
-    def _cell(self, system: str, figure: str, rounds: int) -> str:
-        values = self._values[system, figure]
-        parts = [spread(values, DIGITS[figure])] if values else []
-        if 0 < len(values) < rounds:
-            parts.append(f"{len(values)} of {rounds} rounds")
-        if (system, figure) in self._flawed:
+    def _of_family(self, family: str, figure: Figure, number: int) -> dict[str, float]:
+        keys = ((each.name, figure, number) for each in self._systems if each.family == family)
+        return {key[0]: self._values[key] for key in keys if key in self._values}
+
+    def _table(self, figures: Sequence[Figure]) -> str:
+        rows = (
+            [s.name, *(self._cell(s.name, figure) for figure in figures)] for s in self._systems
+        )
+        filled = [row for row in rows if any(row[1:])]
+        return markdown(["system", *(figure.name for figure in figures)], filled) if filled else ""
+
+    def _cell(self, system: str, figure: Figure) -> str:
+        values = [value for n in self._rounds if (value := self._values.get((system, figure, n)))]
+        parts = [spread(values, figure.digits)] if values else []
+        if 0 < len(values) < len(self._rounds):
+            parts.append(f"{len(values)} of {len(self._rounds)} rounds")
+        if (system, figure.load) in self._flawed:
             parts.append("failed or short requests")
         return "; ".join(parts)
 
-    def _judge(self, target: Target, rounds: int) -> list[str]:
-        figure = target.figure
+    def _judge(self, target: Target) -> list[str]:
+        figure, cells, ratios = target.figure, [], {}
+        for number in self._rounds:
+            ours = self._values.get((target.system, figure, number))
+            rivals = self._of_family(target.peer, figure, number)
+            if not (ours and rivals):
+                cells.append("")
+                continue
+            best = (max if target.is_floor else min)(rivals, key=rivals.__getitem__)
+            ratios[number] = ours / rivals[best]
+            shown = (f"{value:,.{figure.digits}f}" for value in (ours, rivals[best]))
+            cells.append(f"{ratios[number]:.2f} ({' / '.join(shown)}, {best})")
         goal = f"{'at least' if target.is_floor else 'at most'} {target.ratio}"
-        medians = {
-            system.name: median(values)
-            for system in self._systems
-            if (values := self._values[system.name, figure])
-        }
-        rivals = [system.name for system in self._systems if system.family in target.peers]
-        measured = [name for name in rivals if name in medians]
-        if target.system not in medians or not measured:
-            return [figure, target.system, "", "", "", "", goal, "not measured"]
-        best = (max if target.is_floor else min)(measured, key=medians.__getitem__)
-        ratio = medians[target.system] / medians[best]
-        is_met = ratio >= target.ratio if target.is_floor else ratio <= target.ratio
-        verdict = "met" if is_met else "missed"
-        involved = [target.system, *rivals]
-        is_whole = all(len(self._values[name, figure]) == rounds for name in involved)
-        if not is_whole or any((name, figure) in self._flawed for name in involved):
+        return [figure.name, target.system, goal, *cells, self._verdict(target, ratios)]
+
+    def _verdict(self, target: Target, ratios: dict[int, float]) -> str:
+        if not ratios:
+            return "not measured"
+        stretches = max(STRETCHES, len(self._rounds))
+        if not all(map(target.is_met_by, ratios.values())):
+            verdict = "missed"
+        elif len(ratios) < stretches:
+            verdict = f"holds on the {len(ratios)} of {stretches} stretches measured"
+        else:
+            verdict = "met"
+        figure, needed = target.figure, [s.name for s in self._systems if target.needs(s)]
+        if any((name, figure, number) not in self._values for name in needed for number in ratios):
+            verdict += ", but a peer setting is missing"
+        if any((name, figure.load) in self._flawed for name in needed):
             verdict += ", but with failures"
-        ours, theirs = (f"{medians[name]:,.{DIGITS[figure]}f}" for name in (target.system, best))
-        return [figure, target.system, ours, best, theirs, f"{ratio:.2f}", goal, verdict]
+        return verdict

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from stage.api import SetupError
 
+from peers.loads import AZURE, CLOSED, LOADS, LONG, POISSON
+
 CORES = {0, 1}
-AZURE, SHORT, LONG = LOADS = ("azure", "short", "long")
-SPLIT, BOTH = "pdloop split", "pdloop --both 1"
-PDLOOP, VLLM, LLAMA = "pdloop", "vLLM", "llama.cpp"
+SPLIT, SPLIT_INT8 = "pdloop split", "pdloop split int8"
+PDLOOP, VLLM, LLAMA_BF16, LLAMA_Q8 = "pdloop", "vLLM", "llama.cpp bf16", "llama.cpp Q8_0"
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,19 @@ class System:
     command: list[object]
     loads: tuple[str, ...] = LOADS
     environment: dict[str, str] = field(default_factory=dict)
+    outdone_at: tuple[str, ...] = ()  # loads at which another setting of the family is better
 
 
 def pdloop(model: str) -> list[System]:
-    serve: list[object] = [sys.executable, "-m", "pdloop", "serve", model, "--dtype", "bfloat16"]
+    serve: list[object] = [sys.executable, "-m", "pdloop", "serve", model]
     return [
         System(SPLIT, PDLOOP, serve),
-        System(BOTH, PDLOOP, [*serve, "--both", 1], (SHORT, LONG)),
+        System(SPLIT_INT8, PDLOOP, [*serve, "--quantization", "int8", "--kv-cache-dtype", "int8"]),
         System("pdloop adaptive", PDLOOP, [*serve, "--placement", "adaptive"], (AZURE,)),
     ]
 
 
-def vllm(python: Path, model: str) -> list[System]:
+def vllm(python: Path, model: str, dtype: str) -> list[System]:
     # Not resolved: an environment's python is a link to one outside it.
     openmp = python.absolute().parents[1] / "lib" / "libiomp5.so"
     tcmalloc = find_library("tcmalloc_minimal")
@@ -49,15 +51,17 @@ def vllm(python: Path, model: str) -> list[System]:
         "VLLM_USE_AOT_COMPILE": "0",  # else it fails to load its cache, and compiles at each start
     }
     serve: list[object] = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server"]
-    serve += ["--model", model, "--dtype", "bfloat16", "--max-model-len", 4096]
-    small = ["--max-num-batched-tokens", 48, "--max-num-seqs", 16]
+    serve += ["--model", model, "--dtype", dtype, "--max-model-len", 4096]
+    small = [*serve, "--max-num-batched-tokens", 48, "--max-num-seqs", 16]
     return [
-        System("vLLM defaults", VLLM, serve, environment=environment),
-        System("vLLM 48-token batches", VLLM, [*serve, *small], environment=environment),
+        System("vLLM defaults", VLLM, serve, LOADS, environment),
+        System("vLLM 48-token batches", VLLM, small, LOADS, environment, (LONG, *POISSON)),
     ]
 
 
-def llama(server: Path, gguf: Path) -> list[System]:
+def llama(server: Path, gguf: Path, family: str) -> list[System]:
     serve: list[object] = [server.absolute(), "-m", gguf]
     serve += ["-t", 2, "-np", 8, "-c", 32768, "--cache-ram", 0]
-    return [System(f"llama.cpp -fa {fa}", LLAMA, [*serve, "-fa", fa]) for fa in ("on", "off")]
+    return [
+        System(f"{family} -fa {fa}", family, [*serve, "-fa", fa], CLOSED) for fa in ("on", "off")
+    ]
