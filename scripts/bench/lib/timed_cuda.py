@@ -165,7 +165,7 @@ class TimedCuda(TorchDispatchMode):
     def _add_matmul(self, name: str, arguments: dict[str, Any]) -> None:
         """Count weights as stored. Of experts, count those that rows would choose at random."""
         weight, pairs, rows = arguments["weight"], arguments["out"].shape[-2], arguments["rows"]
-        experts = len(weight.values) if name == "_expert_matmul" else 1
+        experts = len(weight.elements) if name == "_expert_matmul" else 1
         chosen = 1 - (1 - pairs / rows / experts) ** rows
         size = chosen * sum(each.nbytes for each in _tensors(weight))
         size += arguments["x"].nbytes + arguments["out"].nbytes

@@ -65,7 +65,7 @@ class Linear:
         choice = self.context.chosen(self.operation(len(x)), self.candidates(len(x)))
         if isinstance(choice, MatmulTile):
             return self._stream_weights(x, choice)
-        out = functional.linear(x, self.weight.tensors.values, self.bias)
+        out = functional.linear(x, self.weight.tensors.elements, self.bias)
         return rowwise.act_and_mul(out, self.kind) if self.kind.is_gated else out
 
     def lookup(self, tokens: Tensor) -> Tensor:

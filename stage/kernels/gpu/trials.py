@@ -140,7 +140,7 @@ def _check_linear(like: matmul.Linear, rows: int, kernels: Kernels) -> list[Tens
 
 
 def _check_lookup(like: DeviceWeight, kernels: Kernels) -> list[Tensor]:
-    device = like.tensors.values.device
+    device = like.tensors.elements.device
     table = _Random(device, kernels.dtype, on_host=False).weight(like, _REFERENCE_OUTPUTS)
     return [kernels.embedding(table).lookup(torch.tensor([len(table) - 1, 0, 0]).to(device))]
 

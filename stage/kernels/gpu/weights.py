@@ -50,7 +50,7 @@ class Format(NamedTuple):
 class Tensors(NamedTuple):
     """For experts, each has one more dimension in front."""
 
-    values: Tensor  # [outputs, inputs] in the kernels' dtype, or else bytes, in the inputs' order
+    elements: Tensor  # [outputs, inputs] in the kernels' dtype, or bytes, in the inputs' order
     scales: Tensor | None = None  # [groups, lanes], so that those of a block are neighbours
     zeros: Tensor | None = None  # likewise
     groups: Tensor | None = None  # int32 [inputs]: the group of each, if they are reordered
@@ -110,7 +110,7 @@ class DeviceWeight:
     @property
     def shape(self) -> tuple[int, int]:
         """Return the outputs and the inputs."""
-        outputs, width = self.tensors.values.shape[-2:]
+        outputs, width = self.tensors.elements.shape[-2:]
         return outputs, width * 8 // self.format.bits if self.format else width
 
     @property
@@ -120,19 +120,19 @@ class DeviceWeight:
     @property
     def arguments(self) -> dict[str, object]:
         """Return what a kernel passes on to `load_weights`."""
-        assert self.tensors.values.is_contiguous()
+        assert self.tensors.elements.is_contiguous()
         return {
             "weight": self.tensors,
             "lanes": self.shape[0],
             "inputs": self.shape[1],
-            "width": self.tensors.values.shape[-1],
+            "width": self.tensors.elements.shape[-1],
             "FORMAT": self.format and self.format[:3],
         }
 
     def lookup(self, tokens: Tensor) -> Tensor:
         """Return these rows as float32."""
         if not self.format:
-            return torch.nn.functional.embedding(tokens, self.tensors.values).float()
+            return torch.nn.functional.embedding(tokens, self.tensors.elements).float()
         rows, inputs = len(tokens), self.shape[1]
         out = tokens.new_empty(rows, inputs, dtype=torch.float32)
         _lookup[cdiv(rows, _LOOKUP_ROWS), cdiv(inputs, _LOOKUP_INPUTS)](
@@ -170,7 +170,7 @@ def load_weights(
     `STEP` is 2 for a gated weight. Beyond the last input, the block holds any finite values.
     """
     row = expert * lanes + lane // STEP + lane % STEP * (lanes // STEP)
-    rows, is_lane = weight.values + row.to(tl.int64) * width, lane < lanes
+    rows, is_lane = weight.elements + row.to(tl.int64) * width, lane < lanes
     if FORMAT is None:
         block = load_block(rows, is_lane, first, width, BLOCK)
     else:
