@@ -26,7 +26,7 @@ def widen(stored: tl.tensor, IS_FP8: tl.constexpr) -> tl.tensor:
     if IS_FP8:
         # As the upper bits of a float16, even a subnormal is right but for the exponent's bias.
         half = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-        values = half.to(tl.float16, bitcast=True).to(tl.float32) * 256
+        values = (half.to(tl.float16, bitcast=True) * 256).to(tl.float32)
     else:
         values = biased(stored ^ 128) - (2**23 + 128)
     return values

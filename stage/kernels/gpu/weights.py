@@ -176,44 +176,59 @@ def load_weights(
     else:
         IS_FP8: tl.constexpr = FORMAT[0]
         BITS: tl.constexpr = FORMAT[1]
-        GROUP: tl.constexpr = BLOCK if FORMAT[2] is None else FORMAT[2]
+        GROUP: tl.constexpr = FORMAT[2]
+        # An integer and its zero get the same bias, which their difference is free of.
         if BITS == 8:
             stored = load_block(rows, is_lane, first, width, BLOCK)
+            block = widen(stored, IS_FP8) if IS_FP8 else biased(stored)
         else:
-            pairs = load_block(rows, is_lane, first // 2, width, BLOCK // 2)
-            stored = tl.reshape(tl.join(pairs & 15, pairs >> 4), (lane.shape[0], BLOCK))
+            pairs = load_block(rows, is_lane, first // 2, width, BLOCK // 2).to(tl.int32)
+            block = tl.join(biased(pairs & 15), biased(pairs >> 4))
+            block = tl.reshape(block, (lane.shape[0], BLOCK))
 
         # A scale is loaded once for each span, the most neighbours that always share a group.
-        SPAN: tl.constexpr = 1 if weight.groups is not None else min(GROUP & -GROUP, BLOCK)
-        column = first + tl.arange(0, BLOCK // SPAN)[None, :] * SPAN
-        if FORMAT[2] is None:
+        IS_SPANNED: tl.constexpr = GROUP is not None and weight.groups is None
+        SPAN: tl.constexpr = min(GROUP & -GROUP, BLOCK) if IS_SPANNED else 1
+        if GROUP is None:
             offsets, mask = expert * lanes + lane, is_lane
         else:
-            if weight.groups is None:
+            column = first + tl.arange(0, BLOCK // SPAN)[None, :] * SPAN
+            if IS_SPANNED:
                 group = column // GROUP
             else:
                 group = tl.load(weight.groups + expert * inputs + column, column < inputs, 0)
             offsets = (expert * ((inputs + GROUP - 1) // GROUP) + group) * lanes + lane
             mask = is_lane & (column < inputs)
 
-        # An integer and its zero get the same bias, which the subtraction removes.
-        block = widen(stored, IS_FP8) if IS_FP8 else biased(stored)
         if weight.zeros is not None:
-            zeros = _repeat(tl.load(weight.zeros + offsets, mask, 0), SPAN)
+            zeros = _load_spans(weight.zeros, offsets, mask, SPAN)
             block -= zeros.to(tl.float32) if IS_FP8 else biased(zeros)
         elif not IS_FP8:
             block -= 2**23 + 2 ** (BITS - 1)
-        block *= _repeat(tl.load(weight.scales + offsets, mask, 0), SPAN).to(tl.float32)
+        block *= _load_spans(weight.scales, offsets, mask, SPAN).to(tl.float32)
     return block
 
 
 @helper
-def _repeat(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    """Repeat each column. A single column is left to broadcast."""
-    if x.shape[1] > 1:
-        repeated = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], TIMES))
-        x = tl.reshape(repeated, (x.shape[0], x.shape[1] * TIMES))
-    return x
+def _load_spans(
+    table: tl.tensor, offsets: tl.tensor, mask: tl.tensor, SPAN: tl.constexpr
+) -> tl.tensor:
+    """Load a scale or a zero for each lane and span, and return it for each input of the span."""
+    if SPAN == 1:
+        entries = tl.load(table + offsets, mask, 0)
+    else:
+        # Triton fetches ahead only loads of at least 4 bytes, so an entry comes with its word.
+        BITS: tl.constexpr = table.dtype.element_ty.primitive_bitwidth
+        words = tl.load(table.to(tl.pointer_type(tl.int32)) + offsets // (32 // BITS), mask, 0)
+        words >>= (offsets % (32 // BITS) * BITS).to(tl.int32)
+        entries = words.to(tl.core.get_int_dtype(BITS, signed=True))
+        entries = entries.to(table.dtype.element_ty, bitcast=True)
+        LANES: tl.constexpr = offsets.shape[0]
+        SPANS: tl.constexpr = offsets.shape[1]
+        if SPANS > 1:  # or else it broadcasts
+            entries = tl.broadcast_to(entries[:, :, None], (LANES, SPANS, SPAN))
+            entries = tl.reshape(entries, (LANES, SPANS * SPAN))
+    return entries
 
 
 @kernel
