@@ -99,8 +99,11 @@ class Device(Protocol):
 
     def create_stream(self, max_rows: int) -> Stream: ...
 
-    def set_num_threads(self, count: int) -> None:
-        """Set the number of CPU threads that the calling thread's work uses from now on."""
+    def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
+        """Give the calling thread's work `own` CPU threads, and one more for each permit.
+
+        A permit is a byte in shared memory. Its thread should stop work when that becomes 0.
+        """
 
     def attach(self) -> None:
         """Let the calling thread use the device's memory."""

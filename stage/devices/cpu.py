@@ -1,21 +1,32 @@
 """The CPU with its tuned kernels."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 
 from stage.devices.reference import ReferenceDevice
 from stage.kernels import cpu
-from stage.kernels.base import Kernels
-from stage.kernels.cpu.primitives.jit import set_num_threads
+from stage.kernels.base import Kernels, ModelShape
+from stage.kernels.cpu import onednn
+from stage.kernels.cpu.graph import POOL
 
 
 class CpuDevice(ReferenceDevice):
+    _uses_onednn = False
+
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]:
         return cpu.fastest_dtype()
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return cpu.CpuKernels(dtype)
 
-    def set_num_threads(self, count: int) -> None:
-        set_num_threads(count)
+    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+        """Hand the threads with which torch has loaded the model over to the kernels."""
+        self._uses_onednn = onednn.is_faster(kernels.dtype)
+        self.set_threads(torch.get_num_threads())
+
+    def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
+        """torch waits for all its threads, wherever they are, so it gets them only for oneDNN."""
+        POOL.resize(own, permits)
+        torch.set_num_threads(own + len(permits) if self._uses_onednn else 1)

@@ -1,6 +1,6 @@
 """One GPU, or this worker's share of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -49,8 +49,8 @@ class GpuDevice:
     def create_stream(self, max_rows: int) -> Stream:
         return CudaGraphStream(self._cuda, max_rows)
 
-    def set_num_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
+    def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
+        torch.set_num_threads(own + len(permits))
 
     def attach(self) -> None:
         self._cuda.attach()

@@ -37,8 +37,8 @@ class ReferenceDevice:
     def create_stream(self, max_rows: int) -> Stream:
         return _SyncStream()
 
-    def set_num_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
+    def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
+        torch.set_num_threads(own + len(permits))
 
     def attach(self) -> None:
         """Do nothing, since every thread can already use host memory."""

@@ -13,12 +13,13 @@ from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampli
 from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
-from stage.kernels.cpu.primitives import tile
+from stage.kernels.cpu.panels import Panels
+from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
+from stage.kernels.quantization import Weight
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
-    is_native = tile.left_type(torch.bfloat16) == torch.bfloat16 or onednn.is_faster(torch.bfloat16)
-    return "bfloat16" if is_native else "float32"
+    return "bfloat16" if HAS_BFLOAT16 or onednn.is_faster(torch.bfloat16) else "float32"
 
 
 class CpuKernels:
@@ -27,29 +28,33 @@ class CpuKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._arena = memory.Arena()
+        self._viewed: tuple[base.KVPool, layout.Pages] | None = None
 
-    def linear(self, weight: Tensor, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
+    def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
-        linear: base.Linear
-        if onednn.is_faster(self.dtype):
-            linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
-        else:
-            linear = PanelLinear(weight, bias, self.dtype, self._arena)
-        if kind.is_gated:
-            return lambda x: rowwise.act_and_mul(linear(x), kind)
-        return linear
+        if not (isinstance(weight, Tensor) and onednn.is_faster(self.dtype)):
+            return self._panel_linear(weight, bias, kind)
+        linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
+        return (lambda x: rowwise.act_and_mul(linear(x), kind)) if kind.is_gated else linear
 
     def experts(
         self,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Weight, Weight]],
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
     ) -> base.Experts:
-        return PanelExperts(weights, count, routing, activation, self.dtype)
+        return PanelExperts(weights, count, routing, activation, self.dtype, self._arena)
 
-    def embedding(self, weight: Tensor) -> base.Embedding:
-        return PanelLinear(weight, None, self.dtype, self._arena)
+    def embedding(self, weight: Weight) -> base.Embedding:
+        return self._panel_linear(weight, None, base.LinearKind.PLAIN)
+
+    def _panel_linear(
+        self, weight: Weight, bias: Tensor | None, kind: base.LinearKind
+    ) -> PanelLinear:
+        panels = Panels(weight, 1, kind.is_gated, self.dtype, self._arena)
+        panels.store(0, weight)
+        return PanelLinear(panels, bias, kind, self.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return memory.allocate(shape, dtype)
@@ -60,13 +65,15 @@ class CpuKernels:
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return spans
+        return attention.build_metadata(spans, rows, pool.heads // pool.kv_heads)
 
-    def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
-        return attention.PagedAttention(pool, spans)
+    def attention(self, pool: base.KVPool, metadata: Tensor, is_decode: bool) -> base.Attention:
+        if self._viewed is None or self._viewed[0] is not pool:
+            self._viewed = pool, layout.Pages.of(pool, self.dtype)
+        return attention.PagedAttention(self._viewed[1], metadata)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
-        layout.copy_kv(pool.pages, copies, layers)
+        layout.copy_kv(pool, copies, layers)
 
     def capture(self, loop: base.Loop) -> base.Loop:
         return GraphedLoop(loop)

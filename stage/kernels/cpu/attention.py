@@ -1,238 +1,274 @@
 """Attention that reads pages in place, for prompts and for decoding alike.
 
-The queries that share a KV head are stacked, row by row and then head by head, and cut into
-tiles. A tile multiplies all the keys that it sees, then all the values, so every load serves all
-of its queries.
+A task is one block of rows for one KV head. Its queries are stacked, row by row and then head by
+head, and cut into tiles, so that every load serves several. The softmax is computed online over
+*chunks* of 64 tokens, each of which is prefetched while the one before it is multiplied. Chunks
+start at fixed positions, so a row's result does not depend on its block.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
-from numpy import float32
+from numpy import float32, intp
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.base import AttentionSpec, KVPool
+from stage.kernels.base import AttentionSpans, AttentionSpec
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.layout import keys_in, steps_per_row, values_in
-from stage.kernels.cpu.primitives import jit
-from stage.kernels.cpu.primitives.jit import Array, Handle, array, handle
-from stage.kernels.cpu.primitives.simd import address, aligned, narrow, unpack, widen
-from stage.kernels.cpu.primitives.softmax import exponentiate
-from stage.kernels.cpu.primitives.tasks import claim, divide
-from stage.kernels.cpu.primitives.tile import COLUMNS, LANES, ROWS, VECTORS, left_type, multiply
-from stage.kernels.cpu.rotary import rotate_and_store
+from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VALUES, Pages
+from stage.kernels.cpu.primitives import simd, vector
+from stage.kernels.cpu.primitives.jit import Array, Handle, array, entry, handle, helper, scalar
+from stage.kernels.cpu.primitives.jobs import Thread, kernel
+from stage.kernels.cpu.primitives.pool import claim_tasks
+from stage.kernels.cpu.primitives.products import LANES
+from stage.kernels.cpu.primitives.simd import address, aligned, location, pointer, unpack
+from stage.kernels.cpu.primitives.softmax import exp, exp_for
+from stage.kernels.cpu.primitives.tile import COLUMNS, ROWS, VECTORS, multiply
+from stage.kernels.cpu.primitives.vector import encode, keep, load, store
+from stage.kernels.cpu.rotary import write_kv
 
 assert PAGE_TOKENS == LANES
 
-_PREFETCH_PAGES = 8  # pages between the one that is read and the one that is prefetched
-_SOFTMAX_STEP = 64  # rows are padded to this, so that their loops end on a whole vector
+_CHUNK = vector.WIDE
+_CHUNK_PAGES = _CHUNK // PAGE_TOKENS
+_NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
+_SLACK = float32(4)  # by which a score may exceed the maximum before the sums are rescaled
+_MAXIMUM, _TOTAL = range(2)
 
 
-class PagedAttention:
-    def __init__(self, pool: KVPool, attn_metadata: Tensor) -> None:
-        keys, values = array(keys_in(pool.pages)), array(values_in(pool.pages))
-        spans, tables = array(attn_metadata), array(pool.page_tables)
-        kv_heads, _, head_dim, _ = values.shape[2:]
-        group = pool.heads // kv_heads
-        slot_mapping, tiles = _cut(spans, tables, group)
-        rows = len(slot_mapping)
-        queries = torch.empty(kv_heads, rows * group, head_dim, dtype=left_type(pool.pages.dtype))
-        operands = array(queries), keys, values
-        self._store_args = *operands, array(pool.cos_sin_cache), slot_mapping
-        self._attend_args = *operands, tiles, *_offsets(spans, tables, keys, values)
-        self._out_shape = rows, pool.heads * head_dim
+class PagedAttention(NamedTuple):
+    pages: Pages
+    metadata: Tensor
 
-    def __call__(
-        self,
-        qkv: Tensor,
-        layer: int,
-        spec: AttentionSpec,
-        run: Callable[..., None] | None = None,
-    ) -> Tensor:
-        out = torch.empty(*self._out_shape, dtype=qkv.dtype)
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        pages, rows = self.pages, qkv.shape[0]
+        out = torch.empty(rows, pages.heads * pages.head_dim, dtype=qkv.dtype)
         norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
-        launch(run or self.run, handle(out), handle(qkv), layer, spec, norm)
+        shared = handle(qkv), self.metadata.numpy(), layer, pages
+        launch(write_kv, rows, *shared, (spec.rope_table, *norm))
+        launch(
+            _attend, rows * pages.elements.shape[2], *shared, handle(out), spec.window, spec.scale
+        )
         return out
 
-    def run(self, out: Handle, qkv: Handle, layer: int, spec: AttentionSpec, norm: Any) -> None:
-        weights, eps = norm
-        rotate_and_store(qkv, layer, spec.rope_table, weights, eps, *self._store_args)
-        _attend(out, layer, spec.window, spec.scale, *self._attend_args)
 
-
-@jit.serial_kernel
-def _cut(spans: Array, tables: Array, group: int) -> tuple[Array, Array]:
-    """Return each row's (position, page, plane) and each tile's (span, first query, count, shift).
-
-    Row r of a tile's span has a context of r + shift tokens.
-    """
-    rows, end = 0, 0
+@entry
+def build_metadata(spans: AttentionSpans, rows: int, group: int) -> NDArray[np.int32]:
+    """Describe each row, as `layout` says, for `group` query heads on each KV head."""
+    metadata, row, most = np.empty((rows, 4), np.int32), 0, _rows_per_block(group)
     for span in range(len(spans)):
-        rows += spans[span, 1] - spans[span, 0]
-    slot_mapping = np.empty((rows, 3), np.intp)
-    tiles, count = np.empty((rows * group // ROWS + len(spans), 4), np.intp), 0
-    for span in range(len(spans)):
-        begin, end = end, end + spans[span, 1] - spans[span, 0]
-        shift = spans[span, 0] - begin + 1
-        for row in range(begin, end):
-            slot_mapping[row, 0], slot_mapping[row, 2] = row + shift - 1, spans[span, 2]
-            slot_mapping[row, 1] = tables[spans[span, 3], slot_mapping[row, 0] // PAGE_TOKENS]
-        for first in range(begin * group, end * group, ROWS):
-            tiles[count, 0], tiles[count, 1] = span, first
-            tiles[count, 2], tiles[count, 3] = min(ROWS, end * group - first), shift
-            count += 1
-    return slot_mapping, tiles[:count]
+        start, stop = spans[span, 0], spans[span, 1]
+        for position in range(start, stop):
+            metadata[row, POSITION], metadata[row, PLANE] = position, spans[span, 2]
+            count = 0 if (position - start) % most else min(most, stop - position)
+            metadata[row, SLOT], metadata[row, BLOCK_ROWS] = spans[span, 3], count
+            row += 1
+    return metadata
 
 
-@jit.serial_kernel
-def _offsets(
-    spans: Array, tables: Array, keys: Array, values: Array
-) -> tuple[Array, Array, Array, Array]:
-    """Return the row and column offsets of the keys, then of the values, as `multiply` takes them.
+@scalar
+def _rows_per_block(group: int) -> int:
+    """A block fills whole tiles, and its queries and sums stay in the first cache."""
+    return ROWS * max(1, 4 // group)
 
-    For the prefetches, each span's offsets continue past its last page into what is read next: a
-    head's values follow its keys, and then come the next head's keys.
-    """
-    stops, planes, slots, max_pages = spans[:, 1], spans[:, 2], spans[:, 3], 0
-    for stop in stops:
-        max_pages = max(max_pages, -(-stop // PAGE_TOKENS))
-    page_bytes, layer_bytes, head_bytes, row_bytes, column_bytes, _ = values.strides
-    rows, head_dim, to_values = values.shape[3], values.shape[4], -head_bytes // 2
-    key_columns = np.empty((len(spans), max_pages + _PREFETCH_PAGES + VECTORS), np.intp)
-    value_rows = np.empty((len(spans), key_columns.shape[1] * rows), np.intp)
-    for span in range(len(spans)):
-        pages = -(-stops[span] // PAGE_TOKENS)
-        for i in range(pages + _PREFETCH_PAGES + VECTORS):
-            page = tables[slots[span], i % pages] * page_bytes + planes[span] * layer_bytes
-            key_columns[span, i] = page + (to_values if i >= pages else 0)
-            page += head_bytes - to_values if i >= pages else 0
-            for row in range(rows):
-                value_rows[span, i * rows + row] = page + row * row_bytes
-    key_rows = np.empty(keys.shape[3], np.intp)
+
+class _Scratch(NamedTuple):
+    """A thread's buffers. The first four have a row for each query of a block."""
+
+    queries: Array
+    query_factors: Array
+    softmax: Array  # the maximum and the total so far
+    sums: Array
+    scores: Array  # this and the next two have a row for each query of a tile
+    weights: Array
+    weight_factors: Array
+    scales: Array  # of a chunk's values, and of its keys
+    last_pair: Array
+    # The offsets that `multiply` takes. Those of pages and values are for two chunks in turn.
+    key_rows: Array
+    pages: Array
+    value_rows: Array
+    value_columns: Array
+
+
+@scalar
+def _allocate(pages: Pages) -> _Scratch:
+    head_dim, group = pages.head_dim, pages.heads // pages.elements.shape[2]
+    queries, width = _rows_per_block(group) * group, -(-head_dim // COLUMNS) * COLUMNS
+    vector_bytes = LANES * pages.steps * pages.elements.itemsize
+    key_rows, value_columns = (
+        np.empty(head_dim // pages.steps, intp),
+        np.empty(width // LANES, intp),
+    )
     for row in range(len(key_rows)):
-        key_rows[row] = row * keys.strides[3]
+        key_rows[row] = pages.elements.strides[3] + row * vector_bytes
     # Columns past head_dim go unused. The last load may run on into the keys, which follow.
-    value_columns = np.empty(-(-head_dim // COLUMNS) * VECTORS, np.intp)
-    for vector in range(len(value_columns)):
-        value_columns[vector] = min(vector, (head_dim - 1) // LANES) * LANES * column_bytes
-    return key_rows, key_columns, value_rows, value_columns
+    for column in range(len(value_columns)):
+        value_columns[column] = min(column, (head_dim - 1) // LANES) * vector_bytes
+    return _Scratch(
+        aligned(queries, width, pages.left.dtype),
+        aligned(queries, 2, float32),
+        aligned(queries, 2, float32),
+        aligned(queries, width, float32),
+        aligned(ROWS, _CHUNK, float32),
+        aligned(ROWS, _CHUNK, pages.left.dtype),
+        aligned(ROWS, 2, float32),
+        aligned(2, _CHUNK, float32),
+        aligned(1, width, np.int32),
+        key_rows,
+        aligned(2, _CHUNK_PAGES, intp),
+        aligned(2, _CHUNK, intp),
+        value_columns,
+    )
 
 
-@jit.kernel
+@kernel
 def _attend(
-    out_handle: Handle,
+    thread: Thread,
+    qkv_handle: Handle,
+    metadata: Array,
     layer: int,
+    pages: Pages,
+    out_handle: Handle,
     window: int,
     scale: float,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    tiles: Array,
-    key_rows: Array,
-    key_columns: Array,
-    value_rows: Array,
-    value_columns: Array,
 ) -> None:
-    out, runs = unpack(out_handle), divide(len(queries) * len(tiles))
-    for thread in prange(len(runs)):
-        stored = keys[0, layer], key_rows, key_columns, values[0, layer], value_rows, value_columns
-        _attend_tiles(runs, thread, window, float32(scale), out, queries, tiles, *stored)
+    qkv, out, own = unpack(qkv_handle), unpack(out_handle), _allocate(pages)
+    head_dim, kv_heads = pages.head_dim, pages.elements.shape[2]
+    group = pages.heads // kv_heads
+    for task in claim_tasks(thread):
+        head, row = divmod(task, len(qkv))
+        rows, position = metadata[row, BLOCK_ROWS], intp(metadata[row, POSITION])
+        if not rows:
+            continue
+        for query in range(rows * group):
+            source = address(qkv, (row + query // group, (head * group + query % group) * head_dim))
+            factors = encode(address(own.queries, (query,)), source, 0, head_dim)
+            own.query_factors[query, 0], own.query_factors[query, 1] = factors
+            own.softmax[query, _MAXIMUM], own.softmax[query, _TOTAL] = _NO_SCORE, 0
+
+        begin, end = _first_chunk(position, window), position + rows
+        _locate(own, 0, pages, metadata, layer, task, begin)
+        for turn, first in enumerate(range(begin, end, _CHUNK)):
+            upcoming, start = task, first + _CHUNK
+            if start >= end:
+                upcoming = min(task + rows, len(qkv) * kv_heads - 1)
+                start = _first_chunk(metadata[upcoming % len(qkv), POSITION], window)
+            _locate(own, ~turn & 1, pages, metadata, layer, upcoming, start)
+            _prepare_chunk(own, turn & 1, pages, pages.scales, end - first)
+            for query in range(0, rows * group, ROWS):
+                tile = query, min(ROWS, rows * group - query), group, position + 1 - first, window
+                _attend_tile(own, turn, pages, out, tile, float32(scale))
+
+        for query in range(rows * group):
+            target = address(out, (row + query // group, (head * group + query % group) * head_dim))
+            sums, inverse = address(own.sums, (query,)), float32(1) / own.softmax[query, _TOTAL]
+            for at in range(0, head_dim, LANES):
+                store(target, at, head_dim, load(sums, at, head_dim, LANES) * inverse)
 
 
-@jit.helper
-def _attend_tiles(
-    runs: Array,
-    thread: int,
-    window: int,
-    scale: Any,
-    out: Array,
-    queries: Array,
-    tiles: Array,
-    keys: Array,
-    key_rows: Array,
-    key_columns: Array,
-    values: Array,
-    value_rows: Array,
-    value_columns: Array,
+@scalar
+def _first_chunk(position: int, window: int) -> int:
+    return max(0, position + 1 - window) // _CHUNK * _CHUNK
+
+
+@helper
+def _locate(
+    own: _Scratch, side: int, pages: Pages, metadata: Array, layer: int, task: int, first: int
 ) -> None:
-    """Claim and compute tasks until none is left. A task is one tile of one KV head."""
-    _, stacked, head_dim = queries.shape
-    group = stacked // len(out)
-    capacity = ROWS * _padded(key_columns.shape[1] * PAGE_TOKENS)
-    score_buffer, weight_buffer = aligned(capacity, float32), aligned(capacity, queries.dtype)
-    acc, totals = np.empty((ROWS, len(value_columns) * LANES), float32), np.empty(ROWS, float32)
-    while True:
-        task = claim(runs, thread)
-        if task < 0:
-            return
-        head, tile = divmod(task, len(tiles))
-        span, first, count, shift = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3]
-        skipped = max(0, first // group + shift - window) // PAGE_TOKENS  # pages before the window
-        pages, rows = key_columns[span, skipped:], value_rows[span, skipped * values.shape[1] :]
-        shift -= skipped * PAGE_TOKENS
-        shortest, longest = first // group + shift, (first + count - 1) // group + shift
-        size = count * _padded(longest)
-        scores = score_buffer[:size].reshape(count, -1)
-        weights = weight_buffer[:size].reshape(count, -1)
-
-        _score(scores, queries[head, first:], keys[head], key_rows, pages, longest)
-        for q in range(count):
-            visible = (first + q) // group + shift
-            scores[q, : max(0, visible - window)] = -np.inf
-            scores[q, visible:] = -np.inf
-            totals[q] = exponentiate(weights[q], scores[q], scale)
-
-        base = values[head]
-        shared = shortest - shortest % steps_per_row(values)
-        _weighted_sum(acc, weights, base, rows, value_columns, shared)
-        for q in range(count):
-            row, member = divmod(first + q, group)
-            # The last tokens are added query by query, since a weight of 0 would not mask a NaN.
-            for token in range(shared, row + shift):
-                _add_token(acc[q], widen(weights[q, token]), base, rows, token)
-            target, inverse = out[row, (head * group + member) * head_dim :], float32(1) / totals[q]
-            for i in range(head_dim):
-                target[i] = narrow(acc[q, i] * inverse, out)
+    """Find the pages of a task's chunk. Past its last page, that one is repeated."""
+    (head, row), strides = divmod(task, len(metadata)), pages.elements.strides
+    last = (metadata[row, POSITION] + max(0, metadata[row, BLOCK_ROWS] - 1)) // PAGE_TOKENS
+    block = (metadata[row, PLANE] + layer) * strides[1] + head * strides[2]
+    rows, row_bytes = PAGE_TOKENS >> (pages.steps - 1), pages.head_dim * pages.steps * strides[4]
+    for index in range(_CHUNK_PAGES):
+        page = pages.tables[metadata[row, SLOT], min(first // PAGE_TOKENS + index, last)]
+        own.pages[side, index] = offset = page * strides[0] + block
+        value_rows = address(own.value_rows, (side, index * rows))
+        for value_row in range(PAGE_TOKENS):  # any that are too many are overwritten, or unused
+            value_rows[value_row] = offset + value_row * row_bytes
 
 
-@jit.scalar
-def _padded(tokens: int) -> int:
-    return -(-tokens // _SOFTMAX_STEP) * _SOFTMAX_STEP
+@scalar
+def _prepare_chunk(own: _Scratch, side: int, pages: Pages, scales: Any, tokens: int) -> None:
+    """Gather a chunk's scales, and hide the stale contents that follow its first `tokens`."""
+    if simd.is_bfloat16(pages.elements) and tokens < _CHUNK and tokens % 2:
+        base, copy = location(address(pages.elements, (0,))), address(own.last_pair, (0,))
+        pairs = pointer(base + own.value_rows[side, tokens // 2], np.int32(0))
+        for i in range(pages.head_dim):
+            copy[i] = pairs[i] & 0xFFFF
+        own.value_rows[side, tokens // 2] = location(copy) - base
+    if scales is not None:
+        for half in (VALUES, KEYS):
+            base, gathered = (
+                location(address(scales, (0, 0, 0, half))),
+                address(own.scales, (half,)),
+            )
+            for index in range(_CHUNK_PAGES):
+                simd.prefetch(pointer(base + own.pages[1 - side, index], float32(0)))
+                stored = load(pointer(base + own.pages[side, index], float32(0)), 0, LANES, LANES)
+                written = keep(stored, 0, tokens - index * LANES, float32(0))
+                store(gathered, index * LANES, (index + 1) * LANES, written)
 
 
-@jit.helper
-def _score(
-    scores: Array, queries: Array, base: Array, rows: Array, pages: Array, tokens: int
-) -> None:
-    """Set scores = queries @ keys. Columns past the last token come from stale page contents."""
-    left = address(queries, (0, 0)), queries.strides[0]
-    keys = address(base, (0, 0, 0)), address(rows, (0,))
+@scalar
+def _attend_tile(own: _Scratch, turn: int, pages: Pages, out: Array, tile: Any, scale: Any) -> None:
+    """Add a chunk to a tile's sums. The block's first row sees its first `visible` tokens."""
+    (first, count, group, visible, window), side = tile, turn & 1
+    tokens = min(_CHUNK, visible + (first + count - 1) // group)
+    if tokens <= 0:
+        return
+    base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
+    left, factors = _rows(own.queries, first), (_rows(own.query_factors, first), None, None)
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
-        out = address(scores, (0, page * PAGE_TOKENS)), scores.strides[0]
-        right, upcoming = address(pages, (page,)), address(pages, (page + _PREFETCH_PAGES,))
-        multiply(out, left, (*keys, right), (*keys, upcoming), len(scores), len(rows))
+        scores = address(own.scores, (0, page * PAGE_TOKENS)), own.scores.strides[0]
+        keys = base, key_rows, address(own.pages, (side, page))
+        upcoming = base, key_rows, address(own.pages, (1 - side, page))
+        multiply(scores, left, keys, upcoming, (count, len(own.key_rows)), factors, False)
+
+    for row in range(count):
+        stop = visible if visible >= _CHUNK and window > 2**30 else visible + (first + row) // group
+        _weigh(own, out, pages.scales, first + row, row, max(0, stop - window), stop, scale)
+
+    left, factors = _rows(own.weights, 0), (_rows(own.weight_factors, 0), None, None)
+    size = count, (tokens + pages.steps - 1) >> (pages.steps - 1)
+    for column in range(0, len(own.value_columns), VECTORS):
+        sums = address(own.sums, (first, column * LANES)), own.sums.strides[0]
+        columns = address(own.value_columns, (column,))
+        values = base, address(own.value_rows, (side,)), columns
+        upcoming = base, address(own.value_rows, (1 - side,)), columns
+        multiply(sums, left, values, upcoming, size, factors, turn > 0)
 
 
-@jit.helper
-def _weighted_sum(
-    acc: Array, weights: Array, base: Array, rows: Array, columns: Array, tokens: int
+@scalar
+def _rows(matrix: Array, first: int) -> Any:
+    return address(matrix, (first,)), matrix.strides[0]
+
+
+@scalar
+def _weigh(
+    own: _Scratch, out: Array, scales: Any, query: int, row: int, start: int, stop: int, scale: Any
 ) -> None:
-    """Set acc = weights[:, :tokens] @ values."""
-    left, values = (address(weights, (0, 0)), weights.strides[0]), address(base, (0, 0, 0))
-    for vector in range(0, len(columns), VECTORS):
-        out = address(acc, (0, vector * LANES)), acc.strides[0]
-        right = values, address(rows, (0,)), address(columns, (vector,))
-        upcoming = values, address(rows, (_PREFETCH_PAGES * len(base),)), right[2]
-        multiply(out, left, right, upcoming, len(weights), tokens // steps_per_row(base))
-
-
-@jit.helper
-def _add_token(acc: Array, weight: Any, base: Array, rows: Array, token: int) -> None:
-    steps, values = steps_per_row(base), address(base, (0, 0, 0))
-    first = rows[token // steps] // base.itemsize + token % steps
-    for i in range(base.shape[1]):
-        acc[i] += weight * widen(values[first + i * steps])
+    """Turn a query's scores into weights for the values. It sees the tokens `start` to `stop`."""
+    buffer = address(own.scores, (row,))
+    scores = load(buffer, 0, _CHUNK, _CHUNK) * scale
+    if scales is not None:
+        scores = scores * load(address(own.scales, (KEYS,)), 0, _CHUNK, _CHUNK)
+    if start > 0 or stop < _CHUNK:
+        scores = keep(scores, start, stop, float32(-np.inf))
+    top, maximum = vector.largest(scores), own.softmax[query, _MAXIMUM]
+    if top > maximum + _SLACK:
+        correction, sums, width = exp(maximum - top), address(own.sums, (query,)), own.sums.shape[1]
+        for at in range(0, width, LANES):
+            store(sums, at, at + LANES, load(sums, at, at + LANES, LANES) * correction)
+        own.softmax[query, _TOTAL] *= correction
+        own.softmax[query, _MAXIMUM] = maximum = top
+    weights = exp_for(out, scores - maximum)
+    own.softmax[query, _TOTAL] += vector.total(weights)
+    if scales is not None:
+        weights = weights * load(address(own.scales, (VALUES,)), 0, _CHUNK, _CHUNK)
+    store(buffer, 0, _CHUNK, weights)
+    factors = encode(address(own.weights, (row,)), buffer, 0, _CHUNK)
+    own.weight_factors[row, 0], own.weight_factors[row, 1] = factors

@@ -8,84 +8,60 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from numba import prange
 from numpy import float32
 from torch import Tensor
 
 from stage.kernels.base import LinearKind, Routing
-from stage.kernels.cpu import memory
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.linear import (
-    BLOCK_ROWS,
-    as_left_operand,
-    as_panels,
-    multiply_panel,
-    panel_operands,
-)
-from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper, kernel, serial_kernel
+from stage.kernels.cpu.linear import BLOCK_ROWS, PanelLinear
+from stage.kernels.cpu.memory import Arena
+from stage.kernels.cpu.panels import Panels
+from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper
+from stage.kernels.cpu.primitives.jobs import Thread, kernel
+from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
-from stage.kernels.cpu.primitives.tasks import claim, divide
-from stage.kernels.cpu.primitives.tile import COLUMNS
-from stage.kernels.cpu.rowwise import act_and_mul
-
-
-class _StackedLinear:
-    """The same matmul of every expert, with their panels end to end."""
-
-    def __init__(self, first: Tensor, count: int, dtype: torch.dtype) -> None:
-        like, self._outputs, self._dtype = as_panels(first, dtype), len(first), dtype
-        self._panels = memory.allocate((count, *like.shape), like.dtype)
-        self._operands = panel_operands(self._panels.flatten(0, 1))
-        self._width, self._depth = len(like) * COLUMNS, like.shape[1] * like.shape[3]
-
-    def store(self, expert: int, weight: Tensor) -> None:
-        self._panels[expert] = as_panels(weight, self._dtype)
-
-    def __call__(self, x: Tensor, blocks: Array) -> Tensor:
-        x = as_left_operand(x, self._dtype, self._depth)
-        out = torch.empty(x.shape[0], self._width, dtype=self._dtype)
-        launch(_grouped_matmul, handle(out), handle(x), blocks, *self._operands)
-        return out[:, : self._outputs].contiguous() if self._outputs < self._width else out
+from stage.kernels.quantization import Weight
 
 
 class PanelExperts:
     def __init__(
         self,
-        weights: Iterable[tuple[Tensor, Tensor]],
+        weights: Iterable[tuple[Weight, Weight]],
         count: int,
         routing: Routing,
         activation: LinearKind,
         dtype: torch.dtype,
+        arena: Arena,
     ) -> None:
-        self._routing, self._activation = routing, activation
-        self._matmuls: list[_StackedLinear] = []
+        self._routing, kinds = routing, (activation, LinearKind.PLAIN)
+        stacks: list[Panels] = []
         for expert, pair in enumerate(weights):
-            self._matmuls = self._matmuls or [_StackedLinear(each, count, dtype) for each in pair]
-            for matmul, weight in zip(self._matmuls, pair, strict=True):
-                matmul.store(expert, weight)
+            stacks = stacks or [
+                Panels(weight, count, kind.is_gated, dtype, arena)
+                for weight, kind in zip(pair, kinds, strict=True)
+            ]
+            for stack, weight in zip(stacks, pair, strict=True):
+                stack.store(expert, weight)
+        self._up, self._down = (
+            PanelLinear(stack, None, kind, dtype) for stack, kind in zip(stacks, kinds, strict=True)
+        )
 
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
-        (rows, hidden), (top_k, is_normalised), (up, down) = x.shape, self._routing, self._matmuls
+        (rows, hidden), (top_k, is_normalised) = x.shape, self._routing
         places, shares = np.empty((rows, top_k), np.intp), np.empty((rows, top_k), float32)
-        blocks = np.empty((rows * top_k + 1, 3), np.intp)
-        grouped, out = torch.empty(rows * top_k, hidden, dtype=x.dtype), torch.empty_like(x)
-        launch(
-            _group,
-            handle(grouped),
-            places,
-            shares,
-            blocks,
-            handle(x),
-            handle(logits),
-            is_normalised,
-        )
-        outputs = down(act_and_mul(up(grouped, blocks), self._activation), blocks)
-        launch(_combine, handle(out), handle(outputs), places, shares)
+        pairs = rows * top_k
+        blocks = np.empty((min(pairs, logits.shape[1] + pairs // BLOCK_ROWS), 3), np.intp)
+        grouped, out = torch.empty(pairs, hidden, dtype=x.dtype), torch.empty_like(x)
+        choice = places, shares, blocks
+        launch(_group, 1, handle(grouped), *choice, handle(x), handle(logits), is_normalised)
+        outputs = self._down(self._up(grouped, blocks), blocks)
+        launch(_combine, rows, handle(out), handle(outputs), places, shares)
         return out
 
 
-@serial_kernel
+@kernel
 def _group(
+    thread: Thread,
     grouped_handle: Handle,
     places: Array,
     shares: Array,
@@ -96,7 +72,7 @@ def _group(
 ) -> None:
     """Choose the experts, and copy each pair's row to its place among those of its expert.
 
-    Each block is (expert, first pair, end of its pairs). The last entry holds their number.
+    This is a single task. The blocks that it does not need are left empty.
     """
     grouped, x, logits = unpack(grouped_handle), unpack(x_handle), unpack(logits_handle)
     counts = np.zeros(logits.shape[1], np.intp)
@@ -112,7 +88,7 @@ def _group(
             blocks[num_blocks, 2] = first + count * (part + 1) // parts
             num_blocks += 1
         first += count
-    blocks[-1, 0] = num_blocks
+    blocks[num_blocks:] = 0
     for row in range(len(x)):
         for rank in range(places.shape[1]):
             expert = places[row, rank]
@@ -143,43 +119,11 @@ def _choose(chosen: Array, shares: Array, logits: Array, is_normalised: bool) ->
 
 
 @kernel
-def _grouped_matmul(
-    out_handle: Handle, x_handle: Handle, blocks: Array, panels: Array, steps: Array, vectors: Array
+def _combine(
+    thread: Thread, out_handle: Handle, outputs_handle: Handle, places: Array, shares: Array
 ) -> None:
-    out, x = unpack(out_handle), unpack(x_handle)
-    runs = divide(blocks[-1, 0] * (out.shape[1] // COLUMNS))
-    for thread in prange(len(runs)):
-        _multiply_groups(runs, thread, blocks, out, x, panels, steps, vectors)
-
-
-@helper
-def _multiply_groups(
-    runs: Array,
-    thread: int,
-    blocks: Array,
-    out: Array,
-    x: Array,
-    panels: Array,
-    steps: Array,
-    vectors: Array,
-) -> None:
-    """Claim and compute tasks until none is left. A task is one block times one of its panels."""
-    each, last_block = out.shape[1] // COLUMNS, blocks[-1, 0] - 1
-    while True:
-        task = claim(runs, thread)
-        if task < 0:
-            return
-        (block, own), (next_block, next_own) = divmod(task, each), divmod(task + 1, each)
-        panel = blocks[block, 0] * each + own
-        following = blocks[min(next_block, last_block), 0] * each + next_own
-        rows = blocks[block, 1], blocks[block, 2]
-        multiply_panel(out, x, rows, own * COLUMNS, panels, panel, following, steps, vectors)
-
-
-@kernel
-def _combine(out_handle: Handle, outputs_handle: Handle, places: Array, shares: Array) -> None:
     out, outputs = unpack(out_handle), unpack(outputs_handle)
-    for row in prange(len(out)):
+    for row in claim_tasks(thread):
         _add_up(out[row], outputs, places[row], shares[row])
 
 

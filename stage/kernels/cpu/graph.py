@@ -1,51 +1,68 @@
-"""The CPU's counterpart of a CUDA graph: a function's calls, replayed on the same memory.
+"""Launching kernels, and the CPU's counterpart of a CUDA graph: launches replayed on fixed memory.
 
 Each matmul evicts the interpreter and torch from the CPU's caches, so the code between kernels runs
-cold. With few rows that code takes a seventh of a step. A graph replays only the kernels, so it
-cannot follow a function that reads its tensors' values.
+cold. With few rows that code takes a seventh of a step. A graph replays consecutive kernels without
+the interpreter, so it cannot follow a function that reads its tensors' values.
 """
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stage.kernels.cpu.primitives.jit import Array
+from stage.kernels.cpu.primitives.jobs import Kernel, bind
+from stage.kernels.cpu.primitives.pool import Pool
+
 Call = Callable[[], object]
 
-_recording: ContextVar[list[Call] | None] = ContextVar("recording", default=None)
+POOL = Pool()
+_recording: ContextVar["CpuGraph | None"] = ContextVar("recording", default=None)
 
 
-def launch(kernel: Callable[..., None], *arguments: Any) -> None:
+def launch(kernel: Kernel, tasks: int, *arguments: Any) -> None:
     """Run a kernel, and add it to the graph that is being recorded, if there is one."""
-    kernel(*arguments)
-    if (calls := _recording.get()) is not None:
-        calls.append(partial(kernel, *arguments))
+    job = bind(kernel, tasks, arguments)
+    POOL.run(job)
+    if graph := _recording.get():
+        graph.record(job, arguments)
 
 
 class CpuGraph(TorchFunctionMode):
-    """A graph records kernel launches and torch operations, and keeps their tensors alive."""
+    """A graph records kernel launches and torch operations, and keeps their arguments alive."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor], example: Tensor) -> None:
+    def __init__(self, function: Callable[..., Tensor], *examples: Tensor) -> None:
         super().__init__()
-        self._calls: list[Call] = []
-        self._keep_alive: list[Tensor] = []
-        self._input = example.clone()
-        token = _recording.set(self._calls)
+        self._recorded: list[Call | Array] = []
+        self._keep_alive: list[object] = []
+        self._inputs = [example.clone() for example in examples]
+        token = _recording.set(self)
         try:
             with self:
-                self.result = function(self._input)
+                self.result = function(*self._inputs)
         finally:
             _recording.reset(token)
+        self._calls: list[Any] = []
+        for are_calls, group in groupby(self._recorded, callable):
+            steps: list[Any] = list(group)
+            self._calls += steps if are_calls else [partial(POOL.run, np.concatenate(steps))]
 
-    def replay(self, x: Tensor) -> Tensor:
-        self._input.copy_(x)
+    def replay(self, *inputs: Tensor) -> Tensor:
+        for own, given in zip(self._inputs, inputs, strict=True):
+            own.copy_(given)
         for call in self._calls:
             call()
         return self.result
+
+    def record(self, step: Call | Array, used: object) -> None:
+        self._recorded.append(step)
+        self._keep_alive.append(used)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -53,10 +70,10 @@ class CpuGraph(TorchFunctionMode):
         call = partial(func, *args, **(kwargs or {}))
         result = call()
         tensors = _tensors(result)
-        self._keep_alive += tensors
-        allocates = func in (torch.empty, torch.empty_like)
-        if (tensors and not allocates) or func is Tensor.__setitem__:
-            self._calls.append(partial(_rerun_into, call, tensors))
+        if func in (torch.empty, torch.empty_like):
+            self._keep_alive.append(result)
+        elif tensors or func is Tensor.__setitem__:
+            self.record(partial(_rerun_into, call, tensors), tensors)
         return result
 
 

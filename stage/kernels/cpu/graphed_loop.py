@@ -1,8 +1,5 @@
 """The model's loop, replayed from a `CpuGraph` whenever the pass has few rows."""
 
-from functools import partial
-from typing import Any
-
 from torch import Tensor
 
 from stage.kernels.base import Attention, Loop
@@ -22,13 +19,10 @@ class GraphedLoop:
         if rows > _MAX_ROWS:
             return self._loop(state, attention)
         assert isinstance(attention, PagedAttention)
-        self._attention = attention
+        pages, inputs = attention.pages, (state, attention.metadata)
         if graph := self._graphs.get(rows):
-            return graph.replay(state)
-        recorded = partial(attention, run=self._attend)
-        self._graphs[rows] = CpuGraph(lambda x: self._loop(x, recorded), state)
-        return self._graphs[rows].result
-
-    def _attend(self, *arguments: Any) -> None:
-        """Run the current attention. Graphs record this call, as positions and pages change."""
-        self._attention.run(*arguments)
+            return graph.replay(*inputs)
+        graph = CpuGraph(
+            lambda x, metadata: self._loop(x, PagedAttention(pages, metadata)), *inputs
+        )
+        return self._graphs.setdefault(rows, graph).result

@@ -1,39 +1,56 @@
-"""How the CPU lays out a head's block of a page: its values, and then its keys, transposed."""
+"""How the CPU lays out a head's block of a page: its values, and then its keys, transposed.
+
+With n = `interleaved`, values are [16 tokens / n, head_dim, n], and keys are [head_dim / n, 16, n],
+so that a load serves 16 tokens. In int8, each element is stored plus 128.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from stage.kernels.cpu.primitives.jit import Array, scalar
-from stage.kernels.cpu.primitives.simd import is_bfloat16
+from stage.kernels.base import KVPool
+from stage.kernels.cpu.primitives.jit import Array, array
+from stage.kernels.cpu.primitives.products import interleaved, left_type
+
+VALUES, KEYS = range(2)
+# The columns of attention's metadata, which has a row for each token. Consecutive rows of a
+# sequence form a block, whose first row has their number, and whose other rows have 0.
+POSITION, PLANE, SLOT, BLOCK_ROWS = range(4)
 
 
-def interleaved(dtype: torch.dtype) -> int:
-    """Return how many steps of a dot product lie side by side. CPUs multiply bfloat16 in pairs."""
-    return 2 if dtype == torch.bfloat16 else 1
+class Pages(NamedTuple):
+    """A pool as kernels take it."""
+
+    elements: Array  # [pages, layers, heads, 2, all of one half's elements and scales]
+    scales: Array | None  # float32 [pages, layers, heads, 2, 16]
+    tables: Array
+    cos_sin_cache: Array
+    heads: int
+    head_dim: int
+    steps: int  # n
+    left: Array  # has the type in which queries and probabilities are multiplied
+
+    @classmethod
+    def of(cls, pool: KVPool, dtype: torch.dtype) -> "Pages":
+        return cls(
+            array(pool.pages.flatten(4)),
+            array(pool.scales) if pool.is_quantized else None,
+            array(pool.page_tables),
+            array(pool.cos_sin_cache),
+            pool.heads,
+            pool.head_dim,
+            interleaved(pool.pages.dtype),
+            array(torch.empty(0, dtype=left_type(dtype, pool.pages.dtype))),
+        )
 
 
-@scalar
-def steps_per_row(right: Array) -> int:
-    """Return `interleaved` for an array's element type, inside a kernel."""
-    return 2 if is_bfloat16(right) else 1
-
-
-def values_in(pages: Tensor) -> Tensor:
-    """View the values as [pages, layers, heads, 16 tokens / n, head_dim, n], n = `interleaved`."""
-    *outer, _, _, head_dim = pages.shape
-    return pages[:, :, :, 0].view(*outer, -1, head_dim, interleaved(pages.dtype))
-
-
-def keys_in(pages: Tensor) -> Tensor:
-    """View the keys as [pages, layers, heads, head_dim / n, 16, n], so a load serves 16 tokens."""
-    *outer, _, tokens, _ = pages.shape
-    return pages[:, :, :, 1].view(*outer, -1, tokens, interleaved(pages.dtype))
-
-
-def copy_kv(pages: Tensor, copies: Tensor, layers: int) -> None:
-    keys, values = keys_in(pages), values_in(pages)
+def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
+    steps, halves = interleaved(pool.pages.dtype), pool.elements.flatten(4)
+    values = halves[:, :, :, VALUES].unflatten(3, (-1, pool.head_dim, steps))
+    keys = halves[:, :, :, KEYS].unflatten(3, (pool.head_dim // steps, -1, steps))
     for page, token, first, times in copies.tolist():
-        row, step = divmod(token, values.shape[-1])
-        for stored in (values[page, :, :, row, :, step], keys[page, :, :, :, token]):
+        parts = [values[page, :, :, token // steps, :, token % steps], keys[page, :, :, :, token]]
+        for stored in [*parts, pool.scales[page, ..., token]] if pool.is_quantized else parts:
             planes = stored[first : first + (times + 1) * layers].unflatten(0, (-1, layers))
             planes[1:] = planes[0]

@@ -30,9 +30,9 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = allocate((max(size, _SLAB),), torch.uint8)
         block, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
-        return block.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return block.view(dtype).view(shape)

@@ -1,73 +1,88 @@
-"""RoPE, fused with writing keys and values to their pages."""
+"""RoPE, and writing keys and values to their pages."""
 
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numpy import float32
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.cpu.layout import steps_per_row
-from stage.kernels.cpu.primitives.jit import Array, Handle, helper, kernel, scalar
-from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
+from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VALUES, Pages
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, helper, scalar
+from stage.kernels.cpu.primitives.jobs import Thread, kernel
+from stage.kernels.cpu.primitives.pool import claim_tasks
+from stage.kernels.cpu.primitives.products import LANES
+from stage.kernels.cpu.primitives.simd import address, unpack
+from stage.kernels.cpu.primitives.vector import encode, load, peak, store
 from stage.kernels.cpu.rowwise import normalise
 
-
-@kernel
-def rotate_and_store(
-    qkv_handle: Handle,
-    layer: int,
-    rope_table: int,
-    norm_weights: Any,
-    eps: float,
-    queries: Array,
-    keys: Array,
-    values: Array,
-    cos_sin_cache: Array,
-    slot_mapping: Array,
-) -> None:
-    """Rotate q into `queries`, stacked by KV head, and write v and the rotated k to their pages.
-
-    `slot_mapping` holds each row's position, page and first KV layer.
-    """
-    qkv = unpack(qkv_handle)
-    kv_heads, stacked, head_dim = queries.shape
-    group = stacked // len(qkv)
-    heads = qkv.reshape(len(qkv), -1, head_dim)
-    for task in prange(len(qkv)):
-        row, steps = np.intp(task), steps_per_row(keys)
-        position, page, plane = slot_mapping[row, 0], slot_mapping[row, 1], slot_mapping[row, 2]
-        token, cos_sin = position % PAGE_TOKENS, cos_sin_cache[rope_table, position]
-        rotated = np.empty(head_dim, qkv.dtype)
-        _normalise_heads(heads[row], kv_heads, norm_weights, eps)
-        for head in range(kv_heads):
-            for member in range(group):
-                _rotate(
-                    queries[head, row * group + member], heads[row, head * group + member], cos_sin
-                )
-            key = heads[row, kv_heads * group + head]
-            value = heads[row, kv_heads * (group + 1) + head]
-            _rotate(rotated, key, cos_sin)
-            key_block = keys[page, plane + layer, head]
-            value_block = values[page, plane + layer, head]
-            for i in range(head_dim // steps):
-                for step in range(steps):
-                    key_block[i, token, step] = rotated[i * steps + step]
-            for i in range(head_dim):
-                value_block[token // steps, i, token % steps] = value[i]
+Rotation = tuple[int, Any, float]  # the RoPE table, and the weights and eps of q's and k's norm
 
 
 @helper
-def _normalise_heads(heads: Array, kv_heads: int, weights: Any, eps: float) -> None:
-    """Normalise one row's heads of q and k in place, if the model has such norms."""
-    if weights is not None:
-        for head in range(len(heads) - kv_heads):
-            is_key = head >= len(heads) - 2 * kv_heads
-            normalise(heads[head], heads[head], weights[int(is_key)], eps)
+def rotate(head: Pointer, pages: Pages, rotation: Rotation, is_key: int, position: int) -> None:
+    """Normalise a head of q or k, if the model does, and rotate it, all in place."""
+    table, weights, eps = rotation
+    half = pages.head_dim // 2
+    _normalise_head(head, address(weights, (is_key,)), 2 * half, eps)
+    cos_sin = address(pages.cos_sin_cache, (table, position))
+    for at in range(0, half, LANES):
+        u, v = load(head, at, half, LANES), load(head, half + at, 2 * half, LANES)
+        cos, sin = load(cos_sin, at, half, LANES), load(cos_sin, half + at, 2 * half, LANES)
+        store(head, at, half, u * cos - v * sin)
+        store(head, half + at, 2 * half, v * cos + u * sin)
 
 
 @scalar
-def _rotate(out: Array, x: Array, cos_sin: Any) -> None:
-    half = len(x) // 2
-    for i in range(half):
-        u, v, cos, sin = widen(x[i]), widen(x[half + i]), cos_sin[0, i], cos_sin[1, i]
-        out[i], out[half + i] = narrow(u * cos - v * sin, out), narrow(v * cos + u * sin, out)
+def _normalise_head(head: Pointer, weights: Any, head_dim: int, eps: float) -> None:
+    if weights is not None:
+        normalise(head, head, weights, head_dim, eps)
+
+
+@kernel
+def write_kv(
+    thread: Thread,
+    qkv_handle: Handle,
+    metadata: Array,
+    layer: int,
+    pages: Pages,
+    rotation: Rotation,
+) -> None:
+    """Rotate q and k in place, and write k and v to their pages. A task is one block of rows."""
+    qkv, head_dim, kv_heads = unpack(qkv_handle), pages.head_dim, pages.elements.shape[2]
+    encoded, zeros = np.empty(head_dim, pages.elements.dtype), np.zeros(head_dim, float32)
+    nans = np.full(head_dim, np.nan, float32)
+    for first in claim_tasks(thread):
+        for row in range(first, first + metadata[first, BLOCK_ROWS]):
+            position, kv_layer = np.intp(metadata[row, POSITION]), metadata[row, PLANE] + layer
+            page = np.intp(pages.tables[metadata[row, SLOT], position // PAGE_TOKENS])
+            for head in range(pages.heads + kv_heads):
+                is_key = np.intp(head >= pages.heads)
+                rotate(address(qkv, (row, head * head_dim)), pages, rotation, is_key, position)
+            for head in range(kv_heads):
+                key = address(qkv, (row, (pages.heads + head) * head_dim))
+                value = address(qkv, (row, (pages.heads + kv_heads + head) * head_dim))
+                # A weight of 0 would not hide such a value from earlier rows, so its key is NaN.
+                if not peak(value, 0, head_dim) < np.inf:
+                    encode(key, address(nans, (0,)), 0, head_dim)
+                    encode(value, address(zeros, (0,)), 0, head_dim)
+                place = page, kv_layer, head, position % PAGE_TOKENS
+                _store(pages, pages.scales, place, key, value, address(encoded, (0,)))
+
+
+@scalar
+def _store(
+    pages: Pages, scales: Any, place: Any, key: Pointer, value: Pointer, encoded: Pointer
+) -> None:
+    (page, layer, head, token), head_dim, shift = place, pages.head_dim, pages.steps - 1
+    keys = address(pages.elements, (page, layer, head, KEYS, token << shift))
+    key_scale, _ = encode(encoded, key, 0, head_dim)
+    for i in range(head_dim):
+        keys[(i & ~shift) * PAGE_TOKENS + (i & shift)] = encoded[i]
+    first = (token & ~shift) * head_dim + (token & shift)
+    values = address(pages.elements, (page, layer, head, VALUES, first))
+    value_scale, _ = encode(encoded, value, 0, head_dim)
+    for i in range(head_dim):
+        values[i << shift] = encoded[i]
+    if scales is not None:
+        scales[page, layer, head, KEYS, token] = key_scale
+        scales[page, layer, head, VALUES, token] = value_scale

@@ -4,15 +4,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from numpy import float32
 from torch import Tensor
 
 from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper, kernel
-from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
-from stage.kernels.cpu.primitives.softmax import exp_for
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, handle, helper, scalar
+from stage.kernels.cpu.primitives.jobs import Thread, kernel
+from stage.kernels.cpu.primitives.pool import claim_tasks
+from stage.kernels.cpu.primitives.simd import address, unpack
+from stage.kernels.cpu.primitives.softmax import gated
+from stage.kernels.cpu.primitives.vector import WIDE, load, store, total
+
+_TASK_ROWS = 8  # fewer are not worth another thread
+
+
+def row_tasks(rows: int) -> int:
+    return -(-rows // _TASK_ROWS)
+
+
+@scalar
+def rows_of(task: int, rows: int) -> range:
+    return range(task * _TASK_ROWS, min(rows, (task + 1) * _TASK_ROWS))
 
 
 class RmsNorm:
@@ -27,19 +40,21 @@ class RmsNorm:
         assert norm is None or isinstance(norm, RmsNorm)
         added = None if output is None else handle(output)
         branch = added, *((norm._weight, norm._eps) if norm else (None, 0.0)), is_post_norm
-        launch(_norm, handle(out), handle(x), self._weight, self._eps, *branch)
+        tasks = row_tasks(x.shape[0])
+        launch(_norm, tasks, handle(out), handle(x), self._weight, self._eps, *branch)
         return out
 
 
 def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:
     rows, width = gate_up.shape
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
-    launch(_act_and_mul, handle(out), handle(gate_up), *GATE_CURVES[kind])
+    launch(_act_and_mul, row_tasks(rows), handle(out), handle(gate_up), GATE_CURVES[kind])
     return out
 
 
 @kernel
 def _norm(
+    thread: Thread,
     out_handle: Handle,
     in_handle: Handle,
     weight: Array,
@@ -49,52 +64,55 @@ def _norm(
     branch_eps: float,
     is_post_norm: bool,
 ) -> None:
-    out, x = unpack(out_handle), unpack(in_handle)
-    for row in prange(len(x)):
-        _add_branch(x[row], branch, row, branch_weight, branch_eps, is_post_norm)
-        normalise(out[row], x[row], weight, eps)
+    out, x, width = unpack(out_handle), unpack(in_handle), len(weight)
+    for task in claim_tasks(thread):
+        for row in rows_of(task, len(x)):
+            state = address(x, (row,))
+            if branch is not None:
+                output, own = address(unpack(branch), (row,)), address(branch_weight, (0,))
+                _add_branch(state, output, own, width, branch_eps, is_post_norm)
+            normalise(address(out, (row,)), state, address(weight, (0,)), width, eps)
 
 
-@helper
-def _add_branch(x: Array, branch: Any, row: int, weight: Any, eps: float, is_post: bool) -> None:
+@scalar
+def _add_branch(
+    x: Pointer, output: Pointer, weight: Any, width: int, eps: float, is_post: bool
+) -> None:
     """The branch's norm writes to the branch's row, which rounds it to the activations' type."""
-    if branch is None:
-        return
-    output = unpack(branch)[row]
     if weight is not None:
         if is_post:
-            _add(x, output)
-            normalise(output, x, weight, eps)
-            x[:] = 0
+            _add(x, output, width)
+            normalise(output, x, weight, width, eps)
+            for i in range(width):
+                x[i] = 0
         else:
-            normalise(output, output, weight, eps)
-    _add(x, output)
+            normalise(output, output, weight, width, eps)
+    _add(x, output, width)
+
+
+@scalar
+def _add(x: Pointer, added: Pointer, width: int) -> None:
+    for at in range(0, width, WIDE):
+        store(x, at, width, load(x, at, width, WIDE) + load(added, at, width, WIDE))
 
 
 @helper
-def _add(x: Array, added: Array) -> None:
-    for i in range(len(x)):
-        x[i] = narrow(widen(x[i]) + widen(added[i]), x)
-
-
-@helper
-def normalise(out: Array, x: Array, weight: Array, eps: float) -> None:
-    squares = float32(0)
-    for i in range(len(x)):
-        squares += widen(x[i]) * widen(x[i])
-    scale = float32(1 / np.sqrt(squares / len(x) + eps))
-    for i in range(len(x)):
-        out[i] = narrow(widen(x[i]) * scale * weight[i], out)
+def normalise(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float) -> None:
+    squares = load(x, 0, 0, WIDE)
+    for at in range(0, width, WIDE):
+        squares = squares + load(x, at, width, WIDE) * load(x, at, width, WIDE)
+    scale = float32(1 / np.sqrt(total(squares) / width + eps))
+    for at in range(0, width, WIDE):
+        store(out, at, width, load(x, at, width, WIDE) * scale * load(weight, at, width, WIDE))
 
 
 @kernel
-def _act_and_mul(out_handle: Handle, in_handle: Handle, linear: float, cubic: float) -> None:
+def _act_and_mul(thread: Thread, out_handle: Handle, in_handle: Handle, curve: Any) -> None:
     out, gate_up = unpack(out_handle), unpack(in_handle)
     rows, width = out.shape
-    for row in prange(rows):
-        gates, ups = gate_up[row, :width], gate_up[row, width:]
-        for i in range(width):
-            gate = widen(gates[i])
-            exp = exp_for(out, -abs(gate) * (float32(linear) + float32(cubic) * gate * gate))
-            sigmoid = (exp if gate < 0 else float32(1)) / (float32(1) + exp)
-            out[row, i] = narrow(gate * sigmoid * widen(ups[i]), out)
+    for task in claim_tasks(thread):
+        for row in rows_of(task, rows):
+            target, gates = address(out, (row,)), address(gate_up, (row,))
+            for at in range(0, width, WIDE):
+                gate, up = load(gates, at, width, WIDE), load(gates, width + at, 2 * width, WIDE)
+                store(target, at, width, gated(target, gate, up, curve))

@@ -4,7 +4,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numba import prange
 from numpy import float32, int32
 from torch import Tensor
 
@@ -17,7 +16,10 @@ from stage.kernels.base import (
     SamplingMetadata,
     SamplingTables,
 )
-from stage.kernels.cpu.primitives.jit import Array, array, helper, kernel, scalar
+from stage.kernels.cpu.graph import launch
+from stage.kernels.cpu.primitives.jit import Array, array, helper, scalar
+from stage.kernels.cpu.primitives.jobs import Thread, kernel
+from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import from_bits, to_bits
 from stage.kernels.cpu.primitives.softmax import exp, row_max
 
@@ -29,14 +31,16 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     tokens, lse = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
     arrays = (type(each)(*map(array, each)) for each in cast("Any", (metadata, tables)))
-    _sample(array(tokens), array(lse), array(logits), *arrays)
+    launch(_sample, len(logits), array(tokens), array(lse), array(logits), *arrays)
     return tokens, lse
 
 
 @kernel
-def _sample(tokens: Array, lse: Array, logits: Array, metadata: Any, tables: Any) -> None:
-    for i in prange(len(logits)):
-        tokens[i], lse[i] = _sample_row(logits[i], np.intp(i), metadata, tables)
+def _sample(
+    thread: Thread, tokens: Array, lse: Array, logits: Array, metadata: Any, tables: Any
+) -> None:
+    for i in claim_tasks(thread):
+        tokens[i], lse[i] = _sample_row(logits[i], i, metadata, tables)
 
 
 @helper

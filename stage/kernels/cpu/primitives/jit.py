@@ -6,21 +6,36 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
 import torch
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels.disk_cache import cache_home, source_digest
+from stage.kernels.quantization import FP8
 
 Array = NDArray[Any]
+Pointer = Any  # to elements of one type, from `simd.address`
 Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# numba has no 16-bit floats, so they are passed as integers, whose signedness tells which kind.
-_INTEGER_TYPES = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
-_ELEMENTS = {torch.bfloat16: np.int16(0), torch.float16: np.uint16(0), torch.float32: np.float32(0)}
+# numba has no narrow floats, so each is passed as an integer type: `simd` lists what they mean.
+_STAND_INS = {
+    torch.bfloat16: torch.int16,
+    torch.float16: torch.uint16,
+    FP8: torch.int8,
+    torch.int8: torch.uint8,
+}
+
+
+def array(tensor: Tensor) -> Array:
+    """Return a numpy view of the tensor that a kernel can take."""
+    stand_in = _STAND_INS.get(tensor.dtype)
+    return (tensor.view(stand_in) if stand_in else tensor).numpy()
+
+
+_HANDLED = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.uint32
+_ELEMENTS = {dtype: array(torch.zeros(1, dtype=dtype))[0] for dtype in _HANDLED}
 
 
 def handle(matrix: Tensor) -> Handle:
@@ -32,13 +47,6 @@ def handle(matrix: Tensor) -> Handle:
     return matrix.data_ptr(), *matrix.shape, _ELEMENTS[matrix.dtype]
 
 
-def array(tensor: Tensor) -> Array:
-    """Return a numpy view of the tensor that a kernel can take."""
-    integer_type = _INTEGER_TYPES.get(tensor.dtype)
-    return (tensor.view(integer_type) if integer_type else tensor).numpy()
-
-
-THREADS: int = numba.config.NUMBA_NUM_THREADS
 _TARGET: str | None = numba.config.CPU_FEATURES  # set to compile for a lesser CPU than this one
 FEATURES = frozenset(
     name[1:]
@@ -46,33 +54,20 @@ FEATURES = frozenset(
     if name.startswith("+")
 )
 
-
-def set_num_threads(count: int) -> None:
-    """Set how many threads the calling thread's kernels use, up to NUMBA_NUM_THREADS."""
-    if THREADS > 1:
-        numba.set_num_threads(count)
-        torch.set_num_threads(count)  # comes second, since numba's first call also changes it
-
-
-def _cache_folder() -> Path:
-    """Name the cache folder after all sources, since numba checks only a kernel's own file."""
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_home())
-    return folder / source_digest(Path(__file__).parents[1]) / f"threads-{THREADS}"
-
-
-numba.config.CACHE_DIR = str(_cache_folder())
+# The folder is named after all sources, since numba checks only a kernel's own file.
+numba.config.CACHE_DIR = str(
+    Path(
+        os.environ.get("NUMBA_CACHE_DIR") or cache_home(), source_digest(Path(__file__).parents[1])
+    )
+)
 
 
 def _compiler(**options: Any) -> Callable[[Function], Function]:
     return cast("Callable[[Function], Function]", numba.njit(error_model="numpy", **options))
 
 
+# What Python calls releases the GIL, because the transfer thread must keep running beside it.
+entry = _compiler(nogil=True, cache=True)
 # Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
-_REORDER = {"reassoc", "contract", "nsz"}
-
-# Kernels release the GIL, because the transfer thread must keep running beside them.
-# With one thread, `prange` is a plain loop, which compiles and starts sooner.
-kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True, parallel=THREADS > 1)
-serial_kernel = _compiler(fastmath=_REORDER, nogil=True, cache=True)
-helper = _compiler(fastmath=_REORDER)
-scalar = _compiler(fastmath={"contract"}, forceinline=True)  # inlined, and never reordered
+helper = _compiler(fastmath={"reassoc", "contract", "nsz"}, no_cfunc_wrapper=True)
+scalar = _compiler(fastmath={"contract"}, forceinline=True, no_cfunc_wrapper=True)  # not reordered

@@ -1,0 +1,134 @@
+"""Packs weights once, at load time, into *panels*: one tile wide, and to be read sequentially.
+
+Decoding is bound by the bytes of weights that it reads, so weights are never widened in memory.
+That holds for a 16-bit checkpoint that is served in float32 too.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stage.kernels.cpu.memory import Arena
+from stage.kernels.cpu.primitives.jit import Array, array
+from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD, interleaved, left_type
+from stage.kernels.cpu.primitives.tile import COLUMNS
+from stage.kernels.quantization import QuantizedWeight, Weight
+
+# Integer activations have a scale for this many inputs. One for all of a token's costs 3% in
+# perplexity, since a few of them are far larger than the rest.
+_ACTIVATION_GROUP = 64
+_PACKED_AT_ONCE = 2**22  # elements, so that packing needs little memory
+
+
+class PanelArrays(NamedTuple):
+    """Panels as kernels take them. Each array's first index is the panel."""
+
+    values: Array  # [panels, rows, a row's elements]
+    group_scales: Array | None  # [panels, groups, COLUMNS]
+    zeros: Array | None  # likewise
+    column_scales: Array | None  # [panels, 1, COLUMNS], in place of the others, for a single group
+    biases: Array | None  # likewise
+    stretch_rows: int  # the rows that are summed before a scale applies
+    stretch_words: int  # the elements of the left operand that they multiply
+    group_stretches: int
+
+
+class Panels:
+    """The weights of one matmul, or of the same matmul of several experts, end to end.
+
+    A gated panel has half its columns from the gate, and the matching ones from up.
+    """
+
+    def __init__(
+        self, like: Weight, count: int, is_gated: bool, dtype: torch.dtype, arena: Arena
+    ) -> None:
+        (rows, self.inputs), halves = like.shape, 1 + is_gated
+        self.outputs, width = rows // halves, COLUMNS // halves
+        self.each = -(-self.outputs // width)  # the panels of one matmul
+        columns = torch.arange(self.each * width).clamp(max=self.outputs - 1).view(-1, 1, width)
+        self._columns = columns + self.outputs * torch.arange(halves)[:, None]
+        if isinstance(like, Tensor):
+            stays_narrow = dtype == torch.float32 and like.itemsize < dtype.itemsize
+            stored, self._bits, self._group = like.dtype if stays_narrow else dtype, 8, self.inputs
+        else:
+            stored, self._bits, self._group = like.values.dtype, like.bits, like.group_size
+        self.left = left_type(dtype, stored)
+        steps = interleaved(stored, self.left)
+        row_inputs = steps * 8 // self._bits
+
+        # A *stretch* of inputs has one scale on either side.
+        groups = -(-self.inputs // self._group)
+        self.stretch = self._group if groups > 1 else self.inputs + -self.inputs % row_inputs
+        if self.left in INPUTS_PER_WORD:
+            self.stretch = math.gcd(_ACTIVATION_GROUP, self._group if groups > 1 else 0)
+        self.depth = self.inputs + -self.inputs % self.stretch
+        self._stretch_rows, panels = self.stretch // row_inputs, count * self.each
+        self._values = arena.allocate((panels, self.depth // row_inputs, COLUMNS, steps), stored)
+
+        self._scales = self._zeros = self.orders = None
+        if isinstance(like, QuantizedWeight):
+            self._scales = arena.allocate((panels, groups, COLUMNS), like.scales.dtype)
+            if like.zeros is not None:
+                self._zeros = arena.allocate((panels, groups, COLUMNS), torch.uint8)
+            if like.input_order is not None:
+                self.orders = torch.empty(count, self.inputs, dtype=torch.int32)
+
+    def store(self, index: int, weight: Weight) -> None:
+        step = max(1, _PACKED_AT_ONCE // (COLUMNS * self.depth))
+        for first in range(0, self.each, step):
+            columns = self._columns[first : first + step]
+            start, part = index * self.each + first, weight[columns.flatten()]
+            panels = slice(start, start + len(columns))
+            self._store_values(self._values[panels], part)
+            if isinstance(part, QuantizedWeight):
+                for stored, given in (self._scales, part.scales), (self._zeros, part.zeros):
+                    if stored is not None and given is not None:
+                        stored[panels] = given.view(len(columns), COLUMNS, -1).mT
+        if self.orders is not None:
+            assert isinstance(weight, QuantizedWeight) and weight.input_order is not None
+            self.orders[index] = weight.input_order
+
+    def arrays(self, bias: Tensor | None) -> PanelArrays:
+        values = array(self._values.flatten(2))
+        scales, zeros = (
+            None if each is None else array(each) for each in (self._scales, self._zeros)
+        )
+        is_grouped = self._group < self.inputs or zeros is not None
+        return PanelArrays(
+            values.view(np.uint64) if self._bits == 4 else values,
+            *((scales, zeros, None) if is_grouped else (None, None, scales)),
+            None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
+            self._stretch_rows,
+            self.stretch // INPUTS_PER_WORD.get(self.left, 1),
+            -(-self._group // self.stretch),
+        )
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Return rows of a single weight that is not gated, in float32."""
+        at = indices // COLUMNS, slice(None), indices % COLUMNS
+        if self._scales is None:
+            return self._values[at].flatten(1)[:, : self.inputs].float()
+        values = self._values.view(torch.uint8)[at]
+        if self._bits == 4:
+            values = torch.cat([values & 15, values >> 4], dim=2).flatten(1)
+            values = values[:, 0::2] | values[:, 1::2] << 4
+        values = values.flatten(1)[:, : self.inputs * self._bits // 8].view(self._values.dtype)
+        zeros = None if self._zeros is None else self._zeros[at]
+        order = None if self.orders is None else self.orders[0]
+        form = self._group, self._bits, zeros, order
+        return QuantizedWeight(values, self._scales[at], *form).dequantize()
+
+    def _store_values(self, panels: Tensor, weight: Weight) -> None:
+        """At 4 bits, a column's bytes in a row hold some inputs, and above them as many more."""
+        if isinstance(weight, QuantizedWeight):
+            panels, weight = panels.view(torch.uint8), weight.unpacked().view(torch.uint8)
+        weight = functional.pad(weight, (0, self.depth - self.inputs))
+        weight = weight.view(len(panels), COLUMNS, panels.shape[1], -1)
+        if self._bits == 4:
+            low, high = weight.chunk(2, dim=3)
+            weight = low | high << 4
+        panels.copy_(weight.transpose(1, 2))
