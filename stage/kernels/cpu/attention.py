@@ -19,7 +19,7 @@ from stage.kernels.base import AttentionSpans, AttentionSpec
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VALUES, Pages
 from stage.kernels.cpu.primitives import simd, vector
-from stage.kernels.cpu.primitives.jit import Array, Handle, array, entry, handle, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, Handle, array, entry, handle, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.products import LANES
@@ -35,7 +35,6 @@ _CHUNK = vector.WIDE
 _CHUNK_PAGES = _CHUNK // PAGE_TOKENS
 _NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
 _SLACK = float32(4)  # by which a score may exceed the maximum before the sums are rescaled
-_MAXIMUM, _TOTAL = range(2)
 
 
 class PagedAttention(NamedTuple):
@@ -68,19 +67,20 @@ def build_metadata(spans: AttentionSpans, rows: int, group: int) -> NDArray[np.i
     return metadata
 
 
-@scalar
+@inline
 def _rows_per_block(group: int) -> int:
     """A block fills whole tiles, and its queries and sums stay in the first cache."""
     return ROWS * max(1, 4 // group)
 
 
 class _Scratch(NamedTuple):
-    """A thread's buffers. The first four have a row for each query of a block."""
+    """A thread's buffers. The first five have a row for each query of a block."""
 
     queries: Array
     query_factors: Array
-    softmax: Array  # the maximum and the total so far
-    sums: Array
+    rows: Array  # within the block
+    maxima: Array
+    sums: Array  # of values, followed by a total of the weights for each place in a chunk
     scores: Array  # this and the next two have a row for each query of a tile
     weights: Array
     weight_factors: Array
@@ -93,7 +93,7 @@ class _Scratch(NamedTuple):
     value_columns: Array
 
 
-@scalar
+@helper
 def _allocate(pages: Pages) -> _Scratch:
     head_dim, group = pages.head_dim, pages.heads // pages.elements.shape[2]
     queries, width = _rows_per_block(group) * group, -(-head_dim // COLUMNS) * COLUMNS
@@ -107,11 +107,15 @@ def _allocate(pages: Pages) -> _Scratch:
     # Columns past head_dim go unused. The last load may run on into the keys, which follow.
     for column in range(len(value_columns)):
         value_columns[column] = min(column, (head_dim - 1) // LANES) * vector_bytes
+    rows = np.empty(queries, intp)
+    for query in range(queries):
+        rows[query] = query // group
     return _Scratch(
         aligned(queries, width, pages.left.dtype),
         aligned(queries, 2, float32),
-        aligned(queries, 2, float32),
-        aligned(queries, width, float32),
+        rows,
+        np.empty(queries, float32),
+        aligned(queries, width + _CHUNK, float32),
         aligned(ROWS, _CHUNK, float32),
         aligned(ROWS, _CHUNK, pages.left.dtype),
         aligned(ROWS, 2, float32),
@@ -136,45 +140,69 @@ def _attend(
     scale: float,
 ) -> None:
     qkv, out, own = unpack(qkv_handle), unpack(out_handle), _allocate(pages)
+    for task in claim_tasks(thread):
+        _attend_block(own, task, qkv, metadata, layer, pages, out, window, scale)
+
+
+@inline
+def _attend_block(
+    own: _Scratch,
+    task: int,
+    qkv: Array,
+    metadata: Array,
+    layer: int,
+    pages: Pages,
+    out: Array,
+    window: int,
+    scale: float,
+) -> None:
     head_dim, kv_heads = pages.head_dim, pages.elements.shape[2]
     group = pages.heads // kv_heads
-    for task in claim_tasks(thread):
-        head, row = divmod(task, len(qkv))
-        rows, position = metadata[row, BLOCK_ROWS], intp(metadata[row, POSITION])
-        if not rows:
-            continue
-        for query in range(rows * group):
-            source = address(qkv, (row + query // group, (head * group + query % group) * head_dim))
-            factors = encode(address(own.queries, (query,)), source, 0, head_dim)
-            own.query_factors[query, 0], own.query_factors[query, 1] = factors
-            own.softmax[query, _MAXIMUM], own.softmax[query, _TOTAL] = _NO_SCORE, 0
+    head, row = divmod(task, len(qkv))
+    rows, position = metadata[row, BLOCK_ROWS], intp(metadata[row, POSITION])
+    if not rows:
+        return
+    for query in range(rows * group):
+        source = address(
+            qkv, (row + own.rows[query], ((head - own.rows[query]) * group + query) * head_dim)
+        )
+        factors = encode(address(own.queries, (query,)), source, 0, head_dim)
+        own.query_factors[query, 0], own.query_factors[query, 1] = factors
+        own.maxima[query] = _NO_SCORE
+        for column in range(own.sums.shape[1]):
+            own.sums[query, column] = 0
 
-        begin, end = _first_chunk(position, window), position + rows
-        _locate(own, 0, pages, metadata, layer, task, begin)
-        for turn, first in enumerate(range(begin, end, _CHUNK)):
-            upcoming, start = task, first + _CHUNK
-            if start >= end:
-                upcoming = min(task + rows, len(qkv) * kv_heads - 1)
-                start = _first_chunk(metadata[upcoming % len(qkv), POSITION], window)
-            _locate(own, ~turn & 1, pages, metadata, layer, upcoming, start)
-            _prepare_chunk(own, turn & 1, pages, pages.scales, end - first)
-            for query in range(0, rows * group, ROWS):
-                tile = query, min(ROWS, rows * group - query), group, position + 1 - first, window
-                _attend_tile(own, turn, pages, out, tile, float32(scale))
+    begin, end = _first_chunk(position, window), position + rows
+    _locate(own, 0, pages, metadata, layer, task, begin)
+    for turn, first in enumerate(range(begin, end, _CHUNK)):
+        upcoming, start = task, first + _CHUNK
+        if start >= end:
+            upcoming = min(task + rows, len(qkv) * kv_heads - 1)
+            start = _first_chunk(metadata[upcoming % len(qkv), POSITION], window)
+        _locate(own, ~turn & 1, pages, metadata, layer, upcoming, start)
+        _prepare_chunk(own, turn & 1, pages, pages.scales, end - first)
+        for query in range(0, rows * group, ROWS):
+            tile = query, min(ROWS, rows * group - query), position + 1 - first, window
+            _attend_tile(own, turn & 1, pages, out, tile, float32(scale))
 
-        for query in range(rows * group):
-            target = address(out, (row + query // group, (head * group + query % group) * head_dim))
-            sums, inverse = address(own.sums, (query,)), float32(1) / own.softmax[query, _TOTAL]
-            for at in range(0, head_dim, LANES):
-                store(target, at, head_dim, load(sums, at, head_dim, LANES) * inverse)
+    for query in range(rows * group):
+        target = address(
+            out, (row + own.rows[query], ((head - own.rows[query]) * group + query) * head_dim)
+        )
+        sums, inverse = (
+            address(own.sums, (query,)),
+            float32(1) / vector.total(load(_totals(own, query), 0, _CHUNK, _CHUNK)),
+        )
+        for at in range(0, head_dim, LANES):
+            store(target, at, head_dim, load(sums, at, head_dim, LANES) * inverse)
 
 
-@scalar
+@inline
 def _first_chunk(position: int, window: int) -> int:
     return max(0, position + 1 - window) // _CHUNK * _CHUNK
 
 
-@helper
+@inline
 def _locate(
     own: _Scratch, side: int, pages: Pages, metadata: Array, layer: int, task: int, first: int
 ) -> None:
@@ -191,7 +219,7 @@ def _locate(
             value_rows[value_row] = offset + value_row * row_bytes
 
 
-@scalar
+@inline
 def _prepare_chunk(own: _Scratch, side: int, pages: Pages, scales: Any, tokens: int) -> None:
     """Gather a chunk's scales, and hide the stale contents that follow its first `tokens`."""
     if simd.is_bfloat16(pages.elements) and tokens < _CHUNK and tokens % 2:
@@ -213,11 +241,11 @@ def _prepare_chunk(own: _Scratch, side: int, pages: Pages, scales: Any, tokens: 
                 store(gathered, index * LANES, (index + 1) * LANES, written)
 
 
-@scalar
-def _attend_tile(own: _Scratch, turn: int, pages: Pages, out: Array, tile: Any, scale: Any) -> None:
+@inline
+def _attend_tile(own: _Scratch, side: int, pages: Pages, out: Array, tile: Any, scale: Any) -> None:
     """Add a chunk to a tile's sums. The block's first row sees its first `visible` tokens."""
-    (first, count, group, visible, window), side = tile, turn & 1
-    tokens = min(_CHUNK, visible + (first + count - 1) // group)
+    first, count, visible, window = tile
+    tokens = min(_CHUNK, visible + own.rows[first + count - 1])
     if tokens <= 0:
         return
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
@@ -229,8 +257,8 @@ def _attend_tile(own: _Scratch, turn: int, pages: Pages, out: Array, tile: Any, 
         multiply(scores, left, keys, upcoming, (count, len(own.key_rows)), factors, False)
 
     for row in range(count):
-        stop = visible if visible >= _CHUNK and window > 2**30 else visible + (first + row) // group
-        _weigh(own, out, pages.scales, first + row, row, max(0, stop - window), stop, scale)
+        stop = visible + own.rows[first + row]
+        _weigh(own, out, pages.scales, first + row, row, stop - window, stop, scale)
 
     left, factors = _rows(own.weights, 0), (_rows(own.weight_factors, 0), None, None)
     size = count, (tokens + pages.steps - 1) >> (pages.steps - 1)
@@ -239,15 +267,20 @@ def _attend_tile(own: _Scratch, turn: int, pages: Pages, out: Array, tile: Any, 
         columns = address(own.value_columns, (column,))
         values = base, address(own.value_rows, (side,)), columns
         upcoming = base, address(own.value_rows, (1 - side,)), columns
-        multiply(sums, left, values, upcoming, size, factors, turn > 0)
+        multiply(sums, left, values, upcoming, size, factors, True)
 
 
-@scalar
+@inline
+def _totals(own: _Scratch, query: int) -> Any:
+    return address(own.sums, (query, own.sums.shape[1] - _CHUNK))
+
+
+@inline
 def _rows(matrix: Array, first: int) -> Any:
     return address(matrix, (first,)), matrix.strides[0]
 
 
-@scalar
+@inline
 def _weigh(
     own: _Scratch, out: Array, scales: Any, query: int, row: int, start: int, stop: int, scale: Any
 ) -> None:
@@ -258,15 +291,13 @@ def _weigh(
         scores = scores * load(address(own.scales, (KEYS,)), 0, _CHUNK, _CHUNK)
     if start > 0 or stop < _CHUNK:
         scores = keep(scores, start, stop, float32(-np.inf))
-    top, maximum = vector.largest(scores), own.softmax[query, _MAXIMUM]
-    if top > maximum + _SLACK:
-        correction, sums, width = exp(maximum - top), address(own.sums, (query,)), own.sums.shape[1]
-        for at in range(0, width, LANES):
+    if vector.any_above(scores, own.maxima[query] + _SLACK):
+        top, sums = vector.largest(scores), address(own.sums, (query,))
+        correction, own.maxima[query] = exp(own.maxima[query] - top), top
+        for at in range(0, own.sums.shape[1], LANES):
             store(sums, at, at + LANES, load(sums, at, at + LANES, LANES) * correction)
-        own.softmax[query, _TOTAL] *= correction
-        own.softmax[query, _MAXIMUM] = maximum = top
-    weights = exp_for(out, scores - maximum)
-    own.softmax[query, _TOTAL] += vector.total(weights)
+    weights, totals = exp_for(out, scores - own.maxima[query]), _totals(own, query)
+    store(totals, 0, _CHUNK, load(totals, 0, _CHUNK, _CHUNK) + weights)
     if scales is not None:
         weights = weights * load(address(own.scales, (VALUES,)), 0, _CHUNK, _CHUNK)
     store(buffer, 0, _CHUNK, weights)

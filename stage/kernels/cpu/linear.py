@@ -15,7 +15,7 @@ from torch import Tensor
 from stage.kernels.base import GATE_CURVES, LinearKind
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.panels import PanelArrays, Panels
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, array, handle, scalar
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, array, handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD
@@ -147,7 +147,7 @@ def _matmul(
                 _finish(target, own, out.shape[1], address(sums, (index,)), scales, biases, curve)
 
 
-@scalar
+@inline
 def _multiply_tile(
     sums: Array,
     x: Array,
@@ -177,7 +177,7 @@ def _multiply_tile(
             group, left_in_group = group + 1, weights.group_stretches
 
 
-@scalar
+@inline
 def _finish(
     out: Pointer, panel: int, outputs: int, sums: Pointer, scales: Any, biases: Any, curve: Any
 ) -> None:
@@ -190,7 +190,7 @@ def _finish(
         store(out, panel * COLUMNS + _HALF, outputs, high)
 
 
-@scalar
+@inline
 def _half(sums: Pointer, start: int, scales: Any, biases: Any) -> Any:
     values = load(sums, start, COLUMNS, _HALF)
     if scales is not None:

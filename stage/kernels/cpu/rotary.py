@@ -7,7 +7,7 @@ from numpy import float32
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VALUES, Pages
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.products import LANES
@@ -18,7 +18,7 @@ from stage.kernels.cpu.rowwise import normalise
 Rotation = tuple[int, Any, float]  # the RoPE table, and the weights and eps of q's and k's norm
 
 
-@helper
+@inline
 def rotate(head: Pointer, pages: Pages, rotation: Rotation, is_key: int, position: int) -> None:
     """Normalise a head of q or k, if the model does, and rotate it, all in place."""
     table, weights, eps = rotation
@@ -32,7 +32,7 @@ def rotate(head: Pointer, pages: Pages, rotation: Rotation, is_key: int, positio
         store(head, half + at, 2 * half, v * cos + u * sin)
 
 
-@scalar
+@inline
 def _normalise_head(head: Pointer, weights: Any, head_dim: int, eps: float) -> None:
     if weights is not None:
         normalise(head, head, weights, head_dim, eps)
@@ -69,7 +69,7 @@ def write_kv(
                 _store(pages, pages.scales, place, key, value, address(encoded, (0,)))
 
 
-@scalar
+@inline
 def _store(
     pages: Pages, scales: Any, place: Any, key: Pointer, value: Pointer, encoded: Pointer
 ) -> None:

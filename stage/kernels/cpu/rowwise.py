@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, handle, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, handle, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import address, unpack
@@ -23,7 +23,7 @@ def row_tasks(rows: int) -> int:
     return -(-rows // _TASK_ROWS)
 
 
-@scalar
+@inline
 def rows_of(task: int, rows: int) -> range:
     return range(task * _TASK_ROWS, min(rows, (task + 1) * _TASK_ROWS))
 
@@ -74,7 +74,7 @@ def _norm(
             normalise(address(out, (row,)), state, address(weight, (0,)), width, eps)
 
 
-@scalar
+@inline
 def _add_branch(
     x: Pointer, output: Pointer, weight: Any, width: int, eps: float, is_post: bool
 ) -> None:
@@ -90,7 +90,7 @@ def _add_branch(
     _add(x, output, width)
 
 
-@scalar
+@inline
 def _add(x: Pointer, added: Pointer, width: int) -> None:
     for at in range(0, width, WIDE):
         store(x, at, width, load(x, at, width, WIDE) + load(added, at, width, WIDE))

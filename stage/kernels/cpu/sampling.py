@@ -17,13 +17,13 @@ from stage.kernels.base import (
     SamplingTables,
 )
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.primitives.jit import Array, array, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, array, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import from_bits, to_bits
 from stage.kernels.cpu.primitives.softmax import exp, row_max
 
-_scramble, _uniform = scalar(noise.scramble), scalar(noise.uniform)
+_scramble, _uniform = inline(noise.scramble), inline(noise.uniform)
 
 
 def sample(
@@ -65,7 +65,7 @@ def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int,
     return _gumbel_argmax(weights, metadata.key[i]), lse
 
 
-@scalar
+@helper
 def _penalise(scores: Array, i: int, metadata: Any, tables: Any) -> Array:
     slot, mask_slot = metadata.penalty_slot[i], metadata.mask_slot[i]
     if slot != NO_SLOT:

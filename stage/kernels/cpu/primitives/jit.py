@@ -62,12 +62,16 @@ numba.config.CACHE_DIR = str(
 )
 
 
+_INTERNAL = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
+
+
 def _compiler(**options: Any) -> Callable[[Function], Function]:
     return cast("Callable[[Function], Function]", numba.njit(error_model="numpy", **options))
 
 
 # What Python calls releases the GIL, because the transfer thread must keep running beside it.
 entry = _compiler(nogil=True, cache=True)
-# Sums may be reordered, so that loops vectorise, but NaN and infinity keep their meaning.
-helper = _compiler(fastmath={"reassoc", "contract", "nsz"}, no_cfunc_wrapper=True)
-scalar = _compiler(fastmath={"contract"}, forceinline=True, no_cfunc_wrapper=True)  # not reordered
+# A helper may allocate. Its sums may be reordered, but NaN and infinity keep their meaning.
+helper = _compiler(fastmath={"reassoc", "contract", "nsz"}, _nrt=True, **_INTERNAL)
+# This is inlined and never reordered. It counts no references, so it cannot make arrays.
+inline = _compiler(fastmath={"contract"}, forceinline=True, _nrt=False, **_INTERNAL)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy import intp, uint8
 
 from stage.kernels.cpu.primitives import system
-from stage.kernels.cpu.primitives.jit import Array, Pointer, entry, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, Pointer, entry, helper, inline
 from stage.kernels.cpu.primitives.jobs import TASKS, Thread, run_fails
 from stage.kernels.cpu.primitives.simd import address, location, pointer
 from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, clock_ns
@@ -75,13 +75,13 @@ def claim_tasks(thread: Thread) -> Iterator[int]:
                 yield task
 
 
-@scalar
+@inline
 def _word(shared: Pointer, number: int, field: int) -> Pointer:
     """Return the address of a thread's word, or of the pool's for the number -1."""
     return pointer(location(shared) + 8 * ((number + 1) * _ROW + field), intp(0))
 
 
-@scalar
+@inline
 def _may_run(shared: Pointer, number: int) -> bool:
     permit = pointer(_word(shared, number, _PERMIT)[0], uint8(0))
     return bool(number < shared[_SIZE] and atomic_load(permit) != 0)
@@ -109,7 +109,7 @@ def _run(words: Array, jobs: Array) -> bool:
     return True
 
 
-@scalar
+@inline
 def _wake(shared: Pointer, threads: int) -> None:
     for number in range(1, threads):
         if atomic_load(_word(shared, number, _IS_ASLEEP)) and _may_run(shared, number):
@@ -117,7 +117,7 @@ def _wake(shared: Pointer, threads: int) -> None:
             system.sem_post(_word(shared, number, _SEMAPHORE))
 
 
-@scalar
+@inline
 def _wait_for_helpers(state: Pointer) -> None:
     """A helper that takes long has lost its core. If this one falls idle, it can finish here."""
     deadline = clock_ns(CLOCK_MONOTONIC) + _SPIN_NS

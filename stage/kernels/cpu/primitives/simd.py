@@ -13,7 +13,7 @@ from numba import carray, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stage.kernels.cpu.primitives.jit import FEATURES, Array, Handle, scalar
+from stage.kernels.cpu.primitives.jit import FEATURES, Array, Handle, helper
 from stage.kernels.quantization import FP8, LARGEST
 
 
@@ -111,14 +111,14 @@ def prefetch(_: Any, target: Any) -> Any:
     return types.void(target), lambda _c, b, _s, args: emit_prefetch(b, args[0])
 
 
-@scalar
+@helper
 def unpack(matrix: Handle) -> Any:
     """Return the array that a `jit.handle` describes."""
     start, rows, columns, element = matrix
     return carray(pointer(start, element), (rows, columns))
 
 
-@scalar
+@helper
 def aligned(rows: int, columns: int, dtype: Any) -> Array:
     """Allocate a matrix that starts on a cache line, so that no vector straddles two."""
     buffer = np.empty(rows * columns + CACHE_LINE, dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import float32, int32
 
-from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, scalar
+from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, inline
 from stage.kernels.cpu.primitives.simd import ROUNDER, from_bits, is_bfloat16, to_bits
 from stage.kernels.cpu.primitives.vector import Vector, as_exponent, at_least, at_most
 
@@ -16,7 +16,7 @@ _BIASED_ROUNDER = ROUNDER + float32(127)  # this also adds the bias of a float32
 _UNDERFLOW, _OVERFLOW = float32(-88), float32(80)
 
 
-@scalar
+@inline
 def exp(x: Any) -> Any:
     """Return e^x for x <= 80, within two units in the last place."""
     x = at_least(x, _UNDERFLOW)
@@ -30,7 +30,7 @@ def exp(x: Any) -> Any:
     return series * as_exponent(rounded)
 
 
-@scalar
+@inline
 def rough_exp2(x: Any) -> Any:
     """Return 2^x for x <= 127, within a twentieth of bfloat16's rounding, at half `exp`'s cost."""
     x = at_least(x, float32(-127))
@@ -40,20 +40,20 @@ def rough_exp2(x: Any) -> Any:
     return (series * rest + float32(1)) * as_exponent(rounded)
 
 
-@scalar
+@inline
 def exp_for(out: Array | Pointer, x: Any) -> Any:
     """Return e^x for x <= 80, only as precisely as the element type of `out` needs."""
     return rough_exp2(x * _LOG2_E) if is_bfloat16(out) else exp(x)
 
 
-@scalar
+@inline
 def gated(out: Pointer, gate: Vector, up: Vector, curve: tuple[float, float]) -> Vector:
     """Return activation(gate) * up, for one of `GATE_CURVES`."""
     exponent = gate * (float32(-curve[0]) - float32(curve[1]) * gate * gate)
     return gate / (float32(1) + exp_for(out, at_most(exponent, _OVERFLOW))) * up
 
 
-@scalar
+@inline
 def _sortable(bits: Any) -> Any:
     """Map a float's bits to an integer of the same order, or back."""
     return int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))

@@ -14,7 +14,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numpy import float32
 
 from stage.kernels.cpu.primitives import simd
-from stage.kernels.cpu.primitives.jit import Pointer, scalar
+from stage.kernels.cpu.primitives.jit import Pointer, inline
 from stage.kernels.cpu.primitives.simd import F32, I16, I32, emit_call, emit_splat, shaped
 
 Vector = Any
@@ -174,6 +174,18 @@ def largest(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def any_above(_: Any, vector: Any, bound: Any) -> Any:
+    """Tell whether a lane exceeds the bound, much sooner than `largest` could."""
+
+    def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        mask = builder.fcmp_ordered(">", *_alike(builder, *args))
+        bits = builder.bitcast(mask, ir.IntType(vector.count))
+        return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    return types.boolean(vector, types.float32), generate
+
+
+@intrinsic
 def magnitude(_: Any, vector: Any) -> Any:
     """Return the largest magnitude, or NaN if there is one, since its bits are the largest."""
 
@@ -193,7 +205,7 @@ def _emit_reduction(builder: Any, vector: Any, combine: Callable[[Any, Any], Any
     return builder.extract_element(vector, I32(0))
 
 
-@scalar
+@inline
 def peak(source: Pointer, start: int, stop: int) -> Any:
     """Return `magnitude` for a range of elements."""
     bits = simd.to_bits(_LEAST_MAGNITUDE)
@@ -202,7 +214,7 @@ def peak(source: Pointer, start: int, stop: int) -> Any:
     return simd.from_bits(bits)
 
 
-@scalar
+@inline
 def encode(target: Pointer, source: Pointer, start: int, stop: int) -> tuple[Any, Any]:
     """Convert a range of elements, scaled to fill the target's type if that needs a scale.
 
