@@ -85,7 +85,7 @@ async def _run(
     fleet = Fleet(launcher.address, launcher.keys, config.router.worker_timeout_s, progress)
     supervisor, dispatcher = Supervisor(fleet, launcher, config), Dispatcher(fleet, config.router)
     scaler = Scaler(supervisor, dispatcher, config.cluster.drain_timeout_s)
-    builders = GrammarBuilders(checkpoint.folder, config.router.grammar_timeout_s, launcher)
+    builders = GrammarBuilders(checkpoint.folder, config.router.grammar_timeout_s)
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(builders.stop)
         cleanup.push_async_callback(supervisor.stop)

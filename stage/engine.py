@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from typing import Protocol
@@ -109,7 +110,7 @@ class Engine:
         if sequence := self.requests.get(request_id):
             self._finish(sequence, "the request was aborted")
 
-    def step(self) -> list[Output]:
+    def step(self, before_batch: Callable[[], None] | None = None) -> list[Output]:
         for event in self._connector.poll():
             self._on_connector_event(event)
         self._admit()
@@ -119,6 +120,8 @@ class Engine:
             self._admit()
         self._batch = batch = self.scheduler.schedule()
         if batch:
+            if before_batch:
+                before_batch()
             submitted = time.perf_counter()
             self._in_flight.append((batch, self._runner.submit(batch), submitted))
         self.idle = not self._in_flight

@@ -8,21 +8,19 @@ from pathlib import Path
 
 import msgspec
 
-from pd.launchers.base import Launcher
 from pd.launchers.child import module_command
 from router.errors import ApiError, refusal
 from router.text.grammars.spec import GrammarSpec
 
 _PROCESSES = 2  # so that one slow grammar does not hold up the next
-_QUICK_S, _STEP_S = 0.02, 0.04
 _MAX_ANSWER_BYTES = 2**28
 
 
 class GrammarBuilders:
     """A process starts when it is first needed, and again after a grammar has ended it."""
 
-    def __init__(self, folder: Path, timeout_s: float, launcher: Launcher) -> None:
-        self._folder, self._timeout_s, self._launcher = folder, timeout_s, launcher
+    def __init__(self, folder: Path, timeout_s: float) -> None:
+        self._folder, self._timeout_s = folder, timeout_s
         self._permits = asyncio.Semaphore(_PROCESSES)
         self._idle: list[Process] = []
 
@@ -32,7 +30,7 @@ class GrammarBuilders:
             process = self._idle.pop() if self._idle else await self._start()
             assert process.stdin and process.stdout
             process.stdin.write(spec + b"\n")
-            line = await self._wait(process, asyncio.ensure_future(process.stdout.readline()))
+            line = await process.stdout.readline()
             if not line.endswith(b"\n"):
                 raise self._failure(spec, await process.wait())
             self._idle.append(process)
@@ -47,24 +45,6 @@ class GrammarBuilders:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
-
-    async def _wait(self, process: Process, answer: asyncio.Future[bytes]) -> bytes:
-        """Wait for an answer. A build that takes long is paused until lent cores are given back.
-
-        A worker's step takes a hundred times as long if it has to compete for a borrowed core.
-        """
-        await asyncio.wait([answer], timeout=_QUICK_S)
-        if answer.done():
-            return answer.result()
-        with self._launcher.cores_recalled() as was_lending:
-            if was_lending:
-                with suppress(ProcessLookupError):
-                    process.send_signal(signal.SIGSTOP)
-                    try:
-                        await asyncio.sleep(_STEP_S)
-                    finally:
-                        process.send_signal(signal.SIGCONT)
-            return await answer
 
     async def _start(self) -> Process:
         return await asyncio.create_subprocess_exec(

@@ -1,17 +1,16 @@
-"""Dividing a host's cores, and lending an idle prefill worker's to a decode worker.
+"""Dividing a host's cores, and lending those of idle workers to workers of the other role.
 
-Each worker records whether it is idle in one byte of a table in shared memory. A borrower reads
-the table before every step, so a lender that wakes shares its cores for one step at most.
-
-Nothing is lent while other programs crowd the host. Every kernel waits for all its threads, so one
-thread that has to wait for its core makes a step many times slower than it is without lending.
+Each worker records whether it is idle in one byte of a table in shared memory. A borrower picks its
+lenders before every batch. Its threads on their cores watch those bytes, and leave as soon as a
+lender has work again.
 """
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +21,8 @@ from router.fleet.workers import Role
 
 _CROWDED, _VERSION, _IDLE = range(3)  # byte offsets in the idle table; slots start at `_IDLE`
 _MAX_SLOTS = 2**13
+
+SetThreads = Callable[[int, Sequence[memoryview]], None]  # as `Device.set_threads`
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,6 @@ class CoreAllocation:
     own: CoreShare
     lenders: tuple[CoreShare, ...] = ()
 
-    @property
-    def max_threads(self) -> int:
-        return sum(share.threads for share in (self.own, *self.lenders))
-
 
 @dataclass(frozen=True)
 class CoreAssignment:
@@ -47,25 +44,20 @@ class CoreAssignment:
     initial: CoreAllocation  # applies until the idle table publishes another
 
 
-def allocate_cores(
-    roles: Mapping[int, Role], max_threads: Mapping[int, int], may_lend: bool
-) -> dict[int, CoreAllocation]:
-    """Divide the cores. A worker lends to at most one other, and to none if cores are shared.
-
-    `max_threads` caps the running workers, which cannot use more threads than they started for.
-    """
+def allocate_cores(roles: Mapping[int, Role], may_lend: bool) -> dict[int, CoreAllocation]:
+    """Divide the cores. A worker lends to at most one other, and to none if cores are shared."""
     usable, own = resources.usable_cores(), {}
     for slot, cores in zip(roles, resources.share_cores(len(roles), usable), strict=True):
-        threads = resources.threads_for(cores, len(roles))
-        own[slot] = CoreShare(slot, cores, min(threads, max_threads.get(slot, threads)))
+        own[slot] = CoreShare(slot, cores, resources.threads_for(cores, len(roles)))
     allocations = {slot: CoreAllocation(share) for slot, share in own.items()}
     if may_lend and len(roles) <= len(usable):
-        lenders = [own[slot] for slot, role in roles.items() if role is Role.PREFILL]
-        borrowers = [slot for slot, role in roles.items() if role is Role.DECODE]
-        for index, slot in enumerate(borrowers):
-            enlarged = CoreAllocation(own[slot], tuple(lenders[index :: len(borrowers)]))
-            if enlarged.max_threads <= max_threads.get(slot, enlarged.max_threads):
-                allocations[slot] = enlarged
+        for lending, borrowing in permutations([Role.PREFILL, Role.DECODE]):
+            lenders = [own[slot] for slot, role in roles.items() if role is lending]
+            borrowers = [slot for slot, role in roles.items() if role is borrowing]
+            for index, slot in enumerate(borrowers):
+                allocations[slot] = CoreAllocation(
+                    own[slot], tuple(lenders[index :: len(borrowers)])
+                )
     return allocations
 
 
@@ -91,8 +83,9 @@ class IdleTable:
     def set_idle(self, slot: int, *, idle: bool) -> None:
         self._bytes[_IDLE + slot] = idle
 
-    def is_idle(self, slot: int) -> bool:
-        return bool(self._bytes[_IDLE + slot])
+    def idle_flag(self, slot: int) -> memoryview:
+        """Return a view of the byte that is 1 while the worker is idle."""
+        return memoryview(self._bytes)[_IDLE + slot : _IDLE + slot + 1]
 
     @property
     def version(self) -> int:
@@ -113,33 +106,33 @@ class IdleTable:
 class CoreLender:
     """A core lender pins a worker to its cores, lends them out, and borrows other workers'."""
 
-    def __init__(self, cores: CoreAssignment, set_num_threads: Callable[[int], None]) -> None:
-        self._idle_table, self._set_num_threads = IdleTable(Path(cores.idle_table)), set_num_threads
-        self._allocation, self._max_threads = cores.initial, cores.initial.max_threads
-        self._version: int | None = None
-        self._pin([cores.initial.own])
+    def __init__(self, cores: CoreAssignment, set_threads: SetThreads) -> None:
+        self._idle_table, self._set_threads = IdleTable(Path(cores.idle_table)), set_threads
+        self._allocation, self._version = cores.initial, -1
+        self._shares: list[CoreShare] = []
 
-    @contextmanager
-    def lent(self) -> Iterator[None]:
+    def lend(self) -> None:
         self._idle_table.set_idle(self._allocation.own.number, idle=True)
-        yield
-        self._idle_table.set_idle(self._allocation.own.number, idle=False)
 
-    def borrow(self, is_crowded: bool = False) -> None:
-        """Run on this worker's own cores and on the cores of the lenders that are idle now."""
+    def claim(self) -> None:
+        """Take this worker's cores back, and borrow those of the lenders that are idle now."""
         table, slot = self._idle_table, self._allocation.own.number
+        table.set_idle(slot, idle=False)
         if table.version != self._version:
             self._version = table.version
             self._allocation = table.allocations().get(slot, self._allocation)
-        own = self._allocation.own
-        lenders = () if is_crowded or table.is_crowded else self._allocation.lenders
-        shares = [own, *(share for share in lenders if table.is_idle(share.number))]
-        if shares != self._shares:
-            self._pin(shares)
+        own, offered = self._allocation.own, () if table.is_crowded else self._allocation.lenders
+        lenders = [share for share in offered if table.idle_flag(share.number)[0]]
+        if [own, *lenders] != self._shares:
+            self._shares = [own, *lenders]
+            pin(self._shares)
+            flags = [table.idle_flag(each.number) for each in lenders for _ in range(each.threads)]
+            self._set_threads(own.threads, flags)
 
-    def _pin(self, shares: list[CoreShare]) -> None:
-        self._shares, cores = shares, [core for share in shares for core in share.cores]
-        for thread in Path("/proc/self/task").iterdir():
-            with suppress(OSError):  # the thread has ended, or the core was taken from us
-                os.sched_setaffinity(int(thread.name), cores)
-        self._set_num_threads(min(self._max_threads, sum(share.threads for share in shares)))
+
+def pin(shares: Sequence[CoreShare]) -> None:
+    """Keep all threads of this process on these cores."""
+    cores = [core for share in shares for core in share.cores]
+    for thread in os.listdir("/proc/self/task"):  # noqa: PTH208, since this runs between two tokens
+        with suppress(OSError):  # the thread has ended, or the core was taken from us
+            os.sched_setaffinity(int(thread), cores)

@@ -1,7 +1,6 @@
 """The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
 from collections.abc import Mapping, Set
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,16 +39,13 @@ class Launcher(Protocol):
         """The keys of all control sockets, or None if a private folder guards them."""
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
-        """Set the cluster's slots and their roles. Return the slots that lend cores while idle.
+        """Set the cluster's slots and their roles. Return those that lend cores to decode workers.
 
         After a `SetupError`, nothing has changed.
         """
 
     async def start(self, launch: LaunchRequest) -> Process:
         """Start one worker, or raise a `SetupError` that tells the user why it cannot start."""
-
-    def cores_recalled(self) -> AbstractContextManager[bool]:
-        """Lend no cores during the block. Its value says whether some may have been lent."""
 
     def close(self) -> None:
         """Release the launcher's resources. All its processes must have ended."""

@@ -21,11 +21,11 @@ def module_command(module: str) -> list[str]:
 
 
 async def spawn(
-    spec: WorkerSpec, defaults: Mapping[str, str], threads: tuple[int, int], gpu: GpuShare | None
+    spec: WorkerSpec, defaults: Mapping[str, str], threads: int, gpu: GpuShare | None
 ) -> asyncio.subprocess.Process:
-    """Start a worker process. `threads` holds its initial and its maximum number of threads."""
-    environment = {**defaults, **os.environ}
-    environment["OMP_NUM_THREADS"], environment["NUMBA_NUM_THREADS"] = map(str, threads)
+    """Start a worker process. torch's threads do not spin, since the kernels need their cores."""
+    environment = {"OMP_WAIT_POLICY": "passive", **defaults, **os.environ}
+    environment["OMP_NUM_THREADS"] = str(threads)
     if gpu:
         gpu.apply_to(environment)
     process = await asyncio.create_subprocess_exec(

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,7 +30,6 @@ class LocalLauncher:
         self._gpus: dict[int, str] = {}
         self._running: dict[int, _Process] = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._is_loaded, self._recalls = False, 0
         parent = None if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
         self._temp_dir = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
         self.socket_dir = Path(self._temp_dir.name)
@@ -41,14 +40,13 @@ class LocalLauncher:
         """Divide the host anew. Running workers move to new cores, but keep memory and GPU."""
         resources.memory_share(self._memory, len(roles))  # raises if the shares are too small
         self._gpus = gpus.assign(self._usable_gpus, roles, self._gpus)
-        max_threads = {slot: process.max_threads for slot, process in self._running.items()}
         may_lend = self._config.cluster.lend_cores and not self._gpus
-        self._allocations = lending.allocate_cores(roles, max_threads, may_lend)
+        self._allocations = lending.allocate_cores(roles, may_lend)
         self.idle_table.publish(self._allocations)
         lenders = {share.number for cores in self._allocations.values() for share in cores.lenders}
         if lenders and not self._watcher:
             self._watcher = asyncio.create_task(self._watch_for_crowding())
-        return lenders
+        return {slot for slot in lenders if roles[slot] is Role.PREFILL}
 
     async def start(self, launch: LaunchRequest) -> "_Process":
         allocation, name = self._allocations[launch.slot], self._gpus.get(launch.slot)
@@ -68,11 +66,10 @@ class LocalLauncher:
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=self._config.handoff,
         )
-        threads = allocation.own.threads, allocation.max_threads
         # All workers are on this host, so UCX needs no interface but loopback.
-        process = await child.spawn(spec, {"UCX_NET_DEVICES": "lo"}, threads, gpu)
+        process = await child.spawn(spec, {"UCX_NET_DEVICES": "lo"}, allocation.own.threads, gpu)
         self.idle_table.set_idle(launch.slot, idle=False)
-        self._running[launch.slot] = _Process(self, launch, process, allocation.max_threads)
+        self._running[launch.slot] = _Process(self, launch, process)
         return self._running[launch.slot]
 
     def release(self, launch: LaunchRequest) -> None:
@@ -80,17 +77,6 @@ class LocalLauncher:
             del self._running[launch.slot]
             self.idle_table.set_idle(launch.slot, idle=True)
         (self.socket_dir / launch.name).unlink(missing_ok=True)
-
-    @contextmanager
-    def cores_recalled(self) -> Iterator[bool]:
-        was_lending = self._watcher is not None and not self.idle_table.is_crowded
-        self._recalls += 1
-        self._publish_crowding()
-        try:
-            yield was_lending
-        finally:
-            self._recalls -= 1
-            self._publish_crowding()
 
     def close(self) -> None:
         self._temp_dir.cleanup()
@@ -100,11 +86,7 @@ class LocalLauncher:
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
             load = meter.read([process.pid for process in self._running.values()])
-            self._is_loaded = load > self._config.cluster.lend_below
-            self._publish_crowding()
-
-    def _publish_crowding(self) -> None:
-        self.idle_table.is_crowded = self._is_loaded or self._recalls > 0
+            self.idle_table.is_crowded = load > self._config.cluster.lend_below
 
 
 @dataclass(frozen=True)
@@ -112,7 +94,6 @@ class _Process:
     launcher: LocalLauncher
     launch: LaunchRequest
     process: asyncio.subprocess.Process
-    max_threads: int
     host: str = "localhost"
 
     @property

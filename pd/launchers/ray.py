@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Mapping, Set
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +81,6 @@ class RayLauncher:
             on_failure.pop_all()
         reservation.pid, reservation.host = started.pid, started.host
         return reservation
-
-    def cores_recalled(self) -> AbstractContextManager[bool]:
-        return nullcontext(False)
 
     def close(self) -> None:
         self._cleanup.close()

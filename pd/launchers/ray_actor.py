@@ -91,8 +91,7 @@ class WorkerActor:
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=remote.handoff,
         )
-        threads = remote.threads, remote.threads
-        self._process = await child.spawn(spec, {"UCX_NET_DEVICES": interface}, threads, gpu)
+        self._process = await child.spawn(spec, {"UCX_NET_DEVICES": interface}, remote.threads, gpu)
         return StartResult(host, self._process.pid)
 
 

@@ -85,10 +85,6 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._compiling: dict[str, Future[Matcher]] = {}
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._compiling)
-
     def add(self, request: Request) -> None:
         assert self._vocabulary is not None, "the router sends no grammar to such a model"
         future = self._threads.submit(Matcher, self._vocabulary, request, self._vocab)

@@ -10,6 +10,7 @@ import threading
 
 import msgspec
 
+from pd.host.lending import pin
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
 from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError
@@ -25,9 +26,7 @@ def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
     _die_with_launcher(spec.launcher)
     if spec.cores:
-        # OpenMP counts the cores at import, and threads beyond them would sleep between kernels.
-        shares = spec.cores.initial.own, *spec.cores.initial.lenders
-        os.sched_setaffinity(0, [core for share in shares for core in share.cores])
+        pin([spec.cores.initial.own])
     logging.basicConfig(format=f"{spec.id}: %(message)s")
     threading.current_thread().name = "engine"
 

@@ -3,7 +3,6 @@
 import gc
 import threading
 import time
-from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -31,7 +30,7 @@ class Worker:
         device_name = "GPU" if spec.stage.device == "cuda" else "CPU"
         self._send(messages.StartupStep(f"loading the model on the {device_name}"))
         device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
-        self._cores = CoreLender(spec.cores, device.set_num_threads) if spec.cores else None
+        self._cores = CoreLender(spec.cores, device.set_threads) if spec.cores else None
         stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device)
         regions = stage.buffers.transfer_regions
         self._connector = NixlConnector(spec.id, spec.address, regions, spec.handoff, spec.keys)
@@ -72,18 +71,17 @@ class Worker:
                 self._handle(message)
             for request, grammar in self._grammars.take_compiled():
                 self._engine.add(request, grammar)
-            if self._cores:
-                self._cores.borrow(is_crowded=self._grammars.is_busy)
-            outputs = self._engine.step()
+            outputs = self._engine.step(self._cores.claim if self._cores else None)
             if events := self._engine.take_cache_events():
                 self._send(messages.CacheEvents(events))
             if outputs:
                 self._send(messages.Outputs(outputs))
             self._report_stats()
             if self._engine.idle:
-                with self._cores.lent() if self._cores else nullcontext():
-                    mailboxes = self._connector.events, self._grammars.ready
-                    wait([self._channel], mailboxes, _REPORT_INTERVAL_S)
+                if self._cores:
+                    self._cores.lend()
+                mailboxes = self._connector.events, self._grammars.ready
+                wait([self._channel], mailboxes, _REPORT_INTERVAL_S)
         return fatal_error
 
     def _handle(self, message: object) -> None:

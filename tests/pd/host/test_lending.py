@@ -1,8 +1,7 @@
-"""A decode worker runs on an idle prefill worker's cores too."""
+"""A worker also runs on the cores of idle workers of the other role."""
 
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -23,22 +22,21 @@ P, D, B = Role
 
 
 @pytest.mark.parametrize(
-    ("roles", "cores", "running", "expected"),
+    ("roles", "cores", "expected"),
     [
-        ([P, D], 2, {}, [[], [0]]),
-        ([P, P, P, D, D], 5, {}, [[], [], [], [0, 2], [1]]),
-        ([P, D, D, B], 4, {}, [[], [0], [], []]),
-        ([P, B], 2, {}, [[], []]),
-        ([P, P, D], 2, {}, [[], [], []]),
-        ([P, D], 2, {1: 1}, [[], []]),  # it was started with one thread
+        ([P, D], 2, [[1], [0]]),
+        ([P, P, P, D, D], 5, [[3], [4], [], [0, 2], [1]]),
+        ([P, D, D, B], 4, [[1, 2], [0], [], []]),
+        ([P, B], 2, [[], []]),
+        ([P, P, D], 2, [[], [], []]),
     ],
 )
-def test_a_prefill_worker_lends_to_one_decode_worker_unless_cores_are_shared(
-    monkeypatch, roles, cores, running, expected
+def test_a_worker_lends_to_one_of_the_other_role_unless_cores_are_shared(
+    monkeypatch, roles, cores, expected
 ):
     monkeypatch.setattr(resources, "usable_cores", lambda: list(range(cores)))
     monkeypatch.setattr(resources, "threads_for", lambda cores, _: len(cores))
-    allocations = allocate_cores(dict(enumerate(roles)), running, may_lend=True).values()
+    allocations = allocate_cores(dict(enumerate(roles)), may_lend=True).values()
     assert [[share.number for share in each.lenders] for each in allocations] == expected
 
 
@@ -53,25 +51,29 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     idle_table = IdleTable.create(tmp_path / "idle-table")
     prefill, decode = CoreShare(0, (0, 1), 2), CoreShare(1, (2,), 1)
     idle_table.publish(first := {0: CoreAllocation(prefill), 1: CoreAllocation(decode, (prefill,))})
-    lender = CoreLender(CoreAssignment(str(idle_table.path), first[0]), lambda _: None)
-    borrower = CoreLender(CoreAssignment(str(idle_table.path), first[1]), threads.append)
+    lender = CoreLender(CoreAssignment(str(idle_table.path), first[0]), lambda *_: None)
+    borrower = CoreLender(
+        CoreAssignment(str(idle_table.path), first[1]), lambda *given: threads.append(given)
+    )
 
     def cores():
-        borrower.borrow()
+        borrower.claim()
         return masks[os.getpid()]
 
     assert cores() == [2]
-    with lender.lent():
-        assert cores() == cores() == [2, 0, 1]
-        borrower.borrow(is_crowded=True)
-        assert masks[os.getpid()] == [2]
+    lender.lend()
+    assert cores() == cores() == [2, 0, 1]
+    _, permits = threads[-1]
+    assert [permit[0] for permit in permits] == [1, 1]
+    lender.claim()
+    assert [permit[0] for permit in permits] == [0, 0]  # before the borrower's next batch
     assert cores() == [2]
     idle_table.is_crowded = True
-    with lender.lent():
-        assert cores() == [2]
+    lender.lend()
+    assert cores() == [2]
     idle_table.publish({1: CoreAllocation(CoreShare(1, (0, 1, 2, 3), 4))})  # the cluster has shrunk
     assert cores() == [0, 1, 2, 3]
-    assert threads == [1, 3, 1, 3]
+    assert [(own, len(lent)) for own, lent in threads] == [(1, 0), (1, 2), (1, 0), (4, 0)]
 
 
 def test_other_load_counts_a_busy_process_unless_it_is_a_worker():
@@ -86,22 +88,12 @@ def test_other_load_counts_a_busy_process_unless_it_is_a_worker():
 
 
 @two_cores
-def test_a_real_decode_worker_gets_the_cores_of_an_idle_prefill_worker(server):
-    prefill, decode = (worker["pid"] for worker in server.workers())
-    until(lambda: os.sched_getaffinity(prefill) < os.sched_getaffinity(decode))
+def test_a_lone_prompt_and_its_stream_each_get_the_cores_of_the_other_worker(server):
+    """A worker keeps the cores of its last batch until its next one."""
+    pids = [worker["pid"] for worker in server.workers()]
 
+    def cores():
+        assert server.post([5] * 100, max_tokens=20, ignore_eos=True).status_code == 200
+        return [os.sched_getaffinity(pid) for pid in pids]
 
-@two_cores
-def test_no_core_is_lent_while_a_slow_grammar_is_built(server):
-    """This cluster would otherwise lend whatever the load."""
-    prefill, decode = (worker["pid"] for worker in server.workers())
-
-    def is_lending():
-        return os.sched_getaffinity(prefill) < os.sched_getaffinity(decode)
-
-    until(is_lending)
-    with ThreadPoolExecutor() as pool:
-        refusal = pool.submit(server.post, "a", guided_regex="a?" * 100_000)
-        until(lambda: not is_lending())
-        assert refusal.result().status_code == 400
-    until(is_lending)
+    until(lambda: cores() == [os.sched_getaffinity(0)] * 2)

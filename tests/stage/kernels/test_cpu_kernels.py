@@ -3,8 +3,6 @@
 import os
 import subprocess
 import sys
-from functools import partial
-from itertools import islice
 
 import numba
 import numpy as np
@@ -15,8 +13,9 @@ from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import NO_WINDOW, AttentionSpec, Branch, KVPool, LinearKind, Routing
 from stage.kernels.cpu import CpuKernels, onednn
-from stage.kernels.cpu.primitives import simd, softmax, tasks, tile
+from stage.kernels.cpu.primitives import simd, tile
 from stage.kernels.cpu.primitives.jit import array
+from stage.kernels.cpu.primitives.softmax import exp, rough_exp2
 from stage.kernels.reference import ReferenceKernels
 from tests.stage.kernels import test_operations
 from tests.stage.kernels.test_operations import DTYPES, assert_close
@@ -80,19 +79,11 @@ def test_a_captured_loop_follows_new_states_spans_and_experts_through_torch_oper
     ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, (NO_WINDOW,)) for _ in range(2))
     start = 0
     for rows in [1, 3, 1, 20, 3, 1, 3]:
-        spans = torch.tensor([[start, start + rows, 0, 0]], dtype=torch.int32)
+        spans = np.array([[start, start + rows, 0, 0]], np.int32)
+        spans = torch.from_numpy(kernels.build_attn_metadata(ours, spans, rows, False))
         state, start = torch.randn(rows, 16), start + rows
         result = captured(state.clone(), kernels.attention(ours, spans, False))
         assert torch.equal(result, loop(state, kernels.attention(plain, spans, False)))
-
-
-@pytest.mark.parametrize("count", [0, 1, 7, 1000])
-def test_each_task_goes_to_one_thread_even_if_the_others_never_get_to_theirs(count):
-    runs = tasks.divide(count)
-    threads = [iter(partial(tasks.claim, runs, thread), -1) for thread in range(len(runs))]
-    firsts = [task for thread in threads for task in islice(thread, 2)]
-    assert sorted([*firsts, *threads[-1]]) == list(range(count))
-    assert not [task for thread in threads for task in thread]
 
 
 def test_every_half_of_the_seed_and_the_position_change_the_noise():
@@ -105,15 +96,16 @@ def test_every_half_of_the_seed_and_the_position_change_the_noise():
 
 def test_exp_is_accurate_to_float32():
     x = -np.geomspace(1e-6, 86, 2000, dtype=np.float32)
-    ours = [softmax.exp(value) for value in x]
+    ours = list(map(numba.njit(lambda value: exp(value)), x))
     np.testing.assert_allclose(ours, np.exp(x.astype(float)), rtol=2**-22)
 
 
 def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
     x = -np.geomspace(1e-6, 125, 2000, dtype=np.float32)
-    ours = [softmax.rough_exp2(value) for value in x]
+    rough = numba.njit(lambda value: rough_exp2(value))
+    ours = list(map(rough, x))
     np.testing.assert_allclose(ours, np.exp2(x.astype(float)), rtol=2**-8 / 20)
-    assert softmax.rough_exp2(np.float32(-np.inf)) == 0
+    assert rough(np.float32(-np.inf)) == 0
 
 
 @pytest.mark.skipif(tile.VECTORS == 1, reason="the other tests already run the narrow tile")
@@ -130,7 +122,7 @@ def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
         "-k",
         chosen,
     ]
-    run = subprocess.run(command, env=os.environ | lesser | {"NUMBA_NUM_THREADS": "1"})
+    run = subprocess.run(command, env=os.environ | lesser)
     assert run.returncode == 0
 
 

@@ -43,6 +43,7 @@ class Pool(threading.local):
     def __init__(self) -> None:
         self._shared, self._started = np.zeros((1 + _MAX_THREADS, _ROW), intp), 1
         self._permits: dict[int, Array] = {}  # all that a helper may still be reading
+        _help(self._shared, 0, False)  # compiles it, before any request can wait for that
         self.resize(1)
 
     def resize(self, own: int, permits: Sequence[memoryview] = ()) -> None:
@@ -51,7 +52,6 @@ class Pool(threading.local):
         self._permits |= {flag.ctypes.data: flag for flag in flags}
         self._shared[1 : 1 + len(flags), _PERMIT] = [flag.ctypes.data for flag in flags]
         for number in range(self._started, len(flags)):
-            _help(self._shared, number, False)  # compiles it, before any request can wait for that
             arguments = self._shared, number, True
             threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
         self._shared[0, _SIZE], self._started = len(flags), max(self._started, len(flags))
