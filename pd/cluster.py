@@ -7,6 +7,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ def serve(
     listen(config.router.host, config.router.port).close()
     if config.stage.device == "cuda" and cluster.ray in (None, "local"):
         gpus.visible("cuda")
-    options: dict[str, Any] = {"overrides": config.stage.hf_overrides, "preflight": preflight}
+    check = partial(preflight, quantization=config.stage.quantization)
+    options: dict[str, Any] = {"overrides": config.stage.hf_overrides, "preflight": check}
     checkpoint = find_checkpoint(cluster.model, cluster.revision, weights=has_weights, **options)
     progress(f"loading {cluster.model}")
     if config.stage.kv_layout == "shared":

@@ -3,7 +3,7 @@
 import logging
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,13 +19,15 @@ from stage.engine import Engine
 from stage.kernels.base import ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.kernels.reference import ReferenceKernels
-from stage.layers import weight_loader
 from stage.layers.exit_gate import random_gate
+from stage.layers.weight_loader import WeightLoader
 from stage.loading import tensors
+from stage.loading.quantized.formats import find_format
+from stage.loading.quantized.stored import is_activation_scale
+from stage.loading.weight_reader import WeightReader, release_freed_memory
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
-from stage.models.config import ParameterBytes
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
@@ -40,16 +42,29 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def check_model(
-    checkpoint: Checkpoint, headers: Mapping[str, tuple[str, tensors.Shape]] | None
+    checkpoint: Checkpoint,
+    headers: Mapping[str, tuple[str, tensors.Shape]] | None,
+    quantization: str | None = None,
 ) -> None:
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
     config = model_type.read_config(checkpoint.config)
+    reader = _open_weights(checkpoint, partial(tensors.Headers, headers or {}), quantization)
     if headers:
-        source = tensors.Headers(headers, model_type.weight_name)
         kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-        model_type(config, weight_loader.WeightLoader(source, kernels))
-        source.check_all_used()
+        model_type(config, WeightLoader(reader, kernels))
+        reader.check_all_used()
+
+
+def _open_weights(
+    checkpoint: Checkpoint,
+    open_source: Callable[[tensors.Rename], tensors.TensorSource],
+    quantization: str | None,
+) -> WeightReader:
+    stored_as = find_format(checkpoint.config, checkpoint.read)
+    rename = model_class(checkpoint.config["model_type"]).weight_name
+    source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
+    return WeightReader(source, stored_as, quantization)
 
 
 class Stage:
@@ -105,11 +120,16 @@ class Stage:
         layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
         self._layers, self._layout = layers, layout
 
-        rounding = EIGHT_BIT_TYPES.get(settings.quantization or "")
-        wide, narrow = (
-            ParameterBytes(1, 1, size) if rounding else ParameterBytes(size, size, size)
-            for size in (dtype.itemsize, min(dtype.itemsize, stored.itemsize))
-        )
+        def open_source(rename: tensors.Rename) -> tensors.TensorSource:
+            if settings.load_format == "dummy":
+                return tensors.RandomWeights(stored)
+            paths = [checkpoint.folder / name for name in checkpoint.weight_files]
+            return tensors.SafetensorsFiles(paths, rename)
+
+        reader = _open_weights(checkpoint, open_source, settings.quantization)
+        counts = config.layer_parameters, config.vocab_size * config.hidden_size
+        wide = reader.parameter_bytes(dtype.itemsize, *counts)
+        narrow = reader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
         needs = MemoryNeeds(
             weights=config.weight_bytes(wide),
             narrow_weights=config.weight_bytes(narrow),
@@ -119,14 +139,9 @@ class Stage:
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
 
-        source: tensors.TensorSource = tensors.RandomWeights(stored)
-        if settings.load_format != "dummy":
-            paths = [checkpoint.folder / name for name in checkpoint.weight_files]
-            source = tensors.SafetensorsFiles(paths, model_type.weight_name)
-        loader = weight_loader.WeightLoader(source, device.kernels(dtype), rounding)
-        self.model = model_type(config, loader)
-        source.check_all_used()
-        weight_loader.release_freed_memory()
+        self.model = model_type(config, WeightLoader(reader, device.kernels(dtype)))
+        reader.check_all_used()
+        release_freed_memory()
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         attention = config.attention[0].scale, config.windows, kv_dtype
         shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention)
@@ -146,11 +161,11 @@ class Stage:
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
-            "weight type": settings.quantization or "unquantised",
+            "weight type": reader.weight_type,
             "KV type": settings.kv_cache_dtype,
             "loops": str(loops),
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
-            "weights fingerprint": f"{loader.checksum:08x}",
+            "weights fingerprint": f"{reader.checksum:08x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
             "LongRoPE factors": "short" if is_short else "long, or none",

@@ -18,9 +18,10 @@ from stage.models.checkpoint import Checkpoint
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
-def preflight(checkpoint: Checkpoint, headers: Headers | None) -> None:
+def preflight(checkpoint: Checkpoint, headers: Headers | None, quantization: str | None) -> None:
     """Raise `SetupError` if a worker would refuse the config, or weights with these headers."""
-    request = msgspec.json.encode((str(checkpoint.folder), checkpoint.overrides, headers))
+    fields = str(checkpoint.folder), checkpoint.overrides, headers, quantization
+    request = msgspec.json.encode(fields)
     ended = subprocess.run(module_command(__name__), input=request, stdout=subprocess.PIPE)
     if ended.stdout:
         raise SetupError(ended.stdout.decode())
@@ -29,10 +30,12 @@ def preflight(checkpoint: Checkpoint, headers: Headers | None) -> None:
 def _main() -> None:
     from stage.startup import check_model
 
-    kind = tuple[str, dict[str, Any], Headers | None]
-    folder, overrides, headers = msgspec.json.decode(sys.stdin.buffer.read(), type=kind)
+    kind = tuple[str, dict[str, Any], Headers | None, str | None]
+    folder, overrides, headers, quantization = msgspec.json.decode(
+        sys.stdin.buffer.read(), type=kind
+    )
     try:
-        check_model(Checkpoint(Path(folder), overrides), headers)
+        check_model(Checkpoint(Path(folder), overrides), headers, quantization)
     except SetupError as error:
         sys.stdout.buffer.write(str(error).encode())
 

@@ -1,20 +1,69 @@
-"""Joins the weights of several layers, so that one kernel multiplies by all of them."""
+"""Joins weights so that one kernel multiplies by all of them, or else runs them one by one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from stage.kernels.base import GATE_CURVES, Kernels, Linear, LinearKind
 from stage.kernels.quantization import QuantizedWeight, Weight
 
 
-def fuse(parts: Sequence[Weight]) -> Weight:
-    """Return one weight with the outputs of all parts. Each row keeps its own scales."""
-    if len(parts) == 1:
-        return parts[0]
-    if plain := [part for part in parts if isinstance(part, Tensor)]:
-        return torch.cat(plain)
-    narrow = [part for part in parts if isinstance(part, QuantizedWeight)]
+def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
+    """Return equal weights that all have the same form, or None if there is no such form."""
+    narrow = [each for each in weights if isinstance(each, QuantizedWeight)]
+    if not narrow:
+        return list(weights)
+    forms = {(each.values.dtype, each.bits, each.group_size) for each in narrow}
+    if len(narrow) < len(weights) or len(forms) > 1:
+        return None
+    scale_type = reduce(torch.promote_types, (each.scales.dtype for each in narrow))
+    has_zeros = any(each.zeros is not None for each in narrow)
+    has_order = any(each.input_order is not None for each in narrow)
+
+    def completed(weight: QuantizedWeight) -> QuantizedWeight:
+        zeros, order = weight.zeros, weight.input_order
+        if has_zeros and zeros is None:
+            zeros = torch.full_like(weight.scales, weight.default_zero, dtype=torch.uint8)
+        if has_order and order is None:
+            order = torch.arange(weight.shape[1], dtype=torch.int32)
+        return replace(weight, scales=weight.scales.to(scale_type), zeros=zeros, input_order=order)
+
+    return list(map(completed, narrow))
+
+
+def fused(parts: list[Weight]) -> list[Weight]:
+    """Return one weight with all parts' outputs and their own scales, or else the parts."""
+    if len(parts) == 1 or not (alike := in_one_form(parts)):
+        return parts
+    if plain := [part for part in alike if isinstance(part, Tensor)]:
+        return [torch.cat(plain)]
+    narrow = [part for part in alike if isinstance(part, QuantizedWeight)]
+    orders = [part.input_order for part in narrow if part.input_order is not None]
+    if not all(torch.equal(order, orders[0]) for order in orders):
+        return parts
     values, scales = torch.cat([p.values for p in narrow]), torch.cat([p.scales for p in narrow])
-    return replace(narrow[0], values=values, scales=scales)
+    zeros = [part.zeros for part in narrow if part.zeros is not None]
+    joined = replace(narrow[0], values=values, scales=scales)
+    return [replace(joined, zeros=torch.cat(zeros)) if zeros else joined]
+
+
+def build_linear(
+    kernels: Kernels, parts: Sequence[Weight], bias: Tensor | None, kind: LinearKind
+) -> Linear:
+    """Build a layer from what `fused` returned. Parts stay narrow, and each gets its own matmul."""
+    if len(parts) == 1:
+        return kernels.linear(parts[0], bias, kind)
+    biases = [None] * len(parts) if bias is None else bias.split(list(map(len, parts)))
+    linears = [kernels.linear(*each, LinearKind.PLAIN) for each in zip(parts, biases, strict=True)]
+
+    def linear(x: Tensor) -> Tensor:
+        out = torch.cat([each(x) for each in linears], dim=1)
+        if not kind.is_gated:
+            return out
+        (gate, up), (a, b) = out.float().chunk(2, dim=1), GATE_CURVES[kind]
+        return (gate * torch.sigmoid(gate * (a + b * gate * gate)) * up).to(out.dtype)
+
+    return linear

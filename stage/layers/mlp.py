@@ -1,18 +1,28 @@
 """The feed-forward branch of a layer: one gated MLP, or a mixture of them."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stage.kernels.base import Linear, LinearKind, Routing
+import torch
+from torch import Tensor
+
+from stage.kernels.base import Experts, Kernels, Linear, LinearKind, Routing
 from stage.kernels.quantization import Weight
+from stage.layers.fusion import build_linear, fused, in_one_form
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, unsupported
+from stage.loading.weight_reader import release_freed_memory
+
+log = logging.getLogger(__name__)
 
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], LinearKind.SILU_GATED),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new"], LinearKind.GELU_GATED),
 }
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+_Expert = tuple[list[Weight], Weight]  # gate and up, fused if they can be, and then down
 
 
 @dataclass(frozen=True)
@@ -57,20 +67,70 @@ def load_experts(
 ) -> Linear:
     """Build a mixture of experts, which may be stored one by one or stacked."""
     count, width, (gate, up, down) = config.count, config.width, projections
+    reader, kernels = weights.reader, weights.kernels
 
-    def one_by_one() -> Iterator[tuple[Weight, Weight]]:
+    def one_by_one() -> Iterator[_Expert]:
         for expert in (f"{name}.experts.{index}" for index in range(count)):
-            gate_up, _ = weights.fused({f"{expert}.{gate}": width, f"{expert}.{up}": width}, hidden)
-            yield gate_up, weights.matrix(f"{expert}.{down}", hidden, width)
+            gate_up = fused([reader.matrix(f"{expert}.{n}", width, hidden) for n in (gate, up)])
+            yield gate_up, reader.matrix(f"{expert}.{down}", hidden, width)
 
-    def stacked() -> Iterator[tuple[Weight, Weight]]:
-        gate_ups = weights.tensor(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
-        downs = weights.tensor(f"{name}.experts.down_proj", count, hidden, width)
-        return zip(map(weights.rounded, gate_ups), map(weights.rounded, downs), strict=True)
+    def stacked() -> Iterator[_Expert]:
+        gate_ups = reader.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
+        downs = reader.stack(f"{name}.experts.down_proj", count, hidden, width)
+        return zip(([each] for each in gate_ups), downs, strict=True)
 
-    router = weights.kernels.linear(
-        weights.tensor(f"{name}.gate.weight", count, hidden), None, LinearKind.PLAIN
+    router = kernels.linear(
+        reader.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
     )
-    pairs = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
-    experts = weights.kernels.experts(pairs, count, config.routing, activation)
+    stored = stacked() if reader.has(f"{name}.experts.gate_up_proj") else one_by_one()
+    if reader.is_stored_quantized:  # so one expert's form does not tell that of the next
+        experts = _build_from_any_forms(kernels, name, list(stored), config.routing, activation)
+    else:
+        pairs = ((gate_up, down) for (gate_up,), down in stored)
+        experts = kernels.experts(pairs, count, config.routing, activation)
     return lambda x: experts(x, router(x))
+
+
+def _build_from_any_forms(
+    kernels: Kernels, name: str, stored: list[_Expert], routing: Routing, activation: LinearKind
+) -> Experts:
+    gate_ups = in_one_form([part for parts, _ in stored for part in parts])
+    downs = in_one_form([down for _, down in stored])
+    if not (gate_ups and downs and len(gate_ups) == len(downs)):
+        log.warning(
+            "the experts of %s are quantised in different ways, which makes them slow", name
+        )
+        return _build_unfused(kernels, stored, routing, activation)
+    count = len(stored)
+    stored.clear()
+
+    def handed_over() -> Iterator[tuple[Weight, Weight]]:
+        """Let go of each expert once the kernels have it, so that the layer is held only once."""
+        while downs:
+            yield gate_ups.pop(0), downs.pop(0)
+            release_freed_memory()
+
+    return kernels.experts(handed_over(), count, routing, activation)
+
+
+def _build_unfused(
+    kernels: Kernels, stored: Iterable[_Expert], routing: Routing, activation: LinearKind
+) -> Experts:
+    """Run every expert on every row, since a graph cannot read on the host which were chosen."""
+    mlps = [
+        (
+            build_linear(kernels, parts, None, activation),
+            kernels.linear(down, None, LinearKind.PLAIN),
+        )
+        for parts, down in stored
+    ]
+
+    def experts(x: Tensor, logits: Tensor) -> Tensor:
+        ranks = logits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        is_chosen = ranks < routing.top_k
+        shares = logits.float().softmax(dim=1) * is_chosen
+        shares = shares / shares.sum(dim=1, keepdim=True) if routing.is_normalised else shares
+        outputs = torch.stack([down(up(x)) for up, down in mlps], dim=1) * shares[..., None]
+        return outputs.where(is_chosen[..., None], 0).sum(dim=1).to(x.dtype)
+
+    return experts

@@ -1,41 +1,24 @@
 """Builds layers from named weights."""
 
-import ctypes
 import logging
-import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
-from stage.kernels.quantization import Weight
-from stage.layers.fusion import fuse
-from stage.loading.quantized.rounding import round_weight
-from stage.loading.tensors import TensorSource
+from stage.layers.fusion import build_linear, fused
+from stage.loading.weight_reader import HEAD, WeightReader
 
 log = logging.getLogger(__name__)
 
-_HEAD = "lm_head.weight"
-
 
 class WeightLoader:
-    """Builds a model's layers from named weights, and checksums all that it reads."""
+    """Builds a model's layers, which work alike whether or not their weights are quantised."""
 
-    def __init__(
-        self, source: TensorSource, kernels: Kernels, rounding: torch.dtype | None = None
-    ) -> None:
-        self.kernels, self.has = kernels, source.has
-        self.checksum = 0
-        self._source, self._rounding = source, rounding
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        release_freed_memory()
-        tensor = self._source.read(name, shape)
-        if not tensor.is_meta:
-            self.checksum = zlib.crc32(tensor.view(torch.uint8).numpy().data, self.checksum)
-        return tensor
+    def __init__(self, reader: WeightReader, kernels: Kernels) -> None:
+        self.reader, self.kernels = reader, kernels
+        self.tensor, self.matrix = reader.tensor, reader.matrix
 
     def norm(self, name: str, width: int, eps: float, offset: float = 0) -> Norm:
         """Build a norm that multiplies by its weight plus `offset`."""
@@ -45,44 +28,28 @@ class WeightLoader:
         weights = torch.stack([self.tensor(f"{name}.weight", head_dim) for name in names])
         return QKNorm(weights.to(self.kernels.device, torch.float32) + offset, eps)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
-        """Return the weight of a linear layer."""
-        return self.rounded(self.tensor(f"{name}.weight", outputs, inputs))
-
-    def rounded(self, weight: Tensor) -> Weight:
-        return round_weight(weight, self._rounding) if self._rounding else weight
-
     def embedding_and_head(
         self, name: str, vocab: int, width: int, is_tied: bool
     ) -> tuple[Embedding, Linear]:
         """Build both. A stored head that differs from the embedding wins over `is_tied`."""
-        name = _HEAD if is_tied and self.has(_HEAD) and not self.has(name) else name
-        table = self.tensor(name, vocab, width)
-        if is_tied and self.has(_HEAD) and name != _HEAD:
-            head = self._source.read(_HEAD, (vocab, width))
-            if not (is_tied := head.is_meta or torch.equal(table, head)):
+        reader, head = self.reader, None
+        name = HEAD if is_tied and reader.has_matrix(HEAD) and not reader.has_matrix(name) else name
+        table = reader.stored_matrix(name, vocab, width)
+        if is_tied and name != HEAD and reader.has_matrix(HEAD):
+            head = reader.stored_matrix(HEAD, vocab, width)
+            if not (isinstance(table, Tensor) and isinstance(head, Tensor)):
+                is_tied = False  # quantising either has made them differ
+            elif not (is_tied := head.is_meta or torch.equal(table, head)):
                 log.warning(
-                    "config.json ties the head to the embedding, but %s differs; using it", _HEAD
+                    "config.json ties the head to the embedding, but %s.weight differs; using it",
+                    HEAD,
                 )
-            del head
-        embedding = self.kernels.embedding(self._rounded_head(table) if is_tied else table)
+        embedding = self.kernels.embedding(reader.as_head(table) if is_tied else table)
         if is_tied:
             return embedding, embedding
         del table  # so that an untied model never holds both
-        weight = self._rounded_head(self.tensor(_HEAD, vocab, width))
-        return embedding, self.kernels.linear(weight, None, LinearKind.PLAIN)
-
-    def _rounded_head(self, weight: Tensor) -> Weight:
-        """Round the LM head to int8 in either mode, since FP8 costs it more perplexity."""
-        return round_weight(weight, torch.int8) if self._rounding else weight
-
-    def fused(
-        self, outputs: Mapping[str, int], inputs: int, bias: bool = False
-    ) -> tuple[Weight, Tensor | None]:
-        """Return the weight and the bias of the named linear layers, with outputs side by side."""
-        weight = fuse([self.matrix(name, rows, inputs) for name, rows in outputs.items()])
-        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
-        return weight, torch.cat(biases) if bias else None
+        head = reader.as_head(reader.stored_matrix(HEAD, vocab, width) if head is None else head)
+        return embedding, self.kernels.linear(head, None, LinearKind.PLAIN)
 
     def linear(
         self,
@@ -92,10 +59,7 @@ class WeightLoader:
         *,
         bias: bool = False,
     ) -> Linear:
-        return self.kernels.linear(*self.fused(outputs, inputs, bias), kind)
-
-
-def release_freed_memory() -> None:
-    """Return freed memory to the system. glibc would keep up to half the model's size."""
-    with suppress(AttributeError):  # other C libraries have no malloc_trim
-        ctypes.CDLL(None).malloc_trim(0)
+        """Build one layer from the named ones, with their outputs side by side."""
+        parts = fused([self.matrix(name, rows, inputs, bias) for name, rows in outputs.items()])
+        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        return build_linear(self.kernels, parts, torch.cat(biases) if bias else None, kind)

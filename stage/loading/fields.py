@@ -7,6 +7,13 @@ from stage.api import SetupError
 
 RawConfig = Mapping[str, Any]
 
+# These files may stand in for `quantization_config`, and each implies a `quant_method`.
+QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+
 _MAX_NUMBER = 1e30  # what follows from it must fit a float32
 
 

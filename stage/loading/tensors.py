@@ -1,5 +1,7 @@
 """Where weights come from: safetensors files, their headers alone, or a random generator."""
 
+import math
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ from stage.api import SetupError
 Shape = tuple[int, ...]
 Rename = Callable[[str], str | None]  # to the name that the family reads, or None to skip a tensor
 
-_FLOAT_TYPES = "F64", "F32", "BF16", "F16"
+FLOAT_TYPES = "F64", "F32", "BF16", "F16"
 
 
 class TensorSource(Protocol):
@@ -31,22 +33,51 @@ class Headers:
 
     def __init__(self, headers: Mapping[str, tuple[str, Sequence[int]]], rename: Rename) -> None:
         self._headers = headers
-        self._stored_names: dict[str, str] = {}
         self._unused = {stored for stored in headers if rename(stored)}
-        for stored in sorted(self._unused):
-            if (dtype := headers[stored][0]) not in _FLOAT_TYPES:
-                raise SetupError(
-                    f"the weight {stored} has the type {dtype}, and quantised weights are not "
-                    "supported; choose the model's 16-bit checkpoint"
-                )
-            self._stored_names[rename(stored) or ""] = stored
+        self._stored_names = {rename(stored) or "": stored for stored in sorted(self._unused)}
 
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
+
+    def header(self, name: str) -> tuple[str, Shape] | None:
+        """Return a tensor's type, as safetensors spells it, and its shape."""
+        if not self.has(name):
+            return None
+        dtype, shape = self._headers[self._stored_names[name]]
+        return dtype, tuple(shape)
+
+    def sizes(self, plain: int) -> dict[str, int]:
+        """Return each tensor's bytes as stored, except that a plain weight has `plain` for each."""
+        sizes = {}
+        for name, stored in self._stored_names.items():
+            dtype, shape = self._headers[stored]
+            is_plain = dtype in FLOAT_TYPES and "scale" not in name
+            bits = int(digits[0]) if (digits := re.search(r"\d+", dtype)) else 8
+            sizes[name] = math.prod(shape) * (8 * plain if is_plain else bits) // 8
+        return sizes
+
     def read(self, name: str, shape: Shape) -> Tensor:
-        self._claim(name, shape)
-        return torch.empty(shape, device="meta")
+        header, stored = self.header(name), self.stored_name(name)
+        if header and header[0] not in FLOAT_TYPES:
+            raise SetupError(
+                f"the weight {stored} has the type {header[0]}, but config.json does not say that "
+                "it is quantised; use the config that belongs to these weights"
+            )
+        if not header or header[1] != shape:
+            problem = f"has shape {list(header[1])}" if header else "is missing"
+            raise SetupError(
+                f"the weight {stored} {problem}, but config.json implies {list(shape)}; "
+                "use the config that belongs to these weights"
+            )
+        return self.take(name)
+
+    def take(self, name: str) -> Tensor:
+        """Return a tensor whose header the caller has checked, and mark it as used."""
+        self._unused.discard(stored := self._stored_names[name])
+        return self._load(stored)
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -57,17 +88,8 @@ class Headers:
                 "or remove what is surplus"
             )
 
-    def _claim(self, name: str, shape: Shape) -> str:
-        """Mark a tensor as used, and return its stored name."""
-        stored = self._stored_names.get(name)
-        if stored is None or tuple(found := self._headers[stored][1]) != shape:
-            problem = "is missing" if stored is None else f"has shape {list(found)}"
-            raise SetupError(
-                f"the weight {stored or name} {problem}, but config.json implies {list(shape)}; "
-                "use the config that belongs to these weights"
-            )
-        self._unused.discard(stored)
-        return stored
+    def _load(self, stored: str) -> Tensor:
+        return torch.empty(tuple(self._headers[stored][1]), device="meta")
 
 
 class SafetensorsFiles(Headers):
@@ -86,8 +108,7 @@ class SafetensorsFiles(Headers):
         slices = {name: file.get_slice(name) for name, (file, _) in self._files.items()}
         super().__init__({n: (s.get_dtype(), s.get_shape()) for n, s in slices.items()}, rename)
 
-    def read(self, name: str, shape: Shape) -> Tensor:
-        stored = self._claim(name, shape)
+    def _load(self, stored: str) -> Tensor:
         tensor: Tensor = self._files[stored][0].get_tensor(stored)
         return tensor
 

@@ -7,20 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stage.api import SetupError
-from stage.loading.fields import RawConfig, section, unsupported
+from stage.loading.fields import QUANTIZATION_FILES, RawConfig, section
 from stage.loading.overrides import with_overrides
 from stage.models import FAMILIES
 
 if TYPE_CHECKING:
     from stage.loading.hub import Headers
 
-_QUANTISED_CURE = "quantised weights cannot be served, so choose the model's 16-bit checkpoint"
-_QUANTISATION_KEYS = "quantization_config", "compression_config", "quantization"
-_QUANTISATION_FILES = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", *_QUANTISATION_FILES),
+    *("chat_template.jinja", *QUANTIZATION_FILES),
 )
 
 
@@ -73,20 +70,12 @@ class Checkpoint:
             ids.update(listed)
         return frozenset(ids)
 
-    def check_kind(self, model: str) -> None:
-        """Refuse an unknown family and quantised weights, both of which small files show."""
-        config = self.config
-        if not isinstance(family := config.get("model_type"), str) or family not in FAMILIES:
+    def check_family(self, model: str) -> None:
+        if not isinstance(family := self.config.get("model_type"), str) or family not in FAMILIES:
             raise SetupError(
                 f"the architecture {family!r} of {model} is not supported; "
                 f"choose a model whose model_type is one of: {', '.join(FAMILIES)}"
             )
-        for key in _QUANTISATION_KEYS:
-            if value := config.get(key) or section(config, "text_config").get(key):
-                raise unsupported(key, value, _QUANTISED_CURE)
-        for name in _QUANTISATION_FILES:
-            if (self.folder / name).exists():
-                raise SetupError(f"the model {model} has {name}; {_QUANTISED_CURE}")
 
     def missing_weight_files(self) -> list[str]:
         return [name for name in self.weight_files if not (self.folder / name).is_file()]
@@ -116,7 +105,7 @@ def find_checkpoint(
     if not (checkpoint.folder / "config.json").is_file():
         problem = "has no config.json" if checkpoint.folder.is_dir() else "is not a folder"
         raise SetupError(f"the model {model} {problem}; give a checkpoint's folder or its hub id")
-    checkpoint.check_kind(model)
+    checkpoint.check_family(model)
     if weights and hub and checkpoint.missing_weight_files():
         commit, names = checkpoint.folder.name, checkpoint.weight_files
         if preflight:

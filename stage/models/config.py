@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 from stage.api import Costs, SetupError
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
@@ -10,14 +10,7 @@ from stage.layers.attention import LayerAttention, read_sliding, read_windows
 from stage.layers.mlp import ExpertsConfig, read_activation
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
-
-
-class ParameterBytes(NamedTuple):
-    """The mean bytes that a parameter takes in memory, with its share of any scales."""
-
-    layers: float
-    head: float
-    table: float  # of the embedding, unless that is the head
+from stage.loading.weight_reader import ParameterBytes
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class Huginn(Model):
         super().__init__(config, weights)
         hidden = config.hidden_size
         self.embed_tokens, self.lm_head = weights.embedding_and_head(
-            "transformer.wte.weight", config.vocab_size, hidden, config.tie_embeddings
+            "transformer.wte", config.vocab_size, hidden, config.tie_embeddings
         )
         counts = {
             "prelude": config.prelude_layers,

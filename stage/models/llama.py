@@ -64,7 +64,7 @@ class Llama(Model):
         super().__init__(config, weights)
         hidden = config.hidden_size
         self.embed_tokens, self.lm_head = weights.embedding_and_head(
-            "model.embed_tokens.weight", config.vocab_size, hidden, config.tie_embeddings
+            "model.embed_tokens", config.vocab_size, hidden, config.tie_embeddings
         )
         self.layers = [self.layer_type(config, weights, i) for i in range(config.num_layers)]
         self.norm = weights.norm("model.norm", hidden, config.eps, config.norm_offset)

@@ -1,16 +1,12 @@
-"""Rounds a weight to eight bits as it is loaded."""
+"""Rounds a weight to low bits as it is loaded."""
 
 import torch
 from torch import Tensor
 
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
+from stage.loading.quantized.base import Scheme
 
 _BLOCK_ELEMENTS = 2**18  # so that the float32 copies of a block stay in the cache
-
-
-def row_blocks(outputs: int, inputs: int) -> list[slice]:
-    step = max(1, _BLOCK_ELEMENTS // inputs)
-    return [slice(start, start + step) for start in range(0, outputs, step)]
 
 
 def round_weight(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
@@ -18,7 +14,20 @@ def round_weight(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
     outputs, inputs = weight.shape
     values = torch.empty(outputs, inputs, dtype=FP8 if dtype == FP8 else torch.uint8)
     scales = torch.empty(outputs, 1)
-    for rows in row_blocks(outputs, inputs):
+    step = max(1, _BLOCK_ELEMENTS // inputs)
+    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
         block = quantize(weight[rows], dtype)
         values[rows], scales[rows] = block.values, block.scales
     return QuantizedWeight(values, scales, group_size=inputs)
+
+
+def imitate(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """Round a random weight to the bits and groups of a scheme, so that it costs as much."""
+    outputs, inputs = weight.shape
+    scheme.check_fits(inputs)
+    rounded = round_weight(weight, FP8 if scheme.kind == "fp8" else torch.int8)
+    values, scales = rounded.values, rounded.scales.repeat(1, scheme.grid(outputs, inputs)[1])
+    if scheme.bits == 4:
+        values = (values.clamp(max=247) + 8) >> 4
+        values, scales = values[:, 0::2] | values[:, 1::2] << 4, scales * 16
+    return QuantizedWeight(values, scales.to(weight.dtype), scheme.group_size(inputs), scheme.bits)

@@ -139,7 +139,7 @@ def test_the_shards_that_the_index_names_are_fetched_and_then_no_network_is_need
     ("changes", "words"),
     [
         ({"model_type": "mamba"}, "the architecture 'mamba'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"rope_scaling": {"type": "dynamic"}}, "RoPE type 'dynamic'"),
         ({"intermediate_size": 32}, "gate_proj.weight has shape [96, 64]"),
     ],
@@ -148,6 +148,11 @@ def test_the_shards_that_the_index_names_are_fetched_and_then_no_network_is_need
 def test_a_model_is_refused_before_its_weights_are_fetched(hub, changes, words):
     edit_config(hub.folder, **changes)
     assert words in refusal(hub, "org/model")
+
+
+def test_a_flag_that_contradicts_the_stored_type_is_refused_before_the_download(hub):
+    edit_config(hub.folder, quantization_config={"quant_method": "fp8"})
+    assert "stored as fp8" in refusal(hub, "org/model", "--quantization", "int8")
 
 
 @pytest.mark.parametrize(

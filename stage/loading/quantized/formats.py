@@ -1,0 +1,37 @@
+"""Finds a checkpoint's format, in config.json or in a file beside it."""
+
+from collections.abc import Callable, Mapping
+
+from stage.api import SetupError
+from stage.loading.fields import QUANTIZATION_FILES, RawConfig, section, unsupported
+from stage.loading.quantized import awq, compressed_tensors, fp8, gptq, modelopt
+from stage.loading.quantized.base import Format, one_of
+
+# The keys are values of `quant_method`.
+_READERS: Mapping[str, Callable[[RawConfig], Format]] = {
+    "fp8": fp8.read_format,
+    "modelopt": modelopt.read_format,
+    "compressed-tensors": compressed_tensors.read_format,
+    "awq": awq.read_format,
+    "gptq": gptq.read_format,
+}
+
+
+def find_format(config: RawConfig, read_file: Callable[[str], RawConfig]) -> Format | None:
+    """Return the format, or None for plain weights. A file supplies what config.json leaves out."""
+    config = {**section(config, "text_config"), **config}
+    if value := config.get("quantization"):
+        raise unsupported("quantization", value, "MLX weights cannot be served, so choose others")
+    raw = section(config, "quantization_config") or section(config, "compression_config")
+    where = "config.json"
+    for name, method in QUANTIZATION_FILES.items():
+        content = read_file(name)
+        method = content.get("quant_method", method)
+        if content and raw.get("quant_method", method) == method:
+            where = f"config.json or {name}" if raw else name
+            raw = {"quant_method": method, **content, **raw}
+            break
+    try:
+        return _READERS[one_of(raw, "quant_method", list(_READERS))](raw) if raw else None
+    except SetupError as error:
+        raise SetupError(str(error).replace("in config.json", f"in {where}")) from None

@@ -1,0 +1,135 @@
+"""Reads named weights, whether they are plain, stored quantised or to be rounded now."""
+
+import ctypes
+import re
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stage.api import SetupError
+from stage.kernels.quantization import EIGHT_BIT_TYPES, Weight
+from stage.loading.quantized.base import Format
+from stage.loading.quantized.rounding import imitate, round_weight
+from stage.loading.quantized.stored import StoredLayer
+from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
+
+HEAD = "lm_head"
+
+_PACKED = ".qweight", ".weight_packed"
+_VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
+_IN_A_LAYER = re.compile(r".*\.\d+\.")
+
+
+class ParameterBytes(NamedTuple):
+    """The mean bytes that a parameter takes in memory, with its share of any scales."""
+
+    layers: float
+    head: float
+    table: float  # of the embedding, unless that is the head
+
+
+class WeightReader:
+    """Reads a model's weights by their names, and checksums all that it reads."""
+
+    def __init__(
+        self, source: TensorSource, stored_as: Format | None = None, quantization: str | None = None
+    ) -> None:
+        self.has, self.check_all_used = source.has, source.check_all_used
+        self.checksum = 0
+        self._source = source
+        self._format = stored_as if stored_as and stored_as.schemes else None
+        self._rounding = None if self._format else EIGHT_BIT_TYPES.get(quantization or "")
+        self.weight_type = quantization or "unquantised"
+        if self._format:
+            self.weight_type = f"{self._format.kind} ({self._format.name})"
+            if quantization not in (None, self._format.kind):
+                raise SetupError(
+                    f"--quantization {quantization} cannot apply to weights that are stored as "
+                    f"{self.weight_type}; leave it out, or choose the model's 16-bit checkpoint"
+                )
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return self._format is not None
+
+    def has_matrix(self, name: str) -> bool:
+        return any(self.has(name + suffix) for suffix in _VALUES)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        release_freed_memory()
+        return self._counted(self._source.read(name, shape))
+
+    def matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Weight:
+        """Return the weight of a linear layer, rounded if that was asked for."""
+        return self._rounded(name, self.stored_matrix(name, outputs, inputs, has_bias))
+
+    def stored_matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Weight:
+        if quantized := self._read_quantized(name, (), outputs, inputs, has_bias):
+            return quantized[0]
+        return self.tensor(f"{name}.weight", outputs, inputs)
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
+        """Return the weights of `count` experts that are stored as one tensor."""
+        return self._read_quantized(name, (count,), outputs, inputs, has_bias=False) or (
+            self._rounded(name, each) for each in self.tensor(name, count, outputs, inputs)
+        )
+
+    def as_head(self, weight: Weight) -> Weight:
+        """Round the LM head to int8 in either mode, since FP8 would cost more perplexity."""
+        if self._rounding and isinstance(weight, Tensor) and not weight.is_meta:
+            return round_weight(weight, torch.int8)
+        return weight
+
+    def parameter_bytes(self, plain: int, in_layers: int, in_head: int) -> ParameterBytes:
+        """Return the sizes, given the bytes of a plain parameter and the numbers of parameters."""
+        if not self._format:
+            return ParameterBytes(1, 1, plain) if self._rounding else ParameterBytes(*[plain] * 3)
+        if not isinstance(source := self._source, Headers):
+            groups = ((each.bits, each.group_size(in_layers)) for each in self._format.schemes)
+            return ParameterBytes(
+                max(bits / 8 + plain / size for bits, size in groups), plain, plain
+            )
+        sizes = source.sizes(plain)
+        layers = sum(size for name, size in sizes.items() if _IN_A_LAYER.match(name))
+        head = sum(size for name, size in sizes.items() if name.startswith(f"{HEAD}."))
+        return ParameterBytes(layers / in_layers, head / in_head or plain, plain)
+
+    def _read_quantized(
+        self, name: str, stack: tuple[int, ...], outputs: int, inputs: int, has_bias: bool
+    ) -> list[Weight]:
+        """Return the weights under this name, or none if they are not stored quantised."""
+        if not (self._format and isinstance(source := self._source, Headers)):
+            return []
+        for suffix in _VALUES:
+            header = source.header(name + suffix)
+            if header and (suffix in _PACKED or header[0] not in FLOAT_TYPES):
+                release_freed_memory()
+                layer = StoredLayer(
+                    source, lambda n: self._counted(source.take(n)), name, stack, outputs, inputs
+                )
+                stored_name = source.stored_name(name + suffix).removesuffix(suffix)
+                return layer.read(self._format, stored_name, has_bias)
+        return []
+
+    def _rounded(self, name: str, weight: Weight) -> Weight:
+        if not isinstance(weight, Tensor) or weight.is_meta:
+            return weight
+        if self._format and not isinstance(self._source, Headers):  # it is a random one
+            return imitate(weight, scheme) if (scheme := self._format.scheme(name)) else weight
+        return round_weight(weight, self._rounding) if self._rounding else weight
+
+    def _counted(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            content = tensor.flatten().view(torch.uint8).numpy().data
+            self.checksum = zlib.crc32(content, self.checksum)
+        return tensor
+
+
+def release_freed_memory() -> None:
+    """Return freed memory to the system. glibc would keep up to half the model's size."""
+    with suppress(AttributeError):  # other C libraries have no malloc_trim
+        ctypes.CDLL(None).malloc_trim(0)
