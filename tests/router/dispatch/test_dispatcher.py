@@ -9,6 +9,7 @@ from router.errors import ApiError
 from router.fleet.workers import Role, WorkerState
 from router.messages import Abort, AddPeer, PeerDown, Submit, WorkerInfo
 from stage.api import Phase, SetupError
+from tests.support import local
 from tests.support.scripted import INFO, make
 from transport.codec import Codec
 
@@ -77,3 +78,24 @@ def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run
         with pytest.raises(SetupError, match=f"d could not start: .*{difference}"):
             await stand.fleet.started
         assert stand.fleet.workers["d"].state is WorkerState.DOWN
+
+
+@pytest.mark.parametrize(
+    ("settings", "difference"),
+    [
+        ({"quantization": "fp8"}, "weight type is fp8, but .* is unquantised"),
+        ({"kv_cache_dtype": "int8"}, "KV type is int8, but .* is auto"),
+    ],
+)
+def test_workers_with_different_weight_or_kv_types_refuse_to_pair(run, tiny, settings, difference):
+    usual, odd = (local.load(tiny, kernels="reference", **own).signature for own in ({}, settings))
+
+    @run
+    async def _(stand):
+        stand.add("p", Role.PREFILL, replace(INFO, signature=usual))
+        stand.fleet.add("late", Role.DECODE)
+        while stand.fleet.workers["p"].state is not WorkerState.READY:
+            await asyncio.sleep(0.01)
+        stand.add("d", Role.DECODE, replace(INFO, signature=odd))
+        with pytest.raises(SetupError, match=f"d could not start: its {difference}"):
+            await stand.fleet.started

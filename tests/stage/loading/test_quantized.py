@@ -1,8 +1,10 @@
 """Quantised checkpoints and `--quantization`, against the models that they stand for."""
 
+import json
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -104,6 +106,18 @@ def test_each_format_gives_the_logprobs_of_its_dequantised_model(tiny, tmp_path,
     folder, dequantized = save_quantized(tiny, tmp_path, WAYS[way])
     check_headers(folder)
     assert_serves(local.load(folder), dequantized)
+
+
+@pytest.mark.parametrize(
+    "library", ["auto-gptq", "autoawq", "compressed-tensors", "transformers-fp8"]
+)
+def test_what_a_library_wrote_gives_the_logprobs_of_that_library(library):
+    folder = Path(__file__).with_name("written_by") / library
+    case = json.loads((folder / "expected.json").read_text())
+    engine = local.load(folder, kernels="reference").create_engine(local.NoPeers())
+    (tokens,) = local.generate(engine, [case["prompt"]], max_tokens=4)
+    assert [token.id for token in tokens] == case["token_ids"]
+    assert [token.logprob for token in tokens] == pytest.approx(case["logprobs"], abs=1e-4)
 
 
 @pytest.mark.slow

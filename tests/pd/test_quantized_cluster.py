@@ -1,0 +1,53 @@
+"""Quantised weights and 8-bit KV through a split cluster."""
+
+import pytest
+
+from tests.support import local
+from tests.support.checkpoints import SIZES, save_dense
+from tests.support.cluster import at_once, serve
+from tests.support.families import LONG_PROMPTS, save_family
+from tests.support.quantized import MAIN_WAYS, TOLERANCE, WAYS, assert_logprobs, save_quantized
+
+pytestmark = pytest.mark.slow
+
+OPTIONS = ["--dtype", "float32", "--kv-tokens", 1024, "--max-num-batched-tokens", 48]
+
+
+@pytest.mark.parametrize("way", MAIN_WAYS)
+def test_each_format_gives_the_logprobs_of_its_dequantised_model_when_split(tmp_path, way):
+    """The model has both dense layers and experts."""
+    save_family(tmp_path / "plain", "qwen3_moe", moe_intermediate_size=32)
+    folder, dequantized = save_quantized(tmp_path / "plain", tmp_path, WAYS[way])
+    with serve(folder, *OPTIONS) as server:
+        choices = at_once(lambda prompt: server.complete(prompt, max_tokens=8), LONG_PROMPTS)
+    for prompt, choice in zip(LONG_PROMPTS, choices, strict=True):
+        assert choice["pdloop"]["transferred_tokens"] == len(prompt)
+        logprobs = choice["logprobs"]["token_logprobs"]
+        assert_logprobs(dequantized, prompt, choice["token_ids"], logprobs)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_kv_scales_travel_with_their_pages_which_take_half_the_bytes(tmp_path, kind):
+    """Split equals whole for prompts around the edges of pages, cold and then cached."""
+    save_dense(tmp_path, head_dim=64)
+    prompts = [[(n + 7 * i) % 256 for i in range(n)] for n in (1, 15, 16, 17, 32, 33, 49)]
+    engine = local.load(tmp_path, quantization=kind, kv_cache_dtype=kind).create_engine(
+        local.NoPeers()
+    )
+    whole = local.generate(engine, prompts, max_tokens=5)
+    with serve(tmp_path, *OPTIONS, "--quantization", kind, "--kv-cache-dtype", kind) as server:
+        for is_cached in (False, True):
+            for prompt, tokens in zip(prompts, whole, strict=True):
+                reply = server.post(prompt, max_tokens=5).json()
+                (choice,), details = reply["choices"], reply["usage"]["prompt_tokens_details"]
+                assert choice["token_ids"] == [token.id for token in tokens]
+                expected = pytest.approx([token.logprob for token in tokens], abs=TOLERANCE)
+                assert choice["logprobs"]["token_logprobs"] == expected
+                assert details["cached_tokens"] == is_cached * ((len(prompt) - 1) // 16 * 16)
+                assert choice["pdloop"]["transferred_tokens"] and not choice["pdloop"]["resumes"]
+            if not is_cached:
+                server.assert_nothing_held()
+                moved = server.count("transfer_bytes")
+    pages = sum(-(-len(prompt) // 16) for prompt in prompts)
+    elements = pages * 16 * 2 * SIZES["num_hidden_layers"] * SIZES["num_key_value_heads"] * 64
+    assert 0.5 < moved / (2 * elements) < 0.56  # of what 16-bit KV would take
