@@ -79,7 +79,8 @@ part "stage benchmark" 170 "$stage" scripts/bench/gpu/kernels.py
 part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
 # Without conftest.py, whose clusters need every package.
 part "stage tests" 210 "$stage pytest llguidance" -m pytest -q --noconftest -k triton \
-  tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py
+  tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
+  tests/stage/kernels/test_low_bits.py
 part "cluster tests" 60 "$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic" \
   -m pytest -q tests/pd/host/test_gpus.py
 part "cluster benchmark" 115 "$stage pdloop" scripts/bench/gpu/cluster.py

@@ -75,14 +75,20 @@ def test_the_triton_benchmark_runs_through_at_a_tiny_size(tmp_path, monkeypatch,
     monkeypatch.syspath_prepend(ROOT / "scripts/bench")
     bench = importlib.import_module("gpu.kernels")
     sizes = {"ROUNDS": 1, "LAYERS": 1, "PASSES": [(2, 1, 20), (1, 20, 20)]}
-    sizes |= {"STREAMS": (2,), "CONTEXT": 16, "TOKENS": 1, "COPIED_BYTES": 1024}
+    sizes |= {"STREAMS": (2,), "CONTEXT": 16, "TOKENS": 1, "COPIED_BYTES": 1024, "MATMUL_ROWS": [1]}
     for name, value in sizes.items():
         monkeypatch.setattr(bench, name, value)
     save_looped(tmp_path, "nanbeige", num_hidden_layers=1)
     monkeypatch.setenv("CHECK_GPU_FIGURES", str(figures := tmp_path / "figures"))
-    bench.measure(cuda := gpu.LateCuda(), gpu.device(cuda), tmp_path, "float32")
+    bench.measure(cuda := gpu.LateCuda(), gpu.device(cuda), tmp_path, dtype="float32")
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()]
-    assert {"| 2 x 1 of 20 tokens", "| 1 x 20 of 20 tokens", "| greedy", "| 2"} <= set(rows)
+    assert {
+        "| 2 x 1 of 20 tokens",
+        "| 1 x 20 of 20 tokens",
+        "| int4 by 128",
+        "| greedy",
+        "| 2",
+    } <= set(rows)
     for figure in ("time for a token", "share of the bandwidth", "idle share"):
         assert f"| {figure}, 2 streams | " in figures.read_text()
 

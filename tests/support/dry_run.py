@@ -8,7 +8,7 @@ depends on one, raises on such tensors.
 import json
 import sys
 import tempfile
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,9 +20,12 @@ from triton.backends.compiler import GPUTarget
 
 from stage.api import Request, SamplingParams
 from stage.devices.gpu import GpuDevice
-from stage.kernels.gpu import trials
+from stage.kernels.base import LinearKind, ModelShape, Routing
+from stage.kernels.gpu import matmul, trials
+from stage.kernels.quantization import FP8
 from stage.layers.weight_loader import WeightLoader
 from tests.support import local
+from tests.support.low_bits import FORMATS, random_weight
 
 
 def _llama(hidden, wide, layers, heads, kv_heads, head_dim, vocab):
@@ -154,6 +157,25 @@ def compile_launches(capability):
     return compiled
 
 
+def check_low_bits(cuda):
+    """Launch each tile of the matmul with one of the formats, and each other low-bit kernel."""
+    kernels, names = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16), cycle(FORMATS)
+    x = torch.empty(200, 512, dtype=kernels.dtype, device=kernels.device)
+    kinds = cycle(LinearKind)
+    for rows, tile in [*zip(cycle([1, 64]), matmul.TILES), *product([200], matmul.MANY_ROW_TILES)]:
+        linear = kernels.linear(random_weight(next(names), 512, 512), None, next(kinds))
+        kernels.context.choices[linear.operation(rows)] = tile
+        linear(x[:rows])
+    pairs = [(random_weight(next(names), 512, 512), random_weight(next(names), 512, 256))] * 2
+    kernels.experts(pairs, 2, Routing(1, True), LinearKind.SILU_GATED)(x[:1], x[:1, :2])
+    kernels.embedding(random_weight("fp8 by row", 512, 512)).lookup(x[0].long())
+    for kv_dtype, operations in [(FP8, ("decode", "KV copy")), (torch.int8, "prompt")]:
+        shape = ModelShape(32, 8, 128, True, 8, kv_dtype=kv_dtype)
+        for trial in trials.for_model(kernels, shape):
+            if trial.operation.startswith(operations):
+                trial.check(kernels)
+
+
 def main(capability, dtypes=("bfloat16", "float16")):
     compiled, WeightLoader.tensor = compile_launches(int(capability)), _valueless
     report = {"late": []}
@@ -174,6 +196,7 @@ def main(capability, dtypes=("bfloat16", "float16")):
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
         local.run(stage.create_engine(local.NoPeers()), requests)
         report["late"] += [compiled[key].name for key in compiled.keys() - warm]
+    check_low_bits(DryCuda(divmod(int(capability), 10)))
     report["kernels"] = [
         {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}
         | {"waits": "griddepcontrol.wait" in each.asm["ptx"], "pdl": each.metadata.launch_pdl}

@@ -114,6 +114,10 @@ class DeviceWeight:
         return outputs, width * 8 // self.format.bits if self.format else width
 
     @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors if each is not None)
+
+    @property
     def description(self) -> str:
         return "{} x {}".format(*self.shape) + (f" in {self.format}" if self.format else "")
 

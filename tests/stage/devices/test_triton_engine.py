@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -157,6 +158,26 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     assert bool(scheduler.kv_cache.preemptions["copy"]) == (scene == "swapping")
     assert bool(scheduler.kv_cache.preemptions["replay"]) == (scene == "replays")
     assert not scheduler.kv_cache.pool.num_used
+
+
+@pytest.mark.skipif(gpu.IS_REAL, reason="a card's last bits may round a key to another step")
+@pytest.mark.parametrize("bits", ["int8", "fp8"])
+def test_triton_gives_the_tokens_of_the_reference_with_8_bit_weights_and_kv(bits, tmp_path):
+    """A prompt comes in chunks, and tokens that leave early have their KV copied."""
+    folder = save_looped(tmp_path, "ouro", **SMALL)
+    settings = {"quantization": bits, "kv_cache_dtype": bits, "max_num_batched_tokens": 12}
+    way = {"exit_threshold": 0.45, "min_loops": 1}
+    stages = (
+        local.load(folder, gpu.device(), **settings),
+        local.load(folder, kernels="reference", **settings),
+    )
+    ours, expected = (
+        local.generate(stage.create_engine(local.NoPeers()), [range(14)], max_tokens=6, **way)
+        for stage in stages
+    )
+    assert stages[0].buffers.kv.is_quantized
+    assert any(one.depth < after.depth for one, after in pairwise(ours[0]))
+    assert_same(ours[0], expected[0])
 
 
 @pytest.mark.parametrize("seed", range(3))

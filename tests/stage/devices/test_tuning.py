@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
@@ -15,14 +17,16 @@ from stage.api import SetupError
 from tests.support import gpu, local
 from tests.support.checkpoints import assert_greedy, save_dense
 from tests.support.cluster import until
+from tests.support.low_bits import FORMATS, random_weight
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
 from stage.devices.gpu import GpuDevice
 from stage.devices.tuning import Tuner
 from stage.devices.tuning_cache import open_cache
-from stage.kernels.base import LinearKind, ModelShape
-from stage.kernels.gpu import matmul, rowwise, trials
+from stage.kernels.base import LinearKind, ModelShape, QKNorm, Routing
+from stage.kernels.gpu import matmul, rowwise, trials, weights
+from stage.kernels.quantization import FP8
 
 pytestmark = pytest.mark.slow
 
@@ -205,3 +209,61 @@ def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypat
     with pytest.raises(SetupError, match=f"no kernel for the {operation}"):
         Tuner(cuda, kernels).tune([trial], budget_s=0)
     del layers
+
+
+def tune(kernels, shape, operation):
+    """Check the first candidate of the first such operation."""
+    trial = next(t for t in trials.for_model(kernels, shape) if t.operation.startswith(operation))
+    Tuner(gpu.cuda(), kernels).tune([trial], budget_s=0)
+
+
+def test_triton_tunes_each_format_of_weights_and_of_kv_apart():
+    kernels = gpu.device().kernels(torch.float16)
+    tables = [torch.ones(8, 256), *(random_weight(name, 8, 256) for name in FORMATS)]
+    assert len({kernels.embedding(table).operation(1) for table in tables}) == len(tables)
+    shapes = (ModelShape(1, 1, 16, False, 8, kv_dtype=each) for each in (None, torch.int8, FP8))
+    names = {trial.operation for shape in shapes for trial in trials.for_model(kernels, shape)}
+    assert sum("KV heads" in name for name in names) == 3 * 3  # two attentions and the copy
+
+
+@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 32 reordered"])
+@pytest.mark.parametrize("operation", ["plain matmul", "mixture", "lookup"])
+def test_the_triton_check_of_low_bit_weights_passes_unless_a_scale_is_wrong(
+    operation, name, monkeypatch
+):
+    kernels, shape = gpu.device().kernels(torch.float16), ModelShape(1, 1, 16, False, 8)
+    pairs = [(random_weight(name, 32, 160), random_weight(name, 160, 16))] * 2
+    layers = (
+        kernels.embedding(pairs[0][0]),
+        kernels.experts(pairs, 2, Routing(1, True), LinearKind.SILU_GATED),
+    )
+    upload = weights.DeviceWeight.upload
+
+    def with_one_scale_a_row(*given):
+        weight = upload(*given)
+        weight.tensors.scales[1:] = weight.tensors.scales[0]
+        return weight
+
+    tune(kernels, shape, operation)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.environ["XDG_CACHE_HOME"] + "-2")
+    monkeypatch.setattr(weights.DeviceWeight, "upload", with_one_scale_a_row)
+    with pytest.raises(SetupError, match=f"no kernel for the {operation}"):
+        tune(kernels, shape, operation)
+    del layers
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.int8, FP8], ids=str)
+@pytest.mark.parametrize(("error", "is_right"), [(2**-12, True), (2**-4, False)])
+def test_the_triton_check_of_8_bit_kv_forgives_the_last_bit_of_a_key(kv_dtype, error, is_right):
+    """A card's RoPE and norms round otherwise than the reference. Here, half of a key is off."""
+    kernels = gpu.device().kernels(torch.float16)
+    attention, shape = kernels.attention, ModelShape(2, 2, 64, True, 8, 0.125, kv_dtype=kv_dtype)
+
+    def attend(given, qkv, layer, spec):
+        norm = spec.qk_norm.weights.clone()
+        norm[1, ::2] *= 1 + error
+        return attention(*given)(qkv, layer, spec._replace(qk_norm=QKNorm(norm, spec.qk_norm.eps)))
+
+    kernels.attention = lambda *given: partial(attend, given)
+    with nullcontext() if is_right else pytest.raises(SetupError, match="no kernel for the decode"):
+        tune(kernels, shape, "decode attention")

@@ -8,35 +8,15 @@ import torch
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
 from tests.support.kernels import KINDS, PATHS, TRITON_16_BITS, AttentionSpan, Paged, both
+from tests.support.low_bits import FORMATS, random_weight
+
+# isort: split
+# Triton is imported only after `gpu` has chosen between compiling and interpreting.
+from stage.kernels.gpu import matmul
 
 pytestmark = pytest.mark.slow
 
-# Each is (type of values, bits, group size or None for a row, type of scales, zeros, input order).
-FORMATS = {
-    "int8 by row": (torch.uint8, 8, None, torch.float32, False, False),
-    "fp8 by row": (FP8, 8, None, torch.float32, False, False),
-    "fp8 by 128": (FP8, 8, 128, torch.float32, False, False),
-    "int8 by 24 with zeros": (torch.uint8, 8, 24, torch.float16, True, False),
-    "int4 by 8": (torch.uint8, 4, 8, torch.bfloat16, False, False),
-    "int4 by 32 with zeros": (torch.uint8, 4, 32, torch.float16, True, False),
-    "int4 by 32 reordered": (torch.uint8, 4, 32, torch.float16, True, True),
-}
 KV_TYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, FP8], ids=["int8", "fp8"])
-
-
-def random_weight(name, outputs, inputs):
-    """Its outputs are about as large as its inputs, and its scales differ up to fourfold."""
-    dtype, bits, group_size, scale_dtype, has_zeros, has_order = FORMATS[name]
-    group_size = group_size or inputs
-    groups = outputs, -(-inputs // group_size)
-    if dtype == FP8:
-        values, spread = (100 * torch.randn(outputs, inputs)).clamp(-448, 448).to(FP8), 100
-    else:
-        values, spread = torch.randint(256, (outputs, inputs * bits // 8), dtype=dtype), 2**bits / 2
-    scales = (0.4 + 1.2 * torch.rand(groups)) / spread / inputs**0.5
-    zeros = torch.randint(2**bits, groups, dtype=torch.uint8) if has_zeros else None
-    order = torch.randperm(inputs).int() if has_order else None
-    return QuantizedWeight(values, scales.to(scale_dtype), group_size, bits, zeros, order)
 
 
 def assert_same_rows(actual, expected):
@@ -73,6 +53,28 @@ def test_a_low_bit_linear_equals_the_reference(kind, name):
 def test_each_kind_of_low_bit_linear_equals_the_reference_with_a_bias(kind, name, linear_kind):
     pair = both(kind)
     assert_same_linear(pair, random_weight(name, 64, 128), torch.randn(64), linear_kind, (3, 70))
+
+
+@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 32 with zeros"])
+@pytest.mark.parametrize("tile", matmul.TILES + matmul.MANY_ROW_TILES, ids=str)
+def test_every_triton_tile_widens_weights_as_the_reference_does(tile, name):
+    """The sum is split, and a block of inputs is longer than a group, as long, or shorter."""
+    tuned, plain = both(TRITON_16_BITS)
+    tuned.context.processors, rows = 99, 17 if tile in matmul.TILES else 131
+    weight, x = random_weight(name, 137, 554), torch.randn(rows, 554).to(tuned.dtype)
+    ours, reference = (each.linear(weight, None, LinearKind.BRANCH) for each in (tuned, plain))
+    tuned.context.choices[ours.operation(rows)] = tile
+    parts = ours(x.to(tuned.device))
+    assert len(parts) > 1
+    assert_same_rows(parts, reference(x))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_triton_keeps_a_weight_as_narrow_as_it_was_stored(name):
+    weight = random_weight(name, 64, 256)
+    held = both("triton")[0].linear(weight, None, LinearKind.SILU_GATED).weight
+    stored = weight.values, weight.scales, weight.zeros, weight.input_order
+    assert held.nbytes == sum(each.nbytes for each in stored if each is not None)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=["int8", "fp8"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from stage.kernels.gpu import attention, experts, kv_write, matmul, rowwise, sampling
+from stage.kernels.gpu import attention, experts, kv_write, matmul, rowwise, sampling, weights
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up
 
     declared = {
         name
-        for module in (attention, rowwise, sampling, kv_write, matmul, experts)
+        for module in (attention, rowwise, sampling, kv_write, matmul, experts, weights)
         for name, value in vars(module).items()
         if isinstance(value, triton.KernelInterface) and is_launched(module, name)
     }
