@@ -16,7 +16,7 @@ from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
 from stage.connector import Connector
 from stage.devices.base import Device
 from stage.engine import Engine
-from stage.kernels.base import ModelShape
+from stage.kernels.base import Kernels, ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.kernels.reference import ReferenceKernels
 from stage.layers.exit_gate import random_gate
@@ -24,7 +24,6 @@ from stage.layers.weight_loader import WeightLoader
 from stage.loading import tensors
 from stage.loading.quantized.formats import find_format
 from stage.loading.quantized.stored import is_activation_scale
-from stage.loading.weight_reader import WeightReader, release_freed_memory
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
@@ -49,22 +48,25 @@ def check_model(
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
     config = model_type.read_config(checkpoint.config)
-    reader = _open_weights(checkpoint, partial(tensors.Headers, headers or {}), quantization)
+    kernels = ReferenceKernels(torch.float32, torch.device("meta"))
+    loader = _open_weights(
+        checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization
+    )
     if headers:
-        kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-        model_type(config, WeightLoader(reader, kernels))
-        reader.check_all_used()
+        model_type(config, loader)
+        loader.finish()
 
 
 def _open_weights(
     checkpoint: Checkpoint,
     open_source: Callable[[tensors.Rename], tensors.TensorSource],
+    kernels: Kernels,
     quantization: str | None,
-) -> WeightReader:
+) -> WeightLoader:
     stored_as = find_format(checkpoint.config, checkpoint.read)
     rename = model_class(checkpoint.config["model_type"]).weight_name
     source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
-    return WeightReader(source, stored_as, quantization)
+    return WeightLoader(source, kernels, stored_as, quantization)
 
 
 class Stage:
@@ -126,10 +128,12 @@ class Stage:
             paths = [checkpoint.folder / name for name in checkpoint.weight_files]
             return tensors.SafetensorsFiles(paths, rename)
 
-        reader = _open_weights(checkpoint, open_source, settings.quantization)
+        loader = _open_weights(
+            checkpoint, open_source, device.kernels(dtype), settings.quantization
+        )
         counts = config.layer_parameters, config.vocab_size * config.hidden_size
-        wide = reader.parameter_bytes(dtype.itemsize, *counts)
-        narrow = reader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
+        wide = loader.parameter_bytes(dtype.itemsize, *counts)
+        narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
         needs = MemoryNeeds(
             weights=config.weight_bytes(wide),
             narrow_weights=config.weight_bytes(narrow),
@@ -139,9 +143,8 @@ class Stage:
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
 
-        self.model = model_type(config, WeightLoader(reader, device.kernels(dtype)))
-        reader.check_all_used()
-        release_freed_memory()
+        self.model = model_type(config, loader)
+        loader.finish()
         heads = config.num_heads, config.num_kv_heads, config.head_dim
         attention = config.attention[0].scale, config.windows, kv_dtype
         shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention)
@@ -161,11 +164,11 @@ class Stage:
         # KV means the same to two engines only if they agree on all of this.
         self.signature = {
             "dtype": settings.dtype,
-            "weight type": reader.weight_type,
+            "weight type": loader.weight_type,
             "KV type": settings.kv_cache_dtype,
             "loops": str(loops),
             "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
-            "weights fingerprint": f"{reader.checksum:08x}",
+            "weights fingerprint": f"{loader.checksum:08x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
             "LongRoPE factors": "short" if is_short else "long, or none",

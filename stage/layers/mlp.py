@@ -67,23 +67,23 @@ def load_experts(
 ) -> Linear:
     """Build a mixture of experts, which may be stored one by one or stacked."""
     count, width, (gate, up, down) = config.count, config.width, projections
-    reader, kernels = weights.reader, weights.kernels
+    kernels = weights.kernels
 
     def one_by_one() -> Iterator[_Expert]:
         for expert in (f"{name}.experts.{index}" for index in range(count)):
-            gate_up = fused([reader.matrix(f"{expert}.{n}", width, hidden) for n in (gate, up)])
-            yield gate_up, reader.matrix(f"{expert}.{down}", hidden, width)
+            gate_up = fused([weights.matrix(f"{expert}.{n}", width, hidden) for n in (gate, up)])
+            yield gate_up, weights.matrix(f"{expert}.{down}", hidden, width)
 
     def stacked() -> Iterator[_Expert]:
-        gate_ups = reader.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
-        downs = reader.stack(f"{name}.experts.down_proj", count, hidden, width)
+        gate_ups = weights.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
+        downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
         return zip(([each] for each in gate_ups), downs, strict=True)
 
     router = kernels.linear(
-        reader.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
+        weights.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
     )
-    stored = stacked() if reader.has(f"{name}.experts.gate_up_proj") else one_by_one()
-    if reader.is_stored_quantized:  # so one expert's form does not tell that of the next
+    stored = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
+    if weights.is_stored_quantized:  # so one expert's form does not tell that of the next
         experts = _build_from_any_forms(kernels, name, list(stored), config.routing, activation)
     else:
         pairs = ((gate_up, down) for (gate_up,), down in stored)

@@ -38,8 +38,7 @@ class WeightReader:
     def __init__(
         self, source: TensorSource, stored_as: Format | None = None, quantization: str | None = None
     ) -> None:
-        self.has, self.check_all_used = source.has, source.check_all_used
-        self.checksum = 0
+        self.has, self.checksum = source.has, 0
         self._source = source
         self._format = stored_as if stored_as and stored_as.schemes else None
         self._rounding = None if self._format else EIGHT_BIT_TYPES.get(quantization or "")
@@ -80,7 +79,7 @@ class WeightReader:
 
     def as_head(self, weight: Weight) -> Weight:
         """Round the LM head to int8 in either mode, since FP8 would cost more perplexity."""
-        if self._rounding and isinstance(weight, Tensor) and not weight.is_meta:
+        if self._rounding and isinstance(weight, Tensor):
             return round_weight(weight, torch.int8)
         return weight
 
@@ -116,7 +115,7 @@ class WeightReader:
         return []
 
     def _rounded(self, name: str, weight: Weight) -> Weight:
-        if not isinstance(weight, Tensor) or weight.is_meta:
+        if not isinstance(weight, Tensor):
             return weight
         if self._format and not isinstance(self._source, Headers):  # it is a random one
             return imitate(weight, scheme) if (scheme := self._format.scheme(name)) else weight

@@ -20,7 +20,7 @@ class Mistral(Llama):
 class MixtralLayer(LlamaLayer):
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
         assert config.experts is not None
-        if not weights.reader.has_matrix(f"{layer}.block_sparse_moe.gate"):  # as in transformers 5
+        if not weights.has_matrix(f"{layer}.block_sparse_moe.gate"):  # as transformers 5 holds it
             return super().load_feed_forward(config, weights, layer)
         name, sizes = f"{layer}.block_sparse_moe", (config.experts, config.hidden_size)
         return load_experts(weights, name, *sizes, config.activation, ("w1", "w3", "w2"))

@@ -11,7 +11,6 @@ from torch.nn.functional import linear, silu
 
 from stage.kernels.reference import ReferenceKernels
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.weight_reader import WeightReader
 from stage.models import model_class
 from tests.support.checkpoints import SIZES, VOCAB, save_tokenizer
 
@@ -36,9 +35,9 @@ def save_looped(folder, model_type, **changes):
         return tensors.setdefault(name, tensor * 0.3 if "layernorm_2" in name else tensor)
 
     torch.manual_seed(0)
-    source = SimpleNamespace(read=make, has=lambda name: False, check_all_used=None)
+    source = SimpleNamespace(read=make, has=lambda name: False)
     kind = model_class(model_type)
-    kind(kind.read_config(raw), WeightLoader(WeightReader(source), ReferenceKernels(torch.float32)))
+    kind(kind.read_config(raw), WeightLoader(source, ReferenceKernels(torch.float32)))
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(raw))
     save_tokenizer(folder)

@@ -12,10 +12,11 @@ _BLOCK_ELEMENTS = 2**18  # so that the float32 copies of a block stay in the cac
 def round_weight(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
     """Return what `quantize` does, without ever holding the whole weight in float32."""
     outputs, inputs = weight.shape
-    values = torch.empty(outputs, inputs, dtype=FP8 if dtype == FP8 else torch.uint8)
-    scales = torch.empty(outputs, 1)
+    values = weight.new_empty(outputs, inputs, dtype=FP8 if dtype == FP8 else torch.uint8)
+    scales = weight.new_empty(outputs, 1, dtype=torch.float32)
     step = max(1, _BLOCK_ELEMENTS // inputs)
-    for rows in (slice(start, start + step) for start in range(0, outputs, step)):
+    for start in () if weight.is_meta else range(0, outputs, step):
+        rows = slice(start, start + step)
         block = quantize(weight[rows], dtype)
         values[rows], scales[rows] = block.values, block.scales
     return QuantizedWeight(values, scales, group_size=inputs)

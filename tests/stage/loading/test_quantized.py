@@ -73,11 +73,11 @@ def load_and_watch(folder, memory=2**34, **settings):
     return seen
 
 
-def check_headers(folder):
+def check_headers(folder, quantization=None):
     with safe_open(folder / "model.safetensors", "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         headers = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
-    check_model(Checkpoint(folder), headers)
+    check_model(Checkpoint(folder), headers, quantization)
 
 
 def edit_tensors(folder, edit):
@@ -298,6 +298,7 @@ def test_rounding_at_load_covers_the_layers_and_makes_the_head_int8(tmp_path, fa
     (save_looped if is_looped else save_family)(plain, family)
     head = {"(embed_tokens|wte)" if is_tied else "lm_head": ROUNDED["int8"]}
     _, dequantized = save_quantized(plain, tmp_path, ROUNDED[kind], head)
+    check_headers(plain, kind)
     (assert_serves_looped if is_looped else assert_serves)(
         local.load(plain, quantization=kind), dequantized
     )
