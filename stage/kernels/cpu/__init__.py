@@ -11,7 +11,7 @@ from torch import Tensor
 from stage.kernels import base
 from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
 from stage.kernels.cpu.experts import PanelExperts
-from stage.kernels.cpu.graphed_loop import GraphedLoop
+from stage.kernels.cpu.graphed_loop import FEW_ROWS, MANY_ROWS, GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
 from stage.kernels.cpu.panels import Panels
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
@@ -76,7 +76,8 @@ class CpuKernels:
         layout.copy_kv(pool, copies, layers)
 
     def capture(self, loop: base.Loop) -> base.Loop:
-        return GraphedLoop(loop)
+        """A graph keeps what each of torch's operations returns, so oneDNN's must be small."""
+        return GraphedLoop(loop, FEW_ROWS if onednn.is_faster(self.dtype) else MANY_ROWS)
 
     def sample(
         self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables

@@ -21,7 +21,7 @@ from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VA
 from stage.kernels.cpu.primitives import simd, vector
 from stage.kernels.cpu.primitives.jit import Array, Handle, array, entry, handle, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
-from stage.kernels.cpu.primitives.pool import claim_tasks
+from stage.kernels.cpu.primitives.pool import claim_tasks, pool_size
 from stage.kernels.cpu.primitives.products import LANES
 from stage.kernels.cpu.primitives.simd import address, aligned, location, pointer, unpack
 from stage.kernels.cpu.primitives.softmax import exp, exp_for
@@ -33,6 +33,7 @@ assert PAGE_TOKENS == LANES
 
 _CHUNK = vector.WIDE
 _CHUNK_PAGES = _CHUNK // PAGE_TOKENS
+_ROWS_PER_THREAD = 6  # with fewer, streams alone would not keep the threads evenly busy
 _NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
 _SLACK = float32(4)  # by which a score may exceed the maximum before the sums are rescaled
 
@@ -47,9 +48,8 @@ class PagedAttention(NamedTuple):
         norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
         shared = handle(qkv), self.metadata.numpy(), layer, pages
         launch(write_kv, rows, *shared, (spec.rope_table, *norm))
-        launch(
-            _attend, rows * pages.elements.shape[2], *shared, handle(out), spec.window, spec.scale
-        )
+        tasks = rows * pages.elements.shape[2]
+        launch(_attend, tasks, *shared, handle(out), spec.window, spec.scale)
         return out
 
 
@@ -73,17 +73,26 @@ def _rows_per_block(group: int) -> int:
     return ROWS * max(1, 4 // group)
 
 
+class _Block(NamedTuple):
+    metadata: Array
+    layer: int
+    window: int
+    row: int  # its first
+    head: int  # its first KV head
+    heads: int  # more than one only if it has a single row
+
+
 class _Scratch(NamedTuple):
     """A thread's buffers. The first five have a row for each query of a block."""
 
     queries: Array
-    query_factors: Array
+    query_scales: Array
     rows: Array  # within the block
     maxima: Array
     sums: Array  # of values, followed by a total of the weights for each place in a chunk
     scores: Array  # this and the next two have a row for each query of a tile
     weights: Array
-    weight_factors: Array
+    weight_scales: Array
     scales: Array  # of a chunk's values, and of its keys
     last_pair: Array
     # The offsets that `multiply` takes. Those of pages and values are for two chunks in turn.
@@ -96,7 +105,10 @@ class _Scratch(NamedTuple):
 @helper
 def _allocate(pages: Pages) -> _Scratch:
     head_dim, group = pages.head_dim, pages.heads // pages.elements.shape[2]
-    queries, width = _rows_per_block(group) * group, -(-head_dim // COLUMNS) * COLUMNS
+    queries, width = (
+        max(_rows_per_block(group) * group, pages.heads),
+        -(-head_dim // COLUMNS) * COLUMNS,
+    )
     vector_bytes = LANES * pages.steps * pages.elements.itemsize
     key_rows, value_columns = (
         np.empty(head_dim // pages.steps, intp),
@@ -112,13 +124,13 @@ def _allocate(pages: Pages) -> _Scratch:
         rows[query] = query // group
     return _Scratch(
         aligned(queries, width, pages.left.dtype),
-        aligned(queries, 2, float32),
+        aligned(queries, 1, float32),
         rows,
         np.empty(queries, float32),
         aligned(queries, width + _CHUNK, float32),
         aligned(ROWS, _CHUNK, float32),
         aligned(ROWS, _CHUNK, pages.left.dtype),
-        aligned(ROWS, 2, float32),
+        aligned(ROWS, 1, float32),
         aligned(2, _CHUNK, float32),
         aligned(1, width, np.int32),
         key_rows,
@@ -140,80 +152,104 @@ def _attend(
     scale: float,
 ) -> None:
     qkv, out, own = unpack(qkv_handle), unpack(out_handle), _allocate(pages)
+    rows, kv_heads, threads = len(qkv), pages.elements.shape[2], pool_size(thread)
+    # A page's heads lie end to end, and memory is read faster in one long run than in several.
+    has_streams_only = metadata[:, BLOCK_ROWS].min() == 1
+    heads = kv_heads if has_streams_only and rows > _ROWS_PER_THREAD * (threads - 1) else 1
     for task in claim_tasks(thread):
-        _attend_block(own, task, qkv, metadata, layer, pages, out, window, scale)
+        row, head = divmod(task, kv_heads) if has_streams_only else (task % rows, task // rows)
+        if metadata[row, BLOCK_ROWS] and head % heads == 0:
+            following = row, head + heads
+            if head + heads == kv_heads or not has_streams_only:
+                following = (
+                    (row + metadata[row, BLOCK_ROWS]) % rows,
+                    0 if has_streams_only else head,
+                )
+            block = _Block(metadata, layer, window, row, head, heads)
+            _load_queries(own, pages, block, qkv)
+            _attend_block(own, pages, block, following, out, float32(scale))
+            _store_outputs(own, pages, block, out)
 
 
 @inline
-def _attend_block(
-    own: _Scratch,
-    task: int,
-    qkv: Array,
-    metadata: Array,
-    layer: int,
-    pages: Pages,
-    out: Array,
-    window: int,
-    scale: float,
-) -> None:
-    head_dim, kv_heads = pages.head_dim, pages.elements.shape[2]
-    group = pages.heads // kv_heads
-    head, row = divmod(task, len(qkv))
-    rows, position = metadata[row, BLOCK_ROWS], intp(metadata[row, POSITION])
-    if not rows:
-        return
-    for query in range(rows * group):
-        source = address(
-            qkv, (row + own.rows[query], ((head - own.rows[query]) * group + query) * head_dim)
+def _heads_of(own: _Scratch, pages: Pages, block: _Block, query: int) -> tuple[int, int]:
+    """Return the row and the first column of a query's head, in q and in the output."""
+    group, row = pages.heads // pages.elements.shape[2], own.rows[query] if block.heads == 1 else 0
+    return block.row + row, ((block.head - row) * group + query) * pages.head_dim
+
+
+@inline
+def _count_queries(pages: Pages, block: _Block) -> int:
+    """Count the block's queries for one KV head."""
+    return intp(block.metadata[block.row, BLOCK_ROWS] * (pages.heads // pages.elements.shape[2]))
+
+
+@inline
+def _load_queries(own: _Scratch, pages: Pages, block: _Block, qkv: Array) -> None:
+    for query in range(block.heads * _count_queries(pages, block)):
+        source = address(qkv, _heads_of(own, pages, block, query))
+        own.query_scales[query, 0], _ = encode(
+            address(own.queries, (query,)), source, 0, pages.head_dim
         )
-        factors = encode(address(own.queries, (query,)), source, 0, head_dim)
-        own.query_factors[query, 0], own.query_factors[query, 1] = factors
         own.maxima[query] = _NO_SCORE
         for column in range(own.sums.shape[1]):
             own.sums[query, column] = 0
 
-    begin, end = _first_chunk(position, window), position + rows
-    _locate(own, 0, pages, metadata, layer, task, begin)
-    for turn, first in enumerate(range(begin, end, _CHUNK)):
-        upcoming, start = task, first + _CHUNK
-        if start >= end:
-            upcoming = min(task + rows, len(qkv) * kv_heads - 1)
-            start = _first_chunk(metadata[upcoming % len(qkv), POSITION], window)
-        _locate(own, ~turn & 1, pages, metadata, layer, upcoming, start)
-        _prepare_chunk(own, turn & 1, pages, pages.scales, end - first)
-        for query in range(0, rows * group, ROWS):
-            tile = query, min(ROWS, rows * group - query), position + 1 - first, window
-            _attend_tile(own, turn & 1, pages, out, tile, float32(scale))
 
-    for query in range(rows * group):
-        target = address(
-            out, (row + own.rows[query], ((head - own.rows[query]) * group + query) * head_dim)
-        )
-        sums, inverse = (
+@inline
+def _store_outputs(own: _Scratch, pages: Pages, block: _Block, out: Array) -> None:
+    for query in range(block.heads * _count_queries(pages, block)):
+        target, sums = (
+            address(out, _heads_of(own, pages, block, query)),
             address(own.sums, (query,)),
-            float32(1) / vector.total(load(_totals(own, query), 0, _CHUNK, _CHUNK)),
         )
-        for at in range(0, head_dim, LANES):
-            store(target, at, head_dim, load(sums, at, head_dim, LANES) * inverse)
+        inverse = float32(1) / vector.total(load(_totals(own, query), 0, _CHUNK, _CHUNK))
+        for at in range(0, pages.head_dim, LANES):
+            store(target, at, pages.head_dim, load(sums, at, pages.head_dim, LANES) * inverse)
 
 
 @inline
-def _first_chunk(position: int, window: int) -> int:
-    return max(0, position + 1 - window) // _CHUNK * _CHUNK
+def _attend_block(
+    own: _Scratch, pages: Pages, block: _Block, following: tuple[int, int], out: Array, scale: Any
+) -> None:
+    """Go through the chunks. The last prefetches for the row and the head that are `following`."""
+    metadata, queries, side = block.metadata, _count_queries(pages, block), 0
+    position = intp(metadata[block.row, POSITION])
+    begin, end = _first_chunk(block, block.row), position + metadata[block.row, BLOCK_ROWS]
+    _locate(own, side, pages, block, (block.row, block.head), begin)
+    for first in range(begin, end, _CHUNK):
+        for head in range(block.heads):
+            upcoming, start = (block.row, block.head + head + 1), first
+            if head + 1 == block.heads:
+                upcoming, start = (block.row, block.head), first + _CHUNK
+            if start >= end:
+                upcoming, start = following, _first_chunk(block, following[0])
+            _locate(own, 1 - side, pages, block, upcoming, start)
+            _prepare_chunk(own, side, pages, pages.scales, end - first)
+            for query in range(0, queries, ROWS):
+                count, visible = min(ROWS, queries - query), position + 1 - first
+                tile = head * queries, query, count, visible, block.window
+                _attend_tile(own, side, pages, out, tile, scale)
+            side = 1 - side
+
+
+@inline
+def _first_chunk(block: _Block, row: int) -> int:
+    return intp(max(0, block.metadata[row, POSITION] + 1 - block.window) // _CHUNK * _CHUNK)
 
 
 @inline
 def _locate(
-    own: _Scratch, side: int, pages: Pages, metadata: Array, layer: int, task: int, first: int
+    own: _Scratch, side: int, pages: Pages, block: _Block, reader: tuple[int, int], first: int
 ) -> None:
-    """Find the pages of a task's chunk. Past its last page, that one is repeated."""
-    (head, row), strides = divmod(task, len(metadata)), pages.elements.strides
+    """Find the pages of a chunk for a row and a head. Past its last page, that one is repeated."""
+    (row, head), metadata, strides = reader, block.metadata, pages.elements.strides
     last = (metadata[row, POSITION] + max(0, metadata[row, BLOCK_ROWS] - 1)) // PAGE_TOKENS
-    block = (metadata[row, PLANE] + layer) * strides[1] + head * strides[2]
+    in_page = (metadata[row, PLANE] + block.layer) * strides[1] + head * strides[2]
     rows, row_bytes = PAGE_TOKENS >> (pages.steps - 1), pages.head_dim * pages.steps * strides[4]
     for index in range(_CHUNK_PAGES):
         page = pages.tables[metadata[row, SLOT], min(first // PAGE_TOKENS + index, last)]
-        own.pages[side, index] = offset = page * strides[0] + block
+        own.pages[side, index] = offset = page * strides[0] + in_page
         value_rows = address(own.value_rows, (side, index * rows))
         for value_row in range(PAGE_TOKENS):  # any that are too many are overwritten, or unused
             value_rows[value_row] = offset + value_row * row_bytes
@@ -244,12 +280,13 @@ def _prepare_chunk(own: _Scratch, side: int, pages: Pages, scales: Any, tokens: 
 @inline
 def _attend_tile(own: _Scratch, side: int, pages: Pages, out: Array, tile: Any, scale: Any) -> None:
     """Add a chunk to a tile's sums. The block's first row sees its first `visible` tokens."""
-    first, count, visible, window = tile
-    tokens = min(_CHUNK, visible + own.rows[first + count - 1])
+    of_head, in_head, count, visible, window = tile
+    first = of_head + in_head
+    tokens = min(_CHUNK, visible + own.rows[in_head + count - 1])
     if tokens <= 0:
         return
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
-    left, factors = _rows(own.queries, first), (_rows(own.query_factors, first), None, None)
+    left, factors = _rows(own.queries, first), (_rows(own.query_scales, first), None, None)
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
         scores = address(own.scores, (0, page * PAGE_TOKENS)), own.scores.strides[0]
         keys = base, key_rows, address(own.pages, (side, page))
@@ -257,10 +294,13 @@ def _attend_tile(own: _Scratch, side: int, pages: Pages, out: Array, tile: Any, 
         multiply(scores, left, keys, upcoming, (count, len(own.key_rows)), factors, False)
 
     for row in range(count):
-        stop = visible + own.rows[first + row]
+        stop = visible + own.rows[in_head + row]
         _weigh(own, out, pages.scales, first + row, row, stop - window, stop, scale)
+    for row in range(count):
+        weights, source = address(own.weights, (row,)), address(own.scores, (row,))
+        own.weight_scales[row, 0], _ = encode(weights, source, 0, _CHUNK)
 
-    left, factors = _rows(own.weights, 0), (_rows(own.weight_factors, 0), None, None)
+    left, factors = _rows(own.weights, 0), (_rows(own.weight_scales, 0), None, None)
     size = count, (tokens + pages.steps - 1) >> (pages.steps - 1)
     for column in range(0, len(own.value_columns), VECTORS):
         sums = address(own.sums, (first, column * LANES)), own.sums.strides[0]
@@ -301,5 +341,3 @@ def _weigh(
     if scales is not None:
         weights = weights * load(address(own.scales, (VALUES,)), 0, _CHUNK, _CHUNK)
     store(buffer, 0, _CHUNK, weights)
-    factors = encode(address(own.weights, (row,)), buffer, 0, _CHUNK)
-    own.weight_factors[row, 0], own.weight_factors[row, 1] = factors

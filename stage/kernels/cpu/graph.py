@@ -1,10 +1,12 @@
 """Launching kernels, and the CPU's counterpart of a CUDA graph: launches replayed on fixed memory.
 
 Each matmul evicts the interpreter and torch from the CPU's caches, so the code between kernels runs
-cold. With few rows that code takes a seventh of a step. A graph replays consecutive kernels without
+cold. That code would take up to a seventh of a pass. A graph replays consecutive kernels without
 the interpreter, so it cannot follow a function that reads its tensors' values.
 """
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -34,11 +36,31 @@ def launch(kernel: Kernel, tasks: int, *arguments: Any) -> None:
         graph.record(job, arguments)
 
 
+class GraphMemory:
+    """Memory for activations that is never returned, so graphs may reuse what was freed.
+
+    Graphs that share it must not run at the same time, and each may overwrite the others' results.
+    """
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by the logarithm of their size
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        free = self._free[bits := (tensor.nbytes - 1).bit_length()]
+        block = free.pop() if free else torch.empty(2**bits, dtype=torch.uint8)
+        owner = block.numpy()  # which lives as long as any view of the new tensor
+        weakref.finalize(owner, free.append, block)
+        return torch.from_numpy(owner)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+
+
 class CpuGraph(TorchFunctionMode):
     """A graph records kernel launches and torch operations, and keeps their arguments alive."""
 
-    def __init__(self, function: Callable[..., Tensor], *examples: Tensor) -> None:
+    def __init__(
+        self, function: Callable[..., Tensor], memory: GraphMemory, *examples: Tensor
+    ) -> None:
         super().__init__()
+        self._memory = memory
         self._recorded: list[Call | Array] = []
         self._keep_alive: list[object] = []
         self._inputs = [example.clone() for example in examples]
@@ -69,10 +91,9 @@ class CpuGraph(TorchFunctionMode):
     ) -> Any:
         call = partial(func, *args, **(kwargs or {}))
         result = call()
-        tensors = _tensors(result)
         if func in (torch.empty, torch.empty_like):
-            self._keep_alive.append(result)
-        elif tensors or func is Tensor.__setitem__:
+            return self._memory.empty_like(result)
+        if (tensors := _tensors(result)) or func is Tensor.__setitem__:
             self.record(partial(_rerun_into, call, tensors), tensors)
         return result
 

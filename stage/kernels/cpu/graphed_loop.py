@@ -1,28 +1,36 @@
-"""The model's loop, replayed from a `CpuGraph` whenever the pass has few rows."""
+"""The model's loop, replayed from a `CpuGraph` for each number of rows that keeps coming."""
+
+from collections import OrderedDict
 
 from torch import Tensor
 
 from stage.kernels.base import Attention, Loop
 from stage.kernels.cpu.attention import PagedAttention
-from stage.kernels.cpu.graph import CpuGraph
+from stage.kernels.cpu.graph import CpuGraph, GraphMemory
 
-_MAX_ROWS = 8  # a graph keeps the activations of every layer, and larger passes gain little
+FEW_ROWS, MANY_ROWS = 8, 512
+_KEPT = 5  # times `max_rows`, in all graphs together, since each keeps its input and its output
 
 
 class GraphedLoop:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._graphs: dict[int, CpuGraph] = {}
+    """A pass is recorded if it has few rows, or as many as the last, as a prompt's chunks do."""
+
+    def __init__(self, loop: Loop, max_rows: int) -> None:
+        self._loop, self._max_rows, self._memory, self._last_rows = loop, max_rows, GraphMemory(), 0
+        self._graphs = OrderedDict[int, CpuGraph]()  # the most recently used comes last
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
-        rows = state.shape[0]
-        if rows > _MAX_ROWS:
-            return self._loop(state, attention)
         assert isinstance(attention, PagedAttention)
-        pages, inputs = attention.pages, (state, attention.metadata)
+        rows, (pages, metadata) = state.shape[0], attention
+        is_recurring, self._last_rows = rows <= FEW_ROWS or rows == self._last_rows, rows
         if graph := self._graphs.get(rows):
-            return graph.replay(*inputs)
-        graph = CpuGraph(
-            lambda x, metadata: self._loop(x, PagedAttention(pages, metadata)), *inputs
+            self._graphs.move_to_end(rows)
+            return graph.replay(state, metadata)
+        if rows > self._max_rows or not is_recurring:
+            return self._loop(state, attention)
+        while sum(self._graphs) + rows > _KEPT * self._max_rows:
+            self._graphs.popitem(last=False)
+        self._graphs[rows] = CpuGraph(
+            lambda x, own: self._loop(x, PagedAttention(pages, own)), self._memory, state, metadata
         )
-        return self._graphs.setdefault(rows, graph).result
+        return self._graphs[rows].result

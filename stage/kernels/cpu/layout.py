@@ -1,7 +1,7 @@
 """How the CPU lays out a head's block of a page: its values, and then its keys, transposed.
 
 With n = `interleaved`, values are [16 tokens / n, head_dim, n], and keys are [head_dim / n, 16, n],
-so that a load serves 16 tokens. In int8, each element is stored plus 128.
+so that a load serves 16 tokens.
 """
 
 from typing import NamedTuple

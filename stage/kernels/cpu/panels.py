@@ -94,12 +94,14 @@ class Panels:
 
     def arrays(self, bias: Tensor | None) -> PanelArrays:
         values = array(self._values.flatten(2))
+        if self._values.dtype == torch.uint8:
+            values = values.view(np.int64 if self._bits == 8 else np.uint64)
         scales, zeros = (
             None if each is None else array(each) for each in (self._scales, self._zeros)
         )
         is_grouped = self._group < self.inputs or zeros is not None
         return PanelArrays(
-            values.view(np.uint64) if self._bits == 4 else values,
+            values,
             *((scales, zeros, None) if is_grouped else (None, None, scales)),
             None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
             self._stretch_rows,

@@ -23,8 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _STAND_INS = {
     torch.bfloat16: torch.int16,
     torch.float16: torch.uint16,
-    FP8: torch.int8,
-    torch.int8: torch.uint8,
+    FP8: torch.uint8,
 }
 
 

@@ -76,6 +76,11 @@ def claim_tasks(thread: Thread) -> Iterator[int]:
 
 
 @inline
+def pool_size(thread: Thread) -> int:
+    return intp(thread[0][_SIZE])
+
+
+@inline
 def _word(shared: Pointer, number: int, field: int) -> Pointer:
     """Return the address of a thread's word, or of the pool's for the number -1."""
     return pointer(location(shared) + 8 * ((number + 1) * _ROW + field), intp(0))

@@ -85,7 +85,8 @@ def emit_parts(builder: Any, loaded: Any, left: Any, right: Any) -> list[Any]:
 
 def _integer_parts(builder: Any, loaded: Any, left: Any, right: Any) -> list[Any]:
     if left == INT16_WORDS:
-        loaded = builder.zext(builder.bitcast(loaded, ir.VectorType(I8, 2 * LANES)), _SHORTS)
+        extend = builder.sext if right == simd.INT8 else builder.zext
+        loaded = extend(builder.bitcast(loaded, ir.VectorType(I8, 2 * LANES)), _SHORTS)
     if right != NIBBLES:
         return [loaded]
     low_bits = loaded.type(0x0F0F0F0F if left == INT8_WORDS else 0x0F)

@@ -28,13 +28,13 @@ BF16, F16, F32 = _BFloatType(), ir.HalfType(), ir.FloatType()
 I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 # What an array of each of numba's integer types holds.
-BFLOAT16, FLOAT16, E4M3 = types.int16, types.uint16, types.int8
-BYTES, NIBBLES = types.uint8, types.uint64  # unsigned integers of 8 and of 4 bits
+BFLOAT16, FLOAT16, E4M3, INT8 = types.int16, types.uint16, types.uint8, types.int8
+BYTES, NIBBLES = types.int64, types.uint64  # packed unsigned integers of 8 and of 4 bits
 INT8_WORDS, INT16_WORDS = types.int32, types.uint32  # four signed integers in each, or two
 
-STORED_AS = {types.float32: F32, E4M3: I8, BYTES: I8, INT8_WORDS: I8}  # and the others as `I16`
+STORED_AS = {types.float32: F32, E4M3: I8, INT8: I8, INT8_WORDS: I8}  # and the others as `I16`
 DEFAULT_ZEROS = {BYTES: 128, NIBBLES: 8}
-_LARGEST = {E4M3: LARGEST[FP8], BYTES: LARGEST[torch.int8], INT8_WORDS: 127, INT16_WORDS: 32767}
+_LARGEST = {E4M3: LARGEST[FP8], INT8: LARGEST[torch.int8], INT8_WORDS: 127, INT16_WORDS: 32767}
 ROUNDER = np.float32(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
 
 
@@ -144,8 +144,8 @@ def emit_narrow(builder: Any, value: Any, element: Any) -> Any:
         half = builder.add(odd, i32(2 ** (count - 1) - 1))
         return builder.lshr(builder.add(bits, half), i32(count))
 
-    def nearest_integer(x: Any, offset: int = 0) -> Any:
-        return builder.bitcast(builder.fadd(x, f32(float(ROUNDER) + offset)), i32)
+    def nearest_integer(x: Any) -> Any:
+        return builder.bitcast(builder.fadd(x, f32(float(ROUNDER))), i32)
 
     if element == BFLOAT16 and HAS_BFLOAT16:
         return builder.bitcast(builder.fptrunc(value, shaped(BF16, value)), i16)
@@ -165,7 +165,7 @@ def emit_narrow(builder: Any, value: Any, element: Any) -> Any:
         return builder.trunc(builder.or_(code, sign), i8)
     if element in _LARGEST:
         stored = shaped(STORED_AS.get(element, I16), value)
-        return builder.trunc(nearest_integer(value, DEFAULT_ZEROS.get(element, 0)), stored)
+        return builder.trunc(nearest_integer(value), stored)
     return value
 
 

@@ -96,6 +96,8 @@ class _Tile:
         """Start a sum of integers from what the right operand's zero points take away."""
         if not self._is_integer:
             return FLOATS(None)
+        if self._types[1] == simd.INT8:
+            return WORDS(None)
         builder, zeros = self._builder, WORDS(simd.DEFAULT_ZEROS[self._types[1]])
         if self._zero_type:
             zeros = builder.zext(self._columns(self._zeros, vector, I8), WORDS)

@@ -218,12 +218,12 @@ def peak(source: Pointer, start: int, stop: int) -> Any:
 def encode(target: Pointer, source: Pointer, start: int, stop: int) -> tuple[Any, Any]:
     """Convert a range of elements, scaled to fill the target's type if that needs a scale.
 
-    Return the scale, and the sum of what was stored if that is signed integers.
+    Return the scale, and the sum of what was stored if that is integers.
     """
     limit, scale, factor, stored = simd.largest_value(target), float32(1), float32(1), float32(0)
     if limit:
-        scale = peak(source, start, stop) / limit
-        factor = float32(1) / scale
+        top = peak(source, start, stop)
+        scale, factor = top / limit, limit / top
     for at in range(start, stop, WIDE):
         store(target, at, stop, load(source, at, stop, WIDE) * factor)
         if limit:
