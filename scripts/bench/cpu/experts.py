@@ -8,7 +8,7 @@ Run it on a quiet machine with 8 GiB free: .venv/bin/python scripts/bench/cpu/ex
 
 import os
 
-os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")  # read at import
+os.environ["OMP_NUM_THREADS"] = "1"  # read at import
 
 import argparse
 import random

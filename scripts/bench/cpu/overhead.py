@@ -11,13 +11,13 @@ from pathlib import Path
 from statistics import median
 from timeit import timeit
 
-import numba
 import numpy as np
 import psutil
 import torch
 
 from stage.kernels.base import LinearKind
 from stage.kernels.cpu import CpuKernels, onednn
+from stage.kernels.cpu.graph import POOL
 from stage.models import model_class
 from stage.models.checkpoint import find_checkpoint
 
@@ -79,7 +79,7 @@ def main() -> None:
         # The matmuls get the cores of the decode worker, which sleeps while they run.
         cores, everywhere = os.sched_getaffinity(server.workers[-1]["pid"]), os.sched_getaffinity(0)
         threads = int(psutil.Process(server.workers[-1]["pid"]).environ()["OMP_NUM_THREADS"])
-        numba.set_num_threads(threads)
+        POOL.resize(threads)
         torch.set_num_threads(threads)
         baselines = prepacked(server, args.model)
         times = {name: [] for name in ("token gap", *baselines)}

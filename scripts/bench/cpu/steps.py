@@ -1,11 +1,11 @@
 """Measure how far one core's prefill and decode steps are from its limits, and where the time goes.
 
-Run it on a quiet machine: .venv/bin/python scripts/bench/cpu/steps.py [MODEL] [--dtype NAME]
+Run it on a quiet machine: .venv/bin/python scripts/bench/cpu/steps.py [MODEL] [OPTIONS]
 """
 
 import os
 
-os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")  # read at import
+os.environ["OMP_NUM_THREADS"] = "1"  # read at import
 
 import argparse
 import random
@@ -17,13 +17,15 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from stage.api import Request, SamplingParams
+from stage.api import PAGE_TOKENS, Request, SamplingParams
 from stage.devices.cpu import CpuDevice
 from stage.engine import Engine
-from stage.kernels.cpu import attention, linear, memory, onednn
+from stage.kernels.cpu import graph, memory, onednn
+from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.checkpoint import find_checkpoint
 from stage.settings import StageSettings
 from stage.startup import Stage
@@ -36,15 +38,23 @@ ROUNDS, STEPS = 5, 20
 spent: Counter[str] = Counter()
 
 
-def account(module: object, kernel: str, part: str) -> None:
-    function = getattr(module, kernel)
+def account(parts: dict[str, str]) -> None:
+    """Time these kernels while `spent` is not empty. A graph's jobs then run one by one."""
+    bind, run, part_of = graph.bind, graph.POOL.run, {}
 
-    def timed(*arguments: object) -> None:
-        began = time.perf_counter()
-        function(*arguments)
-        spent[part] += time.perf_counter() - began
+    def named(kernel: Any, *arguments: Any) -> Any:
+        jobs = bind(kernel, *arguments)
+        part_of[jobs[0, 0]] = parts.get(kernel.__qualname__.rpartition(".")[2])
+        return jobs
 
-    setattr(module, kernel, timed)
+    def timed(jobs: Any) -> None:
+        for index in range(len(jobs)):
+            began = time.perf_counter()
+            run(jobs[index : index + 1])
+            spent[part_of[jobs[index, 0]]] += time.perf_counter() - began
+
+    graph.bind = named
+    graph.POOL.run = lambda jobs: timed(jobs) if spent else run(jobs)
 
 
 def best_rate(amount: float, work: Callable[[], object]) -> float:
@@ -64,41 +74,53 @@ def add(engine: Engine, length: int, outputs: int) -> None:
     engine.add(Request(str(random.random()), prompt, SamplingParams(outputs, temperature=0)))
 
 
-def prefill(engine: Engine, length: int) -> Counter[str]:
-    add(engine, length, 0)
+def measure(work: Callable[[], object], repeats: int) -> Counter[str]:
+    """Return the seconds of the work as it usually runs, and then those of its kernels."""
     spent.clear()
-    began = time.perf_counter()
-    while engine.requests:
-        engine.step()
-    return spent + Counter(all=time.perf_counter() - began)
+    seconds = timeit.timeit(work, number=repeats)
+    spent["all"] = seconds
+    timeit.timeit(work, number=repeats)
+    return Counter({part: each / repeats for part, each in spent.items()})
+
+
+def prefill(engine: Engine, length: int) -> Counter[str]:
+    def prompt() -> None:
+        add(engine, length, 0)
+        while engine.requests:
+            engine.step()
+
+    return measure(prompt, 1)
 
 
 def decode(engine: Engine, streams: int, context: int) -> Counter[str]:
-    for _ in range(streams):
-        add(engine, context, 4 * STEPS)
-    while len(engine.step()) < streams:
-        pass
-    spent.clear()
-    began = time.perf_counter()
-    for _ in range(STEPS):
+    def step() -> None:
         while not engine.step():
             pass
-    total = spent + Counter(all=time.perf_counter() - began)
+
+    for _ in range(streams):
+        add(engine, context, 5 * STEPS)
+    while len(engine.step()) < streams:
+        pass
+    times = measure(step, STEPS)
     for name in list(engine.requests):
         engine.abort(name)
-    return Counter({part: seconds / STEPS for part, seconds in total.items()})
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=SMOLLM, help="a dense model")
+    parser.add_argument(
+        "model", nargs="?", default=SMOLLM, help="a dense model that is not quantised"
+    )
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization", choices=EIGHT_BIT_TYPES)
+    parser.add_argument("--kv-cache-dtype", choices=EIGHT_BIT_TYPES, default="auto")
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    account(linear, "_matmul", "matmuls")
-    account(attention, "_attend", "attention")
+    account({"_matmul": "matmuls", "_attend": "attention"})
     checkpoint = find_checkpoint(args.model, None, weights=True)
-    stage = Stage(checkpoint, StageSettings(dtype=args.dtype), CpuDevice(2**34))
+    low_bits = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
+    stage = Stage(checkpoint, StageSettings(dtype=args.dtype, **low_bits), CpuDevice(2**34))
     engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
 
@@ -106,12 +128,13 @@ def main() -> None:
     layers = config.parameters - head * (1 if config.tie_embeddings else 2)
     width = 2 * config.num_layers * config.head_dim
     stored = min(dtype.itemsize, getattr(torch, config.stored_dtype).itemsize)
+    stored = 1 if args.quantization else stored
 
     def prompt_flops(n: int) -> float:
         return 2 * n * (layers + width * config.num_heads * n / 2)
 
     def step_bytes(tokens: int) -> float:
-        return (layers + head) * stored + tokens * width * config.num_kv_heads * dtype.itemsize
+        return (layers + head) * stored + tokens * stage.buffers.kv.pages[0].nbytes / PAGE_TOKENS
 
     cases = {  # the work, and its FLOPs or its bytes
         "prompt of 1,024 tokens": (lambda: prefill(engine, 1024), prompt_flops(1024), 0),

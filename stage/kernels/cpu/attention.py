@@ -189,7 +189,7 @@ def _load_queries(own: _Scratch, pages: Pages, block: _Block, qkv: Array) -> Non
     for query in range(block.heads * _count_queries(pages, block)):
         source = address(qkv, _heads_of(own, pages, block, query))
         own.query_scales[query, 0], _ = encode(
-            address(own.queries, (query,)), source, 0, pages.head_dim
+            address(own.queries, (query,)), source, 0, pages.head_dim, False
         )
         own.maxima[query] = _NO_SCORE
         for column in range(own.sums.shape[1]):
@@ -298,7 +298,7 @@ def _attend_tile(own: _Scratch, side: int, pages: Pages, out: Array, tile: Any, 
         _weigh(own, out, pages.scales, first + row, row, stop - window, stop, scale)
     for row in range(count):
         weights, source = address(own.weights, (row,)), address(own.scores, (row,))
-        own.weight_scales[row, 0], _ = encode(weights, source, 0, _CHUNK)
+        own.weight_scales[row, 0], _ = encode(weights, source, 0, _CHUNK, False)
 
     left, factors = _rows(own.weights, 0), (_rows(own.weight_scales, 0), None, None)
     size = count, (tokens + pages.steps - 1) >> (pages.steps - 1)

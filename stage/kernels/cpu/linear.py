@@ -105,7 +105,7 @@ def _encode_rows(
                 source = address(copy, (0,))
             for index in range(stretches):
                 scale, total = encode(
-                    address(left, (row,)), source, index * stretch, (index + 1) * stretch
+                    address(left, (row,)), source, index * stretch, (index + 1) * stretch, False
                 )
                 factors[row, 2 * index], factors[row, 2 * index + 1] = scale, total
 

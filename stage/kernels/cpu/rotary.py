@@ -63,8 +63,8 @@ def write_kv(
                 value = address(qkv, (row, (pages.heads + kv_heads + head) * head_dim))
                 # A weight of 0 would not hide such a value from earlier rows, so its key is NaN.
                 if not peak(value, 0, head_dim) < np.inf:
-                    encode(key, address(nans, (0,)), 0, head_dim)
-                    encode(value, address(zeros, (0,)), 0, head_dim)
+                    encode(key, address(nans, (0,)), 0, head_dim, True)
+                    encode(value, address(zeros, (0,)), 0, head_dim, True)
                 place = page, kv_layer, head, position % PAGE_TOKENS
                 _store(pages, pages.scales, place, key, value, address(encoded, (0,)))
 
@@ -75,12 +75,12 @@ def _store(
 ) -> None:
     (page, layer, head, token), head_dim, shift = place, pages.head_dim, pages.steps - 1
     keys = address(pages.elements, (page, layer, head, KEYS, token << shift))
-    key_scale, _ = encode(encoded, key, 0, head_dim)
+    key_scale, _ = encode(encoded, key, 0, head_dim, True)
     for i in range(head_dim):
         keys[(i & ~shift) * PAGE_TOKENS + (i & shift)] = encoded[i]
     first = (token & ~shift) * head_dim + (token & shift)
     values = address(pages.elements, (page, layer, head, VALUES, first))
-    value_scale, _ = encode(encoded, value, 0, head_dim)
+    value_scale, _ = encode(encoded, value, 0, head_dim, True)
     for i in range(head_dim):
         values[i << shift] = encoded[i]
     if scales is not None:

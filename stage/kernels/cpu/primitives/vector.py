@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-from numpy import float32
+from numpy import float32, int32
 
 from stage.kernels.cpu.primitives import simd
 from stage.kernels.cpu.primitives.jit import Pointer, inline
@@ -20,7 +20,7 @@ from stage.kernels.cpu.primitives.simd import F32, I16, I32, emit_call, emit_spl
 Vector = Any
 
 WIDE = 64  # the length at which `encode` works
-_LEAST_MAGNITUDE = float32(1e-30)  # so that a scale has an inverse
+_TINY = float32(1e-30)  # so that a scale has an inverse
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -208,24 +208,28 @@ def _emit_reduction(builder: Any, vector: Any, combine: Callable[[Any, Any], Any
 @inline
 def peak(source: Pointer, start: int, stop: int) -> Any:
     """Return `magnitude` for a range of elements."""
-    bits = simd.to_bits(_LEAST_MAGNITUDE)
+    bits = int32(0)
     for at in range(start, stop, WIDE):
         bits = max(bits, simd.to_bits(magnitude(load(source, at, stop, WIDE))))
     return simd.from_bits(bits)
 
 
 @inline
-def encode(target: Pointer, source: Pointer, start: int, stop: int) -> tuple[Any, Any]:
+def encode(
+    target: Pointer, source: Pointer, start: int, stop: int, is_exact: bool
+) -> tuple[Any, Any]:
     """Convert a range of elements, scaled to fill the target's type if that needs a scale.
 
-    Return the scale, and the sum of what was stored if that is integers.
+    Return the scale, and the sum of what was stored if that is integers. Unless `is_exact`, a value
+    that is next to a tie may be rounded the other way, which saves a division.
     """
     limit, scale, factor, stored = simd.largest_value(target), float32(1), float32(1), float32(0)
     if limit:
         top = peak(source, start, stop)
-        scale, factor = top / limit, limit / top
+        scale, factor = top / limit, limit / at_least(top, _TINY)
     for at in range(start, stop, WIDE):
-        store(target, at, stop, load(source, at, stop, WIDE) * factor)
+        values = load(source, at, stop, WIDE)
+        store(target, at, stop, values / at_least(scale, _TINY) if is_exact else values * factor)
         if limit:
             stored += total(load(target, at, stop, WIDE))
     return scale, stored
