@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("--kv-cache-dtype", choices=EIGHT_BIT_TYPES, default="auto")
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    account({"_matmul": "matmuls", "_attend": "attention"})
+    account({"matmul": "matmuls", "attend": "attention"})
     checkpoint = find_checkpoint(args.model, None, weights=True)
     low_bits = {"quantization": args.quantization, "kv_cache_dtype": args.kv_cache_dtype}
     stage = Stage(checkpoint, StageSettings(dtype=args.dtype, **low_bits), CpuDevice(2**34))

@@ -1,7 +1,7 @@
 """One GPU: tuning, kernels against torch's attention and the memory limit, and whole tokens.
 
-scripts/check_gpu.sh runs it. It always times low-bit matmuls and int8 KV. Whole tokens are in 8 bits
-only with --quantization and --kv-cache-dtype.
+scripts/check_gpu.sh runs it. It always times low-bit matmuls and int8 KV. Whole tokens are in
+8 bits only with --quantization and --kv-cache-dtype.
 """
 
 import argparse

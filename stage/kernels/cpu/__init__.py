@@ -1,4 +1,4 @@
-"""The tuned CPU path: numba kernels around one register-tiled product."""
+"""The tuned CPU path: numba kernels around a tiled product, in vector registers or on AMX."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels import base
-from stage.kernels.cpu import attention, layout, memory, onednn, rowwise, sampling
+from stage.kernels.cpu import attention, memory, onednn, rowwise, sampling
+from stage.kernels.cpu.attention import layout
 from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import FEW_ROWS, MANY_ROWS, GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
-from stage.kernels.cpu.panels import Panels
+from stage.kernels.cpu.linear.panels import Panels
+from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
 from stage.kernels.quantization import Weight
 
@@ -28,7 +30,8 @@ class CpuKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._arena = memory.Arena()
-        self._viewed: tuple[base.KVPool, layout.Pages] | None = None
+        self._has_amx = amx.serves(dtype)
+        self._viewed: tuple[base.KVPool, list[layout.Pages]] | None = None
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
@@ -65,12 +68,14 @@ class CpuKernels:
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
-        return attention.build_metadata(spans, rows, pool.heads // pool.kv_heads)
+        uses_amx = self._has_amx and not is_decode
+        return attention.build_metadata(spans, rows, pool.heads // pool.kv_heads, uses_amx)
 
     def attention(self, pool: base.KVPool, metadata: Tensor, is_decode: bool) -> base.Attention:
         if self._viewed is None or self._viewed[0] is not pool:
-            self._viewed = pool, layout.Pages.of(pool, self.dtype)
-        return attention.PagedAttention(self._viewed[1], metadata)
+            self._viewed = pool, [layout.Pages.of(pool, self.dtype, each) for each in (False, True)]
+        uses_amx = self._has_amx and not is_decode
+        return attention.PagedAttention(self._viewed[1][uses_amx], metadata, uses_amx)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         layout.copy_kv(pool, copies, layers)

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.linear import BLOCK_ROWS, PanelLinear
+from stage.kernels.cpu.linear import PanelLinear
+from stage.kernels.cpu.linear.on_vectors import BLOCK_ROWS
+from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.memory import Arena
-from stage.kernels.cpu.panels import Panels
 from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks

@@ -17,20 +17,23 @@ class GraphedLoop:
 
     def __init__(self, loop: Loop, max_rows: int) -> None:
         self._loop, self._max_rows, self._memory, self._last_rows = loop, max_rows, GraphMemory(), 0
-        self._graphs = OrderedDict[int, CpuGraph]()  # the most recently used comes last
+        # The keys are the rows and the attention kernel. The most recently used comes last.
+        self._graphs = OrderedDict[tuple[int, bool], CpuGraph]()
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         assert isinstance(attention, PagedAttention)
-        rows, (pages, metadata) = state.shape[0], attention
+        key = rows, _ = state.shape[0], attention.uses_amx
         is_recurring, self._last_rows = rows <= FEW_ROWS or rows == self._last_rows, rows
-        if graph := self._graphs.get(rows):
-            self._graphs.move_to_end(rows)
-            return graph.replay(state, metadata)
+        if graph := self._graphs.get(key):
+            self._graphs.move_to_end(key)
+            return graph.replay(state, attention.metadata)
         if rows > self._max_rows or not is_recurring:
             return self._loop(state, attention)
-        while sum(self._graphs) + rows > _KEPT * self._max_rows:
+        while sum(kept for kept, _ in self._graphs) + rows > _KEPT * self._max_rows:
             self._graphs.popitem(last=False)
-        self._graphs[rows] = CpuGraph(
-            lambda x, own: self._loop(x, PagedAttention(pages, own)), self._memory, state, metadata
-        )
-        return self._graphs[rows].result
+
+        def loop(x: Tensor, metadata: Tensor) -> Tensor:
+            return self._loop(x, attention._replace(metadata=metadata))
+
+        self._graphs[key] = CpuGraph(loop, self._memory, state, attention.metadata)
+        return self._graphs[key].result

@@ -1,4 +1,4 @@
-"""oneDNN's matmuls, for CPUs with 16-bit instructions that `tile.multiply` does not use.
+"""oneDNN's matmuls, for CPUs with 16-bit instructions that no kernel here uses.
 
 Its operators are private to torch, so only this file names them.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _INSTRUCTIONS = {
-    torch.bfloat16: {"amx_bf16", "bf16"},  # Intel's matrix unit, and Arm's
+    torch.bfloat16: {"bf16"},  # Arm's
     torch.float16: {"amx_fp16", "avx512_fp16"},
 }
 _OPERATORS = "_reorder_linear_weight", "_linear_pointwise"

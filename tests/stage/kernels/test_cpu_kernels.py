@@ -13,7 +13,7 @@ from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import NO_WINDOW, AttentionSpec, Branch, KVPool, LinearKind, Routing
 from stage.kernels.cpu import CpuKernels, onednn
-from stage.kernels.cpu.primitives import simd, tile
+from stage.kernels.cpu.primitives import operands, simd
 from stage.kernels.cpu.primitives.jit import array
 from stage.kernels.cpu.primitives.softmax import exp, rough_exp2
 from stage.kernels.reference import ReferenceKernels
@@ -38,7 +38,7 @@ def test_onednn_equals_the_reference(dtype):
 
 
 def test_a_cpu_with_a_matrix_unit_does_without_the_private_onednn_operators(monkeypatch):
-    monkeypatch.setattr(onednn, "_cpu_flags", lambda: {"amx_bf16"})
+    monkeypatch.setattr(onednn, "_cpu_flags", lambda: {"bf16"})
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     weight, x = torch.eye(16).bfloat16(), torch.randn(3, 16).bfloat16()
     assert torch.equal(CpuKernels(torch.bfloat16).linear(weight, None, LinearKind.PLAIN)(x), x)
@@ -108,7 +108,7 @@ def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
     assert rough(np.float32(-np.inf)) == 0
 
 
-@pytest.mark.skipif(tile.VECTORS == 1, reason="the other tests already run the narrow tile")
+@pytest.mark.skipif(operands.VECTORS == 1, reason="the other tests already run the narrow tile")
 def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     chosen = "(numba and (attention or linear or experts) or narrowing) and (float32 or bfloat16)"

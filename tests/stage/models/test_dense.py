@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
 from stage.kernels.cpu import attention, linear, rowwise, sampling
+from stage.kernels.cpu.attention.rotary import write_kv
+from stage.kernels.cpu.linear.tasks import encode_rows
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from tests.support import local
 from tests.support.checkpoints import assert_greedy, edit_config, save_dense
@@ -57,12 +59,14 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_another_seed_does_not(tin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_nothing_compiles_after_the_warm_up(tiny, dtype):
-    running = engine(tiny, dtype=dtype)
-    kernels = [attention.rotate_and_store, attention._cut, attention._offsets, attention._attend]
-    kernels += [linear._matmul, sampling._sample]
-    kernels += [rowwise._norm, rowwise._act_and_mul]
+@pytest.mark.parametrize(
+    ("dtype", "quantization"),
+    [("float32", None), ("bfloat16", None), ("bfloat16", "int8"), ("float16", None)],
+)
+def test_nothing_compiles_after_the_warm_up(tiny, dtype, quantization):
+    running = engine(tiny, dtype=dtype, quantization=quantization)
+    kernels = [write_kv, attention.on_vectors.attend, attention.on_amx.attend, sampling._sample]
+    kernels += [linear.on_vectors.matmul, linear.on_amx.matmul, encode_rows, rowwise._norm]
     before = [len(kernel.signatures) for kernel in kernels]
     local.generate(
         running,

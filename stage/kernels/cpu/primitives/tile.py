@@ -1,29 +1,25 @@
-"""The one product that matmuls and attention are made of: a tile of sums, kept in registers.
-
-The right operand is *scattered*: (address, row offsets, column offsets), with one column offset for
-each vector of 16, all in bytes. So it can be a panel of weights, or keys or values across pages.
-One of its rows may hold several steps of the sum, interleaved. The other operands are (address,
-bytes between rows).
-"""
+"""The product that matmuls and attention are made of: a tile of sums, kept in vector registers."""
 
 # mypy: disallow-untyped-decorators=False
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from stage.kernels.cpu.primitives import products, simd
-from stage.kernels.cpu.primitives.jit import FEATURES
-from stage.kernels.cpu.primitives.products import FLOATS, LANES, WORDS
-from stage.kernels.cpu.primitives.simd import F32, I8, I16, I32, emit_splat
+from stage.kernels.cpu.primitives.operands import (
+    VECTORS,
+    ColumnFactors,
+    Scattered,
+    Strided,
+    rolled_loop,
+)
+from stage.kernels.cpu.primitives.products import FLOATS, WORDS
+from stage.kernels.cpu.primitives.simd import F32, I8, I32
 
 # The sums fill 24 of AVX-512's 32 registers, 12 of AVX2's 16, and 24 of NEON's 32.
-ROWS, VECTORS = 6, 4 if "avx512f" in FEATURES else 1
-COLUMNS = VECTORS * LANES
+ROWS = 6
 
 
 @intrinsic
@@ -32,8 +28,8 @@ def multiply(
 ) -> Any:
     """Set the float32 out[:rows, :COLUMNS] to left[:rows] @ right[:depth], or add that if `adds`.
 
-    `size` is (rows, depth). The first `depth` rows of `upcoming`, which is scattered too, are
-    prefetched. Each sum runs in the same order whatever `rows` is, so a row's result does not
+    `size` is (rows, depth). `right` is scattered, and so is `upcoming`, whose first `depth` rows
+    are prefetched. Each sum runs in the same order whatever `rows` is, so a row's result does not
     depend on its batch.
 
     `factors` is (row factors, column scales, column zeros), of which the last two may be None. A
@@ -60,13 +56,13 @@ def multiply(
 class _Tile:
     def __init__(self, builder: Any, kinds: Any, args: Any) -> None:
         self._builder, self._adds = builder, args[6]
-        self._out, self._left = (_Strided(builder, each) for each in args[:2])
-        self._right, self._upcoming = (_Scattered(builder, each) for each in args[2:4])
+        self._out, self._left = (Strided(builder, each) for each in args[:2])
+        self._right, self._upcoming = (Scattered(builder, each) for each in args[2:4])
         self._types = kinds[1][0].dtype, kinds[2][0].dtype
         self._is_integer = self._types[0] in (simd.INT8_WORDS, simd.INT16_WORDS)
-        row_factors, self._scales, self._zeros = cgutils.unpack_tuple(builder, args[5])
-        self._row_factors = _Strided(builder, row_factors)
-        _, self._scale_type, self._zero_type = (getattr(x, "dtype", None) for x in kinds[5])
+        row_factors, *columns = cgutils.unpack_tuple(builder, args[5])
+        self._row_factors = Strided(builder, row_factors)
+        self._columns = ColumnFactors(builder, kinds[5][1:], columns)
 
     def emit(self, rows: int, depth: Any) -> None:
         builder, (left, _) = self._builder, self._types
@@ -74,7 +70,7 @@ class _Tile:
             [cgutils.alloca_once_value(builder, self._start(row, v)) for v in range(VECTORS)]
             for row in range(rows)
         ]
-        with _rolled_loop(builder, depth) as loop:
+        with rolled_loop(builder, depth) as loop:
             for target in self._upcoming.row(loop.index, I8):
                 simd.emit_prefetch(builder, target)
             kind = products.loaded_type(*self._types)
@@ -98,16 +94,14 @@ class _Tile:
             return FLOATS(None)
         if self._types[1] == simd.INT8:
             return WORDS(None)
-        builder, zeros = self._builder, WORDS(simd.DEFAULT_ZEROS[self._types[1]])
-        if self._zero_type:
-            zeros = builder.zext(self._columns(self._zeros, vector, I8), WORDS)
+        builder, zeros = self._builder, self._columns.zeros(vector, self._types[1])
         row_sum = builder.fptosi(self._row_factors.broadcast(row, I32(1), F32), WORDS)
         return builder.mul(row_sum, builder.neg(zeros))
 
     def _finish(self, sums: list[list[Any]], adds: bool) -> None:
         builder, contract = self._builder, {"flags": ["contract"]}
         gain = [FLOATS(products.E4M3_GAIN)] if self._types[1] == simd.E4M3 else []
-        scales = [[*gain, *self._column_scales(vector)] for vector in range(VECTORS)]
+        scales = [[*gain, *self._columns.scales(vector)] for vector in range(VECTORS)]
         for row, totals in enumerate(sums):
             own = [self._row_factors.broadcast(row, I32(0), F32)] if self._is_integer else []
             for vector, total in enumerate(map(builder.load, totals)):
@@ -118,58 +112,3 @@ class _Tile:
                 if adds:
                     value = builder.fadd(value, builder.load(target, align=1), **contract)
                 builder.store(value, target, align=1)
-
-    def _column_scales(self, vector: int) -> list[Any]:
-        if not (kind := self._scale_type):
-            return []
-        stored = self._columns(self._scales, vector, simd.STORED_AS.get(kind, I16))
-        return [simd.emit_widen(self._builder, stored, kind)]
-
-    def _columns(self, address: Any, vector: int, element: Any) -> Any:
-        vectors = self._builder.bitcast(address, ir.VectorType(element, LANES).as_pointer())
-        return self._builder.load(self._builder.gep(vectors, [I32(vector)]), align=1)
-
-
-@contextmanager
-def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """Emit a loop that LLVM may not unroll, since unrolling would spill a tile's sums."""
-    with cgutils.for_range(builder, count) as loop:
-        yield loop
-        body = builder.block
-    module = builder.module
-    hint = ir.MDValue(module, [], name=str(len(module.metadata)))
-    hint.operands = hint, module.add_metadata(["llvm.loop.unroll.disable"])
-    body.terminator.set_metadata("llvm.loop", hint)
-
-
-class _Strided:
-    def __init__(self, builder: Any, matrix: Any) -> None:
-        self._builder = builder
-        self._address, self._stride = cgutils.unpack_tuple(builder, matrix)
-
-    def broadcast(self, row: int, word: Any, kind: Any) -> Any:
-        """Load 32 bits of a row into every lane."""
-        builder = self._builder
-        value = builder.load(builder.gep(self.row(row, kind), [word]), align=1)
-        return emit_splat(builder, value, LANES)
-
-    def row(self, row: int, pointee: Any) -> Any:
-        offset = self._builder.mul(self._stride, self._stride.type(row))
-        return _offset(self._builder, self._address, offset, pointee)
-
-
-class _Scattered:
-    def __init__(self, builder: Any, matrix: Any) -> None:
-        self._builder = builder
-        address, self._rows, columns = cgutils.unpack_tuple(builder, matrix)
-        offsets = (builder.load(builder.gep(columns, [I32(i)])) for i in range(VECTORS))
-        self._columns = [_offset(builder, address, offset, I8) for offset in offsets]
-
-    def row(self, row: Any, pointee: Any) -> list[Any]:
-        offset = self._builder.load(self._builder.gep(self._rows, [row]))
-        return [_offset(self._builder, column, offset, pointee) for column in self._columns]
-
-
-def _offset(builder: Any, address: Any, count: Any, pointee: Any) -> Any:
-    start = builder.bitcast(address, I8.as_pointer())
-    return builder.bitcast(builder.gep(start, [count]), pointee.as_pointer())

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.kernels.cpu.memory import Arena
+from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, array
+from stage.kernels.cpu.primitives.operands import COLUMNS
 from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD, interleaved, left_type
-from stage.kernels.cpu.primitives.tile import COLUMNS
 from stage.kernels.quantization import QuantizedWeight, Weight
 
 # Integer activations have a scale for this many inputs. One for all of a token's costs 3% in
@@ -32,6 +33,7 @@ class PanelArrays(NamedTuple):
     zeros: Array | None  # likewise
     column_scales: Array | None  # [panels, 1, COLUMNS], in place of the others, for a single group
     biases: Array | None  # likewise
+    row_inputs: int
     stretch_rows: int  # the rows that are summed before a scale applies
     stretch_words: int  # the elements of the left operand that they multiply
     group_stretches: int
@@ -58,11 +60,11 @@ class Panels:
             stored, self._bits, self._group = like.values.dtype, like.bits, like.group_size
         self.left = left_type(dtype, stored)
         steps = interleaved(stored, self.left)
-        row_inputs = steps * 8 // self._bits
+        self._row_inputs = row_inputs = steps * 8 // self._bits
 
         # A *stretch* of inputs has one scale on either side.
         groups = -(-self.inputs // self._group)
-        self.stretch = self._group if groups > 1 else self.inputs + -self.inputs % row_inputs
+        self.stretch = self._group if groups > 1 else self.inputs + -self.inputs % amx.STEP
         if self.left in INPUTS_PER_WORD:
             self.stretch = math.gcd(_ACTIVATION_GROUP, self._group if groups > 1 else 0)
         self.depth = self.inputs + -self.inputs % self.stretch
@@ -104,6 +106,7 @@ class Panels:
             values,
             *((scales, zeros, None) if is_grouped else (None, None, scales)),
             None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
+            self._row_inputs,
             self._stretch_rows,
             self.stretch // INPUTS_PER_WORD.get(self.left, 1),
             -(-self._group // self.stretch),

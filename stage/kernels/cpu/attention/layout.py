@@ -32,7 +32,8 @@ class Pages(NamedTuple):
     left: Array  # has the type in which queries and probabilities are multiplied
 
     @classmethod
-    def of(cls, pool: KVPool, dtype: torch.dtype) -> "Pages":
+    def of(cls, pool: KVPool, dtype: torch.dtype, uses_amx: bool) -> "Pages":
+        left = dtype if uses_amx else left_type(dtype, pool.pages.dtype)
         return cls(
             array(pool.pages.flatten(4)),
             array(pool.scales) if pool.is_quantized else None,
@@ -41,7 +42,7 @@ class Pages(NamedTuple):
             pool.heads,
             pool.head_dim,
             interleaved(pool.pages.dtype),
-            array(torch.empty(0, dtype=left_type(dtype, pool.pages.dtype))),
+            array(torch.empty(0, dtype=left)),
         )
 
 

@@ -6,7 +6,15 @@ import numpy as np
 from numpy import float32
 
 from stage.api import PAGE_TOKENS
-from stage.kernels.cpu.layout import BLOCK_ROWS, KEYS, PLANE, POSITION, SLOT, VALUES, Pages
+from stage.kernels.cpu.attention.layout import (
+    BLOCK_ROWS,
+    KEYS,
+    PLANE,
+    POSITION,
+    SLOT,
+    VALUES,
+    Pages,
+)
 from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks

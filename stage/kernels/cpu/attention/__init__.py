@@ -1,0 +1,52 @@
+"""Paged attention: one kernel writes each row's KV, and another attends."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stage.kernels.base import AttentionSpans, AttentionSpec
+from stage.kernels.cpu.attention import on_amx, on_vectors
+from stage.kernels.cpu.attention.blocks import rows_per_block
+from stage.kernels.cpu.attention.layout import BLOCK_ROWS, PLANE, POSITION, SLOT, Pages
+from stage.kernels.cpu.attention.rotary import write_kv
+from stage.kernels.cpu.graph import launch
+from stage.kernels.cpu.primitives import amx, tile
+from stage.kernels.cpu.primitives.jit import array, entry, handle
+
+
+class PagedAttention(NamedTuple):
+    pages: Pages
+    metadata: Tensor
+    uses_amx: bool
+
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        pages, rows = self.pages, qkv.shape[0]
+        out = torch.empty(rows, pages.heads * pages.head_dim, dtype=qkv.dtype)
+        norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
+        shared = handle(qkv), self.metadata.numpy(), layer, pages
+        launch(write_kv, rows, *shared, (spec.rope_table, *norm))
+        attend = on_amx.attend if self.uses_amx else on_vectors.attend
+        launch(
+            attend, rows * pages.elements.shape[2], *shared, handle(out), spec.window, spec.scale
+        )
+        return out
+
+
+@entry
+def build_metadata(
+    spans: AttentionSpans, rows: int, group: int, uses_amx: bool
+) -> NDArray[np.int32]:
+    """Describe each row, as `layout` says, for `group` query heads on each KV head."""
+    metadata, row = np.empty((rows, 4), np.int32), 0
+    most = rows_per_block(amx.ROWS if uses_amx else tile.ROWS, group)
+    for span in range(len(spans)):
+        start, stop = spans[span, 0], spans[span, 1]
+        for position in range(start, stop):
+            metadata[row, POSITION], metadata[row, PLANE] = position, spans[span, 2]
+            count = 0 if (position - start) % most else min(most, stop - position)
+            metadata[row, SLOT], metadata[row, BLOCK_ROWS] = spans[span, 3], count
+            row += 1
+    return metadata

@@ -1,0 +1,96 @@
+"""How the operands of a tile are addressed, in emitted code.
+
+A *strided* operand is (address, bytes between rows). A *scattered* one is (address, row offsets,
+column offsets), with one column offset for each vector of 16, all in bytes. So it can be a panel of
+weights, or keys or values across pages. One of its rows may interleave several steps of the sum.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from stage.kernels.cpu.primitives import simd
+from stage.kernels.cpu.primitives.jit import FEATURES, Array, inline
+from stage.kernels.cpu.primitives.products import LANES, WORDS
+from stage.kernels.cpu.primitives.simd import I8, I16, I32, address, emit_splat
+
+VECTORS = 4 if "avx512f" in FEATURES else 1
+COLUMNS = VECTORS * LANES
+
+
+@inline
+def rows_from(matrix: Array, first: int) -> Any:
+    """Return a matrix's rows from `first` on, as a strided operand."""
+    return address(matrix, (first,)), matrix.strides[0]
+
+
+class Strided:
+    def __init__(self, builder: Any, matrix: Any) -> None:
+        self._builder = builder
+        self._address, self._stride = cgutils.unpack_tuple(builder, matrix)
+
+    def broadcast(self, row: int, word: Any, kind: Any) -> Any:
+        """Load 32 bits of a row into every lane."""
+        builder = self._builder
+        value = builder.load(builder.gep(self.row(row, kind), [word]), align=1)
+        return emit_splat(builder, value, LANES)
+
+    def row(self, row: int, pointee: Any) -> Any:
+        offset = self._builder.mul(self._stride, self._stride.type(row))
+        return emit_offset(self._builder, self._address, offset, pointee)
+
+
+class Scattered:
+    def __init__(self, builder: Any, matrix: Any) -> None:
+        self._builder = builder
+        address, self._rows, columns = cgutils.unpack_tuple(builder, matrix)
+        offsets = (builder.load(builder.gep(columns, [I32(i)])) for i in range(VECTORS))
+        self._columns = [emit_offset(builder, address, offset, I8) for offset in offsets]
+
+    def row(self, row: Any, pointee: Any) -> list[Any]:
+        offset = self._builder.load(self._builder.gep(self._rows, [row]))
+        return [emit_offset(self._builder, column, offset, pointee) for column in self._columns]
+
+
+def emit_offset(builder: Any, address: Any, count: Any, pointee: Any) -> Any:
+    start = builder.bitcast(address, I8.as_pointer())
+    return builder.bitcast(builder.gep(start, [count]), pointee.as_pointer())
+
+
+class ColumnFactors:
+    """The scales and the zero points of a right operand's columns. Either may be None."""
+
+    def __init__(self, builder: Any, kinds: Any, pointers: Any) -> None:
+        self._builder, (self._scales, self._zeros) = builder, pointers
+        self._scale_type, self._zero_type = (getattr(kind, "dtype", None) for kind in kinds)
+
+    def scales(self, vector: int) -> list[Any]:
+        """Return a list of one vector, or an empty one."""
+        if not (kind := self._scale_type):
+            return []
+        stored = self._load(self._scales, vector, simd.STORED_AS.get(kind, I16))
+        return [simd.emit_widen(self._builder, stored, kind)]
+
+    def zeros(self, vector: int, right: Any) -> Any:
+        if not self._zero_type:
+            return WORDS(simd.DEFAULT_ZEROS.get(right, 0))
+        return self._builder.zext(self._load(self._zeros, vector, I8), WORDS)
+
+    def _load(self, address: Any, vector: int, element: Any) -> Any:
+        vectors = self._builder.bitcast(address, ir.VectorType(element, LANES).as_pointer())
+        return self._builder.load(self._builder.gep(vectors, [I32(vector)]), align=1)
+
+
+@contextmanager
+def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """Emit a loop that LLVM may not unroll, since unrolling would spill a tile's sums."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop
+        body = builder.block
+    module = builder.module
+    hint = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hint.operands = hint, module.add_metadata(["llvm.loop.unroll.disable"])
+    body.terminator.set_metadata("llvm.loop", hint)
