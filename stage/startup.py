@@ -93,10 +93,7 @@ class Stage:
 
     def create_engine(self, connector: Connector) -> Engine:
         """Run every kernel once, so that none compiles under a request, and return an engine."""
-        self._time_request(connector, prompt_len=1, max_tokens=1)
-        self._time_request(
-            connector, prompt_len=2, max_tokens=0
-        )  # a chunk may have its own kernels
+        self._time_request(connector, prompt_len=1, max_tokens=min(2, self.max_model_len - 1))
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             probe = partial(self._time_request, connector, max_tokens=0)

@@ -69,7 +69,7 @@ class KVPool:
     def elements(self) -> Tensor:
         """View the keys and values without scales, as [pages, layers, heads, 2, 16, head_dim]."""
         stored = self.pages.flatten(4)[..., : PAGE_TOKENS * self.head_dim]
-        return stored.unflatten(4, (PAGE_TOKENS, self.head_dim))
+        return torch.unflatten(stored, 4, (PAGE_TOKENS, self.head_dim))
 
     @property
     def scales(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from stage.cache.layout import PageLayout
 from stage.kernels.base import NO_WINDOW, AttentionSpec, KVPool, QKNorm
+from stage.kernels.quantization import FP8
 from stage.kernels.reference import ReferenceKernels
 from tests.support import gpu
 
@@ -40,9 +41,19 @@ def is_interpreted(kind):
     return kind.startswith("triton") and not gpu.IS_REAL
 
 
-def assert_close(actual, expected):
+def rounding(kernels, *stored):
+    """Two roundings of the coarsest type in which these kernels multiply such weights or KV.
+
+    The CPU multiplies integers by integers, so there even float32 is rounded to int16.
+    """
+    is_cpu = type(kernels).__name__ == "CpuKernels"
+    are_integers = any(not each.is_floating_point for each in stored)
+    return max(2**-13 if is_cpu and are_integers else 1e-5, 2 * torch.finfo(kernels.dtype).eps)
+
+
+def assert_close(actual, expected, tolerance=None):
     """Equal up to the last bit or two of the type, on values of about 1."""
-    tolerance = max(1e-5, 2 * torch.finfo(expected.dtype).eps)
+    tolerance = tolerance or max(1e-5, 2 * torch.finfo(expected.dtype).eps)
     torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
@@ -57,6 +68,7 @@ class Paged:
     ):
         self.kernels = both(kind)
         stored = kv_dtype or self.kernels[0].dtype
+        self.tolerance = rounding(self.kernels[0], stored)
         self.width = (heads + 2 * kv_heads) * head_dim
         shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, stored.itemsize).shape
         angles = torch.rand(2, 16 * pages, head_dim // 2) * 7
@@ -102,12 +114,15 @@ class Paged:
             kernels.copy_kv(pool, torch.tensor(copies).to(kernels.device, torch.int32), layers)
 
     def assert_attends(self, spans, layer=1):
-        assert_close(*self.attend(spans, self.random_rows(spans), layer))
+        assert_close(*self.attend(spans, self.random_rows(spans), layer), self.tolerance)
 
     def assert_same_pages(self):
         """Up to the order within a head's block."""
         blocks = [pool.pages[:-1].flatten(3).cpu() for pool in self.pools]
         if self.pools[0].is_quantized:
-            assert torch.equal(*(each.view(torch.uint8).sort().values for each in blocks))
+            codes = [each.view(torch.uint8) for each in blocks]
+            if blocks[0].dtype == FP8:  # which has two zeros
+                codes = [each.where(each != 0x80, 0) for each in codes]
+            assert torch.equal(*(each.sort().values for each in codes))
         else:
             assert_close(*(each.nan_to_num(nan=99).sort().values for each in blocks))

@@ -7,7 +7,7 @@ import torch
 
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
-from tests.support.kernels import KINDS, PATHS, TRITON_16_BITS, AttentionSpan, Paged, both
+from tests.support.kernels import KINDS, PATHS, TRITON_16_BITS, AttentionSpan, Paged, both, rounding
 from tests.support.low_bits import FORMATS, random_weight
 
 # isort: split
@@ -16,11 +16,13 @@ from stage.kernels.gpu import matmul
 
 pytestmark = pytest.mark.slow
 
+# The CPU multiplies float16 just as float32, and each further type takes long to compile.
+MAIN_KINDS = [kind for kind in KINDS if kind != "numba float16"]
 KV_TYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, FP8], ids=["int8", "fp8"])
 
 
-def assert_same_rows(actual, expected):
-    """Equal up to two roundings of each row's largest value.
+def assert_same_rows(actual, expected, tolerance):
+    """Equal up to a share of each row's largest value.
 
     The reference keeps widened weights in float32, where a kernel may round them to its own type.
     """
@@ -28,18 +30,20 @@ def assert_same_rows(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     errors = (actual.cpu().float() - expected.float()).abs().amax(dim=1)
     shares = errors / expected.float().abs().amax(dim=1)
-    assert shares.max() <= max(1e-5, 2 * torch.finfo(expected.dtype).eps)
+    assert shares.max() <= tolerance
 
 
 def assert_same_linear(pair, weight, bias, linear_kind, row_counts):
     ours, reference = (each.linear(weight, bias, linear_kind) for each in pair)
     for rows in row_counts:
         x = torch.randn(rows, weight.shape[1]).to(pair[0].dtype)
-        assert_same_rows(ours(x.to(pair[0].device)), reference(x))
+        tolerance = rounding(pair[0], weight.values.dtype)
+        assert_same_rows(ours(x.to(pair[0].device)), reference(x), tolerance)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "name"), [*product(MAIN_KINDS, FORMATS), ("numba float16", "int8 by row")]
+)
 def test_a_low_bit_linear_equals_the_reference(kind, name):
     """The sizes fill no tile, and the last group is partial."""
     pair = both(kind)
@@ -66,7 +70,7 @@ def test_every_triton_tile_widens_weights_as_the_reference_does(tile, name):
     tuned.context.choices[ours.operation(rows)] = tile
     parts = ours(x.to(tuned.device))
     assert len(parts) > 1
-    assert_same_rows(parts, reference(x))
+    assert_same_rows(parts, reference(x), rounding(tuned))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -91,8 +95,8 @@ def test_a_low_bit_embedding_equals_the_reference_as_a_table_and_as_a_head(kind,
     weight, tokens = random_weight(name, 70, 138), torch.tensor([0, 69, 64, 63, 64])
     ours, reference = tuned.embedding(weight), plain.embedding(weight)
     assert torch.equal(ours.lookup(tokens.to(tuned.device)).cpu(), reference.lookup(tokens))
-    x = torch.randn(3, 138)
-    assert_same_rows(ours(x.to(tuned.device)), reference(x))
+    x = torch.randint(-1, 2, (3, 138)).float()  # which int16 holds exactly
+    assert_same_rows(ours(x.to(tuned.device)), reference(x), rounding(tuned))
 
 
 @pytest.mark.parametrize("kind", PATHS)
@@ -106,22 +110,26 @@ def test_every_fp8_weight_is_widened_exactly(kind):
 
 
 @pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 reordered"])
-@pytest.mark.parametrize("kind", [*PATHS, TRITON_16_BITS])
+@pytest.mark.parametrize("kind", [*PATHS, "numba bfloat16", TRITON_16_BITS])
 def test_low_bit_experts_equal_the_reference(kind, name):
     """Each expert has its own input order, and one takes more rows than fit in a block."""
     tuned, _ = pair = both(kind)
     weights = [(random_weight(name, 2 * 42, 138), random_weight(name, 138, 42)) for _ in range(3)]
+    tolerance = rounding(tuned, weights[0][0].values.dtype)
+    if kind == "numba bfloat16":  # each of the two matmuls may round its inputs to int8
+        tolerance *= 2
     how = 3, Routing(2, True), LinearKind.SILU_GATED
     ours, reference = (each.experts(iter(weights), *how) for each in pair)
     for rows in (1, 70):
         x, logits = torch.randn(rows, 138).to(tuned.dtype), torch.randn(rows, 3).to(tuned.dtype)
         logits[:, 1] = 3
-        assert_same_rows(ours(x.to(tuned.device), logits.to(tuned.device)), reference(x, logits))
+        outputs = ours(x.to(tuned.device), logits.to(tuned.device)), reference(x, logits)
+        assert_same_rows(*outputs, tolerance)
 
 
 @KV_TYPES
 @pytest.mark.parametrize(
-    ("kind", "shape"), [*product(KINDS, [(4, 2, 24)]), *product(PATHS, [(3, 1, 64)])], ids=str
+    ("kind", "shape"), [*product(MAIN_KINDS, [(4, 2, 24)]), *product(PATHS, [(3, 1, 64)])], ids=str
 )
 def test_attention_over_8_bit_kv_equals_the_reference(kind, shape, kv_dtype):
     """Chunks and single tokens of differing sizes, on scattered pages whose other bytes are NaN."""
@@ -134,12 +142,13 @@ def test_attention_over_8_bit_kv_equals_the_reference(kind, shape, kv_dtype):
             for span, length in zip(spans, lengths, strict=True)
         ]
         qkv = paged.random_rows(spans)
-        assert_same_rows(*paged.attend(spans, qkv * (0.2 + torch.rand_like(qkv[:, :1]))))
+        outputs = paged.attend(spans, qkv * (0.2 + torch.rand_like(qkv[:, :1])))
+        assert_same_rows(*outputs, paged.tolerance)
     paged.assert_same_pages()
 
 
 @KV_TYPES
-@pytest.mark.parametrize("kind", PATHS)
+@pytest.mark.parametrize("kind", [*PATHS, "numba bfloat16"])
 def test_attention_sees_its_window_of_8_bit_kv_that_is_long_enough_to_split(kind, kv_dtype):
     paged = Paged(kind, 2, 1, 16, pages=20, window=270, kv_dtype=kv_dtype)
     pages = torch.randperm(20).tolist()
@@ -160,14 +169,14 @@ def test_8_bit_kv_is_rounded_to_the_nearest_and_a_tie_to_even(kind, kv_dtype):
     heads = torch.cat([heads.view(18, 63), steps[-1].expand(18, 1)], dim=1)  # so the scale is 1
     heads[-1] = 0
     qkv = torch.cat([torch.zeros_like(heads), heads, heads], dim=1)
-    assert_same_rows(*paged.attend([AttentionSpan(0, 18, 0, [0, 1])], qkv))
+    assert_same_rows(*paged.attend([AttentionSpan(0, 18, 0, [0, 1])], qkv), paged.tolerance)
     paged.assert_same_pages()
 
 
 @KV_TYPES
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf], ids=str)
 @pytest.mark.parametrize("column", [20, 40], ids=["k", "v"])
-@pytest.mark.parametrize("kind", PATHS)
+@pytest.mark.parametrize("kind", [*PATHS, "numba bfloat16"])
 def test_a_nan_in_8_bit_kv_reaches_the_rows_after_it_and_not_those_before(
     kind, column, bad, kv_dtype
 ):

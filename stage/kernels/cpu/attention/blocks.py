@@ -21,7 +21,7 @@ from stage.kernels.cpu.attention.layout import (
     Pages,
 )
 from stage.kernels.cpu.primitives import simd, vector
-from stage.kernels.cpu.primitives.jit import Array, helper, inline
+from stage.kernels.cpu.primitives.jit import Array, as_index, helper, inline
 from stage.kernels.cpu.primitives.operands import COLUMNS
 from stage.kernels.cpu.primitives.products import LANES
 from stage.kernels.cpu.primitives.simd import address, aligned, location, pointer
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
 
     first: int  # among all the block's queries
     in_head: int  # the same, among those of the KV head
-    count: int
+    height: int
     visible: int  # the chunk's tokens that the block's first row sees
     window: int
 
@@ -127,7 +127,9 @@ def _heads_of(own: Scratch, pages: Pages, block: Block, query: int) -> tuple[int
 @inline
 def count_queries(pages: Pages, block: Block) -> int:
     """Count the block's queries for one KV head."""
-    return intp(block.metadata[block.row, BLOCK_ROWS] * (pages.heads // pages.elements.shape[2]))
+    return as_index(
+        block.metadata[block.row, BLOCK_ROWS] * (pages.heads // pages.elements.shape[2])
+    )
 
 
 @inline
@@ -156,7 +158,7 @@ def store_outputs(own: Scratch, pages: Pages, block: Block, out: Array) -> None:
 
 @inline
 def first_chunk(block: Block, row: int) -> int:
-    return intp(max(0, block.metadata[row, POSITION] + 1 - block.window) // CHUNK * CHUNK)
+    return as_index(max(0, block.metadata[row, POSITION] + 1 - block.window) // CHUNK * CHUNK)
 
 
 @inline
@@ -201,10 +203,10 @@ def prepare_chunk(own: Scratch, side: int, pages: Pages, scales: Any, tokens: in
 @inline
 def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -> None:
     """Turn a tile's scores into weights for the values."""
-    for row in range(tile.count):
+    for row in range(tile.height):
         stop = tile.visible + own.rows[tile.in_head + row]
         _weigh(own, out, pages.scales, tile.first + row, row, stop - tile.window, stop, scale)
-    for row in range(tile.count):
+    for row in range(tile.height):
         weights, source = address(own.weights, (row,)), address(own.scores, (row,))
         own.weight_scales[row, 0], _ = encode(weights, source, 0, CHUNK, False)
 
@@ -212,7 +214,7 @@ def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -
 @inline
 def count_tokens(own: Scratch, tile: Tile) -> int:
     """Count the chunk's tokens that the tile's last query sees."""
-    return intp(min(CHUNK, tile.visible + own.rows[tile.in_head + tile.count - 1]))
+    return as_index(min(CHUNK, tile.visible + own.rows[tile.in_head + tile.height - 1]))
 
 
 @inline

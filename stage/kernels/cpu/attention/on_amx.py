@@ -6,13 +6,13 @@ then serve all of the block's tiles.
 
 from typing import Any
 
-from numpy import float32, intp
+from numpy import float32
 
 from stage.kernels.cpu.attention import blocks
 from stage.kernels.cpu.attention.blocks import CHUNK, Block, Scratch, Tile, first_chunk, locate
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, POSITION, Pages
 from stage.kernels.cpu.primitives import amx
-from stage.kernels.cpu.primitives.jit import Array, Handle, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS, VECTORS, rows_from
 from stage.kernels.cpu.primitives.pool import claim_tasks
@@ -49,7 +49,7 @@ def _attend_block(
     own: Scratch, panels: Array, pages: Pages, block: Block, out: Array, scale: Any
 ) -> None:
     queries, reader, side = blocks.count_queries(pages, block), (block.row, block.head), 0
-    position = intp(block.metadata[block.row, POSITION])
+    position = as_index(block.metadata[block.row, POSITION])
     begin, end = first_chunk(block, block.row), position + block.metadata[block.row, BLOCK_ROWS]
     locate(own, side, pages, block, reader, begin)
     for first in range(begin, end, CHUNK):
@@ -85,10 +85,10 @@ def _attend_tile(
     tokens, keys = blocks.count_tokens(own, tile), address(panels, (0,))
     if tokens <= 0:
         return
-    left, size = rows_from(own.queries, tile.first), (tile.count, -(-pages.head_dim // amx.STEP))
+    left, size = rows_from(own.queries, tile.first), (tile.height, -(-pages.head_dim // amx.STEP))
     amx.multiply(rows_from(own.scores, 0), left, location(keys), (keys, 0), size, False)
     blocks.weigh_tile(own, pages, out, tile, scale)
-    left, size = rows_from(own.weights, 0), (tile.count, -(-tokens // amx.STEP))
+    left, size = rows_from(own.weights, 0), (tile.height, -(-tokens // amx.STEP))
     for panel in range(1, len(panels)):
         sums = address(own.sums, (tile.first, (panel - 1) * COLUMNS)), own.sums.strides[0]
         amx.multiply(sums, left, location(address(panels, (panel,))), (keys, 0), size, True)

@@ -5,13 +5,13 @@ A task is one block for one KV head. Each chunk is prefetched while the one befo
 
 from typing import Any
 
-from numpy import float32, intp
+from numpy import float32
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.cpu.attention import blocks
 from stage.kernels.cpu.attention.blocks import CHUNK, Block, Scratch, Tile, first_chunk, locate
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, POSITION, Pages
-from stage.kernels.cpu.primitives.jit import Array, Handle, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import VECTORS, rows_from
 from stage.kernels.cpu.primitives.pool import claim_tasks, pool_size
@@ -59,7 +59,7 @@ def _attend_block(
 ) -> None:
     """Go through the chunks. The last prefetches for the row and the head that are `following`."""
     metadata, queries, side = block.metadata, blocks.count_queries(pages, block), 0
-    position = intp(metadata[block.row, POSITION])
+    position = as_index(metadata[block.row, POSITION])
     begin, end = first_chunk(block, block.row), position + metadata[block.row, BLOCK_ROWS]
     locate(own, side, pages, block, (block.row, block.head), begin)
     for first in range(begin, end, CHUNK):
@@ -85,7 +85,7 @@ def _attend_tile(own: Scratch, side: int, pages: Pages, out: Array, tile: Tile, 
     if tokens <= 0:
         return
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
-    left, size = rows_from(own.queries, tile.first), (tile.count, len(own.key_rows))
+    left, size = rows_from(own.queries, tile.first), (tile.height, len(own.key_rows))
     factors = rows_from(own.query_scales, tile.first), None, None
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
         scores = address(own.scores, (0, page * PAGE_TOKENS)), own.scores.strides[0]
@@ -95,7 +95,7 @@ def _attend_tile(own: Scratch, side: int, pages: Pages, out: Array, tile: Tile, 
 
     blocks.weigh_tile(own, pages, out, tile, scale)
     left, factors = rows_from(own.weights, 0), (rows_from(own.weight_scales, 0), None, None)
-    size = tile.count, (tokens + pages.steps - 1) >> (pages.steps - 1)
+    size = tile.height, (tokens + pages.steps - 1) >> (pages.steps - 1)
     for column in range(0, len(own.value_columns), VECTORS):
         sums = address(own.sums, (tile.first, column * LANES)), own.sums.strides[0]
         columns = address(own.value_columns, (column,))

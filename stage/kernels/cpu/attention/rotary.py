@@ -15,7 +15,7 @@ from stage.kernels.cpu.attention.layout import (
     VALUES,
     Pages,
 )
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.products import LANES
@@ -61,10 +61,10 @@ def write_kv(
     nans = np.full(head_dim, np.nan, float32)
     for first in claim_tasks(thread):
         for row in range(first, first + metadata[first, BLOCK_ROWS]):
-            position, kv_layer = np.intp(metadata[row, POSITION]), metadata[row, PLANE] + layer
-            page = np.intp(pages.tables[metadata[row, SLOT], position // PAGE_TOKENS])
+            position, kv_layer = as_index(metadata[row, POSITION]), metadata[row, PLANE] + layer
+            page = as_index(pages.tables[metadata[row, SLOT], position // PAGE_TOKENS])
             for head in range(pages.heads + kv_heads):
-                is_key = np.intp(head >= pages.heads)
+                is_key = as_index(head >= pages.heads)
                 rotate(address(qkv, (row, head * head_dim)), pages, rotation, is_key, position)
             for head in range(kv_heads):
                 key = address(qkv, (row, (pages.heads + head) * head_dim))

@@ -104,7 +104,9 @@ class Panels:
         is_grouped = self._group < self.inputs or zeros is not None
         return PanelArrays(
             values,
-            *((scales, zeros, None) if is_grouped else (None, None, scales)),
+            scales if is_grouped else None,
+            zeros,
+            None if is_grouped else scales,
             None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
             self._row_inputs,
             self._stretch_rows,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 import torch
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
@@ -18,6 +19,9 @@ Array = NDArray[Any]
 Pointer = Any  # to elements of one type, from `simd.address`
 Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# In compiled code, `int` leaves an int32 as it is, and this widens it.
+as_index = cast("Callable[[Any], int]", np.intp)
 
 # numba has no narrow floats, so each is passed as an integer type: `simd` lists what they mean.
 _STAND_INS = {

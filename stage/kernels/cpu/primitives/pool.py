@@ -16,7 +16,7 @@ import numpy as np
 from numpy import intp, uint8
 
 from stage.kernels.cpu.primitives import system
-from stage.kernels.cpu.primitives.jit import Array, Pointer, entry, helper, inline
+from stage.kernels.cpu.primitives.jit import Array, Pointer, as_index, entry, helper, inline
 from stage.kernels.cpu.primitives.jobs import TASKS, Thread, run_fails
 from stage.kernels.cpu.primitives.simd import address, location, pointer
 from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, clock_ns
@@ -77,7 +77,7 @@ def claim_tasks(thread: Thread) -> Iterator[int]:
 
 @inline
 def pool_size(thread: Thread) -> int:
-    return intp(thread[0][_SIZE])
+    return as_index(thread[0][_SIZE])
 
 
 @inline
