@@ -4,7 +4,9 @@ import math
 import mmap
 from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _HUGE_PAGE = 2**21
@@ -25,10 +27,11 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class Arena:
-    """An arena lays weights end to end, so that a matmul's last prefetches serve the next one."""
+    """An arena lays weights end to end, in about the order in which a pass reads them."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+        self._successor = np.zeros(3, np.intp)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -36,3 +39,12 @@ class Arena:
             self._free = allocate((max(size, _SLAB),), torch.uint8)
         block, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return block.view(dtype).view(shape)
+
+    def link(self, panels: Tensor) -> NDArray[np.intp]:
+        """Make these panels the successor of the last, so that a matmul can prefetch for the next.
+
+        Return their own successor as (address, stride, count), which is themselves for now.
+        """
+        self._successor[:] = panels.data_ptr(), panels[0].nbytes, len(panels)
+        self._successor = self._successor.copy()
+        return self._successor

@@ -86,9 +86,9 @@ def _attend_tile(
     if tokens <= 0:
         return
     left, size = rows_from(own.queries, tile.first), (tile.height, -(-pages.head_dim // amx.STEP))
-    amx.multiply(rows_from(own.scores, 0), left, location(keys), (keys, 0), size, False)
+    amx.multiply(rows_from(own.scores, 0), left, location(keys), amx.NOTHING, size, False)
     blocks.weigh_tile(own, pages, out, tile, scale)
     left, size = rows_from(own.weights, 0), (tile.height, -(-tokens // amx.STEP))
     for panel in range(1, len(panels)):
         sums = address(own.sums, (tile.first, (panel - 1) * COLUMNS)), own.sums.strides[0]
-        amx.multiply(sums, left, location(address(panels, (panel,))), (keys, 0), size, True)
+        amx.multiply(sums, left, location(address(panels, (panel,))), amx.NOTHING, size, True)

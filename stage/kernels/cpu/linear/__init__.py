@@ -9,11 +9,11 @@ from torch import Tensor
 from stage.kernels.base import GATE_CURVES, LinearKind
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.linear import on_amx, on_vectors
+from stage.kernels.cpu.linear.offsets import offsets_for
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.linear.tasks import ENCODED_ROWS, encode_rows
 from stage.kernels.cpu.primitives import amx, tile
 from stage.kernels.cpu.primitives.jit import Array, array, handle
-from stage.kernels.cpu.primitives.operands import VECTORS
 from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD
 
 _WORTH_WIDENING = 16  # rows in a block; with fewer, integer dot products beat AMX
@@ -26,9 +26,8 @@ class PanelLinear:
     ) -> None:
         self._panels, self._dtype, self.lookup = panels, dtype, panels.rows
         arrays = panels.arrays(bias)
-        rows, row_bytes = arrays.values.shape[1], arrays.values.strides[1]
-        offsets = _offsets(rows, row_bytes), _offsets(VECTORS, row_bytes // VECTORS)
-        self._operands = panels.each, arrays, *offsets, GATE_CURVES.get(kind, (0.0, 0.0))
+        offsets = offsets_for(arrays.values.shape[1], arrays.values.strides[1])
+        self._operands = panels.each, arrays, offsets, GATE_CURVES.get(kind, (0.0, 0.0))
         self._orders = None if panels.orders is None else array(panels.orders)
         if amx.serves(dtype):  # A warm-up may have too few rows to compile this kernel.
             self._multiply(torch.empty(0, panels.inputs, dtype=dtype), None, uses_amx=True)
@@ -74,9 +73,3 @@ def _even_blocks(rows: int, uses_amx: bool) -> Array:
     tiles, count = -(-rows // tile_rows), -(-rows // block_rows)
     bounds = np.minimum(rows, tiles * np.arange(count + 1) // max(count, 1) * tile_rows)
     return np.stack([np.zeros(count, np.intp), bounds[:-1], bounds[1:]], axis=1)
-
-
-@cache
-def _offsets(count: int, stride: int) -> Array:
-    """Return rows of offsets. Row n advances by stride / (n + 1), for n + 1 tiles to prefetch."""
-    return np.arange(count) * stride // np.arange(1, on_vectors.BLOCK_TILES + 1)[:, None]

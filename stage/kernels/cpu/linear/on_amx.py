@@ -3,20 +3,19 @@
 import numpy as np
 from numpy import float32
 
+from stage.kernels.cpu.linear.offsets import Offsets, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.linear.tasks import Curve, describe, finish
+from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS, rows_from
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import (
-    CACHE_LINE,
     address,
     aligned,
     is_bfloat16,
     location,
-    pointer,
     unpack,
 )
 
@@ -31,8 +30,7 @@ def matmul(
     blocks: Array,
     each: int,
     weights: PanelArrays,
-    steps: Array,
-    vectors: Array,
+    offsets: Offsets,
     curve: Curve,
 ) -> None:
     out, x, values = unpack(out_handle), unpack(x_handle), weights.values
@@ -40,31 +38,27 @@ def matmul(
     widened = aligned(0 if is_bfloat16(values) else x.shape[1] // 2, 2 * COLUMNS, np.int16)
     widened[values.shape[1] * weights.row_inputs // 2 :] = 0
     for task in claim_tasks(thread):
-        first, rows, panel, following = describe(task, blocks, each)
+        first, rows, panel = describe(task, blocks, each)
         tiles, dense = -(-rows // amx.ROWS), location(address(values, (panel,)))
+        following = next_panel(thread, task, blocks, each, weights)
         if tiles and not is_bfloat16(values):
-            _widen(widened, weights, (panel, following if tiles == 1 else panel), steps, vectors)
+            _widen(widened, weights, panel, following if tiles == 1 else dense, offsets)
             dense = location(address(widened, (0,)))
-        # Each tile prefetches its share of the next panel, so that memory is never idle.
-        lines = -(-values.strides[0] // max(1, 2 * depth * tiles * CACHE_LINE))
         for tile in range(tiles):
-            share = location(address(values, (following,))) + tile * 2 * depth * lines * CACHE_LINE
             row, end = first + rows * tile // tiles, first + rows * (tile + 1) // tiles
-            upcoming, size = (pointer(share, np.uint8(0)), lines), (end - row, depth)
+            upcoming, size = (following, values.strides[0], tile, tiles), (end - row, depth)
             amx.multiply(rows_from(sums, 0), rows_from(x, row), dense, upcoming, size, False)
             finish(out, (row, end), sums, weights, (panel, each), curve)
 
 
 @inline
 def _widen(
-    widened: Array, weights: PanelArrays, panels: tuple[int, int], steps: Array, vectors: Array
+    widened: Array, weights: PanelArrays, panel: int, following: int, offsets: Offsets
 ) -> None:
-    """Widen the first of the panels, group by group, and prefetch the second."""
-    (panel, following), values, columns = panels, weights.values, address(vectors, (0,))
-    rows, group_rows = values.shape[1], weights.stretch_rows * weights.group_stretches
+    """Widen a panel, group by group, and prefetch the one at the address `following`."""
+    rows, group_rows = weights.values.shape[1], weights.stretch_rows * weights.group_stretches
     for group, first in enumerate(range(0, rows, group_rows)):
-        right = address(values, (panel,)), address(steps, (0, first)), columns
-        upcoming = address(values, (following,)), address(steps, (0, first)), columns
+        right, upcoming = operands(weights, offsets, (panel, following), (0, 1), first)
         factors = (
             address(weights.group_scales, (panel, group)),
             address(weights.zeros, (panel, group)),

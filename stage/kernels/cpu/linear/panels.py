@@ -33,6 +33,7 @@ class PanelArrays(NamedTuple):
     zeros: Array | None  # likewise
     column_scales: Array | None  # [panels, 1, COLUMNS], in place of the others, for a single group
     biases: Array | None  # likewise
+    successor: Array  # from `Arena.link`
     row_inputs: int
     stretch_rows: int  # the rows that are summed before a scale applies
     stretch_words: int  # the elements of the left operand that they multiply
@@ -70,6 +71,7 @@ class Panels:
         self.depth = self.inputs + -self.inputs % self.stretch
         self._stretch_rows, panels = self.stretch // row_inputs, count * self.each
         self._values = arena.allocate((panels, self.depth // row_inputs, COLUMNS, steps), stored)
+        self._successor = arena.link(self._values[: self.each])
 
         self._scales = self._zeros = self.orders = None
         if isinstance(like, QuantizedWeight):
@@ -108,6 +110,7 @@ class Panels:
             zeros,
             None if is_grouped else scales,
             None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
+            self._successor,
             self._row_inputs,
             self._stretch_rows,
             self.stretch // INPUTS_PER_WORD.get(self.left, 1),

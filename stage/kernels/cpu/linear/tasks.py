@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS
-from stage.kernels.cpu.primitives.pool import claim_tasks
+from stage.kernels.cpu.primitives.pool import claim_tasks, own_run
 from stage.kernels.cpu.primitives.simd import (
     address,
+    location,
     unpack,
 )
 from stage.kernels.cpu.primitives.softmax import gated
@@ -58,14 +59,20 @@ def encode_rows(
 
 
 @inline
-def describe(task: int, blocks: Array, each: int) -> tuple[int, int, int, int]:
-    """Return a task's first row, its number of rows, its panel, and the panel to prefetch."""
-    (block, own), (next_block, next_own) = divmod(task, each), divmod(task + 1, each)
-    panel = blocks[block, 0] * each + own
-    following = blocks[min(next_block, len(blocks) - 1), 0] * each + next_own
-    if following == 0:  # The next matmul's weights follow in memory.
-        following = panel + 1 if next_block == len(blocks) else 0
-    return blocks[block, 1], blocks[block, 2] - blocks[block, 1], panel, following
+def describe(task: int, blocks: Array, each: int) -> tuple[int, int, int]:
+    """Return a task's first row, its number of rows, and its panel."""
+    block, own = divmod(task, each)
+    return blocks[block, 1], blocks[block, 2] - blocks[block, 1], blocks[block, 0] * each + own
+
+
+@inline
+def next_panel(thread: Thread, task: int, blocks: Array, each: int, weights: PanelArrays) -> int:
+    """Return the address of the panel that this thread will likely read next."""
+    first, stop = own_run(thread, len(blocks) * each)
+    if first <= task < stop - 1:
+        return as_index(location(address(weights.values, (describe(task + 1, blocks, each)[2],))))
+    start, stride, count = weights.successor[0], weights.successor[1], weights.successor[2]
+    return as_index(start + stride * own_run(thread, count)[0])
 
 
 @inline

@@ -30,6 +30,8 @@ from stage.kernels.cpu.primitives.products import FLOATS, LANES, WORDS
 from stage.kernels.cpu.primitives.simd import CACHE_LINE, I8, I32, emit_call, emit_lanes
 
 ROWS = 32
+STREAMS = 16  # A core with AMX reads memory a quarter faster at so many places than at one.
+NOTHING = 0, 0, 0, 1  # to prefetch
 STEP = 32  # the inputs that one instruction sums
 
 _WORD = cgutils.intp_t
@@ -57,15 +59,15 @@ def multiply(_: Any, out: Any, left: Any, panel: Any, upcoming: Any, size: Any, 
     """Set the float32 out[:rows, :COLUMNS] to left[:rows] @ panel, or add that if `adds`.
 
     `size` is (rows, steps), `out` and `left` are strided, and `panel` is an integer address.
-    `upcoming` is (address, lines): so many cache lines are prefetched, twice in each step.
+    `upcoming` is (address, bytes, share, shares): that share of those bytes is prefetched.
     """
 
     def generate(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        sums, lefts, (ahead, lines), (rows, steps) = (
+        sums, lefts, ahead, (rows, steps) = (
             cgutils.unpack_tuple(builder, args[index]) for index in (0, 1, 3, 4)
         )
         unit, panel = _Unit(builder, rows), builder.inttoptr(args[2], I8.as_pointer())
-        cursor = cgutils.alloca_once_value(builder, builder.bitcast(ahead, I8.as_pointer()))
+        prefetcher = _Prefetcher(builder, ahead, builder.mul(steps, _WORD(VECTORS // 2)))
         for first in range(0, VECTORS, 2):
             places = [
                 (_SUMS[half][side], *unit.place(sums, half, _WORD((first + side) * CACHE_LINE)))
@@ -80,14 +82,32 @@ def multiply(_: Any, out: Any, left: Any, panel: Any, upcoming: Any, size: Any, 
                 start = builder.mul(step.index, _WORD(STEP // 2 * _PANEL_ROW))
                 rights = builder.gep(builder.gep(panel, [start]), [I32(first * CACHE_LINE)])
                 unit.add_products(lefts, builder.mul(step.index, _WORD(2 * STEP)), rights)
-                with rolled_loop(builder, lines):
-                    simd.emit_prefetch(builder, line := builder.load(cursor))
-                    builder.store(builder.gep(line, [I32(CACHE_LINE)]), cursor)
+                prefetcher.advance()
             unit.run("tilestored64", places)
 
-    size = types.UniTuple(types.intp, 2)
-    upcoming = types.Tuple((upcoming[0], types.intp))
+    upcoming, size = types.UniTuple(types.intp, 4), types.UniTuple(types.intp, 2)
     return types.void(out, left, types.intp, upcoming, size, types.boolean), generate
+
+
+class _Prefetcher:
+    """A prefetcher goes through `STREAMS` parts of a range side by side, in a number of turns."""
+
+    def __init__(self, builder: Any, upcoming: Any, turns: Any) -> None:
+        start, size, share, shares = upcoming
+        self._builder, self._start = builder, builder.inttoptr(start, I8.as_pointer())
+        self._stride = builder.udiv(size, _WORD(STREAMS))
+        self._each = builder.udiv(size, builder.mul(builder.mul(shares, turns), _WORD(CACHE_LINE)))
+        first = builder.mul(builder.mul(share, turns), self._each)
+        self._line = cgutils.alloca_once_value(builder, first)
+
+    def advance(self) -> None:
+        builder, streams = self._builder, _WORD(STREAMS)
+        with rolled_loop(builder, self._each):
+            line = builder.load(self._line)
+            stream = builder.mul(builder.urem(line, streams), self._stride)
+            within = builder.mul(builder.udiv(line, streams), _WORD(CACHE_LINE))
+            simd.emit_prefetch(builder, builder.gep(self._start, [builder.add(stream, within)]))
+            builder.store(builder.add(line, _WORD(1)), self._line)
 
 
 class _Unit:

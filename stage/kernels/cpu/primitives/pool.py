@@ -81,6 +81,14 @@ def pool_size(thread: Thread) -> int:
 
 
 @inline
+def own_run(thread: Thread, tasks: int) -> tuple[int, int]:
+    """Return the bounds of the run with which a thread starts on a job of this many tasks."""
+    shared, number = thread
+    threads = max(1, min(shared[_SIZE], tasks))
+    return tasks * min(number, threads) // threads, tasks * min(number + 1, threads) // threads
+
+
+@inline
 def _word(shared: Pointer, number: int, field: int) -> Pointer:
     """Return the address of a thread's word, or of the pool's for the number -1."""
     return pointer(location(shared) + 8 * ((number + 1) * _ROW + field), intp(0))
@@ -100,8 +108,8 @@ def _run(words: Array, jobs: Array) -> bool:
         job, size, tasks = address(jobs, (index,)), shared[_SIZE], jobs[index, TASKS]
         threads = min(size, tasks)
         for number in range(size):
-            _word(shared, number, _NEXT)[0] = tasks * min(number, threads) // max(threads, 1)
-            _word(shared, number, _STOP)[0] = tasks * min(number + 1, threads) // max(threads, 1)
+            first, stop = own_run((shared, number), tasks)
+            _word(shared, number, _NEXT)[0], _word(shared, number, _STOP)[0] = first, stop
         if threads > 1:
             shared[_JOB] = location(job)
             atomic_add(state, _ONE_JOB + _OPEN)
