@@ -1,7 +1,7 @@
 """Attention on AMX, for prompts in bfloat16.
 
 A task is one block for one KV head. Each chunk is gathered from its pages into dense panels, which
-then serve all of the block's tiles.
+then serve all of the block's queries.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from stage.kernels.cpu.attention import blocks
 from stage.kernels.cpu.attention.blocks import CHUNK, Block, Scratch, Tile, first_chunk, locate
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, POSITION, Pages
 from stage.kernels.cpu.primitives import amx
-from stage.kernels.cpu.primitives.jit import Array, Handle, as_index, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS, VECTORS, rows_from
 from stage.kernels.cpu.primitives.pool import claim_tasks
@@ -56,10 +56,8 @@ def _attend_block(
         locate(own, 1 - side, pages, block, reader, first + CHUNK)
         blocks.prepare_chunk(own, side, pages, pages.scales, end - first)
         _gather(own, side, panels, pages, min(CHUNK, end - first))
-        for query in range(0, queries, amx.ROWS):
-            count = min(amx.ROWS, queries - query)
-            tile = Tile(query, query, count, position + 1 - first, block.window)
-            _attend_tile(own, panels, pages, out, tile, scale)
+        tile = Tile(0, 0, queries, position + 1 - first, block.window)
+        _attend_chunk(own, panels, pages, out, tile, scale)
         side = 1 - side
 
 
@@ -78,17 +76,28 @@ def _gather(own: Scratch, side: int, panels: Array, pages: Pages, tokens: int) -
 
 
 @inline
-def _attend_tile(
+def _attend_chunk(
     own: Scratch, panels: Array, pages: Pages, out: Array, tile: Tile, scale: Any
 ) -> None:
-    """Add a chunk to a tile's sums."""
-    tokens, keys = blocks.count_tokens(own, tile), address(panels, (0,))
-    if tokens <= 0:
-        return
-    left, size = rows_from(own.queries, tile.first), (tile.height, -(-pages.head_dim // amx.STEP))
-    amx.multiply(rows_from(own.scores, 0), left, location(keys), amx.NOTHING, size, False)
+    """All the block's queries go through each stage together, since an idle AMX is slow to wake."""
+    steps = -(-pages.head_dim // amx.STEP)
+    _multiply(own.scores, 0, own.queries, address(panels, (0,)), (tile.height, steps), False)
     blocks.weigh_tile(own, pages, out, tile, scale)
-    left, size = rows_from(own.weights, 0), (tile.height, -(-tokens // amx.STEP))
+    size = tile.height, -(-blocks.count_tokens(own, tile) // amx.STEP)
     for panel in range(1, len(panels)):
-        sums = address(own.sums, (tile.first, (panel - 1) * COLUMNS)), own.sums.strides[0]
-        amx.multiply(sums, left, location(address(panels, (panel,))), amx.NOTHING, size, True)
+        _multiply(
+            own.sums, (panel - 1) * COLUMNS, own.weights, address(panels, (panel,)), size, True
+        )
+
+
+@inline
+def _multiply(
+    out: Array, column: int, left: Array, panel: Pointer, size: tuple[int, int], adds: bool
+) -> None:
+    rows, steps = size
+    for row in range(0, rows, amx.ROWS):
+        sums, part = (
+            (address(out, (row, column)), out.strides[0]),
+            (min(amx.ROWS, rows - row), steps),
+        )
+        amx.multiply(sums, rows_from(left, row), location(panel), amx.NOTHING, part, adds)
