@@ -29,11 +29,12 @@ _recording: ContextVar["CpuGraph | None"] = ContextVar("recording", default=None
 
 
 def launch(kernel: Kernel, tasks: int, *arguments: Any) -> None:
-    """Run a kernel, and add it to the graph that is being recorded, if there is one."""
+    """Run a kernel, or only add it to the graph that is being recorded, if there is one."""
     job = bind(kernel, tasks, arguments)
-    POOL.run(job)
     if graph := _recording.get():
         graph.record(job, arguments)
+    else:
+        POOL.run(job)
 
 
 class GraphMemory:
@@ -54,20 +55,23 @@ class GraphMemory:
 
 
 class CpuGraph(TorchFunctionMode):
-    """A graph records kernel launches and torch operations, and keeps their arguments alive."""
+    """A graph records kernel launches and torch operations, and keeps their arguments alive.
+
+    It takes `inputs` for its own. No kernel runs until the first replay.
+    """
 
     def __init__(
-        self, function: Callable[..., Tensor], memory: GraphMemory, *examples: Tensor
+        self, function: Callable[..., Tensor], memory: GraphMemory, *inputs: Tensor
     ) -> None:
         super().__init__()
         self._memory = memory
         self._recorded: list[Call | Array] = []
         self._keep_alive: list[object] = []
-        self._inputs = [example.clone() for example in examples]
+        self._inputs = inputs
         token = _recording.set(self)
         try:
             with self:
-                self.result = function(*self._inputs)
+                self._result = function(*self._inputs)
         finally:
             _recording.reset(token)
         self._calls: list[Any] = []
@@ -80,7 +84,7 @@ class CpuGraph(TorchFunctionMode):
             own.copy_(given)
         for call in self._calls:
             call()
-        return self.result
+        return self._result
 
     def record(self, step: Call | Array, used: object) -> None:
         self._recorded.append(step)

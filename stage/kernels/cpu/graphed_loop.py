@@ -17,23 +17,33 @@ class GraphedLoop:
 
     def __init__(self, loop: Loop, max_rows: int) -> None:
         self._loop, self._max_rows, self._memory, self._last_rows = loop, max_rows, GraphMemory(), 0
-        # The keys are the rows and the attention kernel. The most recently used comes last.
-        self._graphs = OrderedDict[tuple[int, bool], CpuGraph]()
+        self._small: dict[bool, list[CpuGraph]] = {}  # for each attention kernel
+        self._large = OrderedDict[tuple[int, bool], CpuGraph]()  # the latest used comes last
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         assert isinstance(attention, PagedAttention)
-        key = rows, _ = state.shape[0], attention.uses_amx
-        is_recurring, self._last_rows = rows <= FEW_ROWS or rows == self._last_rows, rows
-        if graph := self._graphs.get(key):
-            self._graphs.move_to_end(key)
-            return graph.replay(state, attention.metadata)
-        if rows > self._max_rows or not is_recurring:
-            return self._loop(state, attention)
-        while sum(kept for kept, _ in self._graphs) + rows > _KEPT * self._max_rows:
-            self._graphs.popitem(last=False)
+        graph = self._graph_for(state, attention)
+        return graph.replay(state, attention.metadata) if graph else self._loop(state, attention)
 
-        def loop(x: Tensor, metadata: Tensor) -> Tensor:
-            return self._loop(x, attention._replace(metadata=metadata))
+    def _graph_for(self, state: Tensor, attention: PagedAttention) -> CpuGraph | None:
+        key = rows, kernel = state.shape[0], attention.uses_amx
+        is_recurring, self._last_rows = rows == self._last_rows, rows
+        if rows <= FEW_ROWS:
+            if kernel not in self._small:  # all in the warm-up, since each takes as long as a step
+                sizes = range(1, FEW_ROWS + 1)
+                self._small[kernel] = [self._record(size, state, attention) for size in sizes]
+            return self._small[kernel][rows - 1]
+        if key in self._large:
+            self._large.move_to_end(key)
+        elif is_recurring and rows <= self._max_rows:
+            while sum(kept for kept, _ in self._large) + rows > _KEPT * self._max_rows:
+                self._large.popitem(last=False)
+            self._large[key] = self._record(rows, state, attention)
+        return self._large.get(key)
 
-        self._graphs[key] = CpuGraph(loop, self._memory, state, attention.metadata)
-        return self._graphs[key].result
+    def _record(self, rows: int, like: Tensor, attention: PagedAttention) -> CpuGraph:
+        def loop(state: Tensor, metadata: Tensor) -> Tensor:
+            return self._loop(state, attention._replace(metadata=metadata))
+
+        inputs = (each.new_zeros(rows, each.shape[1]) for each in (like, attention.metadata))
+        return CpuGraph(loop, self._memory, *inputs)

@@ -22,11 +22,10 @@ from stage.kernels.cpu.primitives.simd import address, location, pointer
 from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, clock_ns
 
 _MAX_THREADS = 1024
-_SPIN_NS = (
-    200_000  # how long a thread waits before it sleeps; prompts' kernels are closer than this
-)
+_SPIN_NS = 200_000  # a thread waits so long before it sleeps; a prompt's kernels are closer
 _WINDOW_NS, _FAIR_SHARE = 10_000_000, 0.7  # a helper that runs for less of its time is contended
-_REST_US, _NAP_US = 50_000, 20
+_SHORTEST_REST_US, _LONGEST_REST_US = 500, 64_000  # it grows while the contention lasts
+_NAP_US = 20
 
 # The shared words are a row for the pool, and then one for each thread, cache lines apart.
 _ROW = 64
@@ -145,7 +144,7 @@ def _wait_for_helpers(state: Pointer) -> None:
 def _help(words: Array, number: int, runs: bool) -> None:
     shared, last_job = address(words, (0,)), 0
     state, semaphore = _word(shared, -1, _STATE), _word(shared, number, _SEMAPHORE)
-    awake_ns, ran_ns = 0, 0
+    awake_ns, ran_ns, rest_us = 0, 0, _SHORTEST_REST_US
     system.sem_init(semaphore, 0, 0)
     while runs:
         atomic_add(_word(shared, number, _IS_ASLEEP), 1)
@@ -167,6 +166,8 @@ def _help(words: Array, number: int, runs: bool) -> None:
             if awake_ns > _WINDOW_NS:
                 ran_before, ran_ns = ran_ns, clock_ns(CLOCK_THREAD_CPUTIME_ID)
                 if ran_ns - ran_before < _FAIR_SHARE * awake_ns:
-                    system.usleep(_REST_US)
-                    worked_at = 0
+                    system.usleep(rest_us)
+                    worked_at, rest_us = 0, min(4 * rest_us, _LONGEST_REST_US)
+                else:
+                    rest_us = max(rest_us // 2, _SHORTEST_REST_US)
                 awake_ns = 0
