@@ -87,4 +87,4 @@ class CpuKernels:
     def sample(
         self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables
     ) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits.float(), metadata, tables)
+        return sampling.sample(logits, metadata, tables)

@@ -20,8 +20,9 @@ from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives.jit import Array, array, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
-from stage.kernels.cpu.primitives.simd import from_bits, to_bits
+from stage.kernels.cpu.primitives.simd import address, from_bits, to_bits
 from stage.kernels.cpu.primitives.softmax import exp, row_max
+from stage.kernels.cpu.primitives.vector import encode
 
 _scramble, _uniform = inline(noise.scramble), inline(noise.uniform)
 
@@ -39,8 +40,10 @@ def sample(
 def _sample(
     thread: Thread, tokens: Array, lse: Array, logits: Array, metadata: Any, tables: Any
 ) -> None:
+    row = np.empty(logits.shape[1], float32)
     for i in claim_tasks(thread):
-        tokens[i], lse[i] = _sample_row(logits[i], i, metadata, tables)
+        encode(address(row, (0,)), address(logits, (i,)), 0, len(row), True)
+        tokens[i], lse[i] = _sample_row(row, i, metadata, tables)
 
 
 @helper
@@ -48,7 +51,7 @@ def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int,
     weights, top = np.empty(len(logits), float32), row_max(logits)
     lse = top + np.log(_fill_weights(weights, logits, top, float32(1)))
     if metadata.penalty_slot[i] != NO_SLOT or metadata.mask_slot[i] != NO_SLOT:
-        logits = _penalise(logits.copy(), i, metadata, tables)
+        logits = _penalise(logits, i, metadata, tables)
         top = row_max(logits)
     # numba's `isfinite` computes x - x, which may be reordered into 0 when x is a sum.
     if not (abs(lse) < np.inf and abs(top) < np.inf):

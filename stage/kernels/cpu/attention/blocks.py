@@ -31,7 +31,7 @@ from stage.kernels.cpu.primitives.vector import encode, keep, load, store
 assert PAGE_TOKENS == LANES
 
 CHUNK = vector.WIDE
-_CHUNK_PAGES = CHUNK // PAGE_TOKENS
+CHUNK_PAGES = CHUNK // PAGE_TOKENS
 _NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
 _SLACK = float32(4)  # by which a score may exceed the maximum before the sums are rescaled
 
@@ -88,7 +88,7 @@ def allocate(pages: Pages, tile_rows: int) -> Scratch:
     width = -(-head_dim // COLUMNS) * COLUMNS
     vector_bytes = LANES * pages.steps * pages.elements.itemsize
     key_rows, value_columns = (
-        np.empty(head_dim // pages.steps, intp),
+        np.empty(-(-head_dim // CHUNK) * CHUNK // pages.steps, intp),
         np.empty(width // LANES, intp),
     )
     for row in range(len(key_rows)):
@@ -111,7 +111,7 @@ def allocate(pages: Pages, tile_rows: int) -> Scratch:
         aligned(2, CHUNK, float32),
         aligned(1, width, np.int32),
         key_rows,
-        aligned(2, _CHUNK_PAGES, intp),
+        aligned(2, CHUNK_PAGES, intp),
         aligned(2, CHUNK, intp),
         value_columns,
     )
@@ -170,7 +170,7 @@ def locate(
     last = (metadata[row, POSITION] + max(0, metadata[row, BLOCK_ROWS] - 1)) // PAGE_TOKENS
     in_page = (metadata[row, PLANE] + block.layer) * strides[1] + head * strides[2]
     rows, row_bytes = PAGE_TOKENS >> (pages.steps - 1), pages.head_dim * pages.steps * strides[4]
-    for index in range(_CHUNK_PAGES):
+    for index in range(CHUNK_PAGES):
         page = pages.tables[metadata[row, SLOT], min(first // PAGE_TOKENS + index, last)]
         own.pages[side, index] = offset = page * strides[0] + in_page
         value_rows = address(own.value_rows, (side, index * rows))
@@ -193,7 +193,7 @@ def prepare_chunk(own: Scratch, side: int, pages: Pages, scales: Any, tokens: in
                 location(address(scales, (0, 0, 0, half))),
                 address(own.scales, (half,)),
             )
-            for index in range(_CHUNK_PAGES):
+            for index in range(CHUNK_PAGES):
                 simd.prefetch(pointer(base + own.pages[1 - side, index], float32(0)))
                 stored = load(pointer(base + own.pages[side, index], float32(0)), 0, LANES, LANES)
                 written = keep(stored, 0, tokens - index * LANES, float32(0))

@@ -67,7 +67,7 @@ def _gather(own: Scratch, side: int, panels: Array, pages: Pages, tokens: int) -
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
     keys = base, key_rows, address(own.pages, (side,))
     upcoming = base, key_rows, address(own.pages, (1 - side,))
-    amx.widen(address(panels, (0,)), keys, upcoming, len(own.key_rows), (None, None))
+    amx.widen(address(panels, (0,)), keys, upcoming, pages.head_dim // 2, (None, None))
     for panel in range(1, len(panels)):
         columns = address(own.value_columns, ((panel - 1) * VECTORS,))
         values = base, address(own.value_rows, (side,)), columns

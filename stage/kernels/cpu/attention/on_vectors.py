@@ -9,8 +9,16 @@ from numpy import float32
 
 from stage.api import PAGE_TOKENS
 from stage.kernels.cpu.attention import blocks
-from stage.kernels.cpu.attention.blocks import CHUNK, Block, Scratch, Tile, first_chunk, locate
-from stage.kernels.cpu.attention.layout import BLOCK_ROWS, POSITION, Pages
+from stage.kernels.cpu.attention.blocks import (
+    CHUNK,
+    CHUNK_PAGES,
+    Block,
+    Scratch,
+    Tile,
+    first_chunk,
+    locate,
+)
+from stage.kernels.cpu.attention.layout import BLOCK_ROWS, KEYS, POSITION, VALUES, Pages
 from stage.kernels.cpu.primitives.jit import Array, Handle, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import VECTORS, rows_from
@@ -80,25 +88,32 @@ def _attend_block(
 
 @inline
 def _attend_tile(own: Scratch, side: int, pages: Pages, out: Array, tile: Tile, scale: Any) -> None:
-    """Add a chunk to a tile's sums."""
-    tokens = blocks.count_tokens(own, tile)
+    """Add a chunk to a tile's sums.
+
+    The next chunk's pages are prefetched side by side and from start to end, which memory serves
+    fastest: the values during the first product, and the keys during the second.
+    """
+    tokens, shift = blocks.count_tokens(own, tile), pages.steps - 1
     if tokens <= 0:
         return
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
-    left, size = rows_from(own.queries, tile.first), (tile.height, len(own.key_rows))
+    keys_to_values = address(pages.elements, (0, 0, 0, VALUES - KEYS))
+    left, size = rows_from(own.queries, tile.first), (tile.height, pages.head_dim >> shift)
     factors = rows_from(own.query_scales, tile.first), None, None
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
         scores = address(own.scores, (0, page * PAGE_TOKENS)), own.scores.strides[0]
         keys = base, key_rows, address(own.pages, (side, page))
-        upcoming = base, key_rows, address(own.pages, (1 - side, page))
+        upcoming = keys_to_values, key_rows, address(own.pages, (1 - side, page))
         multiply(scores, left, keys, upcoming, size, factors, False)
 
     blocks.weigh_tile(own, pages, out, tile, scale)
     left, factors = rows_from(own.weights, 0), (rows_from(own.weight_scales, 0), None, None)
-    size = tile.height, (tokens + pages.steps - 1) >> (pages.steps - 1)
     for column in range(0, len(own.value_columns), VECTORS):
         sums = address(own.sums, (tile.first, column * LANES)), own.sums.strides[0]
-        columns = address(own.value_columns, (column,))
-        values = base, address(own.value_rows, (side,)), columns
-        upcoming = base, address(own.value_rows, (1 - side,)), columns
-        multiply(sums, left, values, upcoming, size, factors, True)
+        values = base, address(own.value_rows, (side,)), address(own.value_columns, (column,))
+        turn, page = divmod(column, CHUNK_PAGES)
+        rows = address(own.key_rows, (turn * CHUNK >> shift,))
+        upcoming = base, rows, address(own.pages, (1 - side, page))
+        multiply(
+            sums, left, values, upcoming, (tile.height, (tokens + shift) >> shift), factors, True
+        )
