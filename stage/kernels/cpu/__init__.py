@@ -12,7 +12,7 @@ from stage.kernels import base
 from stage.kernels.cpu import attention, memory, onednn, rowwise, sampling
 from stage.kernels.cpu.attention import layout
 from stage.kernels.cpu.experts import PanelExperts
-from stage.kernels.cpu.graphed_loop import FEW_ROWS, MANY_ROWS, GraphedLoop
+from stage.kernels.cpu.graphed_loop import GraphedLoop
 from stage.kernels.cpu.linear import PanelLinear
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
@@ -81,8 +81,7 @@ class CpuKernels:
         layout.copy_kv(pool, copies, layers)
 
     def capture(self, loop: base.Loop) -> base.Loop:
-        """A graph keeps what each of torch's operations returns, so oneDNN's must be small."""
-        return GraphedLoop(loop, FEW_ROWS if onednn.is_faster(self.dtype) else MANY_ROWS)
+        return GraphedLoop(loop)
 
     def sample(
         self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables

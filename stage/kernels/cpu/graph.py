@@ -68,6 +68,7 @@ class CpuGraph(TorchFunctionMode):
         self._recorded: list[Call | Array] = []
         self._keep_alive: list[object] = []
         self._inputs = inputs
+        self._held = [*inputs]
         token = _recording.set(self)
         try:
             with self:
@@ -79,6 +80,12 @@ class CpuGraph(TorchFunctionMode):
             steps: list[Any] = list(group)
             self._calls += steps if are_calls else [partial(POOL.run, np.concatenate(steps))]
 
+    @property
+    def held_bytes(self) -> int:
+        """The size of its inputs, its result and all that torch's operations returned."""
+        storages = [tensor.untyped_storage() for tensor in (*self._held, self._result)]
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
     def replay(self, *inputs: Tensor) -> Tensor:
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
@@ -86,8 +93,8 @@ class CpuGraph(TorchFunctionMode):
             call()
         return self._result
 
-    def record(self, step: Call | Array, used: object) -> None:
-        self._recorded.append(step)
+    def record(self, job: Array, used: object) -> None:
+        self._recorded.append(job)
         self._keep_alive.append(used)
 
     def __torch_function__(
@@ -98,7 +105,8 @@ class CpuGraph(TorchFunctionMode):
         if func in (torch.empty, torch.empty_like):
             return self._memory.empty_like(result)
         if (tensors := _tensors(result)) or func is Tensor.__setitem__:
-            self.record(partial(_rerun_into, call, tensors), tensors)
+            self._recorded.append(partial(_rerun_into, call, tensors))
+            self._held += tensors
         return result
 
 

@@ -186,7 +186,8 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
     spans = [(at, at + (1 if is_decode else rng.choice([1, 1, 5, 40])), 0, 0) for at in starts]
     positions = [at for start, stop, *_ in spans for at in range(start, stop)]
-    made = metadata.build(pool, np.array(spans, np.int32), len(positions) + 2, context, is_decode)
+    launch = context, pages.dtype, is_decode
+    made = metadata.build(pool, np.array(spans, np.int32), len(positions) + 2, *launch)
 
     ranges, parts = [[] for _ in positions], [[] for _ in positions]
     for row, rows, begin, end, index, first, count in made[made[0] : made[2]].reshape(-1, 7):
@@ -203,7 +204,7 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     assert merged == {row: sorted(each) for row, each in enumerate(parts) if each and not is_decode}
     used = [part for each in parts for part in each]
     assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MAX_PARTS
-    room = sum(each.max_parts for each in metadata.tilings(pool, context, is_decode))
+    room = sum(each.max_parts for each in metadata.tilings(pool, *launch))
     assert max(used, default=0) < room
 
 

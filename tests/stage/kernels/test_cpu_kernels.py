@@ -13,12 +13,15 @@ from stage.cache.layout import PageLayout
 from stage.kernels import noise
 from stage.kernels.base import NO_WINDOW, AttentionSpec, Branch, KVPool, LinearKind, Routing
 from stage.kernels.cpu import CpuKernels, onednn
+from stage.kernels.cpu.attention import PagedAttention
+from stage.kernels.cpu.graph import POOL, GraphMemory
 from stage.kernels.cpu.primitives import operands, simd
 from stage.kernels.cpu.primitives.jit import array
 from stage.kernels.cpu.primitives.softmax import exp, rough_exp2
 from stage.kernels.reference import ReferenceKernels
-from tests.stage.kernels import test_operations
+from tests.stage.kernels import test_low_bits, test_operations
 from tests.stage.kernels.test_operations import DTYPES, assert_close
+from tests.support.low_bits import random_weight
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +53,31 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
 
 
+@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 with zeros"])
+def test_a_row_does_not_depend_on_its_place_in_a_tile_of_low_bit_weights(name):
+    multiply = CpuKernels(torch.float32).linear(
+        random_weight(name, 48, 298), None, LinearKind.PLAIN
+    )
+    x = torch.randn(23, 298)
+    assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize(("copies", "is_recorded"), [(1, True), (2**14, False)])
+def test_a_large_pass_is_not_recorded_if_torch_s_results_would_hold_much_memory(
+    copies, is_recorded
+):
+    sizes = []
+
+    def loop(state, attention):
+        sizes.append(len(state))
+        return state.repeat(1, copies)[:, :16]
+
+    captured = CpuKernels(torch.float32).capture(loop)
+    for _ in range(4):
+        captured(torch.ones(40, 16), PagedAttention(None, torch.zeros(40, 4), False))
+    assert sizes.count(40) == (2 if is_recorded else 4)
+
+
 @pytest.mark.parametrize("library", [False, True], ids=["own matmul", "oneDNN"])
 def test_a_captured_loop_follows_new_states_spans_and_experts_through_torch_operations(library):
     torch.manual_seed(0)
@@ -74,16 +102,39 @@ def test_a_captured_loop_follows_new_states_spans_and_experts_through_torch_oper
         )
 
     captured = kernels.capture(loop)
-    pages, rotation = (4, *PageLayout(1, 1, 16, 4).shape), torch.rand(1, 64, 2, 8)
-    tables = torch.tensor([[2, 0, 3, 1]], dtype=torch.int32)
+    pages, rotation = (6, *PageLayout(1, 1, 16, 4).shape), torch.rand(1, 96, 2, 8)
+    tables = torch.tensor([[2, 0, 5, 3, 1, 4]], dtype=torch.int32)
     ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, (NO_WINDOW,)) for _ in range(2))
     start = 0
-    for rows in [1, 3, 1, 20, 3, 1, 3]:
+    for rows in [1, 3, 20, 20, 1, 9, 9, 3, 20, 9, 1]:  # a large size is recorded when it recurs
         spans = np.array([[start, start + rows, 0, 0]], np.int32)
         spans = torch.from_numpy(kernels.build_attn_metadata(ours, spans, rows, False))
         state, start = torch.randn(rows, 16), start + rows
         result = captured(state.clone(), kernels.attention(ours, spans, False))
         assert torch.equal(result, loop(state, kernels.attention(plain, spans, False)))
+
+
+def test_graphs_reuse_memory_only_once_its_last_view_is_gone():
+    memory, like = GraphMemory(), torch.empty(5, 7)
+    first = memory.empty_like(like)
+    address, view = first.data_ptr(), first[2:]
+    del first
+    second = memory.empty_like(like)
+    assert second.data_ptr() != address
+    del view
+    assert memory.empty_like(like).data_ptr() == address
+
+
+@pytest.mark.parametrize("rows", [1, 8, 161])
+def test_a_result_does_not_depend_on_the_number_of_threads(dtype, rows):
+    weight, x = torch.randn(600, 200).bfloat16(), torch.randn(rows, 200).to(dtype)
+    multiply = CpuKernels(dtype).linear(weight, None, LinearKind.SILU_GATED)
+    POOL.resize(3)
+    try:
+        shared = [multiply(x) for _ in range(50)]
+    finally:
+        POOL.resize(1)
+    assert all(torch.equal(each, multiply(x)) for each in shared)
 
 
 def test_every_half_of_the_seed_and_the_position_change_the_noise():
@@ -112,16 +163,9 @@ def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
 def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     chosen = "(numba and (attention or linear or experts) or narrowing) and (float32 or bfloat16)"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        test_operations.__file__,
-        "-k",
-        chosen,
-    ]
+    chosen = f"test_low_bits and numba and float32 and int8 or not test_low_bits and {chosen}"
+    files = __file__, test_operations.__file__, test_low_bits.__file__
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     run = subprocess.run(command, env=os.environ | lesser)
     assert run.returncode == 0
 

@@ -100,7 +100,7 @@ def emit_add_product(builder: Any, total: Any, part: Any, words: Any, left: Any)
         return [builder.bitcast(each, kind) for each in (part, words)]
 
     if left == types.float32:
-        return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, [*operands(FLOATS), total])
+        return emit_fma(builder, *operands(FLOATS), total)
     if left == BFLOAT16:
         pairs = operands(ir.VectorType(BF16, 2 * LANES))
         return emit_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, [total, *pairs])
@@ -108,6 +108,11 @@ def emit_add_product(builder: Any, total: Any, part: Any, words: Any, left: Any)
         name = "vpdpbusd" if left == INT8_WORDS else "vpdpwssd"
         return emit_call(builder, f"llvm.x86.avx512.{name}.512", WORDS, [total, *operands(WORDS)])
     return builder.add(total, _multiply_pairs(builder, *operands(_SHORTS)))
+
+
+def emit_fma(builder: Any, *operands: Any) -> Any:
+    """Return the product of the first two operands plus the third."""
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, list(operands))
 
 
 def _multiply_pairs(builder: Any, a: Any, b: Any) -> Any:

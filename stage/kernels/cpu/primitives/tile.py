@@ -1,6 +1,7 @@
 """The product that matmuls and attention are made of: a tile of sums, kept in vector registers."""
 
 # mypy: disallow-untyped-decorators=False
+from functools import reduce
 from typing import Any
 
 from numba import types
@@ -99,16 +100,17 @@ class _Tile:
         return builder.mul(row_sum, builder.neg(zeros))
 
     def _finish(self, sums: list[list[Any]], adds: bool) -> None:
-        builder, contract = self._builder, {"flags": ["contract"]}
+        """Scale and store the sums. LLVM alone would fuse the addition in only some of the rows."""
+        builder = self._builder
         gain = [FLOATS(products.E4M3_GAIN)] if self._types[1] == simd.E4M3 else []
         scales = [[*gain, *self._columns.scales(vector)] for vector in range(VECTORS)]
         for row, totals in enumerate(sums):
             own = [self._row_factors.broadcast(row, I32(0), F32)] if self._is_integer else []
             for vector, total in enumerate(map(builder.load, totals)):
                 value = builder.sitofp(total, FLOATS) if self._is_integer else total
-                for factor in (*scales[vector], *own):
-                    value = builder.fmul(value, factor, **contract)
+                *factors, last = FLOATS(1.0), *scales[vector], *own
+                value = reduce(builder.fmul, factors, value)
                 target = builder.gep(self._out.row(row, FLOATS), [I32(vector)])
                 if adds:
-                    value = builder.fadd(value, builder.load(target, align=1), **contract)
-                builder.store(value, target, align=1)
+                    value = products.emit_fma(builder, value, last, builder.load(target, align=1))
+                builder.store(value if adds else builder.fmul(value, last), target, align=1)
