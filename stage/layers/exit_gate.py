@@ -5,12 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stage.kernels.quantization import Weight
+
 Gate = Callable[[Tensor], Tensor]  # from hidden states to one probability for each row
 
 
-def linear_gate(weight: Tensor, bias: Tensor, device: torch.device) -> Gate:
-    weight, bias = weight.to(device, torch.float32), bias.to(device, torch.float32)
-    return lambda state: torch.sigmoid((state * weight).sum(dim=1) + bias)
+def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
+    row = weight if isinstance(weight, Tensor) else weight.dequantize()
+    row, bias = row.to(device, torch.float32), bias.to(device, torch.float32)
+    return lambda state: torch.sigmoid((state * row).sum(dim=1) + bias)
 
 
 def random_gate(width: int, device: torch.device) -> Gate:

@@ -103,6 +103,11 @@ class WeightReader:
         """Return the weights under this name, or none if they are not stored quantised."""
         if not (self._format and isinstance(source := self._source, Headers)):
             return []
+        if not self.has_matrix(name):
+            raise SetupError(
+                f"the weights of the layer {name} are missing; "
+                "use the config that belongs to these weights"
+            )
         for suffix in _VALUES:
             header = source.header(name + suffix)
             if header and (suffix in _PACKED or header[0] not in FLOAT_TYPES):

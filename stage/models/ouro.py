@@ -19,7 +19,7 @@ class Ouro(Llama):
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         self.gate = linear_gate(
-            weights.tensor("model.early_exit_gate.weight", 1, config.hidden_size),
+            weights.stored_matrix("model.early_exit_gate", 1, config.hidden_size, has_bias=True),
             weights.tensor("model.early_exit_gate.bias", 1),
             self.kernels.device,
         )

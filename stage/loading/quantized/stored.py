@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import FP8, Weight
 from stage.loading.quantized.base import Format, Part, Scheme
 from stage.loading.tensors import Headers, Shape
 
@@ -61,6 +61,8 @@ class StoredLayer:
         weight = scheme.decode(stored, self.outputs, self.inputs)
         if not weight.scales.isfinite().all():
             raise SetupError("one of its scales is not finite")
+        if weight.values.dtype == FP8 and (weight.values.view(torch.uint8) | 0x80).max() == 0xFF:
+            raise SetupError("one of its values is NaN")
         return weight
 
     def _full_name(self, key: str) -> str:
@@ -73,14 +75,17 @@ class StoredLayer:
         if not (header := self.source.header(name := self._full_name(key))):
             if part.is_optional:
                 return None
-            raise SetupError(f"its {key}{f' or {part.alias}' if part.alias else ''} is missing")
+            names = f"{key} or {part.alias}" if part.alias else key
+            raise SetupError(f"its tensor {names} is missing")
         dtype, shape = header
         if dtype not in part.shapes:
             types = " or ".join(part.shapes)
-            raise SetupError(f"its {key} has the type {dtype}, but {scheme} needs {types}")
+            raise SetupError(f"its tensor {key} has the type {dtype}, but {scheme} needs {types}")
         if shape not in (allowed := [(*self.stack, *each) for each in part.shapes[dtype]]):
             wanted = list(allowed[0])
-            raise SetupError(f"its {key} has shape {list(shape)}, but {scheme} implies {wanted}")
+            raise SetupError(
+                f"its tensor {key} has shape {list(shape)}, but {scheme} implies {wanted}"
+            )
         return self.read_tensor(name)
 
     def _check_zero(self, key: str) -> None:

@@ -137,6 +137,16 @@ def test_biases_permuted_rows_routers_and_renamed_layers_may_be_quantised(tmp_pa
     assert_serves(local.load(folder), dequantized)
 
 
+def test_an_exit_gate_may_be_quantised(tmp_path, tmp_path_factory):
+    way = Way("compressed", 8, CHANNEL)
+    plain = save_looped(tmp_path_factory.mktemp("ouro"), "ouro")
+    folders = save_quantized(plain, tmp_path, way, {"exit_gate": way})
+    check_headers(folders[0])
+    ours, expected = (local.load(each, kernels="reference").model for each in folders)
+    state = torch.randn(3, ours.config.hidden_size) / 8
+    torch.testing.assert_close(ours.gate(state), expected.gate(state))
+
+
 @pytest.mark.slow
 def test_stacked_experts_have_stacked_scales(moe, tmp_path):
     folder, dequantized = save_quantized(moe, tmp_path, Way("fp8", 8, (16, 16)))
@@ -428,6 +438,8 @@ ORDERED = "packed int4 reordered with zeros"
     [
         ("fp8 by tensor", "weight_scale", None, "weight_scale or weight_scale_inv is missing"),
         ("awq", "qzeros", None, "qzeros is missing"),
+        ("awq", "qweight", None, "are missing"),
+        ("fp8 by tensor", "weight", lambda t: (t.float() * torch.nan).to(t.dtype), "is NaN"),
         (ORDERED, "weight_zero_point", None, "weight_zero_point is missing"),
         (ORDERED, "weight_g_idx", None, "weight_g_idx is missing"),
         ("fp8 by tensor", "weight", lambda t: t.to(torch.float8_e5m2), "the type F8_E5M2"),
