@@ -201,6 +201,7 @@ def main(capability, dtypes=("bfloat16", "float16")):
         {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}
         | {"waits": "griddepcontrol.wait" in each.asm["ptx"], "pdl": each.metadata.launch_pdl}
         | {"early_loads": each.asm["ttgir"].rpartition("griddepcontrol.wait")[0].count(" tt.load ")}
+        | {"weight_tensors": str(each.src.signature.get("weight")).count("*")}
         | {"early_copies": "cp.async" in each.asm["ptx"].rpartition("griddepcontrol.wait")[0]}
         for each in compiled.values()
     ]

@@ -34,7 +34,8 @@ def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up
     assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
     for kernel in report["kernels"]:  # one that starts early reads only weights until it waits
         starts_early = capability == 90 and kernel["name"] == "_matmul"
-        assert kernel["pdl"] == kernel["waits"] == kernel["early_loads"] == starts_early
+        assert kernel["pdl"] == kernel["waits"] == starts_early
+        assert kernel["early_loads"] == (kernel["weight_tensors"] if starts_early else 0)
         assert not kernel["early_copies"]
     assert report["late"] == []
 
