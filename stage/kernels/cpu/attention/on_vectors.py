@@ -66,7 +66,7 @@ def _attend_block(
     own: Scratch, pages: Pages, block: Block, following: tuple[int, int], out: Array, scale: Any
 ) -> None:
     """Go through the chunks. The last prefetches for the row and the head that are `following`."""
-    metadata, queries, side = block.metadata, blocks.count_queries(pages, block), 0
+    metadata, queries, side = block.metadata, blocks.count_queries(pages, block), as_index(0)
     position = as_index(metadata[block.row, POSITION])
     begin, end = first_chunk(block, block.row), position + metadata[block.row, BLOCK_ROWS]
     locate(own, side, pages, block, (block.row, block.head), begin)

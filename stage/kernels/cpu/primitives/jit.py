@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from filelock import FileLock
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,7 +21,8 @@ Pointer = Any  # to elements of one type, from `simd.address`
 Handle = tuple[Any, ...]  # a matrix as (address, rows, columns, a value of its element type)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# In compiled code, `int` leaves an int32 as it is, and this widens it.
+# In compiled code, `int` leaves an int32 as it is, and this widens it. It also hides a constant,
+# for which numba would compile a callee once more.
 as_index = cast("Callable[[Any], int]", np.intp)
 
 # numba has no narrow floats, so each is passed as an integer type: `simd` lists what they mean.
@@ -72,8 +74,23 @@ def _compiler(**options: Any) -> Callable[[Function], Function]:
     return cast("Callable[[Function], Function]", numba.njit(error_model="numpy", **options))
 
 
-# What Python calls releases the GIL, because the transfer thread must keep running beside it.
-entry = _compiler(nogil=True, cache=True)
+def entry(function: Function) -> Function:
+    """Compile what Python calls. It releases the GIL, so that the transfer thread keeps running.
+
+    Processes take turns to compile it. So all but one find it in the cache, and no two give the
+    same file name to different signatures, as numba alone may.
+    """
+    dispatcher = numba.njit(function, error_model="numpy", nogil=True, cache=True)
+    load_or_compile = dispatcher.compile
+
+    def compile_in_turn(signature: Any) -> Any:
+        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__qualname__}.lock")):
+            return load_or_compile(signature)
+
+    dispatcher.compile = compile_in_turn
+    return cast("Function", dispatcher)
+
+
 # A helper may allocate. Its sums may be reordered, but NaN and infinity keep their meaning.
 helper = _compiler(fastmath={"reassoc", "contract", "nsz"}, _nrt=True, **_INTERNAL)
 # This is inlined and never reordered. It counts no references, so it cannot make arrays.
