@@ -22,7 +22,10 @@ from stage.kernels.cpu.primitives.simd import address, location, pointer
 from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, clock_ns
 
 _MAX_THREADS = 1024
-_SPIN_NS = 200_000  # a thread waits so long before it sleeps; a prompt's kernels are closer
+# A helper waits so long for a job before it sleeps. That spans the pause between two decode steps,
+# since a virtual core that has slept is slow to wake, and its host may put it beside the waker's.
+_SPIN_NS = 3_000_000
+_LATE_NS = 200_000  # the caller waits so long for a helper before it naps
 _WINDOW_NS, _FAIR_SHARE = 10_000_000, 0.7  # a helper that runs for less of its time is contended
 _SHORTEST_REST_US, _LONGEST_REST_US = 500, 64_000  # it grows while the contention lasts
 _NAP_US = 20
@@ -132,7 +135,7 @@ def _wake(shared: Pointer, threads: int) -> None:
 @inline
 def _wait_for_helpers(state: Pointer) -> None:
     """A helper that takes long has lost its core. If this one falls idle, it can finish here."""
-    deadline = clock_ns(CLOCK_MONOTONIC) + _SPIN_NS
+    deadline = clock_ns(CLOCK_MONOTONIC) + _LATE_NS
     while atomic_load(state) % _OPEN:
         if clock_ns(CLOCK_MONOTONIC) < deadline:
             system.sched_yield()
