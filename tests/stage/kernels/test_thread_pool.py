@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 
+import numba
 import numpy as np
 import pytest
 
 from stage.kernels.cpu.primitives.jobs import bind, kernel
 from stage.kernels.cpu.primitives.pool import Pool, claim_tasks
 from stage.kernels.cpu.primitives.simd import address
-from stage.kernels.cpu.primitives.system import atomic_add, usleep
+from stage.kernels.cpu.primitives.system import atomic_add, queued_ns, usleep
 from tests.support.cluster import until
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,14 @@ def test_a_helper_that_cannot_allocate_fails_the_job_and_not_the_pool():
     with pytest.raises(MemoryError):
         until(lambda: tally(pool, 100, 200, floats=2**55) is None)
     until(lambda: tally(pool, 100, 200)[1].any())
+
+
+def test_a_thread_s_time_in_the_queue_is_the_second_of_its_statistics(tmp_path):
+    (tmp_path / "schedstat").write_text("950397 98765432101234 2\n")
+    read = numba.njit(lambda statistics: queued_ns(statistics))
+    with (tmp_path / "schedstat").open() as file:
+        assert read(file.fileno()) == read(file.fileno()) == 98765432101234
+    assert read(-1) == 0
 
 
 def new_helper(pool):

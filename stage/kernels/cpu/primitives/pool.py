@@ -10,7 +10,7 @@ and then steals from the other threads' runs.
 
 import threading
 from collections.abc import Iterator, Sequence
-from time import CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID
+from time import CLOCK_MONOTONIC
 
 import numpy as np
 from numpy import intp, uint8
@@ -26,7 +26,9 @@ _MAX_THREADS = 1024
 # since a virtual core that has slept is slow to wake, and its host may put it beside the waker's.
 _SPIN_NS = 3_000_000
 _LATE_NS = 200_000  # the caller waits so long for a helper before it naps
-_WINDOW_NS, _FAIR_SHARE = 10_000_000, 0.7  # a helper that runs for less of its time is contended
+# A helper shares its core if it is queued for this much of its time. Stolen time does not count,
+# since a host steals the more from a virtual core, the more often that sleeps.
+_WINDOW_NS, _QUEUED_SHARE = 10_000_000, 0.3
 _SHORTEST_REST_US, _LONGEST_REST_US = 500, 64_000  # it grows while the contention lasts
 _NAP_US = 20
 
@@ -45,7 +47,7 @@ class Pool(threading.local):
     def __init__(self) -> None:
         self._shared, self._started = np.zeros((1 + _MAX_THREADS, _ROW), intp), 1
         self._permits: dict[int, Array] = {}  # all that a helper may still be reading
-        _help(self._shared, 0, False)  # compiles it, before any request can wait for that
+        _help(self._shared, 0, -1, False)  # compiles it, before any request can wait for that
         self.resize(1)
 
     def resize(self, own: int, permits: Sequence[memoryview] = ()) -> None:
@@ -54,8 +56,10 @@ class Pool(threading.local):
         self._permits |= {flag.ctypes.data: flag for flag in flags}
         self._shared[1 : 1 + len(flags), _PERMIT] = [flag.ctypes.data for flag in flags]
         for number in range(self._started, len(flags)):
-            arguments = self._shared, number, True
-            threading.Thread(target=_help, args=arguments, name="kernels", daemon=True).start()
+            arguments = self._shared, number
+            threading.Thread(
+                target=_start_helping, args=arguments, name="kernels", daemon=True
+            ).start()
         self._shared[0, _SIZE], self._started = len(flags), max(self._started, len(flags))
 
     def run(self, jobs: Array) -> None:
@@ -143,11 +147,15 @@ def _wait_for_helpers(state: Pointer) -> None:
             system.usleep(_NAP_US)
 
 
+def _start_helping(words: Array, number: int) -> None:
+    _help(words, number, system.open_scheduler_statistics(), True)
+
+
 @entry
-def _help(words: Array, number: int, runs: bool) -> None:
+def _help(words: Array, number: int, statistics: int, runs: bool) -> None:
     shared, last_job = address(words, (0,)), 0
     state, semaphore = _word(shared, -1, _STATE), _word(shared, number, _SEMAPHORE)
-    awake_ns, ran_ns, rest_us = 0, 0, _SHORTEST_REST_US
+    awake_ns, queued_ns, rest_us = 0, 0, _SHORTEST_REST_US
     system.sem_init(semaphore, 0, 0)
     while runs:
         atomic_add(_word(shared, number, _IS_ASLEEP), 1)
@@ -167,8 +175,8 @@ def _help(words: Array, number: int, runs: bool) -> None:
             now = clock_ns(CLOCK_MONOTONIC)
             awake_ns += now - before
             if awake_ns > _WINDOW_NS:
-                ran_before, ran_ns = ran_ns, clock_ns(CLOCK_THREAD_CPUTIME_ID)
-                if ran_ns - ran_before < _FAIR_SHARE * awake_ns:
+                queued_before, queued_ns = queued_ns, system.queued_ns(statistics)
+                if queued_ns - queued_before > _QUEUED_SHARE * awake_ns:
                     system.usleep(rest_us)
                     worked_at, rest_us = 0, min(4 * rest_us, _LONGEST_REST_US)
                 else:

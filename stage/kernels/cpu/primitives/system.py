@@ -1,13 +1,16 @@
 """What threads need from the CPU and the C library, inside compiled code."""
 
 # mypy: disallow-untyped-decorators=False
+import os
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stage.kernels.cpu.primitives.simd import I32, emit_call
+from stage.kernels.cpu.primitives.jit import as_index, helper
+from stage.kernels.cpu.primitives.simd import I32, address, emit_call
 
 _WORDS = types.CPointer(types.intp)
 
@@ -16,6 +19,32 @@ usleep = types.ExternalFunction("usleep", types.intc(types.uintc))
 sem_init = types.ExternalFunction("sem_init", types.intc(_WORDS, types.intc, types.uintc))
 sem_wait = types.ExternalFunction("sem_wait", types.intc(_WORDS))
 sem_post = types.ExternalFunction("sem_post", types.intc(_WORDS))
+_pread = types.ExternalFunction(
+    "pread", types.intp(types.intc, types.CPointer(types.uint8), types.intp, types.intp)
+)
+
+
+def open_scheduler_statistics() -> int:
+    """Open those of the calling thread. Return -1 if Linux was built without them."""
+    try:
+        return os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except FileNotFoundError:
+        return -1
+
+
+@helper
+def queued_ns(statistics: int) -> int:
+    """Return the second of those figures: how long the thread has waited behind other threads.
+
+    It leaves out time that the host of a virtual machine has stolen from the running thread.
+    """
+    text, spaces, figure = np.empty(64, np.uint8), 0, 0
+    for index in range(_pread(statistics, address(text, (0,)), len(text), 0)):
+        if text[index] == ord(" "):
+            spaces += 1
+        elif spaces == 1:
+            figure = 10 * figure + as_index(text[index]) - ord("0")
+    return figure
 
 
 @intrinsic
