@@ -80,7 +80,7 @@ def entry(function: Function) -> Function:
     Processes take turns to compile it. So all but one find it in the cache, and no two give the
     same file name to different signatures, as numba alone may.
     """
-    dispatcher = numba.njit(function, error_model="numpy", nogil=True, cache=True)
+    dispatcher: Any = _compiler(nogil=True, cache=True)(function)
     load_or_compile = dispatcher.compile
 
     def compile_in_turn(signature: Any) -> Any:

@@ -10,7 +10,6 @@ and then steals from the other threads' runs.
 
 import threading
 from collections.abc import Iterator, Sequence
-from time import CLOCK_MONOTONIC
 
 import numpy as np
 from numpy import intp, uint8
@@ -19,7 +18,7 @@ from stage.kernels.cpu.primitives import system
 from stage.kernels.cpu.primitives.jit import Array, Pointer, as_index, entry, helper, inline
 from stage.kernels.cpu.primitives.jobs import TASKS, Thread, run_fails
 from stage.kernels.cpu.primitives.simd import address, location, pointer
-from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, clock_ns
+from stage.kernels.cpu.primitives.system import atomic_add, atomic_load, monotonic_ns
 
 _MAX_THREADS = 1024
 # A helper waits so long for a job before it sleeps. That spans the pause between two decode steps,
@@ -139,9 +138,9 @@ def _wake(shared: Pointer, threads: int) -> None:
 @inline
 def _wait_for_helpers(state: Pointer) -> None:
     """A helper that takes long has lost its core. If this one falls idle, it can finish here."""
-    deadline = clock_ns(CLOCK_MONOTONIC) + _LATE_NS
+    deadline = monotonic_ns() + _LATE_NS
     while atomic_load(state) % _OPEN:
-        if clock_ns(CLOCK_MONOTONIC) < deadline:
+        if monotonic_ns() < deadline:
             system.sched_yield()
         else:
             system.usleep(_NAP_US)
@@ -161,7 +160,7 @@ def _help(words: Array, number: int, statistics: int, runs: bool) -> None:
         atomic_add(_word(shared, number, _IS_ASLEEP), 1)
         while system.sem_wait(semaphore):  # a signal has interrupted it
             pass
-        now = worked_at = clock_ns(CLOCK_MONOTONIC)
+        now = worked_at = monotonic_ns()
         while now - worked_at < _SPIN_NS and _may_run(shared, number):
             seen, before = atomic_load(state), now
             is_new = seen & _OPEN and seen // _ONE_JOB != last_job
@@ -169,10 +168,10 @@ def _help(words: Array, number: int, statistics: int, runs: bool) -> None:
                 if run_fails(pointer(shared[_JOB], intp(0)), shared, number):
                     atomic_add(_word(shared, -1, _FAILURES), 1)
                 atomic_add(state, -1)
-                last_job, worked_at = seen // _ONE_JOB, clock_ns(CLOCK_MONOTONIC)
+                last_job, worked_at = seen // _ONE_JOB, monotonic_ns()
             else:
                 system.sched_yield()
-            now = clock_ns(CLOCK_MONOTONIC)
+            now = monotonic_ns()
             awake_ns += now - before
             if awake_ns > _WINDOW_NS:
                 queued_before, queued_ns = queued_ns, system.queued_ns(statistics)

@@ -2,6 +2,7 @@
 
 # mypy: disallow-untyped-decorators=False
 import os
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,15 @@ def queued_ns(statistics: int) -> int:
 
 
 @intrinsic
-def clock_ns(_: Any, clock: Any) -> Any:
-    def generate(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+def monotonic_ns(_: Any) -> Any:
+    def generate(_c: Any, builder: Any, _s: Any, _a: Any) -> Any:
         word = cgutils.intp_t
         time = cgutils.alloca_once(builder, word, size=2)
-        emit_call(builder, "clock_gettime", I32, [args[0], time])
+        emit_call(builder, "clock_gettime", I32, [I32(CLOCK_MONOTONIC), time])
         seconds, rest = (builder.load(builder.gep(time, [I32(i)])) for i in range(2))
         return builder.add(builder.mul(seconds, word(10**9)), rest)
 
-    return types.intp(types.int32), generate
+    return types.intp(), generate
 
 
 @intrinsic
