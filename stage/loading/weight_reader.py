@@ -44,7 +44,8 @@ class WeightReader:
         self._rounding = None if self._format else EIGHT_BIT_TYPES.get(quantization or "")
         self.weight_type = quantization or "unquantised"
         if self._format:
-            self.weight_type = f"{self._format.kind} ({self._format.name})"
+            kind, name = self._format.kind, self._format.name
+            self.weight_type = kind if kind == name else f"{kind} ({name})"
             if quantization not in (None, self._format.kind):
                 raise SetupError(
                     f"--quantization {quantization} cannot apply to weights that are stored as "
