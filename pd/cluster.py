@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +24,10 @@ from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.app import create_app
 from router.dispatch.dispatcher import Dispatcher
-from router.fleet.workers import Fleet, Role
-from router.http.server import HttpServer, listen
+from router.fleet.workers import Fleet, Progress, Role
+from router.front import Front
 from router.http.service import ServedModel, Service
+from router.monitoring.routes import release
 from router.protocols.generation_body import SamplingFields
 from router.text.chat_template import read_template
 from router.text.tokenizer import ChatOptions, Tokenizer
@@ -43,35 +43,33 @@ def _create_launcher(config: Config, folder: Path) -> Launcher:
 
 def serve(
     config: Config,
-    progress: Callable[[str], None],
+    progress: Progress,
     ready: Callable[[str], None],
     launch: Callable[[Config, Path], Launcher] = _create_launcher,
 ) -> None:
     """Serve until SIGINT, or drain on SIGTERM. Call `ready` with the URL once workers are warm."""
-    cluster, has_weights = config.cluster, config.stage.load_format != "dummy"
-    # Check the port and the GPUs first, so that neither fails after a long download.
-    listen(config.router.host, config.router.port).close()
-    if config.stage.device == "cuda" and cluster.ray in (None, "local"):
-        gpus.visible("cuda")
-    check = partial(preflight, quantization=config.stage.quantization)
-    options: dict[str, Any] = {"overrides": config.stage.hf_overrides, "preflight": check}
-    checkpoint = find_checkpoint(cluster.model, cluster.revision, weights=has_weights, **options)
-    progress(f"loading {cluster.model}")
-    if config.stage.kv_layout == "shared":
-        log.warning("stage.kv_layout shared changes the model's outputs, and ruins those of Ouro")
-
-    with closing(launch(config, checkpoint.folder)) as launcher:
-        uvloop.run(_run(config, checkpoint, launcher, progress, ready))
+    # The port and the GPUs come first, so that neither fails after a long download.
+    with closing(Front(config.router)) as front:
+        if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
+            gpus.visible("cuda")
+        checkpoint = _find_checkpoint(config)
+        progress(f"loading {config.cluster.model}")
+        if config.stage.kv_layout == "shared":
+            log.warning(
+                "stage.kv_layout shared changes the model's outputs, and ruins those of Ouro"
+            )
+        with closing(launch(config, checkpoint.folder)) as launcher:
+            uvloop.run(_run(config, checkpoint, launcher, front, progress, ready))
 
 
-def precompile(config: Config, progress: Callable[[str], None], done: Callable[[], None]) -> None:
+def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> None:
     """Start the cluster with no limit on tuning, so that it fills its caches, and stop it again."""
 
     def stop(_: str) -> None:
         done()
         signal.raise_signal(signal.SIGINT)
 
-    router = replace(config.router, host="127.0.0.1", port=0)
+    router = replace(config.router, host="127.0.0.1", port=0, ssl_certfile=None, ssl_keyfile=None)
     stage = replace(config.stage, tuning_budget_s=None)
     serve(replace(config, router=router, stage=stage), progress, stop)
 
@@ -80,7 +78,8 @@ async def _run(
     config: Config,
     checkpoint: Checkpoint,
     launcher: Launcher,
-    progress: Callable[[str], None],
+    front: Front,
+    progress: Progress,
     ready: Callable[[str], None],
 ) -> None:
     signals = _stop_signals()
@@ -96,13 +95,16 @@ async def _run(
             model = await asyncio.to_thread(_load_model, config, checkpoint, builders)
             if (tokenizer := model.tokenizer) and tokenizer.template.source:
                 progress(tokenizer.chats.summary)
-            server = _start_server(config, model, fleet, dispatcher, scaler)
+            service = Service(model, fleet, dispatcher, config.router)
+            describe = partial(_describe, config, model, front.listener.port, fleet, scaler)
+            app = create_app(service, front.request_log, describe, scaler.scale)
+            server = await front.take_over(app)
             cleanup.push_async_callback(server.stop)
             cleanup.push_async_callback(scaler.stop)
             if await _wait_for_first(asyncio.shield(fleet.started), signals.get()):
                 return
             _tune_gc()
-            ready(server.url)
+            ready(front.listener.url)
             outcome = await _wait_for_first(supervisor.exhausted(), signals.get())
             if isinstance(outcome, SetupError):
                 raise outcome
@@ -137,24 +139,15 @@ async def _wait_for_first(*awaitables: Awaitable[object]) -> object:
     return [future.result() for future in futures if not future.cancel()][-1]
 
 
-def _start_server(
-    config: Config, model: ServedModel, fleet: Fleet, dispatcher: Dispatcher, scaler: Scaler
-) -> HttpServer:
-    settings, release = config.router, version("pdloop")
-
-    def describe() -> dict[str, Any]:
-        resolved = _resolved_settings(config, model.name, server.port, fleet) | scaler.counts
-        return {"version": release, "settings": resolved}
-
-    app = create_app(Service(model, fleet, dispatcher, settings), describe, scaler.scale)
-    server = HttpServer(app, settings)
-    if not (server.is_local or settings.api_key):
-        log.warning(
-            "listening on %s with no API key, so anyone who can reach it can use it; "
-            "set --api-key or PDLOOP_API_KEY",
-            settings.host,
-        )
-    return server
+def _find_checkpoint(config: Config) -> Checkpoint:
+    cluster, stage = config.cluster, config.stage
+    return find_checkpoint(
+        cluster.model,
+        cluster.revision,
+        weights=stage.load_format != "dummy",
+        overrides=stage.hf_overrides,
+        preflight=partial(preflight, quantization=stage.quantization),
+    )
 
 
 def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilders) -> ServedModel:
@@ -164,7 +157,7 @@ def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilder
     options = ChatOptions(template, router.tool_call_parser, router.reasoning_parser)
     tokenizer = Tokenizer.load(checkpoint.folder, optional=is_dummy, options=options)
     return ServedModel(
-        name=router.served_model_name or config.cluster.model,
+        names=router.served_model_names or (config.cluster.model,),
         eos_token_ids=checkpoint.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
         defaults=SamplingFields.defaults(checkpoint.read("generation_config.json")),
         tokenizer=tokenizer,
@@ -172,8 +165,12 @@ def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilder
     )
 
 
-def _resolved_settings(config: Config, name: str, port: int, fleet: Fleet) -> dict[str, Any]:
-    """Return the settings, with the values that only the running cluster knows filled in."""
-    router = replace(config.router, served_model_name=name, port=port)
+def _describe(
+    config: Config, model: ServedModel, port: int, fleet: Fleet, scaler: Scaler
+) -> dict[str, Any]:
+    """Return the version, and the settings with what only the running cluster knows filled in."""
+    names = config.router.served_model_name or model.name
+    router = replace(config.router, served_model_name=names, port=port)
     stage = replace(config.stage, **(fleet.worker_info.settings if fleet.worker_info else {}))
-    return replace(config, router=router, stage=stage).describe()
+    settings = replace(config, router=router, stage=stage).describe() | scaler.counts
+    return {"version": release(), "settings": settings}

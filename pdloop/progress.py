@@ -1,48 +1,62 @@
-"""Showing a start-up: a line for each step and, on a terminal, a spinner with the time."""
+"""Showing a start-up: a line for each step and, on a terminal, a bar with the time."""
 
 import logging
 import time
 from typing import Self
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-
-def set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+from pd.logs import Formatter, LogFormat
 
 
 class StartupProgress:
-    def __init__(self) -> None:
-        self._began = time.monotonic()
-        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-        self._spinner = Progress(
+    def __init__(self, log_format: LogFormat) -> None:
+        self._began, self._share = time.monotonic(), -1.0
+        self._json = Formatter(log_format) if log_format == "json" else None
+        self._console = Console(
+            stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True
+        )
+        self._bar = Progress(
             SpinnerColumn(),
-            "starting",
+            "{task.description}",
+            BarColumn(),
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
-            disable=not self._console.is_terminal,
+            disable=bool(self._json) or not self._console.is_terminal,
         )
-        self._spinner.add_task("")
+        self._task = self._bar.add_task("starting", total=None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._spinner.live.stop()
+        self._bar.live.stop()
 
-    def step(self, text: str) -> None:
-        self._spinner.start()  # Not earlier, since a download draws its own bar.
-        self._say(text)
+    def step(self, text: str, share: float | None = None) -> None:
+        """Show a step. One with the `share` of the compiling that is done moves the bar."""
+        self._bar.start()  # Not earlier, since a download draws its own bar.
+        if share is None:
+            self._say(text)
+        elif share > self._share:  # the workers share the work, and each reports all of it
+            self._share = share
+            self._bar.update(self._task, description=text, total=1.0, completed=share)
+            if self._bar.disable:
+                self._say(text)
 
     def ready(self, url: str) -> None:
-        self._spinner.live.stop()
+        self._bar.live.stop()
         self._say(f"ready at {url}")
 
     def precompiled(self) -> None:
-        self._spinner.live.stop()
+        self._bar.live.stop()
         self._say("the kernels are compiled and cached")
 
     def _say(self, text: str) -> None:
-        self._console.print(f"[{time.monotonic() - self._began:5.1f} s] {text}")
+        """Write a line at any log level, since scripts wait for the last one."""
+        if self._json:
+            line = self._json.format(logging.makeLogRecord({"levelname": "INFO", "msg": text}))
+        else:
+            line = f"[{time.monotonic() - self._began:5.1f} s] {text}"
+        self._console.print(line)

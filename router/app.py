@@ -1,39 +1,73 @@
-"""The FastAPI application, which holds all routes and turns exceptions into error replies."""
+"""The applications, which hold all routes and turn exceptions into error replies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from router.errors import ApiError
-from router.http import scaling
-from router.http.access import ApiKeyMiddleware
+from router.errors import STARTING, ApiError
+from router.http import control
+from router.http.access import KeyMiddleware, OriginMiddleware
 from router.http.responses import error_response
 from router.http.routes import generation_routes, model_routes
 from router.http.service import Service
 from router.monitoring import routes as monitoring
+from router.monitoring.request_log import RequestLog
+from router.settings import RouterSettings
 
 
 def create_app(
-    service: Service, describe: Callable[[], dict[str, Any]], scale: scaling.Scale
-) -> FastAPI:
+    service: Service,
+    request_log: RequestLog,
+    describe: Callable[[], dict[str, Any]],
+    scale: control.Scale,
+) -> ASGIApp:
     """Build the application. `describe` returns the cluster's version and settings."""
-    app = FastAPI(openapi_url=None)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _handle_error)
-    if key := service.settings.api_key:
-        app.add_middleware(ApiKeyMiddleware, key=key, open_paths=monitoring.OPEN_PATHS)
-    app.include_router(generation_routes(service))
-    app.include_router(model_routes(service))
 
     def cluster_status() -> dict[str, Any]:
         return describe() | {"workers": monitoring.describe_workers(service)}
 
-    app.include_router(monitoring.create_routes(service, cluster_status))
-    app.include_router(scaling.create_routes(service, scale, cluster_status))
-    return app
+    routers = [
+        generation_routes(service),
+        model_routes(service),
+        monitoring.create_routes(service, request_log, cluster_status),
+        monitoring.static_routes(),
+        control.create_routes(service, scale, cluster_status),
+    ]
+    return _assemble(routers, service.settings, request_log)
+
+
+def create_loading_app(settings: RouterSettings, request_log: RequestLog) -> ASGIApp:
+    """Build the application that answers until the router has the model's files."""
+    others = APIRouter()
+
+    @others.api_route("/{path:path}", methods=["GET", "HEAD", "POST"], include_in_schema=False)
+    @others.api_route("/health", methods=["GET", "HEAD"])
+    @others.get("/metrics")
+    async def refuse() -> Response:
+        raise ApiError(503, STARTING, headers={"Connection": "close"})
+
+    return _assemble([monitoring.static_routes(), others], settings, request_log)
+
+
+def _assemble(
+    routers: Sequence[APIRouter], settings: RouterSettings, request_log: RequestLog
+) -> ASGIApp:
+    """The middleware goes around all of FastAPI, so that it sees the reply to a crash too."""
+    routed = FastAPI(openapi_url=None)
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+        routed.add_exception_handler(kind, _handle_error)
+    for router in routers:
+        routed.include_router(router)
+    app: ASGIApp = KeyMiddleware(routed, settings, monitoring.OPEN_PATHS)
+    if settings.allowed_origins:
+        app = OriginMiddleware(app, settings.allowed_origins)
+    routes = [route for router in routers for route in router.routes if isinstance(route, Route)]
+    return request_log.wrap(app, [route for route in routes if route.include_in_schema])
 
 
 async def _handle_error(http: Request, error: Exception) -> Response:
@@ -44,7 +78,7 @@ async def _handle_error(http: Request, error: Exception) -> Response:
             message = f"{error.detail}: {http.method} {http.scope['path']}"
             api_error = ApiError(error.status_code, message, headers=error.headers)
         case ClientDisconnect():
-            api_error = ApiError(400, "the client left before its body was complete")
+            api_error = ApiError(499, "the client left before its body was complete")
         case _:
             api_error = ApiError(500, "an internal error; the server's log has the details")
     return error_response(api_error, http.scope["path"])

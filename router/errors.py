@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+STARTING = "the cluster is still starting"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -33,6 +34,11 @@ class ApiError(Exception):
 def refusal(message: str) -> ApiError:
     """Build a 400 from a message that begins with a place in the body, such as `tools.0: ...`."""
     return ApiError(400, message, re.split("[.:]", message)[0])
+
+
+def overloaded(problem: str) -> ApiError:
+    message, headers = f"{problem}; try again later", {"Retry-After": "1"}
+    return ApiError(429, message, code="rate_limit_exceeded", headers=headers)
 
 
 class ContextLengthError(ApiError):

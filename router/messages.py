@@ -49,7 +49,12 @@ class PeerDown:
 
 @dataclass(frozen=True)
 class GetSteps:
-    pass
+    """A worker sends an `Answer` to this, with its recent steps."""
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    """A worker sends an `Answer` to this, once its cache is empty."""
 
 
 # From a worker.
@@ -58,6 +63,7 @@ class GetSteps:
 @dataclass(frozen=True)
 class StartupStep:
     text: str
+    share: float | None = None  # of the compiling that is done
 
 
 @dataclass(frozen=True)
@@ -94,8 +100,8 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class RecentSteps:
-    steps: list[StepRecord]
+class Answer:
+    steps: tuple[StepRecord, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,8 @@ class FatalError:
 
 
 CODEC = Codec(
-    6,
-    *(Submit, Abort, AddPeer, PeerDown, GetSteps),
+    7,
+    *(Submit, Abort, AddPeer, PeerDown, GetSteps, ResetPrefixCache),
     *(StartupStep, Heartbeat, WorkerInfo, FatalError),
-    *(EngineStats, CacheEvents, Outputs, RecentSteps),
+    *(EngineStats, CacheEvents, Outputs, Answer),
 )

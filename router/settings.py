@@ -1,8 +1,21 @@
 """The router's settings. Field metadata holds the allowed range."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import AfterValidator, Field
+
+
+def _as_browsers_send(origin: str) -> str:
+    origin = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower().rstrip("/"))
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise ValueError("an origin should be like https://example.org, with no path, or *")
+    return origin
+
+
+Key = Annotated[str, Field(pattern="^[!-~]+$")]
+Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
 
 
@@ -11,8 +24,12 @@ class RouterSettings:
     host: str = field(default="127.0.0.1", metadata={"min_length": 1})
     port: int = field(default=8000, metadata={"ge": 0, "le": 65535})
     # A field with no repr is a secret, which no message and no route may show.
-    api_key: str | None = field(default=None, repr=False, metadata={"pattern": "^[!-~]+$"})
-    served_model_name: str | None = None
+    api_key: Key | tuple[Key, ...] | None = field(default=None, repr=False)
+    admin_key: Key | None = field(default=None, repr=False)
+    allowed_origins: tuple[Origin, ...] = ()
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    served_model_name: str | tuple[str, ...] | None = None
     chat_template: str | None = field(default=None, metadata={"min_length": 1})
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
@@ -21,16 +38,38 @@ class RouterSettings:
     worker_timeout_s: float = field(default=8, metadata={"ge": 2})
     worker_wait_s: float = field(default=30, metadata={"ge": 0})
     max_crashes: int = field(default=3, metadata={"ge": 1})
+    max_suspect_crashes: int = field(default=4, metadata={"ge": 1})
     max_handoffs: int = field(default=2, metadata={"ge": 1})
     avoid_link_s: float = field(default=10, metadata={"ge": 0})
 
+    max_connections: int = field(default=16384, metadata={"ge": 1})
+    max_header_bytes: int = field(default=2**16, metadata={"ge": 1024})
+    header_timeout_s: float = field(default=30, metadata={"gt": 0, "le": 86400})
+    # A balancer may reuse a connection that is up to ten minutes idle.
+    keep_alive_s: float = field(default=620, metadata={"gt": 0, "le": 86400})
+    sse_keep_alive_s: float = field(default=10, metadata={"ge": 0.01, "le": 86400})
     max_body_bytes: int = field(default=16 * 2**20, metadata={"ge": 1})
+    max_body_values: int = field(default=2**19, metadata={"ge": 1})
+    max_upload_bytes: int = field(default=2**29, metadata={"ge": 1})  # of all bodies being read
     upload_timeout_s: float = field(default=30, metadata={"gt": 0})
     max_sequences: int = field(default=1024, metadata={"ge": 1})  # per request
     max_waiting: int = field(default=4096, metadata={"ge": 1})
     max_waiting_tokens: int = field(default=2**22, metadata={"ge": 1})
+    max_prompt_logprobs: int = field(default=2**22, metadata={"ge": 1})
     max_unread_tokens: int = field(default=4096, metadata={"ge": 1})  # per request
     max_grammar_bytes: int = field(default=2**19, metadata={"ge": 1})
     max_schema_depth: int = field(default=32, metadata={"ge": 1})
     grammar_timeout_s: float = field(default=5, metadata={"gt": 0, "le": 3600})
     send_timeout_s: float = field(default=300, metadata={"ge": 1, "le": 86400})
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return _as_tuple(self.api_key)
+
+    @property
+    def served_model_names(self) -> tuple[str, ...]:
+        return _as_tuple(self.served_model_name)
+
+
+def _as_tuple(given: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return tuple(filter(None, [given] if isinstance(given, str) else given or ()))

@@ -94,6 +94,13 @@ class Request:
     outputs: tuple[int, ...] = ()  # made by earlier attempts, to be replayed at their `depths`
     depths: tuple[int, ...] = ()
     grammar: str | None = None  # the source of its `Grammar`, which the engine's owner compiles
+    cache_salt: bytes = b""  # it shares cached prefixes only with requests of the same salt
+    log_id: str = ""  # the X-Request-Id of the HTTP request that it is part of
+
+    @property
+    def log_extra(self) -> dict[str, object]:
+        """The `extra` of a log line about this request."""
+        return {"fields": {"request_id": self.log_id}}
 
 
 # There is a `Token` and an `Output` for every token, and frozen ones are slow to make.
@@ -190,9 +197,9 @@ def max_cached_pages(prompt_len: int) -> int:
     return (prompt_len - 1) // PAGE_TOKENS
 
 
-def prefix_hashes(prompt: Sequence[int]) -> list[bytes]:
+def prefix_hashes(prompt: Sequence[int], salt: bytes = b"") -> list[bytes]:
     """Return a hash for each full page, which covers all tokens up to that page's end."""
-    hashes, digest = [], hashlib.sha256()
+    hashes, digest = [], hashlib.sha256(hashlib.sha256(salt).digest())
     for stop in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
         digest.update(array("q", prompt[stop - PAGE_TOKENS : stop]))
         hashes.append(digest.digest())

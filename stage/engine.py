@@ -1,5 +1,6 @@
 """The step loop. One class serves every role, since each request says where it starts and ends."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -26,7 +27,10 @@ from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, PassResul
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import RequestStatus, Sequence
 
+log = logging.getLogger(__name__)
+
 _MAX_LOOPS_AHEAD = 4  # more would only make a new request wait longer
+_VERBS = {Phase.WHOLE: "run whole", Phase.EXPORT: "prefill", Phase.IMPORT: "decode"}
 _NOT_FINITE = "the model's logits are not finite"
 
 
@@ -97,6 +101,9 @@ class Engine:
     def take_cache_events(self) -> dict[bytes, bool]:
         return self.scheduler.kv_cache.pool.take_cache_events()
 
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.kv_cache.clear_cache()
+
     def recent_steps(self) -> list[StepRecord]:
         return self.scheduler.cost_model.steps
 
@@ -136,6 +143,7 @@ class Engine:
     def _add_sequence(self, sequence: Sequence) -> None:
         request = sequence.request
         self.requests[request.id] = sequence
+        log.debug("took %s to %s", request.id, _VERBS[request.phase], extra=request.log_extra)
         try:
             if not request.prompt:
                 raise ParamError("prompt", "is empty")
@@ -279,7 +287,8 @@ class Engine:
         self._finish(sequence, why)
 
     def _finish(self, sequence: Sequence, reason: str = "") -> None:
-        del self.requests[sequence.request.id]
+        request = self.requests.pop(sequence.request.id).request
+        log.debug("%s %s", "gave up" if reason else "finished", request.id, extra=request.log_extra)
         if sequence.lease is not None:
             self._connector.cancel(sequence.lease, reason)
         self.scheduler.finish(sequence)

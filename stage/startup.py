@@ -91,9 +91,16 @@ class Stage:
                 "--max-num-seqs or --gpu-memory-utilization"
             ) from None
 
-    def create_engine(self, connector: Connector) -> Engine:
-        """Run every kernel once, so that none compiles under a request, and return an engine."""
-        self._time_request(connector, prompt_len=1, max_tokens=min(2, self.max_model_len - 1))
+    def create_engine(
+        self, connector: Connector, report: Callable[[int, int], None] = lambda *_: None
+    ) -> Engine:
+        """Run every kernel once, so that none compiles under a request, and return an engine.
+
+        `report` gets the number of kernels that are compiled, and that of all to be compiled.
+        """
+        warm_up = partial(self._time_request, connector, 1, min(2, self.max_model_len - 1))
+        self._device.compile(warm_up, report)
+        warm_up()
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             probe = partial(self._time_request, connector, max_tokens=0)
@@ -199,7 +206,12 @@ class Stage:
         engine, began = self._engine(connector), time.perf_counter()
         engine.add(Request("warm-up", (0,) * prompt_len, SamplingParams(max_tokens)))
         while engine.requests or not engine.idle:
-            engine.step()
+            for output in engine.step():
+                if output.error:
+                    raise SetupError(
+                        f"a trial request failed, since {output.error}; the weights hold NaN or "
+                        f"infinity, or overflow in {self.settings.dtype}; check the checkpoint"
+                    )
         return time.perf_counter() - began
 
     def _engine(self, connector: Connector) -> Engine:

@@ -70,7 +70,7 @@ def guarded_cluster(tmp_path_factory):
     options = ["--api-key", cluster.KEY, "--chat-template", template, "--dtype", "float32"]
     options += ["--served-model-name", "org/<hr>looped", "--kv-tokens", 4096, "--speculate", 2]
     options += ["--max-model-len", 256, "--set", "stage.ridge_rows=99"]
-    options += ["--set", "router.upload_timeout_s=2"]
+    options += ["--set", "router.upload_timeout_s=2", "--set", "router.sse_keep_alive_s=0.3"]
     with cluster.serve(folder, *options, *cluster.PATIENT) as running:
         yield running
 

@@ -1,7 +1,9 @@
 """Ordered messages between named peers, over ZeroMQ."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, cast
 
 import zmq
@@ -38,13 +40,26 @@ class Channel:
         for option, value in _KEEP_ALIVE.items():
             self.socket.set(option, value)
         self._addresses: dict[str, str] = {}
+        self._file: Path | None = None  # of the address that it has bound, if that is `ipc://`
 
     def bind(self, address: str) -> str:
         """Bind the address and return it, with the port filled in if that was `*`."""
         if self._keys:
             self._keys.configure_server(self.socket)
         self.socket.bind(address)
+        self._file = Path(address.removeprefix("ipc://")) if address.startswith("ipc://") else None
         return cast(bytes, self.socket.get(zmq.LAST_ENDPOINT)).decode()
+
+    def restore_address(self) -> None:
+        """Bind again if a cleaner of temporary files has removed the socket. Connections last."""
+        if self._file and not self._file.is_socket():
+            (folder := self._file.parent).mkdir(0o700, parents=True, exist_ok=True)
+            if (found := folder.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
+                raise PermissionError(f"the folder of sockets {folder} is no longer private")
+            try:
+                self.socket.bind(f"ipc://{self._file}")
+            except zmq.ZMQError as error:
+                raise OSError(f"cannot make the socket {self._file} ({error})") from None
 
     def connect_once(self, peer: str, address: str) -> Callable[[], bool]:
         """Connect without ever reconnecting, which would hide that messages were lost.
@@ -100,6 +115,10 @@ class AsyncChannel(Channel):
     def send(self, peer: str, message: object) -> None:
         super().send(peer, message)
         self._loop.call_soon(self._deliver)  # a send can consume the edge-triggered read event
+
+    def restore_address(self) -> None:
+        super().restore_address()
+        self._loop.call_soon(self._deliver)
 
     def close(self) -> None:
         self._loop.remove_reader(self.socket.fileno())

@@ -125,8 +125,10 @@ class Supervisor:
         worker, stage = slot.worker, self._config.stage
         if info := self._fleet.worker_info:  # a new worker must fit every request already accepted
             stage = replace(stage, max_model_len=info.max_model_len)
-        launch = LaunchRequest(slot.number, worker.id, self._fleet.address, stage, slot.was_ready)
+        address, logs = self._fleet.address, self._config.cluster.logs
+        launch = LaunchRequest(slot.number, worker.id, address, stage, slot.was_ready, logs)
         try:
+            self._fleet.restore_address()
             slot.process = await self._launcher.start(launch)
         except SetupError as error:
             return str(error)

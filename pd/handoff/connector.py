@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -25,6 +26,8 @@ from transport.reader import NixlReader, RegistrationError
 from transport.thread import TransferThread
 
 log = logging.getLogger(__name__)
+
+_ADDRESS_CHECK_S = 1
 
 
 class NixlConnector:
@@ -119,6 +122,7 @@ class _TransferHandler:
         self._exports, self._imports = Channel(name, CODEC, keys), Channel(name, CODEC, keys)
         self.channels = [self._exports, self._imports]
         self.address = self._exports.bind(address)
+        self._next_address_check = 0.0
         context = HandoffContext(settings, self._exports.send, events.put, time.monotonic, seals)
         self.exporter = Exporter(context)
         self.importer = Importer(replace(context, send=self._imports.send), self.reader.read)
@@ -150,3 +154,7 @@ class _TransferHandler:
     def tick(self) -> None:
         self.exporter.tick()
         self.importer.tick()
+        if (now := time.monotonic()) > self._next_address_check:
+            self._next_address_check = now + _ADDRESS_CHECK_S
+            with suppress(OSError):  # the router reports it when it starts a worker
+                self._exports.restore_address()

@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
-from pathlib import Path
 from typing import Self
 
 import msgspec
@@ -20,7 +19,8 @@ from pd.host import resources
 from router.fleet.workers import Role
 
 _CROWDED, _VERSION, _IDLE = range(3)  # byte offsets in the idle table; slots start at `_IDLE`
-_MAX_SLOTS = 2**13
+_ALLOCATIONS = _IDLE + 2**13  # a line of JSON
+_TABLE_BYTES = 2**22  # of which only what is written takes memory
 
 SetThreads = Callable[[int, Sequence[memoryview]], None]  # as `Device.set_threads`
 
@@ -40,7 +40,7 @@ class CoreAllocation:
 
 @dataclass(frozen=True)
 class CoreAssignment:
-    idle_table: str  # the table's path
+    idle_table: int  # the table's file descriptor, which the worker inherits
     initial: CoreAllocation  # applies until the idle table publishes another
 
 
@@ -62,15 +62,15 @@ def allocate_cores(roles: Mapping[int, Role], may_lend: bool) -> dict[int, CoreA
 
 
 class IdleTable:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("r+b") as file:
-            self._bytes = mmap.mmap(file.fileno(), 0)
+    """The table is on no disk, so neither a full one nor a cleaner of files can harm it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self._bytes = descriptor, mmap.mmap(descriptor, _TABLE_BYTES)
 
     @classmethod
-    def create(cls, path: Path) -> Self:
-        path.write_bytes(bytes(_IDLE + _MAX_SLOTS))
-        return cls(path)
+    def create(cls) -> Self:
+        os.ftruncate(descriptor := os.memfd_create("idle-table"), _TABLE_BYTES)
+        return cls(descriptor)
 
     @property
     def is_crowded(self) -> bool:
@@ -89,25 +89,28 @@ class IdleTable:
 
     @property
     def version(self) -> int:
-        """A counter that changes each time new allocations have been published."""
+        """A counter that is odd while new allocations are being published."""
         return self._bytes[_VERSION]
 
     def publish(self, allocations: Mapping[int, CoreAllocation]) -> None:
-        temporary = self.path.with_suffix(".new")
-        temporary.write_bytes(msgspec.json.encode(allocations))
-        temporary.replace(self.path.with_suffix(".json"))
+        line = msgspec.json.encode(allocations) + b"\n"
+        self._bytes[_VERSION] += 1
+        self._bytes[_ALLOCATIONS : _ALLOCATIONS + len(line)] = line
         self._bytes[_VERSION] = (self.version + 1) % 256
 
-    def allocations(self) -> dict[int, CoreAllocation]:
-        published = self.path.with_suffix(".json").read_bytes()
-        return msgspec.json.decode(published, type=dict[int, CoreAllocation])
+    def allocations(self, version: int) -> dict[int, CoreAllocation] | None:
+        """Return the allocations of this version, or None if they are not there whole."""
+        line = self._bytes[_ALLOCATIONS : self._bytes.find(b"\n", _ALLOCATIONS)]
+        if version % 2 or version != self.version:
+            return None
+        return msgspec.json.decode(line, type=dict[int, CoreAllocation])
 
 
 class CoreLender:
     """A core lender pins a worker to its cores, lends them out, and borrows other workers'."""
 
     def __init__(self, cores: CoreAssignment, set_threads: SetThreads) -> None:
-        self._idle_table, self._set_threads = IdleTable(Path(cores.idle_table)), set_threads
+        self._idle_table, self._set_threads = IdleTable(cores.idle_table), set_threads
         self._allocation, self._version = cores.initial, -1
         self._shares: list[CoreShare] = []
 
@@ -118,9 +121,8 @@ class CoreLender:
         """Take this worker's cores back, and borrow those of the lenders that are idle now."""
         table, slot = self._idle_table, self._allocation.own.number
         table.set_idle(slot, idle=False)
-        if table.version != self._version:
-            self._version = table.version
-            self._allocation = table.allocations().get(slot, self._allocation)
+        if (version := table.version) != self._version and (latest := table.allocations(version)):
+            self._version, self._allocation = version, latest.get(slot, self._allocation)
         own, offered = self._allocation.own, () if table.is_crowded else self._allocation.lenders
         lenders = [share for share in offered if table.idle_flag(share.number)[0]]
         if [own, *lenders] != self._shares:

@@ -13,6 +13,14 @@ import psutil
 from stage.api import SetupError
 from stage.cache.sizing import OVERHEAD
 
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# The files of version 2, and then of version 1.
+_CPU_QUOTAS = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+_MEMORY_LIMITS = {
+    "memory.max": ("anon", "shmem"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
+
 
 class ExternalLoad:
     """This meter measures how many of the given cores are busy with anything but the workers."""
@@ -56,19 +64,23 @@ def threads_for(cores: tuple[int, ...], workers: int) -> int:
     """Return a worker's thread count: one per physical core, within its share of any CPU quota."""
     threads = len({_physical_core(core) for core in cores})
     for group in _control_groups():
-        with suppress(OSError, ValueError):
-            quota, period = map(int, (group / "cpu.max").read_text().split())
-            threads = min(threads, math.ceil(quota / period / workers))
+        for files in _CPU_QUOTAS:
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = (
+                    int(n) for name in files for n in (group / name).read_text().split()
+                )
+                if quota > 0:
+                    threads = min(threads, math.ceil(quota / period / workers))
     return threads
 
 
 def available_memory() -> int:
     available = int(psutil.virtual_memory().available)
     for group in _control_groups():
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            used = int(stat["anon"]) + int(stat["shmem"])  # the page cache can be reclaimed
-            available = min(available, int((group / "memory.max").read_text()) - used)
+        for limit, counters in _MEMORY_LIMITS.items():
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                room = int((group / limit).read_text())
+                available = min(available, room - _unreclaimable(group, counters))
     return available
 
 
@@ -89,10 +101,22 @@ def _physical_core(core: int) -> int:
     return core
 
 
-def _control_groups() -> Iterator[Path]:
-    """Yield the folders of this process's cgroup (version 2) and of its ancestors."""
+def _unreclaimable(group: Path, counters: Iterable[str]) -> int:
+    """Return the bytes that a cgroup uses, without the page cache."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::/"):
-                own = Path(line.removeprefix("0::/"))
-                yield from (Path("/sys/fs/cgroup", group) for group in (own, *own.parents))
+        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return sum(int(stat.get(counter, 0)) for counter in counters)
+    return 0
+
+
+def _control_groups() -> Iterator[Path]:
+    """Yield the folders of this process's cgroups and of their ancestors.
+
+    Version 1 has a tree for each controller. A container may see its own group as a tree's root.
+    """
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            for tree in {controllers, *controllers.split(",")}:
+                yield from (_CGROUP_ROOT / tree / group for group in (own, *own.parents))

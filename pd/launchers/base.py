@@ -1,9 +1,10 @@
 """The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from pd.logs import LogSettings
 from router.fleet.workers import Role
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
@@ -16,6 +17,7 @@ class LaunchRequest:
     router: str  # the router's address
     stage: StageSettings
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
+    logs: LogSettings = field(default_factory=LogSettings)
 
 
 class Process(Protocol):

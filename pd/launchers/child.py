@@ -32,6 +32,7 @@ async def spawn(
         *module_command("pd.worker.process"),
         stdin=asyncio.subprocess.PIPE,
         env=environment,
+        pass_fds=[spec.cores.idle_table] if spec.cores else [],
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
     assert process.stdin is not None

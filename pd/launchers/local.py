@@ -34,7 +34,7 @@ class LocalLauncher:
         self._temp_dir = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
         self.socket_dir = Path(self._temp_dir.name)
         self.address = f"ipc://{self.socket_dir / 'router'}"
-        self.idle_table = lending.IdleTable.create(self.socket_dir / "idle-table")
+        self.idle_table = lending.IdleTable.create()
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
         """Divide the host anew. Running workers move to new cores, but keep memory and GPU."""
@@ -60,11 +60,12 @@ class LocalLauncher:
             launcher=os.getpid(),
             timeout_s=self._config.router.worker_timeout_s,
             folder=str(self._folder),
-            cores=lending.CoreAssignment(str(self.idle_table.path), allocation),
+            cores=lending.CoreAssignment(self.idle_table.descriptor, allocation),
             memory=min(share, resources.available_memory()),
             gpu_sharers=gpu.sharers if gpu else 1,
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=self._config.handoff,
+            logs=launch.logs,
         )
         # All workers are on this host, so UCX needs no interface but loopback.
         process = await child.spawn(spec, {"UCX_NET_DEVICES": "lo"}, allocation.own.threads, gpu)
@@ -80,6 +81,7 @@ class LocalLauncher:
 
     def close(self) -> None:
         self._temp_dir.cleanup()
+        os.close(self.idle_table.descriptor)
 
     async def _watch_for_crowding(self) -> None:
         meter = resources.ExternalLoad(resources.usable_cores())

@@ -90,6 +90,7 @@ class WorkerActor:
             gpu_sharers=remote.gpu_sharers or 1,
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=remote.handoff,
+            logs=launch.logs,
         )
         self._process = await child.spawn(spec, {"UCX_NET_DEVICES": interface}, remote.threads, gpu)
         return StartResult(host, self._process.pid)

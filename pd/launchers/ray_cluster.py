@@ -111,6 +111,8 @@ def connect(address: str, **options: str) -> Iterator[Any]:
 def _import_ray() -> Any:
     """Import Ray, after setting the environment variables that it reads at import."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Under `uv run`, Ray would upload the working folder and start its actors through uv again.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     try:
         import ray

@@ -11,6 +11,7 @@ import threading
 import msgspec
 
 from pd.host.lending import pin
+from pd.logs import set_up_logging
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
 from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError
@@ -27,7 +28,7 @@ def main() -> None:
     _die_with_launcher(spec.launcher)
     if spec.cores:
         pin([spec.cores.initial.own])
-    logging.basicConfig(format=f"{spec.id}: %(message)s")
+    set_up_logging(spec.logs, spec.id)
     threading.current_thread().name = "engine"
 
     channel = Channel(spec.id, CODEC, spec.keys)

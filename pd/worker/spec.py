@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pd.handoff.settings import HandoffSettings
 from pd.host.lending import CoreAssignment
+from pd.logs import LogSettings
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
 
@@ -24,3 +25,4 @@ class WorkerSpec:
     gpu_sharers: int  # the number of workers on the worker's GPU, itself included
     stage: StageSettings
     handoff: HandoffSettings
+    logs: LogSettings

@@ -35,8 +35,8 @@ class Worker:
         regions = stage.buffers.transfer_regions
         self._connector = NixlConnector(spec.id, spec.address, regions, spec.handoff, spec.keys)
         self._connector.thread.call(device.attach)
-        self._send(messages.StartupStep("warming up (the first start compiles kernels)"))
-        self._engine = stage.create_engine(self._connector)
+        self._send(messages.StartupStep("warming up"))
+        self._engine = stage.create_engine(self._connector, self._report_compiling)
         vocab = stage.model.config.vocab_size
         self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
         self._reported: EngineStats | None = None
@@ -98,9 +98,17 @@ class Worker:
                 self._connector.remove_peer(peer)
                 self._send(messages.Heartbeat())
             case messages.GetSteps():
-                self._send(messages.RecentSteps(self._engine.recent_steps()))
+                self._send(messages.Answer(tuple(self._engine.recent_steps())))
+            case messages.ResetPrefixCache():
+                self._engine.reset_prefix_cache()
+                self._send(messages.CacheEvents(self._engine.take_cache_events()))
+                self._send(messages.Answer())
             case _:
                 raise RuntimeError(f"the router sent {message}")
+
+    def _report_compiling(self, done: int, total: int) -> None:
+        text = f"compiling kernels for this and later starts: {done} of {total}"
+        self._send(messages.StartupStep(text, done / total))
 
     def _report_stats(self) -> None:
         if not self._engine.idle and time.monotonic() < self._next_report:

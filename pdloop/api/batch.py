@@ -41,7 +41,7 @@ class Batch:
             while not future.done():
                 wait([future], timeout=0.2)
                 bar.update(self._num_done - bar.n)
-            return future.result()
+            return self._client.result(future)
         finally:
             future.cancel()
             bar.close()

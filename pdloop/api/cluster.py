@@ -5,7 +5,7 @@ import resource
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import msgspec
 
@@ -16,6 +16,8 @@ from pdloop.api.process import ServerProcess
 from pdloop.api.requests import Chat, ChatOptions, Params, Prompt, Request
 from pdloop.api.results import CompletionOutput, RequestOutput
 from pdloop.client.blocking import BlockingClient
+
+_Given = TypeVar("_Given")
 
 
 class Cluster:
@@ -28,7 +30,7 @@ class Cluster:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         server = ServerProcess({"model": model, "port": 0} | settings)
         self.url = server.url
-        self._client = client = BlockingClient(server.url, server.api_key)
+        self._client = client = BlockingClient(server.url, server.api_key, server.certificate)
         self._close = weakref.finalize(self, _stop, client, server, os.getpid())
         running = client.call(client.fetch("/cluster"))
         slots = running["settings"]["max_num_seqs"] * len(running["workers"])
@@ -44,12 +46,19 @@ class Cluster:
         self._close()
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return a result for each prompt, in order. `params` is one for all, or one for each.
 
-        Every prompt is checked before any runs, and a bad one raises `ValueError`.
+        Every prompt is checked before any runs, and a bad one raises `ValueError`. Here and below,
+        `sampling_params` is vLLM's name for `params`.
         """
+        params = _either(params, sampling_params)
         return self._run(requests.from_prompts(prompts, params), use_tqdm)
 
     def chat(
@@ -57,11 +66,13 @@ class Cluster:
         messages: Chat | Iterable[Chat],
         params: Params = None,
         *,
+        sampling_params: Params = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Return a result for each list of messages, as `generate` does for prompts."""
+        params = _either(params, sampling_params)
         chats = requests.from_chats(messages, params, options, chat_template_kwargs)
         return self._run(chats, use_tqdm)
 
@@ -69,9 +80,12 @@ class Cluster:
         self,
         prompt: Prompt | Chat,
         params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
         **options: Unpack[ChatOptions],
     ) -> Iterator[RequestOutput]:
         """Yield what each token adds to the reply. Dropping the iterator aborts the request."""
+        params = _either(params, sampling_params)
         if requests.is_chat(prompt):
             (request,) = requests.from_chats([cast(Chat, prompt)], params, options)
         elif options:
@@ -98,6 +112,12 @@ class Cluster:
             for event in events:
                 tokens = event.get("prompt_token_ids", tokens)
                 yield _result(request, tokens, event)
+
+
+def _either(params: _Given | None, sampling_params: _Given | None) -> _Given | None:
+    if params is not None and sampling_params is not None:
+        raise TypeError("params and sampling_params are one argument; give only one")
+    return sampling_params if params is None else params
 
 
 def _result(request: Request, tokens: list[int], reply: Any) -> RequestOutput:

@@ -31,5 +31,6 @@ class SamplingParams:
     max_loops: int | None = None
     exit_threshold: float | None = None
     priority: int = 0
+    cache_salt: str | None = None
     response_format: type | Mapping[str, Any] | None = None  # also a Pydantic class or a schema
     structured_outputs: Mapping[str, Any] | None = None

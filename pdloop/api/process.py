@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 BOOTSTRAP = str(Path(__file__).parents[2] / "pd" / "bootstrap.py")
+_COMMAND = sys.executable, "-P", BOOTSTRAP, "pdloop.api.server"
 _STOP_S = 20
 
 
 class ServerProcess:
-    """The server ends when its standard input closes, so it cannot outlive this process."""
+    """The server watches this process, and so cannot outlive it."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         request = json.dumps(settings, default=str).encode() + b"\n"
@@ -22,7 +23,7 @@ class ServerProcess:
         with os.fdopen(read_end, "rb") as answer:
             try:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", BOOTSTRAP, "pdloop.api.server", str(write_end)],
+                    [*_COMMAND, str(write_end), str(os.getpid())],
                     stdin=subprocess.PIPE,
                     pass_fds=[write_end],
                     start_new_session=True,  # Ctrl-C interrupts a call, but not the cluster
@@ -33,7 +34,7 @@ class ServerProcess:
                 assert self._process.stdin is not None
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
-                self.url, self.api_key = _parse_answer(answer.readline())
+                self.url, self.api_key, self.certificate = _parse_answer(answer.readline())
             except BaseException:
                 self.stop()
                 raise
@@ -47,10 +48,10 @@ class ServerProcess:
                 self._process.kill()
 
 
-def _parse_answer(answer: bytes) -> tuple[str, str | None]:
+def _parse_answer(answer: bytes) -> tuple[str, str | None, str | None]:
     if not answer:
         raise RuntimeError("the cluster ended while it was starting; standard error has the cause")
     fields = json.loads(answer)
     if "error" in fields:
         raise ValueError(fields["error"])
-    return fields["url"], fields["api_key"]
+    return fields["url"], fields["api_key"], fields["certificate"]

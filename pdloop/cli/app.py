@@ -1,18 +1,24 @@
 """The commands and their flags."""
 
+import logging
 import signal
 import sys
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from pd import config
+from pd.logs import LogSettings, set_up_logging
+from pdloop.cli.arguments import VLLM_OPTIONS, ServeCommand
 from pdloop.cli.bench import bench
 from pdloop.client.address import base_url, clean_key
-from pdloop.progress import StartupProgress, set_up_logging
+from pdloop.progress import StartupProgress
 from stage.api import SetupError
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -27,24 +33,42 @@ def _flag(metavar: str, text: str, default: str | bool = False) -> Any:
 
 
 Text = str | None
+Texts = list[str] | None
 Url = Annotated[str, typer.Argument(metavar="URL", help="The server.")]
 Key = Annotated[Text, typer.Option(metavar="KEY", help="The API key.", envvar="PDLOOP_API_KEY")]
 _LOCAL_URL = "http://127.0.0.1:8000"
 _DEFAULTS = {name: str(setting.default) for name, (_, setting) in config.SETTINGS.items()}
-Model = Annotated[Text, typer.Argument(help="A hub id or folder.", show_default=_DEFAULTS["model"])]
+Model = Annotated[
+    Text, typer.Argument(help="A hub id or folder; also --model.", show_default=_DEFAULTS["model"])
+]
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="YAML settings.")]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
 ]
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"pdloop {version('pdloop')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", help="Show the version.", callback=_show_version, is_eager=True
+)
+
+
 @app.callback()
-def pdloop() -> None:
+def pdloop(_: Annotated[bool, _VERSION] = False) -> None:
     """Serve language models from separate prefill and decode workers."""
 
 
-@app.command("precompile", help="Compile and tune the kernels for `serve` with the same options.")
-@app.command()
+@app.command(
+    "precompile",
+    cls=ServeCommand,
+    help="Compile and tune the kernels for `serve` with the same options.",
+)
+@app.command(cls=ServeCommand)
 def serve(
     context: typer.Context,
     model: Model = None,
@@ -54,7 +78,15 @@ def serve(
     both: Annotated[Text, _flag("N", "Workers that run requests whole.", "0")] = None,
     host: Annotated[Text, _flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
     port: Annotated[Text, _flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
-    api_key: Annotated[Text, _flag("KEY", "What clients must send; or set PDLOOP_API_KEY.")] = None,
+    api_key: Annotated[Texts, _flag("KEY...", "What clients send; or set PDLOOP_API_KEY.")] = None,
+    admin_key: Annotated[
+        Text, _flag("KEY", "For scaling, traces and cache resets; or set PDLOOP_ADMIN_KEY.")
+    ] = None,
+    allowed_origins: Annotated[Texts, _flag("URL...", "Web pages that may call the API.")] = None,
+    ssl_certfile: Annotated[Text, _flag("FILE", "Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Text, _flag("FILE", "Its key.", "the certificate's file")] = None,
+    log_level: Annotated[Text, _flag("NAME", "debug, info, warning or error.", "info")] = None,
+    log_format: Annotated[Text, _flag("NAME", "text or json.", "text")] = None,
     ray: Annotated[Text, _flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
     device: Annotated[Text, _flag("NAME", "auto, cpu or cuda.", "auto")] = None,
     dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
@@ -76,7 +108,7 @@ def serve(
     enable_prefix_caching: Annotated[
         bool | None, typer.Option(help="Reuse the KV of known prefixes.", show_default="on")
     ] = None,
-    served_model_name: Annotated[Text, _flag("NAME", "The name in the API.", "MODEL")] = None,
+    served_model_name: Annotated[Texts, _flag("NAME...", "The names in the API.", "MODEL")] = None,
     revision: Annotated[Text, _flag("REF", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[Text, _flag("FILE", "Jinja, or a file of it.", "the model's")] = None,
     tool_call_parser: Annotated[
@@ -94,15 +126,30 @@ def serve(
     assignments: Assignments = None,
 ) -> None:
     """Start a router and its workers, and serve the OpenAI API until Ctrl-C."""
-    flags = {name: context.params[name] for name in config.FLAGS}
-    settings = config.load(file, flags, assignments or ())
+    given = {name: context.params[name] for name in config.FLAGS}
+    flags = {
+        name: value or None if name in config.LISTS else value for name, value in given.items()
+    }
+    notes: list[str] = []
+    settings = config.load(
+        file, flags | context.meta[VLLM_OPTIONS], assignments or (), notes.append
+    )
+    set_up_logging(settings.cluster.logs)
+    for note in notes:
+        log.warning("%s", note)
     from pd import cluster  # --help and a bad setting need not wait for the HTTP stack
 
-    with StartupProgress() as progress:
-        if context.info_name == "precompile":
-            cluster.precompile(settings, progress.step, progress.precompiled)
-        else:
-            cluster.serve(settings, progress.step, progress.ready)
+    try:
+        with StartupProgress(settings.cluster.log_format) as progress:
+            if context.info_name == "precompile":
+                cluster.precompile(settings, progress.step, progress.precompiled)
+            else:
+                cluster.serve(settings, progress.step, progress.ready)
+    except SetupError as error:
+        if settings.cluster.log_format == "text":
+            raise
+        log.critical("%s", error)
+        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -131,11 +178,15 @@ def scale(
     decode: Annotated[int | None, _count("Decode workers.")] = None,
     both: Annotated[int | None, _count("Workers that run requests whole.")] = None,
     api_key: Key = None,
+    admin_key: Annotated[
+        Text, typer.Option(metavar="KEY", help="The admin key.", envvar="PDLOOP_ADMIN_KEY")
+    ] = None,
 ) -> None:
     """Change a running cluster's workers, and wait until it has the new shape."""
     from pdloop.cli.scale import scale_cluster
 
-    scale_cluster(base_url(url), clean_key(api_key), prefill=prefill, decode=decode, both=both)
+    key = clean_key(admin_key or api_key)
+    scale_cluster(base_url(url), key, prefill=prefill, decode=decode, both=both)
 
 
 app.command()(bench)
@@ -144,7 +195,7 @@ app.command()(bench)
 def run() -> None:
     # Until the cluster takes over the signals, all that is started ends with this process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    set_up_logging()
+    set_up_logging(LogSettings("warning"))
     try:
         app()
     except SetupError as error:

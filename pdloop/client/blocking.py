@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import aclosing
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -14,37 +15,53 @@ from pdloop.client.sse import DONE
 
 Result = TypeVar("Result")
 
+_CLOSED = "the cluster has been closed"
+
 
 class BlockingClient:
     """A request that is refused raises `ValueError`, and any other failure `RuntimeError`."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, certificate: str | None = None) -> None:
+        self._pid, self._lock, self._is_closed = os.getpid(), threading.Lock(), False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
         async def open_client() -> HttpClient:
-            return HttpClient(url, api_key)
+            return HttpClient(url, api_key, certificate=certificate)
 
         self._http = self.call(open_client())
 
     def close(self) -> None:
-        self.call(self._end_requests())
+        with self._lock:
+            self._is_closed = True
+        asyncio.run_coroutine_threadsafe(self._end_requests(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
         """Run `work` in the client's loop. Cancelling the future aborts its requests."""
-        if self._loop.is_closed():
+        try:
+            self._check_process()
+            with self._lock:
+                if self._is_closed:
+                    raise RuntimeError(_CLOSED)
+                return asyncio.run_coroutine_threadsafe(work, self._loop)
+        except RuntimeError:
             work.close()
-            raise RuntimeError("the cluster has been closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+            raise
+
+    def result(self, future: Future[Result]) -> Result:
+        try:
+            return future.result()
+        except CancelledError:
+            raise RuntimeError(_CLOSED) from None
 
     def call(self, work: Coroutine[Any, Any, Result]) -> Result:
         future = self.start(work)
         try:
-            return future.result()
+            return self.result(future)
         finally:
             future.cancel()
 
@@ -58,12 +75,19 @@ class BlockingClient:
         future = self.start(self._when_admitted(lambda: self._relay(path, data, queue)))
         future.add_done_callback(lambda _: queue.put(None))
         try:
-            yield from iter(queue.get, None)
-            if future.cancelled():
-                raise RuntimeError("the cluster has been closed")
-            future.result()
+            for event in iter(queue.get, None):
+                yield event
+                self._check_process()
+            self.result(future)
         finally:
             future.cancel()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:  # the loop's thread is not in this process
+            raise RuntimeError(
+                "a cluster cannot be used after a fork; "
+                "call it from the process that made it, or send HTTP requests to its url"
+            )
 
     async def _relay(self, path: str, body: bytes, queue: SimpleQueue[Any]) -> None:
         async with aclosing(self._http.events(path, body)) as events:
@@ -84,7 +108,9 @@ class BlockingClient:
                 if error.status is None:
                     raise RuntimeError(f"no answer from {self._http.url}: {error}") from None
                 if error.status == 401:
-                    raise ValueError("the API key is missing or wrong; set --api-key") from None
+                    key = "admin" if "admin key" in str(error) else "API"
+                    advice = f"set --{key.lower()}-key"
+                    raise ValueError(f"the {key} key is missing or wrong; {advice}") from None
                 if error.status != 429:
                     raise (ValueError if error.status < 500 else RuntimeError)(str(error)) from None
             await asyncio.sleep(1)

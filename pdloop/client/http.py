@@ -1,9 +1,11 @@
 """Asynchronous requests to an OpenAI-style server."""
 
 import json
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from math import inf
+from pathlib import Path
 
 import aiohttp
 
@@ -24,17 +26,24 @@ class HttpClient:
     """A client belongs to the event loop in which it was made.
 
     With `is_timed`, each request is one exchange on a new connection. A kept connection that the
-    server closes just as it is reused would otherwise count as a failed request.
+    server closes just as it is reused would otherwise count as a failed request. With the file
+    of a `certificate`, it trusts only that, under any host name.
     """
 
     def __init__(
-        self, url: str, api_key: str | None, timeout_s: float | None = None, is_timed: bool = False
+        self,
+        url: str,
+        api_key: str | None,
+        timeout_s: float | None = None,
+        is_timed: bool = False,
+        certificate: str | None = None,
     ) -> None:
         self.url, self._timeout_s, self._is_timed = url, timeout_s, is_timed
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         connect_s = None if timeout_s else _CONNECT_S
+        trust = _trust_only(certificate) if certificate else True
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=is_timed),
+            connector=aiohttp.TCPConnector(limit=0, force_close=is_timed, ssl=trust),
             timeout=aiohttp.ClientTimeout(timeout_s, sock_connect=connect_s, ceil_threshold=inf),
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
         )
@@ -86,6 +95,12 @@ def error_message(body: bytes) -> str:
         if isinstance(found, dict):
             found = found.get(key, found)
     return " ".join(str(found).split())
+
+
+def _trust_only(certificate: str) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=Path(certificate).expanduser())
+    context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
 def _describe(error: Exception) -> str:

@@ -1,38 +1,45 @@
 """Limits on the sequences that await their first token, which also bound every worker's queue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from router.dispatch.generation import Generation
-from router.errors import ApiError
+from router.errors import overloaded
 from router.settings import RouterSettings
-
-_RETRY_AFTER_S = 1
 
 
 class AdmissionLimiter:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._waiting: set[Generation] = set()
-        self._tokens = 0
+        self._tokens = self._prompt_logprobs = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def check_room(self, sequences: int = 1, tokens: int = 1) -> None:
+    def check_room(self, sequences: int = 1, tokens: int = 1, logprobs: int = 0) -> None:
+        settings = self._settings
         for count, more, limit, unit in (
-            (len(self), sequences, self._settings.max_waiting, "sequences"),
-            (self._tokens, tokens, self._settings.max_waiting_tokens, "prompt tokens"),
+            (len(self), sequences, settings.max_waiting, "sequences"),
+            (self._tokens, tokens, settings.max_waiting_tokens, "prompt tokens"),
+            (self._prompt_logprobs, logprobs, settings.max_prompt_logprobs, "prompt log-probs"),
         ):
             if count + more > limit:
-                message = f"{count} {unit} are waiting, and the limit is {limit}; try again later"
-                headers = {"Retry-After": str(_RETRY_AFTER_S)}
-                raise ApiError(429, message, code="rate_limit_exceeded", headers=headers)
+                raise overloaded(f"{count} {unit} are waiting, and the limit is {limit}")
 
-    def add(self, generations: Sequence[Generation]) -> None:
+    @contextmanager
+    def admit(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Count a request's choices until `discard`, and their prompts' log-probs for the block."""
         tokens = sum(len(generation.request.prompt) for generation in generations)
-        self.check_room(len(generations), tokens)
+        logprobs = sum(generation.num_prompt_logprobs for generation in generations)
+        self.check_room(len(generations), tokens, logprobs)
         self._waiting.update(generations)
         self._tokens += tokens
+        self._prompt_logprobs += logprobs
+        try:
+            yield
+        finally:
+            self._prompt_logprobs -= logprobs
 
     def discard(self, generation: Generation) -> None:
         if generation in self._waiting:

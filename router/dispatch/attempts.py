@@ -17,7 +17,7 @@ class Attempts:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
         self._running: dict[str, tuple[Generation, WorkerPair]] = {}
-        self._suspects: dict[Generation, WorkerPair] = {}  # running, and without a new token yet
+        self._suspects: dict[Generation, WorkerPair] = {}  # those that are running
 
     def get(self, attempt_id: str) -> tuple[Generation, WorkerPair] | None:
         return self._running.get(attempt_id)
@@ -42,7 +42,7 @@ class Attempts:
             request = generation.next_attempt()
             selector = PairSelector(request, generation.prefixes, workers, now)
             pair = self._choose_pair(generation, selector, workers)
-            if generation.crashes:
+            if generation.suspicion.is_suspect:
                 self._suspects[generation] = pair
             pair.prefill.has_had_requests = pair.decode.has_had_requests = True
             if pair.is_split:
@@ -63,10 +63,13 @@ class Attempts:
         return started
 
     def record_first_token(self, generation: Generation, pair: WorkerPair) -> None:
-        """Mark the request, its workers and their link as healthy, since a token has arrived."""
+        """Mark the workers and their link as healthy, since a token has arrived."""
         self._end_prompt(generation, pair)
         pair.prefill.has_served = pair.decode.has_served = True
         pair.decode.avoided_until.pop(pair.prefill.id, None)
+
+    def clear_suspect(self, generation: Generation) -> None:
+        self._suspects.pop(generation, None)
 
     def avoid_link(self, pair: WorkerPair) -> None:
         pair.decode.avoided_until[pair.prefill.id] = time.monotonic() + self._settings.avoid_link_s
@@ -75,6 +78,7 @@ class Attempts:
         if running := self._running.pop(generation.attempt, None):
             _, pair = running
             self._end_prompt(generation, pair)
+            self.clear_suspect(generation)
             pair.decode.load.end_stream(generation.estimate)
             if abort:
                 self._fleet.send(pair.decode, Abort(generation.attempt))
@@ -86,15 +90,16 @@ class Attempts:
         chance, a suspect keeps all other requests off its workers too. It never blocks a request
         of higher priority, since its own low priority may keep it waiting indefinitely.
         """
-        if not (self._suspects or generation.crashes):
+        is_suspect = generation.suspicion.is_suspect
+        if not (self._suspects or is_suspect):
             return self._fleet.ready
         blocked: set[WorkerHandle] = set()
         for suspect, pair in self._suspects.items():
-            blocks = generation.crashes or suspect.crashes + 1 == self._settings.max_crashes
+            blocks = is_suspect or suspect.suspicion.crashes + 1 == self._settings.max_crashes
             if blocks and suspect.request.priority <= generation.request.priority:
                 blocked |= {pair.prefill, pair.decode}
         free = (worker for worker in self._fleet.ready if worker not in blocked)
-        return [worker for worker in free if not (generation.crashes and worker.is_unconfirmed)]
+        return [worker for worker in free if not (is_suspect and worker.is_unconfirmed)]
 
     def _choose_pair(
         self, generation: Generation, selector: PairSelector, workers: list[WorkerHandle]
@@ -107,4 +112,3 @@ class Attempts:
 
     def _end_prompt(self, generation: Generation, pair: WorkerPair) -> None:
         pair.prefill.load.end_prompt(generation.estimate, time.monotonic())
-        self._suspects.pop(generation, None)

@@ -13,7 +13,7 @@ from router.dispatch.attempts import Attempts
 from router.dispatch.generation import Generation
 from router.dispatch.output_queue import OutputQueue
 from router.dispatch.pending_queue import PendingQueue
-from router.errors import ApiError
+from router.errors import STARTING, ApiError
 from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet, WorkerHandle
 from router.settings import RouterSettings
@@ -31,6 +31,8 @@ class Listener(Protocol):
         """Observe a token. `gap_s` is the time since the previous token, or None for the first."""
 
     def on_finish(self, generation: Generation) -> None: ...
+
+    def on_request_end(self, generations: Sequence[Generation]) -> None: ...
 
 
 class Dispatcher:
@@ -58,27 +60,22 @@ class Dispatcher:
         if self.is_draining:
             raise ApiError(503, _STOPPING)
         if not self._fleet.started.done():
-            raise ApiError(503, "the cluster is still starting")
+            raise ApiError(503, STARTING)
 
     @contextmanager
     def run(self, generations: Sequence[Generation]) -> Iterator[OutputQueue]:
         """Start a request's choices, and abort those that have not ended when the block does."""
         self.check_accepting()
-        self.limiter.add(generations)
-        outputs = OutputQueue(generations, self._enqueue)
-        self.unfinished |= dict.fromkeys(generations, outputs)
-        self._open_replies += 1
-        self._idle.clear()
-        try:
-            self._enqueue(choice for choice in generations if not choice.is_follower)
-            yield outputs
-        finally:
-            for generation in generations:
-                self._finish(generation, FinishReason.ABORT)
-            self._pending.start_ready()
-            self._open_replies -= 1
-            if not self._open_replies:
-                self._idle.set()
+        with self.limiter.admit(generations):
+            outputs = OutputQueue(generations, self._enqueue)
+            self.unfinished |= dict.fromkeys(generations, outputs)
+            self._open_replies += 1
+            self._idle.clear()
+            try:
+                self._enqueue(choice for choice in generations if not choice.is_follower)
+                yield outputs
+            finally:
+                self._end_request(generations)
 
     async def drain(self) -> None:
         """Refuse new requests, and return once all accepted requests have been answered."""
@@ -103,12 +100,23 @@ class Dispatcher:
                 self._pending.add(generation)
         self._pending.start_ready()
 
+    def _end_request(self, generations: Sequence[Generation]) -> None:
+        for generation in generations:
+            self._finish(generation, FinishReason.ABORT)
+        for listener in self.listeners:
+            listener.on_request_end(generations)
+        self._pending.start_ready()
+        self._open_replies -= 1
+        if not self._open_replies:
+            self._idle.set()
+
     # Outputs.
 
     def _handle_output(self, output: Output) -> None:
         if not (attempt := self._attempts.get(output.request_id)):
             return  # the attempt has already ended
         generation, pair = attempt
+        was_suspect = generation.suspicion.is_suspect
         pair.decode.load.count_token(generation.estimate)
         if output.finish_reason:
             self._attempts.end(generation, abort=False)
@@ -118,7 +126,7 @@ class Dispatcher:
             self._fail(generation, ApiError(500, output.error))
         else:
             self._advance(generation, pair, output)
-        if output.prefill_stats or output.finish_reason:
+        if output.prefill_stats or output.finish_reason or was_suspect:
             self._pending.start_ready()
 
     def _advance(self, generation: Generation, pair: WorkerPair, output: Output) -> None:
@@ -127,6 +135,10 @@ class Dispatcher:
         outputs.put(delta := generation.add_output(output, now))
         if output.prefill_stats:
             self._attempts.record_first_token(generation, pair)
+        if (suspicion := generation.suspicion).is_suspect:
+            suspicion.record_token()
+            if not suspicion.is_suspect:
+                self._attempts.clear_suspect(generation)
         if not last_token_at:
             self.limiter.discard(generation)
             self._enqueue(generation.followers)
@@ -144,8 +156,8 @@ class Dispatcher:
     # Faults.
 
     def _resume_after_handoff(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
-        attempt_id, decode_id = generation.attempt, pair.decode.id
-        log.warning("the hand-off of %s to %s failed: %s", attempt_id, decode_id, reason)
+        problem = f"the hand-off of {generation.attempt} to {pair.decode.id} failed: {reason}"
+        log.warning("%s", problem, extra=generation.request.log_extra)
         self._attempts.avoid_link(pair)
         self.failed_handoffs += 1
         generation.failed_handoffs += 1
@@ -156,16 +168,19 @@ class Dispatcher:
             log.warning("sequences to resume without %s: %d", worker.id, len(affected))
         for generation in affected:
             self._attempts.end(generation, abort=True)
-            generation.crashes += 1
-            if generation.crashes < self._settings.max_crashes:
-                self._resume(generation)
+            (suspicion := generation.suspicion).record_crash()
+            if suspicion.crashes >= self._settings.max_crashes:
+                problem = f"{suspicion.crashes} workers in a row failed while they had it"
+            elif suspicion.suspect_crashes >= self._settings.max_suspect_crashes:
+                problem = f"{suspicion.suspect_crashes} workers failed soon after they resumed it"
             else:
-                message = (
-                    f"the request was given up, since {generation.crashes} workers in a row failed "
-                    f"while they had it; the last was {worker.id}: {reason}"
-                )
-                log.error("%s: %s", generation.request.id, message)
-                self._fail(generation, ApiError(500, message))
+                self._resume(generation)
+                continue
+            message = (
+                f"the request was given up, since {problem}; the last was {worker.id}: {reason}"
+            )
+            log.error("%s: %s", generation.request.id, message, extra=generation.request.log_extra)
+            self._fail(generation, ApiError(500, message))
         self._pending.start_ready()
 
     def _resume(self, generation: Generation) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from router.dispatch.suspicion import Suspicion
 from router.fleet.load import LoadEstimate
 from router.fleet.placement import WorkerPair
 from router.text.detokenizer import Detokenizer
@@ -75,8 +76,8 @@ class Generation:
 
     attempts: int = 0
     resumes: int = 0  # the attempts that a fault has ended
-    crashes: int = 0  # workers that failed while running it, since its last token
-    failed_handoffs: int = 0  # also since its last token
+    suspicion: Suspicion = field(default_factory=Suspicion)
+    failed_handoffs: int = 0  # since its last token
 
     prefill_stats: PrefillStats = field(default_factory=PrefillStats)
     tokens: list[int] = field(default_factory=list)  # the outputs so far
@@ -87,6 +88,12 @@ class Generation:
     @property
     def num_outputs(self) -> int:
         return len(self.tokens)
+
+    @property
+    def num_prompt_logprobs(self) -> int:
+        """The log-probs that scoring its prompt makes, with the alternatives."""
+        alternatives = self.request.params.prompt_logprobs
+        return 0 if alternatives is None else len(self.request.prompt) * (1 + alternatives)
 
     @property
     def ends_with_calls(self) -> bool:
@@ -116,7 +123,9 @@ class Generation:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
 
-        new_text, params = "", self.request.params
+        new_text, hidden_text, params = "", "", self.request.params
+        if token and token.id not in params.stop_token_ids:
+            hidden_text = self.stops.hidden.get(token.id, "")
         if token and (token.id not in params.stop_token_ids or self.stops.include_in_output):
             new_text = self.detokenizer.push(token.id)
         if finish_reason:
@@ -124,7 +133,8 @@ class Generation:
         offset = self._text_length
         self._text_length += len(new_text)
         may_match = self.num_outputs > params.min_tokens
-        text = self.stops.push(new_text, may_match=may_match, is_last=finish_reason is not None)
+        is_last = finish_reason is not None
+        text = self.stops.push(new_text, hidden_text, may_match=may_match, is_last=is_last)
         if self.stops.matched:
             finish_reason = FinishReason.STOP
         events: Sequence[Event] = (TextDelta(text),) if text else ()
@@ -139,7 +149,7 @@ class Generation:
 
     def _record_prefill(self, stats: PrefillStats, now: float) -> None:
         assert self.pair is not None
-        self.crashes = self.failed_handoffs = 0
+        self.failed_handoffs = 0
         known = self.prefill_stats
         if self.tokens:  # resumed: the client has already seen the first attempt's stats
             self.prefill_stats = replace(known, transferred_tokens=stats.transferred_tokens)

@@ -3,22 +3,29 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import product
+from typing import Protocol
 
 from router import messages
 from router.fleet.load import WorkerLoad
 from router.messages import HEARTBEAT_INTERVAL_S, WorkerInfo
-from stage.api import EngineStats, Output, SetupError, StepRecord
+from stage.api import EngineStats, Output, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
 
 log = logging.getLogger(__name__)
 
-_STEPS_TIMEOUT_S = 10
+_ANSWER_TIMEOUT_S = 10
+
+
+class Progress(Protocol):
+    def __call__(self, text: str, share: float | None = None, /) -> None:
+        """Show a step of the start. `share` is how much of the compiling is done."""
 
 
 class Role(StrEnum):
@@ -53,7 +60,7 @@ class WorkerHandle:
     peers: set[str] = field(default_factory=set)  # the workers named to it in an `AddPeer`
     avoided_until: dict[str, float] = field(default_factory=dict)  # by peer whose link has failed
     load: WorkerLoad = field(default_factory=WorkerLoad)
-    steps: asyncio.Future[list[StepRecord]] | None = None  # the answer to the last `GetSteps`
+    awaited: deque[asyncio.Future[messages.Answer]] = field(default_factory=deque)  # oldest first
 
     @property
     def pages(self) -> int:
@@ -68,7 +75,7 @@ class Fleet:
         address: str,
         keys: CurveKeys | None,
         timeout_s: float,
-        progress: Callable[[str], None],
+        progress: Progress,
     ) -> None:
         self.workers: dict[str, WorkerHandle] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
@@ -105,23 +112,25 @@ class Fleet:
         if worker.state in (WorkerState.READY, WorkerState.DRAINING):
             self._channel.send(worker.id, message)
 
+    def restore_address(self) -> None:
+        self._channel.restore_address()
+
     def add_peer(self, source: WorkerHandle, importer: WorkerHandle) -> None:
         assert source.info is not None
         if source.id not in importer.peers:
             importer.peers.add(source.id)
             self.send(importer, messages.AddPeer(source.id, source.info.peer_info))
 
-    async def recent_steps(self) -> dict[str, list[StepRecord]]:
-        """Return the recent steps of each worker that answers in time."""
+    async def ask(self, question: object) -> dict[str, messages.Answer | None]:
+        """Return the answer of each ready worker, or None if that does not come in time."""
         answers = {}
         for worker in self.ready:
-            if worker.steps is None or worker.steps.done():
-                worker.steps = asyncio.get_running_loop().create_future()
-                self.send(worker, messages.GetSteps())
-            answers[worker.id] = worker.steps
+            answers[worker.id] = answer = asyncio.get_running_loop().create_future()
+            worker.awaited.append(answer)
+            self.send(worker, question)
         if answers:
-            await asyncio.wait(answers.values(), timeout=_STEPS_TIMEOUT_S)
-        return {name: answer.result() for name, answer in answers.items() if answer.done()}
+            await asyncio.wait(answers.values(), timeout=_ANSWER_TIMEOUT_S)
+        return {name: each.result() if each.done() else None for name, each in answers.items()}
 
     def mark_down(self, name: str, reason: str, *, is_planned: bool = False) -> None:
         worker = self.workers[name]
@@ -131,6 +140,8 @@ class Fleet:
         stats = worker.stats
         worker.stats = replace(stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
         worker.load.cached.clear()
+        while worker.awaited:  # its steps and its cache are gone with it
+            worker.awaited.popleft().set_result(messages.Answer())
         self.num_failures += not is_planned
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
@@ -179,10 +190,10 @@ class Fleet:
                 worker.stats = message
             case messages.CacheEvents(prefixes):
                 worker.load.apply_cache_events(prefixes)
-            case messages.RecentSteps(steps) if worker.steps:
-                worker.steps.set_result(steps)
-            case messages.StartupStep(text) if not self.is_in_service:
-                self._progress(f"{name}: {text}")
+            case messages.Answer():
+                worker.awaited.popleft().set_result(message)
+            case messages.StartupStep(text, share) if not self.is_in_service:
+                self._progress(f"{name}: {text}", share)
             case messages.Heartbeat() if worker.is_unconfirmed:
                 self._confirm(worker)
             case WorkerInfo():

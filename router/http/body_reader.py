@@ -2,46 +2,55 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from fastapi import Request
 
-from router.errors import ApiError
+from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
 
 _LARGE_BYTES = 2**18
-_MAX_LARGE_BODIES = 2  # a parsed body can take thirty times its size in memory
+_MAX_PARSING = 2  # large bodies, since a parsed one takes several times its size in memory
 
 
 class BodyReader:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._permits = asyncio.Semaphore(_MAX_LARGE_BODIES)
+        self._permits = asyncio.Semaphore(_MAX_PARSING)
+        self._held_bytes = 0
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
-        """Yield the body. A large one waits in its socket for a permit, held for the block."""
+        """Yield the body. A large one then holds a permit, so one that stalls holds none."""
+        if (encoding := http.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+            message = f"the Content-Encoding {encoding[:40]!r} is not supported; send plain JSON"
+            raise ApiError(415, message, headers={"Accept-Encoding": "identity"})
         self._check_size(int(http.headers.get("content-length", 0)))
-        body, parts = bytearray(), http.stream()
-        async with AsyncExitStack() as stack:
-            if await self._read_past(_LARGE_BYTES, body, parts):
-                await stack.enter_async_context(self._permits)
-                await self._read_past(self._settings.max_body_bytes, body, parts)
-            yield body
+        body = bytearray()
+        try:
+            await self._receive(http, body)
+            async with self._permits if len(body) > _LARGE_BYTES else nullcontext():
+                yield body
+        finally:
+            self._held_bytes -= len(body)
+            body.clear()  # an error's traceback would keep it alive
 
-    async def _read_past(self, size: int, body: bytearray, parts: AsyncIterator[bytes]) -> bool:
-        """Read until `body` is longer than `size`. Return False if the body ends first."""
+    async def _receive(self, http: Request, body: bytearray) -> None:
         seconds = self._settings.upload_timeout_s
+        limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
         try:
             async with asyncio.timeout(seconds):
-                async for part in parts:
+                async for part in http.stream():
                     body += part
+                    self._held_bytes += len(part)
                     self._check_size(len(body))
-                    if len(body) > size:
-                        return True
+                    if self._held_bytes > limit and len(body) > _LARGE_BYTES:
+                        raise overloaded(
+                            f"the bodies being read are over the limit of {limit} bytes"
+                        )
         except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {seconds:g} s") from None
-        return False
+            message = f"the body did not arrive within {seconds:g} s"
+            raise ApiError(408, message, headers={"Connection": "close"}) from None
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from functools import partial
 
 import msgspec
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.output_queue import OutputQueue
@@ -35,40 +37,73 @@ def error_response(error: ApiError, path: str) -> Response:
 class ReplyResponse(Response):
     """This response runs its request itself, so the request cannot outlive its connection."""
 
-    def __init__(self, reply: Reply, dispatcher: Dispatcher) -> None:
+    def __init__(self, reply: Reply, dispatcher: Dispatcher, keep_alive_s: float) -> None:
         super().__init__()
-        self._reply = reply
-        self._dispatcher = dispatcher
+        self._reply, self._dispatcher, self._keep_alive_s = reply, dispatcher, keep_alive_s
+        self._has_begun = self._has_written = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send(send))
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        is_stream = self._reply.parsed.stream
+        sending = asyncio.create_task(self._run(send))
+        tasks = sending, asyncio.create_task(_wait_for_disconnect(receive))
+        # Checking twice in each interval costs less than a timer for each token.
+        wait = partial(asyncio.wait, timeout=self._keep_alive_s / 2 if is_stream else None)
         try:
-            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            while not (await wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                await self._break_silence(send)
             if sending.done():
                 sending.result()
         finally:
-            sending.cancel()
-            disconnect.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _send(self, send: Send) -> None:
-        reply = self._reply
-        with self._dispatcher.run(reply.parsed.generations) as outputs:
-            if reply.parsed.stream:
-                events = reply.stream(outputs)
-                headers, parts = _STREAM_HEADERS, _writes(events, outputs, reply.stream_error)
-                # With no worker alive, hold back the status, which may turn out to be 503.
-                first = b"" if self._dispatcher.has_workers else await anext(events)
-            else:
-                headers, parts = _JSON_HEADERS, reply.whole(outputs)
-                first = await anext(parts)  # an error before this part gets its own status
-                if len(reply.parsed.generations) == 1:  # the first part is the whole body
-                    headers = [*headers, (b"content-length", b"%d" % len(first))]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
-            async for part in parts:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+    async def _run(self, send: Send) -> None:
+        with self._dispatcher.run(self._reply.parsed.generations) as outputs:
+            await (self._stream if self._reply.parsed.stream else self._send_whole)(outputs, send)
             await send({"type": "http.response.body"})
+
+    async def _send_whole(self, outputs: OutputQueue, send: Send) -> None:
+        headers, parts = _JSON_HEADERS, self._reply.whole(outputs)
+        first = await anext(parts)  # an error before this part gets its own status
+        if len(outputs.generations) == 1:  # the first part is the whole body
+            headers = [*headers, (b"content-length", b"%d" % len(first))]
+        await self._begin(send, headers)
+        await send(_part(first))
+        async for part in parts:
+            await send(_part(part))
+
+    async def _stream(self, outputs: OutputQueue, send: Send) -> None:
+        def on_error(error: ApiError) -> bytes:
+            if not self._has_begun:
+                raise error
+            return self._reply.stream_error(error)
+
+        # With no worker alive, hold back the status, which may turn out to be 503.
+        if self._dispatcher.has_workers:
+            await self._begin(send, _STREAM_HEADERS)
+        async for part in _writes(self._reply.stream(outputs), outputs, on_error):
+            if not self._has_begun:
+                await self._begin(send, _STREAM_HEADERS)
+            self._has_written = True
+            await send(_part(part))
+
+    async def _break_silence(self, send: Send) -> None:
+        """Send a comment if nothing was written since the last call, or a proxy would hang up."""
+        if not self._has_begun and self._dispatcher.has_workers:
+            await self._begin(send, _STREAM_HEADERS)
+        is_due = self._has_begun and not self._has_written
+        self._has_written = is_due
+        if is_due:
+            with suppress(RuntimeError):  # the reply has ended while this waited for the client
+                await send(_part(b": keep-alive\n\n"))
+
+    async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_begun = self._has_written = True
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+def _part(data: bytes) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": True}
 
 
 async def _writes(

@@ -30,9 +30,9 @@ def generation_routes(service: Service) -> APIRouter:
         @routes.post(path)
         async def generate(http: Request) -> Response:
             service.dispatcher.limiter.check_room()  # refuse before reading the body
-            parsed = await service.parse(http, schema, process)
+            http.state.parsed = parsed = await service.parse(http, schema, process)  # for the log
             reply = reply_type(parsed, service.model.name, service.model.tokenizer)
-            return ReplyResponse(reply, service.dispatcher)
+            return ReplyResponse(reply, service.dispatcher, service.settings.sse_keep_alive_s)
 
         if reply_type is NativeReply:
 
@@ -53,18 +53,18 @@ def generation_routes(service: Service) -> APIRouter:
 def model_routes(service: Service) -> APIRouter:
     routes, created = APIRouter(), int(time.time())
 
-    def model_card() -> dict[str, Any]:
-        card = {"id": service.model.name, "object": "model", "created": created}
+    def model_card(name: str) -> dict[str, Any]:
+        card = {"id": name, "object": "model", "created": created}
         return card | {"owned_by": "pdloop", "max_model_len": service.worker_info.max_model_len}
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": list(map(model_card, service.model.names))})
 
-    @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.check_name(name)
-        return json_response(model_card())
+    @routes.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        service.check_name(model)
+        return json_response(model_card(model))
 
     @routes.post("/tokenize")
     async def tokenize(http: Request) -> Response:

@@ -1,32 +1,23 @@
 """The HTTP server. It runs in the caller's event loop, and the caller decides when it stops."""
 
 import asyncio
-import errno
-import resource
 import socket
-from contextlib import AbstractContextManager, nullcontext
-from ipaddress import ip_address
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import uvicorn
-from fastapi import FastAPI
+import uvloop
+from starlette.types import ASGIApp
 
+from router.http.connections import Connection, ConnectionTable, RecordRefusal
+from router.http.listener import Listener
 from router.settings import RouterSettings
-from stage.api import SetupError
 
 _GRACE_S = 2  # the time for the last events to reach slow clients
-_KEEP_ALIVE_S = 75  # longer than clients keep idle connections, so they never reuse a closing one
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError means that the name cannot be encoded
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            problem = f"port {port} on {host} is already in use; free it or pass another --port"
-        else:
-            problem = f"cannot listen on {host}, port {port}: {error}; check --host and --port"
-        raise SetupError(problem) from None
+_ACCEPTS_AT_ONCE = 16  # a dropped connection keeps its descriptor until the loop has turned
+_ACCEPT_PAUSE_S = 0.1
 
 
 class _Uvicorn(uvicorn.Server):
@@ -35,29 +26,85 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    """An HTTP server starts serving as soon as it is constructed."""
+    """An HTTP server starts serving as soon as it is constructed.
 
-    def __init__(self, app: FastAPI, settings: RouterSettings) -> None:
-        listener = listen(host := settings.host, settings.port)
-        # The kernel ends a connection whose client has vanished, or has stopped reading.
-        milliseconds = round(settings.send_timeout_s * 1000)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-        self.is_local = ip_address(listener.getsockname()[0]).is_loopback
-        # Every waiting request holds a connection, and the usual soft limit is 1,024.
-        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-        self.port: int = listener.getsockname()[1]
-        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+    It accepts connections itself, since uvicorn learns of one too late to keep to a limit.
+    """
+
+    def __init__(
+        self, app: ASGIApp, listener: Listener, settings: RouterSettings, record: RecordRefusal
+    ) -> None:
+        self._listener, self._table = listener, ConnectionTable(settings, record)
         config = uvicorn.Config(
-            app, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=_KEEP_ALIVE_S
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=round(settings.keep_alive_s)
+            + 1,  # after a connection's own deadline
         )
-        self._server = _Uvicorn(config)
-        self._serving = asyncio.create_task(self._server.serve([listener]))
+        self._server, self._loop = _Uvicorn(config), asyncio.get_running_loop()
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._opening: set[asyncio.Task[None]] = set()
+        self._resume_accepting()
 
     async def stop(self) -> None:
         self._server.should_exit = True
+        self._loop.remove_reader(self._listener.socket.fileno())
         await asyncio.wait([self._serving], timeout=_GRACE_S)
         # A request that is still open sees this as an ordinary client disconnect.
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await self._serving
+
+    def _resume_accepting(self) -> None:
+        if not self._server.should_exit:
+            self._loop.add_reader(self._listener.socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTS_AT_ONCE):
+            try:
+                client, _ = self._listener.socket.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # the host is short of descriptors or memory, so clients have to wait
+                self._loop.remove_reader(self._listener.socket.fileno())
+                self._loop.call_later(_ACCEPT_PAUSE_S, self._resume_accepting)
+                return
+            config, state = self._server.config, self._server.server_state
+            connection = Connection(
+                self._table, client, config=config, server_state=state, app_state={}
+            )
+            self._opening.add(task := asyncio.create_task(self._open(connection, client)))
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, connection: Connection, client: socket.socket) -> None:
+        try:
+            tls = self._listener.tls
+            await self._loop.connect_accepted_socket(lambda: connection, client, ssl=tls)
+        except OSError:  # the client has left, or has failed the handshake
+            connection.forget()
+            client.close()
+
+
+@contextmanager
+def serve_in_thread(
+    app: ASGIApp, listener: Listener, settings: RouterSettings, record: RecordRefusal
+) -> Iterator[None]:
+    """Serve `app` for the length of the block, in which the caller's thread may block."""
+    stopped: Future[None] = Future()
+
+    async def serve() -> None:
+        server = HttpServer(app, listener, settings, record)
+        await asyncio.wrap_future(stopped)
+        await server.stop()
+
+    thread = threading.Thread(target=lambda: uvloop.run(serve()), name="loading", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set_result(None)
+        thread.join()

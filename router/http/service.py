@@ -14,6 +14,7 @@ from router.fleet.workers import Fleet
 from router.http.body_reader import BodyReader
 from router.messages import WorkerInfo
 from router.protocols.input_processor import InputProcessor, ParsedRequest
+from router.protocols.json_text import limit_values
 from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body
 from router.settings import RouterSettings
@@ -26,11 +27,16 @@ ProcessFn = Callable[[InputProcessor, BodyT], ParsedRequest]  # a method of `Inp
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    names: tuple[str, ...]
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
     build_grammar: Callable[[bytes], Awaitable[str]]  # from a `GrammarSpec`, or raises `ApiError`
+
+    @property
+    def name(self) -> str:
+        """The name that replies and metrics give."""
+        return self.names[0]
 
 
 class Service:
@@ -55,9 +61,10 @@ class Service:
     async def parse(
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
     ) -> ParsedRequest:
-        model, limits, now = self.model, self.worker_info.limits, time.monotonic()
+        model, limits = self.model, self.worker_info.limits
+        arrival = time.monotonic(), http.state.request_id
         processor = InputProcessor(
-            self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, now
+            self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, *arrival
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         if parsed.grammar_spec:
@@ -73,9 +80,10 @@ class Service:
 
         def parse_and_process(raw: bytearray) -> ResultT | ApiError:
             try:
-                body = schema.parse(raw)
-                self.check_name(body.model)
-                return process(body)
+                with limit_values(self.settings.max_body_values):
+                    body = schema.parse(raw)
+                    self.check_name(body.model)
+                    return process(body)
             except ApiError as error:
                 # The traceback would keep the parsed body alive until the next garbage collection.
                 error.__context__ = None
@@ -83,13 +91,12 @@ class Service:
 
         async with self.body_reader.read(http) as raw:
             result = await asyncio.to_thread(parse_and_process, raw)
-            raw.clear()
         if isinstance(result, ApiError):
             raise result
         return result
 
     def check_name(self, name: str | None) -> None:
-        if name is not None and name != self.model.name:
-            served = self.model.name
-            message = f"the model {name[:200]!r} does not exist; this server has {served!r}"
+        if name is not None and name not in self.model.names:
+            served = ", ".join(map(repr, self.model.names))
+            message = f"the model {name[:200]!r} does not exist; this server has {served}"
             raise ApiError(404, message, "model", "model_not_found")

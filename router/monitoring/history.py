@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -85,6 +85,9 @@ class History:
 
     def on_finish(self, generation: Generation) -> None:
         self._finished.append(RequestRecord.of(generation))
+
+    def on_request_end(self, generations: Sequence[Generation]) -> None:
+        """Do nothing, since each choice has its own record."""
 
     def records(
         self, unfinished: Iterable[Generation], limit: int = _MAX_RECORDS

@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
 from router.fleet.workers import Fleet, WorkerHandle, WorkerState
+from router.monitoring.request_log import RequestLog
 from stage.api import FinishReason, Token
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -25,6 +26,7 @@ _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in _
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LOOPS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64]
 
+_COMPLETE = FinishReason.STOP, FinishReason.LENGTH
 _INTERVALS = {
     "queue": "From arrival until a worker starts on the prompt.",
     "prefill": "Computing the prompt.",
@@ -75,7 +77,10 @@ class _FastHistogram:
 
 
 class Metrics:
-    def __init__(self, model: str, fleet: Fleet, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, model: str, fleet: Fleet, dispatcher: Dispatcher, request_log: RequestLog
+    ) -> None:
+        self._request_log = request_log
         self._model, self._fleet, self._dispatcher = model, fleet, dispatcher
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -92,6 +97,15 @@ class Metrics:
         }
         self._prompt_sizes = histogram("request_prompt_tokens", "Lengths of prompts.", _TOKENS)
         self._reply_sizes = histogram("request_generation_tokens", "Lengths of replies.", _TOKENS)
+        self._longest = histogram(
+            "request_max_num_generation_tokens", "The longest reply of each request.", _TOKENS
+        )
+        self._inference = histogram(
+            "request_inference_time_seconds", "From the start of the prompt to the last token."
+        )
+        self._mean_gap = histogram(
+            "request_time_per_output_token_seconds", "The mean gap between a sequence's tokens."
+        )
         self._depths = _FastHistogram(_LOOPS, "exit_depth", "Loops run for a token.")
 
         self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
@@ -126,12 +140,19 @@ class Metrics:
     def on_finish(self, generation: Generation) -> None:
         assert generation.finish_reason is not None
         self._finish_reasons[generation.finish_reason] += 1
-        if generation.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
+        if generation.finish_reason in _COMPLETE:
             timeline = generation.timeline
             self._latency.observe(timeline.last_token - timeline.arrived)
             self._intervals["decode"].observe(timeline.intervals["decode"])
             self._prompt_sizes.observe(len(generation.request.prompt))
             self._reply_sizes.observe(generation.num_outputs)
+            self._inference.observe(timeline.last_token - timeline.started)
+            if (gaps := generation.num_outputs - 1) > 0:
+                self._mean_gap.observe(timeline.intervals["decode"] / gaps)
+
+    def on_request_end(self, generations: Sequence[Generation]) -> None:
+        if all(each.finish_reason in _COMPLETE for each in generations):
+            self._longest.observe(max(each.num_outputs for each in generations))
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics that are counted outside the registry. It calls this at each scrape."""
@@ -140,6 +161,12 @@ class Metrics:
         for finish_reason, count in self._finish_reasons.items():
             finished.add_metric([self._model, finish_reason], count)
         yield from (finished, self._gap.family(self._model), self._depths.family(self._model))
+        requests = _family(
+            CounterMetricFamily, "http_requests", "HTTP requests.", "route", "status"
+        )
+        for (route, status), count in self._request_log.counts.items():
+            requests.add_metric([self._model, route, str(status)], count)
+        yield requests
         for name, text, count in (
             ("generation_tokens", "Tokens generated.", sum(self._depths.counts)),
             ("resumes", "Attempts that a fault has ended.", self._dispatcher.resumes),

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
@@ -10,10 +12,13 @@ from fastapi import APIRouter, Request, Response
 
 from router.errors import ApiError
 from router.fleet.workers import WorkerHandle, WorkerState
+from router.http.openapi import describe_api
 from router.http.responses import json_response
 from router.http.service import Service
+from router.messages import GetSteps
 from router.monitoring import metrics
 from router.monitoring.history import History
+from router.monitoring.request_log import RequestLog
 from router.monitoring.trace import trace
 
 _PAGE_FILES = {
@@ -30,12 +35,47 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _TIMELINE_ROWS = 16  # the page shows this many finished requests, and as many unfinished ones
-OPEN_PATHS = frozenset({"/health", "/metrics", *_PAGE_FILES})  # these need no API key
+_PROBES = "/health", "/health/live", "/version", "/openapi.json", "/metrics"
+OPEN_PATHS = frozenset({*_PROBES, *_PAGE_FILES})  # these need no API key
 
 
-def create_routes(service: Service, cluster_status: Callable[[], object]) -> APIRouter:
+@cache
+def release() -> str:
+    return version("pdloop")
+
+
+def static_routes() -> APIRouter:
+    """Return the routes that need no model, and so answer from the start."""
+    routes = APIRouter()
+
+    @routes.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        return json_response({"status": "ok"})
+
+    @routes.get("/version")
+    async def get_version() -> Response:
+        return json_response({"version": release()})
+
+    @routes.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(describe_api, release()))
+
+    async def page(http: Request) -> Response:
+        name, kind = _PAGE_FILES[http.scope["path"]]
+        content = files("router.monitoring").joinpath("page", name).read_bytes()
+        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+
+    for path in _PAGE_FILES:
+        routes.get(path)(page)
+    return routes
+
+
+def create_routes(
+    service: Service, request_log: RequestLog, cluster_status: Callable[[], object]
+) -> APIRouter:
     routes, fleet, dispatcher = APIRouter(), service.fleet, service.dispatcher
-    collector, history = metrics.Metrics(service.model.name, fleet, dispatcher), History()
+    collector = metrics.Metrics(service.model.name, fleet, dispatcher, request_log)
+    history = History()
     dispatcher.listeners += collector, history
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
@@ -55,7 +95,8 @@ def create_routes(service: Service, cluster_status: Callable[[], object]) -> API
 
     @routes.get("/debug/trace")
     async def recent_steps() -> Response:
-        steps = await fleet.recent_steps()
+        answers = await fleet.ask(GetSteps())
+        steps = {name: list(answer.steps) for name, answer in answers.items() if answer}
         events = await asyncio.to_thread(trace, steps, history.records(dispatcher.unfinished))
         return json_response(events)
 
@@ -77,13 +118,6 @@ def create_routes(service: Service, cluster_status: Callable[[], object]) -> API
             }
         )
 
-    async def page(http: Request) -> Response:
-        name, kind = _PAGE_FILES[http.scope["path"]]
-        content = files("router.monitoring").joinpath("page", name).read_bytes()
-        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
-
-    for path in _PAGE_FILES:
-        routes.get(path)(page)
     return routes
 
 

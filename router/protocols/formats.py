@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import from_json
 
 from router.errors import ApiError
+from router.protocols.json_text import parse_json
 from router.protocols.schemas import Object
 from router.text.conversation import Json, OutputFormat
 
@@ -14,10 +14,10 @@ ANY_OBJECT = {"type": "object"}
 
 
 def _parse_text(schema: Any) -> Any:
-    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+    return parse_json(schema) if isinstance(schema, str) else schema
 
 
-JsonSchema = Annotated[Json, BeforeValidator(_parse_text)]
+JsonSchema = Annotated[Json, BeforeValidator(_parse_text, Json | str)]
 Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 

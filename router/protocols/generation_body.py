@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from router.errors import ApiError
 from router.protocols.formats import FormatFields
-from router.protocols.schemas import Body, Object, to_api_error
+from router.protocols.schemas import Body, Object, TokenIds, to_api_error
 from router.text.conversation import Conversation, Json
 from stage.api import MAX_LOGPROBS, SetupError
 
@@ -38,7 +38,7 @@ NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]],
     Field(max_length=_MAX_STOPS, fail_fast=True),
-    BeforeValidator(_as_list),
+    BeforeValidator(_as_list, str | list[str]),
 ]
 Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_parse_bias_keys)
@@ -78,10 +78,11 @@ class GenerationBody(Body, SamplingFields, FormatFields):
     n: int = Field(1, ge=1, lt=2**63)
     max_tokens: int | None = Field(None, ge=1)  # None means the rest of the context
     min_tokens: int = Field(0, ge=0)
-    seed: Int64 | None = None
+    seed: Int64 | None = None  # -1 is none, as other servers have it
+    cache_salt: str | None = Field(None, min_length=1)
     logit_bias: Biases = Field({})
     stop: Stops = Field([])
-    stop_token_ids: list[int] = Field([], max_length=_MAX_TOKEN_IDS, fail_fast=True)
+    stop_token_ids: TokenIds = Field([], max_length=_MAX_TOKEN_IDS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

@@ -51,6 +51,7 @@ class InputProcessor:
     limits: LoopLimits
     settings: RouterSettings
     arrived: float
+    log_id: str
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         if body.max_tokens == 0 and not body.echo:
@@ -75,6 +76,10 @@ class InputProcessor:
             self._check_total_tokens(tokens := tokens + len(prompt) * body.n, "prompt")
             echo = self._token_texts(given, body.add_special_tokens) if body.echo else ()
             self._add_choices(parsed, body, tuple(prompt), prompt_params, context=prompt, echo=echo)
+        logprobs = sum(generation.num_prompt_logprobs for generation in parsed.generations)
+        if logprobs > (limit := self.settings.max_prompt_logprobs):
+            message = f"scoring takes {logprobs} log-probs, but the limit is {limit}"
+            raise ApiError(400, f"{message}; send fewer prompts, or lower logprobs", "logprobs")
         return parsed
 
     def chat(self, body: ConversationBody) -> ParsedRequest:
@@ -183,21 +188,26 @@ class InputProcessor:
     ) -> None:
         """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
         decode, first = lambda _: "", len(parsed.generations)
+        stops, hidden = [stop for stop in body.stop if stop], {}
         if tokenizer := self.encoder.tokenizer:
             has_markers = create_parser or parsed.grammar_spec
             decode = tokenizer.decode_with_markers if has_markers else tokenizer.decode
             decode = decode if body.skip_special_tokens else tokenizer.decode_with_special
-        seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
-        prefixes, stops = prefix_hashes(prompt), [stop for stop in body.stop if stop]
+            named = tokenizer.special_tokens_in("".join(stops)) if stops else {}
+            hidden = {token: text for token, text in named.items() if not decode([token])}
+        seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
+        salt = hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b""
+        prefixes = prefix_hashes(prompt, salt)
+        request = partial(Request, priority=body.priority, cache_salt=salt, log_id=self.log_id)
         params = replace(params, seed=seed)
         for index in range(body.n):
             if index:
                 params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                Request(f"{parsed.id}-{first + index}", prompt, params, body.priority),
+                request(f"{parsed.id}-{first + index}", prompt, params),
                 prefixes,
                 Detokenizer(decode, context),
-                StopStrings(stops, include_in_output=body.include_stop_str_in_output),
+                StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),
                 create_parser() if create_parser else None,
                 choice=first + index,
                 is_follower=index > 0,

@@ -1,14 +1,13 @@
 """What the schemas of all request bodies build on, and the fields that are refused."""
 
 import logging
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from router.errors import ApiError
+from router.protocols.json_text import parse_json
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +17,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["suffix", "tools", "functions", "bad_words", "documents"], ("", [])),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "repetition_detection"], ()),
-    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "cache_salt"], ()),
+    **dict.fromkeys(["prompt_logprobs", "logprob_token_ids"], ()),
     **dict.fromkeys(["chat_template", "prompt_embeds", "audio", "web_search_options"], ()),
     **dict.fromkeys(["reasoning_effort", "thinking_token_budget"], ()),
     **dict.fromkeys(["num_steps", "total_ut_steps", "early_exit_threshold", "max_loop"], ()),
@@ -32,14 +31,37 @@ _MAX_LOGGED_FIELDS = 256
 _logged_fields: set[str] = set()
 
 
+def whole(value: Any) -> Any:
+    """Read 16.0 as 16, since some languages write every number with a point."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
+def whole_numbers(values: Any) -> Any:
+    has_points = isinstance(values, list) and float in set(map(type, values))
+    return list(map(whole, values)) if has_points else values
+
+
+TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(whole_numbers)]
+
+
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+    @classmethod
+    def parse(cls, raw: bytes | bytearray) -> Self:
+        try:
+            return cls.model_validate(parse_json(raw))
+        except pydantic.ValidationError as error:
+            raise to_api_error(error) from None
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
     @model_validator(mode="before")
     @classmethod
     def _null_means_the_default(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
+            return {name: whole(value) for name, value in data.items() if value is not None}
         return data
 
 
@@ -50,12 +72,7 @@ class Body(Object):
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
-        try:
-            body = cls.model_validate(from_json(raw, allow_inf_nan=False))
-        except pydantic.ValidationError as error:
-            raise to_api_error(error) from None
-        except ValueError as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        body = super().parse(raw)
         for name, value in (body.model_extra or {}).items():
             if name not in cls.unsupported:
                 _log_once(name[:64])
@@ -80,8 +97,13 @@ def only_types(noun: str, *types: str, default: str | None = None) -> BeforeVali
     return BeforeValidator(check)
 
 
-def text_parts(*types: str) -> Callable[[Any], Any]:
-    """Return a function that joins a list of parts of these types, which each have a `text`."""
+class TextPart(BaseModel):
+    type: str
+    text: str
+
+
+def text_parts(*types: str) -> BeforeValidator:
+    """Return a validator that joins a list of parts of these types, which each have a `text`."""
 
     def join(content: Any) -> Any:
         if not isinstance(content, list):
@@ -94,7 +116,7 @@ def text_parts(*types: str) -> Callable[[Any], Any]:
                 raise ValueError(f'a part should be {{"type": "{types[0]}", "text": a string}}')
         return "\n".join(part["text"] for part in content)
 
-    return join
+    return BeforeValidator(join, str | list[TextPart])
 
 
 def to_api_error(error: pydantic.ValidationError) -> ApiError:

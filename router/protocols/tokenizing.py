@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-from pydantic import Field
-
 from router.errors import ApiError
 from router.protocols.chat.body import ChatFields, Messages
 from router.protocols.generation_body import ConversationBody
 from router.protocols.prompts import PromptEncoder
-from router.protocols.schemas import Body
+from router.protocols.schemas import Body, TokenIds
 from router.text.conversation import Conversation, Json
 
 _LIMIT = 2**18  # these routes also take whole documents
@@ -25,7 +23,7 @@ class TokenizeBody(Body, ChatFields):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: TokenIds
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
-from pydantic_core import from_json
 
 from router.errors import ApiError
+from router.protocols.json_text import parse_json
 from router.protocols.schemas import Object
 from router.text.conversation import Json, Tool, ToolOffer
 from router.text.json_schema import as_list
@@ -15,6 +15,11 @@ Mode = Literal["none", "auto", "required"]
 ChoiceType = Literal[Mode, "function", "allowed_tools"]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 TOOL_LIST = Field(max_length=4096, fail_fast=True)
+
+
+def from_mode(choice: object) -> object:
+    """Let a mode alone stand for a tool choice of that type."""
+    return {"type": choice} if isinstance(choice, str) else choice
 
 
 def _check_parameters(schema: Json) -> Json:
@@ -79,7 +84,7 @@ def as_object(arguments: str | Json, *, may_be_cut: bool = False) -> Json:
     if isinstance(arguments, dict):
         return arguments
     try:
-        decoded = from_json(arguments or "{}", allow_inf_nan=False, allow_partial=may_be_cut)
+        decoded = parse_json(arguments or "{}", may_be_cut=may_be_cut)
     except ValueError:
         decoded = None
     return decoded if isinstance(decoded, dict) else {"invalid_json": arguments}

@@ -18,6 +18,7 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _FUNCTION = {"name": "probe", "description": "a-description", "parameters": _PARAMETERS}
 _CALL = {"name": "probe", "arguments": {"key": "value"}}
 _QUESTION = {"role": "user", "content": "a-question"}
+_RULE = {"role": "system", "content": "a-rule"}
 _ROUND_TRIP: list[Json] = [
     _QUESTION,
     {
@@ -46,9 +47,9 @@ class ChatRenderer:
         self._named_form = "qwen3_xml" if tool_call_parser == "qwen3_coder" else tool_call_parser
         self._always_splits = reasoning_parser is not None
         self._may_think = self._always_splits or THINK in str(template.source)
-        self._has_system_role = "a-rule" in self._probe(
-            [{"role": "system", "content": "a-rule"}, _QUESTION]
-        )
+        self._has_system_role = "a-rule" in self._probe([_RULE, _QUESTION])
+        later = self._probe([_RULE, _RULE | {"content": "a-second-rule"}, _QUESTION])
+        self._has_one_system_turn = self._has_system_role and "a-second-rule" not in later
         self._form, self._takes_tools = self._find_form({})
 
     @property
@@ -81,6 +82,8 @@ class ChatRenderer:
             )
 
         messages = chat.messages
+        if self._has_one_system_turn:  # it may drop the others without a word
+            messages = history.with_one_system_turn(messages)
         if takes_tools and form.separator is None:
             messages = history.with_one_call_a_turn(messages)
         try:

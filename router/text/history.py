@@ -24,10 +24,12 @@ def with_system_role(messages: list[Json]) -> list[Json]:
 
 
 def with_one_system_turn(messages: list[Json]) -> list[Json]:
-    """Join the developer turns to the leading system turn."""
-    if texts := [m["content"] for m in messages if m["role"] == "developer"]:
-        return _add_to_system_turn([m for m in messages if m["role"] != "developer"], texts)
-    return messages
+    """Join the system and developer turns into one that leads."""
+    roles = "system", "developer"
+    if not any(m["role"] in roles for m in messages[1:]):
+        return messages
+    texts = [m["content"] for m in messages if m["role"] in roles]
+    return _add_to_system_turn([m for m in messages if m["role"] not in roles], texts)
 
 
 def with_one_call_a_turn(messages: list[Json]) -> list[Json]:

@@ -1,28 +1,45 @@
 """Finding stop strings in text that arrives incrementally."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 
 
 class StopStrings:
-    """This matcher finds stop strings, and holds back text that may be the start of one."""
+    """This matcher finds stop strings, and holds back text that may be the start of one.
 
-    def __init__(self, stops: Sequence[str] = (), *, include_in_output: bool = False) -> None:
+    `hidden` has the text of the special tokens that a stop string names and the reply leaves out.
+    """
+
+    def __init__(
+        self,
+        stops: Sequence[str] = (),
+        hidden: Mapping[int, str] | None = None,
+        *,
+        include_in_output: bool = False,
+    ) -> None:
+        self.hidden = hidden or {}
         self.include_in_output = include_in_output
         self.matched: str | None = None
         self._stops = stops
         self._held = ""
+        self._is_shown: list[bool] = []  # for each character that is held
 
-    def push(self, new_text: str, *, may_match: bool, is_last: bool) -> str:
+    def push(self, new_text: str, hidden_text: str = "", *, may_match: bool, is_last: bool) -> str:
         """Add text, and return what is safe to send. `may_match` is False until `min_tokens`."""
         if not self._stops:
             return new_text
-        text, old = self._held + new_text, len(self._held)
+        text, old = self._held + new_text + hidden_text, len(self._held)
+        is_shown = self._is_shown + [True] * len(new_text) + [False] * len(hidden_text)
         found = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops)
         if may_match and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
             self.matched = text[start : start + length]
-            return text[: start + length if self.include_in_output else start]
-        starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-        safe = len(text) if is_last else next(starts, len(text))  # of what may become a match
-        self._held = text[safe:]
-        return text[:safe]
+            safe = start + length if self.include_in_output else start
+        else:
+            starts = (i for i in range(len(text)) if self._may_begin_stop(text[i:]))
+            safe = len(text) if is_last else next(starts, len(text))
+            self._held, self._is_shown = text[safe:], is_shown[safe:]
+        return "".join(compress(text[:safe], is_shown))
+
+    def _may_begin_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)

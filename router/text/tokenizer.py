@@ -48,8 +48,8 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._special = {token for token, entry in added.items() if entry.special}
-        self._silent = {token for token in self._special if added[token].content not in MARKERS}
+        self._special = {token: entry.content for token, entry in added.items() if entry.special}
+        self._silent = {token for token, text in self._special.items() if text not in MARKERS}
         self.template = ChatTemplate(wrapped, options.template)
         self.chats = ChatRenderer(self.template, options.tool_call_parser, options.reasoning_parser)
         self.eos = frozenset({wrapped.eos_token_id} - {None})
@@ -119,6 +119,9 @@ class Tokenizer:
         """Leave out special tokens, but for those that a parser or a grammar takes as text."""
         return self.decode_with_special([token for token in tokens if token not in self._silent])
 
+    def special_tokens_in(self, text: str) -> dict[int, str]:
+        return {token: name for token, name in self._special.items() if name in text}
+
     def id_to_token(self, token: int) -> str:
         """Return a token's vocabulary entry, or "" for an id that only the model has."""
         return self._backend.id_to_token(token) or ""
@@ -143,5 +146,5 @@ class Tokenizer:
         with suppress(ApiError):
             rendered = self.template.render(chat, add_generation_prompt=False)
             closing = rendered.partition("REPLY")[2].strip()
-            ends |= self._special.intersection(self.encode(closing, add_special_tokens=False)[:1])
+            ends |= self._special.keys() & self.encode(closing, add_special_tokens=False)[:1]
         return frozenset(ends)

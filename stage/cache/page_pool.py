@@ -63,6 +63,13 @@ class PagePool:
             self._page_of[prefix_hash], self._hash_of[page] = page, prefix_hash
             self._changed ^= {prefix_hash}
 
+    def clear_cache(self) -> None:
+        """Forget every cached prefix. A page that is held stays with those that hold it."""
+        self._uncached.free(list(self._evictable))
+        self._changed ^= self._page_of.keys()
+        for index in (self._evictable, self._page_of, self._hash_of):
+            index.clear()
+
     def take_cache_events(self) -> dict[bytes, bool]:
         """Return the prefixes that were cached (True) or evicted (False) since the last call."""
         changed, self._changed = self._changed, set()

@@ -1,10 +1,14 @@
 """What differs between a CPU and a GPU besides the kernels: memory, streams, events and graphs."""
 
+import os
+from pathlib import Path
+
 import torch
 
 from stage.api import SetupError
 from stage.devices.base import Device
 from stage.devices.reference import ReferenceDevice
+from stage.kernels.disk_cache import HOME, writable
 from stage.settings import StageSettings
 
 
@@ -17,6 +21,8 @@ def open_device(settings: StageSettings, memory: int, sharers: int = 1) -> Devic
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         if settings.kernels == "reference":
             raise SetupError("stage.kernels reference runs only on a CPU; add --device cpu")
+        triton_cache = os.environ.get("TRITON_CACHE_DIR") or HOME / ".triton" / "cache"
+        os.environ["TRITON_CACHE_DIR"] = str(writable(Path(triton_cache)))
         from stage.devices.cuda import CudaRuntime
         from stage.devices.gpu import GpuDevice
 

@@ -91,6 +91,9 @@ class Device(Protocol):
     def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
         """Choose among the kernels' candidates for the loaded model, or raise `SetupError`."""
 
+    def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
+        """Compile the kernels that `trial` would, and report (done, total), if that saves time."""
+
     def size_kv_pool(self, settings: StageSettings, needs: MemoryNeeds) -> StageSettings:
         """Return the settings with the pool's size filled in, or raise `SetupError`."""
 

@@ -1,6 +1,6 @@
 """The CPU with its tuned kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -9,7 +9,8 @@ from stage.devices.reference import ReferenceDevice
 from stage.kernels import cpu
 from stage.kernels.base import Kernels, ModelShape
 from stage.kernels.cpu import onednn
-from stage.kernels.cpu.graph import POOL
+from stage.kernels.cpu.graph import POOL, DryRun
+from stage.kernels.cpu.primitives.cache import compile_all
 
 
 class CpuDevice(ReferenceDevice):
@@ -25,6 +26,9 @@ class CpuDevice(ReferenceDevice):
         """Hand the threads with which torch has loaded the model over to the kernels."""
         self._uses_onednn = onednn.is_faster(kernels.dtype)
         self.set_threads(torch.get_num_threads())
+
+    def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
+        compile_all(DryRun(trial).missing, report)
 
     def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
         """torch waits for all its threads, wherever they are, so it gets them only for oneDNN."""

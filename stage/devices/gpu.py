@@ -38,6 +38,9 @@ class GpuDevice:
         assert isinstance(kernels, TritonKernels)
         Tuner(self._cuda, kernels).tune(trials.for_model(kernels, shape), budget_s)
 
+    def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
+        """Do nothing, since tuning and capturing have compiled the kernels."""
+
     def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         free, total = self._cuda.free_and_total()
         gpu = sizing.GpuMemory(total, free + self._cuda.held(), self._sharers, self._peak)

@@ -28,6 +28,9 @@ class ReferenceDevice:
     def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
         """Do nothing, since a CPU has one kernel for each operation."""
 
+    def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
+        """Do nothing, since torch has its kernels already."""
+
     def size_kv_pool(self, settings: StageSettings, needs: sizing.MemoryNeeds) -> StageSettings:
         return sizing.fit_host(settings, needs, self.memory)
 

@@ -89,6 +89,10 @@ class KVCacheManager:
             sequence.num_cached_pages += 1
             self.version += 1
 
+    def clear_cache(self) -> None:
+        self.pool.clear_cache()
+        self.version += 1
+
     def preempt(self, sequence: Sequence) -> None:
         """Free a sequence's pages and slot. It is swapped out if the swap space has room."""
         assert not sequence.num_tickets and sequence.lease is None
@@ -124,7 +128,8 @@ class KVCacheManager:
         if not self._settings.enable_prefix_caching:
             return []
         if not sequence.page_hashes:
-            sequence.page_hashes = prefix_hashes(sequence.request.prompt)
+            request = sequence.request
+            sequence.page_hashes = prefix_hashes(request.prompt, request.cache_salt)
         if sequence.needs_prompt_logprobs:  # KV holds no logits
             return []
         last = max_cached_pages(sequence.prompt_len)

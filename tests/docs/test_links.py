@@ -7,7 +7,18 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLDERS = "pdloop", "pd", "router", "stage", "transport", "scripts", "tests", "configs", "docs"
+FOLDERS = (
+    "pdloop",
+    "pd",
+    "router",
+    "stage",
+    "transport",
+    "scripts",
+    "tests",
+    "configs",
+    "deploy",
+    "docs",
+)
 FILE_NAMES = {path.name for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -121,4 +121,5 @@ def test_every_metric_is_listed_with_its_type(server):
 def test_every_listed_route_exists(server):
     for route in table("Routes"):
         method, path = route.replace("{model}", "tiny").split()
-        assert server.http.request(method, path).status_code == (200 if method == "GET" else 400)
+        needs_body = method == "POST" and path != "/reset_prefix_cache"
+        assert server.http.request(method, path).status_code == (400 if needs_body else 200)

@@ -86,6 +86,7 @@ def test_a_name_that_yaml_takes_for_a_number_stays_as_it_is_written(load, name):
         ("max-model-len: 9\nmax_model_len: 8", "max_model_len is given twice"),
         ("gpu-memory-utilization: 90", "gpu_memory_utilization .* less than or equal to 1"),
         ("api_key: two words", "^api_key in .*c.yaml must be visible ASCII with no spaces$"),
+        ("api_key: []", "empty list"),
         ("- a", "holds no settings"),
         ("a: [", "not valid YAML"),
         ("api_key: secret: x", "^(?!.*secret: x).* not valid YAML.* line 1"),
@@ -138,11 +139,32 @@ def test_workers_get_their_own_cores_and_share_when_there_are_too_few(workers, c
     assert resources.share_cores(workers, cores) == shares
 
 
-def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("1000\n")
-    (tmp_path / "memory.stat").write_text("anon 100\nfile 800\nshmem 50\n")
-    (tmp_path / "cpu.max").write_text("400000 100000\n")
-    monkeypatch.setattr(resources, "_control_groups", lambda: [tmp_path / "absent", tmp_path])
+VERSION_2 = {
+    "pod/memory.max": "1000",
+    "pod/memory.stat": "anon 100\nfile 800\nshmem 50",
+    "pod/cpu.max": "400000 100000",
+    "pod/own/cpu.max": "max 100000",
+}
+VERSION_1 = {
+    "memory/memory.limit_in_bytes": "1000",
+    "memory/memory.stat": "rss 1\ntotal_rss 100\ntotal_cache 800\ntotal_shmem 50",
+    "cpu,cpuacct/pod/cpu.cfs_quota_us": "400000",
+    "cpu,cpuacct/pod/cpu.cfs_period_us": "100000",
+    "cpu,cpuacct/cpu.cfs_quota_us": "-1",
+    "cpu,cpuacct/cpu.cfs_period_us": "100000",
+}
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [("0::/pod/own", VERSION_2), ("4:memory:/unseen\n3:cpu,cpuacct:/pod\n0::/", VERSION_1)],
+)
+def test_a_containers_limits_bound_memory_and_threads(tmp_path, monkeypatch, own, files):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CGROUP_ROOT", tmp_path)
     assert resources.available_memory() == 850
     assert resources.threads_for(tuple(range(5000, 5032)), workers=2) == 2
 

@@ -8,6 +8,8 @@ import sysconfig
 import pytest
 
 from tests.support import ROOT, cluster
+from tests.support.agents import TOOLS
+from tests.support.http import chat
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +23,7 @@ def run(*command, cwd=None):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
-def test_a_wheel_built_from_a_git_url_serves_a_request_and_the_page(tiny, tmp_path, monkeypatch):
+def test_a_wheel_built_from_a_git_url_serves_a_tool_call_and_the_page(tiny, tmp_path, monkeypatch):
     """The new environment borrows this one's dependencies, but not its link to the checkout."""
     source, home = tmp_path / "source", tmp_path / "environment"
     listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).split()
@@ -44,9 +46,11 @@ def test_a_wheel_built_from_a_git_url_serves_a_request_and_the_page(tiny, tmp_pa
 
     monkeypatch.setattr(cluster, "SERVE", [str(home / "bin/pdloop"), "serve"])
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    options = "--kv-tokens", 64, "--set", "stage.kernels=reference"  # nothing to compile
+    options = "--kv-tokens", 1024, "--set", "stage.kernels=reference"  # nothing to compile
     with cluster.serve(tiny, *options, cwd=tmp_path) as server:
         assert len(server.complete("hello")["token_ids"]) == 16
+        reply = chat(server, tools=TOOLS[1:], tool_choice="required", max_tokens=99).json()
+        assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "clock"
         assert "<title>pdloop</title>" in server.http.get("/").text
     assert str(installed) in run(
         home / "bin/python", "-c", "import router; print(router)", cwd=home

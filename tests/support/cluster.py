@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ import anthropic
 import httpx
 import openai
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
@@ -42,7 +44,7 @@ def at_once(function, items):
 
 def events(response):
     for line in response.iter_lines():
-        if line:
+        if line and not line.startswith(":"):
             data = line.removeprefix("data: ")
             yield data if data == "[DONE]" else json.loads(data)
 
@@ -54,8 +56,30 @@ def is_running(pid):
         return False
 
 
+@contextmanager
+def stopped(server, role):
+    process = psutil.Process(server.workers(role)[0]["pid"])
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def certificate(folder):
+    """Make a self-signed certificate for loopback, and return its file and its key's."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not on the path")
+    certfile, keyfile = folder / "cert.pem", folder / "key.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext"
+    files = "-out", certfile, "-keyout", keyfile
+    subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    return certfile, keyfile
+
+
 class Server:
-    def __init__(self, process, log):
+    def __init__(self, process, log, verify=True):
+        self._verify = verify
         self.process = process
         self._log = log
         self._killed = 0
@@ -67,10 +91,15 @@ class Server:
     def wait_until_ready(self):
         until(lambda: "ready at" in self.log or self.process.poll() is not None, seconds=240)
         assert self.process.poll() is None, self.log
-        self.url = until(lambda: re.search(r"ready at (\S+)\n", self.log))[1]
+        self.url = until(lambda: re.search(r"ready at ([^\s\"]+)[\"\n]", self.log))[1]
         headers = {"Authorization": f"Bearer {KEY}"}  # a server with no key ignores it
         self.http = httpx.Client(
-            base_url=self.url, headers=headers, timeout=120, trust_env=False, limits=httpx.Limits()
+            base_url=self.url,
+            headers=headers,
+            timeout=120,
+            trust_env=False,
+            limits=httpx.Limits(),
+            verify=self._verify,
         )
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
@@ -152,7 +181,7 @@ class Server:
 
 
 @contextmanager
-def serve(*options, wait=True, prefix=(), **popen):
+def serve(*options, wait=True, prefix=(), verify=True, **popen):
     """Ends with the leak check if the server still runs, and always with no process left."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
@@ -161,7 +190,7 @@ def serve(*options, wait=True, prefix=(), **popen):
             if "--device" not in options:  # several clusters run at once, and a GPU fits one
                 command += ["--device", "cpu"]
             process = subprocess.Popen(command, stdout=output, stderr=output, **popen)
-        server, children = Server(process, log), []
+        server, children = Server(process, log, verify), []
         try:
             if wait:
                 server.wait_until_ready()

@@ -67,6 +67,7 @@ def named_events(server, path, body):
     assert response.status_code == 200, response.text
     *frames, rest = response.text.split("\n\n")
     assert not rest
+    frames = [frame for frame in frames if not frame.startswith(":")]
     found = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
     assert [frame.partition("\n")[0] for frame in frames] == [f"event: {e['type']}" for e in found]
     return found

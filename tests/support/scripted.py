@@ -73,7 +73,7 @@ async def eventually(condition):
 class Stand:
     def __init__(self, folder, settings):
         self.fleet = Fleet(
-            f"ipc://{folder}/router", None, settings.worker_timeout_s, lambda _: None
+            f"ipc://{folder}/router", None, settings.worker_timeout_s, lambda *_: None
         )
         self.dispatcher = Dispatcher(self.fleet, settings)
         self.workers = []

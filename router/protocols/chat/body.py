@@ -14,7 +14,15 @@ from router.protocols.generation_body import (
     ReasoningEffort,
 )
 from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
-from router.protocols.tools import TOOL_LIST, ChoiceType, Function, Mode, offer_tools, past_call
+from router.protocols.tools import (
+    TOOL_LIST,
+    ChoiceType,
+    Function,
+    Mode,
+    from_mode,
+    offer_tools,
+    past_call,
+)
 from router.text.conversation import Conversation, Json, ToolOffer
 
 
@@ -30,7 +38,7 @@ class PastCall(Object):
 
 class Message(Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(text_parts("text"))]
+    content: Annotated[str, text_parts("text")]
     tool_calls: list[Annotated[PastCall, only_types("calls", "function", default="function")]] = (
         Field([], fail_fast=True)
     )
@@ -100,11 +108,6 @@ class ToolChoice(Object):
     function: Named | None = None
     allowed_tools: AllowedTools | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_mode(cls, data: Any) -> Any:
-        return {"type": data} if isinstance(data, str) else data
-
     def mode_and_names(self) -> tuple[Mode, list[str] | None]:
         if self.type == "function" and self.function:
             return "required", [self.function.name]
@@ -123,7 +126,7 @@ class ChatFields(ConversationFields):
     """These fields decide a chat's prompt, so /tokenize takes them too."""
 
     tools: Annotated[Tools, TOOL_LIST, BeforeValidator(lambda v: [] if v == "" else v)] = Field([])
-    tool_choice: ToolChoice | None = None
+    tool_choice: Annotated[ToolChoice, BeforeValidator(from_mode, Mode | ToolChoice)] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
 

@@ -5,6 +5,7 @@ from itertools import accumulate
 from router.dispatch.generation import Generation, OutputDelta
 from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
 from router.text.conversation import Json
+from router.text.detokenizer import INCOMPLETE
 from stage.api import Token
 
 
@@ -37,8 +38,17 @@ class CompletionReply(ChoicesReply):
         }
 
     def _top_logprobs(self, token: Token) -> dict[str, float]:
-        """Return the top log-probs and the chosen token's. For equal texts, the likelier wins."""
-        top: dict[str, float] = {}
+        """Return the top log-probs and the chosen token's. A repeated text gives way to its id."""
+        chosen, top = self._token_text(token.id), dict[str, float]()
         for candidate, logprob in (*token.top_logprobs, (token.id, token.logprob)):
-            top.setdefault(self._token_text(candidate), finite(logprob))
+            text = self._token_text(candidate)
+            is_repeat = candidate != token.id and (text == chosen or text in top)
+            top[f"token_id:{candidate}" if is_repeat else text] = finite(logprob)
         return top
+
+    def _token_text(self, token: int) -> str:
+        """Write part of a character as its bytes, as OpenAI does, so that such tokens differ."""
+        text = super()._token_text(token)
+        if INCOMPLETE in text and (data := self._token_bytes(token)) != text.encode():
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return text

@@ -21,7 +21,7 @@ from router.protocols.tools import (
 )
 from router.text.conversation import Conversation, Json, OutputFormat
 
-Text = Annotated[str, BeforeValidator(text_parts("text"))]
+Text = Annotated[str, text_parts("text")]
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
@@ -88,7 +88,7 @@ def _without_billing_header(system: Any) -> Any:
 
 class Turn(Object):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks)]
+    content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks, str | list[Block])]
 
 
 class ClientTool(Function):

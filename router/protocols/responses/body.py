@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from router.errors import ApiError
 from router.protocols.formats import ANY_OBJECT, JsonSchema
@@ -17,12 +17,13 @@ from router.protocols.tools import (
     ToolName,
     add_to_assistant_turn,
     add_to_turn,
+    from_mode,
     offer_tools,
     past_call,
 )
 from router.text.conversation import Conversation, Json, OutputFormat
 
-Text = Annotated[str, BeforeValidator(text_parts("input_text", "output_text", "text"))]
+Text = Annotated[str, text_parts("input_text", "output_text", "text")]
 
 
 class MessageItem(Object):
@@ -60,8 +61,8 @@ class OutputItem(Object):
 
 class ReasoningItem(Object):
     type: Literal["reasoning"]
-    content: Annotated[str, BeforeValidator(text_parts("reasoning_text"))] = ""
-    summary: Annotated[str, BeforeValidator(text_parts("summary_text"))] = ""
+    content: Annotated[str, text_parts("reasoning_text")] = ""
+    summary: Annotated[str, text_parts("summary_text")] = ""
 
     def add_to(self, messages: list[Json]) -> None:
         if text := self.content or self.summary:
@@ -112,11 +113,6 @@ class ToolChoice(Object):
     mode: Mode = "auto"
     tools: Annotated[list[NamedTool], TOOL_LIST] = Field(default=[])
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_mode(cls, data: Any) -> Any:
-        return {"type": data} if isinstance(data, str) else data
-
     def mode_and_names(self) -> tuple[Mode, list[str | None] | None]:
         if self.type == "function":
             return "required", [self.name]
@@ -146,14 +142,16 @@ class ResponsesBody(ConversationBody):
         **CHAT_SPELLINGS,
     }
 
-    input: Annotated[list[Item], MESSAGE_LIST, BeforeValidator(_as_items)]
+    input: Annotated[list[Item], MESSAGE_LIST, BeforeValidator(_as_items, str | list[Item])]
     instructions: str | None = None
     max_tokens: int | None = Field(
         None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
     )
     n: int = Field(1, ge=1, le=1)
     tools: Annotated[list[AnyTool], TOOL_LIST] = Field([])
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(from_mode, Mode | ToolChoice)] = ToolChoice(
+        type="auto"
+    )
     parallel_tool_calls: bool | None = None
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()

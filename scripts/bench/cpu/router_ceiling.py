@@ -61,7 +61,9 @@ def run_router(workers: int, core: int, rest: set[int], parent: Connection) -> N
     os.sched_setaffinity(0, [core])
     counts = {"prefill": workers // 2, "decode": workers // 2}
     settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **counts})
-    cluster.serve(settings, lambda _: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, rest))
+    cluster.serve(
+        settings, lambda *_: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, rest)
+    )
 
 
 @contextmanager

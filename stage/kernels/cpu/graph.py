@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from stage.kernels.cpu.primitives.cache import Missing, without_compiling
 from stage.kernels.cpu.primitives.jit import Array
 from stage.kernels.cpu.primitives.jobs import Kernel, bind
 from stage.kernels.cpu.primitives.pool import Pool
@@ -25,16 +26,39 @@ from stage.kernels.cpu.primitives.pool import Pool
 Call = Callable[[], object]
 
 POOL = Pool()
+DRY_RUN: ContextVar["DryRun | None"] = ContextVar("dry run", default=None)
 _recording: ContextVar["CpuGraph | None"] = ContextVar("recording", default=None)
 
 
 def launch(kernel: Kernel, tasks: int, *arguments: Any) -> None:
     """Run a kernel, or only add it to the graph that is being recorded, if there is one."""
-    job = bind(kernel, tasks, arguments)
-    if graph := _recording.get():
-        graph.record(job, arguments)
+    if dry_run := DRY_RUN.get():
+        with without_compiling(dry_run.missing):
+            bind(kernel, tasks, arguments)
+    elif graph := _recording.get():
+        graph.record(bind(kernel, tasks, arguments), arguments)
     else:
-        POOL.run(job)
+        POOL.run(bind(kernel, tasks, arguments))
+
+
+class DryRun(TorchFunctionMode):
+    """A dry run finds the kernels that are not compiled yet. None runs, and all outputs are 0."""
+
+    def __init__(self, trial: Call) -> None:
+        super().__init__()
+        self.missing: Missing = {}
+        token = DRY_RUN.set(self)
+        try:
+            with self:
+                trial()
+        finally:
+            DRY_RUN.reset(token)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func in (torch.empty, torch.empty_like) else result
 
 
 class GraphMemory:

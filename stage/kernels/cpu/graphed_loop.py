@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stage.kernels.base import Attention, Loop
 from stage.kernels.cpu.attention import PagedAttention
-from stage.kernels.cpu.graph import CpuGraph, GraphMemory
+from stage.kernels.cpu.graph import DRY_RUN, CpuGraph, GraphMemory
 
 _FEW_ROWS, _MANY_ROWS = 8, 512
 _HELD_BYTES = 2**25  # by all large graphs together, and at most as much by the small ones
@@ -27,7 +27,7 @@ class GraphedLoop:
 
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         assert isinstance(attention, PagedAttention)
-        graph = self._graph_for(state, attention)
+        graph = None if DRY_RUN.get() else self._graph_for(state, attention)
         return graph.replay(state, attention.metadata) if graph else self._loop(state, attention)
 
     def _graph_for(self, state: Tensor, attention: PagedAttention) -> CpuGraph | None:

@@ -3,15 +3,18 @@
 import json
 import os
 import re
+import resource
+import shutil
 import signal
 import socket
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 
 from router.messages import start_timeout_s
@@ -168,6 +171,43 @@ def test_a_request_that_kills_workers_ends_with_a_500_and_the_others_go_on(serve
         assert_refused(server.post([1], seed=faults.KILLS), 500, None, "3 workers in a row")
     assert_same([bystander.result()], [expected])
     assert server.count("resumes") >= failures + 2
+
+
+def test_workers_are_replaced_and_paired_after_a_cleaner_has_removed_their_sockets(server):
+    (folder,) = server.files.glob("pdloop-*")
+    shutil.rmtree(folder)
+    server.kill(server.workers("decode")[0])
+    server.wait_until_whole()
+    assert server.complete([1, 2])["pdloop"]["transferred_tokens"]
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_scaling_fails_cleanly_if_no_socket_can_be_made(server):
+    (folder,), shape = server.files.glob("pdloop-*"), server.workers()
+    moved = folder.rename(server.files / "moved")
+    folder.touch()
+    try:
+        server.expect_failures(1)
+        refused = server.http.post("/cluster/scale", json={"decode": 2})
+        assert_refused(refused, 503, None, "the cluster keeps its shape")
+    finally:
+        folder.unlink()
+        moved.rename(folder)
+    assert [worker["pid"] for worker in server.workers()] == [worker["pid"] for worker in shape]
+
+
+def test_silent_connections_leave_the_descriptors_to_replace_a_worker(server):
+    router, url = psutil.Process(server.process.pid), server.http.base_url
+    before = router.rlimit(resource.RLIMIT_NOFILE)
+    router.rlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    with ExitStack() as clients:
+        clients.callback(router.rlimit, resource.RLIMIT_NOFILE, before)
+        (decode,) = server.workers("decode")
+        for _ in range(400):
+            clients.enter_context(socket.create_connection((url.host, url.port)))
+        server.kill(decode)
+        until(lambda: not is_running(decode["pid"]) and f"in place of {decode['id']}" in server.log)
+        server.wait_until_whole()
 
 
 def test_a_worker_whose_reads_never_end_shows_its_quarantine_and_is_then_replaced(server):

@@ -44,16 +44,16 @@ two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it need
 
 
 def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_works(
-    tmp_path, monkeypatch
+    monkeypatch,
 ):
     masks, threads = {}, []
     monkeypatch.setattr(os, "sched_setaffinity", masks.__setitem__)
-    idle_table = IdleTable.create(tmp_path / "idle-table")
+    idle_table = IdleTable.create()
     prefill, decode = CoreShare(0, (0, 1), 2), CoreShare(1, (2,), 1)
     idle_table.publish(first := {0: CoreAllocation(prefill), 1: CoreAllocation(decode, (prefill,))})
-    lender = CoreLender(CoreAssignment(str(idle_table.path), first[0]), lambda *_: None)
+    lender = CoreLender(CoreAssignment(idle_table.descriptor, first[0]), lambda *_: None)
     borrower = CoreLender(
-        CoreAssignment(str(idle_table.path), first[1]), lambda *given: threads.append(given)
+        CoreAssignment(idle_table.descriptor, first[1]), lambda *given: threads.append(given)
     )
 
     def cores():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -17,7 +18,7 @@ import pytest
 from pdloop import Cluster, SamplingParams
 from pdloop.api import batch
 from tests.support.agents import TOOLS, json_format
-from tests.support.cluster import is_running, until
+from tests.support.cluster import certificate, is_running, until
 from tests.support.http import HELLO, chat
 
 pytestmark = pytest.mark.slow
@@ -152,24 +153,53 @@ def test_a_bad_setting_raises_and_names_the_nearest(tiny):
         Cluster(tiny, prefil=2)
 
 
-def test_a_plain_script_beside_a_router_module_works_and_its_cluster_ends_with_it(tiny, tmp_path):
+SCRIPT = """
+import os, sys, time
+from pdloop import Cluster, SamplingParams
+
+cluster = Cluster(sys.argv[1], both=1, dtype="float", kv_tokens=64, trust_remote_code=True)
+(result,) = cluster.generate("a", sampling_params=SamplingParams(max_tokens=3, ignore_eos=True))
+print(len(result.outputs[0].token_ids), flush=True)
+if not os.fork():
+    try:
+        cluster.generate("a")
+    except RuntimeError as error:
+        print(os.getpid(), error, flush=True)
+input()
+"""
+
+
+def test_a_script_beside_a_router_module_works_and_its_cluster_ends_with_it_despite_a_fork(
+    tiny, tmp_path
+):
     for name in ("router", "stage", "pd", "transport"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
-    (tmp_path / "script.py").write_text(
-        "from pdloop import Cluster, SamplingParams\n"
-        f"cluster = Cluster({str(tiny)!r}, both=1, dtype='float32', kv_tokens=64)\n"
-        "(result,) = cluster.generate('a', SamplingParams(max_tokens=3, ignore_eos=True))\n"
-        "print(len(result.outputs[0].token_ids), flush=True)\n"
-        "input()\n"
-    )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    (tmp_path / "script.py").write_text(SCRIPT)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     pipes["env"] = os.environ | {"PYTHONPATH": "."}
-    with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, **pipes) as script:
-        assert script.stdout.readline() == b"3\n"
-        pids = [child.pid for child in psutil.Process(script.pid).children(recursive=True)]
+    with subprocess.Popen([sys.executable, "script.py", tiny], cwd=tmp_path, **pipes) as script:
+        assert script.stdout.readline() == "3\n"
+        forked, error = script.stdout.readline().split(maxsplit=1)
+        assert "cannot be used after a fork" in error
+        pids = {child.pid for child in psutil.Process(script.pid).children(recursive=True)}
         script.kill()
-    assert len(pids) == 2
-    until(lambda: not any(map(is_running, pids)))
+        assert len(pids) == 3
+        until(lambda: list(filter(is_running, pids)) == [int(forked)])
+
+
+def test_closing_a_cluster_with_tls_ends_the_calls_of_other_threads_with_a_clear_error(
+    tiny, tmp_path
+):
+    tls = dict(zip(("ssl_certfile", "ssl_keyfile"), certificate(tmp_path), strict=True))
+    cluster = Cluster(tiny, both=1, dtype="float32", kv_tokens=8192, api_key=["a", "b"], **tls)
+    with cluster, ThreadPoolExecutor() as pool:
+        next(stream := cluster.stream("a", sampling_params=ENDLESS))
+        calls = [pool.submit(cluster.generate, ["a"] * 50, ENDLESS), pool.submit(list, stream)]
+        cluster.chat(HELLO, sampling_params=SamplingParams(priority=-1))
+        cluster.close()
+        for call in calls:
+            with pytest.raises(RuntimeError, match="the cluster has been closed"):
+                call.result()
 
 
 class Pet(pydantic.BaseModel):

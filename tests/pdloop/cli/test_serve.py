@@ -1,5 +1,6 @@
 """`pdloop serve` as a process: starting, failing to start and stopping."""
 
+import math
 import os
 import shutil
 import signal
@@ -7,8 +8,10 @@ import socket
 import subprocess
 from contextlib import closing
 
+import httpx
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from pd.config import Config
 from pd.host import resources
@@ -49,6 +52,36 @@ def test_precompile_starts_the_workers_and_ends_without_taking_the_port(tiny):
         )
     assert run.returncode == 0 and "warming up" in run.stderr
     assert run.stderr.endswith("the kernels are compiled and cached\n")
+
+
+def test_weights_that_hold_nan_end_the_start(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] = math.nan
+    save_file(weights, tmp_path / "model.safetensors")
+    assert "the weights hold NaN" in last_words(tmp_path, *SMALL, "--both", 1)
+
+
+def test_the_version_is_the_same_on_the_command_line_and_over_http(server):
+    printed = subprocess.check_output([SERVE[0], "--version"], text=True)
+    assert printed == f"pdloop {server.http.get('/version').json()['version']}\n"
+
+
+def test_the_port_answers_while_the_model_is_downloaded(tmp_path):
+    """The hub is a socket here that never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "NO_PROXY": "*"}
+        with (
+            serve("a/model", "--port", port, wait=False, env=os.environ | environment),
+            hub.accept()[0],
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client,
+        ):
+            assert client.get("/health/live").json() == {"status": "ok"}
+            assert_refused(client.get("/health"), 503, None, "still starting")
+            assert_refused(client.post("/v1/completions"), 503, None, "still starting")
 
 
 def test_a_missing_model_is_named(tmp_path):
@@ -111,7 +144,8 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny, tmp_path_fac
         uploading.close()
         assert not any(map(is_running, pids))
         assert not list(sockets.glob("pdloop-*"))
-        assert server.log.endswith(f"ready at {server.url}\n")
+        _, _, later = server.log.partition(f"ready at {server.url}\n")
+        assert all(" INFO request " in line for line in later.splitlines())
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

@@ -9,10 +9,11 @@ from functools import partial
 
 import pytest
 
+from router.dispatch.attempts import Attempts
 from router.errors import ApiError
 from router.fleet.workers import Role, WorkerState
 from router.messages import ROUTER, Abort, Heartbeat, Submit
-from stage.api import FinishReason, Phase
+from stage.api import FinishReason, Output, Phase, PrefillStats, Token
 from tests.support.scripted import INFO, eventually, make
 
 
@@ -141,7 +142,7 @@ def test_a_suspect_is_not_tried_on_a_worker_that_may_have_failed_too(run):
             (await stand.join("frozen")).is_frozen = True
             stand.fleet.mark_down("lost", "a test")
             assert (await (await stand.join("well")).next_request()).id == "r.1"
-            assert outputs.generations[0].crashes == 1
+            assert outputs.generations[0].suspicion.crashes == 1
 
 
 def test_a_suspect_that_its_priority_keeps_waiting_holds_up_no_higher_one(run):
@@ -172,8 +173,10 @@ def test_a_stream_that_keeps_making_tokens_outlives_any_number_of_workers(run):
         worker = await stand.join("w0")
         with stand.run() as outputs:
             for token in range(1, 9):
-                worker.answer(await worker.next_request(), token)
-                assert await tokens(outputs, 1) == [token]
+                request = await worker.next_request()
+                for _ in range(256):
+                    worker.answer(request, token)
+                assert await tokens(outputs, 256) == [token] * 256
                 stand.fleet.mark_down(worker.name, "a test")
                 worker = await stand.join(f"w{token}")
 
@@ -254,3 +257,56 @@ def test_load_returns_to_zero_after_hundreds_of_failures_so_a_new_worker_gets_it
         with stand.dispatcher.run([replace(make(f"n{n}"), prefixes=()) for n in range(20)]):
             shares = Counter({w: len((await w.expect(Submit)).requests) for w in (old, new)})
         assert set(shares.values()) == {10}
+
+
+@pytest.mark.parametrize("survives", [1, 10, 100])
+def test_a_request_that_kills_its_worker_after_some_tokens_gets_a_500_alone(run, survives):
+    @partial(run, max_unread_tokens=10**6)
+    async def _(stand):
+        """Each worker steps all its requests together, and each bystander needs 400 tokens."""
+        with ExitStack() as clients:
+            await stand.join("w0")
+            names = "a", "b", "bad", "y", "z"
+            bad, *others = sorted(
+                (clients.enter_context(stand.run(name)).generations[0] for name in names),
+                key=lambda each: each.request.id != "bad",
+            )
+            made, kills = Counter(), 0
+            while stand.dispatcher.unfinished:
+                worker = stand.fleet.workers[f"w{kills}"]
+                for each in stand.dispatcher._attempts.running_on(worker):
+                    if each is bad and made[each.attempt] == survives:
+                        stand.fleet.mark_down(worker.id, "it crashed")
+                        await stand.join(f"w{(kills := kills + 1)}")
+                        break
+                    stats = None if made[each.attempt] else PrefillStats()
+                    made[each.attempt] += 1
+                    finish = (
+                        FinishReason.LENGTH if each.num_outputs == 399 and each is not bad else None
+                    )
+                    (notify,) = stand.fleet.on_output
+                    notify(Output(each.attempt, Token(5, 1, 0.0), finish, "", stats))
+            assert bad.finish_reason is FinishReason.ERROR
+            assert kills == {1: 6, 10: 7, 100: 9}[survives]
+            assert {each.finish_reason for each in others} == {FinishReason.LENGTH}
+
+
+def test_resuming_thousands_of_distinct_priorities_looks_at_each_a_few_times(run, monkeypatch):
+    looks, eligible = [], Attempts._eligible_workers
+    monkeypatch.setattr(Attempts, "_eligible_workers", lambda *a: looks.append(1) or eligible(*a))
+
+    @run
+    async def _(stand):
+        await stand.join("lost")
+        generations = [make(f"r{number}") for number in range(2000)]
+        with ExitStack() as clients:
+            for number, each in enumerate(generations):
+                each.request = replace(each.request, priority=number)
+                clients.enter_context(stand.dispatcher.run([each]))
+            stand.fleet.mark_down("lost", "a test")
+            worker = await stand.join("new")
+            for each in generations:
+                request = await worker.next_request()
+                assert request.id == f"{each.request.id}.1"
+                worker.answer(request, 5, FinishReason.LENGTH)
+        assert len(looks) < 5 * len(generations)

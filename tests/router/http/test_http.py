@@ -255,7 +255,7 @@ def test_bad_messages_are_a_400(server, messages):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"top_p": NaN}', b"[" * 9999],
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud8"}', b'{"top_p": NaN}', b"[" * 9999],
     ids=lambda body: str(body[:20]),
 )
 def test_a_body_that_is_no_json_object_is_a_400(server, body):

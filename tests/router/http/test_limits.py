@@ -1,42 +1,46 @@
 """The API key, the limits and clients that leave, through real sockets."""
 
+import asyncio
+import json
 import resource
+import select
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import httpx
 import openai
 import psutil
 import pytest
+from fastapi import Request
 
+from router.errors import ApiError
+from router.http.body_reader import BodyReader
 from router.monitoring.routes import OPEN_PATHS
-from tests.support.cluster import KEY, until
+from router.settings import RouterSettings
+from tests.support.cluster import KEY, stopped, until
 from tests.support.http import CHAT, COMPLETIONS, assert_refused, chat
 
 pytestmark = pytest.mark.slow
 
 GUARDED_PATHS = [
     *(COMPLETIONS, CHAT, "/v1/models", "/tokenize", "/detokenize", "/tokenizer_info", "/cluster"),
-    *("/debug/trace", "/internal/status", "/internal/generate", "/health/", "/static/../cluster"),
+    *(
+        "/debug/trace",
+        "/internal/status",
+        "/internal/generate",
+        "/reset_prefix_cache",
+        "/health/",
+        "/static/../cluster",
+    ),
 ]
 
 
-@contextmanager
-def stopped(server, role):
-    process = psutil.Process(server.workers(role)[0]["pid"])
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
-def test_only_health_metrics_and_the_pages_files_need_no_key(guarded):
+def test_only_probes_metrics_and_the_pages_files_need_no_key(guarded):
     with httpx.Client(base_url=guarded.url, trust_env=False) as stranger:
         assert {stranger.get(path).status_code for path in OPEN_PATHS} == {200}
         assert {p for p in OPEN_PATHS if not p.startswith("/static/")} == {
             "/",
-            "/health",
+            *("/health", "/health/live", "/version", "/openapi.json"),
             "/metrics",
         }
         for path in GUARDED_PATHS:
@@ -145,13 +149,57 @@ def test_a_body_with_no_length_is_cut_off_at_the_limit(server):
     assert_refused(server.http.post(COMPLETIONS, content=parts), 413, None, str(16 * 2**20))
 
 
-def test_uploads_that_stall_do_not_keep_their_turns(guarded):
+def test_uploads_that_stall_delay_nobody(server):
     with ExitStack() as clients:
-        stalled = [
-            clients.enter_context(guarded.connect("x" * 2**19, withhold=9)) for _ in range(2)
-        ]
-        assert_refused(guarded.post("x" * 2**19), 400, "prompt", "context length")
-        assert all(client.recv(12) == b"HTTP/1.1 408" for client in stalled)
+        stalled = [clients.enter_context(server.connect("x" * 2**20, withhold=9)) for _ in range(8)]
+        assert_refused(server.post("x" * 2**20), 400, "prompt", "context length")
+        assert not select.select(stalled, [], [], 0)[0]
+
+
+def test_an_upload_that_stalls_gets_a_408(guarded):
+    with guarded.connect("x", withhold=9) as client:
+        assert client.recv(12) == b"HTTP/1.1 408"
+
+
+def test_the_bodies_being_read_are_bounded_together():
+    async def scenario():
+        reader = BodyReader(RouterSettings(max_body_bytes=2**20, max_upload_bytes=2**20))
+
+        def read(size):
+            async def receive():
+                return {"type": "http.request", "body": bytes(size)}
+
+            return reader.read(Request({"type": "http", "headers": []}, receive))
+
+        async with read(2**20), read(100):
+            with pytest.raises(ApiError, match="limit of 1048576 bytes") as caught:
+                await read(2**19).__aenter__()
+            assert caught.value.status == 429
+        async with read(2**20) as body:
+            assert len(body) == 2**20
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("value", ["[]", "{}", '""'])
+def test_a_body_of_very_many_values_is_refused_also_if_its_strings_hide_them(server, value):
+    values = "[%s]" % ",".join([value] * 2**17)  # noqa: UP031
+    call = {"function": {"name": "f", "arguments": f'{{"a": {values}}}'}}
+    for message in (
+        {"role": "user", "content": "a", "unknown": [json.loads(values)] * 4},
+        {"role": "assistant", "tool_calls": [call] * 4},
+    ):
+        assert_refused(chat(server, messages=[message]), 400, None, "limit of 524288 strings")
+
+
+def test_the_logprobs_of_scored_prompts_count_against_a_limit_until_they_are_sent(server):
+    scoring = {"echo": True, "logprobs": 20, "max_tokens": 0}
+    assert_refused(server.post([[1] * 8000] * 25, **scoring), 400, "logprobs", "limit is 4194304")
+    with stopped(server, "decode"), server.connect([[1] * 8000] * 24, **scoring):
+        until(lambda: server.sample("num_requests_waiting") == 24)
+        assert_refused(server.post([1] * 8000, **scoring), 429, None, "prompt log-probs")
+    until(lambda: server.sample("num_requests_waiting") == 0)
+    assert server.post([1] * 8000, **scoring).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])

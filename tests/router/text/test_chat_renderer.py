@@ -124,6 +124,17 @@ def test_a_template_that_ignores_tools_gets_them_as_text(load, name):
     assert text.count("<tool_response>\nRain.\n</tool_response>") == 2
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("later", ["", "{{ raise_exception('only one') }}"])
+def test_two_system_turns_are_joined_for_a_template_that_refuses_or_drops_the_second(
+    load, role, later
+):
+    source = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+    source += later + "{% else %}<{{ m.role }}>{{ m.content }}{% endif %}{% endfor %}"
+    text = render(load(source), messages=[SYSTEM, {"role": role, "content": "Rhyme."}, *HELLO]).text
+    assert text == "<system>Be brief.\n\nRhyme.<user>Hello"
+
+
 def test_a_template_without_a_system_turn_gets_the_tools_in_the_first_turn(load):
     source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
     assert "Tell the time" in render(load(source), messages=HELLO, tools=TOOLS).text

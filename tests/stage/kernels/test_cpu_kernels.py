@@ -159,33 +159,6 @@ def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():
     assert rough(np.float32(-np.inf)) == 0
 
 
-RACE = """
-import multiprocessing
-from stage.kernels.cpu.primitives.jit import entry
-
-@entry
-def double(x):
-    return 2 * x
-
-def count_compilations(x):
-    barrier.wait()
-    assert double(x) == 2 * x
-    return double.stats.cache_misses.total()
-
-forks = multiprocessing.get_context("fork")
-barrier = forks.Barrier(4)
-with forks.Pool(4) as pool:
-    print(sum(pool.map(count_compilations, [1, 0.25, 3, 0.75], chunksize=1)))
-"""
-
-
-def test_processes_that_start_together_compile_each_signature_once(tmp_path):
-    (tmp_path / "race.py").write_text(RACE)
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.check_output([sys.executable, tmp_path / "race.py"], env=environment)
-    assert int(printed) == 2
-
-
 @pytest.mark.skipif(operands.VECTORS == 1, reason="the other tests already run the narrow tile")
 def test_the_same_source_is_right_for_a_cpu_with_only_avx2():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}

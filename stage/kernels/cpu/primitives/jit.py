@@ -1,19 +1,16 @@
 """How kernels are compiled and cached, and how tensors reach them."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import torch
-from filelock import FileLock
 from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.kernels.disk_cache import cache_home, source_digest
+from stage.kernels.cpu.primitives.cache import SharedCache
 from stage.kernels.quantization import FP8
 
 Array = NDArray[Any]
@@ -59,14 +56,6 @@ FEATURES = frozenset(
     if name.startswith("+")
 )
 
-# The folder is named after all sources, since numba checks only a kernel's own file.
-numba.config.CACHE_DIR = str(
-    Path(
-        os.environ.get("NUMBA_CACHE_DIR") or cache_home(), source_digest(Path(__file__).parents[1])
-    )
-)
-
-
 _INTERNAL = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True}
 
 
@@ -75,20 +64,9 @@ def _compiler(**options: Any) -> Callable[[Function], Function]:
 
 
 def entry(function: Function) -> Function:
-    """Compile what Python calls. It releases the GIL, so that the transfer thread keeps running.
-
-    Processes take turns to compile it. So all but one find it in the cache, and no two give the
-    same file name to different signatures, as numba alone may.
-    """
-    dispatcher: Any = _compiler(nogil=True, cache=True)(function)
-    load_or_compile = dispatcher.compile
-
-    def compile_in_turn(signature: Any) -> Any:
-        with FileLock(Path(dispatcher.stats.cache_path, f"{function.__qualname__}.lock")):
-            return load_or_compile(signature)
-
-    dispatcher.compile = compile_in_turn
-    return cast("Function", dispatcher)
+    """Compile what Python calls. It releases the GIL, so that the transfer thread keeps running."""
+    SharedCache(dispatcher := _compiler(nogil=True)(function))
+    return dispatcher
 
 
 # A helper may allocate. Its sums may be reordered, but NaN and infinity keep their meaning.

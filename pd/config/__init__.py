@@ -3,10 +3,13 @@
 A setting has one name everywhere: its flag's name (`max_model_len`), or else `section.key`.
 """
 
+import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, asdict, dataclass, field, fields
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, get_origin
@@ -14,10 +17,14 @@ from typing import Annotated, Any, get_origin
 import pydantic
 import yaml
 
+from pd.config import vllm
 from pd.handoff.settings import HandoffSettings
+from pd.logs import LogFormat, LogLevel, LogSettings
 from router.settings import RouterSettings
 from stage.api import SetupError
 from stage.settings import StageSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class ClusterSettings:
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+    log_level: LogLevel = "info"
+    log_format: LogFormat = "text"
     lend_cores: bool = True
     lend_below: float = field(default=0.35, metadata={"ge": 0})
     max_restarts: int = field(default=5, metadata={"ge": 0})
@@ -39,6 +48,10 @@ class ClusterSettings:
     worker_cpus: float | None = field(default=None, metadata={"ge": 0.01, "le": 4096})
     worker_gpus: float | None = field(default=None, metadata={"ge": 0.01, "le": 1})
     placement_timeout_s: float = field(default=30, metadata={"ge": 1})
+
+    @property
+    def logs(self) -> LogSettings:
+        return LogSettings(self.log_level, self.log_format)
 
     @property
     def roles(self) -> list[str]:
@@ -69,11 +82,13 @@ _JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
-    | {"quantization", "kv_cache_dtype"}
+    | {"quantization", "kv_cache_dtype", "log_level", "log_format"}
+    | {"admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
 )
+LISTS = frozenset({"api_key", "served_model_name", "allowed_origins"})  # they take several values
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SETTINGS: dict[str, tuple[str, Field[Any]]] = {
     setting.name if setting.name in FLAGS else f"{section}.{setting.name}": (section, setting)
@@ -81,16 +96,28 @@ SETTINGS: dict[str, tuple[str, Field[Any]]] = {
     for setting in fields(kind)
 }
 _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
+_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching"}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])")
 
 
-def load(file: Path | None, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> Config:
-    """Merge the file, the environment, `--set` and the flags that are not None. Later ones win."""
+def load(
+    file: Path | None,
+    flags: Mapping[str, Any],
+    assignments: Sequence[str] = (),
+    note: Callable[[str], None] = log.warning,
+) -> Config:
+    """Merge the file, the environment, `--set` and the flags that are not None. Later ones win.
+
+    `note` gets a line for each of vLLM's options that is given and changes nothing.
+    """
+    sources = [] if file is None else [(_flatten(_read(file)), f" in {file}")]
+    for name in sorted(_SECRETS):
+        variable = f"PDLOOP_{name.upper()}"
+        sources.append((iter([(name, os.getenv(variable) or None)]), f" in {variable}"))
+    sources += [(map(_parse_assignment, assignments), _IN_SET), (_flatten(flags), "")]
     given: dict[str, Any] = {}
-    if file is not None:
-        given |= _validate(_flatten(_read(file)), f" in {file}")
-    given |= _validate([("api_key", os.getenv("PDLOOP_API_KEY") or None)], " in PDLOOP_API_KEY")
-    given |= _validate(map(_parse_assignment, assignments), _IN_SET)
-    given |= _validate(_flatten(flags), "")
+    for pairs, where in sources:
+        given |= _validate(pairs, where, note)
     if given.keys() & _ROLES:
         given = dict.fromkeys(_ROLES, 0) | given
         if not any(given[role] for role in _ROLES):
@@ -140,7 +167,8 @@ def _read(file: Path) -> Mapping[Any, Any]:
 
 def _flatten(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in content.items():
-        if isinstance(value, dict) and str(key).replace("-", "_") not in SETTINGS:
+        name = str(key).replace("-", "_")
+        if isinstance(value, dict) and name not in SETTINGS and name not in vllm.OPTIONS:
             yield from ((f"{key}.{inner}", item) for inner, item in value.items())
         elif value is not None or key not in _SECTIONS:  # a section may be empty
             yield str(key), value
@@ -153,23 +181,44 @@ def _parse_assignment(text: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _validate(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
+def _validate(
+    pairs: Iterable[tuple[str, Any]], where: str, note: Callable[[str], None]
+) -> dict[str, Any]:
     checked = {}
     for spelling, value in pairs:
         name = spelling.replace("-", "_")
-        if name not in SETTINGS:
+        if name.startswith("no_") and name[3:] in _SWITCHES:
+            name, value = name[3:], _negate(name, value, where)
+        if name not in SETTINGS and name not in vllm.OPTIONS:
             raise SetupError(
-                f"unknown setting {spelling!r}{where}; the nearest is {_nearest_setting(name)!r}, "
+                f"unknown setting {spelling!r}{where}; the nearest is {nearest_setting(name)!r}, "
                 "and docs/reference.md lists them all"
             )
-        if value is not None:
-            if name in checked and where != _IN_SET:
-                raise SetupError(f"{name} is given twice{where}; keep one")
+        if value is None:
+            continue
+        if name in vllm.OPTIONS:
+            note(vllm.check(name, value, f"{name}{where}" if where else as_flag(name)))
+        elif name in checked and where != _IN_SET:
+            raise SetupError(f"{name} is given twice{where}; keep one")
+        else:
             checked[name] = _convert(name, value, where)
+            if name == "quantization" and checked[name] is None:
+                note(f"quantization {value} changes nothing here: a checkpoint names its own")
     return checked
 
 
-def _nearest_setting(name: str) -> str:
+def _negate(name: str, value: Any, where: str) -> bool | None:
+    try:
+        return None if value is None else not pydantic.TypeAdapter(bool).validate_python(value)
+    except pydantic.ValidationError:
+        raise SetupError(f"{name}{where} cannot be {value!r}: it should be true or false") from None
+
+
+def as_flag(name: str) -> str:
+    return f"--set {name}=..." if "." in name else f"--{name.replace('_', '-')}"
+
+
+def nearest_setting(name: str) -> str:
     """Return the setting most like `name`. Try its key first, since its section may be wrong."""
     spellings = {known.rpartition(".")[2]: known for known in SETTINGS} | {k: k for k in SETTINGS}
     by_key = get_close_matches(name.rpartition(".")[2], spellings, n=1, cutoff=0.8)
@@ -194,8 +243,10 @@ def _convert(name: str, value: Any, where: str) -> Any:
     kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
     # Numbers and booleans are validated as text, so that YAML's `yes` is not taken for 1.
     text = str(value) if isinstance(value, int | float) else value
-    if get_origin(setting.type) is tuple and isinstance(text, str):
-        text = text.strip("[]").replace(",", " ").split()
+    if name in LISTS:
+        text = _several(name, text, where)
+    elif isinstance(text, str):
+        text = _from_text(name, setting.type, text)
     try:
         if name == "hf_overrides":
             if isinstance(text, str):
@@ -208,4 +259,33 @@ def _convert(name: str, value: Any, where: str) -> Any:
         if name in _SECRETS:
             raise SetupError(f"{name}{where} must be visible ASCII with no spaces") from None
         rule = re.sub(r"^(Input|String) should", "it should", error.errors()[0]["msg"])
+        rule = rule.removeprefix("Value error, ")
         raise SetupError(f"{name}{where} cannot be {value!r}: {rule}") from None
+
+
+def _from_text(name: str, kind: Any, text: str) -> Any:
+    """Read a list, a size such as 8k or 8K, or a value in vLLM's spelling."""
+    if get_origin(kind) is tuple:
+        return text.strip("[]").replace(",", " ").split()
+    if kind in (int, int | None) and (size := _SIZE.fullmatch(text)):
+        number, suffix = size.groups()
+        unit = (1000 if suffix.islower() else 1024) ** ("kmgt".index(suffix.lower()) + 1)
+        return Decimal(number) * unit
+    return text.lower() if name == "log_level" else vllm.VALUES.get(name, {}).get(text, text)
+
+
+def _several(name: str, given: Any, where: str) -> Any:
+    """Read one value or a list. A key or a name that stands alone stays a string."""
+    values = [
+        str(each) if isinstance(each, _Number | int | float) else each
+        for each in (given if isinstance(given, list | tuple) else [given])
+    ]
+    if name != "allowed_origins":
+        if not values:  # which would silently leave the server open
+            raise SetupError(f"{name}{where} is an empty list; give a value, or leave it out")
+        return values[0] if len(values) == 1 else values
+    try:
+        lists = (json.loads(each) if str(each).startswith("[") else [each] for each in values)
+        return [origin for origins in lists for origin in origins]
+    except (ValueError, TypeError):
+        raise SetupError(f"{name}{where} is no JSON list; put each origin in quotes") from None

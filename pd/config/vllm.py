@@ -1,0 +1,152 @@
+"""What becomes of vLLM's options and values that pdloop does not have under the same names.
+
+This table also makes those of docs/from-vllm.md.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stage.api import SetupError
+
+ANY = None
+SHORT_FLAGS = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-asc": "--api-server-count",
+    "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+    "-O": "--optimization-level",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    options: str  # as config keys with spaces between; a ! marks a switch, which takes no value
+    accepted: tuple[str, ...] | None  # the values that change nothing here, or `ANY`
+    instead: str  # what pdloop does, or its nearest equivalent
+
+    @property
+    def names(self) -> list[str]:
+        return self.options.replace("!", "").split()
+
+
+_NONE, _OFF = (), ("false",)
+ROWS = (
+    Row("trust_remote_code! code_revision", ANY, "no code from a checkpoint is ever run"),
+    Row(
+        "enable_chunked_prefill! long_prefill_token_threshold max_num_partial_prefills",
+        ANY,
+        "prompts are always cut into chunks of --max-num-batched-tokens",
+    ),
+    Row("enable_auto_tool_choice!", ANY, "tools can always be called"),
+    Row("enable_reasoning!", ANY, "--reasoning-parser alone splits the reasoning from each chat"),
+    Row(
+        "enable_prompt_tokens_details! enable_request_id_headers! enable_tokenizer_info_endpoint!",
+        ANY,
+        "that is always on",
+    ),
+    Row(
+        "disable_log_requests! enable_log_requests! disable_log_stats! max_log_len "
+        "disable_uvicorn_access_log! disable_access_log_for_endpoints uvicorn_log_level "
+        "use_tqdm_on_load!",
+        ANY,
+        "each request gets one line without its text, which --log-level warning turns off",
+    ),
+    Row(
+        "enforce_eager! compilation_config optimization_level performance_mode "
+        "cudagraph_capture_sizes cuda_graph_sizes max_cudagraph_capture_size "
+        "max_seq_len_to_capture attention_backend moe_backend disable_cascade_attn! "
+        "disable_custom_all_reduce! async_scheduling! num_scheduler_steps stream_interval "
+        "disable_frontend_multiprocessing! use_v2_block_manager! max_parallel_loading_workers "
+        "safetensors_load_strategy",
+        ANY,
+        "pdloop chooses its own kernels, graphs and steps",
+    ),
+    Row("block_size prefix_caching_hash_algo", ANY, "a page has 16 tokens, and a SHA-256 hash"),
+    Row("swap_space", ANY, "--set stage.swap_space gives it as a share of the KV pool"),
+    Row("seed", ANY, "a request's own seed makes it repeatable"),
+    Row("scheduling_policy", ANY, "requests run by their priority, and then in order of arrival"),
+    Row("max_logprobs", tuple(map(str, range(21))), "a request may ask for up to 20"),
+    Row("guided_decoding_backend", ANY, "llguidance makes all structured output"),
+    Row("chat_template_content_format", ANY, "a template gets each content as one string"),
+    Row(
+        "limit_mm_per_prompt mm_processor_cache_gb mm_encoder_tp_mode language_model_only! "
+        "skip_mm_profiling!",
+        ANY,
+        "pdloop takes only text",
+    ),
+    Row("disable_fastapi_docs!", ANY, "there is no such page, only /openapi.json"),
+    Row("allowed_methods allowed_headers", ANY, "--allowed-origins allows them all"),
+    Row(
+        "tensor_parallel_size pipeline_parallel_size",
+        ("1",),
+        "a worker is one device; add workers with --prefill N and --decode N",
+    ),
+    Row("data_parallel_size", ("1",), "--both N starts N replicas, behind one router"),
+    Row("enable_expert_parallel!", ANY, "each worker holds all the experts"),
+    Row("api_server_count", ("1",), "there is one router"),
+    Row("distributed_executor_backend", ("mp", "uni"), "--ray auto starts workers through Ray"),
+    Row("nnodes", ("1",), "--ray auto spreads the workers over a Ray cluster"),
+    Row("kv_transfer_config", _NONE, "--prefill N and --decode N set up the transfers of KV"),
+    Row(
+        "speculative_config speculative_model num_speculative_tokens",
+        _NONE,
+        "--speculate K lets a looped model draft for itself",
+    ),
+    Row("rope_scaling rope_theta", _NONE, "--hf-overrides takes it as a key of config.json"),
+    Row("kv_cache_memory_bytes num_gpu_blocks_override", _NONE, "--kv-tokens sizes the KV pool"),
+    Row("cpu_offload_gb", ("0",), "weights stay on the device; --quantization makes them smaller"),
+    Row("task runner convert", ("auto", "generate", "none"), "pdloop only generates text"),
+    Row("model_impl", ("auto", "vllm"), "each family has one implementation"),
+    Row(
+        "tokenizer tokenizer_revision hf_config_path",
+        _NONE,
+        "these files are read from the model's folder, so put them there",
+    ),
+    Row("tokenizer_mode config_format", ("auto", "hf"), "only Hugging Face's files are read"),
+    Row("generation_config", ("auto",), "the model's own file gives the defaults of sampling"),
+    Row(
+        "override_generation_config default_chat_template_kwargs",
+        _NONE,
+        "send those values in each request, as fields or as chat_template_kwargs",
+    ),
+    Row("return_tokens_as_token_ids!", _OFF, "send the field of that name in each request"),
+    Row("enable_force_include_usage!", _OFF, "send stream_options.include_usage in each request"),
+    Row("logprobs_mode", ("raw_logprobs",), "log-probs come from the unmodified logits"),
+    Row("response_role", ("assistant",), "a reply's role is assistant"),
+    Row("download_dir", _NONE, "set the variable HF_HUB_CACHE"),
+    Row("hf_token", _NONE, "set the variable HF_TOKEN"),
+    Row("enable_lora!", _OFF, "merge the adapter into the checkpoint"),
+    Row("lora_modules max_loras max_lora_rank", _NONE, "merge the adapter into the checkpoint"),
+    Row("shutdown_timeout", _NONE, "use --set cluster.drain_timeout_s"),
+    Row("sse_keep_alive_interval", _NONE, "use --set router.sse_keep_alive_s"),
+    Row("max_num_queued_reqs", _NONE, "use --set router.max_waiting"),
+    Row("max_num_queued_tokens", _NONE, "use --set router.max_waiting_tokens"),
+    Row("allow_credentials!", _OFF, "--allowed-origins lets pages send a key, but no cookie"),
+    Row("uds root_path ssl_ca_certs middleware", _NONE, "put a proxy in front for that"),
+)
+OPTIONS = {name: row for row in ROWS for name in row.names}
+SWITCHES = {name[:-1] for row in ROWS for name in row.options.split() if name.endswith("!")}
+
+# vLLM's values of the options that we share. None is our default.
+_IN_CHECKPOINT = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt"
+VALUES: dict[str, dict[str, str | None]] = {
+    "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "load_format": {"safetensors": "auto"},
+    "max_model_len": {"auto": None, "-1": None},
+    "quantization": dict.fromkeys(_IN_CHECKPOINT),
+}
+
+
+def check(name: str, value: Any, place: str) -> str:
+    """Return the log's line for an option that changes nothing here, or raise `SetupError`."""
+    row, text = OPTIONS[name], str(value).lower()
+    if row.accepted is ANY or text in row.accepted:
+        return f"{place} is one of vLLM's options, and changes nothing here: {row.instead}"
+    # The value is shown only where it is the fault, since it may be a secret.
+    given = f" as {text[:40]!r}" if row.accepted and name not in SWITCHES else ""
+    raise SetupError(f"{place} is not supported{given}: {row.instead}")

@@ -1,0 +1,81 @@
+"""Reading a command line of `pdloop serve` in any of the ways that vLLM allows."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from typer.core import TyperCommand
+
+from pd import config
+from pd.config import vllm
+from stage.api import SetupError
+
+VLLM_OPTIONS = "vllm_options"  # their key in the context's `meta`
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {
+            flag: not getattr(param, "is_flag", False)
+            for param in self.get_params(ctx)
+            for flag in (*param.opts, *param.secondary_opts)
+        }
+        ours, ctx.meta[VLLM_OPTIONS] = separate(args, own)
+        return super().parse_args(ctx, ours)
+
+
+def separate(args: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str], dict[str, Any]]:
+    """Return our arguments in their one spelling, and vLLM's own options as config keys.
+
+    `own` tells for each of our flags whether it takes a value.
+    """
+    words, ours, models, theirs = deque(args), list[str](), list[str](), dict[str, Any]()
+    has_model_flag = any(word.partition("=")[0] == "--model" for word in args)
+    while words:
+        if (word := words.popleft()) == "--":
+            models += words
+            break
+        if not word.startswith("-"):
+            models.append(word)
+            continue
+        flag, attached = _spell(word)
+        name = flag.removeprefix("--").replace("-", "_")
+        if name.removeprefix("no_") in vllm.SWITCHES:
+            theirs[name] = attached[0] if attached else True
+        elif own.get(flag) is False:
+            ours.append("=".join([flag, *attached]))
+        elif flag in own or name in vllm.OPTIONS or name == "model":
+            if not (attached or words):
+                raise SetupError(f"{flag} needs a value")
+            values = attached or [words.popleft()]
+            # Until the model is known, a word that follows a value is the model.
+            if (name in config.LISTS or name in vllm.OPTIONS) and (models or has_model_flag):
+                while words and not words[0].startswith("-"):
+                    values.append(words.popleft())
+            if name == "model":
+                models += values
+            elif flag in own:
+                ours += (f"{flag}={value}" for value in values)
+            else:
+                theirs[name] = " ".join(values)
+        else:
+            nearest = config.as_flag(config.nearest_setting(name))
+            raise SetupError(f"unknown option {flag}; the nearest is {nearest}, and see --help")
+    if len(models) > 1:
+        raise SetupError(
+            f"{len(models)} models are given; give one, before any flag that has several values"
+        )
+    return [*ours, "--", *models], theirs
+
+
+def _spell(word: str) -> tuple[str, list[str]]:
+    """Return a flag's long name with hyphens, and the value that is attached to it, if any."""
+    given, equals, value = word.partition("=")
+    if given[:2] == "-O" and given[2:].isdigit():
+        given, equals, value = "-O", "=", given[2:]
+    flag, dot, _ = given.partition(".")  # vLLM sets a key of a JSON value by `--flag.key`
+    flag = vllm.SHORT_FLAGS.get(flag, flag).replace("_", "-")
+    if dot and flag == "--hf-overrides":
+        raise SetupError(f"{given} is not supported; give {flag} one JSON object")
+    is_theirs = flag.removeprefix("--").replace("-", "_") in vllm.OPTIONS
+    return given if dot and not is_theirs else flag, [value] if equals else []

@@ -1,0 +1,39 @@
+"""How likely it is that a request is what makes its workers fail."""
+
+from dataclasses import dataclass
+
+_PROBATION_TOKENS = 1, 4, 16, 64, 256  # after a request's first lost worker, its second, and so on
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """A request that loses a worker is a suspect until it has made some more tokens.
+
+    It takes more tokens after each loss, so that one which kills its worker a little after each
+    resume is soon the only suspect there when that happens. A bystander is cleared.
+    """
+
+    crashes: int = 0  # workers that it has lost since its last token
+    suspect_crashes: int = 0  # those lost after a token, but before it was cleared
+    _losses: int = 0
+    _tokens_to_clear: int = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._tokens_to_clear > 0
+
+    @property
+    def weight(self) -> int:
+        return self.crashes + self.suspect_crashes
+
+    def record_crash(self) -> None:
+        self.suspect_crashes += self.is_suspect and not self.crashes
+        self.crashes += 1
+        self._tokens_to_clear = _PROBATION_TOKENS[min(self._losses, len(_PROBATION_TOKENS) - 1)]
+        self._losses += self.crashes == 1
+
+    def record_token(self) -> None:
+        """Count a token of a suspect."""
+        self.crashes, self._tokens_to_clear = 0, self._tokens_to_clear - 1
+        if not self.is_suspect:
+            self.suspect_crashes = 0

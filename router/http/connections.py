@@ -1,0 +1,175 @@
+"""Clients' connections, with limits on their number, their idle time and their headers."""
+
+import asyncio
+import resource
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+import msgspec
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from router.errors import ApiError
+from router.settings import RouterSettings
+
+RecordRefusal = Callable[[int], str]  # takes the status, and returns the id that it was logged with
+
+_FILES_KEPT = 64  # for the router's own use, beside a quarter of all for its links to workers
+
+
+class ConnectionTable:
+    def __init__(self, settings: RouterSettings, record_refusal: RecordRefusal) -> None:
+        self.settings, self.record_refusal = settings, record_refusal
+        self.open: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # those with no request running, the oldest first
+        # Every waiting request holds a connection, and the usual soft limit is 1,024.
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+
+    def make_room(self) -> ApiError | None:
+        """At the limit, drop the connection that is idle the longest, or else return a refusal."""
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = min(self.settings.max_connections, max(1, max_files * 3 // 4 - _FILES_KEPT))
+        while len(self.open) >= limit:
+            if not (oldest := next((each for each in self.idle if each.is_flushed), None)):
+                message = f"the limit of {limit} connections is reached; try again later"
+                return ApiError(503, message, headers={"Retry-After": "1"})
+            oldest.drop()
+        return None
+
+
+class Connection(HttpToolsProtocol):
+    """A connection exists from the moment of `accept`, so its deadline covers TLS's handshake."""
+
+    def __init__(self, table: ConnectionTable, client: socket.socket, **options: Any) -> None:
+        super().__init__(**options)
+        self._table, self._socket, self._settings = table, client, table.settings
+        self._refusal, self._is_refused = table.make_room(), False
+        self._deadline: asyncio.TimerHandle | None = None
+        self._allowance = self._settings.max_header_bytes  # until the parser must deliver something
+        table.open.add(self)
+        self._begin_idling(self._settings.header_timeout_s)
+
+    @property
+    def is_flushed(self) -> bool:
+        return not (self.transport and self.transport.get_write_buffer_size())
+
+    def drop(self) -> None:
+        """End the connection at any stage. Its transport then finds the end of the stream."""
+        self.forget()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def forget(self) -> None:
+        self._end_idling()
+        self._table.open.discard(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.forget()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        unread = memoryview(data)
+        while unread and not self._is_refused:
+            if self._refusal:
+                self._refuse(self._refusal)
+            elif not self._allowance:
+                limit = self._settings.max_header_bytes
+                self._refuse(ApiError(431, f"the headers are over the limit of {limit} bytes"))
+            else:
+                part, unread = unread[: self._allowance], unread[self._allowance :]
+                self._allowance -= len(part)
+                self._parse(part)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if self._deadline and self._deadline.when() > self.loop.time() + self._head_s:
+            self._begin_idling(self._head_s)
+
+    def on_headers_complete(self) -> None:
+        self._allowance = self._settings.max_header_bytes
+        if not self.parser.should_upgrade():
+            self._end_idling()
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._allowance = self._settings.max_header_bytes
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._allowance = self._settings.max_header_bytes
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and self in self._table.open:
+            self._begin_idling(self._settings.keep_alive_s)
+        super().on_response_complete()
+
+    @property
+    def _head_s(self) -> float:
+        return self._settings.header_timeout_s
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade(rest=data[upgrade.args[0] :])
+            except httptools.HttpParserError:
+                self._refuse(ApiError(400, "the request is not valid HTTP/1.1"))
+                return
+
+    def _without_upgrade(self, rest: bytes | memoryview) -> bytes:
+        """Return the request to parse again, since its offer has made the parser skip the body."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self._refuse(ApiError(405, "this server is not a proxy"))
+            return b""
+        headers = (b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        head = b"%s %s HTTP/%s\r\n%s\r\n" % (method, self.url, version, b"".join(headers))
+        self.parser = httptools.HttpRequestParser(self)
+        return head + rest
+
+    def _refuse(self, error: ApiError) -> None:
+        """Answer, and discard the rest. Closing now would reset a client that still sends."""
+        self._is_refused = True
+        if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
+            self.transport.close()  # an answer would land in the middle of that reply
+            return
+        if self.cycle:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        body = msgspec.json.encode(error.body)
+        headers = {"content-type": "application/json", "content-length": len(body)}
+        headers |= {"connection": "close", "x-request-id": self._table.record_refusal(error.status)}
+        lines = (f"{name}: {value}" for name, value in {**headers, **(error.headers or {})}.items())
+        status = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"
+        self.transport.write("\r\n".join([status, *lines, "", ""]).encode() + body)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.flow.resume_reading()
+        self._begin_idling(self._head_s)
+
+    def _begin_idling(self, seconds: float) -> None:
+        self._end_idling()
+        self._table.idle[self] = None
+        self._deadline = self.loop.call_later(seconds, self._expire)
+
+    def _end_idling(self) -> None:
+        self._table.idle.pop(self, None)
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _expire(self) -> None:
+        if self.is_flushed:
+            self.drop()
+        else:
+            self.transport.close()  # which lets a slow client have the rest of its reply

@@ -1,0 +1,104 @@
+"""An id, a count and a line in the log for each HTTP request. No line holds a request's text."""
+
+import logging
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.protocols.input_processor import ParsedRequest
+from stage.api import FinishReason
+
+log = logging.getLogger(__name__)
+
+_USABLE_ID = re.compile(rb"[ -~]{1,200}")
+_CLIENT_LEFT = 499  # nginx's status for a request that was never answered
+_OTHER_ROUTE = "other"  # so that clients cannot add labels to a metric
+_POLLED = frozenset({"/health", "/health/live", "/metrics", "/internal/status"})
+
+
+class RequestLog:
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[str, int]] = Counter()  # by route and status
+
+    def wrap(self, app: ASGIApp, routes: Sequence[Route]) -> ASGIApp:
+        """Return `app` with logging. It finds the id in `request.state.request_id`."""
+        paths = {route.path_format for route in routes}
+
+        def find_route(path: str) -> str:
+            matching = (route.path_format for route in routes if route.path_regex.match(path))
+            return path if path in paths else next(matching, _OTHER_ROUTE)
+
+        async def logged(scope: Scope, receive: Receive, send: Send) -> None:
+            began, state, status = time.monotonic(), scope["state"], _CLIENT_LEFT
+            state["request_id"] = request_id = _take_or_make_id(scope["headers"])
+
+            def send_with_id(message: Message) -> Any:
+                nonlocal status
+                if message["type"] == "http.response.start":
+                    status, header = message["status"], (b"x-request-id", request_id.encode())
+                    message["headers"] = [*message.get("headers", ()), header]
+                return send(message)
+
+            try:
+                await app(scope, receive, send_with_id)
+            finally:
+                route, parsed = find_route(scope["path"]), state.pop("parsed", None)
+                client = scope["client"] and scope["client"][0]
+                fields = {"method": scope["method"], "client": client, **_describe(parsed)}
+                self._record(request_id, route, status, duration_s=_since(began), **fields)
+
+        return logged
+
+    def record_refusal(self, status: int) -> str:
+        """Record a request that was refused before its headers were read, and return its id."""
+        self._record(request_id := _take_or_make_id(()), _OTHER_ROUTE, status)
+        return request_id
+
+    def _record(self, request_id: str, route: str, status: int, **more: object) -> None:
+        self.counts[route, status] += 1
+        fields = {"request_id": request_id, "route": route, "status": status} | more
+        log.log(
+            logging.DEBUG if route in _POLLED else logging.INFO, "request", extra={"fields": fields}
+        )
+
+
+def _take_or_make_id(headers: Iterable[tuple[bytes, bytes]]) -> str:
+    given = next((value for name, value in headers if name == b"x-request-id"), b"")
+    return given.decode() if _USABLE_ID.fullmatch(given) else secrets.token_hex(16)
+
+
+def _since(began: float, until: float | None = None) -> float:
+    return round((until or time.monotonic()) - began, 4)
+
+
+def _describe(parsed: ParsedRequest | None) -> dict[str, object]:
+    """Sum up a request's choices. The times are those of the first."""
+    if not parsed:
+        return {}
+    choices, timeline = parsed.generations, parsed.generations[0].timeline
+    leaders = [choice for choice in choices if not choice.is_follower]
+    pairs = [choice.pair for choice in choices if choice.pair]
+    fields: dict[str, object] = {
+        "reply_id": parsed.id,
+        "prompt_tokens": sum(len(leader.request.prompt) for leader in leaders),
+        "cached_tokens": sum(leader.prefill_stats.cached_tokens for leader in leaders),
+        "completion_tokens": sum(choice.num_outputs for choice in choices),
+        "finish_reason": _join(choice.finish_reason or FinishReason.ABORT for choice in choices),
+        "prefill": _join(pair.prefill.id for pair in pairs),
+        "decode": _join(pair.decode.id for pair in pairs),
+        "resumes": sum(choice.resumes for choice in choices),
+    }
+    if timeline.first_token:
+        fields["queue_s"] = _since(timeline.arrived, timeline.started)
+        fields["first_token_s"] = _since(timeline.arrived, timeline.first_token)
+    return fields
+
+
+def _join(names: Iterable[str]) -> str:
+    return ",".join(dict.fromkeys(names))

@@ -1,0 +1,58 @@
+"""Parsing clients' JSON in bounded memory, also where a string of a body holds more of it."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from router.errors import ApiError
+
+_HIGH, _LOW = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[{'))
+
+
+@dataclass
+class _Budget:
+    limit: int
+    used: int = 0
+
+
+_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def limit_values(limit: int) -> Iterator[None]:
+    """Limit the strings, lists and objects of all the JSON that is parsed in this block."""
+    token = _budget.set(_Budget(limit))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def parse_json(text: str | bytes | bytearray, *, may_be_cut: bool = False) -> Any:
+    """Parse JSON, or raise `ValueError`. Half of a surrogate pair is read as U+FFFD."""
+    data = text.encode() if isinstance(text, str) else bytes(text).removeprefix(codecs.BOM_UTF8)
+    if budget := _budget.get():
+        _count_values(data, budget)
+    if b"\\ud" in data or b"\\uD" in data:
+        # With escaped backslashes spelled by their code, each backslash begins an escape.
+        data = _HALF_PAIR.sub("\ufffd".encode(), data.replace(b"\\\\", b"\\u005c"))
+    return from_json(data, allow_inf_nan=False, allow_partial=may_be_cut)
+
+
+def _count_values(data: bytes, budget: _Budget) -> None:
+    """Count without parsing, since each value takes up to a hundred times its text in memory."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    budget.used += marks.count(b'"') // 2
+    if budget.used <= budget.limit:
+        budget.used += sum(map(len, marks.split(b'"')[::2]))  # the brackets outside strings
+    if budget.used > budget.limit:
+        problem = f"more than the limit of {budget.limit} strings, lists and objects"
+        raise ApiError(400, f"the body has {problem}")

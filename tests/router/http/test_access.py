@@ -1,0 +1,136 @@
+"""A server as an operator starts it: TLS, keys, origins and a JSON log, in vLLM's spellings."""
+
+import json
+import re
+import ssl
+
+import httpx
+import pytest
+
+from router.http.listener import Listener
+from router.settings import RouterSettings
+from stage.api import SetupError
+from tests.support.cluster import KEY, certificate, serve, until
+from tests.support.http import COMPLETIONS, assert_refused
+
+pytestmark = pytest.mark.slow
+
+ORIGIN, BODY = "https://app.example", {"prompt": "my private words", "max_tokens": 3}
+ADMIN_ROUTES = [
+    ("POST", "/cluster/scale"),
+    ("POST", "/reset_prefix_cache"),
+    ("GET", "/debug/trace"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    certfile, keyfile = certificate(tmp_path_factory.mktemp("tls"))
+    options = ["--api-key", KEY, "second", "--admin_key", "admin", "--model", tiny, "-tp", 1]
+    options += ["--served-model-name", "one", "two", "--dtype", "float", "--kv-tokens", "1K"]
+    options += ["--allowed-origins", json.dumps([ORIGIN]), "--trust-remote-code"]
+    options += ["--ssl-certfile", certfile, "--ssl-keyfile", keyfile]
+    options += ["--log-format", "json", "--log-level", "DEBUG"]
+    with serve(*options, verify=ssl.create_default_context(cafile=certfile)) as running:
+        yield running
+
+
+def send(server, key, method="POST", path=COMPLETIONS, body=BODY, **headers):
+    headers |= {"Authorization": f"Bearer {key}" if key else ""}
+    return server.http.request(method, path, json=body, headers=headers)
+
+
+def lines(server, **fields):
+    records = map(json.loads, server.log.splitlines())
+    return [record for record in records if fields.items() <= record.items()]
+
+
+def test_it_speaks_only_tls(server):
+    assert server.url.startswith("https://")
+    with pytest.raises(httpx.TransportError):
+        httpx.get(server.url.replace("https", "http") + "/health", trust_env=False)
+
+
+def test_each_key_and_each_name_works(server):
+    assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["one", "two"]
+    for key, name in ((KEY, "one"), ("second", "two"), ("admin", None)):
+        assert send(server, key, body=BODY | {"model": name}).json()["model"] == "one"
+    assert_refused(send(server, "third"), 401, None, "API key")
+    assert_refused(send(server, KEY, body=BODY | {"model": "x"}), 404, "model", "'one', 'two'")
+    assert not re.search(r'second|"admin"', server.http.get("/cluster").text)
+
+
+@pytest.mark.parametrize(("method", "path"), ADMIN_ROUTES)
+def test_only_the_admin_key_may_scale_trace_and_reset(server, method, path):
+    statuses = [send(server, key, method, path, {"decode": 1}) for key in (None, KEY, "admin")]
+    assert [response.status_code for response in statuses] == [401, 403, 200]
+
+
+def test_a_listed_origin_passes_its_preflight_with_no_key_and_no_other_gets_anything(server):
+    asked = {"Access-Control-Request-Method": "POST"}
+    asked["Access-Control-Request-Headers"] = "authorization,x-stainless-os"
+    allowed = send(server, None, "OPTIONS", Origin=ORIGIN, **asked)
+    assert allowed.is_success and "authorization" in allowed.headers["Access-Control-Allow-Headers"]
+    for origin in (ORIGIN, "https://app.example.evil"):
+        for response in (
+            send(server, None, "OPTIONS", Origin=origin, **asked),
+            send(server, None, Origin=origin),
+            send(server, KEY, body={}, Origin=origin),
+            send(server, KEY, body=BODY | {"stream": True}, Origin=origin),
+        ):
+            assert response.headers["X-Request-Id"]
+            if origin == ORIGIN:
+                assert response.headers["Access-Control-Allow-Origin"] == ORIGIN
+            else:
+                assert not any(name.startswith("access-control") for name in response.headers)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_has_one_line_and_its_id_is_in_those_of_its_workers(server, stream):
+    name = f'my "id" {stream}'
+    response = send(server, KEY, body=BODY | {"stream": stream}, **{"X-Request-Id": name})
+    assert response.headers["X-Request-Id"] == name
+    (line,) = until(lambda: lines(server, request_id=name, message="request"))
+    assert (line["route"], line["status"], line["resumes"]) == (COMPLETIONS, 200, 0)
+    assert (line["prompt_tokens"], line["completion_tokens"]) == (16, 3) or line[
+        "finish_reason"
+    ] == "stop"
+    assert 0 <= line["queue_s"] <= line["first_token_s"] <= line["duration_s"]
+    workers = {each.get("worker") for each in lines(server, request_id=name)}
+    assert workers == {None, line["prefill"], line["decode"]}
+    assert "private" not in server.log and KEY not in server.log
+
+
+@pytest.mark.parametrize("given", ["", "a" * 201, "caf\xe9".encode()])
+def test_an_id_is_made_if_none_can_be_used(server, given):
+    response = send(server, None, **{"X-Request-Id": given})
+    assert re.fullmatch("[0-9a-f]{32}", made := response.headers["X-Request-Id"])
+    assert until(lambda: lines(server, request_id=made))[0]["status"] == 401
+
+
+def test_requests_are_counted_by_route_and_no_client_can_add_one(server):
+    cases = [("/v1/models/x", "/v1/models/{model}"), ("/my/secret", "other")]
+    for path, route in cases:
+        before = server.samples(route=route, status="404")["http_requests_total"]
+        assert server.http.get(path).status_code == 404
+        assert server.count("http_requests", route=route, status="404") == before + 1
+    assert "secret" not in server.http.get("/metrics").text + server.log
+
+
+def test_each_flag_that_changes_nothing_has_one_line(server):
+    notes = [line["message"].split()[0] for line in lines(server, level="warning")]
+    assert notes == ["--tensor-parallel-size", "--trust-remote-code"]
+
+
+def test_a_bad_certificate_ends_the_start_with_its_cause(tmp_path):
+    certfile, keyfile = map(str, certificate(tmp_path))
+    (tmp_path / "other").mkdir()
+    _, other_key = certificate(tmp_path / "other")
+    for given, message in [
+        ((None, keyfile), "needs --ssl-certfile"),
+        ((certfile, "absent"), "cannot read absent .* --ssl-keyfile"),
+        ((certfile, None), "not a certificate and its private key"),
+        ((certfile, str(other_key)), "not a certificate and its private key"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            Listener(RouterSettings(port=0, ssl_certfile=given[0], ssl_keyfile=given[1]))
