@@ -3,14 +3,15 @@
 import json
 import logging
 import os
-import queue
 import re
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from select import PIPE_BUF
 from typing import Literal
 
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
@@ -19,8 +20,8 @@ LogFormat = Literal["text", "json"]
 _PACKAGES = "pdloop", "pd", "router", "stage", "transport"
 _REQUEST_LOG = "router.monitoring.request_log"
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:,{}-]+", re.ASCII)
-_MAX_QUEUED_LINES = 2**14
-_FLUSH_POLL_S = 0.01
+_MAX_UNWRITTEN = 2**14
+_GATHER_S = 0.1
 _FLUSH_S = 1
 
 
@@ -72,33 +73,49 @@ def _quoted(text: str) -> str:
 
 
 class _BackgroundHandler(logging.Handler):
-    """This handler writes from a thread, and drops lines if nobody reads the log."""
+    """This handler writes from a thread, and drops lines if nobody reads the log.
+
+    It gathers lines, so that a busy router wakes the thread only ten times a second.
+    """
 
     def __init__(self, formatter: logging.Formatter) -> None:
         super().__init__()
         self.setFormatter(formatter)
-        self._lines: queue.Queue[str] = queue.Queue(_MAX_QUEUED_LINES)
-        self._dropped = 0
-        threading.Thread(target=self._write, name="log", daemon=True).start()
+        self._unwritten: deque[logging.LogRecord] = deque()
+        self._has_work, self._dropped = threading.Event(), 0
+        threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if len(self._unwritten) == _MAX_UNWRITTEN:
+            self._dropped += 1
+            return
         if self._dropped:
             record.fields = {**getattr(record, "fields", {}), "lines_dropped": self._dropped}
-        try:
-            self._lines.put_nowait(self.format(record))
             self._dropped = 0
-        except queue.Full:
-            self._dropped += 1
+        self._unwritten.append(record)
+        if not self._has_work.is_set():
+            self._has_work.set()
 
     def flush(self) -> None:
         deadline = time.monotonic() + _FLUSH_S
-        while self._lines.unfinished_tasks and time.monotonic() < deadline:
-            time.sleep(_FLUSH_POLL_S)
+        while self._unwritten and time.monotonic() < deadline:
+            time.sleep(_GATHER_S)
 
-    def _write(self) -> None:
-        """Write each line whole, since the workers write to the same file."""
-        while True:
-            line = self._lines.get()
-            with suppress(OSError):  # a full disk, or a closed pipe
-                os.write(sys.stderr.fileno(), f"{line}\n".encode())
-            self._lines.task_done()
+    def _run(self) -> None:
+        while self._has_work.wait():
+            time.sleep(_GATHER_S)
+            self._has_work.clear()
+            records, text = list(self._unwritten), b""
+            for line in (f"{self.format(record)}\n".encode() for record in records):
+                if len(text + line) > PIPE_BUF:  # or a worker's line could land inside one of ours
+                    _write(text)
+                    text = b""
+                text += line
+            _write(text)
+            for _ in records:
+                self._unwritten.popleft()
+
+
+def _write(text: bytes) -> None:
+    with suppress(OSError):  # a full disk, or a closed pipe
+        os.write(sys.stderr.fileno(), text)

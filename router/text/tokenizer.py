@@ -19,7 +19,8 @@ from router.text.markers import MARKERS
 from stage.api import SetupError
 
 _FileParts = dict[str, msgspec.Raw]
-_CUT_MARGIN = 256  # cutting a text short may add up to this many tokens to the part that is kept
+_CUT_MARGIN = 256  # cutting a piece out of a text may add up to this many tokens to it
+_PIECE = 2**16  # characters
 
 # A byte-level vocabulary writes a visible byte as itself, and the others as U+0100 onwards.
 _VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
@@ -95,13 +96,11 @@ class Tokenizer:
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Tell from a text's start if it is too long. Encoding it all takes 100 times its size."""
-        enough = max_tokens + _CUT_MARGIN
-        size = 4 * enough
-        while size < len(text):
-            if len(self.encode(text[:size], add_special_tokens=False)) > enough:
-                return True
-            size *= 2
-        return False
+        if len(text) <= 4 * (max_tokens + _CUT_MARGIN):
+            return False
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = (len(self.encode(each, add_special_tokens=False)) - _CUT_MARGIN for each in pieces)
+        return any(total > max_tokens for total in accumulate(counts))
 
     def split(self, text: str, *, add_special_tokens: bool) -> list[str]:
         """Split `text` into one string for each token. The strings add up to exactly `text`."""

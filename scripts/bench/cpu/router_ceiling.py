@@ -11,11 +11,13 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from multiprocessing.connection import Connection
+from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlsplit
@@ -24,6 +26,7 @@ import psutil
 import uvloop
 
 from pd import cluster, config
+from pd.logs import set_up_logging
 from router.dispatch.attempts import Attempts
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -38,11 +41,12 @@ LOADS = {
     "1,024 streams": (1024, 512, 256),
     "one token each": (64, 512, 1),
 }
+CORES = sorted(os.sched_getaffinity(0))
 STEP_S = 0.01
 PREFIXES = 16  # that prompts begin with, for half their length
 
 
-def run_router(workers: int, core: int, rest: set[int], parent: Connection) -> None:
+def run_router(workers: int, log_level: str, core: int, rest: set[int], parent: Connection) -> None:
     """Run the router on one core. At each SIGUSR1, send the seconds of the latest placements."""
     seconds, start = [], Attempts.start
 
@@ -59,26 +63,32 @@ def run_router(workers: int, core: int, rest: set[int], parent: Connection) -> N
     Attempts.start = timed
     signal.signal(signal.SIGUSR1, send)
     os.sched_setaffinity(0, [core])
-    counts = {"prefill": workers // 2, "decode": workers // 2}
-    settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **counts})
+    given = {"prefill": workers // 2, "decode": workers // 2, "log_level": log_level}
+    settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **given})
+    with tempfile.TemporaryFile() as log:  # which gets a line for each request
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    set_up_logging(settings.cluster.logs)
     cluster.serve(
         settings, lambda *_: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, rest)
     )
 
 
 @contextmanager
-def router(workers: int) -> Iterator[tuple[str, psutil.Process, Connection]]:
-    *others, core = cores = sorted(os.sched_getaffinity(0))
+def router(
+    workers: int, log_level: str = "info"
+) -> Iterator[tuple[str, psutil.Process, Connection]]:
+    *others, core = CORES
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=run_router, args=(workers, core, set(others), theirs))
+    arguments = workers, log_level, core, set(others), theirs
+    process = context.Process(target=run_router, args=arguments)
     process.start()
     theirs.close()
     os.sched_setaffinity(0, others)
     try:
         yield ours.recv(), psutil.Process(process.pid), ours
     finally:
-        os.sched_setaffinity(0, cores)
+        os.sched_setaffinity(0, CORES)
         os.kill(process.pid, signal.SIGINT)
         process.join()
 
@@ -133,12 +143,30 @@ async def drive(
     ]
 
 
+def compare_logs(workers: int, rounds: int, seconds: float) -> None:
+    """Print a router's tokens for each second of its core, over those of one that logs nothing."""
+    with router(workers) as logging, router(workers, "warning") as quiet:
+        rows = []
+        for name, load in LOADS.items():
+            rates: dict[str, list[float]] = {logging[0]: [], quiet[0]: []}
+            for number in range(rounds):
+                for url, process, _ in (logging, quiet)[:: (-1) ** number]:
+                    ((tokens, _, busy),) = uvloop.run(drive(url, process, load, 1, seconds))
+                    rates[url].append(tokens / busy)
+            rows.append([name, spread(list(map(truediv, *rates.values())), 2)])
+    print(markdown(["load", "with the log, over without"], rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="+", default=[4, 64, 640])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--logs", action="store_true", help="measure only what the log costs")
     args = parser.parse_args()
+    if args.logs:
+        compare_logs(args.workers[0], args.rounds, args.seconds)
+        return
 
     rows = []
     for workers in args.workers:

@@ -119,6 +119,7 @@ def test_spellings_keep_the_spaces_and_the_bytes_of_a_sentencepiece_vocabulary()
 def test_a_long_text_of_few_tokens_is_not_taken_for_too_long(tokenizer):
     assert not tokenizer.surely_exceeds("<|endoftext|>" * 1000, 1000)
     assert tokenizer.surely_exceeds("<|endoftext|>" * 5000, 1000)
+    assert not tokenizer.surely_exceeds("<|endoftext|>" * 50_000, 50_000)
 
 
 def test_a_template_is_given_as_itself_or_in_a_file_as_editors_save_it(tmp_path):
