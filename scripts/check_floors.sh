@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 folder=$(mktemp -d)
 server=
-trap '[ -z "$server" ] || kill "$server" 2>/dev/null; wait; rm -rf "$folder"' EXIT
+trap 'kill $server 2>/dev/null && wait; rm -rf "$folder"' EXIT
 cd "$folder"
 
 cat >pyproject.toml <<END

@@ -74,13 +74,11 @@ def run_router(workers: int, log_level: str, core: int, rest: set[int], parent: 
 
 
 @contextmanager
-def router(
-    workers: int, log_level: str = "info"
-) -> Iterator[tuple[str, psutil.Process, Connection]]:
+def router(workers: int, level: str = "info") -> Iterator[tuple[str, psutil.Process, Connection]]:
     *others, core = CORES
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    arguments = workers, log_level, core, set(others), theirs
+    arguments = workers, level, core, set(others), theirs
     process = context.Process(target=run_router, args=arguments)
     process.start()
     theirs.close()
