@@ -2,6 +2,12 @@
 groups:
   - name: pdloop
     rules:
+      - alert: PdloopIsUnreachable
+        expr: up == 0 and on (instance) last_over_time(pdloop_worker_up[1h])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router of {{ $labels.instance }} does not answer."
       - alert: PdloopHasNoWorker
         expr: sum by (instance, model_name) (pdloop_worker_up) == 0
         for: 10m

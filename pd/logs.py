@@ -36,6 +36,8 @@ def set_up_logging(settings: LogSettings, worker: str | None = None) -> None:
     level = logging.getLevelNamesMapping()[settings.level.upper()]
     formatter, handler = Formatter(settings.format, worker), logging.StreamHandler()
     handler.setFormatter(formatter)
+    if worker and settings.format == "text" and sys.stderr.isatty():
+        handler.addFilter(_erase_progress_bar)
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
     if settings.format == "json":
@@ -45,6 +47,12 @@ def set_up_logging(settings: LogSettings, worker: str | None = None) -> None:
     if worker is None and level <= logging.INFO:
         requests = logging.getLogger(_REQUEST_LOG)
         requests.handlers, requests.propagate = [_BackgroundHandler(formatter)], False
+
+
+def _erase_progress_bar(_: logging.LogRecord) -> bool:
+    """Clear the terminal's line, on which the router's process may be drawing its bar."""
+    sys.stderr.write("\r\x1b[K")
+    return True
 
 
 class Formatter(logging.Formatter):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from typer.core import TyperCommand
@@ -45,7 +46,7 @@ def separate(args: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str], d
         elif own.get(flag) is False:
             ours.append("=".join([flag, *attached]))
         elif flag in own or name in vllm.OPTIONS or name == "model":
-            if not (attached or words):
+            if not (attached or (words and not _is_option(words[0], own))):
                 raise SetupError(f"{flag} needs a value")
             values = attached or [words.popleft()]
             # Until the model is known, a word that follows a value is the model.
@@ -59,13 +60,27 @@ def separate(args: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str], d
             else:
                 theirs[name] = " ".join(values)
         else:
-            nearest = config.as_flag(config.nearest_setting(name))
-            raise SetupError(f"unknown option {flag}; the nearest is {nearest}, and see --help")
+            raise SetupError(f"unknown option {flag}; {_advice(name)}")
     if len(models) > 1:
         raise SetupError(
-            f"{len(models)} models are given; give one, before any flag that has several values"
+            f"{len(models)} models are given; give one, before any flag that has several values, "
+            "and give no value to a switch"
         )
     return [*ours, "--", *models], theirs
+
+
+def _is_option(word: str, own: Mapping[str, bool]) -> bool:
+    """Tell a known flag from a value, which an unset shell variable may have left out."""
+    flag = vllm.SHORT_FLAGS.get(given := word.partition("=")[0], given).replace("_", "-")
+    name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
+    return flag.startswith("--") and (flag in own or name in vllm.OPTIONS or name == "model")
+
+
+def _advice(name: str) -> str:
+    known = {each.rpartition(".")[2]: each for each in (*vllm.OPTIONS, *config.SETTINGS)}
+    if nearest := get_close_matches(name, known, n=1, cutoff=0.75):
+        return f"the nearest is {config.as_flag(known[nearest[0]])}, and see --help"
+    return "pdloop has nothing like it, so leave it out, or see --help and docs/from-vllm.md"
 
 
 def _spell(word: str) -> tuple[str, list[str]]:

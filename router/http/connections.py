@@ -3,9 +3,11 @@
 import asyncio
 import resource
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
+from itertools import takewhile
 from typing import Any
 
 import httptools
@@ -18,13 +20,16 @@ from router.settings import RouterSettings
 RecordRefusal = Callable[[int], str]  # takes the status, and returns the id that it was logged with
 
 _FILES_KEPT = 64  # for the router's own use, beside a quarter of all for its links to workers
+_MIN_IDLE_S = 0.5  # a connection that is idle for less may be about to send, so it is kept
+_LIVENESS_PROBE = b"GET /health/live "  # it is answered past the limit, as a busy server is alive
 
 
 class ConnectionTable:
     def __init__(self, settings: RouterSettings, record_refusal: RecordRefusal) -> None:
         self.settings, self.record_refusal = settings, record_refusal
         self.open: set[Connection] = set()
-        self.idle: dict[Connection, None] = {}  # those with no request running, the oldest first
+        self.idle: dict[Connection, float] = {}  # since when no request runs, the oldest first
+        self.surplus: dict[Connection, None] = {}  # those past the limit, which await their 503
         # Every waiting request holds a connection, and the usual soft limit is 1,024.
         _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
@@ -33,12 +38,19 @@ class ConnectionTable:
         """At the limit, drop the connection that is idle the longest, or else return a refusal."""
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         limit = min(self.settings.max_connections, max(1, max_files * 3 // 4 - _FILES_KEPT))
-        while len(self.open) >= limit:
-            if not (oldest := next((each for each in self.idle if each.is_flushed), None)):
+        while len(self.open) - len(self.surplus) >= limit:
+            if not (oldest := self._longest_idle()):
+                if len(self.surplus) > max_files // 16:
+                    next(iter(self.surplus)).drop()
                 message = f"the limit of {limit} connections is reached; try again later"
                 return ApiError(503, message, headers={"Retry-After": "1"})
             oldest.drop()
         return None
+
+    def _longest_idle(self) -> "Connection | None":
+        latest = time.monotonic() - _MIN_IDLE_S
+        rested = takewhile(lambda each: self.idle[each] < latest, self.idle)
+        return next((each for each in rested if each.is_flushed and each not in self.surplus), None)
 
 
 class Connection(HttpToolsProtocol):
@@ -51,6 +63,8 @@ class Connection(HttpToolsProtocol):
         self._deadline: asyncio.TimerHandle | None = None
         self._allowance = self._settings.max_header_bytes  # until the parser must deliver something
         table.open.add(self)
+        if self._refusal:
+            table.surplus[self] = None
         self._begin_idling(self._settings.header_timeout_s)
 
     @property
@@ -66,6 +80,7 @@ class Connection(HttpToolsProtocol):
     def forget(self) -> None:
         self._end_idling()
         self._table.open.discard(self)
+        self._table.surplus.pop(self, None)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.forget()
@@ -76,7 +91,7 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         unread = memoryview(data)
         while unread and not self._is_refused:
-            if self._refusal:
+            if self._refusal and not data.startswith(_LIVENESS_PROBE):
                 self._refuse(self._refusal)
             elif not self._allowance:
                 limit = self._settings.max_header_bytes
@@ -159,7 +174,7 @@ class Connection(HttpToolsProtocol):
 
     def _begin_idling(self, seconds: float) -> None:
         self._end_idling()
-        self._table.idle[self] = None
+        self._table.idle[self] = time.monotonic()
         self._deadline = self.loop.call_later(seconds, self._expire)
 
     def _end_idling(self) -> None:

@@ -47,11 +47,12 @@ TokenIds = Annotated[list[int], Field(fail_fast=True), BeforeValidator(whole_num
 
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+    has_token_ids: ClassVar[bool] = False  # in lists as long as prompts
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
         try:
-            return cls.model_validate(parse_json(raw))
+            return cls.model_validate(parse_json(raw, has_token_ids=cls.has_token_ids))
         except pydantic.ValidationError as error:
             raise to_api_error(error) from None
         except ValueError as error:
@@ -63,6 +64,16 @@ class Object(BaseModel):
         if isinstance(data, dict):
             return {name: whole(value) for name, value in data.items() if value is not None}
         return data
+
+
+class ChatTurn(Object):
+    """This is a turn of a conversation in any API. A reply or a tool's result may have no text."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_text_is_empty(cls, data: Any) -> Any:
+        may_be_empty = isinstance(data, dict) and data.get("role") in ("assistant", "tool")
+        return data | {"content": ""} if may_be_empty and data.get("content") is None else data
 
 
 class Body(Object):

@@ -23,6 +23,8 @@ class TokenizeBody(Body, ChatFields):
 
 
 class DetokenizeBody(Body):
+    has_token_ids = True
+
     tokens: TokenIds
 
 

@@ -27,7 +27,8 @@ def writable(folder: Path) -> Path:
     """Return the folder, or else a temporary one that begins as a copy of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        for each in (folder, *folder.glob("*/")):  # another user may have made some of them
+            tempfile.TemporaryFile(dir=each).close()
         return folder
     except OSError as error:
         problem = f"cannot write to {folder} ({error.strerror})"

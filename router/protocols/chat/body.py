@@ -13,7 +13,7 @@ from router.protocols.generation_body import (
     NumLogprobs,
     ReasoningEffort,
 )
-from router.protocols.schemas import UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.schemas import UNSUPPORTED, ChatTurn, Object, only_types, text_parts
 from router.protocols.tools import (
     TOOL_LIST,
     ChoiceType,
@@ -36,7 +36,7 @@ class PastCall(Object):
     function: PastFunction
 
 
-class Message(Object):
+class Message(ChatTurn):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, text_parts("text")]
     tool_calls: list[Annotated[PastCall, only_types("calls", "function", default="function")]] = (
@@ -44,12 +44,6 @@ class Message(Object):
     )
     tool_call_id: str = ""
     function_call: Json | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_reply_may_have_no_text(cls, data: Any) -> Any:
-        is_reply = isinstance(data, dict) and data.get("role") == "assistant"
-        return data | {"content": ""} if is_reply and data.get("content") is None else data
 
     @model_validator(mode="after")
     def _check_tool_fields(self) -> Self:

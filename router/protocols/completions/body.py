@@ -21,6 +21,8 @@ def _as_prompt_list(given: Any) -> list[str | list[int]]:
 
 
 class CompletionBody(GenerationBody):
+    has_token_ids = True
+
     prompt: Annotated[Any, BeforeValidator(_as_prompt_list, _Prompts)]
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False

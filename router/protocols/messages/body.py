@@ -8,7 +8,14 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from router.protocols.formats import SchemaHolder
 from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort, Stops
-from router.protocols.schemas import CHAT_SPELLINGS, UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.schemas import (
+    CHAT_SPELLINGS,
+    UNSUPPORTED,
+    ChatTurn,
+    Object,
+    only_types,
+    text_parts,
+)
 from router.protocols.tools import (
     TOOL_LIST,
     Function,
@@ -86,7 +93,7 @@ def _without_billing_header(system: Any) -> Any:
     return system[1:] if is_header else system
 
 
-class Turn(Object):
+class Turn(ChatTurn):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks, str | list[Block])]
 

@@ -8,7 +8,14 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from router.errors import ApiError
 from router.protocols.formats import ANY_OBJECT, JsonSchema
 from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort
-from router.protocols.schemas import CHAT_SPELLINGS, UNSUPPORTED, Object, only_types, text_parts
+from router.protocols.schemas import (
+    CHAT_SPELLINGS,
+    UNSUPPORTED,
+    ChatTurn,
+    Object,
+    only_types,
+    text_parts,
+)
 from router.protocols.tools import (
     TOOL_LIST,
     ChoiceType,
@@ -26,7 +33,7 @@ from router.text.conversation import Conversation, Json, OutputFormat
 Text = Annotated[str, text_parts("input_text", "output_text", "text")]
 
 
-class MessageItem(Object):
+class MessageItem(ChatTurn):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Text
@@ -53,7 +60,7 @@ class CallItem(Object):
 class OutputItem(Object):
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: Text = ""
 
     def add_to(self, messages: list[Json]) -> None:
         messages.append({"role": "tool", "content": self.output, "tool_call_id": self.call_id})

@@ -45,6 +45,10 @@ def nested(count: int) -> bytes:
     return request("/tokenize", {"messages": [turn(unknown=[[[]]] * (count // 2))]})
 
 
+def numbers(count: int) -> bytes:
+    return request("/tokenize", {"messages": [turn(unknown=[0] * count)]})
+
+
 def keys(count: int) -> bytes:
     unknown = {f"{n:x}": 0 for n in range(count)}
     return request("/tokenize", {"messages": [turn(**unknown)]})
@@ -59,7 +63,8 @@ INPUTS: dict[str, tuple[Callable[[int], bytes], int, int]] = {
     "messages": (lambda n: request(CHAT, {"messages": [turn()] * n}), 1000, 100_000),
     "tools": (tools, 400, 50_000),
     "lists in a message": (nested, 50_000, 6_000_000),
-    "keys of a message": (keys, 50_000, 1_500_000),
+    "numbers in a message": (numbers, 50_000, 8_000_000),
+    "keys of a message": (keys, 25_000, 1_500_000),
 }
 
 

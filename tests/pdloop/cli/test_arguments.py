@@ -95,6 +95,10 @@ def test_a_command_line_means_what_it_does_in_vllm(parse, caplog, line, settings
         ("m --allowed-origins [a]", "no JSON list"),
         ("--api-key a secret m", "^(?!.*secret).*2 models are given"),
         ("m --port", "--port needs a value"),
+        ("m --api-key --port 8000", "--api-key needs a value"),
+        ("m --served-model-name --trust_remote_code", "--served-model-name needs a value"),
+        ("m --pipeline-parallel 1", "the nearest is --pipeline-parallel-size,"),
+        ("m --kv-offloading-size 4", "nothing like it"),
     ],
 )
 def test_any_other_flag_is_refused_with_our_nearest_equivalent(parse, line, message):

@@ -130,3 +130,26 @@ def test_a_reset_empties_the_cache_of_both_workers_and_spares_a_running_stream(s
         assert cached_and_moved(server, [10] * 40) == (0, 40)
         chunks = [json.loads(line[6:]) for line in response.iter_lines() if "{" in line]
     assert [chunk["choices"][0]["token_ids"][0] for chunk in chunks] == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "turn"),
+    [
+        ("/v1/chat/completions", "messages", {"role": "assistant"}),
+        ("/v1/chat/completions", "messages", {"role": "tool", "tool_call_id": "a"}),
+        ("/v1/messages", "messages", {"role": "assistant"}),
+        ("/v1/responses", "input", {"role": "assistant"}),
+    ],
+)
+def test_a_turn_whose_text_is_null_is_an_empty_one_in_every_api(server, path, field, turn):
+    def prompt_tokens(content):
+        limit = "max_output_tokens" if field == "input" else "max_tokens"
+        body = {
+            field: [*HELLO, turn | {"content": content}, *HELLO],
+            limit: 1,
+            "cache_salt": f"{path}{turn}{content}",
+        }
+        usage = server.http.post(path, json=body).raise_for_status().json()["usage"]
+        return usage.get("prompt_tokens") or usage["input_tokens"]
+
+    assert prompt_tokens(None) == prompt_tokens("")

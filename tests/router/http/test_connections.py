@@ -135,13 +135,16 @@ def test_the_idle_time_is_a_setting_and_is_over_90_seconds_by_default():
 def test_at_the_limit_the_oldest_idle_connection_makes_way_and_a_busy_one_does_not():
     with echoing(max_connections=3) as connect:
         busy, oldest, newer = connect(HELLO[:-1]), connect(), connect()
-        time.sleep(0.1)
+        time.sleep(0.7)
         last = connect(HELLO)
         assert reply(last) == (200, b"hello")
         assert is_closed(oldest)
         for client in (newer, last):
             client.sendall(HELLO[:-1])
         time.sleep(0.1)
-        assert_refused(connect(HELLO), 503, "limit of 3 connections")
+        for client in [connect() for _ in range(20)]:  # a burst, none of which may oust another
+            client.sendall(HELLO)
+            assert_refused(client, 503, "limit of 3 connections")
+        assert reply(connect(b"GET /health/live HTTP/1.1\r\n\r\n")) == (200, b"")
         busy.sendall(b"o")
         assert reply(busy) == (200, b"hello")

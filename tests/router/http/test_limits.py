@@ -181,7 +181,7 @@ def test_the_bodies_being_read_are_bounded_together():
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("value", ["[]", "{}", '""'])
+@pytest.mark.parametrize("value", ["[]", "{}", '""', "0"])
 def test_a_body_of_very_many_values_is_refused_also_if_its_strings_hide_them(server, value):
     values = "[%s]" % ",".join([value] * 2**17)  # noqa: UP031
     call = {"function": {"name": "f", "arguments": f'{{"a": {values}}}'}}
@@ -189,7 +189,7 @@ def test_a_body_of_very_many_values_is_refused_also_if_its_strings_hide_them(ser
         {"role": "user", "content": "a", "unknown": [json.loads(values)] * 4},
         {"role": "assistant", "tool_calls": [call] * 4},
     ):
-        assert_refused(chat(server, messages=[message]), 400, None, "limit of 524288 strings")
+        assert_refused(chat(server, messages=[message]), 400, None, "limit of 524288 values")
 
 
 def test_the_logprobs_of_scored_prompts_count_against_a_limit_until_they_are_sent(server):

@@ -9,19 +9,23 @@ from hypothesis import strategies as st
 from router.errors import ApiError
 from router.protocols.json_text import limit_values, parse_json
 
-TRICKY = st.lists(st.sampled_from(["\\", '"', "[", "{", "u", "ud83d", "😀", "a"])).map("".join)
+TRICKY = st.lists(st.sampled_from(["\\", '"', "[", "{", "1,", "u", "ud83d", "😀", "a"])).map(
+    "".join
+)
 HALVES = st.lists(TRICKY | st.sampled_from(["\ud83d", "\ude00"])).map("".join)
 VALUES = st.recursive(
-    TRICKY | st.integers() | st.none(),
+    TRICKY | st.integers() | st.none() | st.booleans() | st.floats(-1e30, 1e30),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TRICKY, inner, max_size=4),
     max_leaves=10,
 )
 
 
-def count(value):
+def count(value, has_token_ids):
     if isinstance(value, dict):
-        return 1 + len(value) + sum(map(count, value.values()))
-    return 1 + sum(map(count, value)) if isinstance(value, list) else isinstance(value, str)
+        return len(value) + count(list(value.values()), has_token_ids)
+    if isinstance(value, list):
+        return 1 + sum(count(each, has_token_ids) for each in value)
+    return isinstance(value, str) or not has_token_ids
 
 
 @given(HALVES)
@@ -30,13 +34,13 @@ def test_half_of_a_pair_reads_as_the_replacement_character_and_all_else_as_itsel
     assert parse_json(json.dumps(text)) == expected
 
 
-@given(VALUES)
-def test_exactly_the_strings_lists_and_objects_count_against_the_limit(value):
-    text = json.dumps([value])
-    with limit_values(1 + count(value)):
-        assert parse_json(text) == [value]
-    with limit_values(count(value)), pytest.raises(ApiError, match=f"limit of {count(value)} "):
-        parse_json(text)
+@given(VALUES, st.booleans())
+def test_exactly_the_values_and_keys_count_against_the_limit(value, has_token_ids):
+    text, values = json.dumps([value]), count(value, has_token_ids)
+    with limit_values(1 + values):
+        assert parse_json(text, has_token_ids=has_token_ids) == [value]
+    with limit_values(values), pytest.raises(ApiError, match=f"limit of {values} "):
+        parse_json(text, has_token_ids=has_token_ids)
 
 
 def test_a_byte_order_mark_is_skipped():

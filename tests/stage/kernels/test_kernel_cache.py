@@ -1,5 +1,6 @@
 """The CPU kernels' cache on disk: shared between processes, and never the end of a start."""
 
+import io
 import os
 import subprocess
 import sys
@@ -52,10 +53,12 @@ def test_processes_compile_each_signature_once_and_again_if_its_file_is_corrupt(
 def test_a_cache_that_cannot_be_written_is_copied_to_a_private_folder(
     tmp_path, monkeypatch, caplog
 ):
-    def refuse(**_):
-        raise OSError(30, "Read-only file system")
+    def refuse(dir):
+        if dir.name == "inner":
+            raise OSError(30, "Read-only file system")
+        return io.BytesIO()
 
-    (folder := tmp_path / "home" / "digest").mkdir(parents=True)
+    ((folder := tmp_path / "home" / "digest") / "inner").mkdir(parents=True)
     (folder / "kernel").write_text("compiled")
     monkeypatch.setattr(disk_cache.tempfile, "gettempdir", lambda: tmp_path)
     assert disk_cache.writable(folder) == folder and not caplog.text
