@@ -51,7 +51,7 @@ def serve(
     # The port and the GPUs come first, so that neither fails after a long download.
     with closing(Front(config.router)) as front:
         if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
-            gpus.visible("cuda")
+            gpus.check_degree(max(config.cluster.degrees), len(gpus.visible("cuda")))
         checkpoint = _find_checkpoint(config)
         progress(f"loading {config.cluster.model}")
         if config.stage.kv_layout == "shared":
@@ -141,13 +141,16 @@ async def _wait_for_first(*awaitables: Awaitable[object]) -> object:
 
 def _find_checkpoint(config: Config) -> Checkpoint:
     cluster, stage = config.cluster, config.stage
-    return find_checkpoint(
+    checkpoint = find_checkpoint(
         cluster.model,
         cluster.revision,
         weights=stage.load_format != "dummy",
         overrides=stage.hf_overrides,
-        preflight=partial(preflight, quantization=stage.quantization),
+        preflight=partial(preflight, config=config),
     )
+    if max(cluster.degrees) > 1:  # so that a wrong degree is refused before its ranks are started
+        preflight(checkpoint, None, config)
+    return checkpoint
 
 
 def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilders) -> ServedModel:

@@ -12,6 +12,17 @@ HEARTBEAT_SUFFIX = " heartbeat"  # appended to a worker's id to name its heartbe
 HEARTBEAT_INTERVAL_S = 0.5
 
 
+def rank_name(worker: str, rank: int) -> str:
+    """Return the name of one of a worker's processes. Each sends heartbeats and fatal errors."""
+    return f"{worker}@{rank}" if rank else worker
+
+
+def parse_sender(sender: str) -> tuple[str, int]:
+    """Return the worker and the rank that a channel's name belongs to."""
+    worker, _, rank = sender.removesuffix(HEARTBEAT_SUFFIX).partition("@")
+    return worker, int(rank) if rank.isdecimal() else 0
+
+
 def start_timeout_s(timeout_s: float) -> float:
     """Return the timeout of a starting worker. Loading a library can block all its threads."""
     return max(timeout_s, 60)
@@ -112,7 +123,7 @@ class FatalError:
 
 
 CODEC = Codec(
-    7,
+    8,
     *(Submit, Abort, AddPeer, PeerDown, GetSteps, ResetPrefixCache),
     *(StartupStep, Heartbeat, WorkerInfo, FatalError),
     *(EngineStats, CacheEvents, Outputs, Answer),

@@ -3,18 +3,20 @@
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
 from stage.cache.layout import KVLayers, PageLayout
 from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
+from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
-from stage.devices.base import Device
+from stage.devices.base import Device, Stream
 from stage.engine import Engine
 from stage.kernels.base import Kernels, ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
@@ -30,8 +32,10 @@ from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
+from stage.runner.ranks import Follower, Leader
 from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
+from stage.scheduler.kv_cache_manager import Swapper
 from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
 
@@ -44,6 +48,7 @@ def check_model(
     checkpoint: Checkpoint,
     headers: Mapping[str, tuple[str, tensors.Shape]] | None,
     quantization: str | None = None,
+    degrees: Iterable[int] = (),
 ) -> None:
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
@@ -52,6 +57,8 @@ def check_model(
     loader = _open_weights(
         checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization
     )
+    for degree in degrees:
+        config.check_degree(degree, loader.input_multiple)
     if headers:
         model_type(config, loader)
         loader.finish()
@@ -62,21 +69,31 @@ def _open_weights(
     open_source: Callable[[tensors.Rename], tensors.TensorSource],
     kernels: Kernels,
     quantization: str | None,
+    collectives: Collectives = SINGLE_RANK,
 ) -> WeightLoader:
     stored_as = find_format(checkpoint.config, checkpoint.read)
     rename = model_class(checkpoint.config["model_type"]).weight_name
     source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
-    return WeightLoader(source, kernels, stored_as, quantization)
+    return WeightLoader(source, kernels, stored_as, quantization, collectives)
 
 
 class Stage:
-    """A loaded model with its KV pool. In `settings`, every auto has been resolved to a value."""
+    """One rank's share of a loaded model, with its KV pool.
+
+    In `settings`, every auto has been resolved to a value, which is the same on all ranks.
+    """
 
     settings: StageSettings
     max_model_len: int
 
-    def __init__(self, checkpoint: Checkpoint, settings: StageSettings, device: Device) -> None:
-        self._device = device
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: StageSettings,
+        device: Device,
+        collectives: Collectives = SINGLE_RANK,
+    ) -> None:
+        self._device, self._collectives = device, collectives
         try:
             checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
             self._load(checkpoint, replace(settings, device=device.name))
@@ -98,18 +115,29 @@ class Stage:
 
         `report` gets the number of kernels that are compiled, and that of all to be compiled.
         """
-        warm_up = partial(self._time_request, connector, 1, min(2, self.max_model_len - 1))
-        self._device.compile(warm_up, report)
-        warm_up()
+        runner, swapper = self.runner, cast(Swapper, self.buffers)
+        trial = 1, min(2, self.max_model_len - 1)
+        alone = partial(self._engine, connector, runner, swapper)  # it tells no other rank
+        self._device.compile(lambda: self._time_request(alone(), *trial), report)
+        if self._collectives.shard.degree > 1:
+            swapper = leader = Leader(self._programs, self._stream, self._collectives)
+            runner = ModelRunner(self._programs, leader)
+        engine = partial(self._engine, connector, runner, swapper)
+        self._time_request(engine(), *trial)
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
-            probe = partial(self._time_request, connector, max_tokens=0)
-            one, many = (min(probe(prompt_len), probe(prompt_len)) for prompt_len in (1, rows))
+            one, many = (
+                min(self._time_request(engine(), n, 0) for _ in range(2)) for n in (1, rows)
+            )
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
-        return self._engine(connector)
+        return engine()
+
+    def create_follower(self) -> Follower:
+        """Return what any rank but the first runs in place of an engine."""
+        return Follower(self._programs, self._stream)
 
     def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
-        device = self._device
+        device, ranks, shard = self._device, self._collectives, self._collectives.shard
         if settings.dtype == "auto":
             settings = replace(settings, dtype=device.fastest_dtype())
         model_type = model_class(checkpoint.config["model_type"])
@@ -126,24 +154,27 @@ class Stage:
         layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
         kv_bytes = (kv_dtype or dtype).itemsize
-        layout = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
-        self._layers, self._layout = layers, layout
+        whole_page = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
 
         def open_source(rename: tensors.Rename) -> tensors.TensorSource:
             if settings.load_format == "dummy":
                 return tensors.RandomWeights(stored)
             paths = [checkpoint.folder / name for name in checkpoint.weight_files]
-            return tensors.SafetensorsFiles(paths, rename)
+            return tensors.SafetensorsFiles(paths, rename, is_sliced=shard.degree > 1)
 
         loader = _open_weights(
-            checkpoint, open_source, device.kernels(dtype), settings.quantization
+            checkpoint, open_source, device.kernels(dtype), settings.quantization, ranks
         )
+        config.check_degree(shard.degree, loader.input_multiple)
+        own = config.of_rank(shard)
+        layout = replace(whole_page, kv_heads=own.num_kv_heads)
+        self._layers, self._layout = layers, layout
         counts = config.layer_parameters, config.vocab_size * config.hidden_size
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
         needs = MemoryNeeds(
-            weights=config.weight_bytes(wide),
-            narrow_weights=config.weight_bytes(narrow),
+            weights=own.weight_bytes(wide),
+            narrow_weights=own.weight_bytes(narrow),
             page=layout.page_bytes,
             row=model_type.state_width(config) * torch.float32.itemsize,
         )
@@ -152,44 +183,49 @@ class Stage:
 
         self.model = model_type(config, loader)
         loader.finish()
-        heads = config.num_heads, config.num_kv_heads, config.head_dim
+        heads = own.num_heads, own.num_kv_heads, config.head_dim
         attention = config.attention[0].scale, config.windows, kv_dtype
         shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention)
-        device.tune(self.model.kernels, shape, settings.tuning_budget_s)
+        device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
+        checksum = sum(each for (each,) in ranks.exchange([loader.checksum])) % 2**32
 
         device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
         self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         self.max_model_len = self.settings.max_model_len
         pages = self.settings.kv_tokens // PAGE_TOKENS
-        costs = config.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim)
+        costs = own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim)
         self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs)
-        self.buffers, self.runner = self._build(self.settings, pages)
+        self._programs, self._stream, self.runner = self._build(self.settings, pages)
+        self.buffers = self._programs.buffers
         is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
-        for warning in _warnings(checkpoint, self.model, self.settings):
+        for warning in () if shard.rank else _warnings(checkpoint, self.model, self.settings):
             log.warning("%s", warning)
-        # KV means the same to two engines only if they agree on all of this.
+        # KV means the same to two engines, of whatever degrees, only if they agree on all of this.
+        page = whole_page.shape
         self.signature = {
             "dtype": settings.dtype,
             "weight type": loader.weight_type,
             "KV type": settings.kv_cache_dtype,
             "loops": str(loops),
-            "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {layout.shape}",
-            "weights fingerprint": f"{loader.checksum:08x}",
+            "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {page}",
+            "weights fingerprint": f"{checksum:08x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
             "LongRoPE factors": "short" if is_short else "long, or none",
         }
 
     def _size_pool(self, settings: StageSettings, needs: MemoryNeeds, limit: int) -> StageSettings:
+        """Ranks share their page tables, so all take the smallest of their pools."""
         fitted = self._device.size_kv_pool(settings, needs)
         assert fitted.kv_tokens
-        max_model_len = resolve_max_model_len(settings.max_model_len, limit, fitted.kv_tokens)
-        return replace(fitted, max_model_len=max_model_len)
+        (kv_tokens,) = min(self._collectives.exchange([fitted.kv_tokens]))
+        max_model_len = resolve_max_model_len(settings.max_model_len, limit, kv_tokens)
+        return replace(fitted, kv_tokens=kv_tokens, max_model_len=max_model_len)
 
     def _build(
         self, settings: StageSettings, pages: int, is_trial: bool = False
-    ) -> tuple[Buffers, ModelRunner]:
+    ) -> tuple[Programs, Stream, ModelRunner]:
         model = self.model
         assert settings.max_model_len
         gate = model.gate
@@ -197,13 +233,13 @@ class Stage:
             gate = random_gate(model.state_width(model.config), model.kernels.device)
         buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
         programs = Programs(model, self._layers, buffers, gate)
-        runner = ModelRunner(programs, self._device.create_stream(settings.max_rows))
+        runner = ModelRunner(programs, stream := self._device.create_stream(settings.max_rows))
         runner.capture_graphs(settings.max_num_seqs, settings.speculate, only_largest=is_trial)
-        return buffers, runner
+        return programs, stream, runner
 
-    def _time_request(self, connector: Connector, prompt_len: int, max_tokens: int) -> float:
+    def _time_request(self, engine: Engine, prompt_len: int, max_tokens: int) -> float:
         """Run one request in an engine of its own, which leaves nothing cached or counted."""
-        engine, began = self._engine(connector), time.perf_counter()
+        began = time.perf_counter()
         engine.add(Request("warm-up", (0,) * prompt_len, SamplingParams(max_tokens)))
         while engine.requests or not engine.idle:
             for output in engine.step():
@@ -214,9 +250,9 @@ class Stage:
                     )
         return time.perf_counter() - began
 
-    def _engine(self, connector: Connector) -> Engine:
-        scheduler = Scheduler(self.settings, self.profile, self.buffers)
-        return Engine(scheduler, self.runner, connector, self.max_model_len, self.limits)
+    def _engine(self, connector: Connector, runner: ModelRunner, swapper: Swapper) -> Engine:
+        scheduler = Scheduler(self.settings, self.profile, swapper)
+        return Engine(scheduler, runner, connector, self.max_model_len, self.limits)
 
 
 def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:

@@ -4,13 +4,12 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import zmq
 
 from transport.codec import Codec
 from transport.keys import CurveKeys
-from transport.mailbox import Mailbox
 
 MessageHandler = Callable[[str, object], None]
 
@@ -130,10 +129,13 @@ class AsyncChannel(Channel):
                 self._handle(peer, message)
 
 
-def wait(channels: list[Channel], mailboxes: Iterable[Mailbox[Any]], seconds: float) -> None:
-    """Sleep until a channel or a mailbox has something, or for `seconds`."""
-    sources: list[Any] = [
-        *(channel.socket for channel in channels),
-        *(box.fileno() for box in mailboxes),
+class Waitable(Protocol):
+    def fileno(self) -> int: ...
+
+
+def wait(sources: Iterable[Channel | Waitable], seconds: float) -> None:
+    """Sleep until one of the sources has something, or for `seconds`."""
+    polled: list[Any] = [
+        each.socket if isinstance(each, Channel) else each.fileno() for each in sources
     ]
-    zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], round(seconds * 1000))
+    zmq.zmq_poll([(each, zmq.POLLIN) for each in polled], round(seconds * 1000))

@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+Blocks = Sequence[int] | NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Region:
@@ -28,27 +30,30 @@ class AgentInfo:
 
 @dataclass(frozen=True)
 class PeerInfo:
-    """This record tells how to reach a process: its channel's address and its readable memory."""
+    """This record tells how to reach a peer: its channel's address and its readable memory."""
 
     address: str
-    agent_info: AgentInfo
+    agents: tuple[AgentInfo, ...]  # one for each of its processes
 
 
 class Read(Protocol):
     """A read cannot be cancelled: it may write to its target until it is `done`."""
 
-    done: bool
-    error: str | None
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def error(self) -> str | None: ...
 
 
 def descriptors(
-    source: Region, source_blocks: Sequence[int], target: Region, target_blocks: Sequence[int]
+    source: Region, source_blocks: Blocks, target: Region, target_blocks: Blocks
 ) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     """Return each side's (address, bytes, device) rows, merging blocks adjacent on both sides."""
     if source.block_bytes != target.block_bytes or len(source_blocks) != len(target_blocks):
         raise ValueError("the source and the target differ in size")
     for region, blocks in ((source, source_blocks), (target, target_blocks)):
-        if min(blocks) < 0 or max(blocks) >= region.blocks:
+        if np.min(blocks) < 0 or np.max(blocks) >= region.blocks:
             raise ValueError(f"a block lies outside the {region.blocks} that exist")
     pairs = np.array([source_blocks, target_blocks], np.int64)
     starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))

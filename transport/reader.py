@@ -1,13 +1,11 @@
 """Reading another process's memory over NIXL."""
 
 import os
-import time
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from transport.memory import AgentInfo, Region, descriptors
+from transport.memory import AgentInfo, Blocks, Region, descriptors
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read at import
 
@@ -29,9 +27,6 @@ class RegistrationError(Exception):
 @dataclass(eq=False)
 class NixlRead:
     peer: str
-    region: str
-    size: int = 0
-    start: float = field(default_factory=time.perf_counter)
     done: bool = False
     error: str | None = None
 
@@ -52,7 +47,6 @@ class NixlReader:
                 message = f"NIXL cannot register the {key} as {region.kind}"
                 raise RegistrationError(message) from error
         self.agent_info = AgentInfo(self._agent.get_agent_metadata(), regions)
-        self.totals = dict.fromkeys(regions, (0, 0.0))  # bytes read, and seconds in those reads
         self._peers: dict[str, AgentInfo] = {}
         self._connected: set[str] = set()  # peers whose metadata the agent has loaded
         self._stale: set[str] = set()  # peers to disconnect once their last read has ended
@@ -65,16 +59,13 @@ class NixlReader:
         self._peers.pop(peer, None)
         self._stale.add(peer)
 
-    def read(
-        self, peer: str, region: str, source: Sequence[int], target: Sequence[int]
-    ) -> NixlRead:
+    def read(self, peer: str, region: str, source: Blocks, target: Blocks) -> NixlRead:
         """Start copying blocks from the peer's region to the local region of the same name."""
-        read, agent = NixlRead(peer, region), self._agent
+        read, agent = NixlRead(peer), self._agent
         try:
             if (agent_info := self._peers.get(peer)) is None:
                 raise ValueError(f"{peer} is not a known peer")
             ours, theirs = self.agent_info.regions[region], agent_info.regions[region]
-            read.size = len(target) * ours.block_bytes
             remote, local = descriptors(theirs, source, ours, target)
             if peer not in self._connected:
                 agent.add_remote_agent(agent_info.metadata)
@@ -114,6 +105,3 @@ class NixlReader:
                 handle.release()
         if error:
             self._stale.add(read.peer)  # a later read connects again
-        else:
-            size, seconds = self.totals[read.region]
-            self.totals[read.region] = size + read.size, seconds + time.perf_counter() - read.start

@@ -34,6 +34,9 @@ class ClusterSettings:
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+    tensor_parallel_size: int = field(default=1, metadata={"ge": 1, "le": 64})
+    prefill_tp: int | None = field(default=None, metadata={"ge": 1, "le": 64})
+    decode_tp: int | None = field(default=None, metadata={"ge": 1, "le": 64})
     log_level: LogLevel = "info"
     log_format: LogFormat = "text"
     lend_cores: bool = True
@@ -57,6 +60,16 @@ class ClusterSettings:
     def roles(self) -> list[str]:
         """The role of each worker that the cluster starts with."""
         return ["prefill"] * self.prefill + ["decode"] * self.decode + ["both"] * self.both
+
+    @property
+    def degrees(self) -> list[int]:
+        """The degree of each role, also of those that only scaling would start."""
+        return [self.degree(role) for role in _ROLES]
+
+    def degree(self, role: str) -> int:
+        """Return the number of ranks of a worker in this role."""
+        own = {"prefill": self.prefill_tp, "decode": self.decode_tp}
+        return own.get(role) or self.tensor_parallel_size
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"quantization", "kv_cache_dtype", "log_level", "log_format"}
+    | {"tensor_parallel_size", "prefill_tp", "decode_tp"}
     | {"admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}

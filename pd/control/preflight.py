@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from pd.config import Config
 from pd.launchers.child import module_command
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint
@@ -18,9 +19,10 @@ from stage.models.checkpoint import Checkpoint
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
-def preflight(checkpoint: Checkpoint, headers: Headers | None, quantization: str | None) -> None:
+def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -> None:
     """Raise `SetupError` if a worker would refuse the config, or weights with these headers."""
-    fields = str(checkpoint.folder), checkpoint.overrides, headers, quantization
+    how = config.stage.quantization, config.cluster.degrees
+    fields = str(checkpoint.folder), checkpoint.overrides, headers, *how
     request = msgspec.json.encode(fields)
     ended = subprocess.run(module_command(__name__), input=request, stdout=subprocess.PIPE)
     if ended.stdout:
@@ -30,12 +32,12 @@ def preflight(checkpoint: Checkpoint, headers: Headers | None, quantization: str
 def _main() -> None:
     from stage.startup import check_model
 
-    kind = tuple[str, dict[str, Any], Headers | None, str | None]
-    folder, overrides, headers, quantization = msgspec.json.decode(
+    kind = tuple[str, dict[str, Any], Headers | None, str | None, list[int]]
+    folder, overrides, headers, quantization, degrees = msgspec.json.decode(
         sys.stdin.buffer.read(), type=kind
     )
     try:
-        check_model(Checkpoint(Path(folder), overrides), headers, quantization)
+        check_model(Checkpoint(Path(folder), overrides), headers, quantization, degrees)
     except SetupError as error:
         sys.stdout.buffer.write(str(error).encode())
 

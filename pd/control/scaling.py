@@ -24,8 +24,13 @@ class ScalingPlan(NamedTuple):
     removed: list[WorkerSlot]
 
 
-def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
-    """Plan which workers stay, preferring ready ones, then those in a wanted role, then by load."""
+def plan(
+    slots: list[WorkerSlot], wanted: Mapping[Role, int], degree: Callable[[Role], int]
+) -> ScalingPlan:
+    """Plan which workers stay, preferring ready ones, then those in a wanted role, then by load.
+
+    A worker can change only to a role of the same degree.
+    """
     missing, changed = Counter(wanted), dict[WorkerSlot, Role]()
     removed = [slot for slot in slots if slot.task.done()]  # the supervisor gave up on these
     alive = sorted((slot for slot in slots if slot not in removed), key=_load, reverse=True)
@@ -37,10 +42,12 @@ def plan(slots: list[WorkerSlot], wanted: Mapping[Role, int]) -> ScalingPlan:
                     missing[slot.worker.role] -= 1
                 else:
                     spare.append(slot)
-        switched = dict(zip(spare, missing.elements(), strict=False))
-        missing -= Counter(switched.values())
-        changed |= switched
-        removed += spare[len(switched) :]
+        for slot in spare:
+            if roles := [r for r in missing.elements() if degree(r) == degree(slot.worker.role)]:
+                missing[roles[0]] -= 1
+                changed[slot] = roles[0]
+            else:
+                removed.append(slot)
     return ScalingPlan(list(missing.elements()), changed, removed)
 
 
@@ -94,7 +101,7 @@ class Scaler:
         """Start all missing workers, or none. Return a fresh plan, since loads change meanwhile."""
         new: list[WorkerSlot] = []
         try:
-            while (latest := plan(self._supervisor.slots, wanted)).added:
+            while (latest := plan(self._supervisor.slots, wanted, self._supervisor.degree)).added:
                 new += (slots := self._supervisor.add(latest.added))
                 await _wait_until_ready([slot.worker for slot in slots])
         except SetupError:

@@ -31,6 +31,7 @@ class Supervisor:
     def __init__(self, fleet: Fleet, launcher: Launcher, config: Config) -> None:
         self.slots: list[WorkerSlot] = []
         self._fleet, self._launcher, self._config = fleet, launcher, config
+        self.degree = config.cluster.degree
         self._worker_numbers = count()
         self._gave_up = asyncio.Event()
         fleet.on_failure.append(self._kill)
@@ -125,8 +126,8 @@ class Supervisor:
         worker, stage = slot.worker, self._config.stage
         if info := self._fleet.worker_info:  # a new worker must fit every request already accepted
             stage = replace(stage, max_model_len=info.max_model_len)
-        address, logs = self._fleet.address, self._config.cluster.logs
-        launch = LaunchRequest(slot.number, worker.id, address, stage, slot.was_ready, logs)
+        how = slot.was_ready, self._config.cluster.logs, self.degree(worker.role)
+        launch = LaunchRequest(slot.number, worker.id, self._fleet.address, stage, *how)
         try:
             self._fleet.restore_address()
             slot.process = await self._launcher.start(launch)
@@ -134,7 +135,7 @@ class Supervisor:
             return str(error)
         except Exception as error:  # any error must reach whoever waits for this worker
             return f"no process could be started: {str(error) or repr(error)}"
-        worker.pid, worker.host = slot.process.pid, slot.process.host
+        worker.pids, worker.host = slot.process.pids, slot.process.host
         if worker.failure:  # the worker failed before the launcher returned its process
             slot.process.kill()
         exit_reason = await slot.process.wait()

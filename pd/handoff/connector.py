@@ -2,27 +2,24 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any
-
-import numpy as np
 
 from pd.handoff.context import HandoffContext
 from pd.handoff.exporter import Exporter
+from pd.handoff.group_reader import GroupReader
 from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
 from pd.handoff.settings import HandoffSettings
-from stage.api import PrefillStats, Request, SetupError
+from stage.api import PrefillStats, Request
 from stage.connector import ConnectorEvent
 from transport.channel import Channel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
 from transport.mailbox import Mailbox
-from transport.memory import PeerInfo, Region
-from transport.reader import NixlReader, RegistrationError
+from transport.memory import PeerInfo
 from transport.thread import TransferThread
 
 log = logging.getLogger(__name__)
@@ -37,17 +34,17 @@ class NixlConnector:
         self,
         name: str,
         address: str,
-        buffers: Mapping[str, Any],
+        reader: GroupReader,
         settings: HandoffSettings,
         keys: CurveKeys | None = None,
     ) -> None:
         self.events: Mailbox[ConnectorEvent] = Mailbox()
-        handler = _TransferHandler(name, address, buffers, settings, keys, self.events)
+        handler = _TransferHandler(name, address, reader, settings, keys, self.events)
         self._handler = handler
-        self.peer_info = PeerInfo(handler.address, handler.reader.agent_info)
-        self._max_stuck_pages = settings.max_quarantine * len(buffers["pages"])
+        self.peer_info = PeerInfo(handler.address, reader.agents)
+        self._max_stuck_pages = settings.max_quarantine * len(reader.seals)  # one for each page
         self._lease_ids = (f"{name}/{number}" for number in count())
-        self.thread = TransferThread(handler.channels, handler.reader.poll, handler)
+        self.thread = TransferThread(handler, [*handler.channels, *reader.pipes])
         self.thread.start()
 
     @property
@@ -65,7 +62,7 @@ class NixlConnector:
 
     @property
     def transferred(self) -> tuple[int, float]:
-        return self._handler.reader.totals["pages"]
+        return self._handler.reader.transferred
 
     def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
         self.thread.call(self._handler.add_peer, peer, peer_info)
@@ -101,24 +98,12 @@ class _TransferHandler:
         self,
         name: str,
         address: str,
-        buffers: Mapping[str, Any],
+        reader: GroupReader,
         settings: HandoffSettings,
         keys: CurveKeys | None,
         events: Mailbox[ConnectorEvent],
     ) -> None:
-        seals = np.zeros(len(buffers["rows"]), np.int64)
-        regions = {
-            key: Region(buf.data_ptr(), buf[0].nbytes, len(buf), "VRAM" if buf.is_cuda else "DRAM")
-            for key, buf in buffers.items()
-        }
-        regions["seals"] = Region(seals.ctypes.data, seals.itemsize, len(seals))
-        try:
-            self.reader = NixlReader(name, regions)
-        except RegistrationError as error:
-            raise SetupError(
-                f"{error}; for a GPU, UCX needs libcuda.so.1 and libnvidia-ml.so.1, "
-                "and UCX_TLS must not leave out cuda"
-            ) from None
+        self.reader, seals = reader, reader.seals
         self._exports, self._imports = Channel(name, CODEC, keys), Channel(name, CODEC, keys)
         self.channels = [self._exports, self._imports]
         self.address = self._exports.bind(address)
@@ -133,7 +118,7 @@ class _TransferHandler:
 
     def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
         self._imports.connect(peer, peer_info.address)
-        self.reader.add_peer(peer, peer_info.agent_info)
+        self.reader.add_peer(peer, peer_info.agents)
 
     def remove_peer(self, peer: str) -> None:
         self.exporter.remove_peer(peer)
@@ -145,15 +130,17 @@ class _TransferHandler:
         self.exporter.cancel(lease, reason)
         self.importer.cancel(lease)
 
-    def handle(self, peer: str, message: object) -> None:
-        if isinstance(message, Unreadable):
-            log.warning("%s sent %s", peer, message.reason)
-        self.exporter.handle(peer, message)
-        self.importer.handle(message)
-
-    def tick(self) -> None:
+    def poll(self) -> None:
+        for channel in self.channels:
+            for peer, message in channel.receive():
+                if isinstance(message, Unreadable):
+                    log.warning("%s sent %s", peer, message.reason)
+                self.exporter.handle(peer, message)
+                self.importer.handle(message)
+        self.reader.poll()
         self.exporter.tick()
         self.importer.tick()
+        self.reader.set_exporting(self.exporter.busy)
         if (now := time.monotonic()) > self._next_address_check:
             self._next_address_check = now + _ADDRESS_CHECK_S
             with suppress(OSError):  # the router reports it when it starts a worker

@@ -1,10 +1,11 @@
-"""Assigning GPUs to workers, without initialising CUDA in this process."""
+"""Assigning GPUs to workers' ranks, without initialising CUDA in this process."""
 
 import ctypes
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections import Counter
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,10 +18,10 @@ _COUNT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_co
 @dataclass(frozen=True)
 class GpuShare:
     name: str  # as CUDA_VISIBLE_DEVICES spells it
-    sharers: int  # the number of workers on this GPU
+    sharers: int  # the number of ranks on this GPU
 
     def apply_to(self, environment: MutableMapping[str, str]) -> None:
-        """Make this GPU the only one that the worker sees."""
+        """Make this GPU the only one that the rank sees. NCCL and UCX still reach the others."""
         environment[_VISIBLE_DEVICES] = self.name
         # Without NVLink, UCX would by default read through host memory and TCP.
         environment.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
@@ -43,14 +44,29 @@ def visible(device: str) -> list[str]:
     return [str(name).strip() for name in names]
 
 
-def assign(names: list[str], slots: Iterable[int], held: Mapping[int, str]) -> dict[int, str]:
-    """Return each slot's GPU: the one that it holds, or else the first with the fewest workers."""
-    slots = list(slots) if names else []
-    assigned = {slot: held[slot] for slot in slots if slot in held}
-    for slot in slots:
-        if slot not in assigned:
-            assigned[slot] = min(names, key=list(assigned.values()).count)
+def check_degree(degree: int, gpus: int) -> None:
+    """Workers may share a GPU, but NCCL allows no two ranks of one worker on it."""
+    if degree > gpus:
+        raise SetupError(
+            f"a worker of {degree} ranks needs {degree} GPUs, but this host has {gpus}; "
+            f"lower --tensor-parallel-size, --prefill-tp and --decode-tp to {gpus} or less"
+        )
+
+
+def assign(
+    names: list[str], degrees: Mapping[int, int], held: Mapping[int, list[str]]
+) -> dict[int, list[str]]:
+    """Return each slot's GPUs: those that it holds, or else the first with the fewest ranks."""
+    assigned = {slot: held[slot] for slot in degrees if slot in held}
+    for slot, degree in degrees.items():
+        if names and slot not in assigned:
+            check_degree(degree, len(names))
+            assigned[slot] = sorted(names, key=count_ranks(assigned).__getitem__)[:degree]
     return assigned
+
+
+def count_ranks(assigned: Mapping[int, list[str]]) -> Counter[str]:
+    return Counter(name for names in assigned.values() for name in names)
 
 
 @cache

@@ -38,26 +38,34 @@ class CoreAllocation:
     lenders: tuple[CoreShare, ...] = ()
 
 
+Allocations = dict[int, list[CoreAllocation]]  # for each slot, and then for each rank
+
+
 @dataclass(frozen=True)
 class CoreAssignment:
     idle_table: int  # the table's file descriptor, which the worker inherits
     initial: CoreAllocation  # applies until the idle table publishes another
+    rank: int = 0
 
 
-def allocate_cores(roles: Mapping[int, Role], may_lend: bool) -> dict[int, CoreAllocation]:
-    """Divide the cores. A worker lends to at most one other, and to none if cores are shared."""
-    usable, own = resources.usable_cores(), {}
-    for slot, cores in zip(roles, resources.share_cores(len(roles), usable), strict=True):
-        own[slot] = CoreShare(slot, cores, resources.threads_for(cores, len(roles)))
-    allocations = {slot: CoreAllocation(share) for slot, share in own.items()}
-    if may_lend and len(roles) <= len(usable):
+def allocate_cores(
+    roles: Mapping[int, Role], degrees: Mapping[int, int], may_lend: bool
+) -> Allocations:
+    """Divide the cores. A rank lends to at most one other, and to none if cores are shared."""
+    usable, slots = resources.usable_cores(), [s for s in roles for _ in range(degrees[s])]
+    shares = [
+        CoreShare(slot, cores, resources.threads_for(cores, len(slots)))
+        for slot, cores in zip(slots, resources.share_cores(len(slots), usable), strict=True)
+    ]
+    borrowed: dict[CoreShare, tuple[CoreShare, ...]] = {}
+    if may_lend and len(slots) <= len(usable):
         for lending, borrowing in permutations([Role.PREFILL, Role.DECODE]):
-            lenders = [own[slot] for slot, role in roles.items() if role is lending]
-            borrowers = [slot for slot, role in roles.items() if role is borrowing]
-            for index, slot in enumerate(borrowers):
-                allocations[slot] = CoreAllocation(
-                    own[slot], tuple(lenders[index :: len(borrowers)])
-                )
+            lenders = tuple(share for share in shares if roles[share.number] is lending)
+            borrowers = [share for share in shares if roles[share.number] is borrowing]
+            borrowed |= {own: lenders[i :: len(borrowers)] for i, own in enumerate(borrowers)}
+    allocations: Allocations = {slot: [] for slot in roles}
+    for share in shares:
+        allocations[share.number].append(CoreAllocation(share, borrowed.get(share, ())))
     return allocations
 
 
@@ -92,26 +100,26 @@ class IdleTable:
         """A counter that is odd while new allocations are being published."""
         return self._bytes[_VERSION]
 
-    def publish(self, allocations: Mapping[int, CoreAllocation]) -> None:
+    def publish(self, allocations: Allocations) -> None:
         line = msgspec.json.encode(allocations) + b"\n"
         self._bytes[_VERSION] += 1
         self._bytes[_ALLOCATIONS : _ALLOCATIONS + len(line)] = line
         self._bytes[_VERSION] = (self.version + 1) % 256
 
-    def allocations(self, version: int) -> dict[int, CoreAllocation] | None:
+    def allocations(self, version: int) -> Allocations | None:
         """Return the allocations of this version, or None if they are not there whole."""
         line = self._bytes[_ALLOCATIONS : self._bytes.find(b"\n", _ALLOCATIONS)]
         if version % 2 or version != self.version:
             return None
-        return msgspec.json.decode(line, type=dict[int, CoreAllocation])
+        return msgspec.json.decode(line, type=Allocations)
 
 
 class CoreLender:
-    """A core lender pins a worker to its cores, lends them out, and borrows other workers'."""
+    """A core lender pins a rank to its cores, lends them out, and borrows other workers'."""
 
     def __init__(self, cores: CoreAssignment, set_threads: SetThreads) -> None:
         self._idle_table, self._set_threads = IdleTable(cores.idle_table), set_threads
-        self._allocation, self._version = cores.initial, -1
+        self._allocation, self._rank, self._version = cores.initial, cores.rank, -1
         self._shares: list[CoreShare] = []
 
     def lend(self) -> None:
@@ -122,7 +130,8 @@ class CoreLender:
         table, slot = self._idle_table, self._allocation.own.number
         table.set_idle(slot, idle=False)
         if (version := table.version) != self._version and (latest := table.allocations(version)):
-            self._version, self._allocation = version, latest.get(slot, self._allocation)
+            self._version, ranks = version, latest.get(slot, [])
+            self._allocation = ranks[self._rank] if self._rank < len(ranks) else self._allocation
         own, offered = self._allocation.own, () if table.is_crowded else self._allocation.lenders
         lenders = [share for share in offered if table.idle_flag(share.number)[0]]
         if [own, *lenders] != self._shares:

@@ -1,10 +1,12 @@
 """This host's cores and memory, as far as a container's limits allow them."""
 
+import logging
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import psutil
 
 from stage.api import SetupError
 from stage.cache.sizing import OVERHEAD
+
+log = logging.getLogger(__name__)
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # The files of version 2, and then of version 1.
@@ -55,6 +59,20 @@ def share_cores(workers: int, cores: list[int]) -> list[tuple[int, ...]]:
     return [tuple(cores[start:stop]) for start, stop in pairwise(bounds)]
 
 
+def check_cores(degrees: Collection[int]) -> None:
+    """Warn if groups must share cores. Ranks wait for each other in every layer."""
+    if sum(degrees) > max(len(degrees), cores := len(usable_cores())):
+        _warn_once(
+            f"{sum(degrees)} ranks share {cores} cores, which works but is slow; "
+            "lower the tensor-parallel degrees, or start fewer workers"
+        )
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
 def usable_cores() -> list[int]:
     """Return the cores that this process may run on, with sibling hyper-threads side by side."""
     return sorted(os.sched_getaffinity(0), key=lambda core: (_physical_core(core), core))
@@ -84,10 +102,10 @@ def available_memory() -> int:
     return available
 
 
-def memory_share(memory: int, workers: int) -> int:
-    if (share := memory // workers) < OVERHEAD:  # a worker could not even start and report this
+def memory_share(memory: int, ranks: int) -> int:
+    if (share := memory // ranks) < OVERHEAD:  # a worker could not even start and report this
         raise SetupError(
-            f"too little memory: each of {workers} workers needs over {OVERHEAD >> 20} MiB, "
+            f"too little memory: each of {ranks} worker processes needs over {OVERHEAD >> 20} MiB, "
             f"but its share is {share >> 20} MiB; start fewer workers or free some memory"
         )
     return share

@@ -1,6 +1,6 @@
 """The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,11 +18,15 @@ class LaunchRequest:
     stage: StageSettings
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
     logs: LogSettings = field(default_factory=LogSettings)
+    degree: int = 1
 
 
 class Process(Protocol):
+    """This stands for all the ranks of a worker, which end together."""
+
     @property
-    def pid(self) -> int: ...
+    def pids(self) -> Sequence[int]:
+        """The pid of each rank."""
 
     @property
     def host(self) -> str: ...

@@ -4,8 +4,8 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Mapping, Set
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from pd.config import Config
@@ -26,8 +26,8 @@ class LocalLauncher:
         self._config, self._folder = config, folder
         self._memory = resources.available_memory()
         self._usable_gpus = gpus.visible(config.stage.device)
-        self._allocations: dict[int, lending.CoreAllocation] = {}
-        self._gpus: dict[int, str] = {}
+        self._allocations: lending.Allocations = {}
+        self._gpus: dict[int, list[str]] = {}
         self._running: dict[int, _Process] = {}
         self._watcher: asyncio.Task[None] | None = None
         parent = None if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
@@ -38,20 +38,34 @@ class LocalLauncher:
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
         """Divide the host anew. Running workers move to new cores, but keep memory and GPU."""
-        resources.memory_share(self._memory, len(roles))  # raises if the shares are too small
-        self._gpus = gpus.assign(self._usable_gpus, roles, self._gpus)
+        degrees = {slot: self._config.cluster.degree(role) for slot, role in roles.items()}
+        resources.memory_share(self._memory, sum(degrees.values()))  # raises if that is too small
+        self._gpus = gpus.assign(self._usable_gpus, degrees, self._gpus)
+        if not self._gpus:
+            resources.check_cores(degrees.values())
         may_lend = self._config.cluster.lend_cores and not self._gpus
-        self._allocations = lending.allocate_cores(roles, may_lend)
+        self._allocations = lending.allocate_cores(roles, degrees, may_lend)
         self.idle_table.publish(self._allocations)
-        lenders = {share.number for cores in self._allocations.values() for share in cores.lenders}
+        ranks = chain.from_iterable(self._allocations.values())
+        lenders = {share.number for cores in ranks for share in cores.lenders}
         if lenders and not self._watcher:
             self._watcher = asyncio.create_task(self._watch_for_crowding())
         return {slot for slot in lenders if roles[slot] is Role.PREFILL}
 
     async def start(self, launch: LaunchRequest) -> "_Process":
-        allocation, name = self._allocations[launch.slot], self._gpus.get(launch.slot)
-        gpu = gpus.GpuShare(name, list(self._gpus.values()).count(name)) if name else None
-        share = resources.memory_share(self._memory, len(self._allocations))
+        ranks = [self._rank_launch(launch, rank) for rank in range(launch.degree)]
+        # All workers are on this host, so UCX needs no interface but loopback.
+        group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": "lo"})
+        self.idle_table.set_idle(launch.slot, idle=False)
+        self._running[launch.slot] = _Process(self, launch, group)
+        return self._running[launch.slot]
+
+    def _rank_launch(self, launch: LaunchRequest, rank: int) -> child.RankLaunch:
+        allocation, names = self._allocations[launch.slot][rank], self._gpus.get(launch.slot)
+        gpu = None
+        if names:
+            gpu = gpus.GpuShare(names[rank], gpus.count_ranks(self._gpus)[names[rank]])
+        share = resources.memory_share(self._memory, sum(map(len, self._allocations.values())))
         spec = WorkerSpec(
             id=launch.name,
             address=f"ipc://{self.socket_dir / launch.name}",
@@ -60,18 +74,14 @@ class LocalLauncher:
             launcher=os.getpid(),
             timeout_s=self._config.router.worker_timeout_s,
             folder=str(self._folder),
-            cores=lending.CoreAssignment(self.idle_table.descriptor, allocation),
-            memory=min(share, resources.available_memory()),
+            cores=lending.CoreAssignment(self.idle_table.descriptor, allocation, rank),
+            memory=min(share, resources.available_memory() // launch.degree),
             gpu_sharers=gpu.sharers if gpu else 1,
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=self._config.handoff,
             logs=launch.logs,
         )
-        # All workers are on this host, so UCX needs no interface but loopback.
-        process = await child.spawn(spec, {"UCX_NET_DEVICES": "lo"}, allocation.own.threads, gpu)
-        self.idle_table.set_idle(launch.slot, idle=False)
-        self._running[launch.slot] = _Process(self, launch, process)
-        return self._running[launch.slot]
+        return child.RankLaunch(spec, allocation.own.threads, gpu)
 
     def release(self, launch: LaunchRequest) -> None:
         if (running := self._running.get(launch.slot)) and running.launch is launch:
@@ -87,7 +97,7 @@ class LocalLauncher:
         meter = resources.ExternalLoad(resources.usable_cores())
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
-            load = meter.read([process.pid for process in self._running.values()])
+            load = meter.read([pid for process in self._running.values() for pid in process.pids])
             self.idle_table.is_crowded = load > self._config.cluster.lend_below
 
 
@@ -95,19 +105,17 @@ class LocalLauncher:
 class _Process:
     launcher: LocalLauncher
     launch: LaunchRequest
-    process: asyncio.subprocess.Process
+    group: child.Group
     host: str = "localhost"
 
     @property
-    def pid(self) -> int:
-        return self.process.pid
+    def pids(self) -> list[int]:
+        return self.group.pids
 
     def kill(self) -> None:
-        """Send SIGKILL, which also ends a frozen worker. A worker holds nothing worth saving."""
-        with suppress(ProcessLookupError):
-            self.process.kill()
+        self.group.kill()
 
     async def wait(self) -> str:
-        exit_reason = await child.wait_for_exit(self.process)
+        exit_reason = await self.group.wait()
         self.launcher.release(self.launch)
         return exit_reason

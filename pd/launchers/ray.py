@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Amounts = Mapping[str, float]  # keyed by Ray's resource names
 
-_LOCAL_CPUS = 0.25  # per worker, so that workers on one host can share cores if there are too few
+_LOCAL_CPUS = 0.25  # per rank, so that ranks on one host can share cores if there are too few
 _SETTINGS = {"CPU": "cluster.worker_cpus", "GPU": "cluster.worker_gpus"}
 
 
@@ -43,28 +44,40 @@ class RayLauncher:
             self._initial_resources: Amounts = ray.cluster_resources()
             self._cleanup = cleanup.pop_all()
         self.address, self.keys = network.any_port(host), CurveKeys.generate()
-        self._thread, self._num_workers = ray_cluster.RayThread(), 0
+        self._thread, self._num_ranks = ray_cluster.RayThread(), 0
         has_gpus = device == "cuda" or (device == "auto" and "GPU" in self._initial_resources)
-        self._needs = needs(cluster, has_gpus, self._initial_resources)
+        self._needs = partial(needs, cluster, has_gpus, self._initial_resources)
         # Each node downloads a hub model itself. The snapshot folder's name is the commit to use.
         is_folder = self._is_local or Path(cluster.model).expanduser().exists()
         self._model = (str(folder), None) if is_folder else (cluster.model, folder.name)
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
-        for name, amount in self._needs.items():
-            total = self._initial_resources.get(name, 0)
-            if self._is_local and amount * len(roles) > total:  # a private Ray gains no nodes
-                raise SetupError(
-                    f"too few {name}s: {len(roles)} workers reserve {amount:g} each, and this host "
-                    f"has {total:g}; start fewer workers, or lower {_SETTINGS[name]}"
-                )
-        self._num_workers = len(roles)
+        degrees = [self._config.cluster.degree(role) for role in roles.values()]
+        if self._is_local:  # a private Ray gains no nodes
+            self._check_room(degrees)
+        self._num_ranks = sum(degrees)
         return set()
+
+    def _check_room(self, degrees: list[int]) -> None:
+        reserved = [self._needs(degree) for degree in degrees]
+        for name in self._needs(1):
+            wanted, total = (
+                sum(each[name] for each in reserved),
+                self._initial_resources.get(name, 0),
+            )
+            if round(wanted, 4) > total:
+                cure = "the degrees" if name == "GPU" and max(degrees) > 1 else _SETTINGS[name]
+                raise SetupError(
+                    f"too few {name}s: {len(degrees)} workers reserve {wanted:g}, and this host "
+                    f"has {total:g}; start fewer workers, or lower {cure}"
+                )
+        if "GPU" not in self._needs(1):
+            resources.check_cores(degrees)
 
     async def start(self, launch: LaunchRequest) -> "_Reservation":
         from pd.launchers.ray_actor import StartResult
 
-        reservation = _Reservation(self._ray, self._thread, self._needs)
+        reservation = _Reservation(self._ray, self._thread, self._needs(launch.degree))
         with ExitStack() as on_failure:
             on_failure.callback(reservation.kill)
             try:
@@ -79,7 +92,7 @@ class RayLauncher:
             if started.error:
                 raise SetupError(f"on the node {started.host}, {started.error}")
             on_failure.pop_all()
-        reservation.pid, reservation.host = started.pid, started.host
+        reservation.pids, reservation.host = started.pids, started.host
         return reservation
 
     def close(self) -> None:
@@ -88,20 +101,21 @@ class RayLauncher:
     def _remote_spec(self, launch: LaunchRequest) -> bytes:
         from pd.launchers.ray_actor import RemoteSpec
 
-        threads = math.ceil(self._needs["CPU"])
+        reserved = self._needs(launch.degree)
+        threads = math.ceil(self._needs(1)["CPU"])
         if self._is_local and not self._config.cluster.worker_cpus:
-            cores = resources.share_cores(self._num_workers, resources.usable_cores())[0]
-            threads = resources.threads_for(cores, self._num_workers)
+            cores = resources.share_cores(self._num_ranks, resources.usable_cores())[0]
+            threads = resources.threads_for(cores, self._num_ranks)
         remote = RemoteSpec(
             launch,
             self.keys,
             model=self._model[0],
             revision=self._model[1],
             interface=self._config.cluster.interface,
-            cpus=self._needs["CPU"],
+            cpus=self._needs(1)["CPU"],
             threads=threads,
-            gpu_sharers=int(1 / self._needs["GPU"]) if "GPU" in self._needs else 0,
-            workers=self._num_workers,
+            gpu_sharers=int(launch.degree / reserved["GPU"]) if "GPU" in reserved else 0,
+            ranks=self._num_ranks,
             timeout_s=self._config.router.worker_timeout_s,
             handoff=self._config.handoff,
         )
@@ -112,7 +126,7 @@ class RayLauncher:
         try:
             while not (await asyncio.wait([waiting], timeout=seconds))[0]:
                 total, free = await self._thread.call(self._query_resources)
-                message = shortage(self._needs, total, free, seconds)
+                message = shortage(self._needs(launch.degree), total, free, seconds)
                 if not launch.waits_for_resources:
                     raise SetupError(message)
                 log.error("%s goes on waiting: %s", launch.name, message)
@@ -133,12 +147,17 @@ class RayLauncher:
             raise SetupError("Ray has ended on the router's node; start Ray and then pdloop again")
 
 
-def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts) -> Amounts:
-    """Return what each worker reserves. Under `local`, the initial workers divide the GPUs."""
+def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts, degree: int) -> Amounts:
+    """Return what a worker reserves for all its ranks. Ray allows fractions only below 1.
+
+    So a group has whole GPUs. Under `local`, the initial workers of one rank divide the GPUs.
+    """
     is_local = cluster.ray == "local"
-    cpus = cluster.worker_cpus or (_LOCAL_CPUS if is_local else 1)
-    amounts = {"CPU": cpus if cpus < 1 else math.ceil(cpus)}  # Ray allows fractions only below 1
-    if has_gpus:
+    cpus = degree * (cluster.worker_cpus or (_LOCAL_CPUS if is_local else 1))
+    amounts = {"CPU": cpus if cpus < 1 else math.ceil(cpus)}
+    if has_gpus and degree > 1:
+        amounts["GPU"] = degree
+    elif has_gpus:
         sharers = math.ceil(len(cluster.roles) / total["GPU"]) if is_local else 1
         amounts["GPU"] = cluster.worker_gpus or math.floor(100 / sharers) / 100
     return amounts
@@ -157,12 +176,13 @@ def shortage(needed: Amounts, total: Amounts, free: Amounts, seconds: float) -> 
 
 
 class _Reservation:
-    """A reservation holds a placement group and an actor in it, whose child is the worker.
+    """A reservation holds a placement group and an actor in it, whose children are the ranks.
 
     The group lets the launcher tell a wait for resources from a slow start of the actor.
     """
 
-    pid, host = 0, ""
+    pids: Sequence[int] = ()
+    host = ""
 
     def __init__(self, ray: Any, thread: ray_cluster.RayThread, needed: Amounts) -> None:
         self._ray, self._thread, self._needed = ray, thread, needed
@@ -188,7 +208,7 @@ class _Reservation:
 
     def reserve(self) -> Any:
         """Request resources on the emptiest node. Return a future that is done once granted."""
-        self._group = self._ray.util.placement_group([dict(self._needed)], strategy="SPREAD")
+        self._group = self._ray.util.placement_group([dict(self._needed)], strategy="STRICT_PACK")
         return self._group.ready()
 
     def _start(self, remote: bytes) -> Any:
@@ -200,7 +220,7 @@ class _Reservation:
         return self._actor.start.remote(remote)
 
     def _release(self) -> None:
-        """Kill the actor and free the group. The kernel kills the worker along with its parent."""
+        """Kill the actor and free the group. The kernel kills the ranks along with their parent."""
         if self._group:
             if self._actor:
                 self._ray.kill(self._actor)

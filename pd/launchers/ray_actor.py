@@ -1,4 +1,4 @@
-"""The Ray actor that holds a worker's reservation and is the parent of the worker's process.
+"""The Ray actor that holds a worker's reservation and is the parent of the worker's ranks.
 
 The worker is not an actor itself, so that Ray's threads and signal handlers cannot disturb it.
 """
@@ -6,7 +6,7 @@ The worker is not an actor itself, so that Ray's threads and signal handlers can
 import asyncio
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,10 +36,10 @@ class RemoteSpec:
     model: str  # a folder that every node has, or a hub id
     revision: str | None
     interface: str | None
-    cpus: float
+    cpus: float  # of each rank, as are the threads
     threads: int
     gpu_sharers: int  # 0 for a worker on the CPU
-    workers: int  # in the whole cluster
+    ranks: int  # in the whole cluster
     timeout_s: float
     handoff: HandoffSettings
 
@@ -47,7 +47,7 @@ class RemoteSpec:
 @dataclass(frozen=True)
 class StartResult:
     host: str
-    pid: int = 0
+    pids: Sequence[int] = ()
     error: str = ""
 
 
@@ -65,18 +65,20 @@ class WorkerActor:
         return msgspec.json.encode(started)
 
     async def wait(self) -> str:
-        return await child.wait_for_exit(self._process)
+        return await self._group.wait()
 
     async def _start(self, remote: RemoteSpec, node: str) -> StartResult:
-        launch, gpu = remote.launch, None
+        launch = remote.launch
+        shares: Sequence[gpus.GpuShare | None] = [None] * launch.degree
         if remote.gpu_sharers:
-            gpu = gpus.GpuShare(str(ray.get_gpu_ids()[0]), remote.gpu_sharers)
+            shares = [gpus.GpuShare(str(name), remote.gpu_sharers) for name in ray.get_gpu_ids()]
         interface, host = network.find_interface(remote.interface, node)
         await _wait_for_link(interface, launch)
         has_weights = launch.stage.load_format != "dummy"
         checkpoint = find_checkpoint(
             remote.model, remote.revision, weights=has_weights, overrides=launch.stage.hf_overrides
         )
+        available = resources.available_memory() // launch.degree
         spec = WorkerSpec(
             id=launch.name,
             address=network.any_port(host),
@@ -86,25 +88,26 @@ class WorkerActor:
             timeout_s=remote.timeout_s,
             folder=str(checkpoint.folder),
             cores=None,
-            memory=min(memory_share(remote, _node_resources()), resources.available_memory()),
+            memory=min(memory_share(remote, _node_resources()), available),
             gpu_sharers=remote.gpu_sharers or 1,
-            stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
+            stage=replace(launch.stage, device="cuda" if remote.gpu_sharers else "cpu"),
             handoff=remote.handoff,
             logs=launch.logs,
         )
-        self._process = await child.spawn(spec, {"UCX_NET_DEVICES": interface}, remote.threads, gpu)
-        return StartResult(host, self._process.pid)
+        ranks = [child.RankLaunch(spec, remote.threads, gpu) for gpu in shares]
+        self._group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": interface})
+        return StartResult(host, self._group.pids)
 
 
 RemoteWorkerActor: Any = ray.remote(WorkerActor)
 
 
 def memory_share(remote: RemoteSpec, node: Mapping[str, float]) -> int:
-    """Divide the memory that was free when Ray started by the most workers that may run here."""
-    max_workers = int(node["CPU"] / remote.cpus)
+    """Divide the memory that was free when Ray started by the most ranks that may run here."""
+    max_ranks = int(node["CPU"] / remote.cpus)
     if remote.gpu_sharers:
-        max_workers = min(max_workers, int(node["GPU"]) * remote.gpu_sharers)
-    return resources.memory_share(int(node["memory"]), min(remote.workers, max_workers))
+        max_ranks = min(max_ranks, int(node["GPU"]) * remote.gpu_sharers)
+    return resources.memory_share(int(node["memory"]), min(remote.ranks, max_ranks))
 
 
 def _node_resources() -> Mapping[str, float]:

@@ -1,4 +1,4 @@
-"""A worker's process: `python -m pd.worker.process`, with its spec on standard input."""
+"""A rank's process: `python -m pd.worker.process`, with its spec on standard input."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ from pd.host.lending import pin
 from pd.logs import set_up_logging
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
-from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError
+from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError, rank_name
 from stage.api import SetupError
 from transport.channel import Channel
 
@@ -28,11 +28,12 @@ def main() -> None:
     _die_with_launcher(spec.launcher)
     if spec.cores:
         pin([spec.cores.initial.own])
-    set_up_logging(spec.logs, spec.id)
+    name = rank_name(spec.id, spec.rank)
+    set_up_logging(spec.logs, name)
     threading.current_thread().name = "engine"
 
-    channel = Channel(spec.id, CODEC, spec.keys)
-    heartbeats = Channel(spec.id + HEARTBEAT_SUFFIX, CODEC, spec.keys)
+    channel = Channel(name, CODEC, spec.keys)
+    heartbeats = Channel(name + HEARTBEAT_SUFFIX, CODEC, spec.keys)
     checks = [link.connect_once(ROUTER, spec.router) for link in (channel, heartbeats)]
     watchdog = Watchdog(heartbeats, spec.timeout_s, lambda: any(broken() for broken in checks))
     watchdog.start()
@@ -44,11 +45,12 @@ def main() -> None:
 def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
     try:
         gc.disable()  # the collector would walk torch's objects again and again as torch loads
-        from pd.worker.worker import Worker  # torch sizes its thread pool at import
+        from pd.worker.rank import FollowerRank  # torch sizes its thread pool at import
+        from pd.worker.worker import Worker
 
         gc.freeze()
         gc.enable()
-        worker = Worker(spec, channel)
+        worker = FollowerRank(spec) if spec.rank else Worker(spec, channel)
         watchdog.watch(worker.loops())
         return worker.run()
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""The settings that a launcher passes to a worker process."""
+"""The settings that a launcher passes to each process of a worker."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,30 @@ ROUTER_LOST_STATUS = 75  # the status with which a worker ends when it has lost 
 
 
 @dataclass(frozen=True)
+class GroupSpec:
+    """A rank's place among a worker's ranks, and the file descriptors that they all inherit.
+
+    Each holds both ends of every pipe, so none ever breaks: only the launcher ends a group.
+    """
+
+    rank: int
+    rendezvous: int  # a file in memory, which no other process can name
+    calls: list[tuple[int, int]]  # the ends of a pipe from rank 0 to each other rank
+    reads: list[tuple[int, int]]  # likewise, between their transfer threads
+
+    @property
+    def degree(self) -> int:
+        return 1 + len(self.calls)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.rendezvous, *(end for ends in self.calls + self.reads for end in ends)]
+
+    def own_ends(self, pipes: list[tuple[int, int]]) -> list[int]:
+        return [pipes[self.rank - 1][1]] if self.rank else [first for first, _ in pipes]
+
+
+@dataclass(frozen=True)
 class WorkerSpec:
     id: str  # never reused
     address: str  # the address that the worker binds for its peers
@@ -21,8 +45,13 @@ class WorkerSpec:
     timeout_s: float  # a loop that makes no progress for this long counts as stuck
     folder: str  # the checkpoint's folder
     cores: CoreAssignment | None  # None if the worker is not pinned to cores
-    memory: int  # the bytes of host memory that the worker may use
-    gpu_sharers: int  # the number of workers on the worker's GPU, itself included
+    memory: int  # the bytes of host memory that this rank may use
+    gpu_sharers: int  # the number of ranks on this rank's GPU, itself included
     stage: StageSettings
     handoff: HandoffSettings
     logs: LogSettings
+    group: GroupSpec | None = None  # None at degree 1
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank if self.group else 0

@@ -1,4 +1,4 @@
-"""A worker runs one engine, and links it to the router's channel and to the KV connector."""
+"""A worker's rank 0 runs its engine, and links that to the router and to the KV connector."""
 
 import gc
 import threading
@@ -7,21 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
-from pd.host.lending import CoreLender
+from pd.handoff.group_reader import GroupReader
 from pd.worker.matcher import GrammarCompiler
+from pd.worker.rank import Rank, watch_transfers
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import WatchedLoop
 from router import messages
 from router.text.grammars.vocabulary import load_vocabulary
 from stage.api import EngineStats
-from stage.devices import open_device
-from stage.models.checkpoint import Checkpoint
-from stage.startup import Stage
 from transport.channel import Channel, wait
 
 _REPORT_INTERVAL_S = 0.2
 _SLOWDOWN = 50  # a step may take this many times its estimate, which at first assumes a fast core
-_MAX_READ_S = 60  # on one host, NIXL copies a whole prompt inside one call
 
 
 class Worker:
@@ -29,12 +26,11 @@ class Worker:
         self._channel = channel
         device_name = "GPU" if spec.stage.device == "cuda" else "CPU"
         self._send(messages.StartupStep(f"loading the model on the {device_name}"))
-        device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
-        self._cores = CoreLender(spec.cores, device.set_threads) if spec.cores else None
-        stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device)
-        regions = stage.buffers.transfer_regions
-        self._connector = NixlConnector(spec.id, spec.address, regions, spec.handoff, spec.keys)
-        self._connector.thread.call(device.attach)
+        rank = Rank(spec)
+        stage, self._cores = rank.stage, rank.cores
+        reader = GroupReader(rank.reader, rank.read_pipes)
+        self._connector = NixlConnector(spec.id, spec.address, reader, spec.handoff, spec.keys)
+        self._connector.thread.call(rank.device.attach)
         self._send(messages.StartupStep("warming up"))
         self._engine = stage.create_engine(self._connector, self._report_compiling)
         vocab = stage.model.config.vocab_size
@@ -58,10 +54,10 @@ class Worker:
 
     def loops(self) -> list[WatchedLoop]:
         """Return the loops that must keep making progress: the engine's and the transfer loop."""
-        engine, main, transfer = self._engine, threading.current_thread(), self._connector.thread
+        engine, main = self._engine, threading.current_thread()
         return [
             WatchedLoop.of(main, lambda: engine.steps, lambda: _SLOWDOWN * engine.expected_step_s),
-            WatchedLoop.of(transfer, lambda: transfer.iterations, lambda: _MAX_READ_S),
+            watch_transfers(self._connector.thread),
         ]
 
     def run(self) -> str:
@@ -81,7 +77,7 @@ class Worker:
                 if self._cores:
                     self._cores.lend()
                 mailboxes = self._connector.events, self._grammars.ready
-                wait([self._channel], mailboxes, _REPORT_INTERVAL_S)
+                wait([self._channel, *mailboxes], _REPORT_INTERVAL_S)
         return fatal_error
 
     def _handle(self, message: object) -> None:

@@ -76,6 +76,11 @@ def serve(
     prefill: Annotated[Text, _flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
     decode: Annotated[Text, _flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
     both: Annotated[Text, _flag("N", "Workers that run requests whole.", "0")] = None,
+    tensor_parallel_size: Annotated[
+        Text, _flag("N", "Ranks in each worker; also -tp.", "1")
+    ] = None,
+    prefill_tp: Annotated[Text, _flag("N", "Ranks in a prefill worker.", "as -tp")] = None,
+    decode_tp: Annotated[Text, _flag("N", "Ranks in a decode worker.", "as -tp")] = None,
     host: Annotated[Text, _flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
     port: Annotated[Text, _flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
     api_key: Annotated[Texts, _flag("KEY...", "What clients send; or set PDLOOP_API_KEY.")] = None,

@@ -21,5 +21,6 @@ def scale_cluster(url: str, api_key: str | None, **counts: int | None) -> None:
             raise SetupError(str(error)) from None
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for worker in workers:
+        worker["pid"] = " ".join(map(str, worker.get("pids") or [worker["pid"]]))
         table.add_row(*(str(worker[column]) for column in _COLUMNS))
     Console().print(table)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import product
@@ -45,13 +45,13 @@ class WorkerState(StrEnum):
 class WorkerHandle:
     id: str
     role: Role
-    pid: int | None = None  # None until it has a process
+    pids: Sequence[int] = ()  # of its ranks, once they have processes
     host: str | None = None
     lends_cores: bool = False  # whether a decode worker may use its cores while it is idle
     state: WorkerState = WorkerState.STARTING
     info: WorkerInfo | None = None
     ready_at: float | None = None
-    silent_s: float = 0.0
+    silent_s: dict[int, float] = field(default_factory=dict)  # by rank
     is_unconfirmed: bool = False  # it has sent no heartbeat since another worker failed
     has_had_requests: bool = False
     has_served: bool = False  # a request on it has produced a token
@@ -65,6 +65,10 @@ class WorkerHandle:
     @property
     def pages(self) -> int:
         return self.info.pages if self.info else 0
+
+
+def on_rank(rank: int, reason: str) -> str:
+    return f"on rank {rank}, {reason}" if rank else reason
 
 
 class Fleet:
@@ -172,16 +176,19 @@ class Fleet:
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
             for worker in self.workers.values():
-                worker.silent_s += 0 if worker.pid is None else HEARTBEAT_INTERVAL_S
                 limit = timeout_s if worker.info else messages.start_timeout_s(timeout_s)
-                if worker.silent_s > limit:
-                    self.mark_down(worker.id, f"it has been frozen or out of reach for {limit:g} s")
+                for rank in range(len(worker.pids)):
+                    worker.silent_s[rank] = worker.silent_s.get(rank, 0) + HEARTBEAT_INTERVAL_S
+                    if worker.silent_s[rank] > limit:
+                        problem = f"it has been frozen or out of reach for {limit:g} s"
+                        self.mark_down(worker.id, on_rank(rank, problem))
 
     def _handle(self, sender: str, message: object) -> None:
-        worker = self.workers.get(name := sender.removesuffix(messages.HEARTBEAT_SUFFIX))
+        name, rank = messages.parse_sender(sender)
+        worker = self.workers.get(name)
         if worker is None or worker.state is WorkerState.DOWN:
             return  # a worker that was marked down may still be sending
-        worker.silent_s = 0
+        worker.silent_s[rank] = 0
         match message:
             case messages.Outputs(outputs):
                 for output, notify in product(outputs, self.on_output):
@@ -194,12 +201,12 @@ class Fleet:
                 worker.awaited.popleft().set_result(message)
             case messages.StartupStep(text, share) if not self.is_in_service:
                 self._progress(f"{name}: {text}", share)
-            case messages.Heartbeat() if worker.is_unconfirmed:
+            case messages.Heartbeat() if worker.is_unconfirmed and not rank:
                 self._confirm(worker)
             case WorkerInfo():
                 self._register(worker, message)
             case messages.FatalError(reason):
-                self.mark_down(name, reason)
+                self.mark_down(name, on_rank(rank, reason))
             case Unreadable(reason):
                 self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")
 

@@ -209,12 +209,13 @@ components:
       properties: {id: *text, object: {const: model}, created: *count, owned_by: *text, max_model_len: *count}
     Worker:
       type: object
-      required: [id, role, host, pid, state, requests, pages_used, pages_total, leases]
+      required: [id, role, host, pid, pids, state, requests, pages_used, pages_total, leases]
       properties:
         id: *text
         role: {enum: [prefill, decode, both]}
         host: *optional_text
         pid: {type: [integer, "null"]}
+        pids: {type: array, items: {type: integer}}
         state: {enum: [starting, ready, draining, down]}
         requests: *count
         pages_used: *count

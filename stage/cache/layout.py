@@ -36,7 +36,10 @@ class KVLayers:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One page is 16 tokens of every KV layer in one block, so that it moves as one descriptor."""
+    """One page is 16 tokens of every KV layer in one block, so that it moves as one descriptor.
+
+    It is ordered by head first, so that a rank of any degree finds its heads in one piece.
+    """
 
     kv_layers: int
     kv_heads: int
@@ -47,7 +50,7 @@ class PageLayout:
     def shape(self) -> tuple[int, int, int, int, int]:
         """In 8-bit KV, the last dimension also makes room for the scales."""
         width = self.head_dim + (SCALE_BYTES if self.element_bytes == 1 else 0)
-        return self.kv_layers, self.kv_heads, 2, PAGE_TOKENS, width
+        return self.kv_heads, self.kv_layers, 2, PAGE_TOKENS, width
 
     @property
     def page_bytes(self) -> int:

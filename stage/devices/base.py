@@ -1,7 +1,7 @@
 """The interfaces of a device, its streams and their events."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.cache.sizing import MemoryNeeds
+from stage.collectives import Collectives
 from stage.kernels.base import Kernels, ModelShape
 from stage.settings import StageSettings
 
@@ -31,27 +32,23 @@ class Call(NamedTuple):
     options: Mapping[str, int] = {}  # keyword arguments, for whose values a graph is captured
 
 
-@dataclass(frozen=True, eq=False)
-class Write:
-    """A change to a table on the device, at `indices` of its first dimension."""
+class Table(IntEnum):
+    """The tables on a device that the host keeps up to date, and how each is written."""
 
-    table: Tensor
+    PAGE_TABLES = auto()  # cells are assigned
+    MASKS = auto()  # rows are assigned
+    COUNTS = auto()  # cells are added to
+    SLOT_COUNTS = auto()  # one slot's row is cleared, and then its cells are added to
+    SLOT_BIASES = auto()  # likewise
+
+
+class Write(NamedTuple):
+    """A change to a table. It is so small that it needs no graph."""
+
+    table: Table
     indices: NDArray[np.int64]
     values: Column
-    how: Literal["assign", "add", "clear and add"] = "assign"
-
-    @property
-    def call(self) -> Call:
-        """Return the call that makes the change. It is so small that it needs no graph."""
-        return Call(self._apply, NO_ATTENTION, (self.indices, self.values))
-
-    def _apply(self, _: Tensor, indices: Tensor, values: Tensor) -> Sequence[Tensor]:
-        if self.how == "assign":
-            self.table.index_copy_(0, indices, values)
-        else:
-            table = self.table if self.how == "add" else self.table.zero_()
-            table.index_add_(0, indices, values)
-        return ()
+    slot: int = 0
 
 
 class Event(Protocol):
@@ -88,8 +85,13 @@ class Device(Protocol):
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...
 
-    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
-        """Choose among the kernels' candidates for the loaded model, or raise `SetupError`."""
+    def tune(
+        self, kernels: Kernels, shape: ModelShape, budget_s: float | None, ranks: Collectives
+    ) -> None:
+        """Choose among the kernels' candidates for the loaded model, or raise `SetupError`.
+
+        All ranks get the same choices, since their residual streams must not differ by a bit.
+        """
 
     def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
         """Compile the kernels that `trial` would, and report (done, total), if that saves time."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from stage.collectives import Collectives
 from stage.devices.reference import ReferenceDevice
 from stage.kernels import cpu
 from stage.kernels.base import Kernels, ModelShape
@@ -22,7 +23,9 @@ class CpuDevice(ReferenceDevice):
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return cpu.CpuKernels(dtype)
 
-    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+    def tune(
+        self, kernels: Kernels, shape: ModelShape, budget_s: float | None, ranks: Collectives
+    ) -> None:
         """Hand the threads with which torch has loaded the model over to the kernels."""
         self._uses_onednn = onednn.is_faster(kernels.dtype)
         self.set_threads(torch.get_num_threads())

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from stage.cache import sizing
+from stage.collectives import Collectives
 from stage.devices.base import Stream
 from stage.devices.cuda import CudaRuntime
 from stage.devices.cuda_graphs import CudaGraphStream
@@ -34,9 +35,15 @@ class GpuDevice:
         has_pdl = cuda.capability >= _PDL_CAPABILITY
         return TritonKernels(dtype, LaunchContext(cuda.device, cuda.processors, has_pdl))
 
-    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+    def tune(
+        self, kernels: Kernels, shape: ModelShape, budget_s: float | None, ranks: Collectives
+    ) -> None:
         assert isinstance(kernels, TritonKernels)
-        Tuner(self._cuda, kernels).tune(trials.for_model(kernels, shape), budget_s)
+        tried, choices = list(trials.for_model(kernels, shape)), kernels.context.choices
+        Tuner(self._cuda, kernels).tune(tried, budget_s)
+        own = [trial.candidates.index(choices[trial.operation]) for trial in tried]
+        for trial, index in zip(tried, ranks.exchange(own)[0], strict=True):
+            choices[trial.operation] = trial.candidates[index]
 
     def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:
         """Do nothing, since tuning and capturing have compiled the kernels."""

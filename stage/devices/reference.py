@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from stage.cache import sizing
+from stage.collectives import Collectives
 from stage.devices.base import Call, Event, Outputs, Stream
 from stage.kernels.base import Kernels, ModelShape
 from stage.kernels.reference import ReferenceKernels
@@ -25,7 +26,9 @@ class ReferenceDevice:
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return ReferenceKernels(dtype)
 
-    def tune(self, kernels: Kernels, shape: ModelShape, budget_s: float | None) -> None:
+    def tune(
+        self, kernels: Kernels, shape: ModelShape, budget_s: float | None, ranks: Collectives
+    ) -> None:
         """Do nothing, since a CPU has one kernel for each operation."""
 
     def compile(self, trial: Callable[[], object], report: Callable[[int, int], None]) -> None:

@@ -5,7 +5,7 @@ is always float32.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
@@ -47,7 +47,7 @@ class ModelShape(NamedTuple):
 class KVPool:
     """The pool holds the KV pages. Each set of kernels has its own layout for a head's block."""
 
-    pages: Tensor  # [pages, *PageLayout.shape]
+    pages: Tensor  # contiguous [pages, *PageLayout.shape]
     page_tables: Tensor  # int32 [slots, pages of the longest sequence]
     cos_sin_cache: Tensor  # float32 [tables, positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # query heads
@@ -55,6 +55,10 @@ class KVPool:
 
     @property
     def kv_heads(self) -> int:
+        return self.pages.shape[1]
+
+    @property
+    def layers(self) -> int:
         return self.pages.shape[2]
 
     @property
@@ -67,13 +71,13 @@ class KVPool:
 
     @property
     def elements(self) -> Tensor:
-        """View the keys and values without scales, as [pages, layers, heads, 2, 16, head_dim]."""
+        """View the keys and values without scales, as [pages, heads, layers, 2, 16, head_dim]."""
         stored = self.pages.flatten(4)[..., : PAGE_TOKENS * self.head_dim]
         return torch.unflatten(stored, 4, (PAGE_TOKENS, self.head_dim))
 
     @property
     def scales(self) -> Tensor:
-        """View the scales of 8-bit KV, as [pages, layers, heads, 2, 16]. They follow their 16."""
+        """View the scales of 8-bit KV, as [pages, heads, layers, 2, 16]. They follow their 16."""
         return self.pages.flatten(4)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
 
     @property
@@ -253,6 +257,9 @@ class Kernels(Protocol):
 
         Each int32 row of `copies` is (page, token in the page, first source layer, planes to fill).
         """
+
+    def communicate(self, collective: Callable[..., None], *tensors: Tensor) -> None:
+        """Call a collective on tensors, in order with the kernels, also in a captured loop."""
 
     def capture(self, loop: Loop) -> Loop:
         """Return an equivalent of `loop` that may be faster.

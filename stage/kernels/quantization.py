@@ -1,5 +1,6 @@
 """The one representation of low-bit weights, and how values are rounded to eight bits."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -45,6 +46,17 @@ class QuantizedWeight:
         how = self.group_size, self.bits, zeros, self.input_order
         return QuantizedWeight(values, self.scales[rows], *how)
 
+    def columns(self, part: range) -> "QuantizedWeight":
+        """Copy one of several equal parts of the columns, without their input order.
+
+        If parts end inside groups, the groups get smaller and repeat their scales, which is exact.
+        """
+        size = math.gcd(self.group_size, len(part))
+        groups = torch.arange(part.start, part.stop, size) // self.group_size
+        values = self.values[:, part.start * self.bits // 8 : part.stop * self.bits // 8].clone()
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return QuantizedWeight(values, self.scales[:, groups], size, self.bits, zeros)
+
     def unpacked(self) -> Tensor:
         """Return the values with one in each element."""
         if self.bits == 8:
@@ -78,3 +90,8 @@ def quantize(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
     values, scales = quantize_rows(weight, dtype)
     values = values if dtype == FP8 else values.view(torch.uint8) ^ 128
     return QuantizedWeight(values, scales[:, None], group_size=weight.shape[1])
+
+
+def select_rows(weight: Weight, rows: Tensor | None) -> Weight:
+    """Return these rows of a weight. If they are as many as it has, they must be in its order."""
+    return weight if rows is None or len(rows) == len(weight) else weight[rows]

@@ -1,6 +1,6 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,7 +94,10 @@ class ReferenceKernels:
         for page, token, first, times in copies.tolist():
             for layer in range(first + layers, first + (times + 1) * layers):
                 for each in (pool.elements, pool.scales) if pool.is_quantized else (pool.pages,):
-                    each[page, layer, :, :, token] = each[page, layer - layers, :, :, token]
+                    each[page, :, layer, :, token] = each[page, :, layer - layers, :, token]
+
+    def communicate(self, collective: Callable[..., None], *tensors: Tensor) -> None:
+        collective(*tensors)
 
     def capture(self, loop: base.Loop) -> base.Loop:
         return loop
@@ -149,7 +152,8 @@ def _attend(
     )
     cos_sin = pool.cos_sin_cache[spec.rope_table, new]
     kv = torch.stack([_rotate(k, cos_sin), v], dim=2).to(qkv.dtype)  # [tokens, KV heads, 2, dim]
-    written, read = (pages[new], layer, ..., offsets[new]), (pages, layer, ..., offsets)
+    between = slice(None), layer, slice(None)  # all heads, and both keys and values
+    written, read = (pages[new], *between, offsets[new]), (pages, *between, offsets)
     if pool.is_quantized:
         kv, pool.scales[written] = quantize_rows(kv, pool.pages.dtype)
     pool.elements[*written, :] = kv

@@ -12,7 +12,7 @@ Gate = Callable[[Tensor], Tensor]  # from hidden states to one probability for e
 
 def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
     row = weight if isinstance(weight, Tensor) else weight.dequantize()
-    row, bias = row.to(device, torch.float32), bias.to(device, torch.float32)
+    row, bias = (each.to(device, torch.float32, copy=True) for each in (row, bias))
     return lambda state: torch.sigmoid((state * row).sum(dim=1) + bias)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Experts, Kernels, Linear, LinearKind, Routing
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import Weight, select_rows
 from stage.layers.fusion import build_linear, fused, in_one_form
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, unsupported
@@ -42,19 +42,25 @@ def read_activation(raw: RawConfig, name: str = "hidden_act") -> LinearKind:
 def load_mlp(
     weights: WeightLoader,
     name: str,
-    gate_up: dict[str, int],
+    width: int,
     hidden: int,
     activation: LinearKind,
-    bias: bool,
+    bias: bool = False,
+    projections: tuple[str, ...] = PROJECTIONS,
 ) -> Linear:
-    """Build an MLP whose gate and up projections are stored as the layers `gate_up`."""
-    outputs, width = (
-        {f"{name}.{n}": rows for n, rows in gate_up.items()},
-        sum(gate_up.values()) // 2,
+    """Build an MLP, split by its width. With two projections, the first holds both gate and up."""
+    *gate_up, down = (f"{name}.{each}" for each in projections)
+    columns, own = weights.ranks.slice_inputs(weights.matrix(down, hidden, width, bias))
+    outputs = (width, own) if len(gate_up) == 2 else (2 * width, _in_both_halves(own, width))
+    first = weights.split_by_output(dict.fromkeys(gate_up, outputs), hidden, activation, bias)
+    last = weights.ranks.branch_end(
+        columns, weights.tensor(f"{down}.bias", hidden) if bias else None
     )
-    up = weights.linear(outputs, hidden, activation, bias=bias)
-    down = weights.linear({f"{name}.down_proj": hidden}, width, LinearKind.BRANCH, bias=bias)
-    return lambda x: down(up(x))
+    return lambda x: last(first(x))
+
+
+def _in_both_halves(rows: Tensor, half: int) -> Tensor:
+    return torch.cat([rows, rows + half])
 
 
 def load_experts(
@@ -65,19 +71,21 @@ def load_experts(
     activation: LinearKind,
     projections: tuple[str, str, str] = PROJECTIONS,
 ) -> Linear:
-    """Build a mixture of experts, which may be stored one by one or stacked."""
+    """Build a mixture of experts, stored one by one or stacked. Each is split like an MLP."""
     count, width, (gate, up, down) = config.count, config.width, projections
-    kernels = weights.kernels
+    kernels, ranks = weights.kernels, weights.ranks
 
     def one_by_one() -> Iterator[_Expert]:
         for expert in (f"{name}.experts.{index}" for index in range(count)):
-            gate_up = fused([weights.matrix(f"{expert}.{n}", width, hidden) for n in (gate, up)])
-            yield gate_up, weights.matrix(f"{expert}.{down}", hidden, width)
+            columns, own = ranks.slice_inputs(weights.matrix(f"{expert}.{down}", hidden, width))
+            parts = (weights.matrix(f"{expert}.{n}", width, hidden, rows=own) for n in (gate, up))
+            yield fused(list(parts)), columns
 
     def stacked() -> Iterator[_Expert]:
         gate_ups = weights.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
         downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
-        return zip(([each] for each in gate_ups), downs, strict=True)
+        for gate_up, (columns, own) in zip(gate_ups, map(ranks.slice_inputs, downs), strict=True):
+            yield [select_rows(gate_up, _in_both_halves(own, width))], columns
 
     router = kernels.linear(
         weights.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
@@ -88,7 +96,7 @@ def load_experts(
     else:
         pairs = ((gate_up, down) for (gate_up,), down in stored)
         experts = kernels.experts(pairs, count, config.routing, activation)
-    return lambda x: experts(x, router(x))
+    return ranks.summed(lambda x: experts(x, router(x)))
 
 
 def _build_from_any_forms(

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
+from stage.kernels.quantization import Weight, select_rows
 from stage.layers.fusion import build_linear, fused
+from stage.layers.tensor_parallel import TensorParallel
 from stage.loading.quantized.base import Format
 from stage.loading.tensors import TensorSource
 from stage.loading.weight_reader import HEAD, WeightReader, release_freed_memory
@@ -16,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class WeightLoader(WeightReader):
-    """Builds a model's layers, which work alike whether or not their weights are quantised."""
+    """Builds a model's layers, which work alike whether their weights are quantised or split."""
 
     def __init__(
         self,
@@ -24,9 +27,10 @@ class WeightLoader(WeightReader):
         kernels: Kernels,
         stored_as: Format | None = None,
         quantization: str | None = None,
+        collectives: Collectives = SINGLE_RANK,
     ) -> None:
-        super().__init__(source, stored_as, quantization)
-        self.kernels = kernels
+        super().__init__(source, stored_as, quantization, collectives.shard)
+        self.kernels, self.ranks = kernels, TensorParallel(collectives, kernels)
 
     def finish(self) -> None:
         """Refuse any tensor that the model has not read, and free what loading left behind."""
@@ -44,12 +48,16 @@ class WeightLoader(WeightReader):
     def embedding_and_head(
         self, name: str, vocab: int, width: int, is_tied: bool
     ) -> tuple[Embedding, Linear]:
-        """Build both. A stored head that differs from the embedding wins over `is_tied`."""
+        """Build both, split by vocabulary. A stored head that differs wins over `is_tied`."""
+
+        def own_rows(name: str) -> Weight:
+            return select_rows(self.stored_matrix(name, vocab, width), self.ranks.vocab_rows(vocab))
+
         head = None
         name = HEAD if is_tied and self.has_matrix(HEAD) and not self.has_matrix(name) else name
-        table = self.stored_matrix(name, vocab, width)
+        table = own_rows(name)
         if is_tied and name != HEAD and self.has_matrix(HEAD):
-            head = self.stored_matrix(HEAD, vocab, width)
+            head = own_rows(HEAD)
             if not (isinstance(table, Tensor) and isinstance(head, Tensor)):
                 is_tied = False  # quantising either has made them differ
             elif not (is_tied := head.is_meta or torch.equal(table, head)):
@@ -58,21 +66,58 @@ class WeightLoader(WeightReader):
                     HEAD,
                 )
         embedding = self.kernels.embedding(self.as_head(table) if is_tied else table)
+        embedding = self.ranks.whole_embedding(embedding, vocab)
         if is_tied:
             return embedding, embedding
         del table  # so that an untied model never holds both
-        head = self.as_head(self.stored_matrix(HEAD, vocab, width) if head is None else head)
-        return embedding, self.kernels.linear(head, None, LinearKind.PLAIN)
+        head = self.as_head(own_rows(HEAD) if head is None else head)
+        lm_head = self.kernels.linear(head, None, LinearKind.PLAIN)
+        return embedding, self.ranks.whole_head(lm_head, vocab)
 
-    def linear(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        kind: LinearKind = LinearKind.PLAIN,
-        *,
-        bias: bool = False,
+    def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
+        """Build a layer that every rank holds whole."""
+        return self.kernels.linear(self.matrix(name, outputs, inputs), None, LinearKind.PLAIN)
+
+    def split_by_heads(
+        self, heads: Mapping[str, int], head_dim: int, inputs: int, bias: bool
     ) -> Linear:
-        """Build one layer from the named ones, with their outputs side by side."""
-        parts = fused([self.matrix(name, rows, inputs, bias) for name, rows in outputs.items()])
-        biases = [self.tensor(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        """Build one layer from the named ones. It gives this rank's heads of each, side by side."""
+        outputs = {
+            name: (count * head_dim, self.ranks.head_rows([count], head_dim))
+            for name, count in heads.items()
+        }
+        return self.split_by_output(outputs, inputs, LinearKind.PLAIN, bias)
+
+    def split_fused_qkv(
+        self,
+        name: str,
+        heads: tuple[int, int],
+        element_order: Tensor,
+        inputs: int,
+        bias: Tensor | None = None,
+    ) -> Linear:
+        """Do likewise for q, k and v in one weight, and reorder each head of q and of k."""
+        counts, head_dim = (*heads, heads[1]), len(element_order)
+        rows = self.ranks.head_rows(counts, head_dim)
+        weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)
+        order = torch.arange(len(rows)).view(-1, head_dim)
+        rotated = order[: -len(self.ranks.shard.of(heads[1]))]
+        rotated[:] = rotated[:, element_order]
+        bias = None if bias is None else bias[rows][order.flatten()]
+        return self.kernels.linear(weight[order.flatten()], bias, LinearKind.PLAIN)
+
+    def split_by_output(
+        self, outputs: Mapping[str, tuple[int, Tensor]], inputs: int, kind: LinearKind, bias: bool
+    ) -> Linear:
+        """Build one layer from the named ones, given each one's outputs and this rank's of them."""
+        named = outputs.items()
+        parts = fused([self.matrix(name, count, inputs, bias, own) for name, (count, own) in named])
+        biases = [self.tensor(f"{name}.bias", count)[own] for name, (count, own) in named if bias]
         return build_linear(self.kernels, parts, torch.cat(biases) if bias else None, kind)
+
+    def split_by_input(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+        """Build the layer that takes this rank's heads, and gives the whole output of a branch."""
+        weight = self.matrix(name, outputs, inputs, bias)
+        return self.ranks.after_heads(
+            weight, self.tensor(f"{name}.bias", outputs) if bias else None
+        )

@@ -93,9 +93,14 @@ class Headers:
 
 
 class SafetensorsFiles(Headers):
-    """Each tensor is read when it is asked for. A mapped file would count as memory once more."""
+    """Each tensor is read when it is asked for. A mapped file would count as memory once more.
 
-    def __init__(self, paths: Sequence[Path], rename: Rename) -> None:
+    For a rank that takes only a slice, each tensor is mapped by itself, and only while it is used.
+    Then just the pages of that slice are read.
+    """
+
+    def __init__(self, paths: Sequence[Path], rename: Rename, is_sliced: bool = False) -> None:
+        self._is_sliced = is_sliced
         self._files: dict[str, tuple[Any, Path]] = {}
         for path in paths:
             try:
@@ -109,7 +114,8 @@ class SafetensorsFiles(Headers):
         super().__init__({n: (s.get_dtype(), s.get_shape()) for n, s in slices.items()}, rename)
 
     def _load(self, stored: str) -> Tensor:
-        tensor: Tensor = self._files[stored][0].get_tensor(stored)
+        file, path = self._files[stored]
+        tensor: Tensor = (safe_open(path, "pt") if self._is_sliced else file).get_tensor(stored)
         return tensor
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.kernels.quantization import EIGHT_BIT_TYPES, Weight
-from stage.loading.quantized.base import Format
+from stage.collectives import Shard
+from stage.kernels.quantization import EIGHT_BIT_TYPES, GROUP_MULTIPLE, Weight, select_rows
+from stage.loading.quantized.base import ALL, Format
 from stage.loading.quantized.rounding import imitate, round_weight
 from stage.loading.quantized.stored import StoredLayer
 from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
@@ -21,6 +22,7 @@ HEAD = "lm_head"
 
 _PACKED = ".qweight", ".weight_packed"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
+_CHECKSUM_BLOCK = 2**20  # bytes
 _IN_A_LAYER = re.compile(r".*\.\d+\.")
 
 
@@ -33,13 +35,16 @@ class ParameterBytes(NamedTuple):
 
 
 class WeightReader:
-    """Reads a model's weights by their names, and checksums all that it reads."""
+    """Reads a model's weights by their names.
+
+    Each rank checksums its share of every tensor. The shares add up to one number at any degree.
+    """
 
     def __init__(
-        self, source: TensorSource, stored_as: Format | None = None, quantization: str | None = None
+        self, source: TensorSource, stored_as: Format | None, quantization: str | None, shard: Shard
     ) -> None:
         self.has, self.checksum = source.has, 0
-        self._source = source
+        self._source, self._shard = source, shard
         self._format = stored_as if stored_as and stored_as.schemes else None
         self._rounding = None if self._format else EIGHT_BIT_TYPES.get(quantization or "")
         self.weight_type = quantization or "unquantised"
@@ -56,16 +61,32 @@ class WeightReader:
     def is_stored_quantized(self) -> bool:
         return self._format is not None
 
+    @property
+    def input_multiple(self) -> int:
+        """A rank's slice of a layer's inputs must be a multiple of this wide."""
+        schemes = self._format.schemes if self._format else ()
+        return max(
+            (8 // s.bits if s.block[1] == ALL else GROUP_MULTIPLE for s in schemes), default=1
+        )
+
     def has_matrix(self, name: str) -> bool:
         return any(self.has(name + suffix) for suffix in _VALUES)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         release_freed_memory()
-        return self._counted(self._source.read(name, shape))
+        return self._counted(name, self._source.read(name, shape))
 
-    def matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Weight:
-        """Return the weight of a linear layer, rounded if that was asked for."""
-        return self._rounded(name, self.stored_matrix(name, outputs, inputs, has_bias))
+    def matrix(
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        has_bias: bool = False,
+        rows: Tensor | None = None,
+    ) -> Weight:
+        """Return a linear layer's weight or some of its rows, rounded if that was asked for."""
+        weight = select_rows(self.stored_matrix(name, outputs, inputs, has_bias), rows)
+        return self._rounded(name, weight)
 
     def stored_matrix(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Weight:
         if quantized := self._read_quantized(name, (), outputs, inputs, has_bias):
@@ -114,7 +135,7 @@ class WeightReader:
             if header and (suffix in _PACKED or header[0] not in FLOAT_TYPES):
                 release_freed_memory()
                 layer = StoredLayer(
-                    source, lambda n: self._counted(source.take(n)), name, stack, outputs, inputs
+                    source, lambda n: self._counted(n, source.take(n)), name, stack, outputs, inputs
                 )
                 stored_name = source.stored_name(name + suffix).removesuffix(suffix)
                 return layer.read(self._format, stored_name, has_bias)
@@ -127,10 +148,14 @@ class WeightReader:
             return imitate(weight, scheme) if (scheme := self._format.scheme(name)) else weight
         return round_weight(weight, self._rounding) if self._rounding else weight
 
-    def _counted(self, tensor: Tensor) -> Tensor:
+    def _counted(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
-            content = tensor.flatten().view(torch.uint8).numpy().data
-            self.checksum = zlib.crc32(content, self.checksum)
+            content, shard = tensor.flatten().view(torch.uint8).numpy().data, self._shard
+            starts = range(0, len(content), _CHECKSUM_BLOCK)
+            first, stop = (len(starts) * n // shard.degree for n in (shard.rank, shard.rank + 1))
+            for start in starts[first:stop]:
+                place = zlib.crc32(f"{name} {start}".encode())
+                self.checksum += zlib.crc32(content[start : start + _CHECKSUM_BLOCK], place)
         return tensor
 
 

@@ -31,7 +31,7 @@ class Model(ABC):
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         self.config = config
-        self.kernels = weights.kernels
+        self.kernels, self.ranks = weights.kernels, weights.ranks
 
     @staticmethod
     def state_width(config: ModelConfig) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from stage.api import Costs, SetupError
+from stage.collectives import Shard
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
 from stage.layers.attention import LayerAttention, read_sliding, read_windows
 from stage.layers.mlp import ExpertsConfig, read_activation
@@ -70,6 +71,42 @@ class ModelConfig:
         """Give every layer the config's window, unless that is null."""
         sliding = [raw.get("sliding_window") is not None] * self.num_layers
         return self.with_windows(raw, sliding, is_free)
+
+    def check_degree(self, degree: int, input_multiple: int) -> None:
+        """Refuse a number of ranks among which the model cannot be split evenly."""
+        heads, kv_heads, experts = self.num_heads, self.num_kv_heads, self.experts
+        widths = {"attention": heads * self.head_dim}
+        if not experts or len(experts.layers) < self.num_layers:
+            widths["MLP"] = self.intermediate_size
+        if experts:
+            widths["expert"] = experts.width
+        degrees = [1] + [
+            n
+            for n in range(2, heads + 1)
+            if heads % n == 0
+            and max(n, kv_heads) % min(n, kv_heads) == 0
+            and not any(width % (n * input_multiple) for width in widths.values())
+        ]
+        if degree not in degrees:
+            sizes = "".join(f", an {name} width of {width}" for name, width in widths.items())
+            groups = f", quantised in runs of {input_multiple}" if input_multiple > 1 else ""
+            raise SetupError(
+                f"a tensor-parallel degree of {degree} does not divide this model, which has "
+                f"{heads} heads, {kv_heads} KV heads{sizes}{groups}; "
+                f"choose one of: {', '.join(map(str, degrees))}"
+            )
+
+    def of_rank(self, shard: Shard) -> Self:
+        """Return the sizes of what one rank holds."""
+        experts = self.experts
+        return replace(
+            self,
+            num_heads=len(shard.of(self.num_heads)),
+            num_kv_heads=len(shard.of(self.num_kv_heads)),
+            intermediate_size=len(shard.of(self.intermediate_size)),
+            vocab_size=-(-self.vocab_size // shard.degree),
+            experts=experts and replace(experts, width=len(shard.of(experts.width))),
+        )
 
     @property
     def parameters(self) -> int:

@@ -7,8 +7,9 @@ as noise. Here it starts at zero, since noise would tie outputs to chunks, cache
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Attention, Branch, LinearKind
+from stage.kernels.base import Attention, Branch
 from stage.layers.attention import LayerAttention
+from stage.layers.mlp import load_mlp
 from stage.layers.rope import Rope
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, flag, number, require, require_off, size
@@ -21,29 +22,28 @@ class HuginnBlock:
         hidden, ffn = config.hidden_size, config.intermediate_size
         heads, head_dim = config.num_heads, config.head_dim
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
-        self.o_proj = weights.linear({f"{name}.attn.proj": hidden}, hidden, LinearKind.BRANCH)
-        self.gate_up_proj = weights.linear({f"{name}.mlp.fc": 2 * ffn}, hidden, config.activation)
-        self.down_proj = weights.linear({f"{name}.mlp.proj": hidden}, ffn, LinearKind.BRANCH)
+        self.o_proj = weights.split_by_input(f"{name}.attn.proj", hidden, hidden)
+        self.mlp = load_mlp(
+            weights, f"{name}.mlp", ffn, hidden, config.activation, projections=("fc", "proj")
+        )
         self.spec = config.attention_spec(0)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
         # turns one into the other and changes no dot product.
-        rows = torch.arange(3 * hidden).view(3, heads, head_dim)
-        rows[:2] = torch.cat([rows[:2, :, 0::2], rows[:2, :, 1::2]], dim=-1)
-        permutation, bias = rows.flatten(), None
+        order, bias = torch.arange(head_dim).view(-1, 2).T.flatten(), None
         if config.qkv_bias:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
-            bias = torch.cat([qk, qk.new_zeros(hidden)])[permutation]
-        qkv = weights.matrix(f"{name}.attn.Wqkv", 3 * hidden, hidden)
-        self.qkv_proj = weights.kernels.linear(qkv[permutation], bias, LinearKind.PLAIN)
+            bias = torch.cat([qk, qk.new_zeros(hidden)])
+        self.qkv_proj = weights.split_fused_qkv(
+            f"{name}.attn.Wqkv", (heads, heads), order, hidden, bias
+        )
 
     def __call__(self, x: Tensor, add: Branch | None, attention: Attention, layer: int) -> Branch:
         """Add the previous block's branch and this block's first to `x`. Return the second."""
         before_attention, after_attention, before_mlp, after_mlp = self.norms
         output = self.o_proj(attention(self.qkv_proj(before_attention(x, add)), layer, self.spec))
         add = Branch(output, after_attention, is_post_norm=True)
-        output = self.down_proj(self.gate_up_proj(before_mlp(x, add)))
-        return Branch(output, after_mlp, is_post_norm=True)
+        return Branch(self.mlp(before_mlp(x, add)), after_mlp, is_post_norm=True)
 
 
 class Huginn(Model):
@@ -64,7 +64,7 @@ class Huginn(Model):
             [HuginnBlock(config, weights, f"transformer.{part}.{index}") for index in range(count)]
             for part, count in counts.items()
         )
-        self.adapter = weights.linear({"transformer.adapter": hidden}, 2 * hidden)
+        self.adapter = weights.replicated("transformer.adapter", hidden, 2 * hidden)
         self.norm = weights.norm("transformer.ln_f", hidden, config.eps)
 
     @staticmethod

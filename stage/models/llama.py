@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from stage.kernels.base import Attention, Branch, Linear, LinearKind, Norm
+from stage.kernels.base import Attention, Branch, Linear, Norm
 from stage.layers.mlp import load_experts, load_mlp
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig
@@ -30,24 +30,24 @@ class LlamaLayer:
         self.before_attention, self.before_mlp = map(norm, self.input_norms)
         self.after_attention, self.after_mlp = (norm(n) if n else None for n in self.output_norms)
         self.qkv_proj = self.load_qkv(config, weights, attn)
-        width, kind = config.num_heads * config.head_dim, LinearKind.BRANCH
-        self.o_proj = weights.linear({f"{attn}.o_proj": hidden}, width, kind, bias=config.out_bias)
+        width = config.num_heads * config.head_dim
+        self.o_proj = weights.split_by_input(f"{attn}.o_proj", hidden, width, config.out_bias)
         norms = f"{attn}.q_norm", f"{attn}.k_norm"
         qk_norm = weights.qk_norm(norms, config.head_dim, eps, offset) if config.qk_norm else None
         self.spec = config.attention_spec(index, qk_norm)
         self.feed_forward = self.load_feed_forward(config, weights, name)
 
     def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        outputs = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        return weights.linear(outputs, config.hidden_size, bias=config.qkv_bias)
+        q, kv = config.num_heads, config.num_kv_heads
+        heads = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        return weights.split_by_heads(heads, config.head_dim, config.hidden_size, config.qkv_bias)
 
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
         name, hidden, experts = f"{layer}.mlp", config.hidden_size, config.experts
         if experts and self.index in experts.layers:
             return load_experts(weights, name, experts, hidden, config.activation)
-        gate_up = dict.fromkeys(["gate_proj", "up_proj"], config.intermediate_size)
-        return load_mlp(weights, name, gate_up, hidden, config.activation, config.mlp_bias)
+        width = config.intermediate_size
+        return load_mlp(weights, name, width, hidden, config.activation, config.mlp_bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Branch:
         attended = attention(self.qkv_proj(x), self.index, self.spec)

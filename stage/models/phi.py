@@ -1,8 +1,6 @@
 """Phi-3 and Phi-4: Llama with fused projections, and RoPE that may turn only part of a head."""
 
-import torch
-
-from stage.kernels.base import Linear, LinearKind
+from stage.kernels.base import Linear
 from stage.layers.mlp import load_mlp
 from stage.layers.rope import rope_fields
 from stage.layers.weight_loader import WeightLoader
@@ -16,15 +14,13 @@ _DEFAULTS |= {"original_max_position_embeddings": 4096}
 
 class Phi3Layer(LlamaLayer):
     def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
-        heads, head_dim = config.num_heads + 2 * config.num_kv_heads, config.head_dim
-        weight = weights.matrix(f"{name}.qkv_proj", heads * head_dim, config.hidden_size)
-        rows, rotated = torch.arange(len(weight)).view(heads, -1), heads - config.num_kv_heads
-        rows[:rotated] = rows[:rotated, config.attention[self.index].rope.element_order(head_dim)]
-        return weights.kernels.linear(weight[rows.flatten()], None, LinearKind.PLAIN)
+        order = config.attention[self.index].rope.element_order(config.head_dim)
+        heads = config.num_heads, config.num_kv_heads
+        return weights.split_fused_qkv(f"{name}.qkv_proj", heads, order, config.hidden_size)
 
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
-        gate_up, hidden = {"gate_up_proj": 2 * config.intermediate_size}, config.hidden_size
-        return load_mlp(weights, f"{layer}.mlp", gate_up, hidden, config.activation, bias=False)
+        how = config.intermediate_size, config.hidden_size, config.activation
+        return load_mlp(weights, f"{layer}.mlp", *how, projections=("gate_up_proj", "down_proj"))
 
 
 class Phi3(Llama):

@@ -20,7 +20,7 @@ from stage.settings import StageSettings
 
 
 @dataclass(frozen=True)
-class _HostCopy:
+class HostCopy:
     pages: Tensor
     state: Tensor
 
@@ -44,9 +44,8 @@ class Buffers:
         slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
         tables[slots] = pages
-        self.kv = KVPool(
-            stored, tables, model.cos_sin_cache(positions), config.num_heads, config.windows
-        )
+        heads = len(model.ranks.shard.of(config.num_heads))
+        self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), heads, config.windows)
         self._ring = settings.speculate + 1
         self.sampling = SamplingTables.allocate(slots, config.vocab_size, device, self._ring)
         self._first_ring = pages
@@ -57,7 +56,7 @@ class Buffers:
 
     @property
     def transfer_regions(self) -> dict[str, Tensor]:
-        """The tensors that a hand-off moves. Both are indexed by page."""
+        """The tensors that a hand-off moves. Both are indexed by page, and `pages` then by head."""
         pages = self.kv.scratch_page
         return {"pages": self.kv.pages[:pages], "rows": self.states[:pages]}
 
@@ -84,19 +83,27 @@ class Buffers:
     # A swap has ended when its method returns. No ticket guards these pages, so a write that
     # was still queued could land after an import has been read into them.
 
-    def swap_out(self, sequence: Sequence, pages: int) -> object:
-        saved = torch.empty(pages, *self.kv.pages.shape[1:], dtype=self.kv.pages.dtype)
-        for copy, page in zip(saved, sequence.page_table, strict=False):
-            copy.copy_(self.kv.pages[page])
-        return _HostCopy(saved, self.states[self._newest(sequence)].to("cpu", copy=True))
+    def swap_out(self, sequence: Sequence, pages: int) -> HostCopy:
+        return self.copy_to_host(sequence.page_table[:pages], self.newest_state(sequence))
 
     def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
-        assert isinstance(snapshot, _HostCopy)
-        for copy, page in zip(snapshot.pages[cached:], sequence.page_table[cached:], strict=False):
-            self.kv.pages[page].copy_(copy)
-        self.states[self._newest(sequence)].copy_(snapshot.state)
+        assert isinstance(snapshot, HostCopy)
+        self.copy_from_host(snapshot, sequence.page_table, cached, self.newest_state(sequence))
 
-    def _newest(self, sequence: Sequence) -> int:
+    def copy_to_host(self, pages: list[int], state_index: int) -> HostCopy:
+        saved = torch.empty(len(pages), *self.kv.pages.shape[1:], dtype=self.kv.pages.dtype)
+        for copy, page in zip(saved, pages, strict=True):
+            copy.copy_(self.kv.pages[page])
+        return HostCopy(saved, self.states[state_index].to("cpu", copy=True))
+
+    def copy_from_host(
+        self, saved: HostCopy, pages: list[int], cached: int, state_index: int
+    ) -> None:
+        for copy, page in zip(saved.pages[cached:], pages[cached:], strict=False):
+            self.kv.pages[page].copy_(copy)
+        self.states[state_index].copy_(saved.state)
+
+    def newest_state(self, sequence: Sequence) -> int:
         """Between batches, only the newest known token can have a state that is still needed."""
         known = len(sequence.tokens)
         return self.state_indices([Span(sequence, known - 1, known, sequence.depth)])[0]

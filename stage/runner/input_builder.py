@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stage.api import MAX_LOGPROBS, PAGE_TOKENS
-from stage.devices.base import NO_ATTENTION, Call, Column
+from stage.devices.base import NO_ATTENTION, Call, Column, Write
 from stage.kernels.base import NO_TOKEN
 from stage.runner.programs import Programs, Results
 from stage.sampling.state import SamplingState
@@ -32,6 +32,10 @@ class InputBuilder:
         self._programs, self._sampling = programs, sampling
         self._buffers, self._layers = programs.buffers, programs.layers
         self._coda_start = self._layers.coda_start if self._layers.coda else None
+
+    def write(self, write: Write) -> Call:
+        options = {"table": write.table, "slot": write.slot}
+        return Call(self._programs.write, NO_ATTENTION, (write.indices, write.values), options)
 
     def prelude(self, rows: Rows) -> Call:
         known = list[int]()

@@ -129,7 +129,7 @@ class ModelRunner:
 
     def _write(self, writes: Iterable[Write]) -> None:
         for write in writes:
-            self._stream.run(write.call)
+            self._stream.run(self._inputs.write(write))
 
 
 def _is_decode(spans: list[Span]) -> bool:

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
-from stage.devices.base import Write
+from stage.devices.base import Table, Write
 from stage.scheduler.sequence import Sequence
 
 
 class PageTables:
     def __init__(self, tables: Tensor) -> None:
         slots, self._max_pages = tables.shape
-        self._cells = tables.view(-1)
         self._sent: list[list[int]] = [[] for _ in range(slots)]
 
     def writes(self, sequences: Iterable[Sequence]) -> Iterator[Write]:
@@ -27,4 +26,4 @@ class PageTables:
                 pages += table[kept:]
                 self._sent[slot] = table.copy()
         if cells:
-            yield Write(self._cells, np.array(cells), np.array(pages, np.int32))
+            yield Write(Table.PAGE_TABLES, np.array(cells), np.array(pages, np.int32))

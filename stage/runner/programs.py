@@ -5,11 +5,13 @@ They are functions of tensors alone, so that a GPU can capture them as graphs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 import torch
 from torch import Tensor
 
 from stage.cache.layout import KVLayers
+from stage.devices.base import Table
 from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
 from stage.layers.exit_gate import Gate
 from stage.models.base import Model
@@ -21,6 +23,19 @@ Results = Sequence[Tensor]
 _SCORED_ROWS = 128  # at a time, since each has a whole vocabulary of logits
 
 
+class Program(StrEnum):
+    """The names of the methods of `Programs`, by which rank 0 tells the others what to run."""
+
+    WRITE = auto()
+    PRELUDE = auto()
+    LOOP = auto()
+    COPY_KV = auto()
+    SAMPLE = auto()
+    WRITE_CODA_KV = auto()
+    SCORE_PROMPT = auto()
+    BARRIER = auto()
+
+
 @dataclass(eq=False)
 class Programs:
     model: Model
@@ -30,6 +45,21 @@ class Programs:
 
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
+
+    def write(self, _: Tensor, indices: Tensor, values: Tensor, table: int, slot: int) -> Results:
+        sampling = self.buffers.sampling
+        match table:
+            case Table.PAGE_TABLES:
+                self.buffers.kv.page_tables.view(-1).index_copy_(0, indices, values)
+            case Table.MASKS:
+                sampling.masks.index_copy_(0, indices, values)
+            case Table.COUNTS:
+                sampling.counts.view(-1).index_add_(0, indices, values)
+            case Table.SLOT_COUNTS:
+                sampling.counts[slot].zero_().index_add_(0, indices, values)
+            case Table.SLOT_BIASES:
+                sampling.biases[slot].zero_().index_add_(0, indices, values)
+        return ()
 
     def prelude(
         self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor, is_decode: bool = False
@@ -97,6 +127,11 @@ class Programs:
         blocks = zip(hidden.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
         scores = [logprobs.score(self.model.lm_head(x), known, num_logprobs) for x, known in blocks]
         return [torch.cat(parts) for parts in zip(*scores, strict=True)]
+
+    def barrier(self, _: Tensor, zero: Tensor) -> Results:
+        """Wait until every rank has run all its earlier calls."""
+        self.model.ranks.all_reduce(zero)
+        return ()
 
     def _coda(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Tensor:
         attention = self._attention(attn_metadata, is_decode) if self.layers.coda else None

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stage.api import SamplingParams
-from stage.devices.base import Column, Write
+from stage.devices.base import Column, Table, Write
 from stage.grammar import Mask
 from stage.kernels import noise
 from stage.kernels.base import NO_SLOT, OUTPUT_COUNT, SamplingMetadata, SamplingTables
@@ -31,7 +31,7 @@ _SLOT = np.dtype(
 
 class SamplingState:
     def __init__(self, tables: SamplingTables) -> None:
-        self._tables = tables
+        self._mask_bits = tables.masks[0].nbytes * 8
         slots, self._vocab = tables.counts.shape
         self._ring = len(tables.masks) // slots
         self._slots = np.zeros(slots + 1, _SLOT)  # the last is for padding rows
@@ -57,10 +57,10 @@ class SamplingState:
             if sequence.grammar:
                 masks |= self._grammar_masks(slot, sequence)
         if masks:
-            yield Write(self._tables.masks, np.array([*masks]), np.stack([*masks.values()]))
+            yield Write(Table.MASKS, np.array([*masks]), np.stack([*masks.values()]))
         if cells:
             increments = np.full(len(cells), OUTPUT_COUNT, np.int32)
-            yield Write(self._tables.counts.view(-1), np.array(cells), increments, "add")
+            yield Write(Table.COUNTS, np.array(cells), increments)
 
     def columns(
         self, slots: NDArray[np.int64], positions: NDArray[np.int64], is_counted: bool
@@ -103,16 +103,15 @@ class SamplingState:
             seen = np.unique(prompt)
             counts = np.array([1, OUTPUT_COUNT], np.int32).repeat([len(seen), len(outputs)])
             tokens = np.concatenate([seen, outputs])
-            yield Write(self._tables.counts[slot], tokens, counts, "clear and add")
+            yield Write(Table.SLOT_COUNTS, tokens, counts, slot)
             biased, biases = zip(*params.logit_bias or [(0, 0.0)], strict=True)
-            columns = np.array(biased), np.array(biases, np.float32)
-            yield Write(self._tables.biases[slot], *columns, "clear and add")
+            yield Write(Table.SLOT_BIASES, np.array(biased), np.array(biases, np.float32), slot)
         if is_masked:
-            allowed = np.ones(self._tables.masks[0].nbytes * 8, bool)
+            allowed = np.ones(self._mask_bits, bool)
             allowed[[token for token in params.stop_token_ids if token < self._vocab]] = False
             words = np.packbits(allowed, bitorder="little").view(np.int32)
             rows = self._mask_row(slot, np.arange(self._ring))
-            yield Write(self._tables.masks, rows, np.tile(words, (self._ring, 1)))
+            yield Write(Table.MASKS, rows, np.tile(words, (self._ring, 1)))
 
 
 def _has_penalties(params: SamplingParams) -> bool:

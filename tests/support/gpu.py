@@ -117,7 +117,7 @@ def cuda(seed=0):
 class UntunedGpu(GpuDevice):
     """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
 
-    def tune(self, kernels, shape, budget_s):
+    def tune(self, kernels, shape, budget_s, ranks):
         for linear, rows in product(kernels.linears, (*matmul.ROW_TILES, matmul.MANY_ROWS)):
             if linear.candidates(rows) == (matmul.CUBLAS,):
                 continue

@@ -22,7 +22,7 @@ from transport.channel import AsyncChannel
 from transport.memory import AgentInfo, PeerInfo
 
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-PEER_INFO = PeerInfo("nowhere", AgentInfo(b"", {}))
+PEER_INFO = PeerInfo("nowhere", (AgentInfo(b"", {}),))
 SIGNATURE = {"dtype": "float32", "page layout": "usual"}
 INFO = WorkerInfo(SIGNATURE, PEER_INFO, {}, 8, 128, LIMITS, 100, Costs(1, 1, 1, 1, 1))
 REQUEST = Request("r", (1, 2, 3), SamplingParams())
@@ -79,7 +79,7 @@ class Stand:
         self.workers = []
 
     def add(self, name, role, *args, **options):
-        self.fleet.add(name, role).pid = 0
+        self.fleet.add(name, role).pids = [0]
         return self.connect(name, *args, **options)
 
     def connect(self, *args, **options):

@@ -18,11 +18,12 @@ function row(worker) {
       ? element("span", "faint", `${plural(worker.requests, "request")} · ${plural(worker.leases, "lease")}`)
       : element("span", "problem", worker.state);
   const pages = element("span", "faint", `${count(worker.pages_used)} of ${plural(worker.pages_total, "page")}`);
+  const ranks = worker.pids.length > 1 ? ` · ${plural(worker.pids.length, "rank")}` : "";
   const width = `${(100 * worker.pages_used) / (worker.pages_total || 1)}%`;
   return element(
     "div",
     "worker",
-    element("div", "", element("span", "", worker.id), load, pages),
+    element("div", "", element("span", "", worker.id + ranks), load, pages),
     element("div", "pool", styled(element("div", worker.role), { width })),
   );
 }

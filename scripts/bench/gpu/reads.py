@@ -84,14 +84,14 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--pages", type=int, default=64)
     args = parser.parse_args()
-    shares = gpus.assign(gpus.visible(args.device), range(2), {})
+    shares = gpus.assign(gpus.visible(args.device), {0: 1, 1: 1}, {})
     context = multiprocessing.get_context("spawn")
     free_bytes(args.device)  # before the environment changes
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     workers = []
     for number, job in enumerate((export, read)):
         if shares:
-            gpus.GpuShare(shares[number], sharers=1).apply_to(os.environ)
+            gpus.GpuShare(shares[number][0], sharers=1).apply_to(os.environ)
         ours, theirs = context.Pipe()
         process = context.Process(target=job, args=(args.device, args.pages, theirs), daemon=True)
         process.start()
@@ -100,7 +100,10 @@ def main() -> None:
     (exporter, from_exporter), (importer_process, importer) = workers
 
     importer.send(answer(from_exporter))
-    link, rate = " to ".join(f"GPU {name}" for name in shares.values()) or "host", answer(importer)
+    link, rate = (
+        " to ".join(f"GPU {name}" for (name,) in shares.values()) or "host",
+        answer(importer),
+    )
     print(f"{link}: {rate}")
     report(f"hand-off, {link}", str(rate))
     before = free_bytes(args.device)

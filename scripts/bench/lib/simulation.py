@@ -17,12 +17,12 @@ from stage import api
 from stage.api import Costs, EngineStats, FinishReason, LoopLimits, Output, Request, Token
 from transport.channel import AsyncChannel
 from transport.keys import CurveKeys
-from transport.memory import AgentInfo, PeerInfo
+from transport.memory import PeerInfo
 
 COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, kv_read=5e-8, attention=1e-9)  # roughly a GPU's
 MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-INFO = WorkerInfo({}, PeerInfo("", AgentInfo(b"", {})), {}, 2**16, 8192, LIMITS, 49152, COSTS)
+INFO = WorkerInfo({}, PeerInfo("", ()), {}, 2**16, 8192, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
 _FIRST = api.PrefillStats()
 
@@ -113,7 +113,7 @@ class SimulatedLauncher:
 
 @dataclass
 class _SimulatedProcess:
-    pid: int = 0
+    pids: tuple[int, ...] = (0,)
     host: str = "simulated"
     killed: asyncio.Event = field(default_factory=asyncio.Event)
 

@@ -149,7 +149,7 @@ class TimedCuda(TorchDispatchMode):
             self.kernels.append(Kernel(name, 0))
         else:
             size, dim, pages = 2 * arguments["out"].nbytes, arguments["DIM"], arguments["pages"]
-            per_token = pages.stride(1) * pages.itemsize / PAGE_TOKENS  # with the scales, if any
+            per_token = pages[0, :, 0].nbytes / PAGE_TOKENS  # with the scales, if any
             self.kernels.append(Kernel(name, size, 0, per_token, 4 * arguments["HEADS"] * dim))
 
     def _add(self, name: str, tensors: list[Tensor]) -> None:
@@ -222,7 +222,7 @@ def simulated_stage(
             cuda.pairs = sum((b - a) * (a + b + 1) // 2 for a, b, *_ in spans.tolist())
         return build(kernels, pool, spans, *rest)
 
-    def choose(_: GpuDevice, kernels: TritonKernels, shape: Any, _budget_s: Any) -> None:
+    def choose(_: GpuDevice, kernels: TritonKernels, shape: Any, *_rest: Any) -> None:
         for trial in trials.for_model(kernels, shape):
             kernels.context.choices[trial.operation] = trial.candidates[candidate]
 

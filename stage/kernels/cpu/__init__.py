@@ -1,6 +1,6 @@
 """The tuned CPU path: numba kernels around a tiled product, in vector registers or on AMX."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels import base
-from stage.kernels.cpu import attention, memory, onednn, rowwise, sampling
+from stage.kernels.cpu import attention, graph, memory, onednn, rowwise, sampling
 from stage.kernels.cpu.attention import layout
 from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import GraphedLoop
@@ -79,6 +79,9 @@ class CpuKernels:
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         layout.copy_kv(pool, copies, layers)
+
+    def communicate(self, collective: Callable[..., None], *tensors: Tensor) -> None:
+        graph.communicate(collective, tensors)
 
     def capture(self, loop: base.Loop) -> base.Loop:
         return GraphedLoop(loop)

@@ -7,7 +7,7 @@ the interpreter, so it cannot follow a function that reads its tensors' values.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from itertools import groupby
@@ -39,6 +39,14 @@ def launch(kernel: Kernel, tasks: int, *arguments: Any) -> None:
         graph.record(bind(kernel, tasks, arguments), arguments)
     else:
         POOL.run(bind(kernel, tasks, arguments))
+
+
+def communicate(collective: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+    """Like a kernel, a collective runs neither in a dry run nor while it is being recorded."""
+    if graph := _recording.get():
+        graph.record_call(partial(collective, *tensors), tensors)
+    elif not DRY_RUN.get():
+        collective(*tensors)
 
 
 class DryRun(TorchFunctionMode):
@@ -121,6 +129,10 @@ class CpuGraph(TorchFunctionMode):
         self._recorded.append(job)
         self._keep_alive.append(used)
 
+    def record_call(self, call: Call, held: Iterable[Tensor]) -> None:
+        self._recorded.append(call)
+        self._held += held
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -129,8 +141,7 @@ class CpuGraph(TorchFunctionMode):
         if func in (torch.empty, torch.empty_like):
             return self._memory.empty_like(result)
         if (tensors := _tensors(result)) or func is Tensor.__setitem__:
-            self._recorded.append(partial(_rerun_into, call, tensors))
-            self._held += tensors
+            self.record_call(partial(_rerun_into, call, tensors), tensors)
         return result
 
 

@@ -3,7 +3,7 @@
 Each operation has several candidates. `trials` says how they are checked and timed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from weakref import WeakSet
 
@@ -75,6 +75,9 @@ class TritonKernels:
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         kv_write.copy_kv(pool, copies, layers)
+
+    def communicate(self, collective: Callable[..., None], *tensors: Tensor) -> None:
+        collective(*tensors)
 
     def capture(self, loop: base.Loop) -> base.Loop:
         return loop  # `CudaGraphStream` captures whole programs

@@ -36,7 +36,7 @@ class Rotation(NamedTuple):
 def pool_arguments(pool: KVPool) -> dict[str, object]:
     return {
         "pages": _pages(pool),
-        "layers": pool.pages.shape[1],
+        "layers": pool.layers,
         "page_tables": pool.page_tables,
         "max_pages": pool.page_tables.shape[1],
         "HEADS": pool.heads,
@@ -67,7 +67,7 @@ def keys_offset(
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Return the offset of a head's 16 keys, in elements. Its values lie `STRIDE` further on."""
-    return ((page.to(tl.int64) * layers + layer) * KV_HEADS + head) * (2 * STRIDE)
+    return ((page.to(tl.int64) * KV_HEADS + head) * layers + layer) * (2 * STRIDE)
 
 
 @helper
@@ -201,7 +201,7 @@ def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
     block = max(1, jit.BLOCK_ELEMENTS // padded)
     _copy_kv[len(copies), cdiv(vectors, block)](
         _pages(pool),
-        pool.pages.shape[1],
+        pool.layers,
         copies,
         vectors,
         pool.kv_heads,
@@ -224,13 +224,15 @@ def _copy_kv(
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A token's keys and values in a plane are `vectors` at one stride, across heads and layers."""
+    """A token has `vectors` keys and values in a plane. Those of one head lie at one stride."""
     copy = copies + tl.program_id(0) * 4
     page, token, first = tl.load(copy), tl.load(copy + 1), tl.load(copy + 2)
     vector = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     element = tl.arange(0, PADDED)[None, :]
-    sources = pages + keys_offset(page, layers, first, 0, KV_HEADS, STRIDE) + vector * STRIDE
-    is_vector, planes, distance = vector < vectors, tl.load(copy + 3), vectors * STRIDE
+    each = vectors // KV_HEADS
+    sources = pages + keys_offset(page, layers, first, vector // each, KV_HEADS, STRIDE)
+    sources += vector % each * STRIDE
+    is_vector, planes, distance = vector < vectors, tl.load(copy + 3), each * STRIDE
     _replicate(sources + token * DIM + element, is_vector & (element < DIM), planes, distance)
     if pages.dtype.element_ty == tl.uint8:
         _replicate(scale_pointer(sources, token, DIM), is_vector, planes, distance // SCALE_BYTES)

@@ -199,13 +199,13 @@ def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KV
 
 def in_eight_bits(pool: KVPool, dtype: torch.dtype) -> KVPool:
     """Round a pool's KV. Its RoPE makes only quarter turns, which keep keys on their steps."""
-    layout = PageLayout(pool.pages.shape[1], pool.kv_heads, pool.head_dim, dtype.itemsize)
+    layout = PageLayout(pool.layers, pool.kv_heads, pool.head_dim, dtype.itemsize)
     pages = pool.pages.new_empty(len(pool.pages), *layout.shape, dtype=dtype)
     cos, sin = pool.cos_sin_cache.unbind(dim=2)
     turns = torch.stack([cos.abs() >= sin.abs(), cos.abs() < sin.abs()], dim=2)
     rounded = replace(pool, pages=pages, cos_sin_cache=pool.cos_sin_cache.sign() * turns)
-    for layer, vectors in enumerate(pool.pages.unbind(dim=1)):  # which bounds the float32 copies
-        rounded.elements[:, layer], rounded.scales[:, layer] = quantize_rows(vectors, dtype)
+    for head, vectors in enumerate(pool.pages.unbind(dim=1)):  # which bounds the float32 copies
+        rounded.elements[:, head], rounded.scales[:, head] = quantize_rows(vectors, dtype)
     return rounded
 
 

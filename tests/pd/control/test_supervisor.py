@@ -15,7 +15,7 @@ class Launcher:
     """Its own process too. Each life is "broken", "refused" by the system, "idle", "poisoned"
     by its first request, or "used"."""
 
-    pid, host = 0, "here"
+    pids, host = (0,), "here"
 
     def __init__(self, stand, lives):
         self._stand, self.lives, self.patience = stand, list(lives), []

@@ -14,7 +14,7 @@ from transport.reader import NixlRead, NixlReader
 
 def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path, monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
-    monkeypatch.setattr(NixlReader, "read", lambda self, peer, region, *_: NixlRead(peer, region))
+    monkeypatch.setattr(NixlReader, "read", lambda self, peer, region, *_: NixlRead(peer))
     buffers = {"pages": torch.zeros(4, 8), "rows": torch.zeros(4, 8)}
     settings = HandoffSettings(read_timeout_s=0.01, max_quarantine=0.5)
     prefill, decode = (NixlConnector(n, f"ipc://{tmp_path}/{n}", buffers, settings) for n in "pd")

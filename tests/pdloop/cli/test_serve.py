@@ -124,7 +124,7 @@ def test_too_little_memory_gives_the_numbers_and_the_cure(tiny):
 
 def test_too_many_workers_for_the_memory_are_refused_before_any_starts(tiny, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 2**29)
-    refusal = pytest.raises(SetupError, match=r"each of 2 workers .* its share is 256 MiB")
+    refusal = pytest.raises(SetupError, match=r"each of 2 worker processes .* its share is 256 MiB")
     with closing(LocalLauncher(Config(), tiny)) as launcher, refusal:
         launcher.assign_slots({0: Role.PREFILL, 1: Role.DECODE})
 

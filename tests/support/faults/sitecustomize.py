@@ -22,7 +22,7 @@ def _inject(folder):
 
     def read(self, peer, region, *blocks):
         is_stalled = (folder / "stall").exists()
-        return NixlRead(peer, region) if is_stalled else real_read(self, peer, region, *blocks)
+        return NixlRead(peer) if is_stalled else real_read(self, peer, region, *blocks)
 
     def submit(self, batch):
         seeds = {sequence.request.params.seed for sequence in batch.sequences}

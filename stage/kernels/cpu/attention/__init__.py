@@ -30,7 +30,7 @@ class PagedAttention(NamedTuple):
         launch(write_kv, rows, *shared, (spec.rope_table, *norm))
         attend = on_amx.attend if self.uses_amx else on_vectors.attend
         launch(
-            attend, rows * pages.elements.shape[2], *shared, handle(out), spec.window, spec.scale
+            attend, rows * pages.elements.shape[1], *shared, handle(out), spec.window, spec.scale
         )
         return out
 

@@ -22,8 +22,8 @@ POSITION, PLANE, SLOT, BLOCK_ROWS = range(4)
 class Pages(NamedTuple):
     """A pool as kernels take it."""
 
-    elements: Array  # [pages, layers, heads, 2, all of one half's elements and scales]
-    scales: Array | None  # float32 [pages, layers, heads, 2, 16]
+    elements: Array  # [pages, heads, layers, 2, all of one half's elements and scales]
+    scales: Array | None  # float32 [pages, heads, layers, 2, 16]
     tables: Array
     cos_sin_cache: Array
     heads: int
@@ -53,5 +53,5 @@ def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
     for page, token, first, times in copies.tolist():
         parts = [values[page, :, :, token // steps, :, token % steps], keys[page, :, :, :, token]]
         for stored in [*parts, pool.scales[page, ..., token]] if pool.is_quantized else parts:
-            planes = stored[first : first + (times + 1) * layers].unflatten(0, (-1, layers))
-            planes[1:] = planes[0]
+            planes = stored[:, first : first + (times + 1) * layers].unflatten(1, (-1, layers))
+            planes[:, 1:] = planes[:, :1]

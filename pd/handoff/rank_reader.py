@@ -1,0 +1,110 @@
+"""One rank's part of a hand-off: it reads its own KV heads from the ranks that hold them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from router.messages import rank_name
+from stage.api import SetupError
+from stage.collectives import Shard
+from transport.memory import AgentInfo, Read, Region
+from transport.reader import NixlReader, RegistrationError
+
+
+class Source(NamedTuple):
+    """The heads that a rank reads from one rank of a peer, as places within each side's page."""
+
+    rank: int
+    theirs: list[int]
+    ours: list[int]
+
+
+def find_sources(kv_heads: int, shard: Shard, peer_degree: int) -> list[Source]:
+    """Where several of the peer's ranks hold a head, our ranks spread out over them."""
+    held = [Shard(rank, peer_degree).of(kv_heads) for rank in range(peer_degree)]
+    places = defaultdict(list)
+    for ours, head in enumerate(shard.of(kv_heads)):
+        holders = [rank for rank, heads in enumerate(held) if head in heads]
+        rank = holders[shard.rank % len(holders)]
+        places[rank].append((held[rank].index(head), ours))
+    return [Source(rank, *map(list, zip(*pairs, strict=True))) for rank, pairs in places.items()]
+
+
+@dataclass(frozen=True, eq=False)
+class JointRead:
+    """Several reads as one. It may fail at once, but is done only when all of them are."""
+
+    parts: Sequence[Read]
+
+    @property
+    def done(self) -> bool:
+        return all(part.done for part in self.parts)
+
+    @property
+    def error(self) -> str | None:
+        return next((part.error for part in self.parts if part.error), None)
+
+
+class RankReader:
+    """A block of the region `pages` is one head of a page. Neighbours merge into one descriptor."""
+
+    def __init__(
+        self, worker: str, buffers: Mapping[str, Any], shard: Shard, kv_heads: int
+    ) -> None:
+        self._shard, self._kv_heads = shard, kv_heads
+        self.page_bytes: int = buffers["pages"][0].nbytes
+        self.seals = np.zeros(len(buffers["rows"]), np.int64)  # only those of rank 0 are used
+        regions = {
+            "pages": _region(buffers["pages"].flatten(0, 1)),
+            "rows": _region(buffers["rows"]),
+            "seals": Region(self.seals.ctypes.data, self.seals.itemsize, len(self.seals)),
+        }
+        try:
+            self._nixl = NixlReader(rank_name(worker, shard.rank), regions)
+        except RegistrationError as error:
+            raise SetupError(
+                f"{error}; for a GPU, UCX needs libcuda.so.1 and libnvidia-ml.so.1, "
+                "and UCX_TLS must not leave out cuda"
+            ) from None
+        self.agent_info, self.poll = self._nixl.agent_info, self._nixl.poll
+        self._degrees: dict[str, int] = {}  # of the peers
+        self._sources = {1: find_sources(kv_heads, shard, 1)}  # by the peer's degree
+
+    def add_peer(self, peer: str, agents: Sequence[AgentInfo]) -> None:
+        self._degrees[peer] = degree = len(agents)
+        self._sources[degree] = find_sources(self._kv_heads, self._shard, degree)
+        for rank, agent in enumerate(agents):
+            self._nixl.add_peer(rank_name(peer, rank), agent)
+
+    def remove_peer(self, peer: str) -> None:
+        for rank in range(self._degrees.pop(peer, 0)):
+            self._nixl.remove_peer(rank_name(peer, rank))
+
+    def read(self, peer: str, region: str, source: Sequence[int], target: Sequence[int]) -> Read:
+        """Start reading pages, or rows, which all ranks hold alike, or the seals of rank 0."""
+        degree = self._degrees.get(peer, 1)  # a read from an unknown peer fails by itself
+        sources = self._sources[degree]
+        if region != "pages":
+            rank = sources[0].rank if region == "rows" else 0
+            return self._nixl.read(rank_name(peer, rank), region, source, target)
+        theirs = np.array(source)[:, None] * len(Shard(0, degree).of(self._kv_heads))
+        ours = np.array(target)[:, None] * len(self._shard.of(self._kv_heads))
+        return JointRead(
+            [
+                self._nixl.read(
+                    rank_name(peer, each.rank),
+                    region,
+                    (theirs + each.theirs).ravel(),
+                    (ours + each.ours).ravel(),
+                )
+                for each in sources
+            ]
+        )
+
+
+def _region(blocks: Any) -> Region:
+    extent = blocks.data_ptr(), blocks[0].nbytes, len(blocks)
+    return Region(*extent, "VRAM" if blocks.is_cuda else "DRAM")

@@ -1,0 +1,69 @@
+"""A group's collectives, on `torch.distributed`: NCCL for tensors on GPUs, and otherwise gloo."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from pd.worker.spec import GroupSpec
+from stage.api import SetupError
+from stage.collectives import Shard
+from stage.runner.ranks import MESSAGES
+from transport.codec import Codec
+from transport.pipe import Pipe
+
+CODEC = Codec(1, *MESSAGES)
+
+# The heartbeats end a group that has a dead or frozen rank, so a collective never has to.
+_NEVER = timedelta(days=20)
+_POLL_INTERVAL_S = 0.005
+
+
+class TorchCollectives:
+    """Creating this joins the group, which waits for all its ranks."""
+
+    def __init__(self, group: GroupSpec, on_gpu: bool) -> None:
+        self.shard = Shard(group.rank, group.degree)
+        self.pipes = [Pipe(end, CODEC) for end in group.own_ends(group.calls)]
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        store = distributed.FileStore(f"/proc/self/fd/{group.rendezvous}", group.degree)  # type: ignore[attr-defined]
+        distributed.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+            store=store,
+            rank=group.rank,
+            world_size=group.degree,
+            timeout=_NEVER,
+        )
+        if on_gpu:  # NCCL allocates at its first call, which must come before memory is measured
+            self.all_reduce(torch.zeros(1, device="cuda"))
+
+    def all_reduce(self, x: Tensor) -> None:
+        _call(distributed.all_reduce, x)
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        _call(distributed.all_gather_into_tensor, out.flatten(0, 1), x)
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        table = torch.zeros(self.shard.degree, len(numbers), dtype=torch.int64)
+        table[self.shard.rank] = torch.tensor(numbers)
+        work = _call(distributed.all_reduce, table, async_op=True)
+        while not work.is_completed():  # a wait that uses no CPU would count as being stuck
+            time.sleep(_POLL_INTERVAL_S)
+        _call(work.wait)
+        return table.tolist()
+
+    def broadcast(self, message: object) -> None:
+        for pipe in self.pipes:
+            pipe.send(message)
+
+
+def _call(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return collective(*arguments, **options)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+        raise SetupError(f"it lost touch with another of its ranks ({cause})") from None

@@ -1,0 +1,113 @@
+"""Cuts weights into one rank's slices, and joins the ranks' results, so that layers act as whole.
+
+A weight that is split *by output* gives each rank some of the outputs. The next weight is split *by
+input*, so each rank computes a part of the sum from those, and one all-reduce adds the parts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from stage.collectives import Collectives
+from stage.kernels.base import Embedding, Kernels, Linear, LinearKind
+from stage.kernels.quantization import QuantizedWeight, Weight
+
+
+class TensorParallel:
+    """At degree 1, each method gives back the whole weight or the layer itself."""
+
+    def __init__(self, collectives: Collectives, kernels: Kernels) -> None:
+        self.shard, self._collectives, self._kernels = collectives.shard, collectives, kernels
+
+    def head_rows(self, heads: Sequence[int], head_dim: int) -> Tensor:
+        """Return this rank's rows of a weight that stores several groups of heads end to end."""
+        firsts = accumulate(heads, initial=0)
+        own = [first + h for first, n in zip(firsts, heads, strict=False) for h in self.shard.of(n)]
+        return torch.arange(sum(heads) * head_dim).view(-1, head_dim)[own].flatten()
+
+    def vocab_rows(self, vocab: int) -> Tensor:
+        width = -(-vocab // self.shard.degree)
+        return torch.arange(width) + _first_token(self.shard.rank, width, vocab)
+
+    def slice_inputs(self, weight: Weight) -> tuple[Weight, Tensor]:
+        """Return this rank's columns of a weight, and the inputs that they multiply.
+
+        Those are a run of neighbours, unless a quantised weight has sorted its inputs into groups.
+        """
+        own = self.shard.of(weight.shape[1])
+        inputs = torch.arange(own.start, own.stop)
+        if self.shard.degree == 1:
+            return weight, inputs
+        if isinstance(weight, Tensor):
+            return weight[:, own.start : own.stop].clone(), inputs
+        order = weight.input_order
+        return weight.columns(own), inputs if order is None else order[inputs].long()
+
+    def branch_end(self, columns: Weight, bias: Tensor | None) -> Linear:
+        """Build the layer that ends a branch from this rank's columns. Rank 0 adds the bias."""
+        if bias is not None and self.shard.rank:
+            bias = torch.zeros_like(bias)
+        return self.summed(self._kernels.linear(columns, bias, LinearKind.BRANCH))
+
+    def after_heads(self, weight: Weight, bias: Tensor | None) -> Linear:
+        """Build the layer that ends a branch from a whole weight, for this rank's heads."""
+        columns, inputs = self.slice_inputs(weight)
+        linear = self.branch_end(columns, bias)
+        is_sorted = isinstance(weight, QuantizedWeight) and weight.input_order is not None
+        if self.shard.degree == 1 or not is_sorted:
+            return linear
+        inputs = inputs.to(self._kernels.device)  # they come from the heads of every rank
+        return lambda x: linear(torch.cat(self.gathered(x), dim=1).index_select(1, inputs))
+
+    def summed(self, layer: Linear) -> Linear:
+        def summed(x: Tensor) -> Tensor:
+            out = layer(x)
+            if out.ndim == 3:  # the kernel has left this rank's own sum in parts
+                out = out.sum(dim=0).to(x.dtype)
+            return self.all_reduce(out)
+
+        return layer if self.shard.degree == 1 else summed
+
+    def whole_embedding(self, own: Embedding, vocab: int) -> Embedding:
+        return own if self.shard.degree == 1 else _SplitEmbedding(self, own, vocab)
+
+    def whole_head(self, own: Linear, vocab: int) -> Linear:
+        return own if self.shard.degree == 1 else lambda x: self.whole_logits(own(x), vocab)
+
+    def whole_logits(self, own: Tensor, vocab: int) -> Tensor:
+        """Give every rank all the logits, so that each samples the same token."""
+        width, parts = own.shape[1], enumerate(self.gathered(own))
+        return torch.cat([x[:, r * width - _first_token(r, width, vocab) :] for r, x in parts], 1)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        self._kernels.communicate(self._collectives.all_reduce, x)
+        return x
+
+    def gathered(self, x: Tensor) -> tuple[Tensor, ...]:
+        out = torch.empty(self.shard.degree, *x.shape, dtype=x.dtype, device=x.device)
+        self._kernels.communicate(self._collectives.all_gather, out, x)
+        return out.unbind()
+
+
+@dataclass(frozen=True)
+class _SplitEmbedding:
+    ranks: TensorParallel
+    own: Embedding
+    vocab: int
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        return self.ranks.whole_logits(self.own(x), self.vocab)
+
+    def lookup(self, tokens: Tensor) -> Tensor:
+        rank, width = self.ranks.shard.rank, -(-self.vocab // self.ranks.shard.degree)
+        rows = (tokens - _first_token(rank, width, self.vocab)).clamp(0, width - 1)
+        is_own = tokens // width == rank
+        return self.ranks.all_reduce(self.own.lookup(rows).where(is_own[:, None], 0))
+
+
+def _first_token(rank: int, width: int, vocab: int) -> int:
+    """If the vocabulary does not divide, the last rank is padded with the tokens before its own."""
+    return min(rank * width, vocab - width)
