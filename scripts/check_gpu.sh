@@ -20,6 +20,7 @@ part() {
   limit_s=$((limit_s + seconds))
   [[ ${#chosen[@]} == 0 || " ${chosen[*]} " == *" ${name%% *} "* ]] || return 0
   missing=$(lacking $packages)
+  [[ $name == ranks* && $machine == *"| card | 1 x "* ]] && missing="a second GPU"
   if [ -n "$missing" ]; then
     checks+=("| $name | skipped, for lack of $missing |")
     return
@@ -49,8 +50,8 @@ END
 }
 
 for name in "$@"; do
-  if [[ " stage handoff cluster " != *" $name "* ]]; then
-    echo "check_gpu: there is no part $name; name stage, handoff or cluster" >&2
+  if [[ " stage handoff cluster ranks " != *" $name "* ]]; then
+    echo "check_gpu: there is no part $name; name stage, handoff, cluster or ranks" >&2
     exit 2
   fi
 done
@@ -75,15 +76,16 @@ fi
 
 stage="torch triton numpy safetensors transformers"
 # The benchmark comes first, since its start checks every kernel that a real model uses.
-part "stage benchmark" 170 "$stage" scripts/bench/gpu/kernels.py
+part "stage benchmark" 150 "$stage" scripts/bench/gpu/kernels.py
 part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
 # Without conftest.py, whose clusters need every package.
-part "stage tests" 210 "$stage pytest llguidance" -m pytest -q --noconftest -k triton \
+part "stage tests" 180 "$stage pytest llguidance" -m pytest -q --noconftest -k triton \
   tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
   tests/stage/kernels/test_low_bits.py
-part "cluster tests" 60 "$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic" \
-  -m pytest -q tests/pd/host/test_gpus.py
-part "cluster benchmark" 115 "$stage pdloop" scripts/bench/gpu/cluster.py
+tests="$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic"
+part "cluster tests" 55 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "not ranks_2"
+part "cluster benchmark" 95 "$stage pdloop" scripts/bench/gpu/cluster.py
+part "ranks" 80 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k ranks_2
 
 printf '\n## Report\n\n| what | result |\n|---|---|\n'
 printf '%s\n' "$machine" "${checks[@]}"

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Amounts = Mapping[str, float]  # keyed by Ray's resource names
 
-_LOCAL_CPUS = 0.25  # per rank, so that ranks on one host can share cores if there are too few
+_LOCAL_CPUS = 0.25  # per worker, so that workers on one host can share cores if there are too few
 _SETTINGS = {"CPU": "cluster.worker_cpus", "GPU": "cluster.worker_gpus"}
 
 
@@ -112,7 +112,7 @@ class RayLauncher:
             model=self._model[0],
             revision=self._model[1],
             interface=self._config.cluster.interface,
-            cpus=self._needs(1)["CPU"],
+            cpus=reserved["CPU"] / launch.degree,
             threads=threads,
             gpu_sharers=int(launch.degree / reserved["GPU"]) if "GPU" in reserved else 0,
             ranks=self._num_ranks,
@@ -153,7 +153,9 @@ def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts, degree: int)
     So a group has whole GPUs. Under `local`, the initial workers of one rank divide the GPUs.
     """
     is_local = cluster.ray == "local"
-    cpus = degree * (cluster.worker_cpus or (_LOCAL_CPUS if is_local else 1))
+    cpus = (
+        _LOCAL_CPUS if is_local and not cluster.worker_cpus else degree * (cluster.worker_cpus or 1)
+    )
     amounts = {"CPU": cpus if cpus < 1 else math.ceil(cpus)}
     if has_gpus and degree > 1:
         amounts["GPU"] = degree

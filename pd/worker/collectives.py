@@ -45,7 +45,7 @@ class TorchCollectives:
         _call(distributed.all_reduce, x)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        _call(distributed.all_gather_into_tensor, out.flatten(0, 1), x)
+        _call(distributed.all_gather, list(out), x)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         table = torch.zeros(self.shard.degree, len(numbers), dtype=torch.int64)

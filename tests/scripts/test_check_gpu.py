@@ -59,6 +59,7 @@ def test_the_triton_check_ends_with_one_table_and_fails_if_a_part_does(tmp_path)
         "| stage tests | passed |",
         "| cluster tests | passed |",
         "| cluster benchmark | passed |",
+        "| ranks | skipped, for lack of a second GPU |",
         "| idle share | 1% |",
     ]
     assert check(python, "handoff", "cluster").returncode == 0

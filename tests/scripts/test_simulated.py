@@ -64,3 +64,19 @@ def test_the_device_idles_only_if_the_host_takes_longer_than_a_token(tmp_path, h
                 made += outputs
                 cuda.spend(outputs * (1 + 2 * host_s))  # as if on sending them
             assert low <= round(1 - (cuda.busy_s - busy_s) / (cuda.free_at - began), 6) <= high
+
+
+def test_a_group_halves_the_reading_of_weights_and_pays_for_two_collectives_a_layer(tmp_path):
+    def seconds(degree, layers, collective_s):
+        cuda = timed_cuda.TimedCuda(timed_cuda.Card(bytes_per_s=1e9, collective_s=collective_s))
+        settings = {"degree": degree, "loops": 1, "max_num_batched_tokens": 1}
+        with simulate(tmp_path, "ouro", layers, cuda, **settings) as stage:
+            engine = stage.create_engine(local.NoPeers())
+            began = cuda.busy_s
+            local.generate(engine, [[1]], max_tokens=1)
+            return cuda.busy_s - began
+
+    def layer_s(degree, collective_s):
+        return seconds(degree, 2, collective_s) - seconds(degree, 1, collective_s)
+
+    assert layer_s(2, 1) == pytest.approx(layer_s(1, 1) / 2 + 2, abs=0.005)

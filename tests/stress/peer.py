@@ -1,8 +1,12 @@
-"""A process of the transfer stress test: a real engine and connector, with patterns for a model."""
+"""A worker of the transfer stress test: a real engine and connector, with patterns for a model."""
 
+import ctypes
+import multiprocessing
 import os
 import random
 import re
+import signal
+import time
 import zlib
 from collections import Counter
 
@@ -10,8 +14,11 @@ import numpy as np
 import torch
 
 from pd.handoff.connector import NixlConnector
+from pd.handoff.group_reader import CODEC, FollowerReader, GroupReader
+from pd.handoff.rank_reader import RankReader
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.layout import state_row
+from stage.collectives import Shard
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.cost_model import EngineProfile
@@ -19,8 +26,9 @@ from stage.scheduler.exits import loop_limits
 from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
 from transport.channel import wait
+from transport.pipe import Pipe, create_pipe
 
-PAGES, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 256, 32, 100
+PAGES, HEADS, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 2, 256, 32, 100
 
 
 def pattern(prompt, start, stop, words):
@@ -38,13 +46,63 @@ class Done(list):
         return self
 
 
-class PatternRunner:
-    """Prompts write patterns, and the coda compares every byte with them."""
+class Memory:
+    """One rank's heads. Prompts write patterns, and the coda compares every byte with them."""
 
-    def __init__(self):
-        self.pages = np.zeros((PAGES, PAGE_TOKENS, TOKEN_WORDS), np.int64)
+    def __init__(self, name, shard):
+        self._heads = shard.of(HEADS)
+        self.pages = np.zeros(
+            (PAGES, len(self._heads), PAGE_TOKENS, TOKEN_WORDS // HEADS), np.int64
+        )
         self.rows = np.zeros((PAGES, ROW_WORDS), np.int64)
-        self.verified_bytes = 0
+        buffers = {"pages": torch.from_numpy(self.pages), "rows": torch.from_numpy(self.rows)}
+        self.reader = RankReader(name, buffers, shard, HEADS)
+
+    def run(self, is_prompt, spans):
+        """Return the bytes that were compared."""
+        compared = 0
+        for prompt, pages, start, stop in spans:
+            positions = np.arange(start, stop)
+            places = np.array(pages)[positions // PAGE_TOKENS], slice(None), positions % PAGE_TOKENS
+            kv = pattern(prompt, start, stop, TOKEN_WORDS).reshape(len(positions), HEADS, -1)
+            kv, row = kv[:, self._heads], state_row(pages, len(prompt))
+            state = ~pattern(prompt, 0, stop, ROW_WORDS)[-1]
+            if is_prompt:
+                self.pages[places], self.rows[row] = kv, state
+            else:
+                assert np.array_equal(self.pages[places], kv), "wrong KV"
+                assert np.array_equal(self.rows[row], state), "wrong hidden state"
+                compared += kv.nbytes + state.nbytes
+        return compared
+
+
+def follow(name, shard, calls, reads):
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # when its parent dies
+    memory = Memory(name, shard)
+    thread = FollowerReader(memory.reader, Pipe(reads, CODEC)).thread
+    while True:
+        match calls.recv():
+            case float(late_s):
+                thread.call(time.sleep, late_s)
+            case work:
+                calls.send(memory.run(*work))
+
+
+class PatternRunner:
+    """It forks the other ranks, and waits for each of them in every pass."""
+
+    def __init__(self, name, degree):
+        self.pids, self.calls, pipes = [os.getpid()], [], []
+        for rank in range(1, degree):
+            calls, reads = multiprocessing.Pipe(), create_pipe()
+            if not (pid := os.fork()):
+                follow(name, Shard(rank, degree), calls[1], reads[1])
+            calls[1].close()
+            self.pids.append(pid)
+            self.calls.append(calls[0])
+            pipes.append(Pipe(reads[0], CODEC))
+        self._memory, self.verified_bytes = Memory(name, Shard(0, degree)), 0
+        self.reader = GroupReader(self._memory.reader, pipes)
 
     def submit(self, batch):
         return Done(self._run(each) for each in batch.passes)
@@ -53,32 +111,28 @@ class PatternRunner:
         if current.purpose is None:
             return PassResult()
         is_prompt = current.purpose is CodaPurpose.CHUNK
-        for span in current.spans:
-            prompt, pages = span.sequence.request.prompt, np.array(span.sequence.page_table)
-            start = span.start if is_prompt else 0
-            positions = np.arange(start, span.stop)
-            places = pages[positions // PAGE_TOKENS], positions % PAGE_TOKENS
-            kv = pattern(prompt, start, span.stop, TOKEN_WORDS)
-            row, state = (
-                state_row(pages, len(prompt)),
-                ~pattern(prompt, 0, span.stop, ROW_WORDS)[-1],
+        spans = [
+            (
+                span.sequence.request.prompt,
+                span.sequence.page_table,
+                span.start * is_prompt,
+                span.stop,
             )
-            if is_prompt:
-                self.pages[places], self.rows[row] = kv, state
-            else:
-                assert np.array_equal(self.pages[places], kv), "wrong KV"
-                assert np.array_equal(self.rows[row], state), "wrong hidden state"
-                self.verified_bytes += kv.nbytes + state.nbytes
+            for span in current.spans
+        ]
+        for follower in self.calls:
+            follower.send((is_prompt, spans))
+        self.verified_bytes += self._memory.run(is_prompt, spans)
+        self.verified_bytes += sum(follower.recv() for follower in self.calls)
         return PassResult(tokens=[[] if is_prompt else [Token(0, 1, 0.0)] for _ in current.spans])
 
 
 class Peer:
     """It exports to whoever asks, and keeps importing from every source that it has met."""
 
-    def __init__(self, name, address, settings, seed):
-        self.runner = PatternRunner()
-        buffers = {name: torch.from_numpy(getattr(self.runner, name)) for name in ("pages", "rows")}
-        self.connector = NixlConnector(name, address, buffers, settings)
+    def __init__(self, name, address, settings, seed, degree):
+        self.runner = PatternRunner(name, degree)
+        self.connector = NixlConnector(name, address, self.runner.reader, settings)
         stage = StageSettings(max_num_batched_tokens=40)
         self.scheduler = Scheduler(stage, EngineProfile(PAGES, loops=1), swapper=None)
         limits = loop_limits(stage, loops=1, has_gate=False)
@@ -107,9 +161,16 @@ class Peer:
                 self.engine.abort(name)
                 self.seen[f"aborted while {status}"] += 1
         if self.engine.idle:
-            wait([], [self.connector.events], 0.005)
+            wait([self.connector.events], 0.005)
 
     # What the test may ask for.
+
+    def pids(self):
+        return self.runner.pids
+
+    def delay_last_rank(self, seconds):
+        """Its reads start late, while those of rank 0 go on."""
+        self.runner.calls[-1].send(seconds)
 
     def peer_info(self):
         return self.connector.peer_info

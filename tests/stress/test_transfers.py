@@ -1,6 +1,7 @@
 """Thousands of hand-offs between real processes over real NIXL, through small pools.
 
-A peer compares every byte that it imports, and dies at the first wrong one.
+Peers are groups of unequal degrees. Each rank compares every byte that it imports, and dies at
+the first wrong one.
 """
 
 import multiprocessing
@@ -20,7 +21,8 @@ from tests.support.cluster import until
 
 pytestmark = pytest.mark.slow
 
-PLACES = "pa", "pb", "da", "db"  # two that export and two that import
+DEGREES = {"pa": 1, "pb": 4, "da": 2, "db": 1}  # two that export and two that import
+PLACES = tuple(DEGREES)
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([peer.__name__])  # so that a restart takes no time
 
@@ -52,7 +54,9 @@ class Mesh:
 
     def start(self, place):
         name, address = f"{place[0]}{next(self._numbers)}", f"ipc://{self._folder}/{place}"
-        self.peers[place] = Remote(name, address, self._settings, self._rng.random())
+        self.peers[place] = Remote(
+            name, address, self._settings, self._rng.random(), DEGREES[place]
+        )
         for source, importer in product(PLACES[:2], PLACES[2:]):
             if place in (source, importer) and {source, importer} <= self.peers.keys():
                 exporter = self.peers[source]
@@ -112,7 +116,7 @@ def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
         for number, (place, fault) in enumerate(cycle(faults)):
             if number >= len(faults) and time.monotonic() > end:
                 break
-            pid = mesh.peers[place].process.pid
+            pid = rng.choice(mesh.peers[place].ask("pids"))
             time.sleep(rng.uniform(0, 0.1))
             if "stop" in fault:
                 os.kill(pid, signal.SIGSTOP)
@@ -125,3 +129,19 @@ def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
             mesh.run(10)
     for cause in ("is down", "expired", "has not answered"):
         assert any(cause in reason for reason in mesh.seen), cause
+
+
+def test_a_stale_read_is_caught_when_only_one_rank_is_late(rng):
+    """The exporter lets go without a word, after rank 0 has read and before rank 1 does."""
+    with meshed(rng, lease_timeout_s=1, read_timeout_s=60) as mesh:
+        importer = mesh.peers["da"]
+
+        def is_caught_often():
+            importer.ask("delay_last_rank", 0.15)
+            time.sleep(0.05)
+            for place in PLACES[:2]:  # the other importer's prompts then overwrite the pages
+                mesh.peers[place].ask("lose", importer.name)
+            mesh.run(3)
+            return mesh.seen["p let go of the pages before they were read"] >= 10
+
+        until(is_caught_often, seconds=120)

@@ -197,7 +197,7 @@ def serve(*options, wait=True, prefix=(), verify=True, **popen):
             yield server
             if wait and process.poll() is None:
                 server.assert_nothing_held()
-                children = [worker["pid"] for worker in server.workers()]
+                children = [pid for worker in server.workers() for pid in worker["pids"]]
         finally:
             process.send_signal(signal.SIGINT)
             try:

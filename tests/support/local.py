@@ -5,6 +5,7 @@ from collections import defaultdict
 from pd.worker.matcher import Matcher
 from router.text.grammars.vocabulary import load_vocabulary
 from stage.api import Request, SamplingParams
+from stage.collectives import SINGLE_RANK
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -17,9 +18,10 @@ class NoPeers:
         return []
 
 
-def load(folder, device=None, **settings):
+def load(folder, device=None, collectives=SINGLE_RANK, **settings):
     settings = StageSettings(**{"device": "cpu", "dtype": "float32", "kv_tokens": 2048} | settings)
-    return Stage(Checkpoint(folder), settings, device or open_device(settings, memory=2**34))
+    device = device or open_device(settings, memory=2**34)
+    return Stage(Checkpoint(folder), settings, device, collectives)
 
 
 def add(engine, request, folder=None):

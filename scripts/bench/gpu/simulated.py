@@ -1,6 +1,6 @@
 """Measure how long a SIMULATED H100 waits for this host in steady decoding. It needs no GPU.
 
-Run it on a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json] [--experts]
+On a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json] [--experts] [--ranks]
 """
 
 import argparse
@@ -17,13 +17,14 @@ from stage.api import SamplingParams
 from stage.engine import Engine
 
 sys.path.append(str(Path(__file__).parents[1]))
-from lib import EXPERTS_SHAPE, LLAMA_SHAPE, OURO_SHAPE
+from lib import EXPERTS_SHAPE, LLAMA_70B_SHAPE, LLAMA_SHAPE, OURO_SHAPE
 from lib.decoding import decode, steady
 from lib.tables import markdown
 from lib.timed_cuda import Card, TimedCuda, simulated_stage
 
 MODELS = {"Ouro-1.4B": (OURO_SHAPE, (1, 64)), "Llama-8B": (LLAMA_SHAPE, (1, 256))}
 WITH_EXPERTS = {"Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256))}
+WITH_RANKS = {f"Llama-70B, {n} ranks": (LLAMA_70B_SHAPE, (1, 256), n) for n in (4, 8)}
 CONTEXT, ROUNDS, TOKENS = 256, 3, 16
 
 
@@ -36,8 +37,12 @@ def one_round(cuda: TimedCuda, engine: Engine) -> tuple[float, float, float]:
     return host_s / TOKENS * 1e3, busy_s / TOKENS * 1e3, idle
 
 
-def measure(model: str, folder: Path, counts: tuple[int, ...], card: Card) -> Iterator[dict]:
-    with simulated_stage(folder, cuda := TimedCuda(card), max_model_len=1024) as stage:
+def measure(
+    card: Card, model: str, folder: Path, counts: tuple[int, ...], degree: int = 1
+) -> Iterator[dict]:
+    with simulated_stage(
+        folder, cuda := TimedCuda(card), degree=degree, max_model_len=1024
+    ) as stage:
         engine = stage.create_engine(SimpleNamespace(poll=list))
         gc.freeze()  # as a worker does
         for streams, penalties in product(counts, (False, True)):
@@ -56,9 +61,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--experts", action="store_true", help="add a mixture of experts")
+    parser.add_argument("--ranks", action="store_true", help="add groups of several cards")
     args, card = parser.parse_args(), Card()
-    models = MODELS | (WITH_EXPERTS if args.experts else {})
-    rows = [row for model, how in models.items() for row in measure(model, *how, card)]
+    models = MODELS | (WITH_EXPERTS if args.experts else {}) | (WITH_RANKS if args.ranks else {})
+    rows = [row for model, how in models.items() for row in measure(card, model, *how)]
     if args.json:
         print(json.dumps(rows, indent=2))
         return

@@ -5,4 +5,5 @@ from pathlib import Path
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURO_SHAPE = Path(__file__).with_name("ouro-1.4b-shape")
 LLAMA_SHAPE = Path(__file__).with_name("llama-8b-shape")
+LLAMA_70B_SHAPE = Path(__file__).with_name("llama-70b-shape")
 EXPERTS_SHAPE = Path(__file__).with_name("qwen3-30b-a3b-shape")

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from stage.api import PAGE_TOKENS
+from stage.collectives import Shard
 from stage.devices.cuda import Work
 from stage.devices.gpu import GpuDevice
 from stage.kernels.gpu import TritonKernels, trials
@@ -40,10 +41,13 @@ class Card:
     flops: float = 8e14  # in 16 bits, likewise
     kernel_s: float = 1e-6  # between two kernels of a graph
     processors: int = 132
+    link_bytes_per_s: float = 3.7e11  # to the other cards of a group, in each direction
+    collective_s: float = 15e-6  # however small it is
     # What the host spends in the driver.
     torch_call_s: float = 8e-6
     triton_launch_s: float = 25e-6
     graph_launch_s: float = 30e-6
+    pipe_s: float = 10e-6  # to send a call to one other rank
 
 
 class Kernel(NamedTuple):
@@ -52,6 +56,7 @@ class Kernel(NamedTuple):
     flops: float = 0
     size_per_token: float = 0  # of attention, for each token of the context
     flops_per_pair: float = 0  # likewise, for each pair of a query and a token
+    link_s: float = 0  # of a collective
 
 
 class TimedCuda(TorchDispatchMode):
@@ -139,6 +144,12 @@ class TimedCuda(TorchDispatchMode):
             self._add(name, given + made)
         return result
 
+    def launch_collective(self, name: str, sent_bytes: float) -> None:
+        card = self.card
+        self._driver_s += card.torch_call_s
+        link_s = card.collective_s + sent_bytes / card.link_bytes_per_s
+        self.kernels.append(Kernel(name, 0, link_s=link_s))
+
     def launch_triton(self, name: str, arguments: dict[str, Any]) -> None:
         self._driver_s += self.card.triton_launch_s
         if name in ("_matmul", "_expert_matmul"):
@@ -181,13 +192,34 @@ class TimedCuda(TorchDispatchMode):
     def _seconds(self, kernel: Kernel) -> float:
         size = kernel.size + kernel.size_per_token * self.context
         flops = kernel.flops + kernel.flops_per_pair * self.pairs
-        return self.card.kernel_s + max(size / self.card.bytes_per_s, flops / self.card.flops)
+        work_s = max(size / self.card.bytes_per_s, flops / self.card.flops)
+        return self.card.kernel_s + work_s + kernel.link_s
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
         began = self.now()
         yield
         self.spend(began - self.now())
+
+
+@dataclass(frozen=True)
+class TimedCollectives:
+    """These are rank 0's collectives over a ring, in a group whose other ranks are never late."""
+
+    cuda: TimedCuda
+    shard: Shard
+
+    def all_reduce(self, x: Tensor) -> None:
+        self.cuda.launch_collective("all-reduce", 2 * x.nbytes * (1 - 1 / self.shard.degree))
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        self.cuda.launch_collective("all-gather", out.nbytes - x.nbytes)
+
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        return [list(numbers)] * self.shard.degree
+
+    def broadcast(self, message: object) -> None:
+        self.cuda.spend((self.shard.degree - 1) * self.cuda.card.pipe_s)
 
 
 def _tensors(tree: object) -> list[Tensor]:
@@ -200,7 +232,7 @@ def _storage(tensor: Tensor) -> int:
 
 @contextmanager
 def simulated_stage(
-    folder: Path, cuda: TimedCuda, candidate: int = -1, **settings: Any
+    folder: Path, cuda: TimedCuda, candidate: int = -1, degree: int = 1, **settings: Any
 ) -> Iterator[Stage]:
     """Yield the real stage of the model whose config.json is in the folder, on the timed device.
 
@@ -233,4 +265,5 @@ def simulated_stage(
         mock.patch.object(TritonKernels, "build_attn_metadata", note_context),
     ):
         chosen = StageSettings(load_format="dummy", **settings)
-        yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**34, 1))
+        ranks = TimedCollectives(cuda, Shard(0, degree))
+        yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**34, 1), ranks)

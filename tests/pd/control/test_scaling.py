@@ -45,11 +45,19 @@ def test_a_plan_starts_as_few_workers_as_it_can_and_keeps_the_busiest(
     names, wanted, added, changed, removed
 ):
     made = plan(
-        [slot(*each) for each in enumerate(names.split())], dict(zip(Role, wanted, strict=True))
+        [slot(*each) for each in enumerate(names.split())],
+        dict(zip(Role, wanted, strict=True)),
+        lambda _: 1,
     )
     assert made.added == added
     assert {each.worker.id: role for each, role in made.changed.items()} == changed
     assert [each.worker.id for each in made.removed] == removed
+
+
+def test_a_worker_keeps_its_degree_so_it_cannot_take_a_role_of_another():
+    slots = [slot(*each) for each in enumerate(["p0", "p1", "p2"])]
+    made = plan(slots, dict(zip(Role, (1, 1, 1), strict=True)), lambda role: 1 + (role is D))
+    assert (made.added, list(made.changed.values()), len(made.removed)) == ([D], [Role.BOTH], 1)
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,11 @@ import threading
 import torch
 
 from pd.handoff.connector import NixlConnector
+from pd.handoff.group_reader import GroupReader
+from pd.handoff.rank_reader import RankReader
 from pd.handoff.settings import HandoffSettings
 from stage.api import Phase, PrefillStats, Request, SamplingParams
+from stage.collectives import Shard
 from stage.connector import Failed, Offered, Released, Requested
 from tests.support.cluster import until
 from transport.reader import NixlRead, NixlReader
@@ -17,7 +20,12 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
     monkeypatch.setattr(NixlReader, "read", lambda self, peer, region, *_: NixlRead(peer))
     buffers = {"pages": torch.zeros(4, 8), "rows": torch.zeros(4, 8)}
     settings = HandoffSettings(read_timeout_s=0.01, max_quarantine=0.5)
-    prefill, decode = (NixlConnector(n, f"ipc://{tmp_path}/{n}", buffers, settings) for n in "pd")
+    prefill, decode = (
+        NixlConnector(
+            n, f"ipc://{tmp_path}/{n}", GroupReader(RankReader(n, buffers, Shard(), 8)), settings
+        )
+        for n in "pd"
+    )
     decode.add_peer("p", prefill.peer_info)
 
     def next_event(connector, kind):

@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from pd.config import Config
-from pd.handoff.connector import NixlConnector
-from pd.handoff.settings import HandoffSettings
+from pd.handoff.rank_reader import RankReader
 from pd.host import gpus
 from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
 from router.fleet.workers import Role
 from stage.api import SetupError
+from stage.collectives import Shard
 from stage.settings import StageSettings
-from tests.support import cluster, gpu
+from tests.support import cluster
 from tests.support.looped import Naive, save_looped
 from transport.memory import AgentInfo, Region
 from transport.reader import NixlReader
@@ -65,7 +65,17 @@ def test_workers_take_the_visible_gpus_in_turn(monkeypatch, visible, count, work
 
 
 def test_a_new_worker_takes_the_gpu_that_a_removed_one_left():
-    assert gpus.assign(["a", "b", "c"], [0, 2, 5], {0: "a", 1: "b", 2: "c"})[5] == "b"
+    held = {0: ["a"], 1: ["b"], 2: ["c"]}
+    assert gpus.assign(["a", "b", "c"], {0: 1, 2: 1, 5: 1}, held)[5] == ["b"]
+
+
+def test_the_ranks_of_a_group_never_share_a_gpu_though_groups_may():
+    assigned = gpus.assign(list("abcd"), {0: 2, 1: 1, 2: 4}, {})
+    assert assigned == {0: ["a", "b"], 1: ["c"], 2: ["d", "a", "b", "c"]}
+    with pytest.raises(
+        SetupError, match=r"4 ranks needs 4 GPUs, but this host has 2; .* 2 or less"
+    ):
+        gpus.assign(["a", "b"], {0: 4}, {})
 
 
 def test_a_worker_sees_only_its_gpu_and_nothing_that_sends_reads_through_the_host():
@@ -98,7 +108,7 @@ def test_real_nixl_is_told_that_a_pool_is_on_the_gpu_and_refuses_one_that_is_not
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     buffers = {name: torch.zeros(4, 256).as_subclass(Impostor) for name in ("pages", "rows")}
     with pytest.raises(SetupError, match="cannot register the pages as VRAM"):
-        NixlConnector("alone", "inproc://alone", buffers, HandoffSettings())
+        RankReader("alone", buffers, Shard(), 256)
 
 
 def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():
@@ -110,12 +120,17 @@ def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():
     assert [call.args[1] for call in described] == ["DRAM", "VRAM"]
 
 
-@pytest.mark.skipif(not gpu.IS_REAL, reason="there is no GPU")
-def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tmp_path):
+@pytest.mark.parametrize(
+    "degrees", [(1, 1), (2, 1), (2, 2)], ids=["alone", "ranks_2_1", "ranks_2_2"]
+)
+def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tmp_path, degrees):
+    if torch.cuda.device_count() < max(degrees):
+        pytest.skip("there are too few GPUs")
     folder = save_looped(tmp_path, "ouro")
     prompts = [[(7 * at + length) % 200 for at in range(length)] for length in (1, 16, 35, 130)]
     expected = [Naive(folder).generate(prompt, 12, exit_threshold=0.7)[1] for prompt in prompts]
     options = ["--dtype", "float32", "--kv-tokens", 4096, "--max-num-batched-tokens", 48]
+    options += ["--prefill-tp", degrees[0], "--decode-tp", degrees[1]]
     with cluster.serve(folder, "--device", "cuda", *options) as server:
 
         def check():
@@ -129,6 +144,6 @@ def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tm
                 assert choice["pdloop"]["transferred_tokens"] > 0
 
         check()
-        server.kill(server.workers("prefill")[0])
+        server.kill({"pid": server.workers("prefill")[0]["pids"][-1]})
         server.wait_until_whole()
         check()

@@ -36,8 +36,18 @@ def test_a_worker_lends_to_one_of_the_other_role_unless_cores_are_shared(
 ):
     monkeypatch.setattr(resources, "usable_cores", lambda: list(range(cores)))
     monkeypatch.setattr(resources, "threads_for", lambda cores, _: len(cores))
-    allocations = allocate_cores(dict(enumerate(roles)), may_lend=True).values()
-    assert [[share.number for share in each.lenders] for each in allocations] == expected
+    slots = dict(enumerate(roles))
+    allocations = allocate_cores(slots, dict.fromkeys(slots, 1), may_lend=True).values()
+    assert [[share.number for share in each.lenders] for (each,) in allocations] == expected
+
+
+def test_each_rank_has_its_own_cores_and_borrows_those_of_other_ranks(monkeypatch):
+    monkeypatch.setattr(resources, "usable_cores", lambda: list(range(12)))
+    monkeypatch.setattr(resources, "threads_for", lambda cores, _: len(cores))
+    prefill, decode = allocate_cores({0: P, 1: D}, {0: 4, 1: 2}, may_lend=True).values()
+    assert [each.own.cores for each in prefill + decode] == [(n, n + 1) for n in range(0, 12, 2)]
+    lent = [[share.cores[0] for share in each.lenders] for each in decode]
+    assert lent == [[0, 4], [2, 6]]
 
 
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
@@ -50,10 +60,12 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     monkeypatch.setattr(os, "sched_setaffinity", masks.__setitem__)
     idle_table = IdleTable.create()
     prefill, decode = CoreShare(0, (0, 1), 2), CoreShare(1, (2,), 1)
-    idle_table.publish(first := {0: CoreAllocation(prefill), 1: CoreAllocation(decode, (prefill,))})
-    lender = CoreLender(CoreAssignment(idle_table.descriptor, first[0]), lambda *_: None)
+    idle_table.publish(
+        first := {0: [CoreAllocation(prefill)], 1: [CoreAllocation(decode, (prefill,))]}
+    )
+    lender = CoreLender(CoreAssignment(idle_table.descriptor, first[0][0]), lambda *_: None)
     borrower = CoreLender(
-        CoreAssignment(idle_table.descriptor, first[1]), lambda *given: threads.append(given)
+        CoreAssignment(idle_table.descriptor, first[1][0]), lambda *given: threads.append(given)
     )
 
     def cores():
@@ -71,7 +83,7 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     idle_table.is_crowded = True
     lender.lend()
     assert cores() == [2]
-    idle_table.publish({1: CoreAllocation(CoreShare(1, (0, 1, 2, 3), 4))})  # the cluster has shrunk
+    idle_table.publish({1: [CoreAllocation(CoreShare(1, (0, 1, 2, 3), 4))]})  # it has shrunk
     assert cores() == [0, 1, 2, 3]
     assert [(own, len(lent)) for own, lent in threads] == [(1, 0), (1, 2), (1, 0), (4, 0)]
 

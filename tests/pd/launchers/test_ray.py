@@ -140,14 +140,16 @@ def test_the_cluster_ends_and_says_why_when_ray_dies_on_the_routers_node(nodes, 
     assert "Ray has ended on the router's node" in server.log.splitlines()[-1]
 
 
-def test_ray_local_stays_on_loopback_and_leaves_nothing(tiny, expected):
+def test_ray_local_replaces_a_group_whole_stays_on_loopback_and_leaves_nothing(tiny, expected):
     """Whatever it sent anywhere else would take the one route, to a host that does not forward."""
     with hosts(2) as (host, sink):
         host.wire(sink, "10.77.0.1", "10.77.0.2")
         host.ip("route", "add", "default", "via", "10.77.0.2")
-        with serve(host, tiny, "--ray", "local") as server:
-            server.kill(server.workers("decode")[0])
+        with serve(host, tiny, "--ray", "local", "--decode-tp", 2) as server:
+            first, second = server.workers("decode")[0]["pids"]
+            server.kill({"pid": second})
             server.wait_until_whole()
+            assert not is_running(first)
             assert server.complete(PROMPTS[2], **SAMPLING)["token_ids"] == expected[2]
             sockets = subprocess.check_output([*host.prefix, "ss", "-Hltun"], text=True)
             bound = {line.split()[4].rpartition(":")[0] for line in sockets.splitlines()}

@@ -19,11 +19,13 @@ GIB = 2**30
         ({"ray": "local"}, 4, {"CPU": 0.25, "GPU": 1}),
         ({"ray": "local", "decode": 4}, 2, {"CPU": 0.25, "GPU": 0.33}),
         ({"ray": "local", "worker_gpus": 0.5}, 2, {"CPU": 0.25, "GPU": 0.5}),
+        ({"ray": "auto", "decode_tp": 4, "worker_cpus": 0.4}, 8, {"CPU": 2, "GPU": 4}),
+        ({"ray": "local", "decode_tp": 2, "worker_gpus": 0.5}, 4, {"CPU": 0.25, "GPU": 2}),
     ],
 )
 def test_a_worker_reserves_amounts_that_ray_allows(settings, gpus, expected):
     cluster = ClusterSettings(**{"prefill": 1, "decode": 1, "both": 0} | settings)
-    assert needs(cluster, bool(gpus), {"GPU": gpus}) == expected
+    assert needs(cluster, bool(gpus), {"GPU": gpus}, cluster.degree("decode")) == expected
 
 
 @pytest.mark.parametrize(
@@ -45,5 +47,5 @@ def test_a_shortage_names_the_resource_and_only_what_could_help(has, free, cause
 def test_a_nodes_memory_is_divided_among_the_most_workers_that_may_run_there(
     workers, cpus, gpu_sharers, gib
 ):
-    remote = SimpleNamespace(workers=workers, cpus=cpus, gpu_sharers=gpu_sharers)
+    remote = SimpleNamespace(ranks=workers, cpus=cpus, gpu_sharers=gpu_sharers)
     assert memory_share(remote, {"CPU": 16, "GPU": 2, "memory": 64 * GIB}) == gib * GIB

@@ -46,7 +46,7 @@ def parse(monkeypatch):
         ),
         ("--trust-remote-code m -q awq --no-enforce-eager -O3", {}, 4),
         (
-            "m --trust-remote-code -tp 1 --disable-log-requests --swap-space 32 "
+            "m --trust-remote-code -pp 1 --disable-log-requests --swap-space 32 "
             "--distributed-executor-backend mp --no-enable-prefix-caching "
             "--gpu-memory-utilization 0.8",
             {"enable_prefix_caching": False, "gpu_memory_utilization": 0.8},
@@ -58,6 +58,7 @@ def parse(monkeypatch):
             1,
         ),
         ("m --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --seed 0", {}, 3),
+        ("m -tp 4 --prefill_tp=2", {"tensor_parallel_size": 4, "prefill_tp": 2}, 0),
         ("--api-key k m", {"api_key": "k"}, 0),
         ("--api-key a --api-key b m", {"api_key": ["a", "b"]}, 0),
         ("m --api-key a b --port 1", {"api_key": ["a", "b"], "port": 1}, 0),
@@ -79,7 +80,7 @@ def test_a_command_line_means_what_it_does_in_vllm(parse, caplog, line, settings
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("m -pp 2", "--pipeline-parallel-size is not supported as '2': .*--prefill N"),
+        ("m -pp 2", "--pipeline-parallel-size is not supported as '2': --tensor-parallel-size N"),
         ("m --data-parallel-size 4", "--both N"),
         ("m --rope-scaling '{}'", "--hf-overrides"),
         ("m --hf-token secret", "^(?!.*secret).*HF_TOKEN"),
@@ -107,7 +108,7 @@ def test_any_other_flag_is_refused_with_our_nearest_equivalent(parse, line, mess
 
 
 def test_a_config_file_takes_the_same_spellings(parse, tmp_path, caplog):
-    theirs = {"kv-cache-dtype": "fp8_e4m3", "async-scheduling": True, "tensor-parallel-size": 1}
+    theirs = {"kv-cache-dtype": "fp8_e4m3", "async-scheduling": True, "pipeline-parallel-size": 1}
     theirs |= {"no-enable-prefix-caching": True, "max-num-batched-tokens": "8K"}
     theirs |= {"compilation-config": {"level": 3}, "served-model-name": ["a", 3.5]}
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(theirs))

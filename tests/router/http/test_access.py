@@ -119,7 +119,7 @@ def test_requests_are_counted_by_route_and_no_client_can_add_one(server):
 
 def test_each_flag_that_changes_nothing_has_one_line(server):
     notes = [line["message"].split()[0] for line in lines(server, level="warning")]
-    assert notes == ["--tensor-parallel-size", "--trust-remote-code"]
+    assert notes == ["--trust-remote-code"]
 
 
 def test_a_bad_certificate_ends_the_start_with_its_cause(tmp_path):

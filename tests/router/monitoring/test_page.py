@@ -109,3 +109,18 @@ def test_a_refusal_is_shown_and_so_is_a_router_that_is_gone(visit, guarded):
     expect(page.locator("#summary")).to_have_text("the router does not answer")
     page.unroute("**/internal/status")
     expect(page.locator("#summary")).to_contain_text("2 of 2 workers ready")
+
+
+def test_the_page_shows_the_ranks_of_a_group(browser, server):
+    def with_ranks(route):
+        status = route.fetch().json()
+        status["workers"][1]["pids"] *= 4
+        route.fulfill(json=status)
+
+    page = browser.new_page()
+    page.route("**/internal/status", with_ranks)
+    page.goto(server.url)
+    expect(page.locator(".worker").last).to_contain_text("decode-1 · 4 ranks")
+    expect(page.locator(".worker").first).not_to_contain_text("rank")
+    page.unroute_all(behavior="ignoreErrors")
+    page.close()

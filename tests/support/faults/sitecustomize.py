@@ -2,7 +2,8 @@
 
 A request's seed chooses a fault. Files in the folder FAULTS steer them: with `broken`, workers
 fail as they start; with `stall`, reads never end; and with `hold`, a request that waits midway
-does so after 20 new tokens.
+does so after 20 new tokens. With `hold prompt` it waits in its prompt, and with `hold read` any
+read waits. Whatever waits makes the file `held`.
 """
 
 import os
@@ -20,7 +21,14 @@ def _inject(folder):
     from stage.runner.model_runner import ModelRunner
     from transport.reader import NixlRead, NixlReader
 
+    def hold(name):
+        if (folder / name).exists():
+            (folder / "held").touch()
+        while (folder / name).exists():
+            time.sleep(0.01)
+
     def read(self, peer, region, *blocks):
+        hold("hold read")
         is_stalled = (folder / "stall").exists()
         return NixlRead(peer) if is_stalled else real_read(self, peer, region, *blocks)
 
@@ -31,8 +39,8 @@ def _inject(folder):
         if HANGS_ONCE in seeds and not (folder / "hung").exists():
             (folder / "hung").touch()
             time.sleep(3600)
-        while WAITS_MIDWAY in seeds and (folder / "hold").exists() and _is_midway(batch):
-            time.sleep(0.01)
+        if WAITS_MIDWAY in seeds:
+            hold("hold" if _is_midway(batch) else "hold prompt")
         return original(self, batch)
 
     original, ModelRunner.submit = ModelRunner.submit, submit
