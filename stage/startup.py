@@ -32,7 +32,7 @@ from stage.models.checkpoint import Checkpoint
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
-from stage.runner.ranks import Follower, Leader
+from stage.runner.ranks import Primary, Secondary
 from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
 from stage.scheduler.kv_cache_manager import Swapper
@@ -120,8 +120,8 @@ class Stage:
         alone = partial(self._engine, connector, runner, swapper)  # it tells no other rank
         self._device.compile(lambda: self._time_request(alone(), *trial), report)
         if self._collectives.shard.degree > 1:
-            swapper = leader = Leader(self._programs, self._stream, self._collectives)
-            runner = ModelRunner(self._programs, leader)
+            swapper = primary = Primary(self._programs, self._stream, self._collectives)
+            runner = ModelRunner(self._programs, primary)
         engine = partial(self._engine, connector, runner, swapper)
         self._time_request(engine(), *trial)
         if self.settings.speculate and self.settings.ridge_rows is None:
@@ -132,9 +132,9 @@ class Stage:
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
         return engine()
 
-    def create_follower(self) -> Follower:
+    def create_secondary(self) -> Secondary:
         """Return what any rank but the first runs in place of an engine."""
-        return Follower(self._programs, self._stream)
+        return Secondary(self._programs, self._stream)
 
     def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
         device, ranks, shard = self._device, self._collectives, self._collectives.shard

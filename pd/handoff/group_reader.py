@@ -48,12 +48,12 @@ class ReadsEnded:
     errors: dict[int, str | None]  # by the reads' numbers
 
 
-# A follower first sends its `AgentInfo`, and from then on only `ReadsEnded`.
+# A secondary first sends its `AgentInfo`, and from then on only `ReadsEnded`.
 CODEC = Codec(1, AddPeer, RemovePeer, Exporting, StartRead, AgentInfo, ReadsEnded)
 
 
 @dataclass
-class _FollowersRead:
+class _SecondaryRead:
     done: bool = False
     error: str | None = None
 
@@ -68,34 +68,34 @@ class GroupReader:
         self.agents = own.agent_info, *(each for each in others if isinstance(each, AgentInfo))
         self.transferred = 0, 0.0  # the bytes of pages read, and the seconds in those reads
         self._numbers, self._is_exporting = count(), False
-        self._awaited: dict[tuple[Pipe, int], _FollowersRead] = {}
+        self._awaited: dict[tuple[Pipe, int], _SecondaryRead] = {}
         self._timed: list[tuple[Read, int, float]] = []  # with their bytes and their start
 
     def add_peer(self, peer: str, agents: tuple[AgentInfo, ...]) -> None:
-        self._tell_followers(AddPeer(peer, agents))
+        self._tell_secondaries(AddPeer(peer, agents))
         self._own.add_peer(peer, agents)
 
     def remove_peer(self, peer: str) -> None:
-        self._tell_followers(RemovePeer(peer))
+        self._tell_secondaries(RemovePeer(peer))
         self._own.remove_peer(peer)
 
     def set_exporting(self, is_busy: bool) -> None:
         if is_busy != self._is_exporting:
             self._is_exporting = is_busy
-            self._tell_followers(Exporting(is_busy))
+            self._tell_secondaries(Exporting(is_busy))
 
     def read(self, peer: str, region: str, source: Sequence[int], target: Sequence[int]) -> Read:
         if region == "seals":
             return self._own.read(peer, region, source, target)
         number, began = next(self._numbers), time.perf_counter()
-        awaited = {(pipe, number): _FollowersRead() for pipe in self.pipes}
+        awaited = {(pipe, number): _SecondaryRead() for pipe in self.pipes}
         self._awaited |= awaited
         # They go first, since on one host our own read copies inside its call.
-        self._tell_followers(StartRead(number, peer, region, source, target))
+        self._tell_secondaries(StartRead(number, peer, region, source, target))
         read = JointRead([*awaited.values(), self._own.read(peer, region, source, target)])
         if region == "pages":
             self._timed.append((read, len(target) * self._page_bytes, began))
-        self._collect()  # also so that no follower blocks on a pipe full of answers
+        self._collect()  # also so that no secondary blocks on a pipe full of answers
         return read
 
     def poll(self) -> None:
@@ -115,12 +115,12 @@ class GroupReader:
                 self.transferred = total + size, seconds + time.perf_counter() - began
         self._timed = [each for each in self._timed if not each[0].done]
 
-    def _tell_followers(self, message: object) -> None:
+    def _tell_secondaries(self, message: object) -> None:
         for pipe in self.pipes:
             pipe.send(message)
 
 
-class FollowerReader:
+class SecondaryReader:
     """This is the whole hand-off of any rank but the first. It runs in a thread of its own."""
 
     def __init__(self, own: RankReader, pipe: Pipe) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -31,13 +32,14 @@ class TorchCollectives:
         self.pipes = [Pipe(end, CODEC) for end in group.own_ends(group.calls)]
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = distributed.FileStore(f"/proc/self/fd/{group.rendezvous}", group.degree)  # type: ignore[attr-defined]
-        distributed.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=store,
-            rank=group.rank,
-            world_size=group.degree,
-            timeout=_NEVER,
-        )
+        with _threads_that_never_preempt():
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+                store=store,
+                rank=group.rank,
+                world_size=group.degree,
+                timeout=_NEVER,
+            )
         if on_gpu:  # NCCL allocates at its first call, which must come before memory is measured
             self.all_reduce(torch.zeros(1, device="cuda"))
 
@@ -59,6 +61,20 @@ class TorchCollectives:
     def broadcast(self, message: object) -> None:
         for pipe in self.pipes:
             pipe.send(message)
+
+
+@contextmanager
+def _threads_that_never_preempt() -> Iterator[None]:
+    """Start threads under SCHED_BATCH, which makes gloo seven times as fast on a rank's one core.
+
+    gloo's socket thread spins on a lock. If it preempts the holder, that costs a whole time slice.
+    """
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    with ExitStack() as restore:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 def _call(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

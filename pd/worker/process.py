@@ -45,12 +45,12 @@ def main() -> None:
 def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
     try:
         gc.disable()  # the collector would walk torch's objects again and again as torch loads
-        from pd.worker.rank import FollowerRank  # torch sizes its thread pool at import
+        from pd.worker.rank import SecondaryRank  # torch sizes its thread pool at import
         from pd.worker.worker import Worker
 
         gc.freeze()
         gc.enable()
-        worker = FollowerRank(spec) if spec.rank else Worker(spec, channel)
+        worker = SecondaryRank(spec) if spec.rank else Worker(spec, channel)
         watchdog.watch(worker.loops())
         return worker.run()
     except SetupError as error:

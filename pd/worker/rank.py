@@ -45,16 +45,16 @@ def watch_transfers(thread: TransferThread) -> WatchedLoop:
     return WatchedLoop.of(thread, lambda: thread.iterations, lambda: _MAX_READ_S)
 
 
-class FollowerRank:
+class SecondaryRank:
     """Any rank but the first only runs the calls and the reads that rank 0 sends to it."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         rank = Rank(spec)
         assert rank.collectives is not None
         (self._calls,), self._cores = rank.collectives.pipes, rank.cores
-        self._transfers = group_reader.FollowerReader(rank.reader, *rank.read_pipes).thread
+        self._transfers = group_reader.SecondaryReader(rank.reader, *rank.read_pipes).thread
         self._transfers.call(rank.device.attach)
-        self._follower = rank.stage.create_follower()
+        self._secondary = rank.stage.create_secondary()
         gc.freeze()
 
     def loops(self) -> list[WatchedLoop]:
@@ -67,5 +67,5 @@ class FollowerRank:
             for message in self._calls.receive(_WAKE_INTERVAL_S):
                 if self._cores and isinstance(message, RunCall):
                     self._cores.claim()
-                self._follower.handle(message)
+                self._secondary.handle(message)
         return "its transfer thread has died"

@@ -75,8 +75,8 @@ class _NumberedCopy:
     own: HostCopy
 
 
-class Leader:
-    """The leader is rank 0's `Stream` and `Swapper`."""
+class Primary:
+    """The primary is rank 0's `Stream` and `Swapper`."""
 
     def __init__(self, programs: Programs, stream: Stream, collectives: Collectives) -> None:
         self.buckets, self.padded, self.capture = stream.buckets, stream.padded, stream.capture
@@ -111,8 +111,8 @@ class Leader:
         self.record_event().synchronize()
 
 
-class Follower:
-    """A follower is any other rank. It has no scheduler, and only does what it is sent."""
+class Secondary:
+    """A secondary is any other rank. It has no scheduler, and only does what it is sent."""
 
     def __init__(self, programs: Programs, stream: Stream) -> None:
         self._programs, self._stream = programs, stream

@@ -81,7 +81,7 @@ def test_preemption_moves_the_pages_of_every_rank_and_leaves_no_copy(tmp_path, s
     params = EXITS | {"max_tokens": 40}
     stage = assert_like_one_rank(save_looped(tmp_path, "ouro"), 2, params, **settings)
     assert stage.engine.scheduler.kv_cache.preemptions["copy" if swap_space else "replay"]
-    assert [follower._copies for follower in stage.followers] == [{}]
+    assert [secondary._copies for secondary in stage.secondaries] == [{}]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -159,7 +159,7 @@ def test_a_slice_of_quantised_inputs_must_be_whole_loads(tmp_path):
 
 
 class PromptCuda(gpu.LateCuda):
-    """A follower's device runs by itself, since no engine there ever waits for it."""
+    """A secondary's device runs by itself, since no engine there ever waits for it."""
 
     def run_some(self):
         self.run_until(self.launches)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from pd.handoff.connector import NixlConnector
-from pd.handoff.group_reader import CODEC, FollowerReader, GroupReader
+from pd.handoff.group_reader import CODEC, GroupReader, SecondaryReader
 from pd.handoff.rank_reader import RankReader
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.layout import state_row
@@ -79,7 +79,7 @@ class Memory:
 def follow(name, shard, calls, reads):
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # when its parent dies
     memory = Memory(name, shard)
-    thread = FollowerReader(memory.reader, Pipe(reads, CODEC)).thread
+    thread = SecondaryReader(memory.reader, Pipe(reads, CODEC)).thread
     while True:
         match calls.recv():
             case float(late_s):
@@ -120,10 +120,10 @@ class PatternRunner:
             )
             for span in current.spans
         ]
-        for follower in self.calls:
-            follower.send((is_prompt, spans))
+        for secondary in self.calls:
+            secondary.send((is_prompt, spans))
         self.verified_bytes += self._memory.run(is_prompt, spans)
-        self.verified_bytes += sum(follower.recv() for follower in self.calls)
+        self.verified_bytes += sum(secondary.recv() for secondary in self.calls)
         return PassResult(tokens=[[] if is_prompt else [Token(0, 1, 0.0)] for _ in current.spans])
 
 

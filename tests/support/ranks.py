@@ -56,8 +56,8 @@ class ThreadCollectives:
 
 @contextmanager
 def group(folder, degree, device=lambda rank: None, **settings):
-    """Yield rank 0's stage, whose `followers` are those of the other ranks."""
-    table, followers = _Table(degree), []
+    """Yield rank 0's stage, whose `secondaries` are those of the other ranks."""
+    table, secondaries = _Table(degree), []
 
     def load(rank):
         return local.load(folder, device(rank), ThreadCollectives(table, rank), **settings)
@@ -69,9 +69,9 @@ def group(folder, degree, device=lambda rank: None, **settings):
 
         try:
             with table.turn:
-                followers.append(follower := load(rank).create_follower())
+                secondaries.append(secondary := load(rank).create_secondary())
                 for message in iter(next_message, None):
-                    follower.handle(message)
+                    secondary.handle(message)
         except BaseException:
             table.barrier.abort()
             raise
@@ -81,7 +81,7 @@ def group(folder, degree, device=lambda rank: None, **settings):
         try:
             with table.turn:
                 stage = load(0)
-                stage.followers = followers
+                stage.secondaries = secondaries
                 yield stage
         finally:
             table.barrier.abort()
