@@ -84,6 +84,17 @@ def test_preemption_moves_the_pages_of_every_rank_and_leaves_no_copy(tmp_path, s
     assert [secondary._copies for secondary in stage.secondaries] == [{}]
 
 
+def test_when_a_batch_has_ended_on_rank_0_no_rank_still_writes(tiny):
+    """The others cannot run while the test does, and store a token after their last gather."""
+    with group(tiny, 4, **REFERENCE) as stage:
+        engine = stage.create_engine(local.NoPeers())
+        engine.add(Request("r", (1, 2, 3), SamplingParams(20, temperature=1)))
+        while engine.requests:
+            engine.step()
+            for secondary in stage.secondaries:
+                assert torch.equal(secondary._programs.buffers.tokens, stage.buffers.tokens)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_each_format_of_weights_splits_into_the_dequantised_model(tmp_path, way):
     """Slices of 16 and of 24 inputs end inside the groups of most ways."""
@@ -176,7 +187,7 @@ class TestTriton:
         folder = save_looped(tmp_path, "ouro", **sizes)
         settings = {"kv_tokens": 48, "swap_space": 10, "watermark": 0, "max_num_seqs": 2}
         settings["max_num_batched_tokens"] = 8
-        prompts, params = [[3] * 15, [4] * 14], {"max_tokens": 4, "exit_threshold": 0.5}
+        prompts, params = [[3] * 15, [4] * 15], {"max_tokens": 10, "exit_threshold": 0.5}
 
         def tokens(stage):
             engine = stage.create_engine(local.NoPeers())

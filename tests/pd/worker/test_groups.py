@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -70,7 +71,7 @@ def test_int4_experts_with_8_bit_kv_and_a_schema_and_scaling_between_degrees(tmp
 
 
 def threads(pid):
-    return subprocess.check_output(["ps", "-Lo", "comm=", str(pid)], text=True)
+    return "".join(each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/comm"))
 
 
 @pytest.mark.parametrize(
