@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Shard:
-    """A shard is the part of a model that one rank of a tensor-parallel group holds."""
+class Partition:
+    """A partition is the part of a model that one rank of a tensor-parallel group holds."""
 
     rank: int = 0
     degree: int = 1
@@ -24,7 +24,7 @@ class Collectives(Protocol):
     """Every rank must make the same calls in the same order, except for `broadcast`."""
 
     @property
-    def shard(self) -> Shard: ...
+    def partition(self) -> Partition: ...
 
     def all_reduce(self, x: Tensor) -> None:
         """Replace `x` with the sum over all ranks, whose bits are the same on each."""
@@ -42,7 +42,7 @@ class Collectives(Protocol):
 class SingleRank:
     """These are the collectives of a worker of degree 1, which needs no process group."""
 
-    shard = Shard()
+    partition = Partition()
 
     def all_reduce(self, x: Tensor) -> None:
         """Do nothing, since `x` is the whole sum."""

@@ -3,29 +3,24 @@
 import logging
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
-from stage.cache.layout import KVLayers, PageLayout
+from stage.cache.layout import KVLayers, PageLayout, shard_heads
 from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
 from stage.devices.base import Device, Stream
 from stage.engine import Engine
-from stage.kernels.base import Kernels, ModelShape
+from stage.kernels.base import ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
-from stage.kernels.reference import ReferenceKernels
 from stage.layers.exit_gate import random_gate
 from stage.layers.weight_loader import WeightLoader
-from stage.loading import tensors
-from stage.loading.quantized.formats import find_format
-from stage.loading.quantized.stored import is_activation_scale
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
@@ -38,43 +33,11 @@ from stage.scheduler.exits import loop_limits
 from stage.scheduler.kv_cache_manager import Swapper
 from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
+from stage.weights import open_weights
 
 log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def check_model(
-    checkpoint: Checkpoint,
-    headers: Mapping[str, tuple[str, tensors.Shape]] | None,
-    quantization: str | None = None,
-    degrees: Iterable[int] = (),
-) -> None:
-    """Raise what `Stage` would for this config, and for weights that have these headers."""
-    model_type = model_class(checkpoint.config["model_type"])
-    config = model_type.read_config(checkpoint.config)
-    kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-    loader = _open_weights(
-        checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization
-    )
-    for degree in degrees:
-        config.check_degree(degree, loader.input_multiple)
-    if headers:
-        model_type(config, loader)
-        loader.finish()
-
-
-def _open_weights(
-    checkpoint: Checkpoint,
-    open_source: Callable[[tensors.Rename], tensors.TensorSource],
-    kernels: Kernels,
-    quantization: str | None,
-    collectives: Collectives = SINGLE_RANK,
-) -> WeightLoader:
-    stored_as = find_format(checkpoint.config, checkpoint.read)
-    rename = model_class(checkpoint.config["model_type"]).weight_name
-    source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
-    return WeightLoader(source, kernels, stored_as, quantization, collectives)
 
 
 class Stage:
@@ -92,8 +55,10 @@ class Stage:
         settings: StageSettings,
         device: Device,
         collectives: Collectives = SINGLE_RANK,
+        peer_degrees: Iterable[int] = (),
     ) -> None:
         self._device, self._collectives = device, collectives
+        self._degrees = collectives.partition.degree, *peer_degrees
         try:
             checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
             self._load(checkpoint, replace(settings, device=device.name))
@@ -115,20 +80,20 @@ class Stage:
 
         `report` gets the number of kernels that are compiled, and that of all to be compiled.
         """
-        runner, swapper = self.runner, cast(Swapper, self.buffers)
+        runner = self.runner
+        swapper: Swapper = self.buffers
         trial = 1, min(2, self.max_model_len - 1)
         alone = partial(self._engine, connector, runner, swapper)  # it tells no other rank
         self._device.compile(lambda: self._time_request(alone(), *trial), report)
-        if self._collectives.shard.degree > 1:
+        if self._collectives.partition.degree > 1:
             swapper = primary = Primary(self._programs, self._stream, self._collectives)
             runner = ModelRunner(self._programs, primary)
         engine = partial(self._engine, connector, runner, swapper)
         self._time_request(engine(), *trial)
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
-            one, many = (
-                min(self._time_request(engine(), n, 0) for _ in range(2)) for n in (1, rows)
-            )
+            times = [self._time_request(engine(), length, 0) for length in (1, 1, rows, rows)]
+            one, many = min(times[:2]), min(times[2:])
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
         return engine()
 
@@ -137,7 +102,7 @@ class Stage:
         return Secondary(self._programs, self._stream)
 
     def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
-        device, ranks, shard = self._device, self._collectives, self._collectives.shard
+        device, ranks, partition = self._device, self._collectives, self._collectives.partition
         if settings.dtype == "auto":
             settings = replace(settings, dtype=device.fastest_dtype())
         model_type = model_class(checkpoint.config["model_type"])
@@ -154,20 +119,15 @@ class Stage:
         layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
         kv_bytes = (kv_dtype or dtype).itemsize
-        whole_page = PageLayout(layers.total, config.num_kv_heads, config.head_dim, kv_bytes)
 
-        def open_source(rename: tensors.Rename) -> tensors.TensorSource:
-            if settings.load_format == "dummy":
-                return tensors.RandomWeights(stored)
-            paths = [checkpoint.folder / name for name in checkpoint.weight_files]
-            return tensors.SafetensorsFiles(paths, rename, is_sliced=shard.degree > 1)
-
-        loader = _open_weights(
-            checkpoint, open_source, device.kernels(dtype), settings.quantization, ranks
+        loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)
+        config.check_degree(partition.degree, loader.input_multiple)
+        own = config.of_rank(partition)
+        width = shard_heads(config.num_kv_heads, self._degrees)
+        self.whole_page, layout = (
+            PageLayout(layers.total, heads, config.head_dim, kv_bytes, heads // width)
+            for heads in (config.num_kv_heads, own.num_kv_heads)
         )
-        config.check_degree(shard.degree, loader.input_multiple)
-        own = config.of_rank(shard)
-        layout = replace(whole_page, kv_heads=own.num_kv_heads)
         self._layers, self._layout = layers, layout
         counts = config.layer_parameters, config.vocab_size * config.hidden_size
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
@@ -185,9 +145,8 @@ class Stage:
         loader.finish()
         heads = own.num_heads, own.num_kv_heads, config.head_dim
         attention = config.attention[0].scale, config.windows, kv_dtype
-        shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention)
+        shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention, layout.shards)
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
-        checksum = sum(each for (each,) in ranks.exchange([loader.checksum])) % 2**32
 
         device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
         self.settings = self._size_pool(settings, needs, config.max_positions)
@@ -198,17 +157,21 @@ class Stage:
         self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs)
         self._programs, self._stream, self.runner = self._build(self.settings, pages)
         self.buffers = self._programs.buffers
-        is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
-        for warning in () if shard.rank else _warnings(checkpoint, self.model, self.settings):
+        for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
             log.warning("%s", warning)
-        # KV means the same to two engines, of whatever degrees, only if they agree on all of this.
-        page = whole_page.shape
-        self.signature = {
+        self.signature = self._signature(loader)
+
+    def _signature(self, loader: WeightLoader) -> dict[str, str]:
+        """KV means the same to two engines, of whatever degrees, only if they agree on all this."""
+        settings, config, page = self.settings, self.model.config, self.whole_page.shape
+        checksum = sum(each for (each,) in self._collectives.exchange([loader.checksum])) % 2**32
+        is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
+        return {
             "dtype": settings.dtype,
             "weight type": loader.weight_type,
             "KV type": settings.kv_cache_dtype,
-            "loops": str(loops),
-            "page layout": f"{device.name} {settings.kernels} {settings.kv_layout} {page}",
+            "loops": str(settings.loops),
+            "page layout": f"{settings.device} {settings.kernels} {settings.kv_layout} {page}",
             "weights fingerprint": f"{checksum:08x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",

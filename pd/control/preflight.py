@@ -30,7 +30,7 @@ def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -
 
 
 def _main() -> None:
-    from stage.startup import check_model
+    from stage.weights import check_model
 
     kind = tuple[str, dict[str, Any], Headers | None, str | None, list[int]]
     folder, overrides, headers, quantization, degrees = msgspec.json.decode(

@@ -9,27 +9,27 @@ import numpy as np
 
 from router.messages import rank_name
 from stage.api import SetupError
-from stage.collectives import Shard
+from stage.collectives import Partition
 from transport.memory import AgentInfo, Read, Region
 from transport.reader import NixlReader, RegistrationError
 
 
 class Source(NamedTuple):
-    """The heads that a rank reads from one rank of a peer, as places within each side's page."""
+    """The shards that a rank reads from one rank of a peer, as places within each side's page."""
 
     rank: int
     theirs: list[int]
     ours: list[int]
 
 
-def find_sources(kv_heads: int, shard: Shard, peer_degree: int) -> list[Source]:
-    """Where several of the peer's ranks hold a head, our ranks spread out over them."""
-    held = [Shard(rank, peer_degree).of(kv_heads) for rank in range(peer_degree)]
+def find_sources(shards: int, partition: Partition, peer_degree: int) -> list[Source]:
+    """Where several of the peer's ranks hold a shard, our ranks spread out over them."""
+    held = [Partition(rank, peer_degree).of(shards) for rank in range(peer_degree)]
     places = defaultdict(list)
-    for ours, head in enumerate(shard.of(kv_heads)):
-        holders = [rank for rank, heads in enumerate(held) if head in heads]
+    for ours, wanted in enumerate(partition.of(shards)):
+        holders = [rank for rank, its in enumerate(held) if wanted in its]
         rank = holders[shard.rank % len(holders)]
-        places[rank].append((held[rank].index(head), ours))
+        places[rank].append((held[rank].index(wanted), ours))
     return [Source(rank, *map(list, zip(*pairs, strict=True))) for rank, pairs in places.items()]
 
 
@@ -49,12 +49,12 @@ class JointRead:
 
 
 class RankReader:
-    """A block of the region `pages` is one head of a page. Neighbours merge into one descriptor."""
+    """A block of the region `pages` is one shard of a page. Neighbours merge when read."""
 
     def __init__(
-        self, worker: str, buffers: Mapping[str, Any], shard: Shard, kv_heads: int
+        self, worker: str, buffers: Mapping[str, Any], partition: Partition, shards: int
     ) -> None:
-        self._shard, self._kv_heads = shard, kv_heads
+        self._partition, self._shards = partition, shards
         self.page_bytes: int = buffers["pages"][0].nbytes
         self.seals = np.zeros(len(buffers["rows"]), np.int64)  # only those of rank 0 are used
         regions = {
@@ -63,7 +63,7 @@ class RankReader:
             "seals": Region(self.seals.ctypes.data, self.seals.itemsize, len(self.seals)),
         }
         try:
-            self._nixl = NixlReader(rank_name(worker, shard.rank), regions)
+            self._nixl = NixlReader(rank_name(worker, partition.rank), regions)
         except RegistrationError as error:
             raise SetupError(
                 f"{error}; for a GPU, UCX needs libcuda.so.1 and libnvidia-ml.so.1, "
@@ -71,11 +71,11 @@ class RankReader:
             ) from None
         self.agent_info, self.poll = self._nixl.agent_info, self._nixl.poll
         self._degrees: dict[str, int] = {}  # of the peers
-        self._sources = {1: find_sources(kv_heads, shard, 1)}  # by the peer's degree
+        self._sources = {1: find_sources(shards, partition, 1)}  # by the peer's degree
 
     def add_peer(self, peer: str, agents: Sequence[AgentInfo]) -> None:
         self._degrees[peer] = degree = len(agents)
-        self._sources[degree] = find_sources(self._kv_heads, self._shard, degree)
+        self._sources[degree] = find_sources(self._shards, self._partition, degree)
         for rank, agent in enumerate(agents):
             self._nixl.add_peer(rank_name(peer, rank), agent)
 
@@ -90,8 +90,8 @@ class RankReader:
         if region != "pages":
             rank = sources[0].rank if region == "rows" else 0
             return self._nixl.read(rank_name(peer, rank), region, source, target)
-        theirs = np.array(source)[:, None] * len(Shard(0, degree).of(self._kv_heads))
-        ours = np.array(target)[:, None] * len(self._shard.of(self._kv_heads))
+        theirs = np.array(source)[:, None] * len(Partition(0, degree).of(self._shards))
+        ours = np.array(target)[:, None] * len(self._partition.of(self._shards))
         return JointRead(
             [
                 self._nixl.read(

@@ -80,6 +80,7 @@ class LocalLauncher:
             stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
             handoff=self._config.handoff,
             logs=launch.logs,
+            degrees=self._config.cluster.degrees,
         )
         return child.RankLaunch(spec, allocation.own.threads, gpu)
 

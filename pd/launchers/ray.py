@@ -118,6 +118,7 @@ class RayLauncher:
             ranks=self._num_ranks,
             timeout_s=self._config.router.worker_timeout_s,
             handoff=self._config.handoff,
+            degrees=self._config.cluster.degrees,
         )
         return msgspec.json.encode(remote)
 

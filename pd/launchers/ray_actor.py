@@ -42,6 +42,7 @@ class RemoteSpec:
     ranks: int  # in the whole cluster
     timeout_s: float
     handoff: HandoffSettings
+    degrees: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class WorkerActor:
             stage=replace(launch.stage, device="cuda" if remote.gpu_sharers else "cpu"),
             handoff=remote.handoff,
             logs=launch.logs,
+            degrees=remote.degrees,
         )
         ranks = [child.RankLaunch(spec, remote.threads, gpu) for gpu in shares]
         self._group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": interface})

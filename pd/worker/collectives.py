@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 from pd.worker.spec import GroupSpec
 from stage.api import SetupError
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.runner.ranks import MESSAGES
 from transport.codec import Codec
 from transport.pipe import Pipe
@@ -28,7 +28,7 @@ class TorchCollectives:
     """Creating this joins the group, which waits for all its ranks."""
 
     def __init__(self, group: GroupSpec, on_gpu: bool) -> None:
-        self.shard = Shard(group.rank, group.degree)
+        self.partition = Partition(group.rank, group.degree)
         self.pipes = [Pipe(end, CODEC) for end in group.own_ends(group.calls)]
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = distributed.FileStore(f"/proc/self/fd/{group.rendezvous}", group.degree)  # type: ignore[attr-defined]
@@ -50,8 +50,8 @@ class TorchCollectives:
         _call(distributed.all_gather, list(out), x)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        table = torch.zeros(self.shard.degree, len(numbers), dtype=torch.int64)
-        table[self.shard.rank] = torch.tensor(numbers)
+        table = torch.zeros(self.partition.degree, len(numbers), dtype=torch.int64)
+        table[self.partition.rank] = torch.tensor(numbers)
         work = _call(distributed.all_reduce, table, async_op=True)
         while not work.is_completed():  # a wait that uses no CPU would count as being stuck
             time.sleep(_POLL_INTERVAL_S)

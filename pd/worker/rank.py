@@ -32,11 +32,10 @@ class Rank:
         self.cores = CoreLender(spec.cores, device.set_threads) if spec.cores else None
         self.collectives = TorchCollectives(group, on_gpu) if group else None
         collectives = self.collectives or SINGLE_RANK
-        self.stage = stage = Stage(Checkpoint(Path(spec.folder)), spec.stage, device, collectives)
-        kv_heads = stage.model.config.num_kv_heads
-        self.reader = RankReader(
-            spec.id, stage.buffers.transfer_regions, collectives.shard, kv_heads
-        )
+        checkpoint = Checkpoint(Path(spec.folder))
+        self.stage = stage = Stage(checkpoint, spec.stage, device, collectives, spec.degrees)
+        regions, shards = stage.buffers.transfer_regions, stage.whole_page.shards
+        self.reader = RankReader(spec.id, regions, collectives.partition, shards)
         ends = group.own_ends(group.reads) if group else []
         self.read_pipes = [Pipe(end, group_reader.CODEC) for end in ends]
 

@@ -1,5 +1,6 @@
 """The settings that a launcher passes to each process of a worker."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pd.handoff.settings import HandoffSettings
@@ -50,6 +51,7 @@ class WorkerSpec:
     stage: StageSettings
     handoff: HandoffSettings
     logs: LogSettings
+    degrees: Sequence[int]  # of the cluster's roles, which decide how pages are laid out
     group: GroupSpec | None = None  # None at degree 1
 
     @property

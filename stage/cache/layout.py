@@ -1,7 +1,7 @@
 """The shape of a KV page."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from stage.api import PAGE_TOKENS
@@ -38,23 +38,30 @@ class KVLayers:
 class PageLayout:
     """One page is 16 tokens of every KV layer in one block, so that it moves as one descriptor.
 
-    It is ordered by head first, so that a rank of any degree finds its heads in one piece.
+    Where workers differ in degree, it is cut by heads into *shards*, so that a rank finds its heads
+    in one piece. Shards are as wide as can be, since attention reads a layer's heads in one run.
     """
 
     kv_layers: int
     kv_heads: int
     head_dim: int
     element_bytes: int
+    shards: int = 1
 
     @property
-    def shape(self) -> tuple[int, int, int, int, int]:
+    def shape(self) -> tuple[int, int, int, int, int, int]:
         """In 8-bit KV, the last dimension also makes room for the scales."""
         width = self.head_dim + (SCALE_BYTES if self.element_bytes == 1 else 0)
-        return self.kv_heads, self.kv_layers, 2, PAGE_TOKENS, width
+        return self.shards, self.kv_layers, self.kv_heads // self.shards, 2, PAGE_TOKENS, width
 
     @property
     def page_bytes(self) -> int:
         return math.prod(self.shape) * self.element_bytes
+
+
+def shard_heads(kv_heads: int, degrees: Iterable[int]) -> int:
+    """Return the most heads in a shard for which ranks of each of these degrees hold whole ones."""
+    return math.gcd(*(max(1, kv_heads // degree) for degree in degrees))
 
 
 def state_row(pages: Sequence[int], prompt_len: int) -> int:

@@ -41,6 +41,7 @@ class ModelShape(NamedTuple):
     scale: float = 1.0
     windows: tuple[int, ...] = (NO_WINDOW,)
     kv_dtype: torch.dtype | None = None  # int8 or FP8, or else that of the activations
+    page_shards: int = 1
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,15 @@ class KVPool:
 
     @property
     def kv_heads(self) -> int:
+        return self.shards * self.shard_heads
+
+    @property
+    def shards(self) -> int:
         return self.pages.shape[1]
+
+    @property
+    def shard_heads(self) -> int:
+        return self.pages.shape[3]
 
     @property
     def layers(self) -> int:
@@ -71,14 +80,14 @@ class KVPool:
 
     @property
     def elements(self) -> Tensor:
-        """View the keys and values without scales, as [pages, heads, layers, 2, 16, head_dim]."""
-        stored = self.pages.flatten(4)[..., : PAGE_TOKENS * self.head_dim]
-        return torch.unflatten(stored, 4, (PAGE_TOKENS, self.head_dim))
+        """View the keys and values without scales: like `pages`, but only `head_dim` wide."""
+        stored = self.pages.flatten(-2)[..., : PAGE_TOKENS * self.head_dim]
+        return torch.unflatten(stored, -1, (PAGE_TOKENS, self.head_dim))
 
     @property
     def scales(self) -> Tensor:
-        """View the scales of 8-bit KV, as [pages, heads, layers, 2, 16]. They follow their 16."""
-        return self.pages.flatten(4)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
+        """View the scales of 8-bit KV, one for each key and each value. They follow their 16."""
+        return self.pages.flatten(-2)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
 
     @property
     def scratch_page(self) -> int:

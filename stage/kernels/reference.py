@@ -94,7 +94,7 @@ class ReferenceKernels:
         for page, token, first, times in copies.tolist():
             for layer in range(first + layers, first + (times + 1) * layers):
                 for each in (pool.elements, pool.scales) if pool.is_quantized else (pool.pages,):
-                    each[page, :, layer, :, token] = each[page, :, layer - layers, :, token]
+                    each[page, :, layer, :, :, token] = each[page, :, layer - layers, :, :, token]
 
     def communicate(self, collective: Callable[..., None], *tensors: Tensor) -> None:
         collective(*tensors)
@@ -152,13 +152,15 @@ def _attend(
     )
     cos_sin = pool.cos_sin_cache[spec.rope_table, new]
     kv = torch.stack([_rotate(k, cos_sin), v], dim=2).to(qkv.dtype)  # [tokens, KV heads, 2, dim]
-    between = slice(None), layer, slice(None)  # all heads, and both keys and values
+    kv = kv.unflatten(1, (pool.shards, -1))
+    between = slice(None), layer, slice(None), slice(None)  # all heads' keys and values
     written, read = (pages[new], *between, offsets[new]), (pages, *between, offsets)
     if pool.is_quantized:
         kv, pool.scales[written] = quantize_rows(kv, pool.pages.dtype)
     pool.elements[*written, :] = kv
     kv = pool.elements[*read, :].float()
-    keys, values = (kv * pool.scales[read][..., None] if pool.is_quantized else kv).unbind(dim=2)
+    kv = kv * pool.scales[read][..., None] if pool.is_quantized else kv
+    keys, values = kv.flatten(1, 2).unbind(dim=2)
     out = functional.scaled_dot_product_attention(
         _rotate(q, cos_sin).transpose(0, 1),
         keys.transpose(0, 1),

@@ -20,26 +20,32 @@ class TensorParallel:
     """At degree 1, each method gives back the whole weight or the layer itself."""
 
     def __init__(self, collectives: Collectives, kernels: Kernels) -> None:
-        self.shard, self._collectives, self._kernels = collectives.shard, collectives, kernels
+        self.partition, self._collectives, self._kernels = (
+            collectives.partition,
+            collectives,
+            kernels,
+        )
 
     def head_rows(self, heads: Sequence[int], head_dim: int) -> Tensor:
         """Return this rank's rows of a weight that stores several groups of heads end to end."""
         firsts = accumulate(heads, initial=0)
-        own = [first + h for first, n in zip(firsts, heads, strict=False) for h in self.shard.of(n)]
+        own = [
+            first + h for first, n in zip(firsts, heads, strict=False) for h in self.partition.of(n)
+        ]
         return torch.arange(sum(heads) * head_dim).view(-1, head_dim)[own].flatten()
 
     def vocab_rows(self, vocab: int) -> Tensor:
-        width = -(-vocab // self.shard.degree)
-        return torch.arange(width) + _first_token(self.shard.rank, width, vocab)
+        width = -(-vocab // self.partition.degree)
+        return torch.arange(width) + _first_token(self.partition.rank, width, vocab)
 
     def slice_inputs(self, weight: Weight) -> tuple[Weight, Tensor]:
         """Return this rank's columns of a weight, and the inputs that they multiply.
 
         Those are a run of neighbours, unless a quantised weight has sorted its inputs into groups.
         """
-        own = self.shard.of(weight.shape[1])
+        own = self.partition.of(weight.shape[1])
         inputs = torch.arange(own.start, own.stop)
-        if self.shard.degree == 1:
+        if self.partition.degree == 1:
             return weight, inputs
         if isinstance(weight, Tensor):
             return weight[:, own.start : own.stop].clone(), inputs
@@ -48,7 +54,7 @@ class TensorParallel:
 
     def branch_end(self, columns: Weight, bias: Tensor | None) -> Linear:
         """Build the layer that ends a branch from this rank's columns. Rank 0 adds the bias."""
-        if bias is not None and self.shard.rank:
+        if bias is not None and self.partition.rank:
             bias = torch.zeros_like(bias)
         return self.summed(self._kernels.linear(columns, bias, LinearKind.BRANCH))
 
@@ -57,7 +63,7 @@ class TensorParallel:
         columns, inputs = self.slice_inputs(weight)
         linear = self.branch_end(columns, bias)
         is_sorted = isinstance(weight, QuantizedWeight) and weight.input_order is not None
-        if self.shard.degree == 1 or not is_sorted:
+        if self.partition.degree == 1 or not is_sorted:
             return linear
         inputs = inputs.to(self._kernels.device)  # they come from the heads of every rank
         return lambda x: linear(torch.cat(self.gathered(x), dim=1).index_select(1, inputs))
@@ -69,13 +75,13 @@ class TensorParallel:
                 out = out.sum(dim=0).to(x.dtype)
             return self.all_reduce(out)
 
-        return layer if self.shard.degree == 1 else summed
+        return layer if self.partition.degree == 1 else summed
 
     def whole_embedding(self, own: Embedding, vocab: int) -> Embedding:
-        return own if self.shard.degree == 1 else _SplitEmbedding(self, own, vocab)
+        return own if self.partition.degree == 1 else _SplitEmbedding(self, own, vocab)
 
     def whole_head(self, own: Linear, vocab: int) -> Linear:
-        return own if self.shard.degree == 1 else lambda x: self.whole_logits(own(x), vocab)
+        return own if self.partition.degree == 1 else lambda x: self.whole_logits(own(x), vocab)
 
     def whole_logits(self, own: Tensor, vocab: int) -> Tensor:
         """Give every rank all the logits, so that each samples the same token."""
@@ -87,7 +93,7 @@ class TensorParallel:
         return x
 
     def gathered(self, x: Tensor) -> tuple[Tensor, ...]:
-        out = torch.empty(self.shard.degree, *x.shape, dtype=x.dtype, device=x.device)
+        out = torch.empty(self.partition.degree, *x.shape, dtype=x.dtype, device=x.device)
         self._kernels.communicate(self._collectives.all_gather, out, x)
         return out.unbind()
 
@@ -102,7 +108,7 @@ class _SplitEmbedding:
         return self.ranks.whole_logits(self.own(x), self.vocab)
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        rank, width = self.ranks.shard.rank, -(-self.vocab // self.ranks.shard.degree)
+        rank, width = self.ranks.partition.rank, -(-self.vocab // self.ranks.partition.degree)
         rows = (tokens - _first_token(rank, width, self.vocab)).clamp(0, width - 1)
         is_own = tokens // width == rank
         return self.ranks.all_reduce(self.own.lookup(rows).where(is_own[:, None], 0))

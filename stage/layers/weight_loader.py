@@ -29,7 +29,7 @@ class WeightLoader(WeightReader):
         quantization: str | None = None,
         collectives: Collectives = SINGLE_RANK,
     ) -> None:
-        super().__init__(source, stored_as, quantization, collectives.shard)
+        super().__init__(source, stored_as, quantization, collectives.partition)
         self.kernels, self.ranks = kernels, TensorParallel(collectives, kernels)
 
     def finish(self) -> None:
@@ -101,7 +101,7 @@ class WeightLoader(WeightReader):
         rows = self.ranks.head_rows(counts, head_dim)
         weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)
         order = torch.arange(len(rows)).view(-1, head_dim)
-        rotated = order[: -len(self.ranks.shard.of(heads[1]))]
+        rotated = order[: -len(self.ranks.partition.of(heads[1]))]
         rotated[:] = rotated[:, element_order]
         bias = None if bias is None else bias[rows][order.flatten()]
         return self.kernels.linear(weight[order.flatten()], bias, LinearKind.PLAIN)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.kernels.quantization import EIGHT_BIT_TYPES, GROUP_MULTIPLE, Weight, select_rows
 from stage.loading.quantized.base import ALL, Format
 from stage.loading.quantized.rounding import imitate, round_weight
@@ -41,10 +41,14 @@ class WeightReader:
     """
 
     def __init__(
-        self, source: TensorSource, stored_as: Format | None, quantization: str | None, shard: Shard
+        self,
+        source: TensorSource,
+        stored_as: Format | None,
+        quantization: str | None,
+        partition: Partition,
     ) -> None:
         self.has, self.checksum = source.has, 0
-        self._source, self._shard = source, shard
+        self._source, self._partition = source, partition
         self._format = stored_as if stored_as and stored_as.schemes else None
         self._rounding = None if self._format else EIGHT_BIT_TYPES.get(quantization or "")
         self.weight_type = quantization or "unquantised"
@@ -150,9 +154,11 @@ class WeightReader:
 
     def _counted(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
-            content, shard = tensor.flatten().view(torch.uint8).numpy().data, self._shard
+            content, partition = tensor.flatten().view(torch.uint8).numpy().data, self._partition
             starts = range(0, len(content), _CHECKSUM_BLOCK)
-            first, stop = (len(starts) * n // shard.degree for n in (shard.rank, shard.rank + 1))
+            first, stop = (
+                len(starts) * n // partition.degree for n in (partition.rank, partition.rank + 1)
+            )
             for start in starts[first:stop]:
                 place = zlib.crc32(f"{name} {start}".encode())
                 self.checksum += zlib.crc32(content[start : start + _CHECKSUM_BLOCK], place)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from stage.api import Costs, SetupError
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
 from stage.layers.attention import LayerAttention, read_sliding, read_windows
 from stage.layers.mlp import ExpertsConfig, read_activation
@@ -96,16 +96,16 @@ class ModelConfig:
                 f"choose one of: {', '.join(map(str, degrees))}"
             )
 
-    def of_rank(self, shard: Shard) -> Self:
+    def of_rank(self, partition: Partition) -> Self:
         """Return the sizes of what one rank holds."""
         experts = self.experts
         return replace(
             self,
-            num_heads=len(shard.of(self.num_heads)),
-            num_kv_heads=len(shard.of(self.num_kv_heads)),
-            intermediate_size=len(shard.of(self.intermediate_size)),
-            vocab_size=-(-self.vocab_size // shard.degree),
-            experts=experts and replace(experts, width=len(shard.of(experts.width))),
+            num_heads=len(partition.of(self.num_heads)),
+            num_kv_heads=len(partition.of(self.num_kv_heads)),
+            intermediate_size=len(partition.of(self.intermediate_size)),
+            vocab_size=-(-self.vocab_size // partition.degree),
+            experts=experts and replace(experts, width=len(partition.of(experts.width))),
         )
 
     @property

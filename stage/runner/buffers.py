@@ -44,7 +44,7 @@ class Buffers:
         slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
         tables[slots] = pages
-        heads = len(model.ranks.shard.of(config.num_heads))
+        heads = len(model.ranks.partition.of(config.num_heads))
         self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), heads, config.windows)
         self._ring = settings.speculate + 1
         self.sampling = SamplingTables.allocate(slots, config.vocab_size, device, self._ring)
@@ -56,7 +56,7 @@ class Buffers:
 
     @property
     def transfer_regions(self) -> dict[str, Tensor]:
-        """The tensors that a hand-off moves. Both are indexed by page, and `pages` then by head."""
+        """What a hand-off moves. Each is indexed by page, and `pages` then by shard."""
         pages = self.kv.scratch_page
         return {"pages": self.kv.pages[:pages], "rows": self.states[:pages]}
 

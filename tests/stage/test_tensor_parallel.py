@@ -8,7 +8,7 @@ import torch
 from stage.api import Request, SamplingParams, SetupError
 from stage.kernels.quantization import QuantizedWeight
 from stage.models.checkpoint import Checkpoint
-from stage.startup import check_model
+from stage.weights import check_model
 from tests.support import gpu, local
 from tests.support.checkpoints import save_dense
 from tests.support.families import FAMILIES, LONG_PROMPTS, save_family
@@ -47,7 +47,7 @@ def assert_same(tokens, expected, tolerance=1e-4):
 
 
 def assert_like_one_rank(folder, degree, params=None, **settings):
-    alone = local.load(folder, **settings)
+    alone = local.load(folder, peer_degrees=[degree], **settings)
     with group(folder, degree, **settings) as stage:
         assert_same(outputs(stage, folder, **params or {}), outputs(alone, folder, **params or {}))
     assert stage.signature == alone.signature

@@ -18,7 +18,7 @@ from pd.handoff.group_reader import CODEC, GroupReader, SecondaryReader
 from pd.handoff.rank_reader import RankReader
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.layout import state_row
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.cost_model import EngineProfile
@@ -49,14 +49,14 @@ class Done(list):
 class Memory:
     """One rank's heads. Prompts write patterns, and the coda compares every byte with them."""
 
-    def __init__(self, name, shard):
-        self._heads = shard.of(HEADS)
+    def __init__(self, name, partition):
+        self._heads = partition.of(HEADS)
         self.pages = np.zeros(
             (PAGES, len(self._heads), PAGE_TOKENS, TOKEN_WORDS // HEADS), np.int64
         )
         self.rows = np.zeros((PAGES, ROW_WORDS), np.int64)
         buffers = {"pages": torch.from_numpy(self.pages), "rows": torch.from_numpy(self.rows)}
-        self.reader = RankReader(name, buffers, shard, HEADS)
+        self.reader = RankReader(name, buffers, partition, HEADS)
 
     def run(self, is_prompt, spans):
         """Return the bytes that were compared."""
@@ -76,9 +76,9 @@ class Memory:
         return compared
 
 
-def follow(name, shard, calls, reads):
+def follow(name, partition, calls, reads):
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # when its parent dies
-    memory = Memory(name, shard)
+    memory = Memory(name, partition)
     thread = SecondaryReader(memory.reader, Pipe(reads, CODEC)).thread
     while True:
         match calls.recv():
@@ -96,12 +96,12 @@ class PatternRunner:
         for rank in range(1, degree):
             calls, reads = multiprocessing.Pipe(), create_pipe()
             if not (pid := os.fork()):
-                follow(name, Shard(rank, degree), calls[1], reads[1])
+                follow(name, Partition(rank, degree), calls[1], reads[1])
             calls[1].close()
             self.pids.append(pid)
             self.calls.append(calls[0])
             pipes.append(Pipe(reads[0], CODEC))
-        self._memory, self.verified_bytes = Memory(name, Shard(0, degree)), 0
+        self._memory, self.verified_bytes = Memory(name, Partition(0, degree)), 0
         self.reader = GroupReader(self._memory.reader, pipes)
 
     def submit(self, batch):

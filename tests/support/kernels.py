@@ -64,13 +64,22 @@ class Paged:
     """
 
     def __init__(
-        self, kind, heads, kv_heads, head_dim, pages, window=NO_WINDOW, layers=4, kv_dtype=None
+        self,
+        kind,
+        heads,
+        kv_heads,
+        head_dim,
+        pages,
+        window=NO_WINDOW,
+        layers=4,
+        kv_dtype=None,
+        shards=1,
     ):
         self.kernels = both(kind)
         stored = kv_dtype or self.kernels[0].dtype
         self.tolerance = rounding(self.kernels[0], stored)
         self.width = (heads + 2 * kv_heads) * head_dim
-        shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, stored.itemsize).shape
+        shape = pages + 1, *PageLayout(layers, kv_heads, head_dim, stored.itemsize, shards).shape
         angles = torch.rand(2, 16 * pages, head_dim // 2) * 7
         table = torch.stack([angles.cos(), angles.sin()], dim=2)
         if kv_dtype:
@@ -118,7 +127,7 @@ class Paged:
 
     def assert_same_pages(self):
         """Up to the order within a head's block."""
-        blocks = [pool.pages[:-1].flatten(3).cpu() for pool in self.pools]
+        blocks = [pool.pages[:-1].flatten(4).cpu() for pool in self.pools]
         if self.pools[0].is_quantized:
             codes = [each.view(torch.uint8) for each in blocks]
             if blocks[0].dtype == FP8:  # which has two zeros

@@ -18,10 +18,10 @@ class NoPeers:
         return []
 
 
-def load(folder, device=None, collectives=SINGLE_RANK, **settings):
+def load(folder, device=None, collectives=SINGLE_RANK, peer_degrees=(), **settings):
     settings = StageSettings(**{"device": "cpu", "dtype": "float32", "kv_tokens": 2048} | settings)
     device = device or open_device(settings, memory=2**34)
-    return Stage(Checkpoint(folder), settings, device, collectives)
+    return Stage(Checkpoint(folder), settings, device, collectives, peer_degrees)
 
 
 def add(engine, request, folder=None):

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import torch
 
-from stage.collectives import Shard
+from stage.collectives import Partition
 from tests.support import local
 
 
@@ -29,11 +29,11 @@ class _Table:
 
 class ThreadCollectives:
     def __init__(self, table, rank):
-        self._table, self.shard = table, Shard(rank, len(table.offered))
+        self._table, self.partition = table, Partition(rank, len(table.offered))
 
     def _share(self, value):
         table = self._table
-        table.offered[self.shard.rank] = value
+        table.offered[self.partition.rank] = value
         with table.waiting():
             table.barrier.wait()
             shared = list(table.offered)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from stage.api import PAGE_TOKENS
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.devices.cuda import Work
 from stage.devices.gpu import GpuDevice
 from stage.kernels.gpu import TritonKernels, trials
@@ -207,19 +207,19 @@ class TimedCollectives:
     """These are rank 0's collectives over a ring, in a group whose other ranks are never late."""
 
     cuda: TimedCuda
-    shard: Shard
+    partition: Partition
 
     def all_reduce(self, x: Tensor) -> None:
-        self.cuda.launch_collective("all-reduce", 2 * x.nbytes * (1 - 1 / self.shard.degree))
+        self.cuda.launch_collective("all-reduce", 2 * x.nbytes * (1 - 1 / self.partition.degree))
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         self.cuda.launch_collective("all-gather", out.nbytes - x.nbytes)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
-        return [list(numbers)] * self.shard.degree
+        return [list(numbers)] * self.partition.degree
 
     def broadcast(self, message: object) -> None:
-        self.cuda.spend((self.shard.degree - 1) * self.cuda.card.pipe_s)
+        self.cuda.spend((self.partition.degree - 1) * self.cuda.card.pipe_s)
 
 
 def _tensors(tree: object) -> list[Tensor]:
@@ -265,5 +265,5 @@ def simulated_stage(
         mock.patch.object(TritonKernels, "build_attn_metadata", note_context),
     ):
         chosen = StageSettings(load_format="dummy", **settings)
-        ranks = TimedCollectives(cuda, Shard(0, degree))
+        ranks = TimedCollectives(cuda, Partition(0, degree))
         yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**34, 1), ranks)

@@ -92,6 +92,7 @@ def _attend(
     max_pages: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    SHARD_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -133,7 +134,9 @@ def _attend(
             new_key = load_rotated(at, element, is_new, 1, start, rotation, DIM)
             new_value = tl.load(at + KV_HEADS * DIM + element, is_new, 0)
             new_page = tl.load(table + start // PAGE)
-            target = pages + keys_offset(new_page, layers, kv_layer, kv_head, KV_HEADS, STRIDE)
+            target = pages + keys_offset(
+                new_page, layers, kv_layer, kv_head, KV_HEADS, SHARD_HEADS, STRIDE
+            )
             new_key, new_value = store_kv(
                 target, start, new_key, new_value, is_last, element, DIM, STRIDE, IS_FP8
             )
@@ -145,7 +148,9 @@ def _attend(
         for first in range(begin, end, TOKENS):
             token = first + tl.arange(0, TOKENS)
             page = tl.load(table + token // PAGE, token < end, 0)
-            keys = pages + keys_offset(page, layers, kv_layer, kv_head, KV_HEADS, STRIDE)
+            keys = pages + keys_offset(
+                page, layers, kv_layer, kv_head, KV_HEADS, SHARD_HEADS, STRIDE
+            )
             elements = (keys + token % PAGE * DIM)[:, None] + element
             kv_mask = (token < end)[:, None] & (element < DIM)
             k, v = tl.load(elements, kv_mask, 0), tl.load(elements + STRIDE, kv_mask, 0)

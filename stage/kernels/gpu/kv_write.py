@@ -41,6 +41,7 @@ def pool_arguments(pool: KVPool) -> dict[str, object]:
         "max_pages": pool.page_tables.shape[1],
         "HEADS": pool.heads,
         "KV_HEADS": pool.kv_heads,
+        "SHARD_HEADS": pool.shard_heads,
         "DIM": pool.head_dim,
         "PADDED": metadata.padded_dim(pool.head_dim),
         "STRIDE": _stride(pool),
@@ -54,7 +55,7 @@ def _pages(pool: KVPool) -> Tensor:
 
 def _stride(pool: KVPool) -> int:
     """Return the distance from a head's 16 keys to its 16 values, in elements."""
-    return pool.pages.stride(3)
+    return pool.pages.stride(-3)
 
 
 @helper
@@ -64,10 +65,12 @@ def keys_offset(
     layer: tl.tensor,
     head: tl.tensor,
     KV_HEADS: tl.constexpr,
+    SHARD_HEADS: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Return the offset of a head's 16 keys, in elements. Its values lie `STRIDE` further on."""
-    return ((page.to(tl.int64) * KV_HEADS + head) * layers + layer) * (2 * STRIDE)
+    shard = page.to(tl.int64) * (KV_HEADS // SHARD_HEADS) + head // SHARD_HEADS
+    return ((shard * layers + layer) * SHARD_HEADS + head % SHARD_HEADS) * (2 * STRIDE)
 
 
 @helper
@@ -172,6 +175,7 @@ def _rotate_and_store(
     max_pages: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    SHARD_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -190,7 +194,9 @@ def _rotate_and_store(
     rotated = load_rotated(source, element, mask, is_key, position, rotation, DIM)
     tl.store(queries + (row * HEADS + head) * DIM + element, rotated, mask & (head < HEADS))
     page = tl.load(page_tables + slot.to(tl.int64) * max_pages + position // PAGE)
-    keys = pages + keys_offset(page, layers, plane + layer, head - HEADS, KV_HEADS, STRIDE)
+    keys = pages + keys_offset(
+        page, layers, plane + layer, head - HEADS, KV_HEADS, SHARD_HEADS, STRIDE
+    )
     value = tl.load(source + KV_HEADS * DIM + element, mask & is_key, 0)
     store_kv(keys, position, rotated, value, (row < rows) & is_key, element, DIM, STRIDE, IS_FP8)
 
@@ -205,6 +211,7 @@ def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
         copies,
         vectors,
         pool.kv_heads,
+        pool.shard_heads,
         pool.head_dim,
         padded,
         _stride(pool),
@@ -219,20 +226,25 @@ def _copy_kv(
     copies: tl.tensor,
     vectors: tl.tensor,
     KV_HEADS: tl.constexpr,
+    SHARD_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A token has `vectors` keys and values in a plane. Those of one head lie at one stride."""
+    """A token has `vectors` keys and values in a plane, across its layers and heads."""
     copy = copies + tl.program_id(0) * 4
     page, token, first = tl.load(copy), tl.load(copy + 1), tl.load(copy + 2)
     vector = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     element = tl.arange(0, PADDED)[None, :]
-    each = vectors // KV_HEADS
-    sources = pages + keys_offset(page, layers, first, vector // each, KV_HEADS, STRIDE)
-    sources += vector % each * STRIDE
-    is_vector, planes, distance = vector < vectors, tl.load(copy + 3), each * STRIDE
+    layer, head = first + vector // (2 * KV_HEADS), vector // 2 % KV_HEADS
+    sources = (
+        pages
+        + keys_offset(page, layers, layer, head, KV_HEADS, SHARD_HEADS, STRIDE)
+        + vector % 2 * STRIDE
+    )
+    is_vector, planes = vector < vectors, tl.load(copy + 3)
+    distance = vectors // KV_HEADS * SHARD_HEADS * STRIDE
     _replicate(sources + token * DIM + element, is_vector & (element < DIM), planes, distance)
     if pages.dtype.element_ty == tl.uint8:
         _replicate(scale_pointer(sources, token, DIM), is_vector, planes, distance // SCALE_BYTES)

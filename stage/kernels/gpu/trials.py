@@ -89,7 +89,7 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
         partial(_sampler, kernels, shape.vocab),
     )
     name = f"KV copy of {metadata.kv_heads_description(shape)}"
-    yield Trial(name, ["Triton"], partial(_check_copy_kv, shape))
+    yield Trial(name, ["Triton"], partial(_check_copy_kv, shape), variant=_shards(shape))
     for table in (each.weight for each in kernels.embeddings if each.weight.format):
         yield Trial(f"lookup in {table.description}", ["Triton"], partial(_check_lookup, table))
 
@@ -187,7 +187,10 @@ def _time_norm(norm: rowwise.RmsNorm) -> Workload:
 
 def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KVPool:
     """Return a pool of two layers in which every sequence's pages are full and scattered."""
-    count, layout = pages_for(tokens), PageLayout(2, shape.kv_heads, shape.head_dim, 0)
+    count, layout = (
+        pages_for(tokens),
+        PageLayout(2, shape.kv_heads, shape.head_dim, 0, shape.page_shards),
+    )
     pages = random(sequences * count + 1, *layout.shape)
     order = [*np.random.default_rng(0).permutation(sequences * count), *[sequences * count] * count]
     tables = torch.tensor(order, dtype=torch.int32).view(-1, count).to(pages.device)
@@ -199,13 +202,13 @@ def _pool(random: _Random, shape: ModelShape, sequences: int, tokens: int) -> KV
 
 def in_eight_bits(pool: KVPool, dtype: torch.dtype) -> KVPool:
     """Round a pool's KV. Its RoPE makes only quarter turns, which keep keys on their steps."""
-    layout = PageLayout(pool.layers, pool.kv_heads, pool.head_dim, dtype.itemsize)
+    layout = PageLayout(pool.layers, pool.kv_heads, pool.head_dim, dtype.itemsize, pool.shards)
     pages = pool.pages.new_empty(len(pool.pages), *layout.shape, dtype=dtype)
     cos, sin = pool.cos_sin_cache.unbind(dim=2)
     turns = torch.stack([cos.abs() >= sin.abs(), cos.abs() < sin.abs()], dim=2)
     rounded = replace(pool, pages=pages, cos_sin_cache=pool.cos_sin_cache.sign() * turns)
-    for head, vectors in enumerate(pool.pages.unbind(dim=1)):  # which bounds the float32 copies
-        rounded.elements[:, head], rounded.scales[:, head] = quantize_rows(vectors, dtype)
+    for layer, vectors in enumerate(pool.pages.unbind(dim=2)):  # which bounds the float32 copies
+        rounded.elements[:, :, layer], rounded.scales[:, :, layer] = quantize_rows(vectors, dtype)
     return rounded
 
 
@@ -226,7 +229,11 @@ def _attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool)
         return lambda: [attend(launch % 2) for launch in range(_MIN_LAUNCHES)]
 
     name, variant = metadata.operation(shape, is_decode), " with q and k norms" * shape.qk_norm
-    return Trial(name, metadata.candidates(is_decode), check, prepare, variant)
+    return Trial(name, metadata.candidates(is_decode), check, prepare, variant + _shards(shape))
+
+
+def _shards(shape: ModelShape) -> str:
+    return f", in {shape.page_shards} shards" * (shape.page_shards > 1)
 
 
 def _attender(

@@ -18,7 +18,7 @@ from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
 from router.fleet.workers import Role
 from stage.api import SetupError
-from stage.collectives import Shard
+from stage.collectives import Partition
 from stage.settings import StageSettings
 from tests.support import cluster
 from tests.support.looped import Naive, save_looped
@@ -108,7 +108,7 @@ def test_real_nixl_is_told_that_a_pool_is_on_the_gpu_and_refuses_one_that_is_not
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     buffers = {name: torch.zeros(4, 256).as_subclass(Impostor) for name in ("pages", "rows")}
     with pytest.raises(SetupError, match="cannot register the pages as VRAM"):
-        RankReader("alone", buffers, Shard(), 256)
+        RankReader("alone", buffers, Partition(), 256)
 
 
 def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():

@@ -180,7 +180,7 @@ def test_triton_loops_keep_the_device_busy_while_a_delayed_gate_is_read(tmp_path
 def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed):
     rng = random.Random(seed)
     kv_heads, group, processors = rng.choice([1, 8, 55]), rng.choice([1, 6]), rng.choice([1, 132])
-    pages = torch.empty(9, kv_heads, 1, 2, 16, 128, dtype=torch.float16, device="meta")
+    pages = torch.empty(9, 1, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
     pool = KVPool(pages, pages, pages, kv_heads * group, (rng.choice([700, 10**6]),))
     context, is_decode = LaunchContext(pages.device, processors, has_pdl=False), seed % 3 == 0
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]

@@ -279,6 +279,17 @@ def test_the_exit_copy_equals_the_reference(kind, shape):
     paged.assert_attends([AttentionSpan(3, 4, 0, pages)], layer=6)
 
 
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.endswith(" float32")])
+def test_a_page_of_several_shards_holds_each_head_where_the_reference_does(kind, kv_dtype):
+    paged, pages = Paged(kind, 6, 6, 16, pages=2, kv_dtype=kv_dtype, shards=3), [1, 0]
+    for layer in (0, 1):
+        paged.assert_attends([AttentionSpan(0, 18, 0, pages)], layer)
+        paged.assert_attends([AttentionSpan(18, 19, 0, pages)], layer)
+    paged.copy_kv([[0, 1, 0, 1]], layers=2)
+    paged.assert_same_pages()
+
+
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.endswith(" float16")])
 def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     """Only the pages in use are touched, so on a CPU the pools take no memory."""

@@ -18,7 +18,7 @@ from stage.kernels.quantization import FP8, QuantizedWeight, quantize
 from stage.kernels.reference import ReferenceKernels
 from stage.loading.quantized.rounding import round_weight
 from stage.models.checkpoint import Checkpoint
-from stage.startup import check_model
+from stage.weights import check_model
 from tests.support import local, quantized
 from tests.support.checkpoints import edit_config, save_dense
 from tests.support.families import save_family

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
-from stage.startup import check_model
+from stage.weights import check_model
 from tests.support import families, local
 from tests.support.checkpoints import assert_greedy, edit_config, save_dense
 from tests.support.families import FAMILIES, LONG_PROMPTS, PROMPTS, prompts_for, save_family

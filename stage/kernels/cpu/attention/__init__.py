@@ -29,9 +29,7 @@ class PagedAttention(NamedTuple):
         shared = handle(qkv), self.metadata.numpy(), layer, pages
         launch(write_kv, rows, *shared, (spec.rope_table, *norm))
         attend = on_amx.attend if self.uses_amx else on_vectors.attend
-        launch(
-            attend, rows * pages.elements.shape[1], *shared, handle(out), spec.window, spec.scale
-        )
+        launch(attend, rows * pages.kv_heads, *shared, handle(out), spec.window, spec.scale)
         return out
 
 

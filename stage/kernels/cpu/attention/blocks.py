@@ -83,7 +83,7 @@ def rows_per_block(tile_rows: int, group: int) -> int:
 
 @helper
 def allocate(pages: Pages, tile_rows: int) -> Scratch:
-    head_dim, group = pages.head_dim, pages.heads // pages.elements.shape[1]
+    head_dim, group = pages.head_dim, pages.heads // pages.kv_heads
     queries = max(rows_per_block(tile_rows, group) * group, pages.heads)
     width = -(-head_dim // COLUMNS) * COLUMNS
     vector_bytes = LANES * pages.steps * pages.elements.itemsize
@@ -120,16 +120,14 @@ def allocate(pages: Pages, tile_rows: int) -> Scratch:
 @inline
 def _heads_of(own: Scratch, pages: Pages, block: Block, query: int) -> tuple[int, int]:
     """Return the row and the first column of a query's head, in q and in the output."""
-    group, row = pages.heads // pages.elements.shape[1], own.rows[query] if block.heads == 1 else 0
+    group, row = pages.heads // pages.kv_heads, own.rows[query] if block.heads == 1 else 0
     return block.row + row, ((block.head - row) * group + query) * pages.head_dim
 
 
 @inline
 def count_queries(pages: Pages, block: Block) -> int:
     """Count the block's queries for one KV head."""
-    return as_index(
-        block.metadata[block.row, BLOCK_ROWS] * (pages.heads // pages.elements.shape[1])
-    )
+    return as_index(block.metadata[block.row, BLOCK_ROWS] * (pages.heads // pages.kv_heads))
 
 
 @inline
@@ -168,11 +166,12 @@ def locate(
     """Find the pages of a chunk for a row and a head. Past its last page, that one is repeated."""
     (row, head), metadata, strides = reader, block.metadata, pages.elements.strides
     last = (metadata[row, POSITION] + max(0, metadata[row, BLOCK_ROWS] - 1)) // PAGE_TOKENS
-    in_page = (metadata[row, PLANE] + block.layer) * strides[2] + head * strides[1]
+    shard, head = divmod(head, pages.elements.shape[2])
+    in_shard = (metadata[row, PLANE] + block.layer) * strides[1] + head * strides[2]
     rows, row_bytes = PAGE_TOKENS >> (pages.steps - 1), pages.head_dim * pages.steps * strides[4]
     for index in range(CHUNK_PAGES):
         page = pages.tables[metadata[row, SLOT], min(first // PAGE_TOKENS + index, last)]
-        own.pages[side, index] = offset = page * strides[0] + in_page
+        own.pages[side, index] = offset = (page * pages.shards + shard) * strides[0] + in_shard
         value_rows = address(own.value_rows, (side, index * rows))
         for value_row in range(PAGE_TOKENS):  # any that are too many are overwritten, or unused
             value_rows[value_row] = offset + value_row * row_bytes

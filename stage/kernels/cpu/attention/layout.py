@@ -22,11 +22,13 @@ POSITION, PLANE, SLOT, BLOCK_ROWS = range(4)
 class Pages(NamedTuple):
     """A pool as kernels take it."""
 
-    elements: Array  # [pages, heads, layers, 2, all of one half's elements and scales]
-    scales: Array | None  # float32 [pages, heads, layers, 2, 16]
+    elements: Array  # [pages * shards, layers, heads, 2, all of one half's elements and scales]
+    scales: Array | None  # float32 [pages * shards, layers, heads, 2, 16]
     tables: Array
     cos_sin_cache: Array
     heads: int
+    kv_heads: int
+    shards: int
     head_dim: int
     steps: int  # n
     left: Array  # has the type in which queries and probabilities are multiplied
@@ -35,11 +37,13 @@ class Pages(NamedTuple):
     def of(cls, pool: KVPool, dtype: torch.dtype, uses_amx: bool) -> "Pages":
         left = dtype if uses_amx else left_type(dtype, pool.pages.dtype)
         return cls(
-            array(pool.pages.flatten(4)),
-            array(pool.scales) if pool.is_quantized else None,
+            array(pool.pages.flatten(-2).flatten(0, 1)),
+            array(pool.scales.flatten(0, 1)) if pool.is_quantized else None,
             array(pool.page_tables),
             array(pool.cos_sin_cache),
             pool.heads,
+            pool.kv_heads,
+            pool.shards,
             pool.head_dim,
             interleaved(pool.pages.dtype),
             array(torch.empty(0, dtype=left)),
@@ -47,11 +51,11 @@ class Pages(NamedTuple):
 
 
 def copy_kv(pool: KVPool, copies: Tensor, layers: int) -> None:
-    steps, halves = interleaved(pool.pages.dtype), pool.elements.flatten(4)
-    values = halves[:, :, :, VALUES].unflatten(3, (-1, pool.head_dim, steps))
-    keys = halves[:, :, :, KEYS].unflatten(3, (pool.head_dim // steps, -1, steps))
+    steps, halves = interleaved(pool.pages.dtype), pool.elements.flatten(-2)
+    values = halves[..., VALUES, :].unflatten(-1, (-1, pool.head_dim, steps))
+    keys = halves[..., KEYS, :].unflatten(-1, (pool.head_dim // steps, -1, steps))
     for page, token, first, times in copies.tolist():
-        parts = [values[page, :, :, token // steps, :, token % steps], keys[page, :, :, :, token]]
+        parts = [values[page, ..., token // steps, :, token % steps], keys[page, ..., token, :]]
         for stored in [*parts, pool.scales[page, ..., token]] if pool.is_quantized else parts:
             planes = stored[:, first : first + (times + 1) * layers].unflatten(1, (-1, layers))
             planes[:, 1:] = planes[:, :1]

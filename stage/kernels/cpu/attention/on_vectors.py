@@ -42,7 +42,7 @@ def attend(
     scale: float,
 ) -> None:
     qkv, out, own = unpack(qkv_handle), unpack(out_handle), blocks.allocate(pages, ROWS)
-    rows, kv_heads, threads = len(qkv), pages.elements.shape[1], pool_size(thread)
+    rows, kv_heads, threads = len(qkv), pages.kv_heads, pool_size(thread)
     # A page's heads lie end to end, and memory is read faster in one long run than in several.
     has_streams_only = metadata[:, BLOCK_ROWS].min() == 1
     heads = kv_heads if has_streams_only and rows > _ROWS_PER_THREAD * (threads - 1) else 1

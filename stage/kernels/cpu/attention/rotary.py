@@ -56,7 +56,7 @@ def write_kv(
     rotation: Rotation,
 ) -> None:
     """Rotate q and k in place, and write k and v to their pages. A task is one block of rows."""
-    qkv, head_dim, kv_heads = unpack(qkv_handle), pages.head_dim, pages.elements.shape[1]
+    qkv, head_dim, kv_heads = unpack(qkv_handle), pages.head_dim, pages.kv_heads
     encoded, zeros = np.empty(head_dim, pages.elements.dtype), np.zeros(head_dim, float32)
     nans = np.full(head_dim, np.nan, float32)
     for first in claim_tasks(thread):
@@ -82,15 +82,17 @@ def _store(
     pages: Pages, scales: Any, place: Any, key: Pointer, value: Pointer, encoded: Pointer
 ) -> None:
     (page, layer, head, token), head_dim, shift = place, pages.head_dim, pages.steps - 1
-    keys = address(pages.elements, (page, head, layer, KEYS, token << shift))
+    shard, head = divmod(head, pages.elements.shape[2])
+    shard += page * pages.shards
+    keys = address(pages.elements, (shard, layer, head, KEYS, token << shift))
     key_scale, _ = encode(encoded, key, 0, head_dim, True)
     for i in range(head_dim):
         keys[(i & ~shift) * PAGE_TOKENS + (i & shift)] = encoded[i]
     first = (token & ~shift) * head_dim + (token & shift)
-    values = address(pages.elements, (page, head, layer, VALUES, first))
+    values = address(pages.elements, (shard, layer, head, VALUES, first))
     value_scale, _ = encode(encoded, value, 0, head_dim, True)
     for i in range(head_dim):
         values[i << shift] = encoded[i]
     if scales is not None:
-        scales[page, head, layer, KEYS, token] = key_scale
-        scales[page, head, layer, VALUES, token] = value_scale
+        scales[shard, layer, head, KEYS, token] = key_scale
+        scales[shard, layer, head, VALUES, token] = value_scale

@@ -1,0 +1,64 @@
+"""Opens a checkpoint's weights for a model to read, or only their headers, to check it early."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+import torch
+
+from stage.collectives import SINGLE_RANK, Collectives
+from stage.kernels.base import Kernels
+from stage.kernels.reference import ReferenceKernels
+from stage.layers.weight_loader import WeightLoader
+from stage.loading import tensors
+from stage.loading.quantized.formats import find_format
+from stage.loading.quantized.stored import is_activation_scale
+from stage.models import model_class
+from stage.models.checkpoint import Checkpoint
+from stage.settings import StageSettings
+
+
+def open_weights(
+    checkpoint: Checkpoint,
+    settings: StageSettings,
+    stored_dtype: torch.dtype,
+    kernels: Kernels,
+    collectives: Collectives,
+) -> WeightLoader:
+    def open_source(rename: tensors.Rename) -> tensors.TensorSource:
+        if settings.load_format == "dummy":
+            return tensors.RandomWeights(stored_dtype)
+        paths = [checkpoint.folder / name for name in checkpoint.weight_files]
+        return tensors.SafetensorsFiles(paths, rename, is_sliced=collectives.partition.degree > 1)
+
+    return _loader(checkpoint, open_source, kernels, settings.quantization, collectives)
+
+
+def check_model(
+    checkpoint: Checkpoint,
+    headers: Mapping[str, tuple[str, tensors.Shape]] | None,
+    quantization: str | None = None,
+    degrees: Iterable[int] = (),
+) -> None:
+    """Raise what `Stage` would for this config, and for weights that have these headers."""
+    model_type = model_class(checkpoint.config["model_type"])
+    config = model_type.read_config(checkpoint.config)
+    kernels = ReferenceKernels(torch.float32, torch.device("meta"))
+    loader = _loader(checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization)
+    for degree in degrees:
+        config.check_degree(degree, loader.input_multiple)
+    if headers:
+        model_type(config, loader)
+        loader.finish()
+
+
+def _loader(
+    checkpoint: Checkpoint,
+    open_source: Callable[[tensors.Rename], tensors.TensorSource],
+    kernels: Kernels,
+    quantization: str | None,
+    collectives: Collectives = SINGLE_RANK,
+) -> WeightLoader:
+    stored_as = find_format(checkpoint.config, checkpoint.read)
+    rename = model_class(checkpoint.config["model_type"]).weight_name
+    source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
+    return WeightLoader(source, kernels, stored_as, quantization, collectives)
