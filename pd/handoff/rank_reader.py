@@ -28,7 +28,7 @@ def find_sources(shards: int, partition: Partition, peer_degree: int) -> list[So
     places = defaultdict(list)
     for ours, wanted in enumerate(partition.of(shards)):
         holders = [rank for rank, its in enumerate(held) if wanted in its]
-        rank = holders[shard.rank % len(holders)]
+        rank = holders[partition.rank % len(holders)]
         places[rank].append((held[rank].index(wanted), ours))
     return [Source(rank, *map(list, zip(*pairs, strict=True))) for rank, pairs in places.items()]
 

@@ -79,4 +79,5 @@ def test_a_group_halves_the_reading_of_weights_and_pays_for_two_collectives_a_la
     def layer_s(degree, collective_s):
         return seconds(degree, 2, collective_s) - seconds(degree, 1, collective_s)
 
-    assert layer_s(2, 1) == pytest.approx(layer_s(1, 1) / 2 + 2, abs=0.005)
+    weight_bytes = 2 * 2048 * (4 * 2048 + 3 * 5632)
+    assert layer_s(2, 1) - layer_s(1, 1) == pytest.approx(2 - weight_bytes / 2 / 1e9, abs=0.001)

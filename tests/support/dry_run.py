@@ -119,7 +119,7 @@ class DryGpu(GpuDevice):
 
     tries_all = None  # the candidates of the operations whose names begin with this
 
-    def tune(self, kernels, shape, budget_s):
+    def tune(self, kernels, shape, budget_s, ranks):
         for trial in trials.for_model(kernels, shape):
             is_tried = self.tries_all is not None and trial.operation.startswith(self.tries_all)
             for candidate in trial.candidates[0 if is_tried else -1 :]:
@@ -170,7 +170,7 @@ def check_low_bits(cuda):
     kernels.experts(pairs, 2, Routing(1, True), LinearKind.SILU_GATED)(x[:1], x[:1, :2])
     kernels.embedding(random_weight("fp8 by row", 512, 512)).lookup(x[0].long())
     for kv_dtype, operations in [(FP8, ("decode", "KV copy")), (torch.int8, "prompt")]:
-        shape = ModelShape(32, 8, 128, True, 8, kv_dtype=kv_dtype)
+        shape = ModelShape(32, 8, 128, True, 8, kv_dtype=kv_dtype, page_shards=4)
         for trial in trials.for_model(kernels, shape):
             if trial.operation.startswith(operations):
                 trial.check(kernels)

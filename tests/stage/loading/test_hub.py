@@ -141,7 +141,7 @@ def test_the_shards_that_the_index_names_are_fetched_and_then_no_network_is_need
         ({"model_type": "mamba"}, "the architecture 'mamba'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"rope_scaling": {"type": "dynamic"}}, "RoPE type 'dynamic'"),
-        ({"intermediate_size": 32}, "gate_proj.weight has shape [96, 64]"),
+        ({"intermediate_size": 32}, "down_proj.weight has shape [64, 96]"),
     ],
     ids=lambda value: str(value)[:18],
 )

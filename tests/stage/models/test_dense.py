@@ -121,7 +121,7 @@ def test_eos_is_gathered_from_both_config_files(folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
-        ({"intermediate_size": 32}, r"has shape \[96, 64\]"),
+        ({"intermediate_size": 32}, r"has shape \[64, 96\]"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, message):
