@@ -10,7 +10,7 @@ import torch
 from stage.api import Request, SamplingParams, SetupError
 from stage.cache.sizing import GpuMemory, MemoryNeeds, fit_gpu
 from stage.devices import open_device
-from stage.devices.base import Call, Write
+from stage.devices.base import Call
 from stage.devices.cuda_graphs import CudaGraphStream, buckets
 from stage.kernels.base import KVPool
 from stage.kernels.gpu import metadata
@@ -124,7 +124,7 @@ def test_no_triton_program_reads_a_value_and_every_common_call_has_a_graph(
     )
 
     def programs():
-        return [call for call in runs if not isinstance(call.program.__self__, Write)]
+        return [call for call in runs if call.program.__name__ != "write"]
 
     cuda.replayed = 0
     ways = [{}, {"top_p": 0.5}, {"max_loops": 1}, {"logprobs": 3}, {"logit_bias": ((1, 1.0),)}]
@@ -148,7 +148,7 @@ def test_a_decoding_triton_stream_sends_only_its_new_pages(tiny, no_launches, mo
         CudaGraphStream, "run", lambda self, call: sent.append(call) or real(self, call)
     )
     local.run(engine, [])
-    writes = [call for call in sent if isinstance(call.program.__self__, Write)]
+    writes = [call for call in sent if call.program.__name__ == "write"]
     assert [len(write.columns[0]) for write in writes] == [1] * 4
     assert max(column.size for call in sent for column in call.columns) == 1
 
