@@ -1,8 +1,6 @@
 """What every rank of a worker loads, and the loop of the ranks that follow rank 0."""
 
 import gc
-import math
-import threading
 from pathlib import Path
 
 from pd.handoff import group_reader
@@ -57,9 +55,8 @@ class SecondaryRank:
         gc.freeze()
 
     def loops(self) -> list[WatchedLoop]:
-        """Rank 0 waits for this rank in every step, and judges how long one may take."""
-        calls = WatchedLoop.of(threading.current_thread(), lambda: 0, lambda: math.inf)
-        return [calls, watch_transfers(self._transfers)]
+        """Only rank 0 judges the steps. It waits for this rank in each, so it notices a hang."""
+        return [watch_transfers(self._transfers)]
 
     def run(self) -> str:
         while self._transfers.is_alive():
