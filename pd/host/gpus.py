@@ -9,6 +9,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cache
 
+from pd.host.resources import warn_once
 from stage.api import SetupError
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -62,6 +63,12 @@ def assign(
         if names and slot not in assigned:
             check_degree(degree, len(names))
             assigned[slot] = sorted(names, key=count_ranks(assigned).__getitem__)[:degree]
+    ranks = count_ranks(assigned)
+    if any(len(own) > 1 and ranks[name] > 1 for own in assigned.values() for name in own):
+        warn_once(
+            f"{ranks.total()} ranks share {len(names)} GPUs, so a collective waits until all its "
+            "ranks have their turn; pass --both 1 for a single worker, or lower the degrees"
+        )
     return assigned
 
 

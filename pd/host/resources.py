@@ -62,14 +62,15 @@ def share_cores(workers: int, cores: list[int]) -> list[tuple[int, ...]]:
 def check_cores(degrees: Collection[int]) -> None:
     """Warn if groups must share cores. Ranks wait for each other in every layer."""
     if sum(degrees) > max(len(degrees), cores := len(usable_cores())):
-        _warn_once(
+        warn_once(
             f"{sum(degrees)} ranks share {cores} cores, which works but is slow; "
             "lower the tensor-parallel degrees, or start fewer workers"
         )
 
 
 @cache
-def _warn_once(text: str) -> None:
+def warn_once(text: str) -> None:
+    """Warn only the first time, since the host is divided anew at each change of the cluster."""
     log.warning("%s", text)
 
 

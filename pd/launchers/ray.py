@@ -151,7 +151,7 @@ class RayLauncher:
 def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts, degree: int) -> Amounts:
     """Return what a worker reserves for all its ranks. Ray allows fractions only below 1.
 
-    So a group has whole GPUs. Under `local`, the initial workers of one rank divide the GPUs.
+    So a group has whole GPUs. Under `local`, the initial workers of one rank divide the rest.
     """
     is_local = cluster.ray == "local"
     cpus = (
@@ -161,7 +161,9 @@ def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts, degree: int)
     if has_gpus and degree > 1:
         amounts["GPU"] = degree
     elif has_gpus:
-        sharers = math.ceil(len(cluster.roles) / total["GPU"]) if is_local else 1
+        degrees = list(map(cluster.degree, cluster.roles))
+        left = max(1, total.get("GPU", 0) - sum(each for each in degrees if each > 1))
+        sharers = max(1, math.ceil(degrees.count(1) / left)) if is_local else 1
         amounts["GPU"] = cluster.worker_gpus or math.floor(100 / sharers) / 100
     return amounts
 

@@ -29,6 +29,7 @@ class TorchCollectives:
 
     def __init__(self, group: GroupSpec, on_gpu: bool) -> None:
         self.partition = Partition(group.rank, group.degree)
+        self.is_waiting = False  # for the other ranks; any thread may read it
         self.pipes = [Pipe(end, CODEC) for end in group.own_ends(group.calls)]
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = distributed.FileStore(f"/proc/self/fd/{group.rendezvous}", group.degree)  # type: ignore[attr-defined]
@@ -44,23 +45,33 @@ class TorchCollectives:
             self.all_reduce(torch.zeros(1, device="cuda"))
 
     def all_reduce(self, x: Tensor) -> None:
-        _call(distributed.all_reduce, x)
+        self._call(distributed.all_reduce, x)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
-        _call(distributed.all_gather, list(out), x)
+        self._call(distributed.all_gather, list(out), x)
 
     def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
         table = torch.zeros(self.partition.degree, len(numbers), dtype=torch.int64)
         table[self.partition.rank] = torch.tensor(numbers)
-        work = _call(distributed.all_reduce, table, async_op=True)
+        work = self._call(distributed.all_reduce, table, async_op=True)
         while not work.is_completed():  # a wait that uses no CPU would count as being stuck
             time.sleep(_POLL_INTERVAL_S)
-        _call(work.wait)
+        self._call(work.wait)
         return table.tolist()
 
     def broadcast(self, message: object) -> None:
         for pipe in self.pipes:
             pipe.send(message)
+
+    def _call(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self.is_waiting = True
+        try:
+            return collective(*arguments, **options)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            raise SetupError(f"it lost touch with another of its ranks ({cause})") from None
+        finally:
+            self.is_waiting = False
 
 
 @contextmanager
@@ -75,11 +86,3 @@ def _threads_that_never_preempt() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             restore.callback(os.sched_setscheduler, 0, *before)
         yield
-
-
-def _call(collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    try:
-        return collective(*arguments, **options)
-    except RuntimeError as error:
-        cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
-        raise SetupError(f"it lost touch with another of its ranks ({cause})") from None

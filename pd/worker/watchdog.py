@@ -25,6 +25,7 @@ class WatchedLoop:
     iterations: Callable[[], int]
     cpu_s: Callable[[], float]
     max_step_s: Callable[[], float]  # the longest time that the current step's work can explain
+    awaits_ranks: Callable[[], bool] = bool  # whether it is inside a collective
     _last: tuple[int, float] = (0, 0.0)
     _in_step_s: float = 0.0
     _blocked_s: float = 0.0
@@ -35,6 +36,7 @@ class WatchedLoop:
         thread: threading.Thread,
         iterations: Callable[[], int],
         max_step_s: Callable[[], float],
+        awaits_ranks: Callable[[], bool] = bool,
     ) -> Self:
         assert thread.ident is not None
         clock = time.pthread_getcpuclockid(thread.ident)
@@ -45,13 +47,15 @@ class WatchedLoop:
             except OSError:  # the thread has ended
                 return 0.0
 
-        return cls(thread.name, iterations, cpu_s, max_step_s)
+        return cls(thread.name, iterations, cpu_s, max_step_s, awaits_ranks)
 
     def check(self, timeout_s: float) -> str | None:
         """Return why the loop is stuck, or None."""
         # Time is counted in calls, so a pause of the whole host counts as one interval.
         (iterations, cpu_s), self._last = self._last, (self.iterations(), self.cpu_s())
         advanced, computed = self._last[0] != iterations, self._last[1] != cpu_s
+        if self.awaits_ranks():  # another may be computing, and the router names one that is frozen
+            computed, timeout_s = True, 2 * timeout_s
         self._in_step_s = 0 if advanced else self._in_step_s + HEARTBEAT_INTERVAL_S
         self._blocked_s = 0 if advanced or computed else self._blocked_s + HEARTBEAT_INTERVAL_S
         if self._blocked_s >= timeout_s:

@@ -27,7 +27,7 @@ class Worker:
         device_name = "GPU" if spec.stage.device == "cuda" else "CPU"
         self._send(messages.StartupStep(f"loading the model on the {device_name}"))
         rank = Rank(spec)
-        stage, self._cores = rank.stage, rank.cores
+        stage, self._cores, self._collectives = rank.stage, rank.cores, rank.collectives
         reader = GroupReader(rank.reader, rank.read_pipes)
         self._connector = NixlConnector(spec.id, spec.address, reader, spec.handoff, spec.keys)
         self._connector.thread.call(rank.device.attach)
@@ -54,11 +54,14 @@ class Worker:
 
     def loops(self) -> list[WatchedLoop]:
         """Return the loops that must keep making progress: the engine's and the transfer loop."""
-        engine, main = self._engine, threading.current_thread()
-        return [
-            WatchedLoop.of(main, lambda: engine.steps, lambda: _SLOWDOWN * engine.expected_step_s),
-            watch_transfers(self._connector.thread),
-        ]
+        engine, ranks = self._engine, self._collectives
+        steps = WatchedLoop.of(
+            threading.current_thread(),
+            lambda: engine.steps,
+            lambda: _SLOWDOWN * engine.expected_step_s,
+            lambda: bool(ranks and ranks.is_waiting),
+        )
+        return [steps, watch_transfers(self._connector.thread)]
 
     def run(self) -> str:
         """Serve until the connector reports a fatal error, and return that error."""

@@ -69,9 +69,12 @@ def test_a_new_worker_takes_the_gpu_that_a_removed_one_left():
     assert gpus.assign(["a", "b", "c"], {0: 1, 2: 1, 5: 1}, held)[5] == ["b"]
 
 
-def test_the_ranks_of_a_group_never_share_a_gpu_though_groups_may():
+def test_the_ranks_of_a_group_never_share_a_gpu_though_groups_may_with_a_warning(caplog):
+    gpus.assign(list("abc"), {0: 2, 1: 1}, {})
+    assert not caplog.text
     assigned = gpus.assign(list("abcd"), {0: 2, 1: 1, 2: 4}, {})
     assert assigned == {0: ["a", "b"], 1: ["c"], 2: ["d", "a", "b", "c"]}
+    assert "7 ranks share 4 GPUs" in caplog.text
     with pytest.raises(
         SetupError, match=r"4 ranks needs 4 GPUs, but this host has 2; .* 2 or less"
     ):

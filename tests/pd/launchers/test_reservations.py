@@ -49,3 +49,8 @@ def test_a_nodes_memory_is_divided_among_the_most_workers_that_may_run_there(
 ):
     remote = SimpleNamespace(ranks=workers, cpus=cpus, gpu_sharers=gpu_sharers)
     assert memory_share(remote, {"CPU": 16, "GPU": 2, "memory": 64 * GIB}) == gib * GIB
+
+
+def test_workers_of_one_rank_divide_the_gpus_that_groups_leave():
+    cluster = ClusterSettings(prefill=2, decode_tp=2, ray="local")
+    assert [needs(cluster, True, {"GPU": 3}, degree)["GPU"] for degree in (1, 2)] == [0.5, 2]

@@ -125,5 +125,7 @@ def test_a_stream_outlives_a_second_rank_and_the_whole_group_is_replaced(
     assert disturbed.result()[1] >= 1
     server.wait_until_whole()
     assert not any(map(is_running, victim["pids"]))
+    if how == signal.SIGSTOP:
+        assert f"{victim['id']} is down: on rank 1, it has been frozen" in server.log
     until(lambda: server.complete([1, 2], max_tokens=1)["pdloop"]["transferred_tokens"])
     server.assert_nothing_held()

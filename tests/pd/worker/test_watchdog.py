@@ -39,3 +39,12 @@ def test_an_engine_expects_a_long_step_before_it_runs_one():
     node.engine.add(request("a", 200))
     world.settle()
     assert expected[0] > 20 * max(expected[1:]) > 0
+
+
+@pytest.mark.parametrize(("max_step_s", "stuck_after_s"), [(0, 4), (10, 10.5)])
+def test_waiting_for_other_ranks_counts_as_computing_and_lets_the_router_name_a_frozen_one(
+    max_step_s, stuck_after_s
+):
+    loop = WatchedLoop("engine", lambda: 0, lambda: 0.0, lambda: max_step_s, lambda: True)
+    reason = next(filter(None, (loop.check(timeout_s=2) for _ in range(100))))
+    assert reason == f"its engine loop has been in one step for {stuck_after_s:g} s"
