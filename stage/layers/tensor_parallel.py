@@ -88,6 +88,10 @@ class TensorParallel:
         width, parts = own.shape[1], enumerate(self.gathered(own))
         return torch.cat([x[:, r * width - _first_token(r, width, vocab) :] for r, x in parts], 1)
 
+    def on_all(self, condition: bool) -> bool:
+        """Tell whether something that each rank has found in its own slice holds for all."""
+        return all(holds for (holds,) in self._collectives.exchange([condition]))
+
     def all_reduce(self, x: Tensor) -> Tensor:
         self._kernels.communicate(self._collectives.all_reduce, x)
         return x

@@ -60,7 +60,7 @@ class WeightLoader(WeightReader):
             head = own_rows(HEAD)
             if not (isinstance(table, Tensor) and isinstance(head, Tensor)):
                 is_tied = False  # quantising either has made them differ
-            elif not (is_tied := head.is_meta or torch.equal(table, head)):
+            elif not (is_tied := head.is_meta or self.ranks.on_all(torch.equal(table, head))):
                 log.warning(
                     "config.json ties the head to the embedding, but %s.weight differs; using it",
                     HEAD,

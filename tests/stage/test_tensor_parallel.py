@@ -10,7 +10,7 @@ from stage.kernels.quantization import QuantizedWeight
 from stage.models.checkpoint import Checkpoint
 from stage.weights import check_model
 from tests.support import gpu, local
-from tests.support.checkpoints import save_dense
+from tests.support.checkpoints import edit_config, save_dense
 from tests.support.families import FAMILIES, LONG_PROMPTS, save_family
 from tests.support.looped import CONFIGS, save_looped
 from tests.support.quantized import WAYS, assert_serves, save_quantized
@@ -108,6 +108,15 @@ def test_each_format_of_weights_splits_into_the_dequantised_model(tmp_path, way)
 def test_weights_that_are_rounded_at_load_get_the_scales_of_whole_rows(tmp_path, kind):
     save_family(tmp_path, "qwen3_moe")
     assert_like_one_rank(tmp_path, 2, quantization=kind, **REFERENCE)
+
+
+def test_a_tied_head_that_differs_in_one_slice_is_untied_on_every_rank(tmp_path):
+    """Only a tied embedding is rounded, so a rank that kept the tie would give other log-probs."""
+    model = save_dense(tmp_path, tie_word_embeddings=False)
+    model.lm_head.weight.data[:-1] = model.model.embed_tokens.weight.data[:-1]
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    assert_like_one_rank(tmp_path, 2, quantization="int8", **REFERENCE)
 
 
 def test_random_weights_are_the_same_at_any_degree(tiny):
