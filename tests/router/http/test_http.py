@@ -278,4 +278,4 @@ def test_cluster_shows_the_resolved_settings_and_each_worker(server):
     idle = {"state": "ready", "requests": 0, "pages_used": 0, "pages_total": 512, "leases": 0}
     for worker, role in zip(state["workers"], ["prefill", "decode"], strict=True):
         own = {"role": role, "id": worker["id"], "pid": worker["pid"], "host": "localhost"}
-        assert worker == idle | own
+        assert worker == idle | own | {"pids": [worker["pid"]]}
