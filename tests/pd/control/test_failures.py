@@ -206,7 +206,10 @@ def test_silent_connections_leave_the_descriptors_to_replace_a_worker(server):
         for _ in range(400):
             clients.enter_context(socket.create_connection((url.host, url.port)))
         server.kill(decode)
-        until(lambda: not is_running(decode["pid"]) and f"in place of {decode['id']}" in server.log)
+        # The log is watched, since a request in the middle of the flood may rightly be turned away.
+        replaced = rf"starting (\S+) in place of {decode['id']}\n(?s:.*) \1 is ready"
+        until(lambda: re.search(replaced, server.log), seconds=120)
+        assert not is_running(decode["pid"])
         server.wait_until_whole()
 
 
