@@ -19,6 +19,10 @@ class Partition:
         first = count * self.rank // self.degree
         return range(first, first + max(1, count // self.degree))
 
+    def padded_width(self, count: int) -> int:
+        """Return the size of every rank's share of things that need not divide, such as tokens."""
+        return -(-count // self.degree)
+
 
 class Collectives(Protocol):
     """Every rank must make the same calls in the same order, except for `broadcast`."""

@@ -20,11 +20,8 @@ class TensorParallel:
     """At degree 1, each method gives back the whole weight or the layer itself."""
 
     def __init__(self, collectives: Collectives, kernels: Kernels) -> None:
-        self.partition, self._collectives, self._kernels = (
-            collectives.partition,
-            collectives,
-            kernels,
-        )
+        self.partition = collectives.partition
+        self._collectives, self._kernels = collectives, kernels
 
     def head_rows(self, heads: Sequence[int], head_dim: int) -> Tensor:
         """Return this rank's rows of a weight that stores several groups of heads end to end."""
@@ -35,7 +32,7 @@ class TensorParallel:
         return torch.arange(sum(heads) * head_dim).view(-1, head_dim)[own].flatten()
 
     def vocab_rows(self, vocab: int) -> Tensor:
-        width = -(-vocab // self.partition.degree)
+        width = self.partition.padded_width(vocab)
         return torch.arange(width) + _first_token(self.partition.rank, width, vocab)
 
     def slice_inputs(self, weight: Weight) -> tuple[Weight, Tensor]:
@@ -112,7 +109,7 @@ class _SplitEmbedding:
         return self.ranks.whole_logits(self.own(x), self.vocab)
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        rank, width = self.ranks.partition.rank, -(-self.vocab // self.ranks.partition.degree)
+        rank, width = self.ranks.partition.rank, self.ranks.partition.padded_width(self.vocab)
         rows = (tokens - _first_token(rank, width, self.vocab)).clamp(0, width - 1)
         is_own = tokens // width == rank
         return self.ranks.all_reduce(self.own.lookup(rows).where(is_own[:, None], 0))

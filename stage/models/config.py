@@ -104,7 +104,7 @@ class ModelConfig:
             num_heads=len(partition.of(self.num_heads)),
             num_kv_heads=len(partition.of(self.num_kv_heads)),
             intermediate_size=len(partition.of(self.intermediate_size)),
-            vocab_size=-(-self.vocab_size // partition.degree),
+            vocab_size=partition.padded_width(self.vocab_size),
             experts=experts and replace(experts, width=len(partition.of(experts.width))),
         )
 

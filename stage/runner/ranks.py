@@ -97,8 +97,9 @@ class Primary:
 
     def swap_out(self, sequence: Sequence, pages: int) -> object:
         number, place = next(self._copy_numbers), self._buffers.newest_state(sequence)
-        self._broadcast(SwapOut(number, sequence.page_table[:pages], place))
-        copy = _NumberedCopy(number, self._buffers.swap_out(sequence, pages))
+        written = sequence.page_table[:pages]
+        self._broadcast(SwapOut(number, written, place))
+        copy = _NumberedCopy(number, self._buffers.copy_to_host(written, place))
         weakref.finalize(copy, self._broadcast, DropCopy(number)).atexit = False
         self.record_event().synchronize()
         return copy
@@ -107,7 +108,7 @@ class Primary:
         assert isinstance(snapshot, _NumberedCopy)
         place = self._buffers.newest_state(sequence)
         self._broadcast(SwapIn(snapshot.number, sequence.page_table, cached, place))
-        self._buffers.swap_in(sequence, snapshot.own, cached)
+        self._buffers.copy_from_host(snapshot.own, sequence.page_table, cached, place)
         self.record_event().synchronize()
 
 
