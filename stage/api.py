@@ -45,6 +45,7 @@ class SamplingParams:
     min_loops: int | None = None
     max_loops: int | None = None
     exit_threshold: float | None = None
+    exit_from: int | None = None  # the first prompt token that runs as if it had been generated
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +71,16 @@ class LoopLimits:
         if not 0 <= threshold <= 1:
             raise ParamError("exit_threshold", f"is {threshold}; it must be from 0 to 1")
         if threshold < 1 and not self.has_gate:
-            raise ParamError("exit_threshold", "must be 1, since no exit gate runs for this model")
+            advice = "; stage.exit_mode=convergence gives it one" if loops > 1 else ""
+            problem = f"must be 1, since no exit gate runs for this model{advice}"
+            raise ParamError("exit_threshold", problem)
         return replace(params, min_loops=low, max_loops=high, exit_threshold=threshold)
+
+
+def check_exit_from(params: SamplingParams, prompt_len: int) -> None:
+    if params.exit_from is not None and not 0 <= params.exit_from < prompt_len:
+        inside = f"the index of a prompt token, from 0 to {prompt_len - 1}"
+        raise ParamError("exit_from", f"is {params.exit_from}; it must be {inside}")
 
 
 class Phase(StrEnum):
@@ -123,6 +132,7 @@ class PrefillStats:
     prompt_logprobs: tuple[Token, ...] = ()  # of every token but the first, if they were asked for
     started_at: float = field(default=0.0, compare=False)  # by that worker's wall clock
     computed_at: float = field(default=0.0, compare=False)
+    exit_depths: tuple[int, ...] = ()  # the loops run on each prompt token from `exit_from` on
 
 
 class FinishReason(StrEnum):

@@ -20,6 +20,7 @@ from stage.api import (
     Request,
     StepRecord,
     Token,
+    check_exit_from,
 )
 from stage.connector import Connector
 from stage.grammar import Grammar
@@ -149,6 +150,7 @@ class Engine:
                 raise ParamError("prompt", "is empty")
             if not 0 <= request.params.max_tokens <= self._max_model_len - sequence.prompt_len:
                 raise ParamError("max_tokens", f"plus the prompt exceeds {self._max_model_len}")
+            check_exit_from(request.params, sequence.prompt_len)
             sequence.request = replace(request, params=self._limits.resolve(request.params))
         except ParamError as error:
             self._fail(sequence, str(error))
@@ -220,8 +222,7 @@ class Engine:
     def _apply(self, done: Pass, result: PassResult) -> None:
         transitions, purpose = self.scheduler.transitions, done.purpose
         if result.gates:
-            for span, gate in zip((s for s in done.spans if s.gate), result.gates, strict=True):
-                transitions.on_gate(span, gate)
+            transitions.on_gates([span for span in done.spans if span.gate], result.gates)
         for span, tokens in zip(done.spans, result.tokens, strict=purpose is not None):
             sequence = span.sequence
             if sequence.status is RequestStatus.FINISHED:

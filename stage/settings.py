@@ -34,14 +34,15 @@ class StageSettings:
     # Loops and early exit.
     loops: int | None = field(default=None, metadata={"ge": 1, "le": 1024})
     kv_layout: Literal["last_exited", "shared"] = "last_exited"
-    exit_mode: Literal["gate", "delayed", "random_lookahead", "trace"] = "gate"
+    exit_mode: Literal["gate", "delayed", "convergence", "random_lookahead", "trace"] = "gate"
     exit_trace: tuple[int, ...] = ()
     min_loops: int = field(default=2, metadata={"ge": 1})
     max_loops: int | None = field(default=None, metadata={"ge": 1})
     exit_threshold: float = field(default=1.0, metadata={"ge": 0, "le": 1})
 
-    # Self-speculation.
+    # Speculative decoding.
     speculate: int = field(default=0, metadata={"ge": 0, "le": 64})
+    proposer: Literal["auto", "loops", "lookup"] = "auto"
     draft_loops: int | None = field(default=None, metadata={"ge": 1})
     ridge_rows: float | None = field(default=None, metadata={"ge": 1})
 
@@ -60,3 +61,7 @@ class StageSettings:
     def max_rows(self) -> int:
         """The most rows in one pass. Each needs a token of the pool, so a small pool lowers it."""
         return min(self.token_budget, self.kv_tokens or self.token_budget)
+
+    def drafts_with_loops(self, loops: int) -> bool:
+        """Return whether drafts come from the model's first loops, and not from the text."""
+        return loops > 1 if self.proposer == "auto" else self.proposer == "loops"

@@ -19,7 +19,7 @@ from stage.devices.base import Device, Stream
 from stage.engine import Engine
 from stage.kernels.base import ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
-from stage.layers.exit_gate import random_gate
+from stage.layers.exit_gate import convergence_gate, random_gate
 from stage.layers.weight_loader import WeightLoader
 from stage.models import model_class
 from stage.models.base import Model
@@ -194,6 +194,8 @@ class Stage:
         gate = model.gate
         if settings.exit_mode == "random_lookahead":
             gate = random_gate(model.state_width(model.config), model.kernels.device)
+        elif settings.exit_mode == "convergence":
+            gate = convergence_gate(model.config.hidden_size)
         buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
         programs = Programs(model, self._layers, buffers, gate)
         runner = ModelRunner(programs, stream := self._device.create_stream(settings.max_rows))

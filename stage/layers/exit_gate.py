@@ -1,4 +1,4 @@
-"""Exit gates, which give the probability that a token leaves the loop now."""
+"""Exit gates, which say how sure it is that a token may leave the loop now."""
 
 from collections.abc import Callable
 
@@ -7,13 +7,26 @@ from torch import Tensor
 
 from stage.kernels.quantization import Weight
 
-Gate = Callable[[Tensor], Tensor]  # from hidden states to one probability for each row
+# From the hidden states before and after a loop to one number for each row.
+Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
     row = weight if isinstance(weight, Tensor) else weight.dequantize()
     row, bias = (each.to(device, torch.float32, copy=True) for each in (row, bias))
-    return lambda state: torch.sigmoid((state * row).sum(dim=1) + bias)
+    return lambda _, state: torch.sigmoid((state * row).sum(dim=1) + bias)
+
+
+def convergence_gate(width: int) -> Gate:
+    """Return a gate that is 1 less the relative change of a state's first `width` numbers."""
+
+    def gate(before: Tensor, after: Tensor) -> Tensor:
+        change, size = (
+            each[:, :width].square().sum(dim=1).sqrt() for each in (after - before, after)
+        )
+        return 1 - change / size
+
+    return gate
 
 
 def random_gate(width: int, device: torch.device) -> Gate:

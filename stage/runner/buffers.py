@@ -29,7 +29,7 @@ class Buffers:
     """Each token has a *state index* into `states` and `tokens`, in one of four areas.
 
     - A prompt's last token has its state row, whether it was computed here or imported.
-    - A generated token has a place in its slot's ring, which holds a round of speculation.
+    - A generated token has a place in its slot's ring, which also holds its drafts.
     - Any other token of a chunk has a place in the one area for chunks.
     - A padding row has the scratch index.
     """

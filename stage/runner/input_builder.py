@@ -13,7 +13,7 @@ from stage.api import MAX_LOGPROBS, PAGE_TOKENS
 from stage.devices.base import NO_ATTENTION, Call, Column, Write
 from stage.kernels.base import NO_TOKEN
 from stage.runner.programs import Programs, Results
-from stage.sampling.state import SamplingState
+from stage.sampling.state import SamplingState, is_final
 from stage.scheduler.batch import Span
 
 _UNREAD = (NO_TOKEN,)  # a token that is still on the device
@@ -42,6 +42,8 @@ class InputBuilder:
         for span in rows.spans:
             tokens = span.sequence.tokens
             known += tokens[span.start : span.stop] if span.start < len(tokens) else _UNREAD
+            if span.offset is None and span.stop - span.start > 1:
+                known += span.sequence.drafts
         columns = [_column(known, rows)]
         return self._call(
             self._programs.prelude, rows, 0 if self._layers.prelude else None, columns
@@ -62,22 +64,24 @@ class InputBuilder:
             copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
         return Call(self._programs.copy_kv, NO_ATTENTION, [copies])
 
-    def sample(self, rows: Rows, is_counted: bool = False, alternatives: bool = False) -> Call:
+    def sample(self, rows: Rows, is_draft: bool = False, alternatives: bool = False) -> Call:
         """Build the call that samples the token after each row.
 
         The rows of a span after its first are drafts. A draft's own penalties leave out the drafts
         before it, which can cost an acceptance but cannot change an output.
         """
-        buffers, slots, positions, drafts = self._buffers, [], [], []
+        buffers, slots, positions, drafts, final = self._buffers, [], [], [], []
         for span in rows.spans:
             for draft in range(span.stop - span.start):
                 slots.append(span.sequence.slot)
                 positions.append(span.start + draft + 1)
                 drafts.append(draft)
+                final.append(is_final(span, is_draft))
         at = _column(slots, rows, buffers.kv.scratch_slot), _column(positions, rows)
         following = buffers.ring_indices(*at)
         following[len(slots) :] = buffers.scratch_index
-        columns = [following, *self._sampling.columns(*at, is_counted), _column(drafts, rows)]
+        sampling = self._sampling.columns(*at, _column(final, rows))
+        columns = [following, *sampling, _column(drafts, rows)]
         options = {"num_logprobs": MAX_LOGPROBS if alternatives else 0}
         return self._call(self._programs.sample, rows, self._coda_start, columns, **options)
 

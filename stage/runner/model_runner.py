@@ -106,10 +106,9 @@ class ModelRunner:
         return lambda: PassResult(gates=[outputs[0][row] for row in gated])
 
     def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
-        is_counted = not is_draft and _is_decode(spans)  # any other token may still be rejected
-        self._write(self._sampling.writes((span.sequence for span in spans), is_counted))
+        self._write(self._sampling.writes(spans, is_draft))
         wanted = [span.sequence.request.params.logprobs for span in spans]
-        build = partial(self._inputs.sample, is_counted=is_counted, alternatives=any(wanted))
+        build = partial(self._inputs.sample, is_draft=is_draft, alternatives=any(wanted))
         outputs = self._call(build, spans)
         return lambda: _read(outputs, spans, list(map(_rows, spans)), wanted)
 

@@ -66,16 +66,19 @@ class Programs:
     ) -> Results:
         """Embed tokens. One that the host has not read back yet is taken from the device."""
         tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
+        self.buffers.tokens.index_copy_(0, state_indices, tokens)  # penalties count drafts there
         attention = self._attention(attn_metadata, is_decode) if self.layers.prelude else None
         self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
     def loop(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Results:
         """Run one loop, and return each row's exit gate if the model has one."""
-        state = self.buffers.states.index_select(0, state_indices)
-        state = self._run_loop(state, self._attention(attn_metadata, is_decode))
-        self.buffers.states.index_copy_(0, state_indices, state)
-        return (self.gate(state),) if self.gate else ()
+        states, attention = self.buffers.states, self._attention(attn_metadata, is_decode)
+        state = self._run_loop(states.index_select(0, state_indices), attention)
+        # The loop may have overwritten its input, so that is read again.
+        gates = (self.gate(states.index_select(0, state_indices), state),) if self.gate else ()
+        states.index_copy_(0, state_indices, state)
+        return gates
 
     def copy_kv(self, _: Tensor, copies: Tensor) -> Results:
         """Copy a token's last KV into the loops that it skipped, for later tokens to attend to."""

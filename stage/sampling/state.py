@@ -9,7 +9,6 @@ masks have to be sent.
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from stage.devices.base import Column, Table, Write
 from stage.grammar import Mask
 from stage.kernels import noise
 from stage.kernels.base import NO_SLOT, OUTPUT_COUNT, SamplingMetadata, SamplingTables
+from stage.scheduler.batch import Span
 from stage.scheduler.sequence import Sequence
 
 _COPIED = SamplingMetadata._fields[: SamplingMetadata._fields.index("penalty_slot")]
@@ -39,13 +39,11 @@ class SamplingState:
         self._owners: dict[int, weakref.ref[Sequence]] = {}
         self._num_counted = [0] * slots  # tokens in `counts` once all submitted work has run
 
-    def writes(self, sequences: Iterable[Sequence], is_counted: bool) -> Iterator[Write]:
-        """Yield what must be written before these sequences sample.
-
-        `is_counted` says that each samples one token, which is final and which the device counts.
-        """
+    def writes(self, spans: Iterable[Span], is_draft: bool) -> Iterator[Write]:
+        """Yield what must be written before these spans sample."""
         cells, masks = list[int](), dict[int, Mask]()
-        for sequence in sequences:
+        for span in spans:
+            sequence = span.sequence
             slot = sequence.slot
             assert slot is not None
             if slot not in self._owners or self._owners[slot]() is not sequence:
@@ -53,7 +51,7 @@ class SamplingState:
             if (counted := self._num_counted[slot]) < len(sequence.tokens):
                 cells += (slot * self._vocab + token for token in sequence.tokens[counted:])
                 counted = len(sequence.tokens)
-            self._num_counted[slot] = counted + is_counted
+            self._num_counted[slot] = counted + is_final(span, is_draft)
             if sequence.grammar:
                 masks |= self._grammar_masks(slot, sequence)
         if masks:
@@ -63,14 +61,14 @@ class SamplingState:
             yield Write(Table.COUNTS, np.array(cells), increments)
 
     def columns(
-        self, slots: NDArray[np.int64], positions: NDArray[np.int64], is_counted: bool
+        self, slots: NDArray[np.int64], positions: NDArray[np.int64], is_counted: Column
     ) -> list[Column]:
         """Return each row's first cell of `counts`, what it adds, and its metadata up to `key`."""
         rows = self._slots[slots]
         has_counts = rows["penalty_slot"] != NO_SLOT
         return [
             slots * has_counts * self._vocab,
-            has_counts * np.int32(OUTPUT_COUNT * is_counted),
+            (has_counts * is_counted * OUTPUT_COUNT).astype(np.int32),
             *(rows[name].copy() for name in (*_COPIED, "penalty_slot")),
             np.where(positions < rows["masked_until"], self._mask_row(slots, positions), NO_SLOT),
             noise.key(rows["seed_word"], positions),
@@ -79,8 +77,7 @@ class SamplingState:
     def _grammar_masks(self, slot: int, sequence: Sequence) -> dict[int, Mask]:
         """Return the masks that the known tokens and drafts decide, by row. Later rows get none."""
         assert sequence.grammar is not None
-        drafts = [draft.id for draft in takewhile(bool, sequence.drafts) if draft]
-        masks, first = sequence.grammar.masks(drafts), len(sequence.tokens)
+        masks, first = sequence.grammar.masks(sequence.drafts), len(sequence.tokens)
         self._slots["masked_until"][slot] = first + len(masks)
         return {self._mask_row(slot, at): mask for at, mask in enumerate(masks, first)}
 
@@ -112,6 +109,11 @@ class SamplingState:
             words = np.packbits(allowed, bitorder="little").view(np.int32)
             rows = self._mask_row(slot, np.arange(self._ring))
             yield Write(Table.MASKS, rows, np.tile(words, (self._ring, 1)))
+
+
+def is_final(span: Span, is_draft: bool) -> bool:
+    """Return whether a span samples one token that cannot be rejected. The device counts those."""
+    return not is_draft and span.stop - span.start == 1
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -48,11 +48,17 @@ def chunk_span(sequence: Sequence, chunk: Chunk) -> Span:
 
 
 def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
-    """Yield the runs of a chunk that take part in its next loop."""
-    for start, stop, loops in chunk.runs:
-        if (depth := sequence.depth) < loops:
-            skipped = sequence.skipped_loops(loops) if depth + 1 == loops else NO_LOOPS
-            yield Span(sequence, start, stop, depth, chunk.offset + start - chunk.start, skipped)
+    """Yield the runs of a chunk that take part in its next loop.
+
+    A run that may leave after it has its KV copied at once. If it goes on, it overwrites the copy.
+    """
+    depth = sequence.depth
+    for start, stop, rule in chunk.runs:
+        if depth < rule.latest:
+            skipped = sequence.skipped_loops(depth + 1) if depth + 1 >= rule.earliest else NO_LOOPS
+            gate = rule if rule.needs_gate(depth + 1) else None
+            offset = chunk.offset + start - chunk.start
+            yield Span(sequence, start, stop, depth, offset, skipped, gate)
 
 
 @dataclass(frozen=True, slots=True)

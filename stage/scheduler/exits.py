@@ -1,5 +1,6 @@
 """Early exit: the rules that decide when a generated token leaves the loop."""
 
+import math
 from dataclasses import dataclass
 
 from stage.api import LoopLimits, ParamError, SamplingParams, SetupError
@@ -20,6 +21,10 @@ class ExitRule:
     def needs_gate(self, depth: int) -> bool:
         """Return whether the gate after `depth` loops can still change anything."""
         return self.earliest < self.latest and depth + self.lag < self.latest
+
+    def is_undecided(self, depth: int) -> bool:
+        """Return whether a gate has yet to say if the token goes on after `depth` loops."""
+        return self.earliest <= depth < self.latest
 
     def observe(self, depth: int, gate: float) -> None:
         self.staying = (self.staying if self.cumulative else 1) * (1 - gate)
@@ -49,6 +54,8 @@ def exit_rule_for(settings: StageSettings, params: SamplingParams, output: int) 
             return ExitRule(low, high, threshold)
         case "delayed":
             return ExitRule(min(low + 1, high), high, threshold, lag=1)
+        case "convergence":  # its gate has to exceed the threshold, and not just reach it
+            return ExitRule(low, high, math.nextafter(threshold, 1), cumulative=False)
         case "random_lookahead":
             return ExitRule(min(max(low, 2), high), high, threshold, lag=1, cumulative=False)
 
@@ -67,17 +74,19 @@ def loop_limits(settings: StageSettings, loops: int, has_gate: bool) -> LoopLimi
         "stage.kv_layout shared needs a model with several loops": is_shared and loops == 1,
     }
     if settings.speculate:
+        is_shallow, draft_loops = settings.drafts_with_loops(loops), settings.draft_loops or 0
         refusals |= {
-            "--speculate needs a model with several loops": loops == 1,
+            "stage.proposer loops needs a model with several loops": is_shallow and loops == 1,
+            "stage.draft_loops needs drafts from the loops": draft_loops > 0 and not is_shallow,
             "--speculate needs stage.kv_layout last_exited": is_shared,
             "--speculate needs full depth, which stage.exit_mode trace skips": is_traced,
-            f"stage.draft_loops needs to be below {loops}": (settings.draft_loops or 0) >= loops,
+            f"stage.draft_loops needs to be below {loops}": draft_loops >= loops,
         }
     for problem, applies in refusals.items():
         if applies:
             raise SetupError(f"{problem}; change that setting or leave it out")
 
-    gated = mode == "random_lookahead" or (has_gate and mode != "trace")
+    gated = mode in ("convergence", "random_lookahead") or (has_gate and mode != "trace")
     high = settings.max_loops or loops
     limits = LoopLimits(loops, gated, settings.min_loops, high, settings.exit_threshold)
     try:

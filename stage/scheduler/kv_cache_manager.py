@@ -96,7 +96,7 @@ class KVCacheManager:
     def preempt(self, sequence: Sequence) -> None:
         """Free a sequence's pages and slot. It is swapped out if the swap space has room."""
         assert not sequence.num_tickets and sequence.lease is None
-        sequence.drafts = []
+        sequence.drop_drafts()
         if sequence.chunk:
             sequence.chunk, sequence.depth = None, 0
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
@@ -128,8 +128,8 @@ class KVCacheManager:
         if not self._settings.enable_prefix_caching:
             return []
         if not sequence.page_hashes:
-            request = sequence.request
-            sequence.page_hashes = prefix_hashes(request.prompt, request.cache_salt)
+            at_full_depth = sequence.request.prompt[: sequence.exit_from]
+            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.request.cache_salt)
         if sequence.needs_prompt_logprobs:  # KV holds no logits
             return []
         last = max_cached_pages(sequence.prompt_len)

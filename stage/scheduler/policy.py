@@ -18,7 +18,6 @@ WAIT: Turn = ()  # run nothing until a result has been collected
 CHUNK, CHUNK_PRELUDE = (WorkKey.PROMPT_ATOMIC,), (WorkKey.PROMPT_PRELUDE,)
 CHUNK_LOOP, LOOP = (WorkKey.PROMPT_RECURRENT,), (WorkKey.DECODE_RECURRENT,)
 PRELUDE, CODA = (WorkKey.DECODE_PRELUDE,), (WorkKey.DECODE_CODA,)
-SPECULATE, VERIFY = (WorkKey.SPECULATIVE,), (WorkKey.VERIFY,)
 
 
 @dataclass(frozen=True)
@@ -29,22 +28,20 @@ class Policy:
 
     def refill(self) -> Iterator[Turn]:
         """Before each loop, tokens that are done leave and their successors join."""
-        yield from [CHUNK] * self.settings.max_prompt_batches
-        yield from (SPECULATE, VERIFY)
+        yield from self._whole_chunks()
         for _ in range(self.loops):
             yield from self._refill()
             yield LOOP
 
     def no_refill(self) -> Iterator[Turn]:
         """A cohort finishes its loops before any member goes on."""
-        yield from [CHUNK] * self.settings.max_prompt_batches
-        yield from (SPECULATE, VERIFY, CODA, PRELUDE)
+        yield from self._whole_chunks()
+        yield from (CODA, PRELUDE)
         while self.queues.awaiting_gate or self.queues[WorkKey.DECODE_RECURRENT]:
             yield WAIT if self.queues.awaiting_gate else LOOP
 
     def split_prefill(self) -> Iterator[Turn]:
         """As in refill, but a prompt chunk lets the streams run after each of its loops."""
-        yield from (SPECULATE, VERIFY)
         for _ in range(self.loops):
             yield from self._refill()
             yield LOOP
@@ -52,12 +49,11 @@ class Policy:
 
     def mixed(self) -> Iterator[Turn]:
         """As in split-prefill, but chunks and streams share a batch when both fit in it."""
-        yield from (SPECULATE, VERIFY)
         for _ in range(self.loops):
             yield from self._refill()
             yield from self._new_chunks()
-            rows = len(self.queues[WorkKey.DECODE_RECURRENT]) + self.queues.chunk_rows()
-            fits = rows <= self.settings.token_budget
+            rows = len(self.queues[WorkKey.DECODE_RECURRENT]) + self.queues.draft_rows()
+            fits = rows + self.queues.chunk_rows() <= self.settings.token_budget
             yield from [LOOP + CHUNK_LOOP] if fits else [LOOP, CHUNK_LOOP]
             yield from self._chunk_loops(self.settings.max_prompt_batches - 1)
 
@@ -67,6 +63,13 @@ class Policy:
         if self.queues.early_exiting or not self.queues[WorkKey.DECODE_RECURRENT]:
             yield PRELUDE
 
+    def _whole_chunks(self) -> Iterator[Turn]:
+        """A chunk takes one batch, unless its tokens have gates that must be read on the way."""
+        for _ in range(self.settings.max_prompt_batches):
+            yield CHUNK
+            while self.queues.has_chunk_at_gate or self.queues[WorkKey.PROMPT_RECURRENT]:
+                yield WAIT if self.queues.has_chunk_at_gate else CHUNK_LOOP
+
     def _chunk_loops(self, count: int) -> Iterator[Turn]:
         for _ in range(count):
             yield from self._new_chunks()
@@ -74,6 +77,8 @@ class Policy:
 
     def _new_chunks(self) -> Iterator[Turn]:
         """The runner has room for the states of one batch of chunks at a time."""
+        while self.queues.has_chunk_at_gate:
+            yield WAIT
         if not self.queues[WorkKey.PROMPT_RECURRENT]:
             yield CHUNK_PRELUDE
 

@@ -48,8 +48,8 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
         self.awaiting_gate: set[Sequence] = set()  # until a gate says whether they loop again
         self.awaiting_page: dict[Sequence, None] = {}  # with no page for the next token
-        # Sequences with a grammar and an unread token, each with the work that waits for it.
-        self.awaiting_token: dict[Sequence, WorkKey | None] = {}
+        # Sequences with a grammar and an unread token or draft, and whether a coda waits for it.
+        self.awaiting_token: dict[Sequence, bool] = {}
 
     def move(self, sequence: Sequence, work: WorkKey | None) -> None:
         """Move a sequence to the back of one queue, or with None out of all queues."""
@@ -63,13 +63,13 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         for sequence in sequences:
             self.move(sequence, work)
 
-    def move_to_sample(self, sequence: Sequence, work: WorkKey) -> None:
-        """Queue work that samples, or hold it back until the token before its mask is known."""
+    def move_to_coda(self, sequence: Sequence) -> None:
+        """Queue a coda, or hold it back until the tokens that decide its masks are known."""
         if sequence in self.awaiting_token:
-            self.awaiting_token[sequence] = work
+            self.awaiting_token[sequence] = True
             self.move(sequence, None)
         else:
-            self.move(sequence, work)
+            self.move(sequence, WorkKey.DECODE_CODA)
 
     def remove(self, sequence: Sequence) -> None:
         self.move(sequence, None)
@@ -78,6 +78,13 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         self.awaiting_gate.discard(sequence)
         self.awaiting_page.pop(sequence, None)
         self.awaiting_token.pop(sequence, None)
+
+    @property
+    def has_chunk_at_gate(self) -> bool:
+        return any(sequence.chunk for sequence in self.awaiting_gate)
+
+    def draft_rows(self) -> int:
+        return sum(sequence.num_drafts for sequence in self[WorkKey.DECODE_RECURRENT])
 
     def chunk_rows(self) -> int:
         chunks = (sequence.chunk for sequence in self[WorkKey.PROMPT_RECURRENT])

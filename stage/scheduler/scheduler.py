@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Collection
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 
 from stage.api import PrefillStats
 from stage.scheduler.admission import Admission
@@ -36,7 +36,7 @@ class Scheduler:
     def __init__(self, settings: StageSettings, profile: EngineProfile, swapper: Swapper) -> None:
         self.queues = queues = WorkQueues()
         self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, swapper)
-        self.speculator = Speculator(settings, profile)
+        self.speculator = Speculator(settings, profile, queues, kv_cache)
         self.cost_model = CostModel(profile.costs)
         self._settings = settings
         self._budget = settings.token_budget
@@ -57,7 +57,7 @@ class Scheduler:
             return None
         works = tuple(work for work in turn if self.queues[work])
         passes = self._passes(works)
-        sequences = {span.sequence for span in passes[0].spans}
+        sequences = {span.sequence for each in passes for span in each.spans}
         for sequence in sequences:
             sequence.num_tickets += 1
         return Batch(works, passes, sequences)
@@ -68,7 +68,8 @@ class Scheduler:
         sequence.cached_tokens = stats.cached_tokens
         sequence.prompt_logprobs = list(stats.prompt_logprobs)
         sequence.started_at, sequence.computed_at = stats.started_at, stats.computed_at
-        sequence.num_computed, sequence.depth = sequence.prompt_len, self._loops
+        sequence.num_computed, sequence.exit_depths = sequence.prompt_len, list(stats.exit_depths)
+        sequence.depth = stats.exit_depths[-1] if stats.exit_depths else self._loops
         self.kv_cache.cache_full_pages(sequence, sequence.prompt_len)
         self.admission.enqueue(sequence)
 
@@ -78,7 +79,6 @@ class Scheduler:
         self.kv_cache.free(sequence)
 
     def _passes(self, works: Turn) -> list[Pass]:
-        """Build the passes of a batch. The first has a span of each sequence in the batch."""
         match works[0]:
             case WorkKey.PROMPT_ATOMIC:
                 passes = self._start_chunks()
@@ -93,15 +93,11 @@ class Scheduler:
                 return self._start_tokens()
             case WorkKey.DECODE_CODA:
                 return self._sample_tokens()
-            case WorkKey.SPECULATIVE:
-                return self.speculator.passes(self._take_rounds(WorkKey.SPECULATIVE))
-            case WorkKey.VERIFY:
-                return [self.speculator.verifying_coda(self._take_rounds(WorkKey.VERIFY))]
 
     def _start_chunks(self) -> list[Pass]:
         """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
         prompts = self.queues[self.transitions.chunk_work]
-        streams = len(self.queues.running) - len(prompts)
+        streams = len(self.queues.running) - len(prompts) + self.queues.draft_rows()
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
         seconds, costs = self._time_for_chunks(prompts), self.cost_model.costs
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
@@ -111,7 +107,9 @@ class Scheduler:
             limit = int(min(room - offset, max(1, seconds / row_s)))
             if self._settings.kv_layout == "shared":
                 limit = 1  # with one plane, a token must finish its loops before the next attends
-            sequence.chunk, sequence.depth = sequence.next_chunk(limit, offset, self._loops), 0
+            rule_for = partial(exit_rule_for, self._settings, sequence.request.params)
+            sequence.chunk = sequence.next_chunk(limit, offset, self._loops, rule_for)
+            sequence.depth = 0
             spans.append(chunk_span(sequence, sequence.chunk))
             self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
             rows = sequence.chunk.stop - sequence.chunk.start
@@ -132,63 +130,69 @@ class Scheduler:
     def _start_tokens(self) -> list[Pass]:
         sequences, spans = self._take(WorkKey.DECODE_PRELUDE), []
         for sequence in sequences:
-            position, params = sequence.num_computed, sequence.request.params
-            spans.append(Span(sequence, position, position + 1, 0))
-            output = position - sequence.prompt_len
+            output, params = sequence.num_computed - sequence.exit_from, sequence.request.params
             sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
+        drafting = self.speculator.draft(sequences)
+        for sequence in sequences:
+            position, known_drafts = sequence.num_computed, len(sequence.drafts)
+            spans.append(Span(sequence, position, position + 1 + known_drafts, 0))
+            if sequence.grammar and known_drafts < sequence.num_drafts:
+                self.queues.awaiting_token[sequence] = False
         self.queues.move_all(sequences, WorkKey.DECODE_RECURRENT)
-        return [Pass(Operation.PRELUDE, spans)]
+        return [Pass(Operation.PRELUDE, spans), *drafting]
 
     def _loop(self, works: Turn) -> list[Pass]:
         streams = self._loop_tokens() if WorkKey.DECODE_RECURRENT in works else []
         prompts, completed = self._loop_chunks() if WorkKey.PROMPT_RECURRENT in works else ([], [])
-        coda = [Pass(Operation.CODA, completed, CodaPurpose.CHUNK)] if completed else []
-        return [Pass(Operation.RECURRENT, streams + prompts), *coda]
+        loop = [Pass(Operation.RECURRENT, streams + prompts)] if streams or prompts else []
+        return [*loop, Pass(Operation.CODA, completed, CodaPurpose.CHUNK)] if completed else loop
 
     def _loop_tokens(self) -> list[Span]:
         spans = []
         for sequence in self._take(WorkKey.DECODE_RECURRENT):
-            position, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
+            start, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
             gate = rule if rule and rule.needs_gate(depth + 1) else None
-            spans.append(Span(sequence, position, position + 1, depth, None, NO_LOOPS, gate))
+            stop = start + 1 + sequence.num_drafts
+            spans.append(Span(sequence, start, stop, depth, None, NO_LOOPS, gate))
             sequence.depth += 1
             self.transitions.loop_or_exit(sequence)
         return spans
 
     def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
-        """Return the spans of this loop, and those of the chunks that it completes."""
+        """Return the spans of this loop, and those of the chunks that need no further one."""
         spans, completed = list[Span](), []
         for sequence in self._take(WorkKey.PROMPT_RECURRENT):
             chunk = sequence.chunk
             assert chunk is not None
             spans += chunk_loop_spans(sequence, chunk)
             sequence.depth += 1
-            if all(loops <= sequence.depth for *_, loops in chunk.runs):
+            if all(rule.latest <= sequence.depth for *_, rule in chunk.runs):
                 completed.append(chunk_span(sequence, chunk))
-                sequence.num_computed, sequence.chunk = chunk.stop, None
+                sequence.complete_chunk()
                 self.transitions.resume(sequence)
+            else:
+                self.transitions.loop_chunk(sequence)
         return spans, completed
 
     def _sample_tokens(self) -> list[Pass]:
-        sequences, spans = self._take(WorkKey.DECODE_CODA), []
-        for sequence in sequences:
-            stop, depth = sequence.num_computed, sequence.depth
-            skipped = sequence.skipped_loops(depth)
-            spans.append(Span(sequence, stop - 1, stop, depth, None, skipped))
+        spans = []
+        for sequence in self._take(WorkKey.DECODE_CODA):
+            start, depth = sequence.num_computed - 1, sequence.depth
+            stop, skipped = start + 1 + sequence.num_drafts, sequence.skipped_loops(depth)
+            spans.append(Span(sequence, start, stop, depth, None, skipped))
             if sequence.grammar:
-                self.queues.awaiting_token[sequence] = None
-        # The next tokens start before these are known. A stop token ends its request at collect.
-        self.transitions.next_tokens(sequences)
+                self.queues.awaiting_token[sequence] = False
+            if sequence.num_drafts:
+                self.queues.move(sequence, None)  # where it goes on depends on the result
+            else:  # its next token starts before this one is known; a stop ends it at collect
+                self.transitions.next_token(sequence)
         return [Pass(Operation.CODA, spans, CodaPurpose.OUTPUT)]
 
-    def _take_rounds(self, work: WorkKey) -> list[Sequence]:
-        sequences, rows = [], 0
-        for sequence in self._take(work):
-            if (rows := rows + sequence.num_drafts + 1) > self._budget:
+    def _take(self, work: WorkKey) -> list[Sequence]:
+        """Return the first sequences of a queue, as many as fit in a batch with their drafts."""
+        sequences, room = [], self._budget
+        for sequence in self.queues[work]:
+            if (room := room - 1 - sequence.num_drafts) < 0:
                 break
             sequences.append(sequence)
-            self.queues.move(sequence, None)  # where it goes on depends on the result
         return sequences
-
-    def _take(self, work: WorkKey) -> list[Sequence]:
-        return list(islice(self.queues[work], self._budget))

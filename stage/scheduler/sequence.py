@@ -1,9 +1,10 @@
 """A request inside an engine: where it is in its life, and what it needs next."""
 
 from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
-from itertools import groupby
+from typing import Self
 
 from stage.api import Phase, PrefillStats, Request, Token
 from stage.cache.layout import pages_for
@@ -26,8 +27,6 @@ class WorkKey(IntEnum):  # integers hash faster, and queues are looked up for ev
     DECODE_PRELUDE = auto()
     DECODE_RECURRENT = auto()
     DECODE_CODA = auto()
-    SPECULATIVE = auto()  # a round of drafting and verifying
-    VERIFY = auto()  # the last coda of a round, if a grammar had to see the drafts first
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +36,20 @@ class Chunk:
     start: int
     stop: int
     offset: int  # where their states begin in the runner's buffer for chunks
-    runs: tuple[tuple[int, int, int], ...]  # (start, stop, loops) of neighbours of equal depth
+    runs: tuple[tuple[int, int, ExitRule], ...]  # (start, stop, rule) of those that exit together
+
+    @classmethod
+    def of(cls, start: int, offset: int, rules: Iterable[ExitRule]) -> Self:
+        """Make a chunk from each token's rule. A token that has a gate is a run of its own."""
+        runs, stop = list[tuple[int, int, ExitRule]](), start
+        for rule in rules:
+            is_joined = runs and rule.earliest == rule.latest and rule == runs[-1][2]
+            runs.append((runs.pop()[0] if is_joined else stop, stop := stop + 1, rule))
+        return cls(start, stop, offset, tuple(runs))
+
+    @property
+    def depths(self) -> list[int]:
+        return [rule.latest for start, stop, rule in self.runs for _ in range(start, stop)]
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -52,11 +64,12 @@ class Sequence:
 
     # What is known, counted when results are collected.
     prompt_len: int = field(init=False)
+    exit_from: int = field(init=False)  # the first token that may leave the loop early
     max_kv_len: int = field(init=False)  # the most tokens that will ever have KV
     tokens: "array[int]" = field(init=False)  # the prompt, then the outputs
     depths: list[int] = field(init=False)  # of each output
     prompt_logprobs: list[Token] = field(default_factory=list)  # of the prompt's tokens
-    drafts: list[Token | None] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # as far as they are known
     cached_tokens: int | None = None
     transferred_tokens: int = 0
     started_at: float = 0.0
@@ -67,12 +80,13 @@ class Sequence:
     depth: int = 0  # loops run on the newest token or chunk
     chunk: Chunk | None = None
     exit_rule: ExitRule | None = None  # of the generated token that is in the loop
-    num_drafts: int = 0  # drafts in its next round
+    num_drafts: int = 0  # that go through the model with that token
+    exit_depths: list[int] = field(default_factory=list)  # of the prompt, from `exit_from` on
 
     # What it holds.
     page_table: list[int] = field(default_factory=list)
     slot: int | None = None
-    page_hashes: list[bytes] = field(default_factory=list)  # of its prompt's full pages
+    page_hashes: list[bytes] = field(default_factory=list)  # of the pages that it may share
     num_cached_pages: int = 0  # leading pages that came from the prefix cache or were given to it
 
     # Who else may be touching its pages.
@@ -88,6 +102,8 @@ class Sequence:
         self.tokens = array("i", [*request.prompt, *request.outputs])
         self.depths = list(request.depths)
         self.prompt_len = self.max_kv_len = len(request.prompt)
+        exit_from = request.params.exit_from
+        self.exit_from = self.prompt_len if exit_from is None else exit_from
         if request.phase is not Phase.EXPORT:  # the last output is never fed back
             self.max_kv_len += max(0, request.params.max_tokens - 1)
 
@@ -115,21 +131,34 @@ class Sequence:
     @property
     def prefill_stats(self) -> PrefillStats:
         counts = self.cached_tokens or 0, self.transferred_tokens
-        return PrefillStats(*counts, tuple(self.prompt_logprobs), self.started_at, self.computed_at)
+        times = self.started_at, self.computed_at
+        return PrefillStats(*counts, tuple(self.prompt_logprobs), *times, tuple(self.exit_depths))
 
-    def next_chunk(self, max_tokens: int, offset: int, loops: int) -> Chunk:
-        """Cut the next chunk. A prompt runs every loop, and a replayed output its recorded ones."""
+    def next_chunk(
+        self, max_tokens: int, offset: int, loops: int, rule_for: Callable[[int], ExitRule]
+    ) -> Chunk:
+        """Cut the next chunk. `rule_for` gives the rule for the output of an index."""
         start = self.num_computed
+        if start < self.exit_from:
+            stop = min(self.exit_from, start + max_tokens)
+            return Chunk(start, stop, offset, ((start, stop, ExitRule(loops, loops)),))
         if start < self.prompt_len:
-            stop = min(self.prompt_len, start + max_tokens)
-            return Chunk(start, stop, offset, ((start, stop, loops),))
-        stop, runs = min(self.prefill_len, start + max_tokens), []
+            positions = range(start, min(self.prompt_len, start + max_tokens))
+            return Chunk.of(start, offset, (rule_for(at - self.exit_from) for at in positions))
+        stop = min(self.prefill_len, start + max_tokens)
         # The loops run on one output are recorded as the depth of the next.
         depths = self.depths[start - self.prompt_len + 1 : stop - self.prompt_len + 1]
-        first = start
-        for depth, group in groupby(depths):
-            runs.append((first, first := first + len(list(group)), depth))
-        return Chunk(start, stop, offset, tuple(runs))
+        return Chunk.of(start, offset, (ExitRule(depth, depth) for depth in depths))
+
+    def complete_chunk(self) -> None:
+        chunk, self.chunk = self.chunk, None
+        assert chunk is not None
+        self.num_computed, self.depth = chunk.stop, chunk.runs[-1][2].latest
+        if self.exit_from <= chunk.start < self.prompt_len:
+            self.exit_depths[chunk.start - self.exit_from :] = chunk.depths
+
+    def drop_drafts(self) -> None:
+        self.drafts, self.num_drafts = [], 0
 
     def skipped_loops(self, depth: int) -> range:
         """Return the loops after `depth` that a later token of this request may still run."""

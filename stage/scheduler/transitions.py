@@ -40,7 +40,7 @@ class Transitions:
         elif sequence.num_computed == len(sequence.tokens):
             self.queues.move(sequence, WorkKey.DECODE_CODA)
         else:
-            self.next_tokens([sequence])
+            self.next_token(sequence)
 
     def loop_or_exit(self, sequence: Sequence) -> None:
         rule = sequence.exit_rule
@@ -49,49 +49,56 @@ class Transitions:
             self.queues.move(sequence, WorkKey.DECODE_RECURRENT)
         elif sequence.depth == rule.latest:
             sequence.num_computed, sequence.exit_rule = sequence.num_computed + 1, None
-            self.queues.move_to_sample(sequence, WorkKey.DECODE_CODA)
+            self.queues.move_to_coda(sequence)
+        else:
+            self._await_gate(sequence)
+
+    def loop_chunk(self, sequence: Sequence) -> None:
+        """Queue a chunk's next loop, once it is known which of its tokens take part."""
+        assert sequence.chunk is not None
+        if any(rule.is_undecided(sequence.depth) for *_, rule in sequence.chunk.runs):
+            self._await_gate(sequence)
+        elif sequence.work is None:
+            self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
+
+    def next_token(self, sequence: Sequence) -> None:
+        if sequence.num_computed == sequence.max_kv_len:
+            self.queues.move(sequence, None)
+        elif self.kv_cache.grow(sequence, sequence.num_computed + 1):
+            self.queues.move(sequence, WorkKey.DECODE_PRELUDE)
         else:
             self.queues.move(sequence, None)
-            self.queues.awaiting_gate.add(sequence)
+            self.queues.awaiting_page[sequence] = None
 
-    def next_tokens(self, sequences: list[Sequence]) -> None:
-        """Queue a round of speculation if it pays, else one token, as far as pages allow."""
-        early_exiting = self.queues.early_exiting
-        num_drafting = len(self.queues.running) - len(early_exiting)
-        best = self.speculator.best_num_drafts(num_drafting, len(early_exiting))
-        for sequence in sequences:
-            left = sequence.max_kv_len - sequence.num_computed
-            drafts = min(best, left - 1) if best and sequence not in early_exiting else 0
-            if not left:
-                self.queues.move(sequence, None)
-            elif drafts and self.kv_cache.grow(sequence, sequence.num_computed + drafts + 1):
-                sequence.num_drafts = drafts
-                self.queues.move_to_sample(sequence, WorkKey.SPECULATIVE)
-            elif self.kv_cache.grow(sequence, sequence.num_computed + 1):
-                self.queues.move(sequence, WorkKey.DECODE_PRELUDE)
-            else:
-                self.queues.move(sequence, None)
-                self.queues.awaiting_page[sequence] = None
-
-    def on_gate(self, span: Span, gate: float) -> None:
-        assert span.gate is not None
-        span.gate.observe(span.depth + 1, gate)
-        if span.sequence in self.queues.awaiting_gate:
-            self.queues.awaiting_gate.remove(span.sequence)
-            self.loop_or_exit(span.sequence)
+    def on_gates(self, spans: list[Span], gates: list[float]) -> None:
+        for span, gate in zip(spans, gates, strict=True):
+            assert span.gate is not None
+            span.gate.observe(span.depth + 1, gate)
+        for sequence in dict.fromkeys(span.sequence for span in spans):
+            if sequence in self.queues.awaiting_gate:
+                self.queues.awaiting_gate.remove(sequence)
+                (self.loop_chunk if sequence.chunk else self.loop_or_exit)(sequence)
 
     def on_drafted(self, sequence: Sequence, tokens: list[Token | None]) -> None:
-        sequence.drafts += tokens
-        if sequence.grammar and len(sequence.drafts) == sequence.num_drafts:
-            self.queues.move(sequence, WorkKey.VERIFY)
+        sequence.drafts += (token.id if token else 0 for token in tokens)  # as on the device
+        self._release_coda(sequence)
 
     def on_sampled(self, sequence: Sequence, tokens: list[Token | None]) -> list[Token | None]:
         """Return the accepted tokens of a coda. The KV of rejected drafts is later overwritten."""
-        if work := self.queues.awaiting_token.pop(sequence, None):
-            self.queues.move(sequence, work)
+        self._release_coda(sequence)
+        if len(tokens) == 1:  # any drafts are those of its next token, which has started already
+            return self.speculator.verify([], tokens)
         tokens = self.speculator.verify(sequence.drafts, tokens)
-        if sequence.drafts:
-            sequence.drafts = []
-            sequence.num_computed += len(tokens)
-            self.next_tokens([sequence])
+        sequence.drop_drafts()
+        sequence.num_computed += len(tokens) - 1
+        self.next_token(sequence)
         return tokens
+
+    def _await_gate(self, sequence: Sequence) -> None:
+        self.queues.move(sequence, None)
+        self.queues.awaiting_gate.add(sequence)
+
+    def _release_coda(self, sequence: Sequence) -> None:
+        has_drafts = len(sequence.drafts) == sequence.num_drafts
+        if has_drafts and self.queues.awaiting_token.pop(sequence, False):
+            self.queues.move(sequence, WorkKey.DECODE_CODA)

@@ -38,13 +38,13 @@ def test_invariants_hold_in_any_order_of_events(name):
     faults = ["never", "twice", "late", "resumed"]
     for case in [*aborts, *faults, *endings, "copy", "replay", "right", "wrong", "cache hit"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
-    assert seen[(WorkKey.VERIFY,)] >= 3
+    assert min(seen["round with a grammar"], seen["chunk with a gate"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
 
 def queue_twice(patch):
     def move(self, sequence, work):
-        if work is WorkKey.DECODE_PRELUDE:
+        if (sequence.work, work) == (WorkKey.DECODE_CODA, WorkKey.DECODE_PRELUDE):
             sequence.work = None  # and so it stays in its old queue too
         original(self, sequence, work)
 

@@ -216,3 +216,11 @@ class TestTriton:
         folder, dequantized = save_quantized(tmp_path / "plain", tmp_path, way)
         with group(folder, 2, on_gpu, max_num_batched_tokens=24, max_num_seqs=1) as stage:
             assert_serves(stage, dequantized, max_tokens=2)
+
+
+def test_ranks_agree_on_drafts_from_the_text_and_on_exits_within_a_prompt(tmp_path):
+    folder, settings = save_looped(tmp_path, "huginn_raven"), {"exit_mode": "convergence"}
+    assert_like_one_rank(folder, 2, {"exit_threshold": 0.5, "exit_from": 2}, **settings)
+    params = {"max_tokens": 24, "logit_bias": ((41, 9.0), (42, 9.0))}
+    stage = assert_like_one_rank(folder, 2, params, speculate=3, proposer="lookup", ridge_rows=99)
+    assert stage.engine.scheduler.speculator.accepted

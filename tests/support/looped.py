@@ -47,7 +47,8 @@ def save_looped(folder, model_type, **changes):
 class Naive:
     """One request, with a list of (key, value) for each KV layer. It shares no code with pdloop."""
 
-    def __init__(self, folder, loops=None, shared_kv=False):
+    def __init__(self, folder, loops=None, shared_kv=False, converges=False):
+        self.converges = converges
         self.c = c = json.loads((folder / "config.json").read_text())
         self.w = {name: w.float() for name, w in load_file(folder / "model.safetensors").items()}
         self.is_huginn = c["model_type"] == "huginn_raven"
@@ -68,8 +69,11 @@ class Naive:
     def feed(self, token, min_loops=2, max_loops=None, exit_threshold=1):
         x, staying = self.prelude(token), 1
         for depth in range(1, (max_loops or self.loops) + 1):
-            x = self.loop(x, 1 if self.shared_kv else depth)
-            if exit_threshold < 1:
+            before, x = x, self.loop(x, 1 if self.shared_kv else depth)
+            if self.converges:
+                if depth >= min_loops and (x - before).norm() / x.norm() < 1 - exit_threshold:
+                    break
+            elif exit_threshold < 1:
                 staying *= 1 - self.lin("model.early_exit_gate", x).sigmoid()
                 if depth >= min_loops and 1 - staying >= exit_threshold:
                     break

@@ -33,7 +33,7 @@ class Machine:
         self.random = rng = random.Random(seed)
         loops = rng.choice([1, 2, 4, 4])
         mode = (
-            rng.choice(["gate", "gate", "delayed", "random_lookahead", "trace"])
+            rng.choice(["gate", "gate", "delayed", "convergence", "random_lookahead", "trace"])
             if loops > 1
             else "gate"
         )
@@ -42,7 +42,8 @@ class Machine:
             policy=policy,
             exit_mode=mode,
             exit_trace=(2, 1, loops, loops, loops - 1) if mode == "trace" else (),
-            speculate=rng.choice([0, 1, 3]) if loops > 1 and mode != "trace" else 0,
+            speculate=rng.choice([0, 1, 3]) if mode != "trace" else 0,
+            proposer=rng.choice(["auto", "lookup"]),
         )
         self.prefill, self.decode = self.nodes = [
             self.world.add_node(
@@ -122,6 +123,8 @@ class Machine:
             params = replace(
                 params, min_loops=rng.randint(1, most), max_loops=most, exit_threshold=threshold
             )
+        if rng.random() < 0.25:
+            params = replace(params, exit_from=rng.randrange(len(prompt)))
         request = Request(name, tuple(prompt), params, priority=rng.choice([0, 0, 0, 0, -1, 1]))
         if rng.random() < 0.3 and prompt[0] != POISON:
             request = self.resumed(request)
@@ -221,18 +224,25 @@ class Machine:
         self.seen[batch.works] += 1
         settings, budget = node.settings, node.settings.token_budget
         rows = [sum(span.stop - span.start for span in each.spans) for each in batch.passes]
+        spans = batch.passes[0].spans
+        self.seen["chunk with a gate"] += any(s.gate and s.offset is not None for s in spans)
+        if batch.works == (WorkKey.DECODE_CODA,) and rows[0] > len(spans):
+            rounds = (s.sequence for s in spans if s.stop - s.start > 1)
+            self.seen["round with a grammar"] += any(each.grammar for each in rounds)
         assert max(rows) <= budget, "invariant 10"
         has_room = rows[0] < budget - budget // 2 and not settings.gap_target
         if CHUNK_STARTS.intersection(batch.works) and has_room:
             assert node.scheduler.queues[batch.works[0]].keys() <= batch.sequences, "invariant 9"
 
-        if CHUNK_LOOPS.intersection(batch.works):
+        # A policy that runs chunks whole takes further batches only for a chunk's gates.
+        is_whole = settings.policy.endswith("refill")
+        if (WorkKey.PROMPT_ATOMIC if is_whole else WorkKey.PROMPT_RECURRENT) in batch.works:
             self.waited.update(streams)
         for stream in streams:
             # In one round, a queue gives at least one sequence its turn.
             rounds = settings.max_num_seqs if budget < 16 or settings.speculate else 1
             # A stream between tokens may wait for a whole token of the others.
-            between = stream.work in (WorkKey.SPECULATIVE, WorkKey.VERIFY, WorkKey.DECODE_PRELUDE)
+            between = stream.work is WorkKey.DECODE_PRELUDE
             splits = self.world.loops + 1 if between else 1
             if stream in batch.sequences or stream.work not in STREAMING:
                 del self.waited[stream]

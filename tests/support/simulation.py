@@ -54,7 +54,10 @@ def exit_depth(settings, params, output, gates):
         trace = settings.exit_trace
         return min(most, trace[(params.seed + output) % len(trace)])
     for r in range(1, most):
-        if settings.exit_mode == "random_lookahead":
+        if settings.exit_mode == "convergence":
+            if r >= least and gates[r - 1] > threshold:
+                return r
+        elif settings.exit_mode == "random_lookahead":
             if r + 1 >= least and gates[r - 1] >= threshold:
                 return r + 1
         elif r >= least and 1 - math.prod(1 - each for each in gates[:r]) >= threshold:
@@ -76,14 +79,15 @@ def expected(request, loops, settings):
             plane.append(states[min(index, depth - 1)])
         return states[depth], depth
 
-    for token in request.prompt:
-        state, depth = feed(token)
+    exit_from = len(request.prompt) if params.exit_from is None else params.exit_from
+    for at, token in enumerate(request.prompt):
+        state, depth = feed(token, at - exit_from if at >= exit_from else None)
         scores.append(gate(state))
     while len(outputs) < params.max_tokens:
         outputs.append((choose(state), depth))
         if choose(state) in params.stop_token_ids:
             break
-        state, depth = feed(choose(state), len(outputs) - 1)
+        state, depth = feed(choose(state), len(request.prompt) - exit_from + len(outputs) - 1)
     return scores[:-1] if params.prompt_logprobs is not None else [], outputs
 
 
@@ -181,9 +185,12 @@ class FakeDevice:
         store, state_index = self._state_index(sequence, at, span)
         if current.operation is Operation.PRELUDE:
             is_known = at < len(sequence.tokens)
-            store[state_index] = (
-                sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
-            )
+            if span.offset is None and at > span.start:
+                store[state_index] = sequence.drafts[at - span.start - 1]
+            else:
+                store[state_index] = (
+                    sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
+                )
         elif current.operation is Operation.RECURRENT:
             self.pages[sequence.page_table[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = (
                 store[state_index]

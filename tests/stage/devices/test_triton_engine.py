@@ -32,13 +32,22 @@ WAYS = [
     {"temperature": 1.0, "stop_token_ids": tuple(range(0, VOCAB, 4))},
 ]
 GATED = [way | {"exit_threshold": 0.7, "min_loops": 1} for way in WAYS]
+SCORED = [way | {"exit_from": 0} for way in GATED[:3]] + GATED[3:]
+BIAS = {"logit_bias": ((41, 9.0), (42, 9.0))}  # so that some drafts are right
+COPYING = [way | BIAS for way in [*WAYS[:2], SCORED[2], *WAYS[3:]]]
+LOOKUP = {"speculate": 2, "ridge_rows": 1000, "proposer": "lookup", "exit_mode": "convergence"}
 SCENES = {
-    "gates": ("ouro", GATED, {"policy": "no-refill"}),
+    "gates": ("ouro", SCORED, {"policy": "no-refill"}),
     "delayed gates": ("ouro", GATED, {"exit_mode": "delayed"}),
     "speculation": ("ouro", WAYS, {"speculate": 2, "ridge_rows": 1000}),
+    "lookup and convergence": ("huginn_raven", COPYING, LOOKUP),
     "swapping": ("ouro", GATED, {"kv_tokens": 64, "swap_space": 10, "watermark": 0}),
     "replays": ("ouro", GATED, {"kv_tokens": 64, "swap_space": 0, "watermark": 0}),
-    "a prelude and a coda": ("huginn_raven", WAYS, {"speculate": 2, "ridge_rows": 1000}),
+    "a prelude and a coda": (
+        "huginn_raven",
+        [way | BIAS for way in WAYS],
+        {"speculate": 2, "ridge_rows": 1000},
+    ),
 }
 
 

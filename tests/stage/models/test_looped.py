@@ -167,11 +167,12 @@ def test_the_servers_exit_defaults_apply_unless_a_request_has_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("llama", {"speculate": 2}, "--speculate needs a model with several loops"),
+        ("llama", {"speculate": 2, "proposer": "loops"}, "loops needs a model with several loops"),
         ("llama", {"loops": 2}, "--loops 2 needs a looped model"),
         ("llama", {"exit_mode": "random_lookahead"}, "needs a model with several loops"),
         ("llama", {"kv_layout": "shared"}, "needs a model with several loops"),
-        ("ouro", {"speculate": 2, "loops": 1}, "--speculate needs a model with several loops"),
+        ("llama", {"speculate": 2, "draft_loops": 1}, "draft_loops needs drafts from the loops"),
+        ("llama", {"exit_mode": "convergence"}, "needs a model with several loops"),
         ("ouro", {"speculate": 2, "kv_layout": "shared"}, "needs stage.kv_layout last_exited"),
         ("ouro", {"speculate": 2, "draft_loops": 4}, "stage.draft_loops needs to be below 4"),
         ("ouro", {"exit_mode": "trace"}, "stage.exit_trace need each other"),

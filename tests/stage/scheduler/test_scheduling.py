@@ -12,7 +12,7 @@ from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from stage.scheduler.speculation import Speculator
+from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from stage.settings import StageSettings
 from tests.support.simulation import World, request
 
@@ -164,23 +164,25 @@ def test_a_round_runs_each_loop_once_for_each_token():
     asked = add(node, "a", 1, 5)
     world.settle()
     world.assert_right(asked)
-    first = next(batch for batch in node.device.history if WorkKey.SPECULATIVE in batch.works)
-    loops = [each.spans for each in first.passes if each.operation is Operation.RECURRENT]
+    passes = [each for batch in node.device.history for each in batch.passes]
+    loops = [each.spans for each in passes if each.operation is Operation.RECURRENT][4:14]
     drafting = [(1 + step, 2 + step, depth) for step in range(4) for depth in (0, 1)]
     assert [(s.start, s.stop, s.depth) for (s,) in loops] == [*drafting, (1, 5, 2), (1, 5, 3)]
 
 
 def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_later():
-    speculation = Speculator(StageSettings(speculate=8, ridge_rows=16), EngineProfile(1, loops=4))
-    alone, in_a_crowd = speculation.best_num_drafts(1, 0), speculation.best_num_drafts(4, 0)
-    assert alone >= in_a_crowd > speculation.best_num_drafts(16, 0) == 0
-    assert speculation.best_num_drafts(1, others=1) == 0
+    proposer = ShallowLoops(StageSettings(speculate=8, ridge_rows=16), EngineProfile(1, loops=4))
+
+    def drafts(streams, others=0):
+        return proposer.plan([None], streams, others)[0]
+
+    assert drafts(1) >= drafts(4) > drafts(16) == drafts(1, others=1) == 0
     for _ in range(30):
-        speculation.verify([None], [None, None])
-    assert speculation.best_num_drafts(1, 0) == 0
+        proposer.observe(drafted=1, accepted=0)
+    assert drafts(1) == 0
     for _ in range(300):
-        speculation.verify([], [None])
-    assert speculation.best_num_drafts(1, 0) > 0
+        proposer.observe(drafted=0, accepted=0)
+    assert drafts(1) > 0
 
 
 # Admission and preemption.
