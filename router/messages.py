@@ -123,7 +123,7 @@ class FatalError:
 
 
 CODEC = Codec(
-    8,
+    9,
     *(Submit, Abort, AddPeer, PeerDown, GetSteps, ResetPrefixCache),
     *(StartupStep, Heartbeat, WorkerInfo, FatalError),
     *(EngineStats, CacheEvents, Outputs, Answer),

@@ -90,7 +90,7 @@ ROWS = (
     Row(
         "speculative_config speculative_model num_speculative_tokens",
         _NONE,
-        "--speculate K lets a looped model draft for itself",
+        "--speculate K drafts from the text, or from a looped model's first loops",
     ),
     Row("rope_scaling rope_theta", _NONE, "--hf-overrides takes it as a key of config.json"),
     Row("kv_cache_memory_bytes num_gpu_blocks_override", _NONE, "--kv-tokens sizes the KV pool"),

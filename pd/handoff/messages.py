@@ -72,4 +72,4 @@ class Gone:
     final: bool = False  # the prompt itself failed, and not its lease
 
 
-CODEC = Codec(7, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)
+CODEC = Codec(8, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

@@ -14,7 +14,7 @@ from pdloop.api.batch import Batch
 from pdloop.api.params import SamplingParams
 from pdloop.api.process import ServerProcess
 from pdloop.api.requests import Chat, ChatOptions, Params, Prompt, Request
-from pdloop.api.results import CompletionOutput, RequestOutput
+from pdloop.api.results import RequestOutput
 from pdloop.client.blocking import BlockingClient
 
 _Given = TypeVar("_Given")
@@ -121,8 +121,9 @@ def _either(params: _Given | None, sampling_params: _Given | None) -> _Given | N
 
 
 def _result(request: Request, tokens: list[int], reply: Any) -> RequestOutput:
-    outputs = msgspec.convert(reply["choices"], list[CompletionOutput], str_keys=True)
-    return RequestOutput(request.text, tokens, outputs)
+    choices = reply["choices"]
+    fields = {"prompt": request.text, "prompt_token_ids": tokens, "outputs": choices}
+    return msgspec.convert(choices[0] | fields, RequestOutput, str_keys=True)
 
 
 def _stop(client: BlockingClient, server: ServerProcess, owner: int) -> None:

@@ -22,6 +22,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
@@ -30,6 +31,7 @@ class SamplingParams:
     min_loops: int | None = None
     max_loops: int | None = None
     exit_threshold: float | None = None
+    exit_from: int | None = None
     priority: int = 0
     cache_salt: str | None = None
     response_format: type | Mapping[str, Any] | None = None  # also a Pydantic class or a schema

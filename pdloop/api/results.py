@@ -55,3 +55,6 @@ class RequestOutput:
     prompt: str | None  # if it was given as text
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    # These have an entry for each prompt token, if it was scored. That of the first is None.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_exit_depths: list[int | None] | None = None

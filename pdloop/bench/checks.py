@@ -1,9 +1,13 @@
-"""Checks of the benchmark's arguments. Messages name the flag, even if a script is the caller."""
+"""Checks of arguments and files. Messages name the flag, even if a script is the caller."""
 
 import math
 from pathlib import Path
 
+import msgspec
+
 from stage.api import SetupError
+
+_IMAGES = ".png", ".svg", ".pdf"
 
 
 def at_least(minimum: int, **values: float | None) -> None:
@@ -40,5 +44,18 @@ def writable(path: Path) -> None:
         path.open("a").close()
         if not existed:
             path.resolve().unlink()
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def image(path: Path) -> None:
+    if path.suffix.lower() not in _IMAGES:
+        raise SetupError(f"the plot's name must end in one of {', '.join(_IMAGES)}, not {path}")
+    writable(path)
+
+
+def save(result: msgspec.Struct, path: Path) -> None:
+    try:
+        path.write_bytes(msgspec.json.encode(result) + b"\n")
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None

@@ -17,7 +17,6 @@ from pdloop.bench.report import describe
 from pdloop.bench.result import Result
 from stage.api import SetupError
 
-_SUFFIXES = (".png", ".svg", ".pdf")
 _OFFSETS = [(dx, dy) for dy in (9, -11, 22, -24, 35, -37) for dx in (7, -7)]  # in points
 
 
@@ -31,9 +30,7 @@ class Point:
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise SetupError(f"the plot's name must end in one of {', '.join(_SUFFIXES)}, not {path}")
-    checks.writable(path)
+    checks.image(path)
     with rc_context({"text.parse_math": False}):  # a label may hold dollar signs
         draw(results).savefig(path, dpi=150)
 

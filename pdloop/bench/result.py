@@ -101,10 +101,7 @@ class Result(Struct, frozen=True, kw_only=True):
     requests: list[Record]
 
     def save(self, path: Path) -> None:
-        try:
-            path.write_bytes(msgspec.json.encode(self) + b"\n")
-        except OSError as error:
-            raise SetupError(f"cannot write {path}: {error.strerror}") from None
+        checks.save(self, path)
 
 
 class _Header(Struct):

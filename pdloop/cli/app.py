@@ -14,6 +14,8 @@ from pd import config
 from pd.logs import LogSettings, set_up_logging
 from pdloop.cli.arguments import VLLM_OPTIONS, ServeCommand
 from pdloop.cli.bench import bench
+from pdloop.cli.options import Key, Text, Texts, Url, flag
+from pdloop.cli.sweep import sweep
 from pdloop.client.address import base_url, clean_key
 from pdloop.progress import StartupProgress
 from stage.api import SetupError
@@ -27,15 +29,6 @@ def _count(text: str) -> Any:
     return typer.Option(metavar="N", help=text, show_default="as now", min=0)
 
 
-def _flag(metavar: str, text: str, default: str | bool = False) -> Any:
-    """Declare a flag as text with no real default, since `pd.config` checks and fills them all."""
-    return typer.Option(metavar=metavar, help=text, show_default=default)
-
-
-Text = str | None
-Texts = list[str] | None
-Url = Annotated[str, typer.Argument(metavar="URL", help="The server.")]
-Key = Annotated[Text, typer.Option(metavar="KEY", help="The API key.", envvar="PDLOOP_API_KEY")]
 _LOCAL_URL = "http://127.0.0.1:8000"
 _DEFAULTS = {name: str(setting.default) for name, (_, setting) in config.SETTINGS.items()}
 Model = Annotated[
@@ -73,64 +66,63 @@ def serve(
     context: typer.Context,
     model: Model = None,
     file: ConfigFile = None,
-    prefill: Annotated[Text, _flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
-    decode: Annotated[Text, _flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
-    both: Annotated[Text, _flag("N", "Workers that run requests whole.", "0")] = None,
-    tensor_parallel_size: Annotated[
-        Text, _flag("N", "Ranks in each worker; also -tp.", "1")
-    ] = None,
-    prefill_tp: Annotated[Text, _flag("N", "Ranks in a prefill worker.", "as -tp")] = None,
-    decode_tp: Annotated[Text, _flag("N", "Ranks in a decode worker.", "as -tp")] = None,
-    host: Annotated[Text, _flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
-    port: Annotated[Text, _flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
-    api_key: Annotated[Texts, _flag("KEY...", "What clients send; or set PDLOOP_API_KEY.")] = None,
+    prefill: Annotated[Text, flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
+    decode: Annotated[Text, flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
+    both: Annotated[Text, flag("N", "Workers that run requests whole.", "0")] = None,
+    tensor_parallel_size: Annotated[Text, flag("N", "Ranks in each worker; also -tp.", "1")] = None,
+    prefill_tp: Annotated[Text, flag("N", "Ranks in a prefill worker.", "as -tp")] = None,
+    decode_tp: Annotated[Text, flag("N", "Ranks in a decode worker.", "as -tp")] = None,
+    host: Annotated[Text, flag("HOST", "Where to listen.", _DEFAULTS["host"])] = None,
+    port: Annotated[Text, flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
+    api_key: Annotated[Texts, flag("KEY...", "What clients send; or set PDLOOP_API_KEY.")] = None,
     admin_key: Annotated[
-        Text, _flag("KEY", "For scaling, traces and cache resets; or set PDLOOP_ADMIN_KEY.")
+        Text, flag("KEY", "For scaling, traces and cache resets; or set PDLOOP_ADMIN_KEY.")
     ] = None,
-    allowed_origins: Annotated[Texts, _flag("URL...", "Web pages that may call the API.")] = None,
-    ssl_certfile: Annotated[Text, _flag("FILE", "Serve HTTPS with this PEM certificate.")] = None,
-    ssl_keyfile: Annotated[Text, _flag("FILE", "Its key.", "the certificate's file")] = None,
-    log_level: Annotated[Text, _flag("NAME", "debug, info, warning or error.", "info")] = None,
-    log_format: Annotated[Text, _flag("NAME", "text or json.", "text")] = None,
-    ray: Annotated[Text, _flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
-    device: Annotated[Text, _flag("NAME", "auto, cpu or cuda.", "auto")] = None,
-    dtype: Annotated[Text, _flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
-    quantization: Annotated[Text, _flag("NAME", "int8 or fp8: round weights at load.")] = None,
-    kv_cache_dtype: Annotated[Text, _flag("NAME", "auto, int8 or fp8.", "auto")] = None,
-    load_format: Annotated[Text, _flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
-    hf_overrides: Annotated[Text, _flag("JSON", "Keys that replace those of config.json.")] = None,
-    max_model_len: Annotated[Text, _flag("N", "Most prompt plus output.", "the model's")] = None,
-    kv_tokens: Annotated[Text, _flag("N", "Size of each KV pool.", "from free memory")] = None,
+    allowed_origins: Annotated[Texts, flag("URL...", "Web pages that may call the API.")] = None,
+    ssl_certfile: Annotated[Text, flag("FILE", "Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[Text, flag("FILE", "Its key.", "the certificate's file")] = None,
+    log_level: Annotated[Text, flag("NAME", "debug, info, warning or error.", "info")] = None,
+    log_format: Annotated[Text, flag("NAME", "text or json.", "text")] = None,
+    ray: Annotated[Text, flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
+    device: Annotated[Text, flag("NAME", "auto, cpu or cuda.", "auto")] = None,
+    dtype: Annotated[Text, flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
+    quantization: Annotated[Text, flag("NAME", "int8 or fp8: round weights at load.")] = None,
+    kv_cache_dtype: Annotated[Text, flag("NAME", "auto, int8 or fp8.", "auto")] = None,
+    load_format: Annotated[Text, flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
+    hf_overrides: Annotated[Text, flag("JSON", "Keys that replace those of config.json.")] = None,
+    max_model_len: Annotated[Text, flag("N", "Most prompt plus output.", "the model's")] = None,
+    kv_tokens: Annotated[Text, flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[
-        Text, _flag("SHARE", "The share of memory to use.", _DEFAULTS["gpu_memory_utilization"])
+        Text, flag("SHARE", "The share of memory to use.", _DEFAULTS["gpu_memory_utilization"])
     ] = None,
-    placement: Annotated[Text, _flag("NAME", "split or adaptive.", "split")] = None,
+    placement: Annotated[Text, flag("NAME", "split or adaptive.", "split")] = None,
     policy: Annotated[
-        Text, _flag("NAME", "refill, no-refill, split-prefill or mixed.", _DEFAULTS["policy"])
+        Text, flag("NAME", "refill, no-refill, split-prefill or mixed.", _DEFAULTS["policy"])
     ] = None,
-    speculate: Annotated[Text, _flag("K", "Most drafts a round, for looped models.", "0")] = None,
-    loops: Annotated[Text, _flag("R", "Full depth, for prompts too.", "the model's")] = None,
+    speculate: Annotated[Text, flag("K", "The most tokens to draft ahead.", "0")] = None,
+    loops: Annotated[Text, flag("R", "Full depth, for prompts too.", "the model's")] = None,
     enable_prefix_caching: Annotated[
         bool | None, typer.Option(help="Reuse the KV of known prefixes.", show_default="on")
     ] = None,
-    served_model_name: Annotated[Texts, _flag("NAME...", "The names in the API.", "MODEL")] = None,
-    revision: Annotated[Text, _flag("REF", "A branch, tag or commit on the hub.")] = None,
-    chat_template: Annotated[Text, _flag("FILE", "Jinja, or a file of it.", "the model's")] = None,
+    served_model_name: Annotated[Texts, flag("NAME...", "The names in the API.", "MODEL")] = None,
+    revision: Annotated[Text, flag("REF", "A branch, tag or commit on the hub.")] = None,
+    chat_template: Annotated[Text, flag("FILE", "Jinja, or a file of it.", "the model's")] = None,
     tool_call_parser: Annotated[
-        Text, _flag("NAME", "hermes, qwen3_xml, llama3_json or mistral.", "from the template")
+        Text, flag("NAME", "hermes, qwen3_xml, llama3_json or mistral.", "from the template")
     ] = None,
     reasoning_parser: Annotated[
-        Text, _flag("NAME", "qwen3 or deepseek_r1: split reasoning from plain chats too.")
+        Text, flag("NAME", "qwen3 or deepseek_r1: split reasoning from plain chats too.")
     ] = None,
     max_num_seqs: Annotated[
-        Text, _flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
+        Text, flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
     ] = None,
     max_num_batched_tokens: Annotated[
-        Text, _flag("N", "Most tokens in a batch.", "256, or 2048 on a GPU")
+        Text, flag("N", "Most tokens in a batch.", "256, or 2048 on a GPU")
     ] = None,
     assignments: Assignments = None,
 ) -> None:
     """Start a router and its workers, and serve the OpenAI API until Ctrl-C."""
+    # The flags are declared as text with no defaults, since `pd.config` checks and fills them all.
     given = {name: context.params[name] for name in config.FLAGS}
     flags = {
         name: value or None if name in config.LISTS else value for name, value in given.items()
@@ -160,10 +152,10 @@ def serve(
 @app.command()
 def chat(
     url: Url = _LOCAL_URL,
-    system: Annotated[Text, _flag("TEXT", "A system message.")] = None,
-    temperature: Annotated[float | None, _flag("T", "0 is greedy.", "the model's")] = None,
-    max_tokens: Annotated[int | None, _flag("N", "Most tokens in a reply.")] = None,
-    reasoning_effort: Annotated[Text, _flag("NAME", "none, low, high...", "the model's")] = None,
+    system: Annotated[Text, flag("TEXT", "A system message.")] = None,
+    temperature: Annotated[float | None, flag("T", "0 is greedy.", "the model's")] = None,
+    max_tokens: Annotated[int | None, flag("N", "Most tokens in a reply.")] = None,
+    reasoning_effort: Annotated[Text, flag("NAME", "none, low, high...", "the model's")] = None,
     api_key: Key = None,
 ) -> None:
     """Talk to a running server in the terminal."""
@@ -195,6 +187,7 @@ def scale(
 
 
 app.command()(bench)
+app.command()(sweep)
 
 
 def run() -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pdloop.bench import checks
+from pdloop.cli.options import Float, Int, Key, Text, flag
 from stage.api import SetupError
 
 _SHAPE = {"input_len": 128, "output_len": 128, "requests": 32}
@@ -14,16 +15,6 @@ _TRACE_ONLY = ("skip", "max_len", "shrink")
 _ANY_WORKLOAD = ("requests", "seed", "vocab_size")
 _RUN = ("clients", "rate", "speed", "model", "max_ttft_ms", "max_gap_ms", "timeout", "label")
 
-Int = int | None
-Float = float | None
-Text = str | None
-
-
-def _flag(metavar: str, text: str, default: object = None, **more: Any) -> Any:
-    """Declare a flag with no real default, so that a conflict between given flags can be seen."""
-    shown = False if default is None else str(default)
-    return typer.Option(metavar=metavar, help=text, show_default=shown, **more)
-
 
 def bench(
     context: typer.Context,
@@ -31,26 +22,26 @@ def bench(
         list[str] | None,
         typer.Argument(metavar="URL", help="The server; with --plot, saved results instead."),
     ] = None,
-    input_len: Annotated[Int, _flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
-    output_len: Annotated[Int, _flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
-    requests: Annotated[Int, _flag("N", "Requests to send.", _REQUESTS)] = None,
-    trace: Annotated[Path | None, _flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
-    skip: Annotated[Int, _flag("N", "Pass over the trace's first N requests.", 0)] = None,
-    shrink: Annotated[Float, _flag("F", "Divide the trace's lengths by F.", 1)] = None,
-    max_len: Annotated[Int, _flag("N", "Leave out requests over N tokens, in plus out.")] = None,
-    clients: Annotated[Int, _flag("N", "A closed loop of N clients.", "1 without a trace")] = None,
-    rate: Annotated[Float, _flag("R", "Poisson arrivals, R a second.")] = None,
-    speed: Annotated[Float, _flag("X", "Replay the trace X times as fast.", 1)] = None,
-    max_ttft_ms: Annotated[Float, _flag("MS", "Goodput's limit on the first token.")] = None,
-    max_gap_ms: Annotated[Float, _flag("MS", "Goodput's limit on every token gap.")] = None,
-    model: Annotated[Text, _flag("NAME", "The name in the API.", "the server's first")] = None,
-    api_key: Annotated[Text, _flag("KEY", "A bearer token.", envvar="PDLOOP_API_KEY")] = None,
-    vocab_size: Annotated[Int, _flag("N", "Keep token ids below N, for a tiny model.")] = None,
-    timeout: Annotated[Float, _flag("SECONDS", "The longest that a request may take.", 600)] = None,
-    seed: Annotated[Int, _flag("N", "For prompts and arrivals.", "random")] = None,
-    label: Annotated[Text, _flag("TEXT", "The result's name in plots.", "the URL")] = None,
-    output: Annotated[Path | None, _flag("FILE", "Save the result as JSON.")] = None,
-    plot: Annotated[Path | None, _flag("IMAGE", "Plot saved results, and run nothing.")] = None,
+    input_len: Annotated[Int, flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
+    output_len: Annotated[Int, flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
+    requests: Annotated[Int, flag("N", "Requests to send.", _REQUESTS)] = None,
+    trace: Annotated[Path | None, flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
+    skip: Annotated[Int, flag("N", "Pass over the trace's first N requests.", 0)] = None,
+    shrink: Annotated[Float, flag("F", "Divide the trace's lengths by F.", 1)] = None,
+    max_len: Annotated[Int, flag("N", "Leave out requests over N tokens, in plus out.")] = None,
+    clients: Annotated[Int, flag("N", "A closed loop of N clients.", "1 without a trace")] = None,
+    rate: Annotated[Float, flag("R", "Poisson arrivals, R a second.")] = None,
+    speed: Annotated[Float, flag("X", "Replay the trace X times as fast.", 1)] = None,
+    max_ttft_ms: Annotated[Float, flag("MS", "Goodput's limit on the first token.")] = None,
+    max_gap_ms: Annotated[Float, flag("MS", "Goodput's limit on every token gap.")] = None,
+    model: Annotated[Text, flag("NAME", "The name in the API.", "the server's first")] = None,
+    api_key: Key = None,
+    vocab_size: Annotated[Int, flag("N", "Keep token ids below N, for a tiny model.")] = None,
+    timeout: Annotated[Float, flag("SECONDS", "The longest that a request may take.", 600)] = None,
+    seed: Annotated[Int, flag("N", "For prompts and arrivals.", "random")] = None,
+    label: Annotated[Text, flag("TEXT", "The result's name in plots.", "the URL")] = None,
+    output: Annotated[Path | None, flag("FILE", "Save the result as JSON.")] = None,
+    plot: Annotated[Path | None, flag("IMAGE", "Plot saved results, and run nothing.")] = None,
 ) -> None:
     """Measure any OpenAI-style server, or plot saved results together."""
     flags = {name: value for name, value in context.params.items() if value is not None}

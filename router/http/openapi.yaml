@@ -206,7 +206,8 @@ components:
     Model:
       type: object
       required: [id, object, created, owned_by, max_model_len]
-      properties: {id: *text, object: {const: model}, created: *count, owned_by: *text, max_model_len: *count}
+      properties: {id: *text, object: {const: model}, created: *count, owned_by: *text, max_model_len: *count,
+                   loops: *count, has_exit_gate: {type: boolean}}
     Worker:
       type: object
       required: [id, role, host, pid, pids, state, requests, pages_used, pages_total, leases]
@@ -256,6 +257,7 @@ components:
                 pdloop: {$ref: "#/components/schemas/Run"}
               text: *text
               prompt_token_ids: *counts
+              prompt_exit_depths: {type: array, items: {type: [integer, "null"]}}
               logprobs:
                 type: [object, "null"]
                 required: [tokens, token_logprobs, top_logprobs, text_offset]

@@ -9,12 +9,12 @@ from router.http.responses import ReplyResponse, json_response
 from router.http.service import BodyT, ProcessFn, Service
 from router.protocols.chat.body import ChatBody
 from router.protocols.chat.reply import ChatReply
-from router.protocols.completions.body import CompletionBody, NativeCompletionBody
+from router.protocols.completions.body import CompletionBody
 from router.protocols.completions.reply import CompletionReply
 from router.protocols.input_processor import InputProcessor
 from router.protocols.messages.body import CountTokensBody, MessagesBody
 from router.protocols.messages.reply import MessagesReply
-from router.protocols.native import NativeReply
+from router.protocols.native import NativeChatBody, NativeCompletionBody, NativeReply
 from router.protocols.reply import Reply
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.responses.reply import ResponsesReply
@@ -46,7 +46,7 @@ def generation_routes(service: Service) -> APIRouter:
     add("/v1/responses", ResponsesBody, InputProcessor.chat, ResponsesReply)
     add("/v1/messages", MessagesBody, InputProcessor.chat, MessagesReply)
     add("/internal/generate", NativeCompletionBody, InputProcessor.completion, NativeReply)
-    add("/internal/chat", ChatBody, InputProcessor.chat, NativeReply)
+    add("/internal/chat", NativeChatBody, InputProcessor.chat, NativeReply)
     return routes
 
 
@@ -54,8 +54,10 @@ def model_routes(service: Service) -> APIRouter:
     routes, created = APIRouter(), int(time.time())
 
     def model_card(name: str) -> dict[str, Any]:
-        card = {"id": name, "object": "model", "created": created}
-        return card | {"owned_by": "pdloop", "max_model_len": service.worker_info.max_model_len}
+        info = service.worker_info
+        card = {"id": name, "object": "model", "created": created, "owned_by": "pdloop"}
+        loops = {"loops": info.limits.loops, "has_exit_gate": info.limits.has_gate}
+        return card | {"max_model_len": info.max_model_len} | loops
 
     @routes.get("/v1/models")
     async def models() -> Response:

@@ -39,7 +39,7 @@ class ChoicesReply(Reply):
             is_first = delta.choice not in begun
             chunk = self._envelope(self.chunk_object, not begun)
             begun.add(delta.choice)
-            if is_first and self.parsed.generations[delta.choice].echo:
+            if is_first and self.parsed.is_scored:
                 chunk["choices"] = [await asyncio.to_thread(self._choice, [delta], is_first)]
             else:
                 chunk["choices"] = [self._choice([delta], is_first)]
@@ -88,6 +88,12 @@ class ChoicesReply(Reply):
                 "seed": generation.request.params.seed,
             }
         return choice
+
+    def _prompt_exit_depths(self, generation: Generation) -> list[int | None]:
+        """Return the depth behind each prompt token, which is the loops run on the one before."""
+        exited = generation.prefill_stats.exit_depths
+        full = [self.parsed.loops] * (len(generation.request.prompt) - len(exited))
+        return [None, *full, *exited][:-1]
 
     def _usage_field(self) -> Json:
         usage = self._usage()

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -67,6 +67,14 @@ class SamplingFields(Object):
         return checked.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
 
 
+class Scoring(NamedTuple):
+    """What a request wants to know about its prompt's tokens."""
+
+    prompt_logprobs: int | None = None
+    exit_from: int | None = None
+    is_wanted: bool = False
+
+
 class StreamOptions(Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -98,6 +106,9 @@ class GenerationBody(Body, SamplingFields, FormatFields):
     def echoed_fields(self) -> Json:
         """Return the fields that the reply repeats."""
         return {}
+
+    def scoring(self) -> Scoring:
+        return Scoring()
 
 
 class ConversationFields(Object):

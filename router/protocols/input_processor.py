@@ -21,7 +21,14 @@ from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
 from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.stop_strings import StopStrings
-from stage.api import LoopLimits, ParamError, Request, SamplingParams, prefix_hashes
+from stage.api import (
+    LoopLimits,
+    ParamError,
+    Request,
+    SamplingParams,
+    check_exit_from,
+    prefix_hashes,
+)
 
 _SEED_BITS = 53  # a JavaScript client must be able to hold a seed and send it back
 
@@ -36,6 +43,8 @@ class ParsedRequest:
     continuous_usage_stats: bool
     return_token_ids: bool
     return_tokens_as_token_ids: bool  # in log-probs, in place of text
+    is_scored: bool  # whether the reply describes the prompt's tokens too
+    loops: int  # the model's full depth
     echoed_fields: Json
     grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
@@ -54,21 +63,15 @@ class InputProcessor:
     log_id: str
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
-        if body.max_tokens == 0 and not body.echo:
-            raise ApiError(400, "max_tokens must be at least 1, unless echo is set", "max_tokens")
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
         parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt), spec), 0
-        params = replace(
-            self._sampling_params(body, self.eos_token_ids),
-            logprobs=body.logprobs,
-            prompt_logprobs=body.logprobs if body.echo else None,
-        )
+        params = replace(self._sampling_params(body, self.eos_token_ids), logprobs=body.logprobs)
         for number, given in enumerate(body.prompt):
             try:
                 prompt = given
                 if isinstance(given, str):
                     prompt = self.encoder.encode(given, body.add_special_tokens, "prompt")
-                prompt_params = self._set_max_tokens(params, prompt, body.max_tokens, "prompt")
+                prompt_params = self._fit_to_prompt(params, prompt, body.max_tokens, "prompt")
             except ApiError as error:
                 if len(body.prompt) > 1:
                     error.add_place(f"prompt {number}")
@@ -76,11 +79,7 @@ class InputProcessor:
             self._check_total_tokens(tokens := tokens + len(prompt) * body.n, "prompt")
             echo = self._token_texts(given, body.add_special_tokens) if body.echo else ()
             self._add_choices(parsed, body, tuple(prompt), prompt_params, context=prompt, echo=echo)
-        logprobs = sum(generation.num_prompt_logprobs for generation in parsed.generations)
-        if logprobs > (limit := self.settings.max_prompt_logprobs):
-            message = f"scoring takes {logprobs} log-probs, but the limit is {limit}"
-            raise ApiError(400, f"{message}; send fewer prompts, or lower logprobs", "logprobs")
-        return parsed
+        return self._check_logprobs(parsed)
 
     def chat(self, body: ConversationBody) -> ParsedRequest:
         chat = body.conversation()
@@ -96,13 +95,13 @@ class InputProcessor:
             raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
-        params = self._set_max_tokens(params, prompt, body.output_limit(), chat.param)
+        params = self._fit_to_prompt(params, prompt, body.output_limit(), chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
         is_plain = thought is Thought.NONE and not (tools.callable or chat.splits_reasoning)
         parser = None if is_plain else partial(ReplyParser, thought, form, tools, bool(spec.format))
         self._add_choices(parsed, body, tuple(prompt), params, context, create_parser=parser)
-        return parsed
+        return self._check_logprobs(parsed)
 
     def _parsed_request(
         self, kind: str, body: GenerationBody, prompts: int, spec: GrammarSpec
@@ -119,6 +118,8 @@ class InputProcessor:
             continuous_usage_stats=usage.include_usage and usage.continuous_usage_stats,
             return_token_ids=body.return_token_ids,
             return_tokens_as_token_ids=body.return_tokens_as_token_ids,
+            is_scored=body.scoring().is_wanted,
+            loops=self.limits.loops,
             echoed_fields=body.echoed_fields(),
             grammar_spec=self._encode_spec(spec, prompts * body.n) if spec.is_needed else None,
         )
@@ -132,6 +133,13 @@ class InputProcessor:
             problem = f"its copies for {sequences} sequences are over the limit of {limit} bytes"
             raise refusal(f"{spec.place}: {problem}")
         return encoded
+
+    def _check_logprobs(self, parsed: ParsedRequest) -> ParsedRequest:
+        logprobs = sum(generation.num_prompt_logprobs for generation in parsed.generations)
+        if logprobs > (limit := self.settings.max_prompt_logprobs):
+            message = f"scoring takes {logprobs} log-probs, but the limit is {limit}"
+            raise ApiError(400, f"{message}; send fewer prompts, or lower logprobs", "logprobs")
+        return parsed
 
     def _check_total_tokens(self, tokens: int, param: str) -> None:
         if tokens > (limit := self.settings.max_waiting_tokens):
@@ -161,19 +169,25 @@ class InputProcessor:
             min_loops=body.min_loops,
             max_loops=body.max_loops,
             exit_threshold=body.exit_threshold,
+            prompt_logprobs=body.scoring().prompt_logprobs,
+            exit_from=body.scoring().exit_from,
         )
         try:
             return self.limits.resolve(params)
         except ParamError as error:
             raise ApiError(400, str(error), error.param) from None
 
-    def _set_max_tokens(
+    def _fit_to_prompt(
         self, params: SamplingParams, prompt: list[int], max_tokens: int | None, param: str
     ) -> SamplingParams:
         limit = self.encoder.check(prompt, max_tokens, param)
         if params.min_tokens > limit:
             message = f"min_tokens is {params.min_tokens}, but max_tokens is {limit}"
             raise ApiError(400, message, "min_tokens")
+        try:
+            check_exit_from(params, len(prompt))
+        except ParamError as error:
+            raise ApiError(400, str(error), error.param) from None
         return replace(params, max_tokens=limit)
 
     def _add_choices(
@@ -197,7 +211,7 @@ class InputProcessor:
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
         salt = hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b""
-        prefixes = prefix_hashes(prompt, salt)
+        prefixes = prefix_hashes(prompt[: params.exit_from], salt)
         request = partial(Request, priority=body.priority, cache_salt=salt, log_id=self.log_id)
         params = replace(params, seed=seed)
         for index in range(body.n):

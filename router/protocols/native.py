@@ -1,9 +1,36 @@
-"""The private reply format of the Python API, for prompts and chats. It keys log-probs by id."""
+"""The private bodies and replies of the Python API. Its replies key log-probs by id."""
+
+from pydantic import Field
 
 from router.dispatch.generation import Generation, OutputDelta
+from router.errors import ApiError
+from router.protocols.chat.body import ChatBody
 from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
+from router.protocols.completions.body import CompletionBody
+from router.protocols.generation_body import GenerationBody, NumLogprobs, Scoring
 from router.text.conversation import Json
 from stage.api import Token
+
+
+class _NativeFields(GenerationBody):
+    max_tokens: int | None = Field(None, ge=0)
+    prompt_logprobs: NumLogprobs | None = None
+    exit_from: int | None = None
+
+    def scoring(self) -> Scoring:
+        is_wanted = self.prompt_logprobs is not None or self.exit_from is not None
+        if self.max_tokens == 0 and not is_wanted:
+            message = "max_tokens must be at least 1, unless prompt_logprobs or exit_from is set"
+            raise ApiError(400, message, "max_tokens")
+        return Scoring(self.prompt_logprobs, self.exit_from, is_wanted)
+
+
+class NativeCompletionBody(_NativeFields, CompletionBody):
+    pass
+
+
+class NativeChatBody(_NativeFields, ChatBody):
+    pass
 
 
 class NativeReply(ChoicesReply):
@@ -23,6 +50,11 @@ class NativeReply(ChoicesReply):
         ]
         if generation.request.params.logprobs is not None:
             content["logprobs"] = [self._logprobs(delta.token) for delta in deltas if delta.token]
+        if is_first and generation.choice == 0 and self.parsed.is_scored:
+            content["prompt_exit_depths"] = self._prompt_exit_depths(generation)
+            if generation.request.params.prompt_logprobs is not None:
+                scored = generation.prefill_stats.prompt_logprobs
+                content["prompt_logprobs"] = [None, *map(self._logprobs, scored)]
         return content
 
     def _logprobs(self, token: Token) -> dict[int, Json]:

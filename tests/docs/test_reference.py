@@ -14,6 +14,7 @@ from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
 from router.protocols.generation_body import ConversationBody
 from router.protocols.messages.body import MessagesBody
+from router.protocols.native import NativeCompletionBody
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.schemas import UNSUPPORTED
 from router.protocols.tokenizing import TokenizeBody
@@ -109,7 +110,7 @@ def test_every_refused_field_is_listed():
 
 def test_sampling_params_are_fields_of_a_completion_and_are_listed():
     names = {field.name for field in fields(pdloop.SamplingParams)}
-    assert names <= CompletionBody.model_fields.keys()
+    assert names <= NativeCompletionBody.model_fields.keys()
     assert set(re.findall(r"`([a-z_]+)`", section("SamplingParams"))) == names
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from router.protocols.generation_body import GenerationBody, NumLogprobs
+from router.errors import ApiError
+from router.protocols.generation_body import GenerationBody, NumLogprobs, Scoring
 from router.protocols.schemas import whole_numbers
 
 _Prompts = str | list[int] | list[str | list[int]]
@@ -27,10 +28,15 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = Field(16, ge=0)
     echo: bool = False
     logprobs: NumLogprobs | None = None
+    exit_from: int | None = None
     add_special_tokens: bool = True
 
-
-class NativeCompletionBody(CompletionBody):
-    """The Python API sends this body. Without `max_tokens`, it may use the rest of the context."""
-
-    max_tokens: int | None = Field(None, ge=1)
+    def scoring(self) -> Scoring:
+        if not self.echo:
+            if self.max_tokens == 0:
+                raise ApiError(
+                    400, "max_tokens must be at least 1, unless echo is set", "max_tokens"
+                )
+            if self.exit_from is not None:
+                raise ApiError(400, "exit_from scores the prompt, so it needs echo", "exit_from")
+        return Scoring(self.logprobs if self.echo else None, self.exit_from, self.echo)

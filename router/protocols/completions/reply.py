@@ -19,6 +19,8 @@ class CompletionReply(ChoicesReply):
             content["logprobs"] = self._logprobs(generation, deltas, is_first)
         if is_first and self.parsed.return_token_ids:
             content["prompt_token_ids"] = generation.request.prompt
+            if self.parsed.is_scored:
+                content["prompt_exit_depths"] = self._prompt_exit_depths(generation)
         return content
 
     def _logprobs(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:

@@ -39,7 +39,7 @@ def load(folder: Path, **settings: object) -> Engine:
 
 def fix_drafts(engine: Engine, drafts: int) -> None:
     """Force the number of drafts, since the engine would draft fewer where that pays."""
-    engine.scheduler.speculator.best_num_drafts = lambda *_: drafts
+    engine.scheduler.speculator.proposer.plan = lambda sequences, *_: [drafts] * len(sequences)
 
 
 def next_outputs(engine: Engine) -> list:
@@ -54,7 +54,6 @@ def round_costs(engine: Engine) -> dict[int, float]:
     times = {drafts: [] for drafts in DRAFTS}
     for drafts in DRAFTS * ROUNDS:
         fix_drafts(engine, drafts)
-        next_outputs(engine)  # its drafts were chosen before the change
         began = time.perf_counter()
         next_outputs(engine)
         times[drafts].append(time.perf_counter() - began)

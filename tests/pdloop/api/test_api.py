@@ -77,6 +77,22 @@ def test_logprobs_are_keyed_by_token_as_in_vllm(cluster, server):
         assert {each.rank for each in candidates.values()} == {1, 2, candidates[token].rank}
 
 
+def test_a_prompt_or_a_chat_can_be_scored_with_or_without_a_reply(cluster, server):
+    scores = server.complete("abc", echo=True, max_tokens=0)["logprobs"]["token_logprobs"]
+    params = SamplingParams(max_tokens=0, prompt_logprobs=2, exit_from=1)
+    (result,), (chatted,) = cluster.generate("abc", params), cluster.chat(HELLO, params)
+    pairs = zip(result.prompt_token_ids, result.prompt_logprobs, strict=True)
+    assert [each and each[token].logprob for token, each in pairs] == pytest.approx(
+        scores, abs=1e-3
+    )
+    assert (result.prompt_exit_depths, result.outputs[0].token_ids) == ([None, 1, 1], [])
+    assert len(chatted.prompt_logprobs) == len(chatted.prompt_token_ids)
+    first, second = cluster.stream("abc", SamplingParams(max_tokens=2, prompt_logprobs=0))
+    assert (len(first.prompt_logprobs), second.prompt_logprobs) == (3, None)
+    with pytest.raises(ValueError, match="exit_from is 1; it must be"):
+        cluster.generate(["ab", "a"], params)
+
+
 def test_chat_takes_one_conversation_or_several_inside_a_running_event_loop(cluster, server):
     async def cell():
         return cluster.chat(HELLO, GREEDY), cluster.chat([HELLO, HELLO * 2], GREEDY)

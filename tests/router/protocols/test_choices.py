@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import GREEDY
+from tests.support.cluster import GREEDY, events
 from tests.support.http import CHAT, COMPLETIONS, HELLO, chat, ids, joined, saying, streamed
 
 PROMPT = [3]  # it has none of the tokens that these tests make the model say
@@ -156,3 +156,33 @@ def test_usage_can_run_along_with_a_stream(server):
     body = {"prompt": "a", **GREEDY, "max_tokens": 3, "stream_options": options}
     chunks = streamed(server, COMPLETIONS, body)
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_scoring_a_reply_gives_the_log_probs_and_depths_that_it_had(guarded, stream):
+    prompt, exits = list(range(5, 25)), {"exit_threshold": 0.7, "min_loops": 1}
+    reply = guarded.complete(prompt, max_tokens=30, **exits)
+    text = prompt + reply["token_ids"][:-1]
+    fields = exits | {"echo": True, "exit_from": 20, "max_tokens": 1, "stream": stream}
+    with guarded.stream(text, **fields) as response:
+        response.read()
+        (scored,) = (next(events(response)) if stream else response.json())["choices"]
+    depths = scored["prompt_exit_depths"] + scored["exit_depths"]
+    assert depths == [None, *[4] * 19, *reply["exit_depths"]] and len(set(depths)) > 3
+    expected = reply["logprobs"]["token_logprobs"]
+    assert scored["logprobs"]["token_logprobs"][20:] == pytest.approx(expected, abs=1e-3)
+    unscored = guarded.complete(text, echo=True, max_tokens=0, logprobs=None, **exits)
+    assert unscored["prompt_exit_depths"] == [None, *[4] * 48]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"exit_from": 3, "echo": True}, "exit_from is 3; it must be the index of a prompt token"),
+        ({"exit_from": -1, "echo": True}, "from 0 to 2"),
+        ({"exit_from": 1}, "needs echo"),
+    ],
+)
+def test_a_bad_exit_from_is_refused(guarded, fields, message):
+    error = guarded.post([1, 2, 3], **fields).json()["error"]
+    assert error["param"] == "exit_from" and message in error["message"]
