@@ -1,11 +1,10 @@
-"""A whole cluster: the router in this process, and the workers that a launcher starts."""
+"""The supervisor's process, which holds the port and keeps routers and workers running."""
 
 import asyncio
-import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,23 +13,19 @@ from typing import Any
 import uvloop
 
 from pd.config import Config
+from pd.control.members import Members, Progress
 from pd.control.preflight import preflight
+from pd.control.relay import Relay
+from pd.control.routers import Routers
 from pd.control.scaling import Scaler
 from pd.control.supervisor import Supervisor
-from pd.grammars.builders import GrammarBuilders
 from pd.host import gpus
 from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
-from router.app import create_app
-from router.dispatch.dispatcher import Dispatcher
-from router.fleet.workers import Fleet, Progress, Role
-from router.front import Front
-from router.http.service import ServedModel, Service
-from router.monitoring.routes import release
-from router.protocols.generation_body import SamplingFields
+from router.http.listener import Listener
+from router.supervision import Assignment, Done, Role, Scale, Survey
 from router.text.chat_template import read_template
-from router.text.tokenizer import ChatOptions, Tokenizer
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 
@@ -49,7 +44,16 @@ def serve(
 ) -> None:
     """Serve until SIGINT, or drain on SIGTERM. Call `ready` with the URL once workers are warm."""
     # The port and the GPUs come first, so that neither fails after a long download.
-    with closing(Front(config.router)) as front:
+    with (
+        closing(Listener(config.router)) as listener,
+        closing(Routers(config, listener)) as routers,
+    ):
+        if not (listener.is_local or config.router.api_key):
+            log.warning(
+                "listening on %s with no API key, so anyone who can reach it can use it; "
+                "set --api-key or PDLOOP_API_KEY",
+                config.router.host,
+            )
         if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
             gpus.check_degree(max(config.cluster.degrees), len(gpus.visible("cuda")))
         checkpoint = _find_checkpoint(config)
@@ -59,7 +63,11 @@ def serve(
                 "stage.kv_layout shared changes the model's outputs, and ruins those of Ouro"
             )
         with closing(launch(config, checkpoint.folder)) as launcher:
-            uvloop.run(_run(config, checkpoint, launcher, front, progress, ready))
+            assignment = _assignment(config, checkpoint, launcher)
+            config = replace(config, router=replace(config.router, port=listener.port))
+            uvloop.run(
+                _run(config, assignment, launcher, routers, progress, partial(ready, listener.url))
+            )
 
 
 def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> None:
@@ -76,52 +84,58 @@ def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> 
 
 async def _run(
     config: Config,
-    checkpoint: Checkpoint,
+    assignment: Assignment,
     launcher: Launcher,
-    front: Front,
+    routers: Routers,
     progress: Progress,
-    ready: Callable[[str], None],
+    ready: Callable[[], None],
 ) -> None:
-    signals = _stop_signals()
-    fleet = Fleet(launcher.address, launcher.keys, config.router.worker_timeout_s, progress)
-    supervisor, dispatcher = Supervisor(fleet, launcher, config), Dispatcher(fleet, config.router)
-    scaler = Scaler(supervisor, dispatcher, config.cluster.drain_timeout_s)
-    builders = GrammarBuilders(checkpoint.folder, config.router.grammar_timeout_s)
-    async with AsyncExitStack() as cleanup:
-        cleanup.push_async_callback(builders.stop)
-        cleanup.push_async_callback(supervisor.stop)
-        try:
-            supervisor.add(map(Role, config.cluster.roles))  # they load while the server starts
-            model = await asyncio.to_thread(_load_model, config, checkpoint, builders)
-            if (tokenizer := model.tokenizer) and tokenizer.template.source:
-                progress(tokenizer.chats.summary)
-            service = Service(model, fleet, dispatcher, config.router)
-            describe = partial(_describe, config, model, front.listener.port, fleet, scaler)
-            app = create_app(service, front.request_log, describe, scaler.scale)
-            server = await front.take_over(app)
-            cleanup.push_async_callback(server.stop)
-            cleanup.push_async_callback(scaler.stop)
-            if await _wait_for_first(asyncio.shield(fleet.started), signals.get()):
-                return
-            _tune_gc()
-            ready(front.listener.url)
-            outcome = await _wait_for_first(supervisor.exhausted(), signals.get())
-            if isinstance(outcome, SetupError):
-                raise outcome
-            if outcome == signal.SIGTERM:
-                seconds = config.cluster.drain_timeout_s
-                if dispatcher.unfinished:
-                    log.warning("draining for up to %g s; another signal stops at once", seconds)
-                await _wait_for_first(dispatcher.drain(), asyncio.sleep(seconds), signals.get())
-        finally:
-            dispatcher.stop()  # first, so that streams get their error before the server stops
-            fleet.close()
+    signals, drain_s = _stop_signals(), config.cluster.drain_timeout_s
+    members = Members(launcher.address, launcher.keys, config.router, progress)
+    supervisor = Supervisor(members, launcher, config)
+    scaler = Scaler(supervisor, members, drain_s)
+    relay = Relay(members, partial(_describe, config, members, scaler, routers))
+    routers.supervise(assignment, relay, partial(_answer, relay, scaler), progress)
+    try:
+        supervisor.add(map(Role, config.cluster.roles))
+        if await _wait_for_first(_started(members, routers, relay), signals.get()):
+            return
+        ready()
+        outcome = await _wait_for_first(supervisor.exhausted(), routers.exhausted(), signals.get())
+        if isinstance(outcome, SetupError):
+            raise outcome
+        if outcome == signal.SIGTERM:
+            await _wait_for_first(_drain(relay, drain_s), asyncio.sleep(drain_s), signals.get())
+    finally:
+        members.close()
+        await routers.stop()  # first, so that streams are told why they end
+        await scaler.stop()
+        await supervisor.stop()
 
 
-def _tune_gc() -> None:
-    """Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles."""
-    gc.freeze()
-    gc.set_threshold(10_000)
+async def _started(members: Members, routers: Routers, relay: Relay) -> None:
+    await asyncio.gather(members.started, routers.started)
+    await relay.survey(Survey())  # which each router answers after it has had the news
+
+
+async def _drain(relay: Relay, seconds: float) -> None:
+    draining = asyncio.ensure_future(relay.drain())
+    activity = await relay.survey(Survey())
+    if activity.waiting or activity.running:
+        log.warning("draining for up to %g s; another signal stops at once", seconds)
+    await draining
+
+
+async def _answer(relay: Relay, scaler: Scaler, question: Survey | Scale) -> object:
+    if isinstance(question, Survey):
+        return await relay.survey(question)
+    try:
+        await scaler.scale(question.counts)
+    except (ValueError, SetupError) as error:
+        return Done(str(error), is_callers_fault=isinstance(error, ValueError))
+    finally:
+        relay.flush()
+    return Done()
 
 
 def _stop_signals() -> asyncio.Queue[signal.Signals]:
@@ -153,27 +167,24 @@ def _find_checkpoint(config: Config) -> Checkpoint:
     return checkpoint
 
 
-def _load_model(config: Config, checkpoint: Checkpoint, builders: GrammarBuilders) -> ServedModel:
-    """Load what the router needs of the model, which is everything but the weights."""
-    router, is_dummy = config.router, config.stage.load_format == "dummy"
-    template = read_template(router.chat_template) if router.chat_template else None
-    options = ChatOptions(template, router.tool_call_parser, router.reasoning_parser)
-    tokenizer = Tokenizer.load(checkpoint.folder, optional=is_dummy, options=options)
-    return ServedModel(
-        names=router.served_model_names or (config.cluster.model,),
-        eos_token_ids=checkpoint.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
-        defaults=SamplingFields.defaults(checkpoint.read("generation_config.json")),
-        tokenizer=tokenizer,
-        build_grammar=builders.build,
+def _assignment(config: Config, checkpoint: Checkpoint, launcher: Launcher) -> Assignment:
+    """Read the user's files once, so that a later router is like the first."""
+    template = config.router.chat_template
+    return Assignment(
+        model=config.cluster.model,
+        folder=str(checkpoint.folder),
+        may_lack_tokenizer=config.stage.load_format == "dummy",
+        chat_template=read_template(template) if template else None,
+        eos_token_ids=checkpoint.eos_token_ids,
+        generation_config=dict(checkpoint.read("generation_config.json")),
+        keys=launcher.keys,
     )
 
 
-def _describe(
-    config: Config, model: ServedModel, port: int, fleet: Fleet, scaler: Scaler
-) -> dict[str, Any]:
-    """Return the version, and the settings with what only the running cluster knows filled in."""
-    names = config.router.served_model_name or model.name
-    router = replace(config.router, served_model_name=names, port=port)
-    stage = replace(config.stage, **(fleet.worker_info.settings if fleet.worker_info else {}))
+def _describe(config: Config, members: Members, scaler: Scaler, routers: Routers) -> dict[str, Any]:
+    """Return the routers, and the settings with what only the running cluster knows filled in."""
+    names = config.router.served_model_name or config.cluster.model
+    router = replace(config.router, served_model_name=names)
+    stage = replace(config.stage, **(members.worker_info.settings if members.worker_info else {}))
     settings = replace(config, router=router, stage=stage).describe() | scaler.counts
-    return {"version": release(), "settings": settings}
+    return {"settings": settings, "routers": routers.describe()}

@@ -50,7 +50,7 @@ def set_up_logging(settings: LogSettings, worker: str | None = None) -> None:
 
 
 def _erase_progress_bar(_: logging.LogRecord) -> bool:
-    """Clear the terminal's line, on which the router's process may be drawing its bar."""
+    """Clear the terminal's line, on which the supervisor may be drawing its bar."""
     sys.stderr.write("\r\x1b[K")
     return True
 

@@ -1,6 +1,6 @@
 """The applications, which hold all routes and turn exceptions into error replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -16,27 +16,22 @@ from router.http.responses import error_response
 from router.http.routes import generation_routes, model_routes
 from router.http.service import Service
 from router.monitoring import routes as monitoring
+from router.monitoring.monitor import Monitor
 from router.monitoring.request_log import RequestLog
 from router.settings import RouterSettings
 
 
-def create_app(
-    service: Service,
-    request_log: RequestLog,
-    describe: Callable[[], dict[str, Any]],
-    scale: control.Scale,
-) -> ASGIApp:
-    """Build the application. `describe` returns the cluster's version and settings."""
-
+def create_app(service: Service, request_log: RequestLog, monitor: Monitor) -> ASGIApp:
     def cluster_status() -> dict[str, Any]:
-        return describe() | {"workers": monitoring.describe_workers(service)}
+        workers = {"workers": monitoring.describe_workers(service)}
+        return {"version": monitoring.release(), **service.fleet.description, **workers}
 
     routers = [
         generation_routes(service),
         model_routes(service),
-        monitoring.create_routes(service, request_log, cluster_status),
+        monitoring.create_routes(service, monitor, cluster_status),
         monitoring.static_routes(),
-        control.create_routes(service, scale, cluster_status),
+        control.create_routes(service, cluster_status),
     ]
     return _assemble(routers, service.settings, request_log)
 
@@ -49,7 +44,7 @@ def create_loading_app(settings: RouterSettings, request_log: RequestLog) -> ASG
     @others.api_route("/health", methods=["GET", "HEAD"])
     @others.get("/metrics")
     async def refuse() -> Response:
-        raise ApiError(503, STARTING, headers={"Connection": "close"})
+        raise ApiError(503, STARTING)
 
     return _assemble([monitoring.static_routes(), others], settings, request_log)
 

@@ -1,34 +1,44 @@
-"""The messages between the router and a worker."""
+"""The messages between a router and a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from stage.api import Costs, EngineStats, LoopLimits, Output, Request, StepRecord
+from stage.api import Costs, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
 from transport.memory import PeerInfo
 
-ROUTER = "router"  # the router's name on the channel
-HEARTBEAT_SUFFIX = " heartbeat"  # appended to a worker's id to name its heartbeat channel
-HEARTBEAT_INTERVAL_S = 0.5
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker's account of itself. It is accepted only if `signature` matches the others'."""
+
+    signature: dict[str, str]
+    peer_info: PeerInfo
+    settings: dict[str, Any]  # the engine's settings, with every automatic value filled in
+    pages: int
+    max_model_len: int
+    limits: LoopLimits
+    vocab: int
+    costs: Costs
+    gap_target: float | None = None
+    caches_prefixes: bool = True
+    address: str = ""  # to which routers connect
 
 
-def rank_name(worker: str, rank: int) -> str:
-    """Return the name of one of a worker's processes. Each sends heartbeats and fatal errors."""
-    return f"{worker}@{rank}" if rank else worker
+def attempt_id(router: str, generation: str, number: int) -> str:
+    return f"{router}/{generation}.{number}"
 
 
-def parse_sender(sender: str) -> tuple[str, int]:
-    """Return the worker and the rank that a channel's name belongs to."""
-    worker, _, rank = sender.removesuffix(HEARTBEAT_SUFFIX).partition("@")
-    return worker, int(rank) if rank.isdecimal() else 0
-
-
-def start_timeout_s(timeout_s: float) -> float:
-    """Return the timeout of a starting worker. Loading a library can block all its threads."""
-    return max(timeout_s, 60)
+def router_of(attempt: str) -> str:
+    return attempt.partition("/")[0]
 
 
 # To a worker.
+
+
+@dataclass(frozen=True)
+class Subscribe:
+    """A router's first message. The worker answers with all its cached prefixes."""
 
 
 @dataclass(frozen=True)
@@ -45,17 +55,15 @@ class Abort:
 
 @dataclass(frozen=True)
 class AddPeer:
-    """An AddPeer is sent once, before the first request that imports from `peer`."""
+    """A router sends this once, before its first request that imports from `peer`."""
 
     peer: str
     peer_info: PeerInfo
 
 
 @dataclass(frozen=True)
-class PeerDown:
-    """A peer has failed. The worker answers with a `Heartbeat` to show that it is still alive."""
-
-    peer: str
+class Ping:
+    """A worker sends this back, to show that it is still alive."""
 
 
 @dataclass(frozen=True)
@@ -72,42 +80,12 @@ class ResetPrefixCache:
 
 
 @dataclass(frozen=True)
-class StartupStep:
-    text: str
-    share: float | None = None  # of the compiling that is done
+class StepReport:
+    """All that one step has for one router."""
 
-
-@dataclass(frozen=True)
-class Heartbeat:
-    pass
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """A worker sends this once it is warm. It is accepted only if `signature` matches the rest."""
-
-    signature: dict[str, str]
-    peer_info: PeerInfo
-    settings: dict[str, Any]  # the engine's settings, with every automatic value filled in
-    pages: int
-    max_model_len: int
-    limits: LoopLimits
-    vocab: int
-    costs: Costs
-    gap_target: float | None = None
-    caches_prefixes: bool = True
-
-
-@dataclass(frozen=True)
-class CacheEvents:
-    """A worker reports which prefixes have entered its cache (True) or have left it (False)."""
-
-    prefixes: dict[bytes, bool]
-
-
-@dataclass(frozen=True)
-class Outputs:
     outputs: list[Output]
+    # The prefixes that have entered the worker's cache (True) or have left it (False).
+    cache_events: dict[bytes, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,16 +93,6 @@ class Answer:
     steps: tuple[StepRecord, ...] = ()
 
 
-@dataclass(frozen=True)
-class FatalError:
-    """The worker cannot start or cannot go on, and asks to be ended."""
-
-    reason: str
-
-
 CODEC = Codec(
-    9,
-    *(Submit, Abort, AddPeer, PeerDown, GetSteps, ResetPrefixCache),
-    *(StartupStep, Heartbeat, WorkerInfo, FatalError),
-    *(EngineStats, CacheEvents, Outputs, Answer),
+    10, Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache, StepReport, Answer
 )

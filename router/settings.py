@@ -35,6 +35,7 @@ class RouterSettings:
     reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
     placement: Literal["split", "adaptive"] = "split"
 
+    worker_silence_s: float = field(default=1.5, metadata={"ge": 1.5})
     worker_timeout_s: float = field(default=8, metadata={"ge": 2})
     worker_wait_s: float = field(default=30, metadata={"ge": 0})
     max_crashes: int = field(default=3, metadata={"ge": 1})

@@ -102,6 +102,9 @@ class Engine:
     def take_cache_events(self) -> dict[bytes, bool]:
         return self.scheduler.kv_cache.pool.take_cache_events()
 
+    def cached_prefixes(self) -> list[bytes]:
+        return self.scheduler.kv_cache.pool.cached_prefixes()
+
     def reset_prefix_cache(self) -> None:
         self.scheduler.kv_cache.clear_cache()
 

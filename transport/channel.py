@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -60,15 +61,26 @@ class Channel:
             except zmq.ZMQError as error:
                 raise OSError(f"cannot make the socket {self._file} ({error})") from None
 
-    def connect_once(self, peer: str, address: str) -> Callable[[], bool]:
-        """Connect without ever reconnecting, which would hide that messages were lost.
+    def never_reconnect(self) -> Callable[[], list[str]]:
+        """Keep later connections from reconnecting, which would hide that messages were lost.
 
-        Return a function that tells whether the connection has broken. Any one thread may call it.
+        Return a function that lists the peers whose connections have broken since its last call.
+        Any one thread may call it.
         """
         self.socket.set(zmq.RECONNECT_IVL, -1)
         monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self.connect(peer, address)
-        return lambda: bool(monitor.poll(0))
+
+        def broken() -> list[str]:
+            ends = set()
+            while monitor.poll(0):
+                ends.add(monitor.recv_multipart()[1].decode())
+            return (
+                [peer for peer, address in self._addresses.items() if address in ends]
+                if ends
+                else []
+            )
+
+        return broken
 
     def connect(self, peer: str, address: str) -> None:
         if self._keys:
@@ -79,7 +91,8 @@ class Channel:
 
     def disconnect(self, peer: str) -> None:
         if address := self._addresses.pop(peer, None):
-            self.socket.disconnect(address)
+            with suppress(zmq.ZMQError):  # it has broken, and was never to reconnect
+                self.socket.disconnect(address)
 
     def send(self, peer: str, message: object) -> None:
         self.socket.send_multipart([peer.encode(), self._codec.encode(message)])

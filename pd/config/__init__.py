@@ -34,6 +34,7 @@ class ClusterSettings:
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+    routers: int = field(default=1, metadata={"ge": 1, "le": 64})
     tensor_parallel_size: int = field(default=1, metadata={"ge": 1, "le": 64})
     prefill_tp: int | None = field(default=None, metadata={"ge": 1, "le": 64})
     decode_tp: int | None = field(default=None, metadata={"ge": 1, "le": 64})
@@ -96,7 +97,7 @@ _ROLES = ("prefill", "decode", "both")
 FLAGS = frozenset(
     {*_ROLES, "model", "revision", "served_model_name", "host", "port", "placement", "policy"}
     | {"quantization", "kv_cache_dtype", "log_level", "log_format"}
-    | {"tensor_parallel_size", "prefill_tp", "decode_tp"}
+    | {"routers", "tensor_parallel_size", "prefill_tp", "decode_tp"}
     | {"admin_key", "allowed_origins", "ssl_certfile", "ssl_keyfile"}
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}

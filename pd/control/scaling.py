@@ -4,12 +4,12 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from pd.control.members import Member, Members
 from pd.control.supervisor import Supervisor, WorkerSlot
-from router.dispatch.dispatcher import Dispatcher
-from router.fleet.workers import Role, WorkerHandle, WorkerState
+from router.supervision import Role, WorkerState
 from stage.api import SetupError
 
 log = logging.getLogger(__name__)
@@ -52,16 +52,16 @@ def plan(
 
 
 def _load(slot: WorkerSlot) -> int:
-    return slot.worker.load.streams + len(slot.worker.load.prompts)
+    return slot.worker.stats.requests
 
 
-def _is_busy(worker: WorkerHandle) -> bool:
+def _is_busy(worker: Member) -> bool:
     return bool(worker.stats.requests or worker.stats.pages_used or worker.stats.leases)
 
 
 class Scaler:
-    def __init__(self, supervisor: Supervisor, dispatcher: Dispatcher, drain_s: float) -> None:
-        self._supervisor, self._dispatcher, self._drain_s = supervisor, dispatcher, drain_s
+    def __init__(self, supervisor: Supervisor, members: Members, drain_s: float) -> None:
+        self._supervisor, self._members, self._drain_s = supervisor, members, drain_s
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -94,8 +94,7 @@ class Scaler:
                 log.warning("%s becomes a %s worker", slot.worker.id, role)
                 slot.worker.role = role
             self._supervisor.reassign_slots()
-            # Workers that swap roles could each be full of exports that wait for the other's pages.
-            await self._retire(removed, migrate=changed)
+            await self._retire(removed)
 
     async def _grow(self, wanted: Mapping[Role, int]) -> ScalingPlan:
         """Start all missing workers, or none. Return a fresh plan, since loads change meanwhile."""
@@ -109,20 +108,20 @@ class Scaler:
             raise
         return latest
 
-    async def _retire(self, slots: list[WorkerSlot], migrate: Iterable[WorkerSlot] = ()) -> None:
-        """Drain and remove `slots`. Also move requests off the slots in `migrate`, which stay."""
+    async def _retire(self, slots: list[WorkerSlot]) -> None:
+        """Drain and remove the slots. The routers move their requests when they learn of it."""
         leaving = [slot.worker for slot in slots if slot.worker.state is WorkerState.READY]
         for worker in leaving:
             log.warning("%s is draining", worker.id)
             worker.state = WorkerState.DRAINING
-        self._dispatcher.migrate_from([*leaving, *(slot.worker for slot in migrate)])
+        self._members.announce()
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
             await _wait_until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
         await self._supervisor.remove(slots)
 
 
-async def _wait_until_ready(workers: list[WorkerHandle]) -> None:
+async def _wait_until_ready(workers: list[Member]) -> None:
     await _wait_until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
     if failed := next((worker for worker in workers if worker.failure), None):
         raise SetupError(f"{failed.id} could not start: {failed.failure}")

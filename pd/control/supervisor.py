@@ -7,34 +7,35 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
-from pd.config import Config
+from pd.config import ClusterSettings, Config
+from pd.control.members import Member, Members
 from pd.launchers.base import Launcher, LaunchRequest, Process
-from router.fleet.workers import Fleet, Role, WorkerHandle
+from router.supervision import Role
 from stage.api import SetupError
 
 log = logging.getLogger(__name__)
 
-_RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
+RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
 _MAX_DOUBLINGS = 3  # of the restart back-off
 
 
 @dataclass(eq=False)
 class WorkerSlot:
     number: int
-    worker: WorkerHandle  # the slot's latest worker, which also holds the slot's role
+    worker: Member  # the slot's latest worker, which also holds the slot's role
     process: Process | None = None
     was_ready: bool = False  # a failure is retried only if a worker here has once been ready
     task: asyncio.Task[None] = field(init=False)
 
 
 class Supervisor:
-    def __init__(self, fleet: Fleet, launcher: Launcher, config: Config) -> None:
+    def __init__(self, members: Members, launcher: Launcher, config: Config) -> None:
         self.slots: list[WorkerSlot] = []
-        self._fleet, self._launcher, self._config = fleet, launcher, config
+        self._members, self._launcher, self._config = members, launcher, config
         self.degree = config.cluster.degree
         self._worker_numbers = count()
         self._gave_up = asyncio.Event()
-        fleet.on_failure.append(self._kill)
+        members.on_failure.append(self._kill)
 
     def add(self, roles: Iterable[Role]) -> list[WorkerSlot]:
         """Start a worker for each role. Raise `SetupError` if the launcher knows they won't fit."""
@@ -54,8 +55,8 @@ class Supervisor:
         self.slots = [slot for slot in self.slots if slot not in slots]
         for slot in slots:
             slot.task.cancel()
-            self._fleet.mark_down(slot.worker.id, "it was removed", is_planned=True)
-            self._fleet.remove(slot.worker.id)
+            self._members.mark_down(slot.worker.id, "it was removed", is_planned=True)
+            self._members.remove(slot.worker.id)
         await self._terminate(slots)
         self.reassign_slots()
 
@@ -64,6 +65,7 @@ class Supervisor:
         lenders = self._launcher.assign_slots(self._roles())
         for slot in self.slots:
             slot.worker.lends_cores = slot.number in lenders
+        self._members.announce()
 
     async def exhausted(self) -> SetupError:
         """Wait until the supervisor has given up on every slot, and return the error to report."""
@@ -81,10 +83,10 @@ class Supervisor:
     def _roles(self) -> dict[int, Role]:
         return {slot.number: slot.worker.role for slot in self.slots}
 
-    def _new_worker(self, role: Role) -> WorkerHandle:
-        return self._fleet.add(f"{role}-{next(self._worker_numbers)}", role)
+    def _new_worker(self, role: Role) -> Member:
+        return self._members.add(f"{role}-{next(self._worker_numbers)}", role)
 
-    def _kill(self, worker: WorkerHandle, _reason: str) -> None:
+    def _kill(self, worker: Member) -> None:
         for slot in self.slots:
             if slot.worker is worker and slot.process:
                 slot.process.kill()
@@ -102,56 +104,63 @@ class Supervisor:
         restarts = failures = 0
         while True:
             worker = slot.worker
-            self._fleet.mark_down(worker.id, await self._run_worker(slot))
+            self._members.mark_down(worker.id, await self._run_worker(slot))
             slot.was_ready |= worker.info is not None
             if _has_recovered(worker):
                 restarts = failures = 0
             elif worker.has_had_requests:  # a request may be the cause, and must not end the slot
-                restarts = 0
-            if not (self._fleet.is_in_service and slot.was_ready):
+                restarts, seconds = 0, backoff_s(self._config.cluster, failures)
+                problem = "%s failed under requests before it served a token; restarting in %g s"
+                log.warning(problem, worker.id, seconds)
+            if not (self._members.is_in_service and slot.was_ready):
                 break
             if restarts == self._config.cluster.max_restarts:
                 log.error("giving up after %d restarts that failed: %s", restarts, _failure(worker))
                 break
-            await asyncio.sleep(self._pause_s(failures))
+            await asyncio.sleep(backoff_s(self._config.cluster, failures))
             restarts, failures = restarts + 1, failures + 1
             slot.worker = self._new_worker(worker.role)
             slot.worker.lends_cores = worker.lends_cores
             log.warning("starting %s in place of %s", slot.worker.id, worker.id)
-            self._fleet.remove(worker.id)
+            self._members.remove(worker.id)
         self._gave_up.set()
 
     async def _run_worker(self, slot: WorkerSlot) -> str:
         """Start the slot's worker, wait until it ends, and return the reason."""
         worker, stage = slot.worker, self._config.stage
-        if info := self._fleet.worker_info:  # a new worker must fit every request already accepted
+        if (
+            info := self._members.worker_info
+        ):  # a new worker must fit every request already accepted
             stage = replace(stage, max_model_len=info.max_model_len)
         how = slot.was_ready, self._config.cluster.logs, self.degree(worker.role)
-        launch = LaunchRequest(slot.number, worker.id, self._fleet.address, stage, *how)
+        launch = LaunchRequest(slot.number, worker.id, self._members.address, stage, *how)
         try:
-            self._fleet.restore_address()
+            self._members.restore_address()
             slot.process = await self._launcher.start(launch)
         except SetupError as error:
             return str(error)
         except Exception as error:  # any error must reach whoever waits for this worker
             return f"no process could be started: {str(error) or repr(error)}"
         worker.pids, worker.host = slot.process.pids, slot.process.host
+        worker.cpu_s = slot.process.cpu_s
+        self._members.announce()
         if worker.failure:  # the worker failed before the launcher returned its process
             slot.process.kill()
         exit_reason = await slot.process.wait()
         slot.process = None
         return exit_reason
 
-    def _pause_s(self, failures: int) -> float:
-        doublings = min(failures - 1, _MAX_DOUBLINGS)
-        return self._config.cluster.restart_backoff_s * 2.0**doublings if failures else 0
+
+def backoff_s(settings: ClusterSettings, failures: int) -> float:
+    """Return the pause before a restart, after so many in a row that have not lasted."""
+    return settings.restart_backoff_s * 2.0 ** min(failures - 1, _MAX_DOUBLINGS) if failures else 0
 
 
-def _failure(worker: WorkerHandle) -> str:
+def _failure(worker: Member) -> str:
     return f"{worker.id} failed because {worker.failure}"
 
 
-def _has_recovered(worker: WorkerHandle) -> bool:
+def _has_recovered(worker: Member) -> bool:
     if worker.ready_at is None:
         return False
-    return worker.has_served or time.monotonic() - worker.ready_at >= _RECOVERY_S
+    return worker.has_served or time.monotonic() - worker.ready_at >= RECOVERY_S

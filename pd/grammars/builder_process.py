@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 from llguidance import LLTokenizer
 
+from pd.host.lifetime import die_with_parent
 from router.text.grammars.builder import GrammarError, build_grammar
 from router.text.grammars.spec import GrammarSpec
 from router.text.grammars.vocabulary import load_vocabulary
@@ -20,7 +21,8 @@ from router.text.grammars.vocabulary import load_vocabulary
 _STACK_BYTES = 2**22
 
 
-def main(folder: str, timeout_s: str) -> None:
+def main(folder: str, timeout_s: str, router: str) -> None:
+    die_with_parent(int(router))
     vocabulary = load_vocabulary(Path(folder))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)

@@ -1,9 +1,9 @@
 """The processes that build grammars for the router, so that a hostile one harms only itself."""
 
 import asyncio
+import os
 import signal
 from asyncio.subprocess import PIPE, Process
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,10 @@ _MAX_ANSWER_BYTES = 2**28
 
 
 class GrammarBuilders:
-    """A process starts when it is first needed, and again after a grammar has ended it."""
+    """A process starts when it is first needed, and again after a grammar has ended it.
+
+    All end with the router.
+    """
 
     def __init__(self, folder: Path, timeout_s: float) -> None:
         self._folder, self._timeout_s = folder, timeout_s
@@ -39,21 +42,13 @@ class GrammarBuilders:
             raise refusal(answer["error"])
         return answer["grammar"]
 
-    async def stop(self) -> None:
-        """End the idle processes. A busy one ends by itself, when it finds its input closed."""
-        for process in self._idle:
-            with suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-
     async def _start(self) -> Process:
         return await asyncio.create_subprocess_exec(
             *module_command("pd.grammars.builder_process"),
-            *(self._folder, str(self._timeout_s)),
+            *(self._folder, str(self._timeout_s), str(os.getpid())),
             stdin=PIPE,
             stdout=PIPE,
             limit=_MAX_ANSWER_BYTES,
-            start_new_session=True,  # Ctrl-C reaches the router alone
         )
 
     def _failure(self, spec: bytes, status: int) -> ApiError:

@@ -143,5 +143,5 @@ class _TransferHandler:
         self.reader.set_exporting(self.exporter.busy)
         if (now := time.monotonic()) > self._next_address_check:
             self._next_address_check = now + _ADDRESS_CHECK_S
-            with suppress(OSError):  # the router reports it when it starts a worker
+            with suppress(OSError):  # the supervisor reports it when it starts a worker
                 self._exports.restore_address()

@@ -72,4 +72,9 @@ class Gone:
     final: bool = False  # the prompt itself failed, and not its lease
 
 
+def rank_name(worker: str, rank: int) -> str:
+    """Return the name of one of a worker's processes. Each sends heartbeats and fatal errors."""
+    return f"{worker}@{rank}" if rank else worker
+
+
 CODEC = Codec(8, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from router.messages import rank_name
+from pd.handoff.messages import rank_name
 from stage.api import SetupError
 from stage.collectives import Partition
 from transport.memory import AgentInfo, Read, Region

@@ -16,7 +16,7 @@ from typing import Self
 import msgspec
 
 from pd.host import resources
-from router.fleet.workers import Role
+from router.supervision import Role
 
 _CROWDED, _VERSION, _IDLE = range(3)  # byte offsets in the idle table; slots start at `_IDLE`
 _ALLOCATIONS = _IDLE + 2**13  # a line of JSON

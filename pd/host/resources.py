@@ -36,10 +36,8 @@ class ExternalLoad:
 
     def read(self, worker_pids: Iterable[int]) -> float:
         """Return the mean number of cores that other processes have used since the last call."""
-        now, busy_s, worker_s = time.monotonic(), self._all_busy_s(), {}
-        for pid in worker_pids:
-            with suppress(psutil.Error):
-                worker_s[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+        now, busy_s = time.monotonic(), self._all_busy_s()
+        worker_s = {pid: seconds for pid in worker_pids if (seconds := cpu_seconds(pid))}
         ours_s = sum(seconds - self._worker_s.get(pid, 0) for pid, seconds in worker_s.items())
         load = (busy_s - self._busy_s - ours_s) / (now - self._read_at)
         self._read_at, self._busy_s, self._worker_s = now, busy_s, worker_s
@@ -49,6 +47,13 @@ class ExternalLoad:
         rows = (line.split() for line in Path("/proc/stat").read_text().splitlines())
         ticks = sum(sum(map(int, row[1:4])) for row in rows if row and row[0] in self._cores)
         return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(pid: int) -> float:
+    """Return the CPU time that a process has used, or 0 if it has ended."""
+    with suppress(psutil.Error):
+        return float(sum(psutil.Process(pid).cpu_times()[:2]))
+    return 0.0
 
 
 def share_cores(workers: int, cores: list[int]) -> list[tuple[int, ...]]:

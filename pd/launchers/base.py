@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pd.logs import LogSettings
-from router.fleet.workers import Role
+from router.supervision import Role
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
 
@@ -14,7 +14,7 @@ from transport.keys import CurveKeys
 class LaunchRequest:
     slot: int
     name: str  # never reused
-    router: str  # the router's address
+    supervisor: str  # the supervisor's address
     stage: StageSettings
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
     logs: LogSettings = field(default_factory=LogSettings)
@@ -31,6 +31,9 @@ class Process(Protocol):
     @property
     def host(self) -> str: ...
 
+    def cpu_s(self, rank: int) -> float:
+        """Return the CPU time that a rank has used, or 0 if that cannot be read from here."""
+
     def kill(self) -> None: ...
 
     async def wait(self) -> str:
@@ -38,7 +41,7 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
-    address: str  # the address that the router binds
+    address: str  # the address that the supervisor binds
 
     @property
     def keys(self) -> CurveKeys | None:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from pd.host.gpus import GpuShare
-from pd.worker.spec import ROUTER_LOST_STATUS, GroupSpec, WorkerSpec
-from router.fleet.workers import on_rank
+from pd.worker.messages import on_rank
+from pd.worker.spec import SUPERVISOR_LOST_STATUS, GroupSpec, WorkerSpec
 from transport.pipe import create_pipe
 
 _BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
@@ -65,7 +65,7 @@ class Group:
         rank = min(map(exits.index, ended))
         self.kill()
         codes = await asyncio.gather(*exits)
-        return on_rank(rank, _describe_exit(codes[rank]))
+        return on_rank(rank, describe_exit(codes[rank]))
 
 
 def _create_links(degree: int, cleanup: ExitStack) -> GroupSpec | None:
@@ -105,9 +105,9 @@ async def _spawn(
     return process
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "its process was killed, by a user or for lack of memory"
-    if code == ROUTER_LOST_STATUS:
-        return "its connection to the router was refused or broke"
+    if code == SUPERVISOR_LOST_STATUS:
+        return "its connection to the supervisor was refused or broke"
     return f"its process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"

@@ -4,16 +4,18 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Mapping, Set
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
 from pd.config import Config
 from pd.host import gpus, lending, resources
+from pd.host.lifetime import private_folder
 from pd.launchers import child
 from pd.launchers.base import LaunchRequest
 from pd.worker.spec import WorkerSpec
-from router.fleet.workers import Role
+from router.supervision import Role
 
 _POLL_INTERVAL_S = 1
 _MAX_FOLDER_LENGTH = 60  # a Unix socket's whole path must fit in 107 bytes
@@ -30,10 +32,12 @@ class LocalLauncher:
         self._gpus: dict[int, list[str]] = {}
         self._running: dict[int, _Process] = {}
         self._watcher: asyncio.Task[None] | None = None
-        parent = None if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
-        self._temp_dir = tempfile.TemporaryDirectory(prefix="pdloop-", dir=parent)
-        self.socket_dir = Path(self._temp_dir.name)
-        self.address = f"ipc://{self.socket_dir / 'router'}"
+        parent = (
+            tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
+        )
+        self._cleanup = ExitStack()
+        self.socket_dir = self._cleanup.enter_context(private_folder(Path(parent)))
+        self.address = f"ipc://{self.socket_dir / 'supervisor'}"
         self.idle_table = lending.IdleTable.create()
 
     def assign_slots(self, roles: Mapping[int, Role]) -> Set[int]:
@@ -69,7 +73,8 @@ class LocalLauncher:
         spec = WorkerSpec(
             id=launch.name,
             address=f"ipc://{self.socket_dir / launch.name}",
-            router=launch.router,
+            routers_address=f"ipc://{self.socket_dir / launch.name}.routers",
+            supervisor=launch.supervisor,
             keys=None,
             launcher=os.getpid(),
             timeout_s=self._config.router.worker_timeout_s,
@@ -88,10 +93,11 @@ class LocalLauncher:
         if (running := self._running.get(launch.slot)) and running.launch is launch:
             del self._running[launch.slot]
             self.idle_table.set_idle(launch.slot, idle=True)
-        (self.socket_dir / launch.name).unlink(missing_ok=True)
+        for name in (launch.name, f"{launch.name}.routers"):
+            (self.socket_dir / name).unlink(missing_ok=True)
 
     def close(self) -> None:
-        self._temp_dir.cleanup()
+        self._cleanup.close()
         os.close(self.idle_table.descriptor)
 
     async def _watch_for_crowding(self) -> None:
@@ -112,6 +118,9 @@ class _Process:
     @property
     def pids(self) -> list[int]:
         return self.group.pids
+
+    def cpu_s(self, rank: int) -> float:
+        return resources.cpu_seconds(self.pids[rank])
 
     def kill(self) -> None:
         self.group.kill()

@@ -15,7 +15,7 @@ from pd.config import ClusterSettings, Config
 from pd.host import network, resources
 from pd.launchers import ray_cluster
 from pd.launchers.base import LaunchRequest
-from router.fleet.workers import Role
+from router.supervision import Role
 from stage.api import SetupError
 from transport.keys import CurveKeys
 
@@ -142,7 +142,7 @@ class RayLauncher:
         return self._ray.cluster_resources(), self._ray.available_resources()
 
     def _check_own_node(self) -> None:
-        """Raise if Ray has lost the router's node, since Ray then starts nothing for the router."""
+        """Raise if Ray has lost this node, since Ray then starts nothing for this process."""
         own = self._ray.get_runtime_context().get_node_id()
         if not any(node["Alive"] and node["NodeID"] == own for node in self._ray.nodes()):
             raise SetupError("Ray has ended on the router's node; start Ray and then pdloop again")
@@ -197,6 +197,9 @@ class _Reservation:
     async def start(self, remote: bytes) -> bytes:
         answer: bytes = await (await self._thread.call(lambda: self._start(remote)))
         return answer
+
+    def cpu_s(self, rank: int) -> float:
+        return 0.0
 
     def kill(self) -> None:
         self._thread.post(self._release)

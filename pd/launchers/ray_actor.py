@@ -83,7 +83,8 @@ class WorkerActor:
         spec = WorkerSpec(
             id=launch.name,
             address=network.any_port(host),
-            router=launch.router,
+            routers_address=network.any_port(host),
+            supervisor=launch.supervisor,
             keys=remote.keys,
             launcher=os.getpid(),
             timeout_s=remote.timeout_s,

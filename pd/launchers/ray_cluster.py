@@ -11,11 +11,11 @@ from concurrent.futures import Future
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from pd.host import gpus, resources
+from pd.host.lifetime import private_folder
 from stage.api import SetupError
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ _PACKAGE_ROOT = Path(__file__).parents[2]
 
 
 class RayThread:
-    """This thread calls Ray, which blocks while its head is silent, so that streams can go on.
+    """This thread calls Ray, which blocks while its head is silent, so that the supervisor goes on.
 
     Calls keep their order. The thread is a daemon, so that no call can delay the process's exit.
     """
@@ -67,14 +67,14 @@ def start_local(device: str) -> Iterator[Any]:
             """Start no API server, since it queries cloud metadata addresses whatever is set."""
 
     # The folder's path must be short, since the paths of Ray's sockets begin with it.
-    with TemporaryDirectory(prefix="pdloop-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+    with private_folder(Path("/tmp")) as folder:
         params = ray._private.parameter.RayParams(
             node_ip_address="127.0.0.1",
             num_cpus=len(resources.usable_cores()),
             num_gpus=len(gpus.visible(device)),
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            temp_dir=folder,
+            temp_dir=str(folder),
         )
         head = Head(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         try:

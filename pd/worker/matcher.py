@@ -83,18 +83,18 @@ class GrammarCompiler:
         self._vocabulary, self._vocab = vocabulary, vocab
         threading.stack_size(_STACK_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-        self._compiling: dict[str, Future[Matcher]] = {}
+        self.compiling: dict[str, Future[Matcher]] = {}
 
     def add(self, request: Request) -> None:
         assert self._vocabulary is not None, "the router sends no grammar to such a model"
         future = self._threads.submit(Matcher, self._vocabulary, request, self._vocab)
-        self._compiling[request.id] = future
+        self.compiling[request.id] = future
         future.add_done_callback(lambda done: self.ready.put((request, done)))
 
     def abort(self, request_id: str) -> None:
-        if future := self._compiling.pop(request_id, None):
+        if future := self.compiling.pop(request_id, None):
             future.cancel()
 
     def take_compiled(self) -> list[tuple[Request, Matcher]]:
         done = self.ready.take_all()
-        return [(r, future.result()) for r, future in done if self._compiling.pop(r.id, None)]
+        return [(r, future.result()) for r, future in done if self.compiling.pop(r.id, None)]

@@ -1,31 +1,28 @@
 """A rank's process: `python -m pd.worker.process`, with its spec on standard input."""
 
-import ctypes
 import gc
 import logging
-import os
-import signal
 import sys
 import threading
 
 import msgspec
 
+from pd.handoff.messages import rank_name
 from pd.host.lending import pin
+from pd.host.lifetime import die_with_parent
 from pd.logs import set_up_logging
+from pd.worker.messages import CODEC, HEARTBEAT_SUFFIX, SUPERVISOR, FatalError
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
-from router.messages import CODEC, HEARTBEAT_SUFFIX, ROUTER, FatalError, rank_name
 from stage.api import SetupError
 from transport.channel import Channel
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
-    _die_with_launcher(spec.launcher)
+    die_with_parent(spec.launcher)
     if spec.cores:
         pin([spec.cores.initial.own])
     name = rank_name(spec.id, spec.rank)
@@ -34,10 +31,12 @@ def main() -> None:
 
     channel = Channel(name, CODEC, spec.keys)
     heartbeats = Channel(name + HEARTBEAT_SUFFIX, CODEC, spec.keys)
-    checks = [link.connect_once(ROUTER, spec.router) for link in (channel, heartbeats)]
+    checks = [link.never_reconnect() for link in (channel, heartbeats)]
+    for link in (channel, heartbeats):
+        link.connect(SUPERVISOR, spec.supervisor)
     watchdog = Watchdog(heartbeats, spec.timeout_s, lambda: any(broken() for broken in checks))
     watchdog.start()
-    channel.send(ROUTER, FatalError(_serve(spec, channel, watchdog)))
+    channel.send(SUPERVISOR, FatalError(_serve(spec, channel, watchdog)))
     # Wait to be killed. On a normal exit, finalisers would free memory that reads may still touch.
     threading.Event().wait()
 
@@ -58,13 +57,6 @@ def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
     except Exception as error:
         log.exception("crashed")
         return f"it crashed with {error!r}"
-
-
-def _die_with_launcher(launcher_pid: int) -> None:
-    """Have the kernel kill this process when its launcher ends, since it may be frozen by then."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != launcher_pid:
-        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pd.logs import LogSettings
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
 
-ROUTER_LOST_STATUS = 75  # the status with which a worker ends when it has lost the router
+SUPERVISOR_LOST_STATUS = 75  # the status with which a worker ends when it has lost the supervisor
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class GroupSpec:
 class WorkerSpec:
     id: str  # never reused
     address: str  # the address that the worker binds for its peers
-    router: str  # the router's address
+    routers_address: str  # and the one for the routers
+    supervisor: str  # the supervisor's address
     keys: CurveKeys | None
     launcher: int  # the pid of the process that the worker must not outlive
     timeout_s: float  # a loop that makes no progress for this long counts as stuck

@@ -1,6 +1,6 @@
 """A worker's watchdog, which sends heartbeats only while the worker's loops make progress.
 
-The router notices a silent process. The watchdog notices a loop that is stuck in a live process.
+The supervisor notices a silent process. The watchdog notices a stuck loop in a live process.
 """
 
 import faulthandler
@@ -12,8 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from pd.worker.spec import ROUTER_LOST_STATUS
-from router.messages import HEARTBEAT_INTERVAL_S, ROUTER, FatalError, Heartbeat, start_timeout_s
+from pd.worker.messages import (
+    HEARTBEAT_INTERVAL_S,
+    SUPERVISOR,
+    FatalError,
+    Heartbeat,
+    start_timeout_s,
+)
+from pd.worker.spec import SUPERVISOR_LOST_STATUS
 from transport.channel import Channel
 
 
@@ -54,7 +60,9 @@ class WatchedLoop:
         # Time is counted in calls, so a pause of the whole host counts as one interval.
         (iterations, cpu_s), self._last = self._last, (self.iterations(), self.cpu_s())
         advanced, computed = self._last[0] != iterations, self._last[1] != cpu_s
-        if self.awaits_ranks():  # another may be computing, and the router names one that is frozen
+        if (
+            self.awaits_ranks()
+        ):  # another may be computing, and the supervisor names one that is frozen
             computed, timeout_s = True, 2 * timeout_s
         self._in_step_s = 0 if advanced else self._in_step_s + HEARTBEAT_INTERVAL_S
         self._blocked_s = 0 if advanced or computed else self._blocked_s + HEARTBEAT_INTERVAL_S
@@ -66,9 +74,9 @@ class WatchedLoop:
 
 
 class Watchdog(threading.Thread):
-    def __init__(self, channel: Channel, timeout_s: float, router_lost: Callable[[], bool]) -> None:
+    def __init__(self, channel: Channel, timeout_s: float, is_cut_off: Callable[[], bool]) -> None:
         super().__init__(name="watchdog", daemon=True)
-        self._channel, self._timeout_s, self._router_lost = channel, timeout_s, router_lost
+        self._channel, self._timeout_s, self._is_cut_off = channel, timeout_s, is_cut_off
         loading = WatchedLoop.of(threading.current_thread(), lambda: 0, lambda: math.inf)
         self._watched = [(loading, start_timeout_s(timeout_s))]
 
@@ -78,10 +86,10 @@ class Watchdog(threading.Thread):
 
     def run(self) -> None:
         while not (reasons := [r for loop, limit in self._watched if (r := loop.check(limit))]):
-            if self._router_lost():  # only the launcher can be told, through the exit status
-                os._exit(ROUTER_LOST_STATUS)
-            self._channel.send(ROUTER, Heartbeat())
+            if self._is_cut_off():  # only the launcher can be told, through the exit status
+                os._exit(SUPERVISOR_LOST_STATUS)
+            self._channel.send(SUPERVISOR, Heartbeat())
             time.sleep(HEARTBEAT_INTERVAL_S)
         faulthandler.dump_traceback()  # shows in the log where the loop is stuck
-        self._channel.send(ROUTER, FatalError(reasons[0]))
+        self._channel.send(SUPERVISOR, FatalError(reasons[0]))
         threading.Event().wait()  # returning could close the channel before the error is sent

@@ -1,15 +1,18 @@
-"""A worker's rank 0 runs its engine, and links that to the router and to the KV connector."""
+"""A worker's rank 0 runs its engine, and links that to the supervisor, routers and peers."""
 
 import gc
 import threading
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from pd.handoff.connector import NixlConnector
 from pd.handoff.group_reader import GroupReader
 from pd.worker.matcher import GrammarCompiler
+from pd.worker.messages import SUPERVISOR, PeerDown, RouterDown, StartupStep
 from pd.worker.rank import Rank, watch_transfers
+from pd.worker.router_links import RouterLinks
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import WatchedLoop
 from router import messages
@@ -25,16 +28,18 @@ class Worker:
     def __init__(self, spec: WorkerSpec, channel: Channel) -> None:
         self._channel = channel
         device_name = "GPU" if spec.stage.device == "cuda" else "CPU"
-        self._send(messages.StartupStep(f"loading the model on the {device_name}"))
+        self._send(StartupStep(f"loading the model on the {device_name}"))
         rank = Rank(spec)
         stage, self._cores, self._collectives = rank.stage, rank.cores, rank.collectives
         reader = GroupReader(rank.reader, rank.read_pipes)
         self._connector = NixlConnector(spec.id, spec.address, reader, spec.handoff, spec.keys)
         self._connector.thread.call(rank.device.attach)
-        self._send(messages.StartupStep("warming up"))
+        self._send(StartupStep("warming up"))
         self._engine = stage.create_engine(self._connector, self._report_compiling)
         vocab = stage.model.config.vocab_size
         self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
+        self._routers = RouterLinks(spec.id, spec.routers_address, spec.keys)
+        self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
         self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
@@ -49,6 +54,7 @@ class Worker:
             costs=stage.profile.costs,
             gap_target=stage.settings.gap_target,
             caches_prefixes=stage.settings.enable_prefix_caching,
+            address=self._routers.address,
         )
         self._send(info)
 
@@ -67,47 +73,67 @@ class Worker:
         """Serve until the connector reports a fatal error, and return that error."""
         while not (fatal_error := self._connector.fatal_error):
             for _, message in self._channel.receive():
-                self._handle(message)
+                self._handle_news(message)
+            for router, message in self._routers.receive():
+                self._handle(router, message)
             for request, grammar in self._grammars.take_compiled():
                 self._engine.add(request, grammar)
             outputs = self._engine.step(self._cores.claim if self._cores else None)
-            if events := self._engine.take_cache_events():
-                self._send(messages.CacheEvents(events))
-            if outputs:
-                self._send(messages.Outputs(outputs))
+            if (events := self._engine.take_cache_events()) or outputs:
+                self._routers.report(outputs, events)
             self._report_stats()
             if self._engine.idle:
                 if self._cores:
                     self._cores.lend()
                 mailboxes = self._connector.events, self._grammars.ready
-                wait([self._channel, *mailboxes], _REPORT_INTERVAL_S)
+                wait([self._channel, self._routers.channel, *mailboxes], _REPORT_INTERVAL_S)
         return fatal_error
 
-    def _handle(self, message: object) -> None:
+    def _handle_news(self, message: object) -> None:
+        match message:
+            case PeerDown(peer):
+                self._known_peers.add(peer)
+                self._connector.remove_peer(peer)
+            case RouterDown(router):
+                self._routers.forget(router)
+                for attempt in [*self._grammars.compiling, *self._engine.requests]:
+                    if messages.router_of(attempt) == router:
+                        self._abort(attempt)
+            case _:
+                raise RuntimeError(f"the supervisor sent {message}")
+
+    def _handle(self, router: str, message: object) -> None:
+        answer = partial(self._routers.channel.send, router)
         match message:
             case messages.Submit(requests):
                 for request in requests:
                     (self._grammars if request.grammar else self._engine).add(request)
             case messages.Abort(request_id):
-                self._grammars.abort(request_id)
-                self._engine.abort(request_id)
+                self._abort(request_id)
             case messages.AddPeer(peer, peer_info):
-                self._connector.add_peer(peer, peer_info)
-            case messages.PeerDown(peer):
-                self._connector.remove_peer(peer)
-                self._send(messages.Heartbeat())
+                if peer not in self._known_peers:
+                    self._known_peers.add(peer)
+                    self._connector.add_peer(peer, peer_info)
+            case messages.Subscribe():
+                self._routers.subscribe(router, self._engine.cached_prefixes())
+            case messages.Ping():
+                answer(message)
             case messages.GetSteps():
-                self._send(messages.Answer(tuple(self._engine.recent_steps())))
+                answer(messages.Answer(tuple(self._engine.recent_steps())))
             case messages.ResetPrefixCache():
                 self._engine.reset_prefix_cache()
-                self._send(messages.CacheEvents(self._engine.take_cache_events()))
-                self._send(messages.Answer())
+                self._routers.report([], self._engine.take_cache_events())
+                answer(messages.Answer())
             case _:
-                raise RuntimeError(f"the router sent {message}")
+                raise RuntimeError(f"{router} sent {message}")
+
+    def _abort(self, attempt: str) -> None:
+        self._grammars.abort(attempt)
+        self._engine.abort(attempt)
 
     def _report_compiling(self, done: int, total: int) -> None:
         text = f"compiling kernels for this and later starts: {done} of {total}"
-        self._send(messages.StartupStep(text, done / total))
+        self._send(StartupStep(text, done / total))
 
     def _report_stats(self) -> None:
         if not self._engine.idle and time.monotonic() < self._next_report:
@@ -117,4 +143,4 @@ class Worker:
             self._send(stats)
 
     def _send(self, message: object) -> None:
-        self._channel.send(messages.ROUTER, message)
+        self._channel.send(SUPERVISOR, message)

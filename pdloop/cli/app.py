@@ -69,6 +69,7 @@ def serve(
     prefill: Annotated[Text, flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
     decode: Annotated[Text, flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
     both: Annotated[Text, flag("N", "Workers that run requests whole.", "0")] = None,
+    routers: Annotated[Text, flag("N", "Router processes that share the port.", "1")] = None,
     tensor_parallel_size: Annotated[Text, flag("N", "Ranks in each worker; also -tp.", "1")] = None,
     prefill_tp: Annotated[Text, flag("N", "Ranks in a prefill worker.", "as -tp")] = None,
     decode_tp: Annotated[Text, flag("N", "Ranks in a decode worker.", "as -tp")] = None,
@@ -121,7 +122,7 @@ def serve(
     ] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Start a router and its workers, and serve the OpenAI API until Ctrl-C."""
+    """Start routers and workers, and serve the OpenAI API until Ctrl-C."""
     # The flags are declared as text with no defaults, since `pd.config` checks and fills them all.
     given = {name: context.params[name] for name in config.FLAGS}
     flags = {

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from router.dispatch.generation import Generation
+from router.fleet.handle import WorkerHandle
+from router.fleet.index import IsEligible
 from router.fleet.placement import PairSelector, WorkerPair
-from router.fleet.workers import Fleet, WorkerHandle
+from router.fleet.workers import Fleet
 from router.messages import Abort, Submit
 from router.settings import RouterSettings
 from stage.api import Phase, Request
@@ -34,17 +36,21 @@ class Attempts:
 
         Only the decode worker gets the request, so no message about it can arrive before it.
         """
-        now, started = time.monotonic(), []
+        now, started, fleet = time.monotonic(), [], self._fleet
         submits: defaultdict[WorkerHandle, list[Request]] = defaultdict(list)
         for generation in generations:
-            if not (workers := self._eligible_workers(generation)):
+            is_eligible, candidates = self._eligibility(generation), fleet.candidates
+            if not any(map(is_eligible, candidates)):
                 break
-            request = generation.next_attempt()
-            selector = PairSelector(request, generation.prefixes, workers, now)
-            pair = self._choose_pair(generation, selector, workers)
+            request, prefixes = generation.next_attempt(fleet.name), generation.prefixes
+            selector = PairSelector(
+                request, prefixes, candidates, now, is_eligible, fleet.is_shared
+            )
+            pair = self._choose_pair(generation, selector, is_eligible)
             if generation.suspicion.is_suspect:
                 self._suspects[generation] = pair
-            pair.prefill.has_had_requests = pair.decode.has_had_requests = True
+            for worker in (pair.prefill, pair.decode):
+                fleet.record_use(worker, has_served=False)
             if pair.is_split:
                 self._fleet.add_peer(pair.prefill, pair.decode)
                 request = replace(request, phase=Phase.IMPORT, source=pair.prefill.id)
@@ -55,6 +61,8 @@ class Attempts:
             generation.estimate = estimate = selector.estimate(pair)
             pair.prefill.load.add_prompt(estimate, now)
             pair.decode.load.add_stream(estimate)
+            fleet.record_booking(pair.prefill, estimate.prefixes)
+            fleet.record_booking(pair.decode)
             self._running[request.id] = generation, pair
             submits[pair.decode].append(request)
             started.append(generation)
@@ -65,7 +73,9 @@ class Attempts:
     def record_first_token(self, generation: Generation, pair: WorkerPair) -> None:
         """Mark the workers and their link as healthy, since a token has arrived."""
         self._end_prompt(generation, pair)
-        pair.prefill.has_served = pair.decode.has_served = True
+        self._fleet.record_booking(pair.decode)
+        for worker in (pair.prefill, pair.decode):
+            self._fleet.record_use(worker, has_served=True)
         pair.decode.avoided_until.pop(pair.prefill.id, None)
 
     def clear_suspect(self, generation: Generation) -> None:
@@ -80,11 +90,12 @@ class Attempts:
             self._end_prompt(generation, pair)
             self.clear_suspect(generation)
             pair.decode.load.end_stream(generation.estimate)
+            self._fleet.record_booking(pair.decode)
             if abort:
                 self._fleet.send(pair.decode, Abort(generation.attempt))
 
-    def _eligible_workers(self, generation: Generation) -> list[WorkerHandle]:
-        """Return the workers that may take the generation now.
+    def _eligibility(self, generation: Generation) -> IsEligible:
+        """Return the test of whether a worker may take the generation now.
 
         A suspect needs workers that are known to be alive and have no other suspect. On its last
         chance, a suspect keeps all other requests off its workers too. It never blocks a request
@@ -92,23 +103,25 @@ class Attempts:
         """
         is_suspect = generation.suspicion.is_suspect
         if not (self._suspects or is_suspect):
-            return self._fleet.ready
+            return bool
         blocked: set[WorkerHandle] = set()
         for suspect, pair in self._suspects.items():
             blocks = is_suspect or suspect.suspicion.crashes + 1 == self._settings.max_crashes
             if blocks and suspect.request.priority <= generation.request.priority:
                 blocked |= {pair.prefill, pair.decode}
-        free = (worker for worker in self._fleet.ready if worker not in blocked)
-        return [worker for worker in free if not (is_suspect and worker.is_unconfirmed)]
+        return lambda worker: worker not in blocked and not (is_suspect and worker.is_unconfirmed)
 
     def _choose_pair(
-        self, generation: Generation, selector: PairSelector, workers: list[WorkerHandle]
+        self, generation: Generation, selector: PairSelector, is_eligible: IsEligible
     ) -> WorkerPair:
-        leader_pair = None if generation.attempts else generation.pair  # set only on a follower
-        if leader_pair and leader_pair.prefill in workers and leader_pair.decode in workers:
-            return leader_pair
+        if (leaders := generation.pair) and not generation.attempts:  # set only on a follower
+            workers = leaders.prefill, leaders.decode
+            if all(worker in self._fleet.candidates and is_eligible(worker) for worker in workers):
+                return leaders
         may_split = generation.failed_handoffs < self._settings.max_handoffs
         return selector.select(self._settings.placement == "adaptive", may_split=may_split)
 
     def _end_prompt(self, generation: Generation, pair: WorkerPair) -> None:
-        pair.prefill.load.end_prompt(generation.estimate, time.monotonic())
+        if (estimate := generation.estimate) in pair.prefill.load.prompts:
+            pair.prefill.load.end_prompt(estimate, time.monotonic())
+            self._fleet.record_booking(pair.prefill, estimate.prefixes)

@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Protocol
 
 from router.dispatch.admission_limiter import AdmissionLimiter
@@ -14,9 +13,11 @@ from router.dispatch.generation import Generation
 from router.dispatch.output_queue import OutputQueue
 from router.dispatch.pending_queue import PendingQueue
 from router.errors import STARTING, ApiError
+from router.fleet.handle import WorkerHandle
 from router.fleet.placement import WorkerPair
-from router.fleet.workers import Fleet, WorkerHandle
+from router.fleet.workers import Fleet
 from router.settings import RouterSettings
+from router.usage import Usage
 from stage.api import FinishReason, Output, Token
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ class Listener(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self.limiter = AdmissionLimiter(settings)
+    def __init__(self, fleet: Fleet, settings: RouterSettings, usage: Usage) -> None:
+        self.limiter = AdmissionLimiter(settings, usage)
         self.unfinished: dict[Generation, OutputQueue] = {}  # accepted and not ended, oldest first
         self.resumes = self.failed_handoffs = 0
         self.is_draining = False
@@ -48,18 +49,19 @@ class Dispatcher:
         self._open_replies = 0  # replies that are not yet sent in full
         self._idle = asyncio.Event()
         self._idle.set()
-        fleet.on_output.append(self._handle_output)
-        fleet.on_ready.append(self._pending.start_ready)
+        fleet.on_outputs.append(self._handle_outputs)
+        fleet.on_change.append(self._use_workers)
+        fleet.on_leaving.append(self._migrate_from)
         fleet.on_failure.append(self._resume_after_crash)
 
     @property
     def has_workers(self) -> bool:
-        return self._fleet.has_ready
+        return bool(self._fleet.candidates)
 
     def check_accepting(self) -> None:
         if self.is_draining:
             raise ApiError(503, _STOPPING)
-        if not self._fleet.started.done():
+        if not self._fleet.is_in_service:
             raise ApiError(503, STARTING)
 
     @contextmanager
@@ -81,13 +83,6 @@ class Dispatcher:
         """Refuse new requests, and return once all accepted requests have been answered."""
         self.is_draining = True
         await self._idle.wait()
-
-    def migrate_from(self, workers: Iterable[WorkerHandle]) -> None:
-        """Move all attempts off these workers. This is not a fault, so no resume is counted."""
-        moved = dict.fromkeys(chain.from_iterable(map(self._attempts.running_on, workers)))
-        for generation in moved:
-            self._attempts.end(generation, abort=True)
-        self._enqueue(moved)
 
     def stop(self) -> None:
         self.is_draining = True
@@ -111,6 +106,10 @@ class Dispatcher:
             self._idle.set()
 
     # Outputs.
+
+    def _handle_outputs(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._handle_output(output)
 
     def _handle_output(self, output: Output) -> None:
         if not (attempt := self._attempts.get(output.request_id)):
@@ -154,6 +153,25 @@ class Dispatcher:
             outputs.paused.append(generation)
 
     # Faults.
+
+    def _use_workers(self) -> None:
+        """Take requests off silent workers, if others are ready, and start what is waiting.
+
+        A suspect stays until its worker is given up, so that a false alarm can never fail it.
+        """
+        for worker in self._fleet.silent if self._fleet.ready else ():
+            for generation in self._attempts.running_on(worker):
+                if not generation.suspicion.is_suspect:
+                    self._attempts.end(generation, abort=True)
+                    generation.suspicion.record_crash()
+                    self._resume(generation)
+        self._pending.start_ready()
+
+    def _migrate_from(self, worker: WorkerHandle) -> None:
+        """Move all attempts off a worker. This is not a fault, so no resume is counted."""
+        for generation in self._attempts.running_on(worker):
+            self._attempts.end(generation, abort=True)
+            self._pending.add(generation)
 
     def _resume_after_handoff(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
         problem = f"the hand-off of {generation.attempt} to {pair.decode.id} failed: {reason}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from router.dispatch.suspicion import Suspicion
 from router.fleet.load import LoadEstimate
 from router.fleet.placement import WorkerPair
+from router.messages import attempt_id
 from router.text.detokenizer import Detokenizer
 from router.text.events import Event, TextDelta
 from router.text.parsers.reply_parser import ReplyParser
@@ -101,12 +102,12 @@ class Generation:
         has_stopped = self.finish_reason is FinishReason.STOP and not self.stops.matched
         return has_stopped and bool(self.parser and self.parser.num_calls)
 
-    def next_attempt(self) -> Request:
+    def next_attempt(self, router: str) -> Request:
         """Build the next attempt. Prompt log-probs are requested once, as they bypass the cache."""
         request = self.request
         return replace(
             request,
-            id=f"{request.id}.{self.attempts}",
+            id=attempt_id(router, request.id, self.attempts),
             params=replace(request.params, prompt_logprobs=None) if self.tokens else request.params,
             is_resumed=self.attempts > 0,
             outputs=tuple(self.tokens),

@@ -55,7 +55,7 @@ class PendingQueue:
 
     def start_ready(self) -> None:
         """Start every generation that a worker may take now."""
-        if self._places and not self._fleet.has_ready:
+        if self._places and not self._fleet.candidates:
             loop = asyncio.get_running_loop()
             self._outage_timer = self._outage_timer or loop.call_later(self._wait_s, self._expire)
             return

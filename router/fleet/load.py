@@ -1,10 +1,12 @@
-"""The work that the router has sent to each worker. Unlike a worker's stats, it never lags."""
+"""The work that has been sent to each worker. A router's count of its own never lags."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
+from router.supervision import Booking
 from stage.api import PAGE_TOKENS
 
 
@@ -22,6 +24,7 @@ class LoadEstimate:
 @dataclass
 class WorkerLoad:
     cached: set[bytes] = field(default_factory=set)  # prefix hashes, as the worker reports them
+    others: Booking = field(default_factory=Booking)  # of the other routers; the rest is this one's
     streams: int = 0  # requests that decode here, whether or not they have begun
     context: int = 0  # summed over those requests
     prompt_share: float = 0.0  # summed over those requests
@@ -31,6 +34,14 @@ class WorkerLoad:
     prompt_s: float = 0.0  # summed over `prompts`
     _oldest_since: float = 0.0  # when the first of `prompts` became the first
     _soon_cached: Counter[bytes] = field(default_factory=Counter)  # the prefix hashes of `prompts`
+
+    @property
+    def prefixes(self) -> Iterator[bytes]:
+        return chain(self.cached, self._soon_cached)
+
+    def own(self, now: float) -> Booking:
+        streams = self.streams, self.context, self.prompt_share, len(self.streaming)
+        return Booking(*streams, self.tokens_to_come, len(self.prompts), self.backlog_s(now))
 
     def apply_cache_events(self, events: Mapping[bytes, bool]) -> None:
         self.cached.difference_update(events)
@@ -58,8 +69,6 @@ class WorkerLoad:
         self._soon_cached.update(estimate.prefixes)
 
     def end_prompt(self, estimate: LoadEstimate, now: float) -> None:
-        if estimate not in self.prompts:
-            return
         if estimate is next(iter(self.prompts)):
             self._oldest_since = now
         del self.prompts[estimate]

@@ -1,123 +1,92 @@
-"""The workers as the router knows them, and its channel to them."""
+"""A router's copy of the supervisor's list of workers, and its channel to them."""
 
 import asyncio
-import logging
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
-from typing import Protocol
+from typing import Any
 
-from router import messages
-from router.fleet.load import WorkerLoad
-from router.messages import HEARTBEAT_INTERVAL_S, WorkerInfo
-from stage.api import EngineStats, Output, SetupError
+from router import messages, supervision
+from router.fleet.handle import WorkerHandle
+from router.fleet.index import WorkerIndex
+from router.messages import WorkerInfo
+from router.supervision import ClusterUpdate, LoadUpdate, Role, WorkerState, WorkerStatus
+from stage.api import Output
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
 
-log = logging.getLogger(__name__)
-
 _ANSWER_TIMEOUT_S = 10
-
-
-class Progress(Protocol):
-    def __call__(self, text: str, share: float | None = None, /) -> None:
-        """Show a step of the start. `share` is how much of the compiling is done."""
-
-
-class Role(StrEnum):
-    PREFILL = "prefill"
-    DECODE = "decode"
-    BOTH = "both"
-
-
-class WorkerState(StrEnum):
-    STARTING = "starting"
-    READY = "ready"
-    DRAINING = "draining"  # the worker gets no new requests, and will be removed
-    DOWN = "down"
-
-
-@dataclass(eq=False)
-class WorkerHandle:
-    id: str
-    role: Role
-    pids: Sequence[int] = ()  # of its ranks, once they have processes
-    host: str | None = None
-    lends_cores: bool = False  # whether a decode worker may use its cores while it is idle
-    state: WorkerState = WorkerState.STARTING
-    info: WorkerInfo | None = None
-    ready_at: float | None = None
-    silent_s: dict[int, float] = field(default_factory=dict)  # by rank
-    is_unconfirmed: bool = False  # it has sent no heartbeat since another worker failed
-    has_had_requests: bool = False
-    has_served: bool = False  # a request on it has produced a token
-    failure: str = ""  # why it is down
-    stats: EngineStats = field(default_factory=EngineStats)  # its steps report
-    peers: set[str] = field(default_factory=set)  # the workers named to it in an `AddPeer`
-    avoided_until: dict[str, float] = field(default_factory=dict)  # by peer whose link has failed
-    load: WorkerLoad = field(default_factory=WorkerLoad)
-    awaited: deque[asyncio.Future[messages.Answer]] = field(default_factory=deque)  # oldest first
-
-    @property
-    def pages(self) -> int:
-        return self.info.pages if self.info else 0
-
-
-def on_rank(rank: int, reason: str) -> str:
-    return f"on rank {rank}, {reason}" if rank else reason
+_GATHER_S = 0.01  # bookings are held for so long, and then sent together
 
 
 class Fleet:
-    """A fleet tracks all workers. The supervisor announces each with `add` and `mark_down`."""
-
     def __init__(
-        self,
-        address: str,
-        keys: CurveKeys | None,
-        timeout_s: float,
-        progress: Progress,
+        self, name: str, keys: CurveKeys | None, tell: Callable[[object], None], is_shared: bool
     ) -> None:
+        """`tell` reaches the supervisor. `is_shared` says that there are other routers."""
+        self.name, self.is_shared = name, is_shared
         self.workers: dict[str, WorkerHandle] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
-        self.on_output: list[Callable[[Output], None]] = []
-        self.on_ready: list[Callable[[], None]] = []  # a worker is registered or confirmed alive
-        self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
+        self.description: dict[str, Any] = {}
         self.num_failures = 0
-        self.is_in_service = False  # true from the end of start-up until `close`
-        # This resolves when every worker is warm, or raises SetupError if one fails before that.
-        self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._progress = progress
-        self._channel = AsyncChannel(messages.ROUTER, messages.CODEC, self._handle, keys)
-        self.address = self._channel.bind(address)
-        self._watchdog = asyncio.create_task(self._watch_heartbeats(timeout_s))
+        self.is_in_service = False
+        self.on_outputs: list[Callable[[list[Output]], None]] = []
+        self.on_change: list[Callable[[], None]] = []  # a worker has changed, or is confirmed alive
+        self.on_leaving: list[Callable[[WorkerHandle], None]] = []  # it drains, or has a new role
+        self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
+        self.ready, self.silent = WorkerIndex(), WorkerIndex()
+        self._indexes = {WorkerState.READY: self.ready, WorkerState.SILENT: self.silent}
+        self._tell, self._unpublished = tell, set[WorkerHandle]()
+        self._channel = AsyncChannel(name, messages.CODEC, self._handle, keys)
+        self._broken_links = self._channel.never_reconnect()
 
     @property
-    def ready(self) -> list[WorkerHandle]:
-        """Return the workers that may be given requests."""
-        return list(self._ready())
+    def candidates(self) -> WorkerIndex:
+        """The workers that may be given requests."""
+        return self.ready or self.silent
 
-    @property
-    def has_ready(self) -> bool:
-        return any(self._ready())
+    def apply(self, update: ClusterUpdate) -> None:
+        """Take over all of the cluster's state, and only then move requests."""
+        self.worker_info, self.is_in_service = update.worker_info, update.is_in_service
+        self.num_failures, self.description = update.num_failures, update.description
+        before = {worker: (worker.role, worker.state) for worker in self.workers.values()}
+        listed = {status.id: self._update(status, update.infos) for status in update.workers}
+        lost = [worker for worker in self.workers.values() if worker.id not in listed]
+        self.workers = listed
+        failures = {status.id: status.failure for status in update.workers if status.failure}
+        self._lose(
+            {listed[name]: why for name, why in failures.items()}
+            | dict.fromkeys(lost, "it was removed")
+        )
+        # Workers that swap roles could each be full of exports that wait for the other's pages.
+        for worker, (role, state) in before.items():
+            if worker.role is not role or state is not worker.state is WorkerState.DRAINING:
+                for leave in self.on_leaving:
+                    leave(worker)
+        self._notify_change()
 
-    def add(self, name: str, role: Role) -> WorkerHandle:
-        self.workers[name] = WorkerHandle(name, role)
-        return self.workers[name]
+    def apply_load(self, update: LoadUpdate) -> None:
+        for name, stats in update.stats.items():
+            if worker := self.workers.get(name):
+                worker.stats = stats
+        self.candidates.count_reports(len(update.stats))
+        for name, booking in update.others.items():
+            if worker := self.workers.get(name):
+                worker.load.others = booking
+                self._reindex(worker)
 
-    def remove(self, name: str) -> None:
-        """Forget a worker that is down."""
-        del self.workers[name]
+    def mark_down(self, name: str, reason: str) -> None:
+        self._lose({self.workers[name]: reason})
+
+    def check_links(self) -> None:
+        """Give up each worker whose connection has broken, since messages may have been lost."""
+        for name in self._broken_links():
+            self._report(name, f"its connection to {self.name} was refused or broke")
 
     def send(self, worker: WorkerHandle, message: object) -> None:
-        if worker.state in (WorkerState.READY, WorkerState.DRAINING):
+        if worker.is_connected:
             self._channel.send(worker.id, message)
-
-    def restore_address(self) -> None:
-        self._channel.restore_address()
 
     def add_peer(self, source: WorkerHandle, importer: WorkerHandle) -> None:
         assert source.info is not None
@@ -125,10 +94,24 @@ class Fleet:
             importer.peers.add(source.id)
             self.send(importer, messages.AddPeer(source.id, source.info.peer_info))
 
+    def record_use(self, worker: WorkerHandle, *, has_served: bool) -> None:
+        """Tell the supervisor, once, that a worker has had a request or has served a token."""
+        if worker.has_served is None or has_served > worker.has_served:
+            worker.has_served = has_served
+            self._tell(supervision.WorkerUsed(worker.id, has_served))
+
+    def record_booking(self, worker: WorkerHandle, prefixes: Sequence[bytes] = ()) -> None:
+        """Note that this router's load on a worker has changed, and with it these prefixes."""
+        self._reindex(worker, prefixes)
+        if self.is_shared:
+            if not self._unpublished:
+                asyncio.get_running_loop().call_later(_GATHER_S, self._publish)
+            self._unpublished.add(worker)
+
     async def ask(self, question: object) -> dict[str, messages.Answer | None]:
-        """Return the answer of each ready worker, or None if that does not come in time."""
+        """Return the answer of each worker in use, or None if that does not come in time."""
         answers = {}
-        for worker in self.ready:
+        for worker in (*self.ready, *self.silent):
             answers[worker.id] = answer = asyncio.get_running_loop().create_future()
             worker.awaited.append(answer)
             self.send(worker, question)
@@ -136,98 +119,78 @@ class Fleet:
             await asyncio.wait(answers.values(), timeout=_ANSWER_TIMEOUT_S)
         return {name: each.result() if each.done() else None for name, each in answers.items()}
 
-    def mark_down(self, name: str, reason: str, *, is_planned: bool = False) -> None:
-        worker = self.workers[name]
-        if worker.state is WorkerState.DOWN:
-            return
-        worker.state, worker.failure = WorkerState.DOWN, reason
-        stats = worker.stats
-        worker.stats = replace(stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
-        worker.load.cached.clear()
-        while worker.awaited:  # its steps and its cache are gone with it
-            worker.awaited.popleft().set_result(messages.Answer())
-        self.num_failures += not is_planned
-        if not self.started.done():
-            self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
-        elif self.is_in_service and not is_planned:
-            log.error("%s is down: %s", name, reason)
-        for other in self.workers.values():
-            self.send(other, messages.PeerDown(name))
-            other.is_unconfirmed = True
-            other.peers.discard(name)
-            other.avoided_until.pop(name, None)
-        for notify in self.on_failure:
-            notify(worker, reason)
-
     def close(self) -> None:
-        self.is_in_service = False
-        self._watchdog.cancel()
-        self.started.cancel()
-        for name in self.workers:
-            self.mark_down(name, "the cluster is stopping")
         self._channel.close()
 
-    def _ready(self) -> Iterator[WorkerHandle]:
-        workers, ready = self.workers.values() if self.is_in_service else (), WorkerState.READY
-        return (worker for worker in workers if worker.state is ready)
+    def _update(self, status: WorkerStatus, infos: dict[str, WorkerInfo]) -> WorkerHandle:
+        worker = self.workers.get(status.id) or WorkerHandle(status.id, status.role)
+        worker.pids, worker.host, worker.lends_cores = status.pids, status.host, status.lends_cores
+        worker.info = infos.get(worker.id, worker.info)
+        if not (worker.failure or status.failure):
+            if worker.info and not worker.is_connected:
+                self._channel.connect(worker.id, worker.info.address)
+                self._channel.send(worker.id, messages.Subscribe())
+            self._move(worker, status.role, status.state)
+        return worker
 
-    async def _watch_heartbeats(self, timeout_s: float) -> None:
-        """Mark silent workers down. Silence is counted in ticks, so a router pause is harmless."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            for worker in self.workers.values():
-                limit = timeout_s if worker.info else messages.start_timeout_s(timeout_s)
-                for rank in range(len(worker.pids)):
-                    worker.silent_s[rank] = worker.silent_s.get(rank, 0) + HEARTBEAT_INTERVAL_S
-                    if worker.silent_s[rank] > limit:
-                        problem = f"it has been frozen or out of reach for {limit:g} s"
-                        self.mark_down(worker.id, on_rank(rank, problem))
+    def _move(self, worker: WorkerHandle, role: Role, state: WorkerState) -> None:
+        if (worker.role, worker.state) != (role, state):
+            if worker.state in self._indexes:
+                self._indexes[worker.state].remove(worker)
+            worker.role, worker.state = role, state
+            if state in self._indexes:
+                self._indexes[state].add(worker)
 
-    def _handle(self, sender: str, message: object) -> None:
-        name, rank = messages.parse_sender(sender)
+    def _lose(self, reasons: dict[WorkerHandle, str]) -> None:
+        if not (lost := [worker for worker in reasons if not worker.failure]):
+            return
+        for worker in lost:
+            self._move(worker, worker.role, WorkerState.DOWN)
+            self._channel.disconnect(worker.id)
+            worker.failure = reasons[worker]
+            worker.load.cached.clear()
+            while worker.awaited:  # its steps and its cache are gone with it
+                worker.awaited.popleft().set_result(messages.Answer())
+        for other in self.workers.values():
+            other.is_unconfirmed = other.is_connected
+            self.send(other, messages.Ping())
+            for worker in lost:
+                other.peers.discard(worker.id)
+                other.avoided_until.pop(worker.id, None)
+        for worker, notify in product(lost, self.on_failure):
+            notify(worker, worker.failure)
+
+    def _handle(self, name: str, message: object) -> None:
         worker = self.workers.get(name)
-        if worker is None or worker.state is WorkerState.DOWN:
+        if worker is None or worker.failure:
             return  # a worker that was marked down may still be sending
-        worker.silent_s[rank] = 0
         match message:
-            case messages.Outputs(outputs):
-                for output, notify in product(outputs, self.on_output):
-                    notify(output)
-            case EngineStats():
-                worker.stats = message
-            case messages.CacheEvents(prefixes):
-                worker.load.apply_cache_events(prefixes)
+            case messages.StepReport():
+                if message.cache_events:
+                    worker.load.apply_cache_events(message.cache_events)
+                    self._reindex(worker, message.cache_events)
+                for notify in self.on_outputs:
+                    notify(message.outputs)
             case messages.Answer():
                 worker.awaited.popleft().set_result(message)
-            case messages.StartupStep(text, share) if not self.is_in_service:
-                self._progress(f"{name}: {text}", share)
-            case messages.Heartbeat() if worker.is_unconfirmed and not rank:
-                self._confirm(worker)
-            case WorkerInfo():
-                self._register(worker, message)
-            case messages.FatalError(reason):
-                self.mark_down(name, on_rank(rank, reason))
+            case messages.Ping():
+                worker.is_unconfirmed = False
+                self._notify_change()
             case Unreadable(reason):
-                self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")
+                self._report(name, f"it sent {reason}; install the same pdloop for every worker")
 
-    def _register(self, worker: WorkerHandle, info: WorkerInfo) -> None:
-        first = self.worker_info or info
-        for key, expected in first.signature.items():
-            if (found := info.signature.get(key)) != expected:
-                difference = f"its {key} is {found}, but the other workers' is {expected}"
-                self.mark_down(worker.id, f"{difference}; give all the same model and settings")
-                return
-        worker.state, worker.info = WorkerState.READY, info
-        self.worker_info = min(first, info, key=lambda info: info.max_model_len)
-        worker.ready_at = time.monotonic()
-        if self.is_in_service:
-            log.warning("%s is ready", worker.id)
-        elif all(other.state is WorkerState.READY for other in self.workers.values()):
-            self.is_in_service = True
-            self.started.set_result(None)
-        self._confirm(worker)
+    def _report(self, name: str, reason: str) -> None:
+        self._tell(supervision.WorkerUnreachable(name, reason))
+        self.mark_down(name, reason)
 
-    def _confirm(self, worker: WorkerHandle) -> None:
-        worker.is_unconfirmed = False
-        for notify in self.on_ready:
+    def _reindex(self, worker: WorkerHandle, prefixes: Iterable[bytes] = ()) -> None:
+        if worker.state in self._indexes:
+            self._indexes[worker.state].update(worker, prefixes)
+
+    def _publish(self) -> None:
+        now, workers, self._unpublished = time.monotonic(), self._unpublished, set()
+        self._tell(supervision.Bookings({worker.id: worker.load.own(now) for worker in workers}))
+
+    def _notify_change(self) -> None:
+        for notify in self.on_change:
             notify()

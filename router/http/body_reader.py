@@ -8,16 +8,16 @@ from fastapi import Request
 
 from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
+from router.usage import Resource, Usage
 
 _LARGE_BYTES = 2**18
 _MAX_PARSING = 2  # large bodies, since a parsed one takes several times its size in memory
 
 
 class BodyReader:
-    def __init__(self, settings: RouterSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: RouterSettings, usage: Usage) -> None:
+        self._settings, self._usage = settings, usage
         self._permits = asyncio.Semaphore(_MAX_PARSING)
-        self._held_bytes = 0
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
@@ -32,7 +32,7 @@ class BodyReader:
             async with self._permits if len(body) > _LARGE_BYTES else nullcontext():
                 yield body
         finally:
-            self._held_bytes -= len(body)
+            self._usage.add(Resource.UPLOAD_BYTES, -len(body))
             body.clear()  # an error's traceback would keep it alive
 
     async def _receive(self, http: Request, body: bytearray) -> None:
@@ -42,9 +42,12 @@ class BodyReader:
             async with asyncio.timeout(seconds):
                 async for part in http.stream():
                     body += part
-                    self._held_bytes += len(part)
+                    self._usage.add(Resource.UPLOAD_BYTES, len(part))
                     self._check_size(len(body))
-                    if self._held_bytes > limit and len(body) > _LARGE_BYTES:
+                    if (
+                        len(body) > _LARGE_BYTES
+                        and self._usage.total(Resource.UPLOAD_BYTES) > limit
+                    ):
                         raise overloaded(
                             f"the bodies being read are over the limit of {limit} bytes"
                         )

@@ -16,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from router.errors import ApiError
 from router.settings import RouterSettings
+from router.usage import Resource, Usage
 
 RecordRefusal = Callable[[int], str]  # takes the status, and returns the id that it was logged with
 
@@ -25,24 +26,35 @@ _LIVENESS_PROBE = b"GET /health/live "  # it is answered past the limit, as a bu
 
 
 class ConnectionTable:
-    def __init__(self, settings: RouterSettings, record_refusal: RecordRefusal) -> None:
-        self.settings, self.record_refusal = settings, record_refusal
+    def __init__(
+        self, settings: RouterSettings, record_refusal: RecordRefusal, usage: Usage
+    ) -> None:
+        self.settings, self.record_refusal, self._usage = settings, record_refusal, usage
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}  # since when no request runs, the oldest first
         self.surplus: dict[Connection, None] = {}  # those past the limit, which await their 503
-        # Every waiting request holds a connection, and the usual soft limit is 1,024.
-        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+
+    @property
+    def is_fuller_than_another(self) -> bool:
+        return self._usage.own(Resource.CONNECTIONS) > self._usage.least(Resource.CONNECTIONS)
+
+    def publish(self) -> None:
+        """Let the other routers see how many connections this one has."""
+        held = len(self.open) - len(self.surplus)
+        self._usage.add(Resource.CONNECTIONS, held - self._usage.own(Resource.CONNECTIONS))
 
     def make_room(self) -> ApiError | None:
         """At the limit, drop the connection that is idle the longest, or else return a refusal."""
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        limit = min(self.settings.max_connections, max(1, max_files * 3 // 4 - _FILES_KEPT))
-        while len(self.open) - len(self.surplus) >= limit:
+        own_limit, limit = max(1, max_files * 3 // 4 - _FILES_KEPT), self.settings.max_connections
+        while (is_short := self._usage.own(Resource.CONNECTIONS) >= own_limit) or self._usage.total(
+            Resource.CONNECTIONS
+        ) >= limit:
             if not (oldest := self._longest_idle()):
                 if len(self.surplus) > max_files // 16:
                     next(iter(self.surplus)).drop()
-                message = f"the limit of {limit} connections is reached; try again later"
+                reached = min(own_limit, limit) if is_short else limit
+                message = f"the limit of {reached} connections is reached; try again later"
                 return ApiError(503, message, headers={"Retry-After": "1"})
             oldest.drop()
         return None
@@ -65,6 +77,7 @@ class Connection(HttpToolsProtocol):
         table.open.add(self)
         if self._refusal:
             table.surplus[self] = None
+        table.publish()
         self._begin_idling(self._settings.header_timeout_s)
 
     @property
@@ -81,6 +94,7 @@ class Connection(HttpToolsProtocol):
         self._end_idling()
         self._table.open.discard(self)
         self._table.surplus.pop(self, None)
+        self._table.publish()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.forget()

@@ -1,22 +1,18 @@
-"""The routes that change a running cluster. The scaling itself is done outside the router."""
+"""The routes that change a running cluster. The scaling itself is done by the supervisor."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
 
 from router.errors import ApiError
-from router.fleet.workers import Role
 from router.http.responses import json_response
 from router.http.service import Service
 from router.messages import ResetPrefixCache
 from router.protocols.json_text import limit_values
 from router.protocols.schemas import Object
-from stage.api import SetupError
-
-# It returns once scaled, and raises `ValueError` for bad counts or `SetupError` for lack of room.
-Scale = Callable[[Mapping[Role, int]], Awaitable[None]]
+from router.supervision import Done, Role, Scale
 
 _Count = Annotated[int, Field(ge=0, le=1024)] | None
 _MAX_VALUES = 64
@@ -31,7 +27,7 @@ class ScaleBody(Object):
     both: _Count = None
 
 
-def create_routes(service: Service, scale: Scale, status: Callable[[], object]) -> APIRouter:
+def create_routes(service: Service, status: Callable[[], object]) -> APIRouter:
     routes = APIRouter()
 
     @routes.post("/cluster/scale")
@@ -39,12 +35,13 @@ def create_routes(service: Service, scale: Scale, status: Callable[[], object]) 
         service.dispatcher.check_accepting()
         async with service.body_reader.read(http) as raw:
             changes = _parse_counts(raw)
-        try:
-            await scale(changes)
-        except ValueError as error:
-            raise ApiError(400, str(error)) from None
-        except SetupError as error:
-            raise ApiError(503, f"the cluster keeps its shape, since {error}") from None
+        done: Done = await service.supervisor.call(Scale(changes)) or Done(
+            "the cluster is stopping"
+        )
+        if done.is_callers_fault:
+            raise ApiError(400, done.error)
+        if done.error:
+            raise ApiError(503, f"the cluster keeps its shape, since {done.error}")
         return json_response(status())
 
     @routes.post("/reset_prefix_cache")

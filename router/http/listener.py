@@ -1,6 +1,7 @@
 """The listening socket and its TLS, which are set up first so that a mistake shows at once."""
 
 import errno
+import resource
 import socket
 import ssl
 from ipaddress import ip_address
@@ -13,9 +14,14 @@ _BACKLOG = 4096
 
 
 class Listener:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, inherited: int | None = None) -> None:
+        """Listen, or take over the supervisor's socket from an `inherited` file descriptor."""
+        # Every waiting request holds a connection, and the usual soft limit is 1,024.
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         self.tls = _load_tls(settings.ssl_certfile, settings.ssl_keyfile)
-        self.socket = _listen(host := settings.host, settings.port)
+        host = settings.host
+        self.socket = socket.socket(fileno=inherited) if inherited else _listen(host, settings.port)
         self.socket.setblocking(False)
         # The kernel ends a connection whose client has vanished, or has stopped reading.
         milliseconds = round(settings.send_timeout_s * 1000)

@@ -170,10 +170,13 @@ components:
         application/json:
           schema:
             type: object
-            required: [version, settings, workers]
+            required: [version, settings, routers, workers]
             properties:
               version: *text
               settings: {type: object}
+              routers:
+                type: array
+                items: {type: object, required: [id, pid, state], properties: {id: *text, pid: *count, state: *text}}
               workers: {type: array, items: {$ref: "#/components/schemas/Worker"}}
     Error:
       description: The request was refused or has failed.
@@ -217,7 +220,7 @@ components:
         host: *optional_text
         pid: {type: [integer, "null"]}
         pids: {type: array, items: {type: integer}}
-        state: {enum: [starting, ready, draining, down]}
+        state: {enum: [starting, ready, silent, draining, down]}
         requests: *count
         pages_used: *count
         pages_total: *count

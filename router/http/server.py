@@ -2,22 +2,20 @@
 
 import asyncio
 import socket
-import threading
-from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
-import uvloop
 from starlette.types import ASGIApp
 
 from router.http.connections import Connection, ConnectionTable, RecordRefusal
 from router.http.listener import Listener
 from router.settings import RouterSettings
+from router.usage import Usage
 
 _GRACE_S = 2  # the time for the last events to reach slow clients
 _ACCEPTS_AT_ONCE = 16  # a dropped connection keeps its descriptor until the loop has turned
 _ACCEPT_PAUSE_S = 0.1
+_DEFER_S = 0.005  # the head start of a router that has fewer connections
 
 
 class _Uvicorn(uvicorn.Server):
@@ -32,9 +30,14 @@ class HttpServer:
     """
 
     def __init__(
-        self, app: ASGIApp, listener: Listener, settings: RouterSettings, record: RecordRefusal
+        self,
+        app: ASGIApp,
+        listener: Listener,
+        settings: RouterSettings,
+        record: RecordRefusal,
+        usage: Usage,
     ) -> None:
-        self._listener, self._table = listener, ConnectionTable(settings, record)
+        self._listener, self._table = listener, ConnectionTable(settings, record, usage)
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -48,7 +51,7 @@ class HttpServer:
         self._server, self._loop = _Uvicorn(config), asyncio.get_running_loop()
         self._serving = asyncio.create_task(self._server.serve(sockets=[]))
         self._opening: set[asyncio.Task[None]] = set()
-        self._resume_accepting()
+        self._loop.call_soon(self._resume_accepting)
 
     async def stop(self) -> None:
         self._server.should_exit = True
@@ -62,16 +65,24 @@ class HttpServer:
     def _resume_accepting(self) -> None:
         if not self._server.should_exit:
             self._loop.add_reader(self._listener.socket.fileno(), self._accept)
+            self._accept(is_overdue=True)
 
-    def _accept(self) -> None:
+    def _pause_accepting(self, seconds: float) -> None:
+        self._loop.remove_reader(self._listener.socket.fileno())
+        self._loop.call_later(seconds, self._resume_accepting)
+
+    def _accept(self, is_overdue: bool = False) -> None:
+        """Take waiting connections. All routers wake for each, and the emptiest goes first."""
         for _ in range(_ACCEPTS_AT_ONCE):
+            if self._table.is_fuller_than_another and not is_overdue:
+                self._pause_accepting(_DEFER_S)
+                return
             try:
                 client, _ = self._listener.socket.accept()
             except BlockingIOError:
                 return
             except OSError:  # the host is short of descriptors or memory, so clients have to wait
-                self._loop.remove_reader(self._listener.socket.fileno())
-                self._loop.call_later(_ACCEPT_PAUSE_S, self._resume_accepting)
+                self._pause_accepting(_ACCEPT_PAUSE_S)
                 return
             config, state = self._server.config, self._server.server_state
             connection = Connection(
@@ -87,24 +98,3 @@ class HttpServer:
         except OSError:  # the client has left, or has failed the handshake
             connection.forget()
             client.close()
-
-
-@contextmanager
-def serve_in_thread(
-    app: ASGIApp, listener: Listener, settings: RouterSettings, record: RecordRefusal
-) -> Iterator[None]:
-    """Serve `app` for the length of the block, in which the caller's thread may block."""
-    stopped: Future[None] = Future()
-
-    async def serve() -> None:
-        server = HttpServer(app, listener, settings, record)
-        await asyncio.wrap_future(stopped)
-        await server.stop()
-
-    thread = threading.Thread(target=lambda: uvloop.run(serve()), name="loading", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stopped.set_result(None)
-        thread.join()

@@ -19,6 +19,8 @@ from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body
 from router.settings import RouterSettings
 from router.text.tokenizer import Tokenizer
+from router.usage import Usage
+from transport.link import Link
 
 BodyT = TypeVar("BodyT", bound=Body)
 ResultT = TypeVar("ResultT")
@@ -41,10 +43,16 @@ class ServedModel:
 
 class Service:
     def __init__(
-        self, model: ServedModel, fleet: Fleet, dispatcher: Dispatcher, settings: RouterSettings
+        self,
+        model: ServedModel,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        settings: RouterSettings,
+        usage: Usage,
+        supervisor: Link,
     ) -> None:
         self.model, self.fleet, self.dispatcher, self.settings = model, fleet, dispatcher, settings
-        self.body_reader = BodyReader(settings)
+        self.body_reader, self.supervisor = BodyReader(settings, usage), supervisor
 
     @property
     def worker_info(self) -> WorkerInfo:

@@ -3,15 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
+
+import msgspec
 
 from router.dispatch.generation import Generation
 from stage.api import Token
 
 _WINDOW_S = 120
-_MAX_RECORDS = 256
+MAX_RECORDS = 256
 
 
 @dataclass(slots=True)
@@ -25,15 +28,21 @@ class _Summary:
         self.total += value
         self.maximum = max(self.maximum, value)
 
+    def merge(self, other: "_Summary") -> None:
+        self.count += other.count
+        self.total += other.total
+        self.maximum = max(self.maximum, other.maximum)
+
     @property
     def stats(self) -> dict[str, float] | None:
         return {"mean": self.total / self.count, "max": self.maximum} if self.count else None
 
 
+@dataclass(slots=True)
 class _Bucket:
-    def __init__(self) -> None:
-        self.tokens = 0
-        self.first_token, self.gap = _Summary(), _Summary()
+    tokens: int = 0
+    first_token: _Summary = field(default_factory=_Summary)
+    gap: _Summary = field(default_factory=_Summary)
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class RequestRecord:
 class History:
     def __init__(self) -> None:
         self._buckets: dict[int, _Bucket] = {}
-        self._finished: deque[RequestRecord] = deque(maxlen=_MAX_RECORDS)
+        self._finished: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
 
     def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
@@ -89,25 +98,43 @@ class History:
     def on_request_end(self, generations: Sequence[Generation]) -> None:
         """Do nothing, since each choice has its own record."""
 
-    def records(
-        self, unfinished: Iterable[Generation], limit: int = _MAX_RECORDS
-    ) -> list[RequestRecord]:
-        """Return the last `limit` finished and first `limit` unfinished requests, by arrival."""
-        records = list(islice(reversed(self._finished), limit))
-        records += map(RequestRecord.of, islice(unfinished, limit))
-        return sorted(records, key=lambda record: record.arrived)
-
-    def series(self) -> list[dict[str, Any]]:
-        """Return the statistics of each complete second in the window, oldest first."""
-        now, empty = int(time.monotonic()), _Bucket()
-        seconds = (self._buckets.get(at, empty) for at in range(now - _WINDOW_S, now))
-        return [
-            {"tokens": s.tokens, "first_token_s": s.first_token.stats, "gap_s": s.gap.stats}
-            for s in seconds
-        ]
+    def dump(self, unfinished: Iterable[Generation], limit: int) -> bytes:
+        """Encode the seconds, the last `limit` finished requests and the first unfinished ones."""
+        finished = list(islice(reversed(self._finished), limit))
+        running = list(map(RequestRecord.of, islice(unfinished, limit)))
+        return msgspec.msgpack.encode((self._buckets, finished, running))
 
     def _current_bucket(self) -> _Bucket:
         if (now := int(time.monotonic())) not in self._buckets:
             kept = {at: bucket for at, bucket in self._buckets.items() if at >= now - _WINDOW_S}
             self._buckets = kept | {now: _Bucket()}
         return self._buckets[now]
+
+
+_Dump = tuple[dict[int, _Bucket], list[RequestRecord], list[RequestRecord]]
+
+
+def merge(
+    dumps: Iterable[bytes], limit: int = MAX_RECORDS
+) -> tuple[list[dict[str, Any]], list[RequestRecord]]:
+    """Return all routers' statistics of each complete second, and their requests, oldest first."""
+    now = int(time.monotonic())  # which is the same clock in every process of a host
+    seconds = {at: _Bucket() for at in range(now - _WINDOW_S, now)}
+    finished, running = list[RequestRecord](), list[RequestRecord]()
+    for dump in dumps:
+        buckets, ended, unended = msgspec.msgpack.decode(dump, type=_Dump)
+        finished += ended
+        running += unended
+        for at in buckets.keys() & seconds.keys():
+            seconds[at].tokens += buckets[at].tokens
+            seconds[at].first_token.merge(buckets[at].first_token)
+            seconds[at].gap.merge(buckets[at].gap)
+    series = [
+        {"tokens": s.tokens, "first_token_s": s.first_token.stats, "gap_s": s.gap.stats}
+        for s in seconds.values()
+    ]
+    records = nlargest(
+        limit, finished, key=lambda each: each.arrived + sum(each.intervals.values())
+    )
+    records += nsmallest(limit, running, key=lambda each: each.arrived)
+    return series, sorted(records, key=lambda each: each.arrived)

@@ -1,21 +1,24 @@
 """The cluster's Prometheus metrics. After the prefix, names and labels follow vLLM's.
 
-The router does the counting, so a request counts once even if it is split or resumed.
+The routers do the counting, so a request counts once even if it is split or resumed. Their counts
+are plain numbers, which the supervisor adds up.
 """
 
 from bisect import bisect_left
-from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
-from router.fleet.workers import Fleet, WorkerHandle, WorkerState
+from router.fleet.handle import WorkerHandle
+from router.fleet.workers import Fleet
 from router.monitoring.request_log import RequestLog
+from router.supervision import Activity, Totals, WorkerState
 from stage.api import FinishReason, Token
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -27,11 +30,40 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LOOPS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64]
 
 _COMPLETE = FinishReason.STOP, FinishReason.LENGTH
-_INTERVALS = {
-    "queue": "From arrival until a worker starts on the prompt.",
-    "prefill": "Computing the prompt.",
-    "transfer": "From the end of a split prompt to its first token.",
-    "decode": "From the first token to the last.",
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
+    "time_to_first_token_seconds": ("From arrival to the first token.", _SECONDS),
+    "inter_token_latency_seconds": ("Between two tokens of a stream.", _SECONDS),
+    "e2e_request_latency_seconds": ("From arrival to the last token.", _SECONDS),
+    "request_queue_time_seconds": ("From arrival until a worker starts on the prompt.", _SECONDS),
+    "request_prefill_time_seconds": ("Computing the prompt.", _SECONDS),
+    "request_transfer_time_seconds": (
+        "From the end of a split prompt to its first token.",
+        _SECONDS,
+    ),
+    "request_decode_time_seconds": ("From the first token to the last.", _SECONDS),
+    "request_inference_time_seconds": ("From the start of the prompt to the last token.", _SECONDS),
+    "request_time_per_output_token_seconds": (
+        "The mean gap between a sequence's tokens.",
+        _SECONDS,
+    ),
+    "request_prompt_tokens": ("Lengths of prompts.", _TOKENS),
+    "request_generation_tokens": ("Lengths of replies.", _TOKENS),
+    "request_max_num_generation_tokens": ("The longest reply of each request.", _TOKENS),
+    "exit_depth": ("Loops run for a token.", _LOOPS),
+}
+_COUNTERS = {
+    "prompt_tokens": "Tokens of prompts.",
+    "generation_tokens": "Tokens generated.",
+    "prefix_cache_queries": "Prompt tokens looked up in the cache.",
+    "prefix_cache_hits": "Prompt tokens found in the cache.",
+    "resumes": "Attempts that a fault has ended.",
+    "handoff_failures": "Hand-offs that failed.",
+    "worker_failures": "Workers that were lost.",
+}
+# In the totals, a space stands before each value of a counter's labels.
+_LABELLED_COUNTERS = {
+    "request_success": ("Sequences that have finished.", ["finished_reason"]),
+    "http_requests": ("HTTP requests.", ["route", "status"]),
 }
 _WorkerMetrics = dict[str, tuple[str, Callable[[WorkerHandle], float]]]  # name: help, getter
 _WORKER_GAUGES: _WorkerMetrics = {
@@ -57,150 +89,139 @@ _WORKER_COUNTERS: _WorkerMetrics = {
 }
 
 
-class _FastHistogram:
-    """This histogram is cheap enough for every token. The library's locks and scans its buckets."""
+class _Histogram:
+    """Its cells are a count for each bucket, and then the sum."""
 
-    def __init__(self, bounds: Sequence[float], name: str, text: str) -> None:
-        self._bounds, self._name, self._text = bounds, name, text
-        self.counts, self._sum = [0] * (len(bounds) + 1), 0.0
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self.cells = bounds, [0.0] * (len(bounds) + 2)
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
-
-    def family(self, model: str) -> Any:
-        family = _family(HistogramMetricFamily, self._name, self._text)
-        bounds = [*map(str, map(float, self._bounds)), "+Inf"]
-        buckets = list(zip(bounds, accumulate(self.counts), strict=True))
-        family.add_metric([model], buckets, self._sum)
-        return family
+        self.cells[bisect_left(self._bounds, value)] += 1
+        self.cells[-1] += value
 
 
-class Metrics:
-    def __init__(
-        self, model: str, fleet: Fleet, dispatcher: Dispatcher, request_log: RequestLog
-    ) -> None:
-        self._request_log = request_log
-        self._model, self._fleet, self._dispatcher = model, fleet, dispatcher
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        histogram, counter = self._histogram, self._counter
+class Counts:
+    """One router's counts of its requests."""
 
-        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._gap = _FastHistogram(
-            _SECONDS, "inter_token_latency_seconds", "Between two tokens of a stream."
-        )
-        self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
-        self._intervals = {
-            interval: histogram(f"request_{interval}_time_seconds", text)
-            for interval, text in _INTERVALS.items()
-        }
-        self._prompt_sizes = histogram("request_prompt_tokens", "Lengths of prompts.", _TOKENS)
-        self._reply_sizes = histogram("request_generation_tokens", "Lengths of replies.", _TOKENS)
-        self._longest = histogram(
-            "request_max_num_generation_tokens", "The longest reply of each request.", _TOKENS
-        )
-        self._inference = histogram(
-            "request_inference_time_seconds", "From the start of the prompt to the last token."
-        )
-        self._mean_gap = histogram(
-            "request_time_per_output_token_seconds", "The mean gap between a sequence's tokens."
-        )
-        self._depths = _FastHistogram(_LOOPS, "exit_depth", "Loops run for a token.")
-
-        self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
-        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self._finish_reasons = Tally(stop=0, length=0, abort=0, error=0)
-
-        waiting = self._register(Gauge, "num_requests_waiting", "Sequences with no token yet.")
-        waiting.set_function(lambda: len(dispatcher.limiter))
-        running = self._register(Gauge, "num_requests_running", "Sequences past their first token.")
-        running.set_function(lambda: len(dispatcher.unfinished) - len(dispatcher.limiter))
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def __init__(self) -> None:
+        self._histograms = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
+        self._gaps = self._histograms["inter_token_latency_seconds"]
+        self._depths = self._histograms["exit_depth"]
+        self._prompt_tokens = self._hits = 0
+        self._finish_reasons = dict.fromkeys(["stop", "length", "abort", "error"], 0)
 
     def on_first_token(self, generation: Generation) -> None:
-        timeline, length = generation.timeline, len(generation.request.prompt)
-        self._ttft.observe(timeline.first_token - timeline.arrived)
-        is_split = generation.pair and generation.pair.is_split
-        for interval in ("queue", "prefill", "transfer") if is_split else ("queue", "prefill"):
-            self._intervals[interval].observe(timeline.intervals[interval])
+        timeline, intervals = generation.timeline, generation.timeline.intervals
+        self._observe(
+            time_to_first_token_seconds=timeline.first_token - timeline.arrived,
+            request_queue_time_seconds=intervals["queue"],
+            request_prefill_time_seconds=intervals["prefill"],
+        )
+        if generation.pair and generation.pair.is_split:
+            self._observe(request_transfer_time_seconds=intervals["transfer"])
         if not generation.is_follower:
-            self._prompt_tokens.inc(length)
-            self._queries.inc(length)
-            self._hits.inc(generation.prefill_stats.cached_tokens)
+            self._prompt_tokens += len(generation.request.prompt)
+            self._hits += generation.prefill_stats.cached_tokens
 
     def on_token(self, token: Token, gap_s: float | None) -> None:
         self._depths.observe(token.depth)
         if gap_s is not None:
-            self._gap.observe(gap_s)
+            self._gaps.observe(gap_s)
 
     def on_finish(self, generation: Generation) -> None:
         assert generation.finish_reason is not None
         self._finish_reasons[generation.finish_reason] += 1
         if generation.finish_reason in _COMPLETE:
-            timeline = generation.timeline
-            self._latency.observe(timeline.last_token - timeline.arrived)
-            self._intervals["decode"].observe(timeline.intervals["decode"])
-            self._prompt_sizes.observe(len(generation.request.prompt))
-            self._reply_sizes.observe(generation.num_outputs)
-            self._inference.observe(timeline.last_token - timeline.started)
+            timeline, decode_s = generation.timeline, generation.timeline.intervals["decode"]
+            self._observe(
+                e2e_request_latency_seconds=timeline.last_token - timeline.arrived,
+                request_decode_time_seconds=decode_s,
+                request_inference_time_seconds=timeline.last_token - timeline.started,
+                request_prompt_tokens=len(generation.request.prompt),
+                request_generation_tokens=generation.num_outputs,
+            )
             if (gaps := generation.num_outputs - 1) > 0:
-                self._mean_gap.observe(timeline.intervals["decode"] / gaps)
+                self._observe(request_time_per_output_token_seconds=decode_s / gaps)
 
     def on_request_end(self, generations: Sequence[Generation]) -> None:
         if all(each.finish_reason in _COMPLETE for each in generations):
-            self._longest.observe(max(each.num_outputs for each in generations))
+            longest = max(each.num_outputs for each in generations)
+            self._observe(request_max_num_generation_tokens=longest)
 
-    def collect(self) -> Iterator[Metric]:
-        """Yield the metrics that are counted outside the registry. It calls this at each scrape."""
-        text = "Sequences that have finished."
-        finished = _family(CounterMetricFamily, "request_success", text, "finished_reason")
-        for finish_reason, count in self._finish_reasons.items():
-            finished.add_metric([self._model, finish_reason], count)
-        yield from (finished, self._gap.family(self._model), self._depths.family(self._model))
-        requests = _family(
-            CounterMetricFamily, "http_requests", "HTTP requests.", "route", "status"
-        )
-        for (route, status), count in self._request_log.counts.items():
-            requests.add_metric([self._model, route, str(status)], count)
-        yield requests
-        for name, text, count in (
-            ("generation_tokens", "Tokens generated.", sum(self._depths.counts)),
-            ("resumes", "Attempts that a fault has ended.", self._dispatcher.resumes),
-            ("handoff_failures", "Hand-offs that failed.", self._dispatcher.failed_handoffs),
-            ("worker_failures", "Workers that were lost.", self._fleet.num_failures),
-        ):
-            total = _family(CounterMetricFamily, name, text)
-            total.add_metric([self._model], count)
-            yield total
+    def totals(self, dispatcher: Dispatcher, request_log: RequestLog) -> Totals:
+        counts = {
+            "prompt_tokens": self._prompt_tokens,
+            "generation_tokens": sum(self._depths.cells[:-1]),
+            "prefix_cache_queries": self._prompt_tokens,
+            "prefix_cache_hits": self._hits,
+            "resumes": dispatcher.resumes,
+            "handoff_failures": dispatcher.failed_handoffs,
+        }
+        counts |= {f"request_success {why}": n for why, n in self._finish_reasons.items()}
+        counts |= {
+            f"http_requests {r} {status}": n for (r, status), n in request_log.counts.items()
+        }
+        histograms = {name: histogram.cells for name, histogram in self._histograms.items()}
+        return histograms | {name: [count] for name, count in counts.items()}
 
-        workers = [([self._model, w.id, w.role], w) for w in self._fleet.workers.values()]
-        kinds = (GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)
-        for kind, metrics in kinds:
-            for name, (text, read) in metrics.items():
-                family = _family(kind, name, text, "worker", "role")
-                for labels, worker in workers:
-                    family.add_metric(labels, read(worker))
-                yield family
-        text = "Requests preempted to make room."
-        family = _family(CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode")
-        for labels, worker in workers:
-            for mode, count in worker.stats.preemptions.items():
-                family.add_metric([*labels, mode], count)
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+
+def render(model: str, activity: Activity, fleet: Fleet, began: float) -> bytes:
+    totals = activity.totals | {"worker_failures": [float(fleet.num_failures)]}
+    families = [*_counted(model, totals, began), *_gauges(model, activity), *_workers(model, fleet)]
+    registry: Any = SimpleNamespace(collect=lambda: families)
+    return generate_latest(registry)
+
+
+def _counted(model: str, totals: Totals, began: float) -> Iterator[Metric]:
+    for name, (text, bounds) in _HISTOGRAMS.items():
+        family, (*counts, total) = _family(HistogramMetricFamily, name, text), totals[name]
+        labels = [*map(str, map(float, bounds)), "+Inf"]
+        family.add_metric([model], list(zip(labels, accumulate(counts), strict=True)), total)
+        family.add_sample(f"{family.name}_created", {"model_name": model}, began)
+        yield family
+    for name, text in _COUNTERS.items():
+        family = _family(CounterMetricFamily, name, text)
+        family.add_metric([model], totals[name][0], began)
+        yield family
+    for name, (text, labels) in _LABELLED_COUNTERS.items():
+        family = _family(CounterMetricFamily, name, text, *labels)
+        for key, cells in totals.items():
+            if key.startswith(f"{name} "):
+                family.add_metric([model, *key.split()[1:]], cells[0])
         yield family
 
-    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Any:
-        return self._register(Histogram, name, text, buckets=buckets)
 
-    def _counter(self, name: str, text: str) -> Any:
-        return self._register(Counter, name, text)
+def _gauges(model: str, activity: Activity) -> Iterator[Metric]:
+    for name, text, value in (
+        ("num_requests_waiting", "Sequences with no token yet.", activity.waiting),
+        ("num_requests_running", "Sequences past their first token.", activity.running),
+    ):
+        family = _family(GaugeMetricFamily, name, text)
+        family.add_metric([model], value)
+        yield family
 
-    def _register(self, kind: type, name: str, text: str, **options: Any) -> Any:
-        metric = kind(f"pdloop_{name}", text, ["model_name"], registry=self._registry, **options)
-        return metric.labels(self._model)
+
+def _workers(model: str, fleet: Fleet) -> Iterator[Metric]:
+    workers = [([model, worker.id, worker.role], worker) for worker in fleet.workers.values()]
+    for kind, metrics in (
+        (GaugeMetricFamily, _WORKER_GAUGES),
+        (CounterMetricFamily, _WORKER_COUNTERS),
+    ):
+        for name, (text, read) in metrics.items():
+            family = _family(kind, name, text, "worker", "role")
+            for labels, worker in workers:
+                family.add_metric(labels, read(worker))
+            yield family
+    text = "Requests preempted to make room."
+    family = _family(CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode")
+    for labels, worker in workers:
+        for mode, count in worker.stats.preemptions.items():
+            family.add_metric([*labels, mode], count)
+    yield family
 
 
 def _family(kind: type, name: str, text: str, *labels: str) -> Any:

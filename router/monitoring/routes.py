@@ -11,15 +11,15 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from router.errors import ApiError
-from router.fleet.workers import WorkerHandle, WorkerState
+from router.fleet.handle import WorkerHandle
 from router.http.openapi import describe_api
 from router.http.responses import json_response
 from router.http.service import Service
 from router.messages import GetSteps
-from router.monitoring import metrics
-from router.monitoring.history import History
-from router.monitoring.request_log import RequestLog
+from router.monitoring import history, metrics
+from router.monitoring.monitor import Monitor
 from router.monitoring.trace import trace
+from router.supervision import WorkerState
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -71,12 +71,9 @@ def static_routes() -> APIRouter:
 
 
 def create_routes(
-    service: Service, request_log: RequestLog, cluster_status: Callable[[], object]
+    service: Service, monitor: Monitor, cluster_status: Callable[[], object]
 ) -> APIRouter:
     routes, fleet, dispatcher = APIRouter(), service.fleet, service.dispatcher
-    collector = metrics.Metrics(service.model.name, fleet, dispatcher, request_log)
-    history = History()
-    dispatcher.listeners += collector, history
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -87,7 +84,7 @@ def create_routes(
 
     @routes.get("/metrics")
     async def prometheus() -> Response:
-        return Response(collector.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(await monitor.render_metrics(), media_type=metrics.CONTENT_TYPE)
 
     @routes.get("/cluster")
     async def cluster() -> Response:
@@ -97,12 +94,15 @@ def create_routes(
     async def recent_steps() -> Response:
         answers = await fleet.ask(GetSteps())
         steps = {name: list(answer.steps) for name, answer in answers.items() if answer}
-        events = await asyncio.to_thread(trace, steps, history.records(dispatcher.unfinished))
+        _, records = history.merge((await monitor.survey(history.MAX_RECORDS)).histories)
+        events = await asyncio.to_thread(trace, steps, records)
         return json_response(events)
 
     @routes.get("/internal/status")
     async def status() -> Response:
         tokenizer, info = service.model.tokenizer, fleet.worker_info
+        activity = await monitor.survey(_TIMELINE_ROWS)
+        seconds, records = history.merge(activity.histories, _TIMELINE_ROWS)
         return json_response(
             {
                 "model": service.model.name,
@@ -110,11 +110,11 @@ def create_routes(
                 "has_chat": bool(tokenizer and tokenizer.template.source),
                 "limits": info and info.limits,
                 "now": time.monotonic(),
-                "waiting": len(dispatcher.limiter),
-                "running": len(dispatcher.unfinished) - len(dispatcher.limiter),
+                "waiting": activity.waiting,
+                "running": activity.running,
                 "workers": describe_workers(service),
-                "seconds": history.series(),
-                "requests": history.records(dispatcher.unfinished, _TIMELINE_ROWS),
+                "seconds": seconds,
+                "requests": records,
             }
         )
 

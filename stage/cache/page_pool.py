@@ -70,6 +70,9 @@ class PagePool:
         for index in (self._evictable, self._page_of, self._hash_of):
             index.clear()
 
+    def cached_prefixes(self) -> list[bytes]:
+        return list(self._page_of)
+
     def take_cache_events(self) -> dict[bytes, bool]:
         """Return the prefixes that were cached (True) or evicted (False) since the last call."""
         changed, self._changed = self._changed, set()

@@ -26,6 +26,7 @@ SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
 KEY = "a-secret"
 # For tests that stop a worker to hold it back. No timeout may then do the work of an abort.
 PATIENT = ["--set", "router.worker_timeout_s=300", "--set", "handoff.lease_timeout_s=300"]
+PATIENT += ["--set", "router.worker_silence_s=300"]
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
 
 
@@ -108,6 +109,15 @@ class Server:
     def workers(self, role=None):
         workers = self.http.get("/cluster").json()["workers"]
         return [worker for worker in workers if role in (None, worker["role"])]
+
+    def routers(self):
+        return self.http.get("/cluster").json()["routers"]
+
+    @property
+    def router(self):
+        """The process of its only router."""
+        (router,) = self.routers()
+        return psutil.Process(router["pid"])
 
     def kill(self, worker, how=signal.SIGKILL):
         self.expect_failures(1)
@@ -198,6 +208,7 @@ def serve(*options, wait=True, prefix=(), verify=True, **popen):
             if wait and process.poll() is None:
                 server.assert_nothing_held()
                 children = [pid for worker in server.workers() for pid in worker["pids"]]
+                children += [router["pid"] for router in server.routers()]
         finally:
             process.send_signal(signal.SIGINT)
             try:

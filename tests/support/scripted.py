@@ -1,14 +1,29 @@
-"""The router with scripted workers that speak the real protocol."""
+"""A router and the supervisor's side of it, with scripted workers that speak the real protocols."""
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
+from pd.control.members import Members
+from pd.control.relay import Relay
+from pd.worker import messages
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
-from router.fleet.workers import Fleet, Role
-from router.messages import CODEC, ROUTER, AddPeer, Heartbeat, Outputs, PeerDown, Submit, WorkerInfo
+from router.fleet.workers import Fleet
+from router.messages import (
+    CODEC,
+    AddPeer,
+    Ping,
+    StepReport,
+    Submit,
+    Subscribe,
+    WorkerInfo,
+    router_of,
+)
 from router.settings import RouterSettings
+from router.supervision import ClusterUpdate, Role
 from router.text.detokenizer import Detokenizer
+from router.usage import Usage
 from stage.api import (
     Costs,
     LoopLimits,
@@ -31,21 +46,31 @@ REQUEST = Request("r", (1, 2, 3), SamplingParams())
 class ScriptedWorker:
     is_frozen = False
 
-    def __init__(self, fleet, name, info=INFO, codec=CODEC):
+    def __init__(self, members, name, info=INFO, codec=messages.CODEC):
         self.name, self._inbox, self._begun = name, asyncio.Queue(), set()
-        self.channel = AsyncChannel(name, codec, self._take)
-        self.channel.connect(ROUTER, fleet.address)
-        self.channel.send(ROUTER, info)
+        self.channel = AsyncChannel(name, CODEC, self._take)
+        self.info = replace(info, address=self.channel.bind(f"{members.address}.{name}"))
+        self._control = AsyncChannel(name, codec, lambda *_: None)
+        self._control.connect(messages.SUPERVISOR, members.address)
+        self.tell(self.info)
 
-    def _take(self, _, message):
-        self._inbox.put_nowait(message)
-        if isinstance(message, PeerDown) and not self.is_frozen:
-            self.channel.send(ROUTER, Heartbeat())
+    def tell(self, message):
+        self._control.send(messages.SUPERVISOR, message)
+
+    def close(self):
+        self.channel.close()
+        self._control.close()
+
+    def _take(self, router, message):
+        if not isinstance(message, Ping | Subscribe):
+            self._inbox.put_nowait(message)
+        elif isinstance(message, Ping) and not self.is_frozen:
+            self.channel.send(router, message)
 
     async def expect(self, kind):
         """The next message of that kind. Only news of peers may come before it."""
         while not isinstance(message := await self._inbox.get(), kind):
-            assert isinstance(message, AddPeer | PeerDown)
+            assert isinstance(message, AddPeer)
         return message
 
     async def next_request(self):
@@ -56,7 +81,8 @@ class ScriptedWorker:
         token = None if token is None else Token(token, token % 4 + 1, 0.0)
         report = PrefillStats() if token and request.id not in self._begun else None
         self._begun.add(request.id)
-        self.channel.send(ROUTER, Outputs([Output(request.id, token, finish, "a reason", report)]))
+        output = Output(request.id, token, finish, "a reason", report)
+        self.channel.send(router_of(request.id), StepReport([output]))
 
 
 def make(name="r", **fields):
@@ -71,19 +97,38 @@ async def eventually(condition):
 
 
 class Stand:
+    """Its first router is named R. The supervisor's messages reach a router at once."""
+
     def __init__(self, folder, settings):
-        self.fleet = Fleet(
-            f"ipc://{folder}/router", None, settings.worker_timeout_s, lambda *_: None
-        )
-        self.dispatcher = Dispatcher(self.fleet, settings)
-        self.workers = []
+        self.members = Members(f"ipc://{folder}/s", None, settings, lambda *_: None)
+        self.relay, self.settings = Relay(self.members, dict), settings
+        self.workers, self.fleets, self.usage = [], [], Usage.create(2)
+        self.fleet, self.dispatcher = self.add_router("R")
+
+    def add_router(self, name):
+        def take(update):
+            (fleet.apply if isinstance(update, ClusterUpdate) else fleet.apply_load)(update)
+
+        fleet = Fleet(name, None, lambda message: self.relay.handle(name, message), False)
+        usage = Usage(self.usage.descriptor, len(self.fleets))
+        dispatcher = Dispatcher(fleet, self.settings, usage)
+        self.fleets.append(fleet)
+        for each in self.fleets:
+            each.is_shared = len(self.fleets) > 1
+        self.relay.add(name, SimpleNamespace(send=take))
+        return fleet, dispatcher
 
     def add(self, name, role, *args, **options):
-        self.fleet.add(name, role).pids = [0]
+        self.members.add(name, role).pids = [0]
+        self.relay.flush()
         return self.connect(name, *args, **options)
 
+    async def started(self):
+        await self.members.started
+        self.relay.flush()
+
     def connect(self, *args, **options):
-        self.workers.append(ScriptedWorker(self.fleet, *args, **options))
+        self.workers.append(ScriptedWorker(self.members, *args, **options))
         return self.workers[-1]
 
     async def join(self, name, role=Role.BOTH):
@@ -97,7 +142,7 @@ class Stand:
     async def pair(self):
         self.add("p", Role.PREFILL)
         decode = self.add("d", Role.DECODE)
-        await self.fleet.started
+        await self.started()
         return decode
 
 
@@ -105,7 +150,9 @@ def play(scenario, folder, **settings):
     """After the scenario, the router must count no load on any worker."""
 
     async def main():
-        stand = Stand(folder, RouterSettings(**{"worker_timeout_s": 300} | settings))
+        stand = Stand(
+            folder, RouterSettings(**{"worker_timeout_s": 300, "worker_silence_s": 300} | settings)
+        )
         try:
             await asyncio.wait_for(scenario(stand), 30)
             assert not (stand.dispatcher.unfinished or stand.dispatcher.limiter)
@@ -113,8 +160,7 @@ def play(scenario, folder, **settings):
                 assert not (load.streams or load.context or load.prompts or load.streaming)
                 assert not (load.tokens_to_come or load.cached_tokens([b"prefix"]))
         finally:
-            stand.fleet.close()
-            for worker in stand.workers:
-                worker.channel.close()
+            for each in (stand.members, *stand.fleets, *stand.workers):
+                each.close()
 
     asyncio.run(main())

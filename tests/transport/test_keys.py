@@ -37,7 +37,8 @@ def server():
 
 def call(server, name, keys):
     client = Channel(name, CODEC, keys)
-    client.has_broken = client.connect_once("server", server.address)
+    client.has_broken = client.never_reconnect()
+    client.connect("server", server.address)
     client.send("server", Word(name))
     return closing(client)
 

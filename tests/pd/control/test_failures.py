@@ -14,10 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import jsonschema
-import psutil
 import pytest
 
-from router.messages import start_timeout_s
+from pd.worker.messages import start_timeout_s
 from tests.support.cluster import GREEDY, at_once, is_running, serve, until
 from tests.support.faults import sitecustomize as faults
 from tests.support.http import COMPLETIONS, assert_refused, joined, streamed
@@ -197,7 +196,7 @@ def test_scaling_fails_cleanly_if_no_socket_can_be_made(server):
 
 
 def test_silent_connections_leave_the_descriptors_to_replace_a_worker(server):
-    router, url = psutil.Process(server.process.pid), server.http.base_url
+    router, url = server.router, server.http.base_url
     before = router.rlimit(resource.RLIMIT_NOFILE)
     router.rlimit(resource.RLIMIT_NOFILE, (256, before[1]))
     with ExitStack() as clients:

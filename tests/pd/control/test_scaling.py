@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from pd.control.members import Member
 from pd.control.scaling import plan
 from pd.control.supervisor import WorkerSlot
-from router.fleet.workers import Role, WorkerHandle, WorkerState
+from router.supervision import Role, WorkerState
+from stage.api import EngineStats
 from tests.support import cluster
 from tests.support.cluster import events, is_running, serve, until
 from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
@@ -21,8 +23,8 @@ P, D, B = Role
 def slot(number, name):
     """Named by its role's letter and its streams. With `?` it is starting; with `!`, given up."""
     state = {"?": WorkerState.STARTING, "!": WorkerState.DOWN}.get(name[-1], WorkerState.READY)
-    worker = WorkerHandle(name, {role[0]: role for role in Role}[name[0]], state=state)
-    worker.load.streams, made = int(name[1]), WorkerSlot(number, worker)
+    worker = Member(name, {role[0]: role for role in Role}[name[0]], state=state)
+    worker.stats, made = EngineStats(int(name[1])), WorkerSlot(number, worker)
     made.task = SimpleNamespace(done=lambda: state is WorkerState.DOWN)
     return made
 

@@ -7,7 +7,7 @@ import pytest
 
 from pd.config import ClusterSettings, Config
 from pd.control import supervisor
-from router.fleet.workers import Role
+from router.supervision import Role
 from tests.support.scripted import eventually, play
 
 
@@ -15,7 +15,7 @@ class Launcher:
     """Its own process too. Each life is "broken", "refused" by the system, "idle", "poisoned"
     by its first request, or "used"."""
 
-    pids, host = (0,), "here"
+    pids, host, cpu_s = (0,), "here", float
 
     def __init__(self, stand, lives):
         self._stand, self.lives, self.patience = stand, list(lives), []
@@ -34,7 +34,7 @@ class Launcher:
         pass
 
     async def wait(self):
-        worker = self._stand.fleet.workers[self._name]
+        worker = self._stand.members.workers[self._name]
         if self._life != "broken" and not worker.info:
             self._stand.connect(self._name)
             await eventually(lambda: worker.info)
@@ -64,11 +64,11 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
 
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
-        task = supervisor.Supervisor(stand.fleet, launcher, config)
+        task = supervisor.Supervisor(stand.members, launcher, config)
         task.add([Role.BOTH])
         error = await asyncio.wait_for(task.exhausted(), 10)
         assert f"it was {lives[-1]}" in str(error)
-        assert (launcher.lives, len(stand.fleet.workers)) == ([], 1)
+        assert (launcher.lives, len(stand.members.workers)) == ([], 1)
         assert launcher.patience == [False] + [True] * (len(lives) - 1)
         await task.stop()
 

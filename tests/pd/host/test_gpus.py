@@ -16,7 +16,7 @@ from pd.handoff.rank_reader import RankReader
 from pd.host import gpus
 from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
-from router.fleet.workers import Role
+from router.supervision import Role
 from stage.api import SetupError
 from stage.collectives import Partition
 from stage.settings import StageSettings

@@ -15,7 +15,7 @@ from pd.host.lending import (
     allocate_cores,
 )
 from pd.host.resources import ExternalLoad, usable_cores
-from router.fleet.workers import Role
+from router.supervision import Role
 from tests.support.cluster import until
 
 P, D, B = Role

@@ -4,8 +4,8 @@ from itertools import count, repeat
 
 import pytest
 
+from pd.worker.messages import HEARTBEAT_INTERVAL_S
 from pd.worker.watchdog import WatchedLoop
-from router.messages import HEARTBEAT_INTERVAL_S
 from tests.support.simulation import World, request
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from pd.config import Config
 from pd.host import resources
 from pd.launchers.local import LocalLauncher
-from router.fleet.workers import Role
+from router.supervision import Role
 from stage.api import SetupError
 from tests.support.checkpoints import edit_config
 from tests.support.cluster import PATIENT, SERVE, events, is_running, serve, until
@@ -149,13 +149,16 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny, tmp_path_fac
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
-def test_workers_that_are_still_starting_or_frozen_end_with_their_launcher(tiny, tmp_path, number):
+def test_processes_that_are_still_starting_or_frozen_end_with_the_supervisor(
+    tiny, tmp_path, number
+):
     with serve(tiny, *SMALL, wait=False, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
         launcher = psutil.Process(server.process.pid)
-        until(lambda: len(launcher.children()) == 2)
+        until(lambda: len(launcher.children()) == 3)
         pids = [child.pid for child in launcher.children()]
         until(lambda: all(psutil.Process(pid).num_threads() > 1 for pid in pids))
-        os.kill(pids[0], signal.SIGSTOP)
+        for pid in pids[:2]:  # the router and a worker
+            os.kill(pid, signal.SIGSTOP)
         launcher.send_signal(number)
         server.process.wait(20)
         until(lambda: not any(map(is_running, pids)))

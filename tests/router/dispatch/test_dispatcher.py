@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from router.errors import ApiError
-from router.fleet.workers import Role, WorkerState
-from router.messages import Abort, AddPeer, PeerDown, Submit, WorkerInfo
+from router.messages import Abort, AddPeer, Submit, WorkerInfo
+from router.supervision import Role, WorkerState
 from stage.api import Phase, SetupError
 from tests.support import local
 from tests.support.scripted import INFO, make
@@ -24,7 +24,7 @@ def test_prompts_travel_together_and_further_choices_follow_the_first_to_its_wor
             await decode.expect(AddPeer)
             await decode.expect(AddPeer)
             a, b = (await decode.expect(Submit)).requests
-            assert (a.id, b.id, a.source == b.source) == ("a.0", "b.0", False)
+            assert (a.id, b.id, a.source == b.source) == ("R/a.0", "R/b.0", False)
             decode.answer(a, token=5)
             assert [each.source for each in (await decode.expect(Submit)).requests] == [
                 a.source
@@ -45,9 +45,8 @@ def test_a_request_runs_whole_once_the_other_role_has_nobody(run):
     @run
     async def _(stand):
         decode = await stand.pair()
-        stand.fleet.mark_down("p", "a test")
+        stand.members.mark_down("p", "a test")
         with stand.run():
-            assert await decode.expect(PeerDown) == PeerDown("p")
             assert (await decode.next_request()).phase is Phase.WHOLE
 
 
@@ -69,14 +68,14 @@ def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run
     @run
     async def _(stand):
         stand.add("p", Role.PREFILL)
-        stand.fleet.add("late", Role.DECODE)
+        stand.members.add("late", Role.DECODE)
         while stand.fleet.workers["p"].state is not WorkerState.READY:
             await asyncio.sleep(0.01)
         with pytest.raises(ApiError, match="still starting"):
             stand.dispatcher.check_accepting()
         stand.add("d", Role.DECODE, **odd)
         with pytest.raises(SetupError, match=f"d could not start: .*{difference}"):
-            await stand.fleet.started
+            await stand.started()
         assert stand.fleet.workers["d"].state is WorkerState.DOWN
 
 
@@ -93,9 +92,9 @@ def test_workers_with_different_weight_or_kv_types_refuse_to_pair(run, tiny, set
     @run
     async def _(stand):
         stand.add("p", Role.PREFILL, replace(INFO, signature=usual))
-        stand.fleet.add("late", Role.DECODE)
+        stand.members.add("late", Role.DECODE)
         while stand.fleet.workers["p"].state is not WorkerState.READY:
             await asyncio.sleep(0.01)
         stand.add("d", Role.DECODE, replace(INFO, signature=odd))
         with pytest.raises(SetupError, match=f"d could not start: its {difference}"):
-            await stand.fleet.started
+            await stand.started()

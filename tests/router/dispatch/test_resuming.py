@@ -9,10 +9,11 @@ from functools import partial
 
 import pytest
 
+from pd.worker.messages import Heartbeat
 from router.dispatch.attempts import Attempts
 from router.errors import ApiError
-from router.fleet.workers import Role, WorkerState
-from router.messages import ROUTER, Abort, Heartbeat, Submit
+from router.messages import Abort, Submit
+from router.supervision import Role, WorkerState
 from stage.api import FinishReason, Output, Phase, PrefillStats, Token
 from tests.support.scripted import INFO, eventually, make
 
@@ -31,12 +32,12 @@ def test_a_lost_workers_stream_goes_on_from_its_outputs_and_its_late_words_do_no
             decode.answer(first, 5)
             decode.answer(first, 6)
             assert await tokens(outputs, 2) == [5, 6]
-            stand.fleet.mark_down("d", "a test")
+            stand.members.mark_down("d", "a test")
             second = await prefill.next_request()
             assert (second.phase, second.outputs, second.depths) == (Phase.WHOLE, (5, 6), (2, 3))
             decode.answer(first, 99)
             decode.answer(second, 99)
-            decode.channel.send(ROUTER, INFO)
+            decode.tell(decode.info)
             await asyncio.sleep(0.05)
             prefill.answer(second, 7, FinishReason.LENGTH)
             assert await tokens(outputs, 1) == [7]
@@ -52,9 +53,9 @@ def test_a_lost_prefill_worker_costs_only_the_requests_that_still_need_it(run):
             decode.answer(await decode.next_request(), 5)
             waiting = await decode.next_request()
             await outputs.get()
-            stand.fleet.mark_down("p", "a test")
+            stand.members.mark_down("p", "a test")
             assert await decode.expect(Abort) == Abort(waiting.id)
-            assert (await decode.next_request()).id == "waiting.1"
+            assert (await decode.next_request()).id == "R/waiting.1"
             assert stand.dispatcher.resumes == 1
 
 
@@ -62,7 +63,9 @@ def test_a_failed_link_is_avoided_then_tried_by_one_request_and_then_used_again(
     @run
     async def _(stand):
         decode = await stand.pair()
-        stand.fleet.workers["p"].lends_cores = True  # so that whole requests go to decode
+        stand.members.workers["p"].lends_cores = stand.fleet.workers["p"].lends_cores = (
+            True  # so that whole requests go to decode
+        )
         avoided_until = stand.fleet.workers["d"].avoided_until
         with ExitStack() as clients:
 
@@ -85,7 +88,7 @@ def test_a_request_whose_handoffs_keep_failing_runs_whole(run):
     @partial(run, avoid_link_s=0)
     async def _(stand):
         decode = await stand.pair()
-        stand.fleet.workers["p"].lends_cores = True
+        stand.members.workers["p"].lends_cores = stand.fleet.workers["p"].lends_cores = True
         with stand.run():
             for _ in range(2):
                 request = await decode.next_request()
@@ -100,14 +103,14 @@ def test_a_request_that_kills_workers_gets_a_500_and_its_batch_mates_do_not(run)
         worker = await stand.join("w0")
         with ExitStack() as clients:
             inboxes = {name: clients.enter_context(stand.run(name)) for name in ("a", "bad", "z")}
-            stand.fleet.mark_down("w0", "a test")
+            stand.members.mark_down("w0", "a test")
             worker = await stand.join("w1")
-            for name in ("a.1", "bad.1", "bad.2", "z.1"):  # one at a time
+            for name in ("R/a.1", "R/bad.1", "R/bad.2", "R/z.1"):  # one at a time
                 request = await worker.next_request()
                 assert request.id == name
-                if name.startswith("bad"):
-                    stand.fleet.mark_down(worker.name, "it crashed")
-                    worker = await stand.join(f"after {name}")
+                if "bad" in name:
+                    stand.members.mark_down(worker.name, "it crashed")
+                    worker = await stand.join(f"after {name[2:]}")
                 else:
                     worker.answer(request, 5, FinishReason.LENGTH)
             assert await tokens(inboxes["a"], 1) == await tokens(inboxes["z"], 1) == [5]
@@ -120,14 +123,14 @@ def test_with_more_workers_than_tries_the_rest_keep_serving_and_a_last_chance_ru
     @run
     async def _(stand):
         workers = {name: stand.add(name, Role.BOTH) for name in "wxyz"}
-        await stand.fleet.started
+        await stand.started()
         with stand.run("bad") as outputs:
             (bad,) = outputs.generations
             for attempt in range(3):
                 await eventually(lambda attempt=attempt: bad.attempts > attempt)
                 with stand.dispatcher.run(others := [make(f"n{n}") for n in range(8)]):
                     assert any(each.pair == bad.pair for each in others) == (attempt < 2)
-                stand.fleet.mark_down(workers.pop(bad.pair.decode.id).name, "it crashed")
+                stand.members.mark_down(workers.pop(bad.pair.decode.id).name, "it crashed")
             with pytest.raises(ApiError, match="3 workers in a row"):
                 await outputs.get()
         with stand.run() as outputs:
@@ -140,8 +143,8 @@ def test_a_suspect_is_not_tried_on_a_worker_that_may_have_failed_too(run):
         await stand.join("lost")
         with stand.run() as outputs:
             (await stand.join("frozen")).is_frozen = True
-            stand.fleet.mark_down("lost", "a test")
-            assert (await (await stand.join("well")).next_request()).id == "r.1"
+            stand.members.mark_down("lost", "a test")
+            assert (await (await stand.join("well")).next_request()).id == "R/r.1"
             assert outputs.generations[0].suspicion.crashes == 1
 
 
@@ -152,8 +155,8 @@ def test_a_suspect_that_its_priority_keeps_waiting_holds_up_no_higher_one(run):
         low = make("low")
         low.request = replace(low.request, priority=10)
         with stand.dispatcher.run([low]), stand.run("usual"):
-            stand.fleet.mark_down("w0", "a test")
-            assert (await (await stand.join("w1")).next_request()).id == "usual.1"
+            stand.members.mark_down("w0", "a test")
+            assert (await (await stand.join("w1")).next_request()).id == "R/usual.1"
 
 
 def test_the_other_choices_of_a_request_that_kills_workers_get_no_turn(run):
@@ -162,7 +165,7 @@ def test_the_other_choices_of_a_request_that_kills_workers_get_no_turn(run):
         await stand.join("w0")
         with stand.dispatcher.run([make("a"), make("b")]):
             for number in range(3):
-                stand.fleet.mark_down(f"w{number}", "it crashed")
+                stand.members.mark_down(f"w{number}", "it crashed")
                 await stand.join(f"w{number + 1}")
             assert not stand.dispatcher.unfinished
 
@@ -177,7 +180,7 @@ def test_a_stream_that_keeps_making_tokens_outlives_any_number_of_workers(run):
                 for _ in range(256):
                     worker.answer(request, token)
                 assert await tokens(outputs, 256) == [token] * 256
-                stand.fleet.mark_down(worker.name, "a test")
+                stand.members.mark_down(worker.name, "a test")
                 worker = await stand.join(f"w{token}")
 
 
@@ -186,7 +189,7 @@ def test_with_nobody_alive_requests_wait_and_then_get_a_503(run):
     async def _(stand):
         await stand.join("w")
         with stand.run("old") as old:
-            stand.fleet.mark_down("w", "a test")
+            stand.members.mark_down("w", "a test")
             await asyncio.sleep(0.04)
             arrived = time.monotonic()
             with stand.run("new") as new:
@@ -203,7 +206,7 @@ def test_a_silent_worker_is_given_up_and_one_that_beats_is_not(run):
     async def _(stand):
         decode = await stand.pair()
         while stand.fleet.workers["p"].state is WorkerState.READY:
-            decode.channel.send(ROUTER, Heartbeat())
+            decode.tell(Heartbeat())
             await asyncio.sleep(0.05)
         assert "frozen" in stand.fleet.workers["p"].failure
         assert stand.fleet.workers["d"].state is WorkerState.READY
@@ -276,7 +279,7 @@ def test_a_request_that_kills_its_worker_after_some_tokens_gets_a_500_alone(run,
                 worker = stand.fleet.workers[f"w{kills}"]
                 for each in stand.dispatcher._attempts.running_on(worker):
                     if each is bad and made[each.attempt] == survives:
-                        stand.fleet.mark_down(worker.id, "it crashed")
+                        stand.members.mark_down(worker.id, "it crashed")
                         await stand.join(f"w{(kills := kills + 1)}")
                         break
                     stats = None if made[each.attempt] else PrefillStats()
@@ -284,16 +287,16 @@ def test_a_request_that_kills_its_worker_after_some_tokens_gets_a_500_alone(run,
                     finish = (
                         FinishReason.LENGTH if each.num_outputs == 399 and each is not bad else None
                     )
-                    (notify,) = stand.fleet.on_output
-                    notify(Output(each.attempt, Token(5, 1, 0.0), finish, "", stats))
+                    (notify,) = stand.fleet.on_outputs
+                    notify([Output(each.attempt, Token(5, 1, 0.0), finish, "", stats)])
             assert bad.finish_reason is FinishReason.ERROR
             assert kills == {1: 6, 10: 7, 100: 9}[survives]
             assert {each.finish_reason for each in others} == {FinishReason.LENGTH}
 
 
 def test_resuming_thousands_of_distinct_priorities_looks_at_each_a_few_times(run, monkeypatch):
-    looks, eligible = [], Attempts._eligible_workers
-    monkeypatch.setattr(Attempts, "_eligible_workers", lambda *a: looks.append(1) or eligible(*a))
+    looks, eligible = [], Attempts._eligibility
+    monkeypatch.setattr(Attempts, "_eligibility", lambda *a: looks.append(1) or eligible(*a))
 
     @run
     async def _(stand):
@@ -303,10 +306,10 @@ def test_resuming_thousands_of_distinct_priorities_looks_at_each_a_few_times(run
             for number, each in enumerate(generations):
                 each.request = replace(each.request, priority=number)
                 clients.enter_context(stand.dispatcher.run([each]))
-            stand.fleet.mark_down("lost", "a test")
+            stand.members.mark_down("lost", "a test")
             worker = await stand.join("new")
             for each in generations:
                 request = await worker.next_request()
-                assert request.id == f"{each.request.id}.1"
+                assert request.id == f"R/{each.request.id}.1"
                 worker.answer(request, 5, FinishReason.LENGTH)
         assert len(looks) < 5 * len(generations)

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from router.fleet.handle import WorkerHandle
+from router.fleet.index import WorkerIndex
 from router.fleet.load import WorkerLoad
 from router.fleet.placement import PairSelector
-from router.fleet.workers import Role, WorkerHandle
 from router.messages import WorkerInfo
+from router.supervision import Role
 from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
 from stage.scheduler.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
@@ -24,7 +26,7 @@ class Cluster:
     def __init__(self, *names, adaptive=False, **joined):
         roles = {role[0]: role for role in Role}
         info = replace(INFO, gap_target=4 if adaptive else None, **joined)
-        self.workers = {name: WorkerHandle(name, roles[name[0]], 0, info=info) for name in names}
+        self.workers = {name: WorkerHandle(name, roles[name[0]], info=info) for name in names}
         self.adaptive, self.now, self._texts = adaptive, 0.0, iter(range(1, 1000))
 
     def text(self, length):
@@ -34,7 +36,7 @@ class Cluster:
         prompt = self.text(prompt) if isinstance(prompt, int) else prompt
         request = Request("r", prompt, SamplingParams(outputs, **params))
         selector = PairSelector(
-            request, prefix_hashes(prompt), list(self.workers.values()), self.now
+            request, prefix_hashes(prompt), WorkerIndex(self.workers.values()), self.now
         )
         pair = selector.select(self.adaptive)
         estimate = selector.estimate(pair)
@@ -231,6 +233,8 @@ def test_a_workers_guess_of_work_that_it_has_never_run_stays_out_of_the_prices(n
         workers[name].stats = EngineStats(costs=guess)
     for name in "pd":
         run_role(workers[name], guess)
-    selector = PairSelector(Request("r", (1,), SamplingParams()), [], list(workers.values()), 0)
+    selector = PairSelector(
+        Request("r", (1,), SamplingParams()), [], WorkerIndex(workers.values()), 0
+    )
     assert selector.step_costs.step(1, 1, 100) == pytest.approx(COSTS.step(1, 1, 100), rel=0.02)
     assert selector.prompt_costs == pytest.approx(workers["p"].stats.costs)

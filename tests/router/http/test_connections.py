@@ -1,18 +1,23 @@
 """Limits on connections, through real sockets to a server that echoes bodies."""
 
+import asyncio
 import http.client
 import json
 import socket
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
+import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from router.http.listener import Listener
-from router.http.server import serve_in_thread
+from router.http.server import HttpServer
 from router.settings import RouterSettings
+from router.usage import Usage
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\n"
 HELLO = POST + b"Content-Length: 5\r\n\r\nhello"
@@ -27,12 +32,30 @@ async def echo(scope, receive, send):
 
 
 @contextmanager
+def serve_in_thread(listener, settings, usage):
+    stopped = Future()
+
+    async def serve():
+        server = HttpServer(echo, listener, settings, lambda status: f"id-{status}", usage)
+        await asyncio.wrap_future(stopped)
+        await server.stop()
+
+    thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set_result(None)
+        thread.join()
+
+
+@contextmanager
 def echoing(**given):
     """Yield a function that connects, and sends some bytes."""
     settings = RouterSettings(port=0, **given)
     with (
         closing(Listener(settings)) as listener,
-        serve_in_thread(echo, listener, settings, lambda status: f"id-{status}"),
+        serve_in_thread(listener, settings, Usage.create()),
         ExitStack() as clients,
     ):
 

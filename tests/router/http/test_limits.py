@@ -9,7 +9,6 @@ from contextlib import ExitStack
 
 import httpx
 import openai
-import psutil
 import pytest
 from fastapi import Request
 
@@ -127,7 +126,7 @@ def test_huge_requests_are_refused_in_capped_memory_while_streams_and_health_go_
         ("/tokenize", b'{"prompt": %s}' % text),
         (COMPLETIONS, b" " * 17 * 2**20),
     ] * 3
-    router = psutil.Process(server.process.pid)
+    router = server.router
     _, hard = before = router.rlimit(resource.RLIMIT_DATA)
     router.rlimit(resource.RLIMIT_DATA, (router.memory_info().data + 3 * 2**29, hard))
     try:

@@ -110,7 +110,7 @@ def test_a_grammar_that_hangs_or_crashes_the_compiler_harms_only_its_request(scr
 
 def test_a_compiler_that_was_killed_is_replaced(server):
     def builders():
-        children = psutil.Process(server.process.pid).children()
+        children = server.router.children()
         return [child for child in children if re.search("builder", str(child.cmdline()))]
 
     assert texts(server, guided_choice=["a"]) == ("a", "a")

@@ -1,0 +1,1 @@
+"""One router's process, and its link to the supervisor."""

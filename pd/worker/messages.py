@@ -1,0 +1,65 @@
+"""The messages between the supervisor and a worker."""
+
+from dataclasses import dataclass
+
+from router.messages import WorkerInfo
+from stage.api import EngineStats
+from transport.codec import Codec
+
+SUPERVISOR = "supervisor"  # its name on the channel
+HEARTBEAT_SUFFIX = " heartbeat"  # appended to a worker's id to name its heartbeat channel
+HEARTBEAT_INTERVAL_S = 0.5
+
+
+def parse_sender(sender: str) -> tuple[str, int]:
+    """Return the worker and the rank that a channel's name belongs to."""
+    worker, _, rank = sender.removesuffix(HEARTBEAT_SUFFIX).partition("@")
+    return worker, int(rank) if rank.isdecimal() else 0
+
+
+def on_rank(rank: int, reason: str) -> str:
+    return f"on rank {rank}, {reason}" if rank else reason
+
+
+def start_timeout_s(timeout_s: float) -> float:
+    """Return the timeout of a starting process. Loading a library can block all its threads."""
+    return max(timeout_s, 60)
+
+
+# To a worker.
+
+
+@dataclass(frozen=True)
+class PeerDown:
+    peer: str
+
+
+@dataclass(frozen=True)
+class RouterDown:
+    """A router has ended, so its attempts are to be aborted."""
+
+    router: str
+
+
+# From a worker, beside its `WorkerInfo` once it is warm, and its `EngineStats`.
+
+
+@dataclass(frozen=True)
+class StartupStep:
+    text: str
+    share: float | None = None  # of the compiling that is done
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True)
+class FatalError:
+    """The worker cannot start or cannot go on, and asks to be ended."""
+
+    reason: str
+
+
+CODEC = Codec(10, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)

@@ -1,0 +1,49 @@
+"""A worker's channel to all routers."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from router import messages
+from stage.api import Output
+from transport.channel import Channel
+from transport.keys import CurveKeys
+
+_ADDRESS_CHECK_S = 0.5
+
+
+class RouterLinks:
+    def __init__(self, name: str, address: str, keys: CurveKeys | None) -> None:
+        self.channel = Channel(name, messages.CODEC, keys)
+        self.address = self.channel.bind(address)
+        self._subscribed: list[str] = []
+        self._ended: set[str] = set()
+        self._next_address_check = 0.0
+
+    def receive(self) -> Iterator[tuple[str, object]]:
+        """Yield each (router, message), but not the last words of a router that has ended."""
+        if (now := time.monotonic()) > self._next_address_check:
+            self._next_address_check = now + _ADDRESS_CHECK_S
+            with suppress(OSError):  # a router reports it if it cannot connect
+                self.channel.restore_address()
+        for router, message in self.channel.receive():
+            if router not in self._ended:
+                yield router, message
+
+    def subscribe(self, router: str, cached: list[bytes]) -> None:
+        self._subscribed.append(router)
+        self.channel.send(router, messages.StepReport([], dict.fromkeys(cached, True)))
+
+    def forget(self, router: str) -> None:
+        self._ended.add(router)
+        self._subscribed = [other for other in self._subscribed if other != router]
+
+    def report(self, outputs: list[Output], cache_events: dict[bytes, bool]) -> None:
+        """Send each router one message, with its own outputs and all the news of the cache."""
+        shares: dict[str, list[Output]] = {router: [] for router in self._subscribed}
+        for output in outputs:
+            if (share := shares.get(messages.router_of(output.request_id))) is not None:
+                share.append(output)
+        for router, share in shares.items():
+            if share or cache_events:
+                self.channel.send(router, messages.StepReport(share, cache_events))

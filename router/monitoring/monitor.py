@@ -1,0 +1,39 @@
+"""Records what this router does, and gathers that from all routers for whoever asks."""
+
+from router.errors import ApiError
+from router.http.service import Service
+from router.monitoring import metrics
+from router.monitoring.history import History
+from router.monitoring.request_log import RequestLog
+from router.supervision import Activity, Survey, Totals
+
+_SURVEY_TIMEOUT_S = 5
+
+
+class Monitor:
+    def __init__(self, service: Service, request_log: RequestLog, began: float) -> None:
+        self._service, self._request_log, self._began = service, request_log, began
+        self._counts, self._history = metrics.Counts(), History()
+        service.dispatcher.listeners += self._counts, self._history
+
+    def totals(self) -> Totals:
+        return self._counts.totals(self._service.dispatcher, self._request_log)
+
+    def own_activity(self, records: int) -> Activity:
+        dispatcher = self._service.dispatcher
+        histories = [self._history.dump(dispatcher.unfinished, records)] if records else []
+        waiting = len(dispatcher.limiter)
+        return Activity({}, waiting, len(dispatcher.unfinished) - waiting, histories)
+
+    async def survey(self, records: int = 0) -> Activity:
+        """Return the activity of all routers, with so many of each one's recent requests."""
+        activity: Activity | None = await self._service.supervisor.call(
+            Survey(records), _SURVEY_TIMEOUT_S
+        )
+        if not activity:
+            raise ApiError(503, "the supervisor does not answer")
+        return activity
+
+    async def render_metrics(self) -> bytes:
+        service = self._service
+        return metrics.render(service.model.name, await self.survey(), service.fleet, self._began)
