@@ -44,7 +44,9 @@ def sweep(
     checks.writable(output)
     checks.image(plot := plot or output.with_suffix(".png"))
     if len({path.resolve() for path in (file, output, plot)}) < 3:
-        raise SetupError(f"{file}, --output and --plot must be three different files")
+        raise SetupError(
+            f"the text {file}, the result {output} and the plot {plot} must be different files"
+        )
 
     from pdloop.client.blocking import BlockingClient
     from pdloop.sweep import report, runner

@@ -14,8 +14,7 @@ def report(result: Result) -> str:
     lines = [_title(result), "", _line("setting", *_HEADINGS)]
     for row in result.rows:
         quality = f"{row.perplexity:.5g}", f"{row.loss:+.2%}", f"{row.agreement:.1%}"
-        spread = (max(row.rounds) - min(row.rounds)) / row.tokens_per_s
-        speed = f"{row.tokens_per_s:,.1f}", f"{spread:.0%}", f"{_speed_up(result, row):.2f}"
+        speed = f"{row.tokens_per_s:,.1f}", f"{row.spread:.0%}", f"{_speed_up(result, row):.2f}"
         lines.append(_line(row.label, *quality, f"{row.mean_depth:.2f}", *speed))
     return "\n".join([*lines, "", _advice(result)])
 
@@ -61,7 +60,10 @@ def _advice(result: Result) -> str:
     if best is result.rows[0]:
         return f"No setting {within} is faster than the full depth."
     gain = f"{_speed_up(result, best):.2f} times as fast as the full depth"
-    return f"The fastest setting {within} is {gain}. Serve it with:\n  {flags(result, best)}"
+    advice = f"The fastest setting {within} is {gain}. Serve it with:\n  {flags(result, best)}"
+    if _speed_up(result, best) - 1 < max(best.spread, result.rows[0].spread):
+        advice += "\nThat gain is within the spread; raise --output-len to be sure of it."
+    return advice
 
 
 def _title(result: Result) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 FORMAT, VERSION = "pdloop-sweep", 1
+_MIN_SAVING = 0.01  # of the loops
 
 
 class Setting(NamedTuple):
@@ -23,6 +24,10 @@ class Row(Struct, frozen=True, kw_only=True):
     mean_depth: float
     tokens_per_s: float  # the median of `rounds`
     rounds: list[float]
+
+    @property
+    def spread(self) -> float:
+        return (max(self.rounds) - min(self.rounds)) / self.tokens_per_s
 
     @property
     def label(self) -> str:
@@ -48,6 +53,8 @@ class Result(Struct, frozen=True, kw_only=True):
 
     @property
     def best(self) -> Row:
-        """The fastest setting whose loss is at most `max_loss`."""
-        allowed = (row for row in self.rows if row.loss <= self.max_loss)
+        """The fastest setting within `max_loss`. One that saves no loops is fast only by chance."""
+        full, *rest = self.rows
+        shallow = (row for row in rest if row.mean_depth <= full.mean_depth * (1 - _MIN_SAVING))
+        allowed = [full, *(row for row in shallow if row.loss <= self.max_loss)]
         return max(allowed, key=lambda row: row.tokens_per_s)

@@ -43,8 +43,9 @@ def choose_settings(
 def measure(
     server: Server, windows: list[Window], settings: list[Setting], streams: int, output_len: int
 ) -> list[Row]:
-    scores = _score(server, windows, settings)
+    """Time first, since that is short and is what the server may refuse."""
     rates = _time(server, windows, settings, streams, output_len)
+    scores = _score(server, windows, settings)
     full = scores[settings[0]]
     return [
         Row(
@@ -63,7 +64,6 @@ def measure(
 def _score(
     server: Server, windows: list[Window], settings: list[Setting]
 ) -> dict[Setting, list[Score]]:
-    """Go through the text once, so that a bad line is found early."""
     scores = {setting: list[Score]() for setting in settings}
     total = sum(len(window.tokens) for window in windows) * len(settings)
     with tqdm(desc="scoring", total=total, unit="token", mininterval=1) as bar:
@@ -79,11 +79,11 @@ def _time(
 ) -> dict[Setting, list[float]]:
     """Let the settings take turns, so that a drift in the machine's speed touches them alike."""
     room = min(_PROMPT_TOKENS, server.max_model_len - output_len)
-    prompts = cycle(window.tokens[: max(window.first, room)][-room:] for window in windows)
+    chosen = list(islice(cycle(windows), _ROUNDS * streams))
     rates = {setting: list[float]() for setting in settings}
     with tqdm(desc="timing", total=_ROUNDS * len(settings), unit="run", mininterval=1) as bar:
         for seed in range(_ROUNDS):
-            batch = list(islice(prompts, streams))
+            batch = [each.tokens[: max(each.first, room)][-room:] for each in chosen[seed::_ROUNDS]]
             for setting in settings:
                 rates[setting].append(server.time_streams(batch, output_len, seed, setting))
                 bar.update()

@@ -39,6 +39,10 @@ class Server:
     def tokenize(self, place: str, fields: Mapping[str, Any]) -> list[int]:
         return list(self._call(place, "/tokenize", fields)["tokens"])
 
+    def check_ids(self, place: str, tokens: list[int]) -> None:
+        for token in {min(tokens), max(tokens)} if tokens else ():
+            self._call(place, "/internal/generate/check", {"prompt": [token]})
+
     def score(self, place: str, tokens: list[int], first: int, setting: Setting) -> list[Score]:
         """Score the tokens from `first` on, as if they had been generated under the setting."""
         body = {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 1, "exit_from": first}
@@ -59,8 +63,12 @@ class Server:
             for event in self._client.events("/v1/completions", body | setting._asdict()):
                 now = time.perf_counter()
                 if len(begun) < len(prompts):
-                    begun.add(event["choices"][0]["index"])
-                    began = now
+                    (choice,), began = event["choices"], now
+                    begun.add(choice["index"])
+                    if choice["finish_reason"]:
+                        raise ValueError(
+                            "one ended before all had begun; lower --streams, or raise --output-len"
+                        )
                 else:
                     tokens += 1
         return tokens / (now - began)

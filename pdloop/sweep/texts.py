@@ -9,7 +9,7 @@ from pdloop.bench import checks
 from stage.api import SetupError
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
-_FORMS = 'it should be an object with "prompt", "text" or "messages"'
+_FORMS = 'a line should be one object with "prompt", "text" or "messages"'
 
 
 class Prompt(NamedTuple):
@@ -17,7 +17,7 @@ class Prompt(NamedTuple):
 
     place: str  # for messages
     prompt: str | list[int]
-    completion: str = ""
+    completion: str | None = None
 
 
 class Chat(NamedTuple):
@@ -46,14 +46,18 @@ def _parse(place: str, line: str) -> Prompt | Chat:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", error)
-        raise SetupError(f"{place}: it is not a whole JSON value ({cause})") from None
+        raise SetupError(
+            f"{place}: it is not JSON ({cause}); put each whole value on one line"
+        ) from None
     match value:
         case {"messages": [dict(), *_] as messages}:
             return Chat(place, list(messages), value.get("tools"))
-        case [dict(), *_]:
+        case [{"role": _}, *_]:
             return Chat(place, list(value))
         case {"prompt": str(prompt), "completion": str(completion)}:
             return Prompt(place, prompt, completion)
+        case {"completion": _}:
+            raise SetupError(f'{place}: "completion" and its "prompt" should both be strings')
         case {"prompt": str(text)} | {"text": str(text)} | str(text):
             return Prompt(place, text)
         case {"prompt": list(tokens)} if all(type(token) is int for token in tokens):

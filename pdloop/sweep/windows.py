@@ -40,10 +40,13 @@ def cut_windows(
 
 def _prompt(server: Server, text: Prompt) -> tuple[list[int], int]:
     if not isinstance(text.prompt, str):
+        server.check_ids(text.place, text.prompt)
         return text.prompt, 0
+    prompt = _encode(server, text.place, text.prompt)
+    if text.completion is None:
+        return prompt, 0
     tokens = _encode(server, text.place, text.prompt + text.completion)
-    context = _encode(server, text.place, text.prompt) if text.completion else []
-    return tokens, _shared(tokens, context)
+    return tokens, _shared(tokens, prompt)
 
 
 def _chat(server: Server, chat: Chat) -> tuple[list[int], int]:

@@ -41,7 +41,7 @@ def write(path, text):
 def test_perplexity_at_full_depth_is_that_of_plain_scoring_window_by_window(guarded, tmp_path):
     file = write(tmp_path / "text.txt", TEXT)
     flags = "--window", 24, "--depths", 1, "--thresholds", 0.5, "--max-loss", "1e9%"
-    printed, result = sweep(guarded, file, *flags, "--streams", 2)
+    printed, result = sweep(guarded, file, *flags, "--streams", 2, "--output-len", 24)
     tokens, logprobs = tokenize(guarded, prompt=TEXT), []
     for start in range(0, len(tokens) - 1, 23):
         choice = guarded.complete(tokens[start : start + 24], echo=True, max_tokens=0)
@@ -98,9 +98,11 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, encoding, newl
         (None, "cannot read .*No such file"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b'"a"\n"caf\xe9"', "line 2: it is not UTF-8"),
-        (b'"a"\n\n{"prompt": ', "line 3: it is not a whole JSON value"),
-        (b'{"question": "a"}', 'line 1: it should be an object with "prompt"'),
-        (b'{"messages": []}', "line 1: it should be"),
+        (b'"a"\n\n{"prompt": ', "line 3: it is not JSON .*on one line"),
+        (b'{"question": "a"}', 'line 1: a line should be one object with "prompt"'),
+        (b'{"messages": []}', "line 1: a line should be"),
+        (b'[{"prompt": "a"}]', "line 1: a line should be"),
+        (b'{"prompt": [1], "completion": [2]}', "should both be strings"),
     ],
 )
 def test_a_bad_file_is_refused_by_line_and_cause(tmp_path, content, message):
@@ -114,7 +116,12 @@ def test_a_bad_file_is_refused_by_line_and_cause(tmp_path, content, message):
 @pytest.mark.parametrize("limit", [None, 1, 13])
 def test_windows_fit_and_score_each_wanted_token_once(size, limit):
     server = SimpleNamespace(tokenize=lambda _, fields: list(fields["prompt"].encode()))
-    texts = [Prompt("", "abcdefghi", "jklmnopq"), Prompt("", "r"), Prompt("", "stuvwxyz")]
+    texts = [
+        Prompt("", "abcdefghi", "jklmnopq"),
+        Prompt("", "r"),
+        Prompt("", "none", ""),
+        Prompt("", "stuvwxyz"),
+    ]
     windows = list(cut_windows(server, texts, size, limit))
     assert (
         b"".join(bytes(each.tokens[each.first :]) for each in windows) == b"jklmnopqtuvwxyz"[:limit]
@@ -127,14 +134,27 @@ def test_windows_fit_and_score_each_wanted_token_once(size, limit):
     [
         (0, "No setting within a loss of 0% is faster"),
         (0.02, "max_loops=4 --set stage.exit_threshold=0.5 --set stage.exit_mode=convergence"),
+        (0.02, "That gain is within the spread"),
         (0.5, "3.00 times as fast as the full depth. Serve it with:\n  --set stage.max_loops=1"),
     ],
 )
 def test_the_fastest_setting_within_the_loss_is_advised(max_loss, advice):
-    same = {"perplexity": 9, "agreement": 1, "mean_depth": 1, "rounds": [1]}
+    same = {"perplexity": 9, "agreement": 1, "rounds": [9, 16]}
     rows = [
-        Row(max_loops=depth, exit_threshold=threshold, loss=loss, tokens_per_s=rate, **same)
-        for depth, threshold, loss, rate in [(4, 1, 0, 10), (1, 1, 0.3, 30), (4, 0.5, 0.01, 15)]
+        Row(
+            max_loops=depth,
+            exit_threshold=threshold,
+            mean_depth=mean,
+            loss=loss,
+            tokens_per_s=rate,
+            **same,
+        )
+        for depth, threshold, mean, loss, rate in [
+            (4, 1, 4, 0, 10),
+            (1, 1, 1, 0.3, 30),
+            (4, 0.9, 4, 0, 11),
+            (4, 0.5, 3, 0.01, 15),
+        ]
     ]
     names = dict.fromkeys(["started", "url", "model", "text"], "")
     counts = dict.fromkeys(["scored_tokens", "windows", "streams", "output_len"], 1)

@@ -75,12 +75,12 @@ def peak_bytes(pid: int) -> int:
 def measure(server: Server, data: bytes, stream: list[float]) -> str:
     """Return the status, the time, the memory at the peak, and the stream's longest gap."""
     url = urlsplit(server.url)
-    Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # which resets the peak
-    before, first, began = peak_bytes(server.pid), len(stream) - 1, time.perf_counter()
+    Path(f"/proc/{server.router_pid}/clear_refs").write_text("5")  # which resets the peak
+    before, first, began = peak_bytes(server.router_pid), len(stream) - 1, time.perf_counter()
     with socket.create_connection((url.hostname, url.port)) as client:
         client.sendall(data)
         status = client.recv(12)[-3:].decode()
-    seconds, grown = time.perf_counter() - began, peak_bytes(server.pid) - before
+    seconds, grown = time.perf_counter() - began, peak_bytes(server.router_pid) - before
     time.sleep(0.2)
     gap = max(later - earlier for earlier, later in pairwise(stream[first:]))
     return f"{status}, {1e3 * seconds:.0f} ms, {grown / 1e6:.0f} MB, {1e3 * gap:.0f} ms"
@@ -93,7 +93,7 @@ def main() -> None:
         for name, (build, usual, huge) in INPUTS.items()
     }
     with serve(SMOLLM, "--both", 1, "--kv-tokens", 8192) as server:
-        router, stream, is_done = psutil.Process(server.pid), [], False
+        router, stream, is_done = psutil.Process(server.router_pid), [], False
         router.rlimit(resource.RLIMIT_DATA, (router.memory_info().data + CAP_BYTES, -1))
 
         def follow() -> None:

@@ -28,6 +28,7 @@ _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 class Server(Launched):
     settings: dict
     workers: list[dict]
+    router_pid: int  # of the first
 
 
 @contextmanager
@@ -35,7 +36,9 @@ def serve(*options: object) -> Iterator[Server]:
     command = [sys.executable, "-m", "pdloop", "serve", *options]
     with tempfile.NamedTemporaryFile() as log, launch(command, Path(log.name)) as server:
         cluster = json.loads(get(server, "/cluster"))
-        yield Server(*astuple(server), cluster["settings"], cluster["workers"])
+        yield Server(
+            *astuple(server), cluster["settings"], cluster["workers"], cluster["routers"][0]["pid"]
+        )
 
 
 def get(server: Launched, path: str) -> bytes:

@@ -1,18 +1,21 @@
-"""Simulated workers for the router's benchmark. They speak the protocol and compute nothing."""
+"""Simulated workers for the router's benchmark. They speak the protocols and compute nothing."""
 
 import asyncio
 import multiprocessing
 import os
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 from multiprocessing.queues import SimpleQueue
 
 import uvloop
+import zmq
 
 from pd.launchers.base import LaunchRequest
+from pd.worker import messages as control
 from router import messages
-from router.messages import CODEC, HEARTBEAT_INTERVAL_S, ROUTER, WorkerInfo
+from router.messages import StepReport, WorkerInfo
 from stage import api
 from stage.api import Costs, EngineStats, FinishReason, LoopLimits, Output, Request, Token
 from transport.channel import AsyncChannel
@@ -22,76 +25,111 @@ from transport.memory import PeerInfo
 COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, kv_read=5e-8, attention=1e-9)  # roughly a GPU's
 MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
-INFO = WorkerInfo({}, PeerInfo("", ()), {}, 2**16, 8192, LIMITS, 49152, COSTS)
+PAGES = 2**13
+INFO = WorkerInfo({}, PeerInfo("", ()), {}, PAGES, 8192, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
-_FIRST = api.PrefillStats()
+ANY_PORT = "tcp://127.0.0.1:*"
 
 
 class SimulatedWorker:
-    """Each step gives each of its streams a token, in one message."""
+    """Each step gives each of its streams a token. Its prefix cache evicts the least recent."""
 
-    def __init__(self, launch: LaunchRequest, keys: CurveKeys, step_s: float, peers: dict) -> None:
-        self._step_s, self._workers = step_s, peers
-        self._streams: dict[str, tuple[Request, int]] = {}
-        self.has_changed = False
-        self._stepping: asyncio.Task | None = None
-        self.channel = AsyncChannel(launch.name, CODEC, self._handle, keys)
-        self.channel.connect(ROUTER, launch.router)
-        self.channel.send(ROUTER, INFO)
-        self._reporting = asyncio.create_task(self._report())
+    def __init__(self, launch: LaunchRequest, keys: CurveKeys, peers: dict, busy: dict) -> None:
+        self._peers, self._busy = peers, busy
+        self._streams: dict[str, tuple[Request, int, api.PrefillStats | None]] = {}
+        self._cache, self._routers = OrderedDict[bytes, None](), list[str]()
+        self._reported = None
+        self._channel = AsyncChannel(launch.name, messages.CODEC, self._handle, keys)
+        self._control = AsyncChannel(launch.name, control.CODEC, lambda *_: None, keys)
+        self._control.connect(control.SUPERVISOR, launch.supervisor)
+        self._control.send(control.SUPERVISOR, replace(INFO, address=self._channel.bind(ANY_PORT)))
 
-    def _handle(self, _: str, message: object) -> None:
+    def _handle(self, router: str, message: object) -> None:
         match message:
+            case messages.Subscribe():
+                self._routers.append(router)
             case messages.Submit(requests):
                 for request in requests:
-                    self._streams[request.id] = request, 0
-                    cached = dict.fromkeys(api.prefix_hashes(request.prompt), True)
-                    for worker in {self, self._workers.get(request.source, self)}:
-                        worker.channel.send(ROUTER, messages.CacheEvents(cached))
-                        worker.has_changed = True
-                if not self._stepping or self._stepping.done():
-                    self._stepping = asyncio.create_task(self._step())
+                    hashes = api.prefix_hashes(request.prompt)
+                    pages = self._peers.get(request.source, self).compute(hashes)
+                    self.compute(hashes)
+                    stats = api.PrefillStats(pages * api.PAGE_TOKENS)
+                    self._streams[request.id] = request, 0, stats
+                self._busy[self] = None
             case messages.Abort(name):
                 self._streams.pop(name, None)
 
-    async def _step(self) -> None:
-        while self._streams:
-            await asyncio.sleep(self._step_s)
-            outputs = []
-            for name, (request, made) in list(self._streams.items()):
-                self._streams[name] = request, made + 1
-                finish = FinishReason.LENGTH if made + 1 == request.params.max_tokens else None
-                token = Token(1000 + (request.prompt[-1] + 37 * made) % 20000, 1, -1.0)
-                outputs.append(Output(name, token, finish, "", None if made else _FIRST))
-                if finish:
-                    del self._streams[name]
-            self.channel.send(ROUTER, messages.Outputs(outputs))
+    def compute(self, hashes: list[bytes]) -> int:
+        """Cache a prompt's pages, tell the routers, and return how many were cached before."""
+        hits = len(list(takewhile(self._cache.__contains__, hashes)))
+        events = dict.fromkeys(hashes[hits:], True)
+        for prefix in reversed(hashes):
+            self._cache[prefix] = None
+            self._cache.move_to_end(prefix)
+        while len(self._cache) > PAGES:
+            events[self._cache.popitem(last=False)[0]] = False
+        for router in self._routers if events else ():
+            self._channel.send(router, StepReport([], events))
+        self._reported = None
+        return hits
 
-    async def _report(self) -> None:
+    def step(self) -> None:
+        outputs = defaultdict(list)
+        for name, (request, made, stats) in list(self._streams.items()):
+            self._streams[name] = request, made + 1, None
+            finish = FinishReason.LENGTH if made + 1 == request.params.max_tokens else None
+            token = Token(1000 + (request.prompt[-1] + 37 * made) % 20000, 1, -1.0)
+            outputs[messages.router_of(name)].append(Output(name, token, finish, "", stats))
+            if finish:
+                del self._streams[name]
+        for router, share in outputs.items():
+            self._channel.send(router, StepReport(share))
+        if not self._streams:
+            del self._busy[self]
+
+    def report(self, beats: bool) -> None:
         """Send heartbeats, and stats while busy, as often as a real worker does."""
-        for turn in count():
-            await asyncio.sleep(REPORT_EVERY_S)
-            if turn % int(HEARTBEAT_INTERVAL_S / REPORT_EVERY_S) == 0:
-                self.channel.send(ROUTER, messages.Heartbeat())
-            if self._streams or self.has_changed:
-                self.has_changed = False
-                self.channel.send(ROUTER, EngineStats(len(self._streams), **MEASURED))
+        if beats:
+            self._control.send(control.SUPERVISOR, control.Heartbeat())
+        if self._streams or self._reported != 0:
+            self._reported = len(self._streams)
+            self._control.send(control.SUPERVISOR, EngineStats(self._reported, **MEASURED))
 
 
 def run_workers(launches: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:
-    async def run() -> None:
-        workers: dict[str, SimulatedWorker] = {}
+    workers: dict[str, SimulatedWorker] = {}
+    busy: dict[SimulatedWorker, None] = {}
+
+    async def step() -> None:
+        while True:
+            pause = asyncio.create_task(asyncio.sleep(step_s))
+            await asyncio.sleep(0)
+            for worker in list(busy):
+                worker.step()
+            await pause
+
+    async def report() -> None:
+        for turn in count():
+            await asyncio.sleep(REPORT_EVERY_S)
+            for worker in workers.values():
+                worker.report(turn % int(control.HEARTBEAT_INTERVAL_S / REPORT_EVERY_S) == 0)
+
+    async def launch_all() -> None:
         while launch := await asyncio.to_thread(launches.get):
-            workers[launch.name] = SimulatedWorker(launch, keys, step_s, workers)
+            workers[launch.name] = SimulatedWorker(launch, keys, workers, busy)
+
+    async def run() -> None:
+        await asyncio.gather(step(), report(), launch_all())
 
     os.sched_setaffinity(0, cores)
+    zmq.Context.instance().set(zmq.MAX_SOCKETS, 2**14)
     uvloop.run(run())
 
 
 class SimulatedLauncher:
-    """All its workers live in one process, on other cores than the router's."""
+    """All its workers live in one process, on other cores than the routers'."""
 
-    address = "tcp://127.0.0.1:*"
+    address = ANY_PORT
 
     def __init__(self, step_s: float, cores: Set[int]) -> None:
         context = multiprocessing.get_context("spawn")
@@ -116,6 +154,9 @@ class _SimulatedProcess:
     pids: tuple[int, ...] = (0,)
     host: str = "simulated"
     killed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def cpu_s(self, rank: int) -> float:
+        return 0.0
 
     def kill(self) -> None:
         self.killed.set()

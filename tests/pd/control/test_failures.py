@@ -9,6 +9,7 @@ import signal
 import socket
 import socketserver
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ import jsonschema
 import pytest
 
 from pd.worker.messages import start_timeout_s
-from tests.support.cluster import GREEDY, at_once, is_running, serve, until
+from tests.support.cluster import GREEDY, at_once, is_running, serve, stopped, until
 from tests.support.faults import sitecustomize as faults
 from tests.support.http import COMPLETIONS, assert_refused, joined, streamed
 from tests.support.looped import save_looped
@@ -148,6 +149,14 @@ def test_a_frozen_prefill_worker_is_killed_and_its_prompts_run_elsewhere(server)
     assert all(resumes for _, resumes in disturbed)
     until(lambda: not is_running(prefill["pid"]))
     assert f"{prefill['id']} is down: it has been frozen" in server.log
+
+
+def test_a_stream_leaves_a_frozen_worker_which_serves_again_if_it_wakes_in_time(server):
+    (decode,) = server.workers("decode")
+    with held_midway(server, KINDS[:1]), stopped(server, "decode"):
+        until(lambda: f"{decode['id']} is silent" in server.log)
+        time.sleep(0.1)  # for the router to hear of it
+    until(lambda: server.complete([1, 2])["pdloop"]["decode"] == decode["id"])
 
 
 def test_a_worker_whose_engine_hangs_is_replaced_though_its_process_lives(server):

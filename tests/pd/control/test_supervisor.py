@@ -75,3 +75,4 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
     play(scenario, tmp_path)
     assert slept == pauses
     assert "giving up after 3 restarts that failed" in caplog.text
+    assert caplog.text.count("failed under requests") == lives.count("poisoned")

@@ -271,7 +271,7 @@ def test_other_refusals_have_the_same_shape(server):
 
 def test_cluster_shows_the_resolved_settings_and_each_worker(server):
     state = server.http.get("/cluster").json()
-    assert state.keys() == {"version", "settings", "workers"}
+    assert state.keys() == {"version", "settings", "routers", "workers"}
     settings = state["settings"]
     assert (settings["device"], settings["max_model_len"]) == ("cpu", 8192)
     assert settings["port"] == server.http.base_url.port

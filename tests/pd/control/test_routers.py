@@ -1,0 +1,134 @@
+"""Real routers that share a port, and that die and freeze."""
+
+import http.client
+import json
+import os
+import signal
+from contextlib import ExitStack, closing
+
+import httpx
+import psutil
+import pytest
+
+from pd.host.lifetime import private_folder
+from tests.support.cluster import GREEDY, is_running, serve, until
+
+pytestmark = pytest.mark.slow
+
+LONG = {"prompt": [1, 2], "max_tokens": 8000, "stream": True, **GREEDY}
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    options = ["--routers", 2, "--dtype", "float32", "--kv-tokens", 2**15]
+    options += ["--set", "router.worker_timeout_s=4", "--set", "cluster.restart_backoff_s=0"]
+    sockets = tmp_path_factory.mktemp("t")
+    with serve(tiny, *options, env=os.environ | {"TMPDIR": str(sockets)}) as running:
+        running.sockets = sockets
+        # Each of these requests has a connection of its own, which no dead router can have held.
+        running.http = httpx.Client(
+            base_url=running.url, headers={"Connection": "close"}, timeout=60, trust_env=False
+        )
+        yield running
+
+
+def connections_by_router(server, stack):
+    """Open connections until each router has one. Each has had a reply, so it is accepted."""
+    url, found = server.http.base_url, {}
+    routers = [psutil.Process(router["pid"]) for router in server.routers()]
+
+    def connect_one_more():
+        client = stack.enter_context(closing(http.client.HTTPConnection(url.host, url.port, 60)))
+        client.request("GET", "/health")
+        client.getresponse().read()
+        port = client.sock.getsockname()[1]
+        for router in routers:
+            if any(each.raddr and each.raddr.port == port for each in router.net_connections()):
+                found[router] = client
+        return len(found) == len(routers)
+
+    until(connect_one_more)
+    return found
+
+
+def post(client, path, **body):
+    client.request("POST", path, json.dumps(body))
+    return client.getresponse()
+
+
+def get(client, path):
+    client.request("GET", path)
+    return client.getresponse().read()
+
+
+def test_each_router_answers_for_the_whole_server(server):
+    with ExitStack() as stack:
+        first, second = connections_by_router(server, stack).values()
+        body, before = {"prompt": list(range(40)), "max_tokens": 3}, server.count("prompt_tokens")
+        replies = [json.load(post(each, "/v1/completions", **body)) for each in (first, second)]
+        assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
+        assert server.count("prompt_tokens") == before + 80
+        assert json.load(post(first, "/reset_prefix_cache")) == {"success": True}
+        again = json.load(post(second, "/v1/completions", **body))
+        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        for client in (first, second):
+            listed = {
+                each["id"] for each in json.loads(get(client, "/internal/status"))["requests"]
+            }
+            assert listed >= {f"{reply['id']}-0" for reply in replies}
+        until(lambda: all(f"reply_id={reply['id']}" in server.log for reply in replies))
+
+        for asked, other, roles in (first, second, [0, 2]), (second, first, [1, 1]):
+            scaled = json.load(post(asked, "/cluster/scale", prefill=roles[0], decode=roles[1]))
+            seen = json.loads(get(other, "/cluster"))
+            assert [seen["settings"][role] for role in ("prefill", "decode")] == roles
+            assert [w["role"] for w in seen["workers"]] == [w["role"] for w in scaled["workers"]]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_a_lost_router_closes_only_its_own_connections(server, how):
+    pids = [worker["pid"] for worker in server.workers()]
+    with ExitStack() as stack:
+        (victim, doomed), (_, spared) = connections_by_router(server, stack).items()
+        lost, kept = (post(client, "/v1/completions", **LONG) for client in (doomed, spared))
+        assert lost.readline().startswith(b"data:") and kept.readline().startswith(b"data:")
+        before = server.samples()
+        victim.send_signal(how)
+        if how == signal.SIGKILL:
+            victim.wait(20)
+        assert server.complete([3])["token_ids"]
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            lost.read()
+        assert all(kept.readline() for _ in range(200))
+    server.assert_nothing_held()
+    after = server.samples()
+    counters = [name for name in before if name.endswith(("_total", "_count", "_bucket"))]
+    assert all(after[name] >= before[name] for name in counters) and len(counters) > 30
+    assert [worker["pid"] for worker in server.workers()] == pids and not after["resumes_total"]
+    until(lambda: [router["state"] for router in server.routers()] == ["ready"] * 2)
+    assert victim.pid not in [router["pid"] for router in server.routers()]
+
+
+def test_with_every_router_dead_a_connection_waits_for_the_next_which_knows_the_caches(server):
+    prompt = list(range(100, 140))
+    expected = server.complete(prompt)["token_ids"]
+    for router in [psutil.Process(each["pid"]) for each in server.routers()]:
+        router.kill()
+        router.wait(20)
+    choice = server.complete(prompt)
+    assert (choice["token_ids"], choice["pdloop"]["transferred_tokens"]) == (expected, 8)
+    until(lambda: [router["state"] for router in server.routers()] == ["ready"] * 2)
+
+
+def test_a_killed_supervisor_leaves_no_process_and_the_next_start_clears_its_folder(server):
+    server.complete([1], guided_regex="a+")  # which starts a process that builds grammars
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    (folder,) = server.sockets.glob("pdloop-*")
+    (unmarked := server.sockets / "pdloop-of-another-program").mkdir()
+    with private_folder(server.sockets):
+        assert folder.exists() and len(children) == 5
+    server.process.kill()
+    server.process.wait()
+    until(lambda: not any(is_running(child.pid) for child in children))
+    with private_folder(server.sockets) as new:
+        assert set(server.sockets.glob("pdloop-*")) == {new, unmarked}

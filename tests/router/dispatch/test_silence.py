@@ -1,0 +1,101 @@
+"""What happens when a worker falls silent, against scripted workers."""
+
+import asyncio
+import time
+from functools import partial
+
+import pytest
+
+from pd.control import members
+from pd.worker.messages import Heartbeat
+from router.messages import Abort
+from router.supervision import Role, WorkerState
+from stage.api import FinishReason
+from tests.support.scripted import eventually
+
+
+@pytest.fixture
+def run(run, monkeypatch):
+    """Time passes fifty times as fast for the supervisor."""
+    monkeypatch.setattr(members, "_TICK_S", 0.005)
+    return partial(run, worker_silence_s=0.03)
+
+
+def keep_busy(stand, *names):
+    """Let these workers seem to use the CPU, so that they are not silent."""
+    for name in names:
+        stand.members.workers[name].cpu_s = lambda _: time.monotonic()
+
+
+async def join(stand, name):
+    worker = stand.add(name, Role.BOTH)
+    keep_busy(stand, name)
+    await eventually(lambda: stand.fleet.workers[name].info)
+    return worker
+
+
+async def freeze(stand, name):
+    stand.members.workers[name].cpu_s = float
+    await eventually(lambda: stand.fleet.workers[name].state is WorkerState.SILENT)
+
+
+def test_streams_leave_a_silent_worker_which_is_used_again_when_it_wakes(run):
+    @run
+    async def _(stand):
+        first = await join(stand, "first")
+        with stand.run() as outputs:
+            first.answer(request := await first.next_request(), 5)
+            await outputs.get()
+            second = await join(stand, "second")
+            await freeze(stand, "first")
+            assert await first.expect(Abort) == Abort(request.id)
+            moved = await second.next_request()
+            first.answer(request, 99)
+            second.answer(moved, 6)
+            assert (moved.outputs, (await outputs.get()).token.id) == ((5,), 6)
+            with stand.run("new"):
+                assert (await second.next_request()).id == "R/new.0"
+            keep_busy(stand, "first")
+            first.tell(Heartbeat())
+            await eventually(lambda: len(stand.fleet.ready) == 2)
+            with stand.run("later"):
+                assert (await first.next_request()).id == "R/later.0"
+        assert (stand.dispatcher.resumes, stand.members.num_failures) == (1, 0)
+
+
+def test_the_only_worker_keeps_its_requests_and_gets_new_ones_until_another_is_ready(run):
+    @run
+    async def _(stand):
+        only = await join(stand, "only")
+        with stand.run("old"):
+            await only.next_request()
+            await freeze(stand, "only")
+            with stand.run("new"):
+                await only.next_request()
+                assert not stand.dispatcher.resumes
+                other = await join(stand, "other")
+                other.answer(await other.next_request(), 5, FinishReason.LENGTH)
+                assert (await other.next_request()).id == "R/new.1"
+
+
+def test_a_worker_that_misses_its_beats_but_uses_the_cpu_keeps_its_streams(run):
+    @run
+    async def _(stand):
+        await join(stand, "busy")
+        with stand.run():
+            await join(stand, "other")
+            await asyncio.sleep(0.2)
+            assert len(stand.fleet.ready) == 2 and not stand.dispatcher.resumes
+
+
+def test_a_request_under_which_every_worker_falls_silent_moves_once_and_does_not_fail(run):
+    @run
+    async def _(stand):
+        await join(stand, "a")
+        with stand.run() as outputs:
+            second, _ = await join(stand, "b"), await join(stand, "c")
+            await freeze(stand, "a")
+            request = await second.next_request()
+            await freeze(stand, "b")
+            second.answer(request, 5)
+            assert (await outputs.get()).token.id == 5 and stand.dispatcher.resumes == 1
