@@ -1,7 +1,9 @@
 """The messages between a router and a worker."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from stage.api import Costs, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
@@ -79,13 +81,12 @@ class ResetPrefixCache:
 # From a worker.
 
 
-@dataclass(frozen=True)
-class StepReport:
+class StepReport(Struct, array_like=True, gc=False):
     """All that one step has for one router."""
 
     outputs: list[Output]
     # The prefixes that have entered the worker's cache (True) or have left it (False).
-    cache_events: dict[bytes, bool] = field(default_factory=dict)
+    cache_events: dict[bytes, bool] = {}
 
 
 @dataclass(frozen=True)

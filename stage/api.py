@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20  # alternatives for each token
 
@@ -112,9 +114,8 @@ class Request:
         return {"fields": {"request_id": self.log_id}}
 
 
-# There is a `Token` and an `Output` for every token, and frozen ones are slow to make.
-@dataclass(slots=True)
-class Token:
+# There is a `Token` and an `Output` for every token, and dataclasses are slow to make and to send.
+class Token(Struct, array_like=True, gc=False):
     """A generated or scored token. Log-probs come from the unmodified logits."""
 
     id: int
@@ -143,8 +144,7 @@ class FinishReason(StrEnum):
     HANDOFF_FAILED = "handoff_failed"  # another attempt may succeed
 
 
-@dataclass(slots=True)
-class Output:
+class Output(Struct, array_like=True, gc=False):
     """A request's next token, its end, or both."""
 
     request_id: str

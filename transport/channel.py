@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from transport.keys import CurveKeys
 
 MessageHandler = Callable[[str, object], None]
 
+_MAX_DELIVERY_S = 0.1  # so that a flood of messages leaves the event loop its other work
 # An idle socket learns within seconds that its peer has closed, and tolerates a minute of silence.
 _KEEP_ALIVE = {
     zmq.TCP_KEEPALIVE: 1,
@@ -120,26 +122,40 @@ class AsyncChannel(Channel):
         self, name: str, codec: Codec, handle: MessageHandler, keys: CurveKeys | None = None
     ) -> None:
         super().__init__(name, codec, keys)
-        self._handle = handle
+        self._handle, self._is_due = handle, False
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.socket.fileno(), self._deliver)
 
     def send(self, peer: str, message: object) -> None:
         super().send(peer, message)
-        self._loop.call_soon(self._deliver)  # a send can consume the edge-triggered read event
+        self._deliver_soon()  # a send can consume the edge-triggered read event
+
+    def disconnect(self, peer: str) -> None:
+        super().disconnect(peer)
+        self._deliver_soon()
 
     def restore_address(self) -> None:
         super().restore_address()
-        self._loop.call_soon(self._deliver)
+        self._deliver_soon()
 
     def close(self) -> None:
         self._loop.remove_reader(self.socket.fileno())
         super().close()
 
+    def _deliver_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._deliver)
+
     def _deliver(self) -> None:
+        self._is_due = False
         if not self.socket.closed:
+            deadline = time.monotonic() + _MAX_DELIVERY_S
             for peer, message in self.receive():
                 self._handle(peer, message)
+                if time.monotonic() > deadline:
+                    self._deliver_soon()
+                    return
 
 
 class Waitable(Protocol):

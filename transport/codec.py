@@ -1,4 +1,4 @@
-"""Typed, versioned msgpack messages. A message is a dataclass, and nothing is ever pickled."""
+"""Typed, versioned msgpack messages. Each is a dataclass or a struct, and is never pickled."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -18,16 +18,13 @@ from stage.api import Phase, Request
 class Attempts:
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
         self._fleet, self._settings = fleet, settings
-        self._running: dict[str, tuple[Generation, WorkerPair]] = {}
+        self.running: dict[str, tuple[Generation, WorkerPair]] = {}
         self._suspects: dict[Generation, WorkerPair] = {}  # those that are running
-
-    def get(self, attempt_id: str) -> tuple[Generation, WorkerPair] | None:
-        return self._running.get(attempt_id)
 
     def running_on(self, worker: WorkerHandle) -> list[Generation]:
         return [
             generation
-            for generation, pair in self._running.values()
+            for generation, pair in self.running.values()
             if worker is pair.decode or generation.estimate in worker.load.prompts
         ]
 
@@ -63,7 +60,7 @@ class Attempts:
             pair.decode.load.add_stream(estimate)
             fleet.record_booking(pair.prefill, estimate.prefixes)
             fleet.record_booking(pair.decode)
-            self._running[request.id] = generation, pair
+            self.running[request.id] = generation, pair
             submits[pair.decode].append(request)
             started.append(generation)
         for worker, requests in submits.items():
@@ -85,7 +82,7 @@ class Attempts:
         pair.decode.avoided_until[pair.prefill.id] = time.monotonic() + self._settings.avoid_link_s
 
     def end(self, generation: Generation, *, abort: bool) -> None:
-        if running := self._running.pop(generation.attempt, None):
+        if running := self.running.pop(generation.attempt, None):
             _, pair = running
             self._end_prompt(generation, pair)
             self.clear_suspect(generation)

@@ -18,18 +18,19 @@ from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet
 from router.settings import RouterSettings
 from router.usage import Usage
-from stage.api import FinishReason, Output, Token
+from stage.api import FinishReason, Output
 
 log = logging.getLogger(__name__)
 
 _STOPPING = "the cluster is stopping"
+_GATHER_S = 0.05  # tokens are shown to the listeners together, which is much cheaper
 
 
 class Listener(Protocol):
     def on_first_token(self, generation: Generation) -> None: ...
 
-    def on_token(self, token: Token, gap_s: float | None) -> None:
-        """Observe a token. `gap_s` is the time since the previous token, or None for the first."""
+    def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
+        """Observe the latest tokens. A sequence's first has no gap."""
 
     def on_finish(self, generation: Generation) -> None: ...
 
@@ -47,6 +48,8 @@ class Dispatcher:
         self._attempts = Attempts(fleet, settings)
         self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
         self._open_replies = 0  # replies that are not yet sent in full
+        self._depths: list[int] = []
+        self._gaps_s: list[float] = []
         self._idle = asyncio.Event()
         self._idle.set()
         fleet.on_outputs.append(self._handle_outputs)
@@ -84,6 +87,12 @@ class Dispatcher:
         self.is_draining = True
         await self._idle.wait()
 
+    def report_tokens(self) -> None:
+        """Show the listeners the tokens that they have not seen yet."""
+        depths, gaps_s, self._depths, self._gaps_s = self._depths, self._gaps_s, [], []
+        for listener in self.listeners if depths else ():
+            listener.on_tokens(depths, gaps_s)
+
     def stop(self) -> None:
         self.is_draining = True
         for generation in list(self.unfinished):
@@ -108,15 +117,22 @@ class Dispatcher:
     # Outputs.
 
     def _handle_outputs(self, outputs: list[Output]) -> None:
+        now, running, had_tokens = time.monotonic(), self._attempts.running, bool(self._depths)
         for output in outputs:
-            self._handle_output(output)
+            if attempt := running.get(output.request_id):  # or else it has already ended
+                generation, pair = attempt
+                pair.decode.load.count_token(generation.estimate)
+                if output.prefill_stats or output.finish_reason or generation.suspicion.is_suspect:
+                    self._handle_event(generation, pair, output, now)
+                else:
+                    self._advance(generation, output, now)
+        if self._depths and not had_tokens:
+            asyncio.get_running_loop().call_later(_GATHER_S, self.report_tokens)
 
-    def _handle_output(self, output: Output) -> None:
-        if not (attempt := self._attempts.get(output.request_id)):
-            return  # the attempt has already ended
-        generation, pair = attempt
-        was_suspect = generation.suspicion.is_suspect
-        pair.decode.load.count_token(generation.estimate)
+    def _handle_event(
+        self, generation: Generation, pair: WorkerPair, output: Output, now: float
+    ) -> None:
+        """Handle an output that may let others start: a first one, a last one, or a suspect's."""
         if output.finish_reason:
             self._attempts.end(generation, abort=False)
         if output.finish_reason is FinishReason.HANDOFF_FAILED:
@@ -124,31 +140,30 @@ class Dispatcher:
         elif output.finish_reason is FinishReason.ERROR:
             self._fail(generation, ApiError(500, output.error))
         else:
-            self._advance(generation, pair, output)
-        if output.prefill_stats or output.finish_reason or was_suspect:
-            self._pending.start_ready()
+            if output.prefill_stats:
+                self._attempts.record_first_token(generation, pair)
+            if (suspicion := generation.suspicion).is_suspect:
+                suspicion.record_token()
+                if not suspicion.is_suspect:
+                    self._attempts.clear_suspect(generation)
+            self._advance(generation, output, now)
+        self._pending.start_ready()
 
-    def _advance(self, generation: Generation, pair: WorkerPair, output: Output) -> None:
-        now, outputs = time.monotonic(), self.unfinished[generation]
-        last_token_at = generation.timeline.last_token
+    def _advance(self, generation: Generation, output: Output, now: float) -> None:
+        outputs, last_token_at = self.unfinished[generation], generation.timeline.last_token
         outputs.put(delta := generation.add_output(output, now))
-        if output.prefill_stats:
-            self._attempts.record_first_token(generation, pair)
-        if (suspicion := generation.suspicion).is_suspect:
-            suspicion.record_token()
-            if not suspicion.is_suspect:
-                self._attempts.clear_suspect(generation)
-        if not last_token_at:
+        if output.token:
+            self._depths.append(output.token.depth)
+        if last_token_at:
+            self._gaps_s.append(now - last_token_at)
+        else:
             self.limiter.discard(generation)
             self._enqueue(generation.followers)
-        for listener in self.listeners:
-            if not last_token_at:
+            for listener in self.listeners:
                 listener.on_first_token(generation)
-            if output.token:
-                listener.on_token(output.token, now - last_token_at if last_token_at else None)
         if delta.finish_reason:
             self._finish(generation, delta.finish_reason)
-        elif outputs.unread >= self._settings.max_unread_tokens:
+        elif len(outputs.unread) >= self._settings.max_unread_tokens:
             self._attempts.end(generation, abort=True)
             outputs.paused.append(generation)
 

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from router.dispatch.suspicion import Suspicion
 from router.fleet.load import LoadEstimate
@@ -16,7 +17,7 @@ from router.text.stop_strings import StopStrings
 from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
 
-class OutputDelta(NamedTuple):
+class OutputDelta(Struct, gc=False):
     """An output delta is one output of a choice, with the events that are now safe to send."""
 
     choice: int
@@ -55,7 +56,7 @@ class Timeline:
         }
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Generation:
     """A generation is one choice of a request. Each prompt's first choice leads the others."""
 
@@ -120,24 +121,27 @@ class Generation:
         if output.prefill_stats:
             self._record_prefill(output.prefill_stats, now)
         self.timeline.last_token = now
+        new_text, hidden_text, params, stops = "", "", self.request.params, self.stops
         if token:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
-
-        new_text, hidden_text, params = "", "", self.request.params
-        if token and token.id not in params.stop_token_ids:
-            hidden_text = self.stops.hidden.get(token.id, "")
-        if token and (token.id not in params.stop_token_ids or self.stops.include_in_output):
-            new_text = self.detokenizer.push(token.id)
+            if token.id not in params.stop_token_ids:
+                new_text, hidden_text = (
+                    self.detokenizer.push(token.id),
+                    stops.hidden.get(token.id, ""),
+                )
+            elif stops.include_in_output:
+                new_text = self.detokenizer.push(token.id)
         if finish_reason:
             new_text += self.detokenizer.flush()
         offset = self._text_length
         self._text_length += len(new_text)
-        may_match = self.num_outputs > params.min_tokens
-        is_last = finish_reason is not None
-        text = self.stops.push(new_text, hidden_text, may_match=may_match, is_last=is_last)
-        if self.stops.matched:
-            finish_reason = FinishReason.STOP
+        text, is_last = new_text, finish_reason is not None
+        if stops.strings:
+            may_match = self.num_outputs > params.min_tokens
+            text = stops.push(new_text, hidden_text, may_match=may_match, is_last=is_last)
+            if stops.matched:
+                finish_reason = FinishReason.STOP
         events: Sequence[Event] = (TextDelta(text),) if text else ()
         is_reasoning = False
         if parser := self.parser:

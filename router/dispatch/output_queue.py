@@ -1,6 +1,7 @@
 """The queue of a request's output deltas that its client has not read yet."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from router.dispatch.generation import Generation, OutputDelta
@@ -8,27 +9,34 @@ from router.errors import ApiError
 
 
 class OutputQueue:
-    """An output queue buffers deltas, and wakes paused choices once the client has caught up."""
+    """An output queue buffers deltas, and wakes paused choices once the client has caught up.
+
+    It has one reader, and so costs a token far less than an `asyncio.Queue`.
+    """
 
     def __init__(
         self, generations: Sequence[Generation], wake: Callable[[list[Generation]], None]
     ) -> None:
         self.generations = generations
         self.paused: list[Generation] = []
-        self._wake = wake
-        self._unread: asyncio.Queue[OutputDelta | ApiError] = asyncio.Queue()
-
-    @property
-    def unread(self) -> int:
-        return self._unread.qsize()
+        self.unread: deque[OutputDelta | ApiError] = deque()
+        self._wake, self._create_future = wake, asyncio.get_running_loop().create_future
+        self._reader: asyncio.Future[None] | None = None
 
     def put(self, item: OutputDelta | ApiError) -> None:
-        self._unread.put_nowait(item)
+        self.unread.append(item)
+        if reader := self._reader:
+            self._reader = None
+            if not reader.cancelled():
+                reader.set_result(None)
 
     async def get(self) -> OutputDelta:
-        if self.paused and self._unread.empty():
+        if self.paused and not self.unread:
             paused, self.paused = self.paused, []
             self._wake(paused)
-        if isinstance(item := await self._unread.get(), ApiError):
+        if not self.unread:
+            self._reader = reader = self._create_future()
+            await reader
+        if isinstance(item := self.unread.popleft(), ApiError):
             raise item
         return item

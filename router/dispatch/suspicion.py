@@ -13,14 +13,11 @@ class Suspicion:
     resume is soon the only suspect there when that happens. A bystander is cleared.
     """
 
+    is_suspect: bool = False
     crashes: int = 0  # workers that it has lost since its last token
     suspect_crashes: int = 0  # those lost after a token, but before it was cleared
     _losses: int = 0
     _tokens_to_clear: int = 0
-
-    @property
-    def is_suspect(self) -> bool:
-        return self._tokens_to_clear > 0
 
     @property
     def weight(self) -> int:
@@ -28,12 +25,12 @@ class Suspicion:
 
     def record_crash(self) -> None:
         self.suspect_crashes += self.is_suspect and not self.crashes
-        self.crashes += 1
+        self.is_suspect, self.crashes = True, self.crashes + 1
         self._tokens_to_clear = _PROBATION_TOKENS[min(self._losses, len(_PROBATION_TOKENS) - 1)]
         self._losses += self.crashes == 1
 
     def record_token(self) -> None:
         """Count a token of a suspect."""
         self.crashes, self._tokens_to_clear = 0, self._tokens_to_clear - 1
-        if not self.is_suspect:
-            self.suspect_crashes = 0
+        if not self._tokens_to_clear:
+            self.is_suspect, self.suspect_crashes = False, 0

@@ -10,7 +10,7 @@ from router.supervision import Booking
 from stage.api import PAGE_TOKENS
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class LoadEstimate:
     """A load estimate is what placement predicts that one attempt will cost."""
 
@@ -21,7 +21,7 @@ class LoadEstimate:
     outputs: int  # the number of output tokens that are still expected
 
 
-@dataclass
+@dataclass(slots=True)
 class WorkerLoad:
     cached: set[bytes] = field(default_factory=set)  # prefix hashes, as the worker reports them
     others: Booking = field(default_factory=Booking)  # of the other routers; the rest is this one's

@@ -44,6 +44,7 @@ class ReplyResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_stream = self._reply.parsed.stream
+        self._send_body: Send = scope["state"].get("send_body", send)
         sending = asyncio.create_task(self._run(send))
         tasks = sending, asyncio.create_task(_wait_for_disconnect(receive))
         # Checking twice in each interval costs less than a timer for each token.
@@ -85,7 +86,7 @@ class ReplyResponse(Response):
             if not self._has_begun:
                 await self._begin(send, _STREAM_HEADERS)
             self._has_written = True
-            await send(_part(part))
+            await self._send_body(_part(part))
 
     async def _break_silence(self, send: Send) -> None:
         """Send a comment if nothing was written since the last call, or a proxy would hang up."""

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 
 from router.dispatch.generation import Generation
-from stage.api import Token
 
 _WINDOW_S = 120
 MAX_RECORDS = 256
@@ -23,10 +22,9 @@ class _Summary:
     total: float = 0.0
     maximum: float = 0.0
 
-    def add(self, value: float) -> None:
-        self.count += 1
-        self.total += value
-        self.maximum = max(self.maximum, value)
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "_Summary":
+        return cls(len(values), sum(values), max(values, default=0.0))
 
     def merge(self, other: "_Summary") -> None:
         self.count += other.count
@@ -84,13 +82,14 @@ class History:
 
     def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
-        self._current_bucket().first_token.add(timeline.first_token - timeline.arrived)
+        self._current_bucket().first_token.merge(
+            _Summary.of([timeline.first_token - timeline.arrived])
+        )
 
-    def on_token(self, token: Token, gap_s: float | None) -> None:
+    def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
         bucket = self._current_bucket()
-        bucket.tokens += 1
-        if gap_s is not None:
-            bucket.gap.add(gap_s)
+        bucket.tokens += len(depths)
+        bucket.gap.merge(_Summary.of(gaps_s))
 
     def on_finish(self, generation: Generation) -> None:
         self._finished.append(RequestRecord.of(generation))

@@ -4,9 +4,9 @@ The routers do the counting, so a request counts once even if it is split or res
 are plain numbers, which the supervisor adds up.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,7 @@ from router.fleet.handle import WorkerHandle
 from router.fleet.workers import Fleet
 from router.monitoring.request_log import RequestLog
 from router.supervision import Activity, Totals, WorkerState
-from stage.api import FinishReason, Token
+from stage.api import FinishReason
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -99,14 +99,19 @@ class _Histogram:
         self.cells[bisect_left(self._bounds, value)] += 1
         self.cells[-1] += value
 
+    def observe_all(self, values: Sequence[float]) -> None:
+        ordered = sorted(values)
+        ends = [*(bisect_right(ordered, bound) for bound in self._bounds), len(ordered)]
+        for bucket, (start, stop) in enumerate(pairwise([0, *ends])):
+            self.cells[bucket] += stop - start
+        self.cells[-1] += sum(ordered)
+
 
 class Counts:
     """One router's counts of its requests."""
 
     def __init__(self) -> None:
         self._histograms = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
-        self._gaps = self._histograms["inter_token_latency_seconds"]
-        self._depths = self._histograms["exit_depth"]
         self._prompt_tokens = self._hits = 0
         self._finish_reasons = dict.fromkeys(["stop", "length", "abort", "error"], 0)
 
@@ -123,10 +128,9 @@ class Counts:
             self._prompt_tokens += len(generation.request.prompt)
             self._hits += generation.prefill_stats.cached_tokens
 
-    def on_token(self, token: Token, gap_s: float | None) -> None:
-        self._depths.observe(token.depth)
-        if gap_s is not None:
-            self._gaps.observe(gap_s)
+    def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
+        self._histograms["exit_depth"].observe_all(depths)
+        self._histograms["inter_token_latency_seconds"].observe_all(gaps_s)
 
     def on_finish(self, generation: Generation) -> None:
         assert generation.finish_reason is not None
@@ -151,7 +155,7 @@ class Counts:
     def totals(self, dispatcher: Dispatcher, request_log: RequestLog) -> Totals:
         counts = {
             "prompt_tokens": self._prompt_tokens,
-            "generation_tokens": sum(self._depths.cells[:-1]),
+            "generation_tokens": sum(self._histograms["exit_depth"].cells[:-1]),
             "prefix_cache_queries": self._prompt_tokens,
             "prefix_cache_hits": self._hits,
             "resumes": dispatcher.resumes,

@@ -17,6 +17,7 @@ class Monitor:
         service.dispatcher.listeners += self._counts, self._history
 
     def totals(self) -> Totals:
+        self._service.dispatcher.report_tokens()
         return self._counts.totals(self._service.dispatcher, self._request_log)
 
     def own_activity(self, records: int) -> Activity:

@@ -36,6 +36,7 @@ class RequestLog:
 
         async def logged(scope: Scope, receive: Receive, send: Send) -> None:
             began, state, status = time.monotonic(), scope["state"], _CLIENT_LEFT
+            state["send_body"] = send  # no middleware changes a body, so a token need not pass any
             state["request_id"] = request_id = _take_or_make_id(scope["headers"])
 
             def send_with_id(message: Message) -> Any:
@@ -48,6 +49,7 @@ class RequestLog:
             try:
                 await app(scope, receive, send_with_id)
             finally:
+                del state["send_body"]  # which refers back to the scope
                 route, parsed = find_route(scope["path"]), state.pop("parsed", None)
                 client = scope["client"] and scope["client"][0]
                 fields = {"method": scope["method"], "client": client, **_describe(parsed)}

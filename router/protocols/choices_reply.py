@@ -3,17 +3,20 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncIterator
+from functools import partial
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from router.dispatch.generation import Generation, OutputDelta
 from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
 from router.protocols.reply import Reply, data_event
 from router.text.conversation import Json
-from router.text.events import Fold, fold
+from router.text.events import Fold, TextDelta, fold
 
 _MIN_LOGPROB = -9999.0  # OpenAI's value for a probability of zero, since JSON has no infinity
+_HOLE = "\0"
 
 
 class ChoicesReply(Reply):
@@ -34,20 +37,19 @@ class ChoicesReply(Reply):
             prefix = b","
 
     async def stream(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
-        begun: set[int] = set()
+        # For each choice that has begun: the bytes around the text, if only that differs.
+        frames: dict[int, tuple[bytes, bytes] | None] = {}
         async for delta in self._deltas(outputs):
-            is_first = delta.choice not in begun
-            chunk = self._envelope(self.chunk_object, not begun)
-            begun.add(delta.choice)
-            if is_first and self.parsed.is_scored:
-                chunk["choices"] = [await asyncio.to_thread(self._choice, [delta], is_first)]
-            else:
-                chunk["choices"] = [self._choice([delta], is_first)]
-            if self.parsed.include_usage:
-                chunk |= (
-                    self._usage_field() if self.parsed.continuous_usage_stats else {"usage": None}
-                )
-            yield data_event(chunk)
+            if (frame := frames.get(delta.choice)) and not delta.finish_reason:
+                match delta.events:
+                    case (TextDelta() as event,):
+                        yield frame[0] + encode(event.text) + frame[1]
+                        continue
+            is_first = delta.choice not in frames
+            make = partial(self._chunk, delta, is_first, begins_reply=not frames)
+            yield await asyncio.to_thread(make) if is_first and self.parsed.is_scored else make()
+            if is_first:
+                frames[delta.choice] = None if delta.finish_reason else self._frame(delta)
         if self.parsed.include_usage:
             usage: Json = {"choices": []} | self._usage_field()
             yield data_event(self._envelope(self.chunk_object, False) | usage)
@@ -59,6 +61,22 @@ class ChoicesReply(Reply):
     @abstractmethod
     def _content(self, generation: Generation, deltas: list[OutputDelta], is_first: bool) -> Json:
         """Return the fields of a choice that hold its text and log-probs."""
+
+    def _chunk(self, delta: OutputDelta, is_first: bool, begins_reply: bool) -> bytes:
+        chunk = self._envelope(self.chunk_object, begins_reply)
+        chunk["choices"] = [self._choice([delta], is_first)]
+        if self.parsed.include_usage:
+            chunk |= self._usage_field() if self.parsed.continuous_usage_stats else {"usage": None}
+        return data_event(chunk)
+
+    def _frame(self, like: OutputDelta) -> tuple[bytes, bytes] | None:
+        """Return the bytes before and after the text in a choice's later chunks, if fixed."""
+        parsed, params = self.parsed, self.parsed.generations[like.choice].request.params
+        if parsed.return_token_ids or parsed.continuous_usage_stats or params.logprobs is not None:
+            return None
+        chunk = self._chunk(replace(like, events=(TextDelta(_HOLE),)), False, begins_reply=False)
+        before, _, after = chunk.rpartition(encode(_HOLE))
+        return before, after
 
     def _envelope(self, kind: str, is_first: bool) -> Json:
         return {

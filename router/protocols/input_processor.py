@@ -202,11 +202,12 @@ class InputProcessor:
     ) -> None:
         """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
         decode, first = lambda _: "", len(parsed.generations)
-        stops, hidden = [stop for stop in body.stop if stop], {}
+        stops, hidden, known = [stop for stop in body.stop if stop], {}, None
         if tokenizer := self.encoder.tokenizer:
             has_markers = create_parser or parsed.grammar_spec
             decode = tokenizer.decode_with_markers if has_markers else tokenizer.decode
             decode = decode if body.skip_special_tokens else tokenizer.decode_with_special
+            known = tokenizer.known_texts[decode]
             named = tokenizer.special_tokens_in("".join(stops)) if stops else {}
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
@@ -220,7 +221,7 @@ class InputProcessor:
             generation = Generation(
                 request(f"{parsed.id}-{first + index}", prompt, params),
                 prefixes,
-                Detokenizer(decode, context),
+                Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),
                 create_parser() if create_parser else None,
                 choice=first + index,

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 
 class ReasoningDelta(NamedTuple):
     text: str
 
 
-class TextDelta(NamedTuple):
+class TextDelta(Struct, frozen=True, gc=False):  # made for every token, and faster than a tuple
     text: str
 
 

@@ -20,17 +20,15 @@ class StopStrings:
         self.hidden = hidden or {}
         self.include_in_output = include_in_output
         self.matched: str | None = None
-        self._stops = stops
+        self.strings = stops
         self._held = ""
         self._is_shown: list[bool] = []  # for each character that is held
 
     def push(self, new_text: str, hidden_text: str = "", *, may_match: bool, is_last: bool) -> str:
         """Add text, and return what is safe to send. `may_match` is False until `min_tokens`."""
-        if not self._stops:
-            return new_text
         text, old = self._held + new_text + hidden_text, len(self._held)
         is_shown = self._is_shown + [True] * len(new_text) + [False] * len(hidden_text)
-        found = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops)
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self.strings)
         if may_match and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
             self.matched = text[start : start + length]
@@ -42,4 +40,4 @@ class StopStrings:
         return "".join(compress(text[:safe], is_shown))
 
     def _may_begin_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+        return any(stop.startswith(text) for stop in self.strings)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -56,6 +57,7 @@ class Tokenizer:
         self.eos = frozenset({wrapped.eos_token_id} - {None})
         self.end_of_turn = self._find_end_of_turn()
         self._anchor = self.encode(".", add_special_tokens=False)
+        self.known_texts = defaultdict[object, dict[int, str]](dict)  # for each way to decode
         self.token_bytes = cache(self._token_bytes)
 
     @classmethod

@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import pytest
 import tokenizers
 import transformers
@@ -13,6 +15,8 @@ from router.text.tokenizer import ChatOptions, Tokenizer
 from stage.api import SetupError
 from tests.support.checkpoints import VOCAB, save_tokenizer
 
+KNOWN = defaultdict(dict)  # so that each case meets the texts that earlier ones have left
+
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny):
@@ -20,7 +24,7 @@ def tokenizer(tiny):
 
 
 def pieces(decode, tokens, context=()):
-    detokenizer = Detokenizer(decode, context)
+    detokenizer = Detokenizer(decode, context, KNOWN[decode])
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
