@@ -1,69 +1,128 @@
-"""A 2P2D cluster under load, while one worker of each role is killed or stopped again and again."""
+"""A cluster under agents' traffic, while workers, ranks and routers are killed and stopped."""
 
+import http.client
+import json
 import random
 import signal
 import threading
-import time
 from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from functools import partial
 from itertools import islice, pairwise, product
 
+import httpx
 import psutil
 import pytest
 
 from tests.support.checkpoints import VOCAB
-from tests.support.cluster import events, serve
-from tests.support.http import joined
+from tests.support.cluster import GREEDY, is_running, serve, until
+from tests.support.http import CHAT, COMPLETIONS
 from tests.support.looped import save_looped
 
 pytestmark = pytest.mark.slow
 
-CLIENTS, CASES, LEAVERS = 12, 100, 0.1
+CLIENTS, CASES, LEAVERS = 48, 60, 0.1
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5
 MAX_GROWTH = {"MB": 16, "descriptors": 4}
+BITS = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 2, "maxItems": 4}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+
+
+def make_case(rng, kind):
+    if kind == "tool":
+        fields = {"messages": [{"role": "user", "content": str(rng.random())}], "logprobs": False}
+        return CHAT, fields | {"tools": [TOOL], "tool_choice": "required", "max_tokens": 24}
+    fields = {"prompt": [rng.randrange(VOCAB) for _ in range(rng.randint(1, 60))]}
+    fields |= {"max_tokens": rng.randint(1, 12), "logprobs": 2, "return_tokens_as_token_ids": True}
+    options = {"schema": {"guided_json": BITS}, "shallow": {"max_loops": 2}, "plain": {}}
+    return COMPLETIONS, fields | options.get(kind, {"exit_threshold": 0.7, "min_loops": 1})
 
 
 def clear_cases(server, rng):
-    """Requests and their undisturbed replies, with no near tie that rounding could flip."""
-    while True:
-        prompt = [rng.randrange(VOCAB) for _ in range(rng.randint(1, 120))]
-        fields = {"max_tokens": rng.randint(1, 32), "return_tokens_as_token_ids": True}
-        fields |= rng.choice([{}, {"max_loops": 2}, {"exit_threshold": 0.7, "min_loops": 1}])
-        choice = server.complete(prompt, logprobs=2, **fields)
-        tops = [sorted(top.values()) for top in choice["logprobs"]["top_logprobs"]]
-        if all(top[-1] - top[-2] > MARGIN for top in tops):
-            yield prompt, fields, choice
+    """Requests and their undisturbed replies, with no near tie that rounding could flip.
+
+    Log-probs do not show the ties that remain under a grammar.
+    """
+    for kind in ["tool", "schema", "shallow", "gated", *["plain"] * 16] * CASES:
+        path, fields = make_case(rng, kind)
+        (choice,) = server.http.post(path, json=GREEDY | fields).json()["choices"]
+        tops = choice["logprobs"]["top_logprobs"] if path == COMPLETIONS else []
+        if all(a - b > MARGIN for *_, b, a in (sorted(top.values()) for top in tops)):
+            body = json.dumps(GREEDY | fields | {"stream": True, "logprobs": None})
+            yield (
+                kind,
+                path,
+                body,
+                list(zip(choice["token_ids"], choice["exit_depths"], strict=True)),
+            )
 
 
-def client(server, cases, rng, stop):
-    seen = Counter()
-    while not stop.is_set():
-        prompt, fields, expected = rng.choice(cases)
-        length, leaves = fields["max_tokens"], rng.random() < LEAVERS
-        wanted = rng.randrange(length) if leaves else length
-        with server.stream(prompt, **fields) as response:
-            assert response.status_code == 200, response.read()
-            stream = events(response)
-            chunks = list(islice(stream, wanted))
-            assert all("choices" in chunk for chunk in chunks), chunks[-1]
-            assert leaves or list(stream) == ["[DONE]"]
-        assert len(chunks) == wanted
-        for choice in joined(chunks):
-            for field in ("token_ids", "exit_depths"):
-                assert choice[field] == expected[field][:wanted], "a wrong token"
-        seen.update({"requests": 1, "left early": leaves, "tokens": wanted})
+def stream(connection, path, body):
+    connection.request("POST", path, body)
+    response = connection.getresponse()
+    assert response.status == 200, response.read()
+    for line in response:
+        if line.startswith(b"data: {"):
+            assert b'"choices"' in line, line
+            (choice,) = json.loads(line[6:])["choices"]
+            yield from zip(choice["token_ids"], choice["exit_depths"], strict=True)
+        elif line.startswith(b"data: [DONE]"):
+            response.read()
+            return
+    raise ConnectionError("the stream broke off")
+
+
+def client(server, cases, doomed, rng, stop):
+    """Send request after request. Only a connection that a lost router had may fail."""
+    seen, url = Counter(), server.http.base_url
+    with closing(http.client.HTTPConnection(url.host, url.port, timeout=120)) as connection:
+        while not stop.is_set():
+            if not connection.sock:
+                connection.connect()
+            (kind, path, body, expected), own = rng.choice(cases), connection.sock.getsockname()
+            wanted = rng.randrange(len(expected)) + 1 if rng.random() < LEAVERS else None
+            try:
+                tokens = list(islice(stream(connection, path, body), wanted))
+                assert tokens == expected[:wanted], "a wrong token"
+                seen.update(
+                    {"requests": 1, kind: 1, "left early": bool(wanted), "tokens": len(tokens)}
+                )
+            except (OSError, http.client.HTTPException):
+                assert own in doomed
+                doomed.remove(own)
+                seen["cut off with a router"], wanted = seen["cut off with a router"] + 1, True
+            if wanted:
+                connection.close()
     return seen
 
 
-def harass(server, role, spared, rng, stop):
+def ask(server, path):
+    """A router may be lost under this request too."""
+    for _ in range(3):
+        with suppress(httpx.TransportError):
+            return server.http.get(path).json()
+    raise AssertionError(f"no answer from {path}")
+
+
+def harass(server, role, spared, doomed, pause_s, rng, stop):
     seen, last = Counter(), None
-    while not stop.wait(0.2):
-        (victim,) = (worker for worker in server.workers(role) if worker["pid"] not in spared)
+    while not stop.wait(rng.uniform(pause_s / 6, pause_s)):
+        cluster = ask(server, "/cluster")
+        members = cluster["routers"] if role == "router" else cluster["workers"]
+        (victim,) = (m for m in members if m.get("role", role) == role and m["pid"] not in spared)
         if victim["state"] == "ready" and victim["id"] != last:
-            time.sleep(rng.uniform(0.5, 3))
-            server.kill(victim, how := rng.choice([signal.SIGKILL, signal.SIGSTOP]))
+            process = psutil.Process(rng.choice(victim.get("pids", [victim["pid"]])))
+            process.suspend()
+            if role == "router":
+                until(lambda process=process: process.status() == psutil.STATUS_STOPPED)
+                doomed.update(tuple(each.raddr) for each in process.net_connections("tcp"))
+            else:
+                server.expect_failures(1)
+            process.send_signal(how := rng.choice([signal.SIGKILL, signal.SIGSTOP]))
             seen[f"{role} {how.name}"] += 1
             last = victim["id"]
+            until(lambda process=process: not is_running(process.pid), seconds=60)
     return seen
 
 
@@ -75,41 +134,44 @@ def footprint(pid, port):
 
 
 def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, seconds):
-    """Growth is judged only in runs of two minutes or more."""
-    options = ["--dtype", "float32", "--kv-tokens", 2048, "--prefill", 2, "--decode", 2]
+    """The `both` worker has two ranks. Growth is judged only in runs of two minutes or more."""
+    options = ["--dtype", "float32", "--kv-tokens", 4096, "--routers", 2, "--speculate", 2]
+    options += ["--prefill", 2, "--decode", 2, "--both", 1, "--prefill-tp", 1, "--decode-tp", 1]
+    options += ["-tp", 2, "--set", "stage.ridge_rows=99", "--set", "stage.proposer=lookup"]
+    options += ["--log-level", "warning", "--set", "router.worker_timeout_s=4"]
     with serve(save_looped(tmp_path, "ouro"), *options) as server:
         cases = list(islice(clear_cases(server, rng), CASES))
         spared = {role: server.workers(role)[0]["pid"] for role in ("prefill", "decode")}
-        watched, marks = {"router": server.process.pid, **spared}, []
-        totals = Counter()
+        spared["router"] = server.routers()[0]["pid"]
+        watched, marks, totals = {"supervisor": server.process.pid, **spared}, [], Counter()
         for share in (0.25, 0.75) if seconds >= 120 else (1,):  # the first fills every cache
             totals += churn(server, cases, set(spared.values()), rng, share * seconds)
+            until(
+                lambda: {each["state"] for each in ask(server, "/cluster")["routers"]} == {"ready"}
+            )
             server.wait_until_whole()
             server.assert_nothing_held()
-            marks.append(
-                {name: footprint(pid, server.http.base_url.port) for name, pid in watched.items()}
-            )
+            port = server.http.base_url.port
+            marks.append({name: footprint(pid, port) for name, pid in watched.items()})
         totals["resumes"] = server.count("resumes")
+        totals["drafts kept by the living"] = server.count("spec_decode_num_accepted_tokens")
     print(dict(totals), *marks, sep="\n")
-    assert totals["resumes"] and totals["left early"]
+    assert totals["resumes"] and totals["left early"] and totals["cut off with a router"]
     for before, after in pairwise(marks):
         for name, (unit, most) in product(watched, MAX_GROWTH.items()):
             assert after[name][unit] - before[name][unit] <= most, (name, unit)
 
 
 def churn(server, cases, spared, rng, seconds):
-    stop = threading.Event()
-
-    def own():
-        return random.Random(rng.random())
-
-    with ThreadPoolExecutor(CLIENTS + 2) as pool:
-        jobs = [pool.submit(client, server, cases, own(), stop) for _ in range(CLIENTS)]
-        jobs += [
-            pool.submit(harass, server, role, spared, own(), stop) for role in ("prefill", "decode")
-        ]
+    """In a long run, faults are further apart, or starting workers would take all the CPU."""
+    stop, doomed, pause_s = threading.Event(), set(), min(seconds / 2, 90)
+    jobs = [partial(client, server, cases, doomed)] * CLIENTS
+    for role in ("prefill", "decode", "both", "router"):
+        jobs.append(partial(harass, server, role, spared, doomed, pause_s))
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        running = [pool.submit(job, random.Random(rng.random()), stop) for job in jobs]
         try:
-            wait(jobs, seconds, FIRST_EXCEPTION)
+            wait(running, seconds, FIRST_EXCEPTION)
         finally:
             stop.set()
-    return sum((job.result() for job in jobs), Counter())
+    return sum((job.result() for job in running), Counter())

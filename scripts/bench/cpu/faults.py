@@ -1,9 +1,10 @@
-"""Measure what a dead or frozen worker costs six streams of SmolLM2 in float32.
+"""Measure what a dead or frozen worker costs streams of SmolLM2 in float32, and a dead router.
 
 Run it on a quiet machine: .venv/bin/python scripts/bench/cpu/faults.py
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -13,11 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
+
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
-from lib.serving import Server, chunks, metrics, serve, workers
+from lib.serving import Server, chunks, get, metrics, serve, workers
+from lib.tables import markdown
 
-STREAMS, PROMPT, OUTPUTS = 6, 200, 64
+PROMPT, OUTPUTS = 200, 64
 
 Stream = list[tuple[float, int]]  # each token, and the seconds from the start until it came
 
@@ -32,49 +36,72 @@ def run(server: Server, prompts: list[list[int]], role: str = "", how: int = 0) 
         for chunk in chunks(server, prompt, OUTPUTS, return_token_ids=True):
             stream.append((time.perf_counter() - began, *chunk["choices"][0]["token_ids"]))
 
-    with ThreadPoolExecutor(STREAMS) as pool:
+    with ThreadPoolExecutor(len(prompts)) as pool:
         jobs = [pool.submit(read, *job) for job in zip(prompts, streams, strict=True)]
-        time.sleep(0.25)
+        time.sleep(0.1)
         while role == "decode" and min(map(len, streams)) < 4:
             time.sleep(0.01)
         for pid in victims:
             os.kill(pid, how)
     for job in jobs:
         job.result()
-    while any(worker["state"] != "ready" for worker in workers(server)):
+    while any(each["state"] != "ready" or each["pid"] in victims for each in workers(server)):
         time.sleep(0.2)
     return streams
+
+
+def worst_delay(server: Server, streams: int, role: str, how: signal.Signals, rounds: int) -> float:
+    """Return the longest pause in a stream, or for prefill the longest delay of a first token."""
+    prompts, worst = [random.choices(range(1000, 20000), k=PROMPT) for _ in range(streams)], 0.0
+    for _ in range(rounds):
+        calm, resumes = run(server, prompts), metrics(server)["resumes_total"]
+        hit = run(server, prompts, role, how)
+        if [[token for _, token in each] for each in hit] != [[t for _, t in s] for s in calm]:
+            sys.exit(f"{how.name} to {role} changed a token")
+        if metrics(server)["resumes_total"] == resumes:
+            sys.exit(f"{how.name} to {role} hit no request")
+        firsts = (sorted(each[0][0] for each in streams) for streams in (calm, hit))
+        pauses = (b - a for each in hit for (a, _), (b, _) in pairwise(each))
+        delays = (late - early for early, late in zip(*firsts, strict=True))
+        worst = max(worst, *(pauses if role == "decode" else delays))
+    return worst
+
+
+def wait_after_router_dies(server: Server) -> float:
+    """Return how long a new connection waits for its answer, just after a router was killed."""
+    while {
+        each["state"] for each in (routers := json.loads(get(server, "/cluster"))["routers"])
+    } != {"ready"}:
+    routers = json.loads(get(server, "/cluster"))["routers"]
+    pids, victim = [worker["pid"] for worker in workers(server)], psutil.Process(routers[0]["pid"])
+    victim.kill()
+    began = time.perf_counter()
+    victim.wait()
+    get(server, "/health")
+    waited = time.perf_counter() - began
+    if [worker["pid"] for worker in workers(server)] != pids:
+        sys.exit("a worker ended with its router")
+    return waited
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    prompts = [random.choices(range(1000, 20000), k=PROMPT) for _ in range(STREAMS)]
+    rounds, rows = parser.parse_args().rounds, []
     # With no cache, the same prompts cost the same each time, and a resume gets no help.
-    with serve(SMOLLM, "--dtype", "float32", "--no-enable-prefix-caching") as server:
-        run(server, prompts)
-        for role in ("decode", "prefill"):
-            for how in (signal.SIGKILL, signal.SIGSTOP):
-                pauses, delays = [], []
-                for _ in range(args.rounds):
-                    calm, resumes = run(server, prompts), metrics(server)["resumes_total"]
-                    hit = run(server, prompts, role, how)
-                    if [[t for _, t in each] for each in hit] != [[t for _, t in s] for s in calm]:
-                        sys.exit(f"{how.name} to {role} changed a token")
-                    if metrics(server)["resumes_total"] == resumes:
-                        sys.exit(f"{how.name} to {role} hit no request")
-                    pauses.append(max(b - a for each in hit for (a, _), (b, _) in pairwise(each)))
-                    firsts = (sorted(each[0][0] for each in streams) for streams in (calm, hit))
-                    delays.append(max(late - early for early, late in zip(*firsts, strict=True)))
-                print(
-                    f"{how.name} to {role}: the same tokens; in each round, the longest pause was",
-                    *(f"{pause:.1f}" for pause in pauses),
-                    "s, and first tokens were late by up to",
-                    *(f"{delay:.1f}" for delay in delays),
-                    "s",
-                    flush=True,
-                )
+    options = SMOLLM, "--dtype", "float32", "--no-enable-prefix-caching"
+    with serve(*options) as server:
+        for streams, role in (1, "decode"), (6, "decode"), (6, "prefill"):
+            signals = signal.SIGKILL, signal.SIGSTOP
+            worst = (worst_delay(server, streams, role, how, rounds) for how in signals)
+            rows.append([role, str(streams), *(f"{seconds:.1f} s" for seconds in worst)])
+        alone = wait_after_router_dies(server)
+    with serve(*options, "--routers", 2) as server:
+        beside = wait_after_router_dies(server)
+    print(markdown(["worker", "streams", "killed", "stopped"], rows))
+    print(
+        f"After a router's death, a new connection waits {alone:.2f} s; with two, {beside:.2f} s."
+    )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pdloop.bench.workload import fixed
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
-from lib.serving import Server, get, measure, serve
+from lib.serving import Server, get, measure, metrics, serve
 from lib.tables import spread
 
 SHAPE = 64, 16
@@ -44,9 +44,11 @@ def main() -> None:
                 result = run(server.url, load, rate=10 * capacity)
             finally:
                 stop.set()
+        resumes = metrics(server)["resumes_total"]
     summary = result.summary
     print(f"32 clients get {capacity:.1f} requests/s; offered ten times that:")
     print(f"{summary.completed} finished, {summary.requests_per_s:.1f}/s; {summary.failures}")
+    print(f"{resumes:.0f} were resumed")
     refusals = [1e3 * (each.end_s - each.start_s) for each in result.requests if each.failure]
     print(f"a refusal took {spread(refusals)} ms; /health took {spread(health.result())} ms")
 
