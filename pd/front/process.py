@@ -41,20 +41,19 @@ class RouterLoop:
 
     async def run(self) -> None:
         spec, link = self._spec, self._link
-        self._front = Front(spec.settings, Listener(spec.settings, spec.listener), self._usage)
-        if spec.is_first:  # a later one leaves connections to the others, or in the port's queue
-            self._front.start()
         serving = asyncio.create_task(link.serve(self._handle, self._answer))
-        assignment = await self._assignment
-        builders = GrammarBuilders(Path(assignment.folder), spec.settings.grammar_timeout_s)
         try:
-            model = await asyncio.to_thread(self._load_model, assignment, builders)
+            self._front = Front(spec.settings, Listener(spec.settings, spec.listener), self._usage)
+            if spec.is_first:  # a later one leaves connections to the others, or in the queue
+                self._front.start()
+            assignment = await self._assignment
+            model = await asyncio.to_thread(self._load_model, assignment)
         except SetupError as error:
             link.send(supervision.CannotStart(str(error)))
+            await serving
         else:
             await self._serve(model, assignment, until=serving)
-        await serving
-        await self._front.stop()
+            await self._front.stop()
 
     async def _serve(
         self, model: ServedModel, assignment: Assignment, until: asyncio.Task[None]
@@ -78,7 +77,7 @@ class RouterLoop:
         dispatcher.stop()  # first, so that streams get their error before the server stops
         fleet.close()
 
-    def _load_model(self, given: Assignment, builders: GrammarBuilders) -> ServedModel:
+    def _load_model(self, given: Assignment) -> ServedModel:
         settings = self._spec.settings
         options = ChatOptions(
             given.chat_template, settings.tool_call_parser, settings.reasoning_parser
@@ -91,7 +90,7 @@ class RouterLoop:
             eos_token_ids=given.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
-            build_grammar=builders.build,
+            build_grammar=GrammarBuilders(Path(given.folder), settings.grammar_timeout_s).build,
         )
 
     def _beat(self) -> None:

@@ -69,9 +69,6 @@ def worst_delay(server: Server, streams: int, role: str, how: signal.Signals, ro
 
 def wait_after_router_dies(server: Server) -> float:
     """Return how long a new connection waits for its answer, just after a router was killed."""
-    while {
-        each["state"] for each in (routers := json.loads(get(server, "/cluster"))["routers"])
-    } != {"ready"}:
     routers = json.loads(get(server, "/cluster"))["routers"]
     pids, victim = [worker["pid"] for worker in workers(server)], psutil.Process(routers[0]["pid"])
     victim.kill()
