@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from msgspec import Struct
-
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20  # alternatives for each token
 
@@ -114,8 +112,8 @@ class Request:
         return {"fields": {"request_id": self.log_id}}
 
 
-# There is a `Token` and an `Output` for every token, and dataclasses are slow to make and to send.
-class Token(Struct, array_like=True, gc=False):
+# There is a `Token` and an `Output` for every token, and dataclasses are slow to send.
+class Token(NamedTuple):
     """A generated or scored token. Log-probs come from the unmodified logits."""
 
     id: int
@@ -144,7 +142,7 @@ class FinishReason(StrEnum):
     HANDOFF_FAILED = "handoff_failed"  # another attempt may succeed
 
 
-class Output(Struct, array_like=True, gc=False):
+class Output(NamedTuple):
     """A request's next token, its end, or both."""
 
     request_id: str

@@ -20,7 +20,8 @@ class OutputQueue:
         self.generations = generations
         self.paused: list[Generation] = []
         self.unread: deque[OutputDelta | ApiError] = deque()
-        self._wake, self._create_future = wake, asyncio.get_running_loop().create_future
+        self._wake = wake
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._reader: asyncio.Future[None] | None = None
 
     def put(self, item: OutputDelta | ApiError) -> None:
@@ -35,7 +36,8 @@ class OutputQueue:
             paused, self.paused = self.paused, []
             self._wake(paused)
         if not self.unread:
-            self._reader = reader = self._create_future()
+            self._loop = self._loop or asyncio.get_running_loop()  # which costs a system call
+            self._reader = reader = self._loop.create_future()
             await reader
         if isinstance(item := self.unread.popleft(), ApiError):
             raise item

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from stage.api import Request, SamplingParams
 from stage.scheduler.policy import POLICIES
 from tests.support import checkpoints, local
 from tests.support.cluster import at_once, serve, until
@@ -32,6 +33,24 @@ def check(server, case, echo=False):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("name", MODELS)
+def test_every_case_under_every_policy_in_one_engine_that_must_preempt(name, policy):
+    cases = checkpoints.expected_cases(folder := checkpoints.shared(name)) * 2
+    settings = {"kv_tokens": 336, "max_num_batched_tokens": 48, "swap_space": 0.2, "watermark": 0}
+    engine = local.load(folder, policy=policy, **settings).create_engine(local.NoPeers())
+    requests = [
+        Request(str(number), tuple(case["prompt"]), SamplingParams(24, 0, **case["params"]))
+        for number, case in enumerate(cases)
+    ]
+    for case, outputs in zip(cases, local.run(engine, requests), strict=True):
+        assert [each.token.id for each in outputs] == case["token_ids"]
+        assert [each.token.logprob for each in outputs] == pytest.approx(case["logprobs"], abs=1e-3)
+    assert sum(engine.scheduler.kv_cache.preemptions.values())
+
+
+# The hand-off knows no policy, so each model and each policy meets it, but not in every pair.
+@pytest.mark.parametrize(
+    ("name", "policy"), [*zip([*MODELS, MODELS[0]], POLICIES, strict=True), (MODELS[2], "mixed")]
+)
 def test_every_case_cold_warm_and_preempted(name, policy):
     folder = checkpoints.shared(name)
     cases = checkpoints.expected_cases(folder)

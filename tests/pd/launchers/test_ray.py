@@ -88,6 +88,7 @@ def test_streams_outlast_a_long_cut_and_the_far_worker_is_replaced(nodes, server
         nodes[1].ip("link", "set", "wire", "down")
         server.expect_failures(1)
         running.wait_for(lambda ended: ended["resumes"])
+        until(lambda: server.count("worker_failures"))
         nodes[1].ip("link", "set", "wire", "up")
         server.wait_until_whole()
         running.wait_for(lambda ended: ended["transferred_tokens"])

@@ -199,7 +199,7 @@ def test_a_script_beside_a_router_module_works_and_its_cluster_ends_with_it_desp
         assert "cannot be used after a fork" in error
         pids = {child.pid for child in psutil.Process(script.pid).children(recursive=True)}
         script.kill()
-        assert len(pids) == 3
+        assert len(pids) == 4
         until(lambda: list(filter(is_running, pids)) == [int(forked)])
 
 

@@ -16,6 +16,7 @@ from router.errors import ApiError
 from router.http.body_reader import BodyReader
 from router.monitoring.routes import OPEN_PATHS
 from router.settings import RouterSettings
+from router.usage import Usage
 from tests.support.cluster import KEY, stopped, until
 from tests.support.http import CHAT, COMPLETIONS, assert_refused, chat
 
@@ -162,7 +163,9 @@ def test_an_upload_that_stalls_gets_a_408(guarded):
 
 def test_the_bodies_being_read_are_bounded_together():
     async def scenario():
-        reader = BodyReader(RouterSettings(max_body_bytes=2**20, max_upload_bytes=2**20))
+        reader = BodyReader(
+            RouterSettings(max_body_bytes=2**20, max_upload_bytes=2**20), Usage.create()
+        )
 
         def read(size):
             async def receive():
