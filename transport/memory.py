@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from typing import Literal, Protocol
 
-if TYPE_CHECKING:  # the supervisor starts sooner without numpy
-    import numpy as np
-    from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import NDArray
 
-Blocks: TypeAlias = "Sequence[int] | NDArray[np.int64]"
+Blocks = Sequence[int] | NDArray[np.int64]
 
 
 @dataclass(frozen=True)
