@@ -45,7 +45,7 @@ SCENES = {
     "replays": ("ouro", GATED, {"kv_tokens": 64, "swap_space": 0, "watermark": 0}),
     "a prelude and a coda": (
         "huginn_raven",
-        [way | BIAS for way in WAYS],
+        [way | BIAS | {"max_loops": None} for way in WAYS],
         {"speculate": 2, "ridge_rows": 1000},
     ),
 }
