@@ -1,6 +1,6 @@
 """Checking a model before its weights are downloaded, by building it from tensors without values.
 
-That needs torch, so it is done in a short process of its own, and the router stays small.
+That needs torch, so it is done in a short process of its own, and the supervisor stays small.
 """
 
 import subprocess

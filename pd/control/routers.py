@@ -18,7 +18,7 @@ import msgspec
 from pd.config import Config
 from pd.control.members import Progress
 from pd.control.relay import Relay
-from pd.control.supervisor import RECOVERY_S, backoff_s
+from pd.control.supervisor import backoff_s
 from pd.front.spec import RouterSpec
 from pd.launchers.child import describe_exit, module_command
 from pd.worker.messages import HEARTBEAT_INTERVAL_S, start_timeout_s
@@ -39,7 +39,7 @@ Answer = Callable[[Any], Awaitable[object]]  # takes a router's call, and return
 class RouterProcess:
     def __init__(self, name: str, spec: Callable[[str, int], RouterSpec]) -> None:
         self.name, self.failure, self.silent_s = name, "", 0.0
-        self.ready_at: float | None = None
+        self.is_loaded = False
         self.link: Link | None = None
         self.socket, theirs = socket.socketpair()
         with theirs:
@@ -89,7 +89,7 @@ class Routers:
     def describe(self) -> list[dict[str, object]]:
         def state(router: RouterProcess) -> str:
             serving = "draining" if self._relay.is_draining else "ready"
-            return "down" if router.failure else serving if router.ready_at else "starting"
+            return "down" if router.failure else serving if router.is_loaded else "starting"
 
         return [{"id": r.name, "pid": r.process.pid, "state": state(r)} for r in self._slots]
 
@@ -103,7 +103,7 @@ class Routers:
         self._is_stopping = True
         self.started.cancel()
         for router, task in zip(self._slots, self._tasks, strict=True):
-            if router.link and router.ready_at and not router.failure:
+            if router.link and router.is_loaded and not router.failure:
                 router.link.send(supervision.Stop())
             else:
                 task.cancel()
@@ -134,8 +134,8 @@ class Routers:
         return RouterProcess(f"router-{next(self._numbers)}", spec)
 
     async def _keep(self, slot: int) -> None:
-        """Replace a slot's router whenever it ends. Only starts that fail use up the restarts."""
-        restarts = failures = 0
+        """Replace a slot's router whenever it ends. Only failed starts are backed off."""
+        restarts = 0
         while True:
             if not (router := self._slots[slot]).failure:
                 await self._run(router, slot)
@@ -145,19 +145,17 @@ class Routers:
                 self.started.set_exception(SetupError(router.failure))
                 return
             log.error("%s is down: %s", router.name, router.failure)
-            if router.ready_at:
-                restarts = 0
-                failures *= time.monotonic() - router.ready_at < RECOVERY_S
+            restarts = 0 if router.is_loaded else restarts
             if restarts == self._config.cluster.max_restarts:
                 log.error("giving up on a router after %d restarts that failed", restarts)
                 return
-            await asyncio.sleep(backoff_s(self._config.cluster, failures))
-            restarts, failures = restarts + 1, failures + 1
+            await asyncio.sleep(backoff_s(self._config.cluster, restarts))
+            restarts += 1
             try:
                 self._slots[slot] = self._spawn(slot)
                 log.warning("starting %s in place of %s", self._slots[slot].name, router.name)
             except OSError as error:
-                router.ready_at, router.failure = None, f"no process could be started: {error}"
+                router.is_loaded, router.failure = False, f"no process could be started: {error}"
             self._relay.announce()
 
     async def _run(self, router: RouterProcess, slot: int) -> None:
@@ -176,9 +174,8 @@ class Routers:
 
     async def _watch_beats(self, router: RouterProcess) -> None:
         timeout_s = self._config.router.worker_timeout_s
-        while router.silent_s <= (
-            limit := timeout_s if router.ready_at else start_timeout_s(timeout_s)
-        ):
+        limits = {False: start_timeout_s(timeout_s), True: timeout_s}
+        while router.silent_s <= (limit := limits[router.is_loaded]):
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
             router.silent_s += HEARTBEAT_INTERVAL_S
         router.kill(f"it has been frozen for {limit:g} s")
@@ -188,11 +185,11 @@ class Routers:
         match message:
             case supervision.Loaded(summary):
                 assert router.link is not None
-                router.ready_at = time.monotonic()
+                router.is_loaded = True
                 self._relay.add(router.name, router.link)
                 if self.started.done():
                     log.warning("%s is ready", router.name)
-                elif all(each.ready_at for each in self._slots):
+                elif all(each.is_loaded for each in self._slots):
                     if summary:
                         self._progress(summary)
                     self.started.set_result(None)

@@ -15,7 +15,7 @@ from stage.api import SetupError
 
 log = logging.getLogger(__name__)
 
-RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
+_RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
 _MAX_DOUBLINGS = 3  # of the restart back-off
 
 
@@ -163,4 +163,4 @@ def _failure(worker: Member) -> str:
 def _has_recovered(worker: Member) -> bool:
     if worker.ready_at is None:
         return False
-    return worker.has_served or time.monotonic() - worker.ready_at >= RECOVERY_S
+    return worker.has_served or time.monotonic() - worker.ready_at >= _RECOVERY_S

@@ -145,7 +145,7 @@ class RayLauncher:
         """Raise if Ray has lost this node, since Ray then starts nothing for this process."""
         own = self._ray.get_runtime_context().get_node_id()
         if not any(node["Alive"] and node["NodeID"] == own for node in self._ray.nodes()):
-            raise SetupError("Ray has ended on the router's node; start Ray and then pdloop again")
+            raise SetupError("Ray has ended on this node; start Ray and then pdloop again")
 
 
 def needs(cluster: ClusterSettings, has_gpus: bool, total: Amounts, degree: int) -> Amounts:

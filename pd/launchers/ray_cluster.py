@@ -5,10 +5,11 @@ import logging
 import os
 import secrets
 import socket
+import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from urllib.parse import urlsplit
 
 from pd.host import gpus, resources
 from pd.host.lifetime import private_folder
+from pd.launchers.child import module_command
 from stage.api import SetupError
 
 Result = TypeVar("Result")
@@ -67,7 +69,7 @@ def start_local(device: str) -> Iterator[Any]:
             """Start no API server, since it queries cloud metadata addresses whatever is set."""
 
     # The folder's path must be short, since the paths of Ray's sockets begin with it.
-    with private_folder(Path("/tmp")) as folder:
+    with private_folder(Path("/tmp")) as folder, ExitStack() as cleanup:
         params = ray._private.parameter.RayParams(
             node_ip_address="127.0.0.1",
             num_cpus=len(resources.usable_cores()),
@@ -78,6 +80,11 @@ def start_local(device: str) -> Iterator[Any]:
         )
         head = Head(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
         try:
+            (raylet,) = head.all_processes["raylet"]
+            reaper = [*module_command("pd.launchers.ray_reaper"), str(raylet.process.pid)]
+            cleanup.enter_context(
+                subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
+            )
             with connect(head.address, _node_ip_address="127.0.0.1"):
                 yield ray
         finally:

@@ -35,8 +35,12 @@ class ConnectionTable:
         self.surplus: dict[Connection, None] = {}  # those past the limit, which await their 503
 
     @property
-    def is_fuller_than_another(self) -> bool:
-        return self._usage.own(Resource.CONNECTIONS) > self._usage.least(Resource.CONNECTIONS)
+    def should_defer(self) -> bool:
+        """Whether another router has fewer connections, or at the limit may have an idle one."""
+        own, total = self._usage.own(Resource.CONNECTIONS), self._usage.total(Resource.CONNECTIONS)
+        if total >= self.settings.max_connections:
+            return own < total and not self._longest_idle()
+        return own > self._usage.least(Resource.CONNECTIONS)
 
     def publish(self) -> None:
         """Let the other routers see how many connections this one has."""

@@ -15,7 +15,7 @@ from router.usage import Usage
 _GRACE_S = 2  # the time for the last events to reach slow clients
 _ACCEPTS_AT_ONCE = 16  # a dropped connection keeps its descriptor until the loop has turned
 _ACCEPT_PAUSE_S = 0.1
-_DEFER_S = 0.005  # the head start of a router that has fewer connections
+_DEFER_S = 0.005  # the head start of a router that is better placed for a connection
 
 
 class _Uvicorn(uvicorn.Server):
@@ -74,7 +74,7 @@ class HttpServer:
     def _accept(self, is_overdue: bool = False) -> None:
         """Take waiting connections. All routers wake for each, and the emptiest goes first."""
         for _ in range(_ACCEPTS_AT_ONCE):
-            if self._table.is_fuller_than_another and not is_overdue:
+            if self._table.should_defer and not is_overdue:
                 self._pause_accepting(_DEFER_S)
                 return
             try:

@@ -138,7 +138,7 @@ def test_streams_outlast_a_dead_node_and_its_workers_wait_for_a_new_one(nodes, s
 def test_the_cluster_ends_and_says_why_when_ray_dies_on_the_routers_node(nodes, server):
     nodes[0].program("raylet").kill()
     assert server.process.wait(120) == 1
-    assert "Ray has ended on the router's node" in server.log.splitlines()[-1]
+    assert "Ray has ended on this node" in server.log.splitlines()[-1]
 
 
 def test_ray_local_replaces_a_group_whole_stays_on_loopback_and_leaves_nothing(tiny, expected):
@@ -160,6 +160,13 @@ def test_ray_local_replaces_a_group_whole_stays_on_loopback_and_leaves_nothing(t
         with host.entered(), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.sendto(b"would be counted", ("10.77.0.2", 9))
         assert host.counters()["tx"]["packets"] > 0
+
+
+def test_a_killed_supervisor_takes_its_private_ray_with_it(tiny):
+    with hosts(1) as (host,), serve(host, tiny, "--ray", "local", "--both", 1) as server:
+        server.process.kill()
+        server.process.wait()
+        until(lambda: not host.pids(), seconds=20)
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,12 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from router.http.connections import ConnectionTable
 from router.http.listener import Listener
 from router.http.server import HttpServer
 from router.settings import RouterSettings
-from router.usage import Usage
+from router.usage import Resource, Usage
+from tests.support.cluster import until
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\n"
 HELLO = POST + b"Content-Length: 5\r\n\r\nhello"
@@ -50,20 +52,24 @@ def serve_in_thread(listener, settings, usage):
 
 
 @contextmanager
-def echoing(**given):
+def echoing(routers=1, **given):
     """Yield a function that connects, and sends some bytes."""
     settings = RouterSettings(port=0, **given)
     with (
         closing(Listener(settings)) as listener,
-        serve_in_thread(listener, settings, Usage.create()),
+        ExitStack() as servers,
         ExitStack() as clients,
     ):
+        table = Usage.create(routers).descriptor
+        for row in range(routers):
+            servers.enter_context(serve_in_thread(listener, settings, Usage(table, row)))
 
         def connect(data=b""):
             client = socket.create_connection(("127.0.0.1", listener.port), timeout=20)
             clients.enter_context(client).sendall(data)
             return client
 
+        connect.usage = Usage(table, 0)
         yield connect
 
 
@@ -171,3 +177,32 @@ def test_at_the_limit_the_oldest_idle_connection_makes_way_and_a_busy_one_does_n
         assert reply(connect(b"GET /health/live HTTP/1.1\r\n\r\n")) == (200, b"")
         busy.sendall(b"o")
         assert reply(busy) == (200, b"hello")
+
+
+def test_two_routers_share_the_connections_and_their_limit():
+    with echoing(routers=2, max_connections=8) as connect:
+        for _ in range(8):
+            connect(POST + b"Content-Length: 5\r\n\r\nhe")
+        until(lambda: connect.usage.total(Resource.CONNECTIONS) == 8)
+        assert_refused(connect(HELLO), 503, "limit of 8 connections")
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "has_idle", "defers"),
+    [
+        (1, 2, False, False),
+        (2, 1, True, True),
+        (1, 3, False, True),
+        (3, 1, True, False),
+        (4, 0, False, False),
+    ],
+)
+def test_the_emptier_router_accepts_first_but_at_the_limit_one_that_can_make_room(
+    own, other, has_idle, defers
+):
+    usage = Usage.create(2)
+    usage.add(Resource.CONNECTIONS, own)
+    Usage(usage.descriptor, 1).add(Resource.CONNECTIONS, other)
+    table = ConnectionTable(RouterSettings(max_connections=4), None, usage)
+    table._longest_idle = lambda: has_idle
+    assert table.should_defer == defers
