@@ -163,9 +163,9 @@ def test_ray_local_replaces_a_group_whole_stays_on_loopback_and_leaves_nothing(t
 
 
 def test_a_killed_supervisor_takes_its_private_ray_with_it(tiny):
-    with hosts(1) as (host,), serve(host, tiny, "--ray", "local", "--both", 1) as server:
-        server.process.kill()
-        server.process.wait()
+    with hosts(1) as (host,):
+        with serve(host, tiny, "--ray", "local", "--both", 1) as server:
+            server.process.kill()
         until(lambda: not host.pids(), seconds=20)
 
 
