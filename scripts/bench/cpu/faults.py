@@ -19,7 +19,7 @@ import psutil
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
 from lib.serving import Server, chunks, get, metrics, serve, workers
-from lib.tables import markdown
+from lib.tables import markdown, spread
 
 PROMPT, OUTPUTS = 200, 64
 
@@ -50,9 +50,11 @@ def run(server: Server, prompts: list[list[int]], role: str = "", how: int = 0) 
     return streams
 
 
-def worst_delay(server: Server, streams: int, role: str, how: signal.Signals, rounds: int) -> float:
-    """Return the longest pause in a stream, or for prefill the longest delay of a first token."""
-    prompts, worst = [random.choices(range(1000, 20000), k=PROMPT) for _ in range(streams)], 0.0
+def delays(
+    server: Server, streams: int, role: str, how: signal.Signals, rounds: int
+) -> list[float]:
+    """Return each round's longest pause, or for prefill its longest delay of a first token."""
+    prompts, worst = [random.choices(range(1000, 20000), k=PROMPT) for _ in range(streams)], []
     for _ in range(rounds):
         calm, resumes = run(server, prompts), metrics(server)["resumes_total"]
         hit = run(server, prompts, role, how)
@@ -62,8 +64,8 @@ def worst_delay(server: Server, streams: int, role: str, how: signal.Signals, ro
             sys.exit(f"{how.name} to {role} hit no request")
         firsts = (sorted(each[0][0] for each in streams) for streams in (calm, hit))
         pauses = (b - a for each in hit for (a, _), (b, _) in pairwise(each))
-        delays = (late - early for early, late in zip(*firsts, strict=True))
-        worst = max(worst, *(pauses if role == "decode" else delays))
+        lateness = (late - early for early, late in zip(*firsts, strict=True))
+        worst.append(max(pauses if role == "decode" else lateness))
     return worst
 
 
@@ -90,12 +92,12 @@ def main() -> None:
     with serve(*options) as server:
         for streams, role in (1, "decode"), (6, "decode"), (6, "prefill"):
             signals = signal.SIGKILL, signal.SIGSTOP
-            worst = (worst_delay(server, streams, role, how, rounds) for how in signals)
-            rows.append([role, str(streams), *(f"{seconds:.1f} s" for seconds in worst)])
+            worst = (delays(server, streams, role, how, rounds) for how in signals)
+            rows.append([role, str(streams), *map(spread, worst)])
         alone = wait_after_router_dies(server)
     with serve(*options, "--routers", 2) as server:
         beside = wait_after_router_dies(server)
-    print(markdown(["worker", "streams", "killed", "stopped"], rows))
+    print(markdown(["worker", "streams", "killed, s", "stopped, s"], rows))
     print(
         f"After a router's death, a new connection waits {alone:.2f} s; with two, {beside:.2f} s."
     )

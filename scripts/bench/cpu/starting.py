@@ -13,7 +13,7 @@ from lib.tables import markdown, spread
 
 ROUNDS = 3
 IMPORTS = {
-    "the router's imports alone": "import pd.cluster, pdloop.cli.app",
+    "the supervisor's imports alone": "import pd.cluster, pdloop.cli.app",
     "torch's import alone": "import torch",
     "a worker's imports alone": "import pd.worker.worker, stage.devices.cpu",
 }

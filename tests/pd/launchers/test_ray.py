@@ -166,6 +166,7 @@ def test_a_killed_supervisor_takes_its_private_ray_with_it(tiny):
     with hosts(1) as (host,):
         with serve(host, tiny, "--ray", "local", "--both", 1) as server:
             server.process.kill()
+            server.process.wait()
         until(lambda: not host.pids(), seconds=20)
 
 
