@@ -144,7 +144,7 @@ def test_an_exit_gate_may_be_quantised(tmp_path, tmp_path_factory):
     check_headers(folders[0])
     ours, expected = (local.load(each, kernels="reference").model for each in folders)
     state = torch.randn(3, ours.config.hidden_size) / 8
-    torch.testing.assert_close(ours.gate(state), expected.gate(state))
+    torch.testing.assert_close(ours.gate(state, state), expected.gate(state, state))
 
 
 @pytest.mark.slow
