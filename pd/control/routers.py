@@ -30,7 +30,7 @@ from transport.link import Link
 
 log = logging.getLogger(__name__)
 
-COMMAND = module_command("pd.front.process")
+_COMMAND = module_command("pd.front.process")
 _STOP_S = 5  # for a router to send its clients their last events
 
 Answer = Callable[[Any], Awaitable[object]]  # takes a router's call, and returns its result
@@ -45,7 +45,7 @@ class RouterProcess:
         with theirs:
             given = spec(name, theirs.fileno())
             self.process = subprocess.Popen(
-                COMMAND,
+                _COMMAND,
                 stdin=subprocess.PIPE,
                 pass_fds=[given.link, given.listener, given.usage],
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone

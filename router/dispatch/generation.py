@@ -126,10 +126,8 @@ class Generation:
             self.tokens.append(token.id)
             self.depths.append(token.depth)
             if token.id not in params.stop_token_ids:
-                new_text, hidden_text = (
-                    self.detokenizer.push(token.id),
-                    stops.hidden.get(token.id, ""),
-                )
+                new_text = self.detokenizer.push(token.id)
+                hidden_text = stops.hidden.get(token.id, "")
             elif stops.include_in_output:
                 new_text = self.detokenizer.push(token.id)
         if finish_reason:

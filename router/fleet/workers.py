@@ -52,16 +52,14 @@ class Fleet:
         self.num_failures, self.description = update.num_failures, update.description
         before = {worker: (worker.role, worker.state) for worker in self.workers.values()}
         listed = {status.id: self._update(status, update.infos) for status in update.workers}
-        lost = [worker for worker in self.workers.values() if worker.id not in listed]
+        lost = {listed[status.id]: status.failure for status in update.workers if status.failure}
+        lost |= {worker: "it was removed" for worker in before if worker.id not in listed}
         self.workers = listed
-        failures = {status.id: status.failure for status in update.workers if status.failure}
-        self._lose(
-            {listed[name]: why for name, why in failures.items()}
-            | dict.fromkeys(lost, "it was removed")
-        )
+        self._lose(lost)
         # Workers that swap roles could each be full of exports that wait for the other's pages.
         for worker, (role, state) in before.items():
-            if worker.role is not role or state is not worker.state is WorkerState.DRAINING:
+            began_draining = worker.state is WorkerState.DRAINING and worker.state is not state
+            if began_draining or worker.role is not role:
                 for leave in self.on_leaving:
                     leave(worker)
         self._notify_change()
@@ -75,9 +73,6 @@ class Fleet:
             if worker := self.workers.get(name):
                 worker.load.others = booking
                 self._reindex(worker)
-
-    def mark_down(self, name: str, reason: str) -> None:
-        self._lose({self.workers[name]: reason})
 
     def check_links(self) -> None:
         """Give up each worker whose connection has broken, since messages may have been lost."""
@@ -181,7 +176,7 @@ class Fleet:
 
     def _report(self, name: str, reason: str) -> None:
         self._tell(supervision.WorkerUnreachable(name, reason))
-        self.mark_down(name, reason)
+        self._lose({self.workers[name]: reason})
 
     def _reindex(self, worker: WorkerHandle, prefixes: Iterable[bytes] = ()) -> None:
         if worker.state in self._indexes:

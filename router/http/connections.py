@@ -50,18 +50,21 @@ class ConnectionTable:
     def make_room(self) -> ApiError | None:
         """At the limit, drop the connection that is idle the longest, or else return a refusal."""
         max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        own_limit, limit = max(1, max_files * 3 // 4 - _FILES_KEPT), self.settings.max_connections
-        while (is_short := self._usage.own(Resource.CONNECTIONS) >= own_limit) or self._usage.total(
-            Resource.CONNECTIONS
-        ) >= limit:
+        while limit := self._limit_reached(max_files):
             if not (oldest := self._longest_idle()):
                 if len(self.surplus) > max_files // 16:
                     next(iter(self.surplus)).drop()
-                reached = min(own_limit, limit) if is_short else limit
-                message = f"the limit of {reached} connections is reached; try again later"
+                message = f"the limit of {limit} connections is reached; try again later"
                 return ApiError(503, message, headers={"Retry-After": "1"})
             oldest.drop()
         return None
+
+    def _limit_reached(self, max_files: int) -> int | None:
+        """Return the limit that is reached, if any: this router's descriptors, or the server's."""
+        own_limit, limit = max(1, max_files * 3 // 4 - _FILES_KEPT), self.settings.max_connections
+        if self._usage.own(Resource.CONNECTIONS) >= own_limit:
+            return min(own_limit, limit)
+        return limit if self._usage.total(Resource.CONNECTIONS) >= limit else None
 
     def _longest_idle(self) -> "Connection | None":
         latest = time.monotonic() - _MIN_IDLE_S

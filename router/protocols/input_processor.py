@@ -161,6 +161,7 @@ class InputProcessor:
         sampling |= {k: v for k, v in self.defaults.items() if k not in body.model_fields_set}
         if not 0 < sampling["top_k"] < vocab:
             sampling["top_k"] = 0
+        scoring = body.scoring()
         params = SamplingParams(
             **sampling,
             min_tokens=body.min_tokens,
@@ -169,8 +170,8 @@ class InputProcessor:
             min_loops=body.min_loops,
             max_loops=body.max_loops,
             exit_threshold=body.exit_threshold,
-            prompt_logprobs=body.scoring().prompt_logprobs,
-            exit_from=body.scoring().exit_from,
+            prompt_logprobs=scoring.prompt_logprobs,
+            exit_from=scoring.exit_from,
         )
         try:
             return self.limits.resolve(params)
