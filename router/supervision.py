@@ -100,7 +100,7 @@ class LoadUpdate:
 
 
 @dataclass(frozen=True)
-class Drain:
+class WaitUntilIdle:
     """A call that returns `Done` once the router has answered all that it had accepted."""
 
 
@@ -181,7 +181,7 @@ class Done:
 
 CODEC = Codec(
     1,
-    *(Assignment, ClusterUpdate, LoadUpdate, Drain, Stop),
+    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Stop),
     *(Loaded, CannotStart, Beat, Bookings, WorkerUsed, WorkerUnreachable, Scale),
     *(Survey, Activity, Done),
 )

@@ -88,7 +88,8 @@ class Relay:
     async def drain(self) -> None:
         self.is_draining = self._has_changed = True
         self.flush()
-        await asyncio.gather(*(r.link.call(supervision.Drain()) for r in self._routers.values()))
+        links = [router.link for router in self._routers.values()]
+        await asyncio.gather(*(link.call(supervision.WaitUntilIdle()) for link in links))
 
     def flush(self) -> None:
         if self._timer:

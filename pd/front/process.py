@@ -62,7 +62,7 @@ class RouterLoop:
         self._fleet = fleet = Fleet(spec.name, assignment.keys, link.send, spec.routers > 1)
         self._dispatcher = dispatcher = Dispatcher(fleet, spec.settings, self._usage)
         service = Service(model, fleet, dispatcher, spec.settings, self._usage, link)
-        self._monitor = Monitor(service, request_log, spec.began)
+        self._monitor = Monitor(service, request_log)
         self._app = create_app(service, request_log, self._monitor)
         # Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles.
         gc.freeze()
@@ -91,6 +91,7 @@ class RouterLoop:
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
             build_grammar=GrammarBuilders(Path(given.folder), settings.grammar_timeout_s).build,
+            served_since=self._spec.began,
         )
 
     def _beat(self) -> None:
@@ -114,7 +115,7 @@ class RouterLoop:
         if isinstance(question, supervision.Survey):
             self._beat()
             return self._monitor.own_activity(question.records)
-        await self._dispatcher.drain()
+        await self._dispatcher.wait_until_idle()
         return supervision.Done()
 
 

@@ -82,9 +82,8 @@ class Dispatcher:
             finally:
                 self._end_request(generations)
 
-    async def drain(self) -> None:
-        """Refuse new requests, and return once all accepted requests have been answered."""
-        self.is_draining = True
+    async def wait_until_idle(self) -> None:
+        """Return once all accepted requests have been answered."""
         await self._idle.wait()
 
     def report_tokens(self) -> None:

@@ -1,6 +1,5 @@
 """The routes that generate text, list the model and expose its tokenizer."""
 
-import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -51,7 +50,7 @@ def generation_routes(service: Service) -> APIRouter:
 
 
 def model_routes(service: Service) -> APIRouter:
-    routes, created = APIRouter(), int(time.time())
+    routes, created = APIRouter(), int(service.model.served_since)
 
     def model_card(name: str) -> dict[str, Any]:
         info = service.worker_info

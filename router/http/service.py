@@ -34,6 +34,7 @@ class ServedModel:
     eos_token_ids: frozenset[int]
     defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
     build_grammar: Callable[[bytes], Awaitable[str]]  # from a `GrammarSpec`, or raises `ApiError`
+    served_since: float  # when the cluster started, by the wall clock
 
     @property
     def name(self) -> str:

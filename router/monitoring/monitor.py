@@ -11,8 +11,8 @@ _SURVEY_TIMEOUT_S = 5
 
 
 class Monitor:
-    def __init__(self, service: Service, request_log: RequestLog, began: float) -> None:
-        self._service, self._request_log, self._began = service, request_log, began
+    def __init__(self, service: Service, request_log: RequestLog) -> None:
+        self._service, self._request_log = service, request_log
         self._counts, self._history = metrics.Counts(), History()
         service.dispatcher.listeners += self._counts, self._history
 
@@ -36,5 +36,5 @@ class Monitor:
         return activity
 
     async def render_metrics(self) -> bytes:
-        service = self._service
-        return metrics.render(service.model.name, await self.survey(), service.fleet, self._began)
+        model, fleet = self._service.model, self._service.fleet
+        return metrics.render(model.name, await self.survey(), fleet, model.served_since)

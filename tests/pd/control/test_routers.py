@@ -87,7 +87,7 @@ def test_each_router_answers_for_the_whole_server(server):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
 def test_a_lost_router_closes_only_its_own_connections(server, how):
-    pids = [worker["pid"] for worker in server.workers()]
+    pids, models = [worker["pid"] for worker in server.workers()], server.http.get("/v1/models")
     with ExitStack() as stack:
         (victim, doomed), (_, spared) = connections_by_router(server, stack).items()
         lost, kept = (post(client, "/v1/completions", **LONG) for client in (doomed, spared))
@@ -107,6 +107,9 @@ def test_a_lost_router_closes_only_its_own_connections(server, how):
     assert [worker["pid"] for worker in server.workers()] == pids and not after["resumes_total"]
     until(lambda: [router["state"] for router in server.routers()] == ["ready"] * 2)
     assert victim.pid not in [router["pid"] for router in server.routers()]
+    with ExitStack() as stack:
+        for client in connections_by_router(server, stack).values():
+            assert get(client, "/v1/models") == models.content
 
 
 def test_with_every_router_dead_a_connection_waits_for_the_next_which_knows_the_caches(server):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import GREEDY, events
+from tests.support.cluster import GREEDY, events, until
 from tests.support.http import CHAT, COMPLETIONS, HELLO, chat, ids, joined, saying, streamed
 
 PROMPT = [3]  # it has none of the tokens that these tests make the model say
@@ -186,3 +186,12 @@ def test_scoring_a_reply_gives_the_log_probs_and_depths_that_it_had(guarded, str
 def test_a_bad_exit_from_is_refused(guarded, fields, message):
     error = guarded.post([1, 2, 3], **fields).json()["error"]
     assert error["param"] == "exit_from" and message in error["message"]
+
+
+def test_a_stop_string_cuts_a_round_of_drafts_at_the_token_that_completes_it(guarded):
+    (token,) = guarded.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"][-1:]
+    accepted = guarded.count("spec_decode_num_accepted_tokens")
+    for length in range(5, 9):  # a round has three tokens, so each of them is the last once
+        choice = guarded.complete([1], logit_bias={token: 100}, stop="a" * length, max_tokens=30)
+        assert (choice["token_ids"], choice["text"]) == ([token] * length, "")
+    until(lambda: guarded.count("spec_decode_num_accepted_tokens") > accepted)
