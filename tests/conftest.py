@@ -14,9 +14,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.support")
 
-importlib.import_module("tests.support.gpu")  # first, since transformers may import Triton
+importlib.import_module("tests.support.devices.gpu")  # first, since transformers may import Triton
 
-from tests.support import agents, checkpoints, cluster, looped  # noqa: E402
+from tests.support.models import checkpoints, looped  # noqa: E402
+from tests.support.serving import agents, cluster  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -18,7 +18,7 @@ from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
 from tests.support import ROOT
-from tests.support.http import CHAT, COMPLETIONS, HELLO, streamed
+from tests.support.serving.http import CHAT, COMPLETIONS, HELLO, streamed
 
 EVERYTHING = {"max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
 POSTS = {

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.support.cluster import GREEDY, stopped, until
-from tests.support.http import COMPLETIONS
+from tests.support.serving.cluster import GREEDY, stopped, until
+from tests.support.serving.http import COMPLETIONS
 
 pytestmark = [
     pytest.mark.slow,

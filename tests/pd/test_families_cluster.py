@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support import families
-from tests.support.checkpoints import assert_greedy, edit_config
-from tests.support.cluster import at_once, serve
-from tests.support.families import FAMILIES, LONG_PROMPTS, save_family
+from tests.support.models import families
+from tests.support.models.checkpoints import assert_greedy, edit_config
+from tests.support.models.families import FAMILIES, LONG_PROMPTS, save_family
+from tests.support.serving.cluster import at_once, serve
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,10 @@ import pytest
 
 from stage.api import Request, SamplingParams
 from stage.scheduler.policy import POLICIES
-from tests.support import checkpoints, local
-from tests.support.cluster import at_once, serve, until
-from tests.support.looped import Naive, save_looped
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.looped import Naive, save_looped
+from tests.support.serving.cluster import at_once, serve, until
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,8 @@ import transformers
 from stage.api import SetupError
 from stage.models.checkpoint import find_checkpoint
 from tests.support import ROOT
-from tests.support.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
-from tests.support.cluster import at_once, serve, until
+from tests.support.models.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
+from tests.support.serving.cluster import at_once, serve, until
 
 pytestmark = pytest.mark.slow
 

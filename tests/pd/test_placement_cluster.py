@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.checkpoints import VOCAB
-from tests.support.cluster import at_once, serve
+from tests.support.models.checkpoints import VOCAB
+from tests.support.serving.cluster import at_once, serve
 
 pytestmark = pytest.mark.slow
 

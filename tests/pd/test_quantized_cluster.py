@@ -2,11 +2,17 @@
 
 import pytest
 
-from tests.support import local
-from tests.support.checkpoints import SIZES, save_dense
-from tests.support.cluster import at_once, serve
-from tests.support.families import LONG_PROMPTS, save_family
-from tests.support.quantized import MAIN_WAYS, TOLERANCE, WAYS, assert_logprobs, save_quantized
+from tests.support.engines import local
+from tests.support.models.checkpoints import SIZES, save_dense
+from tests.support.models.families import LONG_PROMPTS, save_family
+from tests.support.models.quantized import (
+    MAIN_WAYS,
+    TOLERANCE,
+    WAYS,
+    assert_logprobs,
+    save_quantized,
+)
+from tests.support.serving.cluster import at_once, serve
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,10 @@ import sysconfig
 
 import pytest
 
-from tests.support import ROOT, cluster
-from tests.support.agents import TOOLS
-from tests.support.http import chat
+from tests.support import ROOT
+from tests.support.serving import cluster
+from tests.support.serving.agents import TOOLS
+from tests.support.serving.http import chat
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import cluster
+from tests.support.serving import cluster
 
 pytestmark = pytest.mark.slow
 

@@ -14,7 +14,7 @@ from pdloop.sweep.result import Result, Row
 from pdloop.sweep.texts import Chat, Prompt, read_texts
 from pdloop.sweep.windows import cut_windows
 from stage.api import SetupError
-from tests.support.cluster import KEY
+from tests.support.serving.cluster import KEY
 
 TEXT = "A looped model runs one block of layers several times.\nEach token may leave early."
 CHAT = [{"role": "user", "content": "Say hi."}, {"role": "assistant", "content": "Say hi. There."}]

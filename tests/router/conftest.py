@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.scripted import play
+from tests.support.serving.scripted import play
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import ROOT, gpu
-from tests.support.looped import save_looped
+from tests.support import ROOT
+from tests.support.devices import gpu
+from tests.support.models.looped import save_looped
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(gpu.IS_REAL, reason="run the script itself")]
 
@@ -29,7 +30,7 @@ import sys, pytest
 for name in "hypothesis numba llvmlite nixl zmq msgspec psutil pydantic fastapi".split():
     sys.modules[name] = None
 sys.path.append("scripts/bench")
-import tests.support.gpu, gpu.kernels
+import tests.support.devices.gpu, gpu.kernels
 sys.exit(pytest.main())
 """
 

@@ -11,7 +11,7 @@ from pdloop.bench.plot import points
 from pdloop.bench.result import load
 from stage.api import SetupError
 from tests.support import ROOT
-from tests.support.fake_server import fake_server
+from tests.support.serving.fake_server import fake_server
 
 sys.path.append(str(ROOT / "scripts/bench"))
 from lib.launching import Launched

@@ -1,4 +1,4 @@
-"""The arithmetic of scripts/bench/cpu/perplexity.py and loading.py."""
+"""The arithmetic of scripts/bench/cpu/engine/perplexity.py and loading.py."""
 
 import math
 import sys
@@ -12,7 +12,7 @@ from stage.models.checkpoint import Checkpoint
 from tests.support import ROOT
 
 sys.path.append(str(ROOT / "scripts/bench"))
-from cpu import loading, perplexity
+from cpu.engine import loading, perplexity
 
 
 def test_perplexity_weighs_every_scored_token_alike(server, tiny):

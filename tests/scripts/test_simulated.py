@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from stage.api import SamplingParams
-from tests.support import ROOT, dry_run, local
+from tests.support import ROOT
+from tests.support.devices import dry_run
+from tests.support.engines import local
 
 sys.path.append(str(ROOT / "scripts/bench"))
 from lib import decoding, timed_cuda

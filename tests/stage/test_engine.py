@@ -6,7 +6,7 @@ import pytest
 
 from stage.api import FinishReason
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.simulation import POISON, World, request
+from tests.support.engines.simulation import POISON, World, request
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from stage.scheduler.preemption import Preemptor
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import WorkKey
-from tests.support.machine import Machine
+from tests.support.engines.machine import Machine
 
 pytestmark = pytest.mark.slow
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.support import local
-from tests.support.looped import save_looped
-from tests.support.quantized import TOLERANCE
+from tests.support.engines import local
+from tests.support.models.looped import save_looped
+from tests.support.models.quantized import TOLERANCE
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", ["int8", "fp8"])]
 

@@ -9,12 +9,13 @@ from stage.api import Request, SamplingParams, SetupError
 from stage.kernels.quantization import QuantizedWeight
 from stage.models.checkpoint import Checkpoint
 from stage.weights import check_model
-from tests.support import gpu, local
-from tests.support.checkpoints import edit_config, save_dense
-from tests.support.families import FAMILIES, LONG_PROMPTS, save_family
-from tests.support.looped import CONFIGS, save_looped
-from tests.support.quantized import WAYS, assert_serves, save_quantized
-from tests.support.ranks import group
+from tests.support.devices import gpu
+from tests.support.engines import local
+from tests.support.engines.ranks import group
+from tests.support.models.checkpoints import edit_config, save_dense
+from tests.support.models.families import FAMILIES, LONG_PROMPTS, save_family
+from tests.support.models.looped import CONFIGS, save_looped
+from tests.support.models.quantized import WAYS, assert_serves, save_quantized
 
 pytestmark = pytest.mark.slow
 

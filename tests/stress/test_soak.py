@@ -15,10 +15,10 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.checkpoints import VOCAB
-from tests.support.cluster import GREEDY, is_running, serve, until
-from tests.support.http import CHAT, COMPLETIONS
-from tests.support.looped import save_looped
+from tests.support.models.checkpoints import VOCAB
+from tests.support.models.looped import save_looped
+from tests.support.serving.cluster import GREEDY, is_running, serve, until
+from tests.support.serving.http import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ import pytest
 
 from pd.handoff.settings import HandoffSettings
 from tests.stress import peer
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 
 pytestmark = pytest.mark.slow
 

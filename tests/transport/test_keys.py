@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import zmq
 
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 from transport.channel import Channel
 from transport.codec import Codec
 from transport.keys import CurveKeys

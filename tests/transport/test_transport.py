@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 from transport.channel import AsyncChannel, Channel
 from transport.codec import Codec, Unreadable
 from transport.memory import Region, descriptors

@@ -1,4 +1,4 @@
-"""What the benchmarks share. Each script adds the parent folder to its path to import this."""
+"""What the benchmarks share. Each script adds `scripts/bench` to its path to import this."""
 
 from pathlib import Path
 

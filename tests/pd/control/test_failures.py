@@ -18,10 +18,10 @@ import jsonschema
 import pytest
 
 from pd.worker.messages import start_timeout_s
-from tests.support.cluster import GREEDY, at_once, is_running, serve, stopped, until
-from tests.support.faults import sitecustomize as faults
-from tests.support.http import COMPLETIONS, assert_refused, joined, streamed
-from tests.support.looped import save_looped
+from tests.support.models.looped import save_looped
+from tests.support.serving.cluster import GREEDY, at_once, is_running, serve, stopped, until
+from tests.support.serving.faults import sitecustomize as faults
+from tests.support.serving.http import COMPLETIONS, assert_refused, joined, streamed
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from pd.host.lifetime import private_folder
-from tests.support.cluster import GREEDY, is_running, serve, until
+from tests.support.serving.cluster import GREEDY, is_running, serve, until
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ from pd.control.scaling import plan
 from pd.control.supervisor import WorkerSlot
 from router.supervision import Role, WorkerState
 from stage.api import EngineStats
-from tests.support import cluster
-from tests.support.cluster import events, is_running, serve, until
-from tests.support.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
+from tests.support.serving import cluster
+from tests.support.serving.cluster import events, is_running, serve, until
+from tests.support.serving.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 from pd.config import ClusterSettings, Config
 from pd.control import supervisor
 from router.supervision import Role
-from tests.support.scripted import eventually, play
+from tests.support.serving.scripted import eventually, play
 
 
 class Launcher:

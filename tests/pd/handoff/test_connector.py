@@ -11,7 +11,7 @@ from pd.handoff.settings import HandoffSettings
 from stage.api import Phase, PrefillStats, Request, SamplingParams
 from stage.collectives import Partition
 from stage.connector import Failed, Offered, Released, Requested
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 from transport.reader import NixlRead, NixlReader
 
 

@@ -9,7 +9,7 @@ from pd.handoff.messages import Ack, Cancel, Commit, Gone, Offer
 from stage.api import FinishReason
 from stage.connector import Released
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.simulation import World, request
+from tests.support.engines.simulation import World, request
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from router.supervision import Role
 from stage.api import SetupError
 from stage.collectives import Partition
 from stage.settings import StageSettings
-from tests.support import cluster
-from tests.support.looped import Naive, save_looped
+from tests.support.models.looped import Naive, save_looped
+from tests.support.serving import cluster
 from transport.memory import AgentInfo, Region
 from transport.reader import NixlReader
 

@@ -16,7 +16,7 @@ from pd.host.lending import (
 )
 from pd.host.resources import ExternalLoad, usable_cores
 from router.supervision import Role
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 
 P, D, B = Role
 

@@ -8,10 +8,16 @@ from contextlib import contextmanager
 import pytest
 
 from tests.pdloop.test_shadowing import OURS, plant
-from tests.support import cluster
-from tests.support.cluster import is_running, until
-from tests.support.hosts import hosts
-from tests.support.traffic import PROMPTS, SAMPLING, expected_tokens, scale_up_and_down, traffic
+from tests.support.serving import cluster
+from tests.support.serving.cluster import is_running, until
+from tests.support.serving.hosts import hosts
+from tests.support.serving.traffic import (
+    PROMPTS,
+    SAMPLING,
+    expected_tokens,
+    scale_up_and_down,
+    traffic,
+)
 
 pytestmark = pytest.mark.slow
 

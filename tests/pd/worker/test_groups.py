@@ -11,10 +11,11 @@ import jsonschema
 import pytest
 
 from tests.pd.control.test_failures import DIGITS, assert_same, faulty, reply
-from tests.support import checkpoints, local
-from tests.support.cluster import SERVE, at_once, is_running, serve, until
-from tests.support.families import LONG_PROMPTS, save_family
-from tests.support.quantized import WAYS, save_quantized
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.families import LONG_PROMPTS, save_family
+from tests.support.models.quantized import WAYS, save_quantized
+from tests.support.serving.cluster import SERVE, at_once, is_running, serve, until
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 
 from pd.worker.messages import HEARTBEAT_INTERVAL_S
 from pd.worker.watchdog import WatchedLoop
-from tests.support.simulation import World, request
+from tests.support.engines.simulation import World, request
 
 
 def condemned_after(turns, cpu_s, longest_s):

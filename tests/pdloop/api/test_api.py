@@ -17,9 +17,9 @@ import pytest
 
 from pdloop import Cluster, SamplingParams
 from pdloop.api import batch
-from tests.support.agents import TOOLS, json_format
-from tests.support.cluster import certificate, is_running, until
-from tests.support.http import HELLO, chat
+from tests.support.serving.agents import TOOLS, json_format
+from tests.support.serving.cluster import certificate, is_running, until
+from tests.support.serving.http import HELLO, chat
 
 pytestmark = pytest.mark.slow
 

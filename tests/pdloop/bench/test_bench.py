@@ -17,9 +17,9 @@ from pdloop.bench.runner import run
 from pdloop.cli.app import app
 from stage.api import SetupError
 from tests.support import ROOT
-from tests.support.checkpoints import VOCAB
-from tests.support.cluster import until
-from tests.support.fake_server import event, fake_server, healthy, send, sse, usage
+from tests.support.models.checkpoints import VOCAB
+from tests.support.serving.cluster import until
+from tests.support.serving.fake_server import event, fake_server, healthy, send, sse, usage
 
 
 def bench(*options, **environment):

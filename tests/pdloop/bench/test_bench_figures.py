@@ -15,7 +15,7 @@ from pdloop.client.http import RequestError
 from pdloop.client.sse import SseParser
 from stage.api import SetupError
 from tests.support import ROOT
-from tests.support.fake_server import event, usage
+from tests.support.serving.fake_server import event, usage
 
 VERSION_1 = ROOT / "tests/compatibility/result-v1.json"
 CLOSING = event("", "length")

@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 from pdloop.cli.chat import strip_controls
-from tests.support.cluster import KEY, SERVE, until
-from tests.support.http import chat
+from tests.support.serving.cluster import KEY, SERVE, until
+from tests.support.serving.http import chat
 
 pytestmark = pytest.mark.slow
 

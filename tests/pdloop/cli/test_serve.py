@@ -18,9 +18,9 @@ from pd.host import resources
 from pd.launchers.local import LocalLauncher
 from router.supervision import Role
 from stage.api import SetupError
-from tests.support.checkpoints import edit_config
-from tests.support.cluster import PATIENT, SERVE, events, is_running, serve, until
-from tests.support.http import assert_refused, joined
+from tests.support.models.checkpoints import edit_config
+from tests.support.serving.cluster import PATIENT, SERVE, events, is_running, serve, until
+from tests.support.serving.http import assert_refused, joined
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ from router.errors import ApiError
 from router.messages import Abort, AddPeer, Submit, WorkerInfo
 from router.supervision import Role, WorkerState
 from stage.api import Phase, SetupError
-from tests.support import local
-from tests.support.scripted import INFO, make
+from tests.support.engines import local
+from tests.support.serving.scripted import INFO, make
 from transport.codec import Codec
 
 

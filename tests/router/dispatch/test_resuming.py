@@ -15,7 +15,7 @@ from router.errors import ApiError
 from router.messages import Abort, Submit
 from router.supervision import Role, WorkerState
 from stage.api import FinishReason, Output, Phase, PrefillStats, Token
-from tests.support.scripted import INFO, eventually, make
+from tests.support.serving.scripted import INFO, eventually, make
 
 
 async def tokens(outputs, count):

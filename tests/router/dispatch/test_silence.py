@@ -11,7 +11,7 @@ from pd.worker.messages import Heartbeat
 from router.messages import Abort
 from router.supervision import Role, WorkerState
 from stage.api import FinishReason
-from tests.support.scripted import eventually
+from tests.support.serving.scripted import eventually
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from router.errors import ApiError
 from router.supervision import Booking, WorkerState
-from tests.support.scripted import eventually, make
+from tests.support.serving.scripted import eventually, make
 
 
 def test_a_router_avoids_the_worker_that_another_has_loaded_until_that_router_ends(run):

@@ -10,8 +10,8 @@ import pytest
 from router.http.listener import Listener
 from router.settings import RouterSettings
 from stage.api import SetupError
-from tests.support.cluster import KEY, certificate, serve, until
-from tests.support.http import COMPLETIONS, assert_refused
+from tests.support.serving.cluster import KEY, certificate, serve, until
+from tests.support.serving.http import COMPLETIONS, assert_refused
 
 pytestmark = pytest.mark.slow
 

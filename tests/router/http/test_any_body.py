@@ -11,9 +11,9 @@ from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
 from router.protocols.schemas import UNSUPPORTED
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
-from tests.support.agents import CLOCK, SCHEMA, WEATHER, json_format
-from tests.support.checkpoints import VOCAB
-from tests.support.http import CHAT, COMPLETIONS
+from tests.support.models.checkpoints import VOCAB
+from tests.support.serving.agents import CLOCK, SCHEMA, WEATHER, json_format
+from tests.support.serving.http import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.support.checkpoints import SPECIAL
-from tests.support.cluster import stopped, until
-from tests.support.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat, ids, saying
+from tests.support.models.checkpoints import SPECIAL
+from tests.support.serving.cluster import stopped, until
+from tests.support.serving.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat, ids, saying
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from router.http.listener import Listener
 from router.http.server import HttpServer
 from router.settings import RouterSettings
 from router.usage import Resource, Usage
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\n"
 HELLO = POST + b"Content-Length: 5\r\n\r\nhello"

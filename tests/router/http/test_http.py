@@ -6,9 +6,9 @@ import transformers
 
 from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
-from tests.support.checkpoints import VOCAB, logprobs_after
-from tests.support.cluster import events
-from tests.support.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat
+from tests.support.models.checkpoints import VOCAB, logprobs_after
+from tests.support.serving.cluster import events
+from tests.support.serving.http import CHAT, COMPLETIONS, HELLO, assert_refused, chat
 
 OUTSIDE = -1, VOCAB, 10**30
 

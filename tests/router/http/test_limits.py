@@ -17,8 +17,8 @@ from router.http.body_reader import BodyReader
 from router.monitoring.routes import OPEN_PATHS
 from router.settings import RouterSettings
 from router.usage import Usage
-from tests.support.cluster import KEY, stopped, until
-from tests.support.http import CHAT, COMPLETIONS, assert_refused, chat
+from tests.support.serving.cluster import KEY, stopped, until
+from tests.support.serving.http import CHAT, COMPLETIONS, assert_refused, chat
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ import jsonschema
 import pytest
 
 from tests.support import ROOT
-from tests.support.agents import TOOLS
-from tests.support.cluster import KEY
-from tests.support.http import CHAT, COMPLETIONS, HELLO
+from tests.support.serving.agents import TOOLS
+from tests.support.serving.cluster import KEY
+from tests.support.serving.http import CHAT, COMPLETIONS, HELLO
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.cluster import GREEDY, at_once, serve, until
-from tests.support.http import COMPLETIONS
+from tests.support.serving.cluster import GREEDY, at_once, serve, until
+from tests.support.serving.http import COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

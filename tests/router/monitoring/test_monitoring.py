@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.cluster import until
-from tests.support.http import ids
+from tests.support.serving.cluster import until
+from tests.support.serving.http import ids
 
 
 def test_a_request_that_two_workers_share_is_counted_once(server):

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.cluster import KEY
-from tests.support.http import ids, saying
+from tests.support.serving.cluster import KEY
+from tests.support.serving.http import ids, saying
 
 pytestmark = pytest.mark.slow
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.cluster import GREEDY, events, until
-from tests.support.http import CHAT, COMPLETIONS, HELLO, chat, ids, joined, saying, streamed
+from tests.support.serving.cluster import GREEDY, events, until
+from tests.support.serving.http import CHAT, COMPLETIONS, HELLO, chat, ids, joined, saying, streamed
 
 PROMPT = [3]  # it has none of the tokens that these tests make the model say
 

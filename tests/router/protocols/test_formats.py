@@ -7,9 +7,9 @@ import jsonschema
 import psutil
 import pytest
 
-from tests.support.agents import SCHEMA, json_format
-from tests.support.cluster import at_once, until
-from tests.support.http import assert_refused, chat, ids
+from tests.support.serving.agents import SCHEMA, json_format
+from tests.support.serving.cluster import at_once, until
+from tests.support.serving.http import assert_refused, chat, ids
 
 pytestmark = pytest.mark.slow
 

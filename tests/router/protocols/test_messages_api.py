@@ -10,8 +10,8 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
-from tests.support.agents import CLOCK, SCHEMA, SCRIPTS, WEATHER
-from tests.support.http import HELLO, ids, named_events
+from tests.support.serving.agents import CLOCK, SCHEMA, SCRIPTS, WEATHER
+from tests.support.serving.http import HELLO, ids, named_events
 
 pytestmark = pytest.mark.slow
 

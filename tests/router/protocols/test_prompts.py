@@ -3,8 +3,8 @@
 import pytest
 import transformers
 
-from tests.support.checkpoints import CHATML, VOCAB
-from tests.support.http import HELLO, assert_refused, chat, ids
+from tests.support.models.checkpoints import CHATML, VOCAB
+from tests.support.serving.http import HELLO, assert_refused, chat, ids
 
 
 def text_of(server, tokens):

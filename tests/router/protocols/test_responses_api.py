@@ -8,8 +8,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.agents import CLOCK, SCHEMA, WEATHER
-from tests.support.http import assert_refused, named_events
+from tests.support.serving.agents import CLOCK, SCHEMA, WEATHER
+from tests.support.serving.http import assert_refused, named_events
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.agents import SCRIPTS, TOOLS, WEATHER
-from tests.support.http import CHAT, HELLO, assert_refused, chat, streamed
+from tests.support.serving.agents import SCRIPTS, TOOLS, WEATHER
+from tests.support.serving.http import CHAT, HELLO, assert_refused, chat, streamed
 
 pytestmark = pytest.mark.slow
 

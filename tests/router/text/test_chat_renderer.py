@@ -13,9 +13,9 @@ from router.text.events import fold
 from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.tokenizer import ChatOptions, Tokenizer
 from tests.support import SHARED
-from tests.support.agents import CLOCK, TOOLS, WEATHER, call
-from tests.support.checkpoints import CHATML
-from tests.support.http import HELLO
+from tests.support.models.checkpoints import CHATML
+from tests.support.serving.agents import CLOCK, TOOLS, WEATHER, call
+from tests.support.serving.http import HELLO
 
 FORMS = {
     **dict.fromkeys(["qwen2_5", "qwen3"], "hermes"),

@@ -26,7 +26,7 @@ from router.text.grammars.vocabulary import load_vocabulary
 from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
 from router.text.tokenizer import Tokenizer
 from stage.api import Request, SamplingParams
-from tests.support import agents
+from tests.support.serving import agents
 
 EACH_FORM = pytest.mark.parametrize(
     "form", range(len(FORMS)), ids=[type(form).__name__ for form in FORMS]

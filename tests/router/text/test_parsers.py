@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from router.text.conversation import Tool, ToolOffer
 from router.text.events import CallStart, TextDelta, fold
 from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
-from tests.support.agents import call
+from tests.support.serving.agents import call
 
 HERMES, XML, MISTRAL, MISTRAL_ARGS, LLAMA = FORMS
 EACH_FORM = pytest.mark.parametrize("form", FORMS, ids=lambda form: type(form).__name__)

@@ -13,7 +13,7 @@ from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
 from router.text.tokenizer import ChatOptions, Tokenizer
 from stage.api import SetupError
-from tests.support.checkpoints import VOCAB, save_tokenizer
+from tests.support.models.checkpoints import VOCAB, save_tokenizer
 
 KNOWN = defaultdict(dict)  # so that each case meets the texts that earlier ones have left
 

@@ -16,9 +16,11 @@ from stage.kernels.base import KVPool
 from stage.kernels.gpu import metadata
 from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
-from tests.support import checkpoints, dry_run, gpu, local
-from tests.support.gpu import LateCuda
-from tests.support.looped import CONFIGS, save_looped
+from tests.support.devices import dry_run, gpu
+from tests.support.devices.gpu import LateCuda
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.looped import CONFIGS, save_looped
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,12 @@ import torch
 
 from stage.api import Phase, Request, SamplingParams
 from stage.connector import Requested
-from tests.support import checkpoints, gpu, local
-from tests.support.checkpoints import VOCAB, assert_greedy
-from tests.support.families import FAMILIES, save_family
-from tests.support.looped import save_looped
+from tests.support.devices import gpu
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import VOCAB, assert_greedy
+from tests.support.models.families import FAMILIES, save_family
+from tests.support.models.looped import save_looped
 
 pytestmark = pytest.mark.slow
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.support import gpu, local
-from tests.support.families import save_family
-from tests.support.quantized import MAIN_WAYS, WAYS, assert_serves, save_quantized
+from tests.support.devices import gpu
+from tests.support.engines import local
+from tests.support.models.families import save_family
+from tests.support.models.quantized import MAIN_WAYS, WAYS, assert_serves, save_quantized
 
 pytestmark = pytest.mark.slow
 

@@ -14,10 +14,11 @@ import torch
 
 from pd.worker.watchdog import WatchedLoop
 from stage.api import SetupError
-from tests.support import gpu, local
-from tests.support.checkpoints import assert_greedy, save_dense
-from tests.support.cluster import until
-from tests.support.low_bits import FORMATS, random_weight
+from tests.support.devices import gpu
+from tests.support.devices.low_bits import FORMATS, random_weight
+from tests.support.engines import local
+from tests.support.models.checkpoints import assert_greedy, save_dense
+from tests.support.serving.cluster import until
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.

@@ -21,7 +21,7 @@ from stage.kernels.cpu.primitives.softmax import exp, rough_exp2
 from stage.kernels.reference import ReferenceKernels
 from tests.stage.kernels import test_low_bits, test_operations
 from tests.stage.kernels.test_operations import DTYPES, assert_close
-from tests.support.low_bits import random_weight
+from tests.support.devices.low_bits import random_weight
 
 pytestmark = pytest.mark.slow
 

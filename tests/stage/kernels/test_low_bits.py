@@ -7,8 +7,16 @@ import torch
 
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
-from tests.support.kernels import KINDS, PATHS, TRITON_16_BITS, AttentionSpan, Paged, both, rounding
-from tests.support.low_bits import FORMATS, random_weight
+from tests.support.devices.kernels import (
+    KINDS,
+    PATHS,
+    TRITON_16_BITS,
+    AttentionSpan,
+    Paged,
+    both,
+    rounding,
+)
+from tests.support.devices.low_bits import FORMATS, random_weight
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.

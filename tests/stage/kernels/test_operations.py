@@ -18,8 +18,8 @@ from stage.kernels.base import (
     SamplingMetadata,
     SamplingTables,
 )
-from tests.support import gpu
-from tests.support.kernels import (
+from tests.support.devices import gpu
+from tests.support.devices.kernels import (
     DTYPES,
     KINDS,
     PATHS,

@@ -14,7 +14,7 @@ from stage.kernels.cpu.primitives.jobs import bind, kernel
 from stage.kernels.cpu.primitives.pool import Pool, claim_tasks
 from stage.kernels.cpu.primitives.simd import address
 from stage.kernels.cpu.primitives.system import atomic_add, queued_ns, usleep
-from tests.support.cluster import until
+from tests.support.serving.cluster import until
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # for one program; sm_86 and sm_
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up(capability):
-    command = [sys.executable, "-m", "tests.support.dry_run", str(capability)]
+    command = [sys.executable, "-m", "tests.support.devices.dry_run", str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     report = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
 

@@ -11,8 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tests.support.checkpoints import edit_config, save_dense
-from tests.support.cluster import SERVE, serve
+from tests.support.models.checkpoints import edit_config, save_dense
+from tests.support.serving.cluster import SERVE, serve
 
 pytestmark = pytest.mark.slow
 

@@ -19,11 +19,12 @@ from stage.kernels.reference import ReferenceKernels
 from stage.loading.quantized.rounding import round_weight
 from stage.models.checkpoint import Checkpoint
 from stage.weights import check_model
-from tests.support import local, quantized
-from tests.support.checkpoints import edit_config, save_dense
-from tests.support.families import save_family
-from tests.support.looped import Naive, save_looped
-from tests.support.quantized import (
+from tests.support.engines import local
+from tests.support.models import quantized
+from tests.support.models.checkpoints import edit_config, save_dense
+from tests.support.models.families import save_family
+from tests.support.models.looped import Naive, save_looped
+from tests.support.models.quantized import (
     CHANNEL,
     MAIN_WAYS,
     TOLERANCE,

@@ -10,9 +10,9 @@ from stage.kernels.cpu import attention, linear, rowwise, sampling
 from stage.kernels.cpu.attention.rotary import write_kv
 from stage.kernels.cpu.linear.tasks import encode_rows
 from stage.models.checkpoint import Checkpoint, find_checkpoint
-from tests.support import local
-from tests.support.checkpoints import assert_greedy, edit_config, save_dense
-from tests.support.families import PROMPTS
+from tests.support.engines import local
+from tests.support.models.checkpoints import assert_greedy, edit_config, save_dense
+from tests.support.models.families import PROMPTS
 
 
 def engine(folder, **settings):

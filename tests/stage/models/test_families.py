@@ -12,9 +12,10 @@ from safetensors.torch import load_file, save_file
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from stage.weights import check_model
-from tests.support import families, local
-from tests.support.checkpoints import assert_greedy, edit_config, save_dense
-from tests.support.families import FAMILIES, LONG_PROMPTS, PROMPTS, prompts_for, save_family
+from tests.support.engines import local
+from tests.support.models import families
+from tests.support.models.checkpoints import assert_greedy, edit_config, save_dense
+from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, prompts_for, save_family
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,10 @@ from numba.core.runtime import _nrt_python, rtsys
 from stage.api import Request, SamplingParams, SetupError
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import WorkKey
-from tests.support import checkpoints, local
-from tests.support.checkpoints import VOCAB, edit_config
-from tests.support.looped import CONFIGS, Naive, save_looped
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import VOCAB, edit_config
+from tests.support.models.looped import CONFIGS, Naive, save_looped
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,9 @@ import pytest
 
 from stage.api import Request, SamplingParams
 from stage.scheduler.policy import POLICIES
-from tests.support import checkpoints, local
-from tests.support.looped import Naive, save_looped
+from tests.support.engines import local
+from tests.support.models import checkpoints
+from tests.support.models.looped import Naive, save_looped
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import pytest
 
 from pd.worker import matcher
 from stage.api import FinishReason, Request, SamplingParams
-from tests.support import local
-from tests.support.looped import save_looped
+from tests.support.engines import local
+from tests.support.models.looped import save_looped
 
 PATTERN = "([a-z]{2}[0-9]){12}"
 GRAMMAR = f"start: /{PATTERN}/"

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import transformers
 
-from tests.support import local
-from tests.support.checkpoints import logprobs_after
-from tests.support.looped import save_looped
+from tests.support.engines import local
+from tests.support.models.checkpoints import logprobs_after
+from tests.support.models.looped import save_looped
 
 PROMPTS = [[5, 6, 7, 5], list(range(20, 55))]
 CASES = [

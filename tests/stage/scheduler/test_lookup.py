@@ -9,7 +9,7 @@ import pytest
 from stage.api import Request, SamplingParams
 from stage.scheduler.batch import CodaPurpose
 from stage.scheduler.speculation.lookup import Match
-from tests.support import local
+from tests.support.engines import local
 
 
 def follow(text, known):

@@ -14,7 +14,7 @@ from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import RequestStatus, WorkKey
 from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from stage.settings import StageSettings
-from tests.support.simulation import World, request
+from tests.support.engines.simulation import World, request
 
 
 def one_node(pages=64, loops=4, lazy=False, **settings):

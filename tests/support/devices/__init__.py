@@ -1,0 +1,1 @@
+"""Kernels, their inputs, and what stands in for a GPU."""

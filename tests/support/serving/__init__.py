@@ -1,0 +1,1 @@
+"""Clusters, their clients and their faults."""
