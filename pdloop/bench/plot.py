@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.bench.report import describe
 from pdloop.bench.result import Result
 from stage.api import SetupError

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from pdloop.bench import checks
+from pdloop import checks
 from stage.api import SetupError
 
 FORMAT, VERSION = "pdloop-bench", 1

@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 
 import uvloop
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.bench.completions import complete, encode, first_model
 from pdloop.bench.progress import RunProgress
 from pdloop.bench.result import Record, Result, Settings

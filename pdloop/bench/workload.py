@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.bench.prompts import PromptMaker, Tokens
 from pdloop.bench.result import Source
 from pdloop.bench.traces import read_trace

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.cli.options import Float, Int, Key, Text, flag
 from stage.api import SetupError
 

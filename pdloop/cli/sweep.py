@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.cli.options import Int, Key, Text, Url, flag
 from pdloop.client.address import base_url, clean_key
 from stage.api import SetupError

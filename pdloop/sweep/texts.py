@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pdloop.bench import checks
+from pdloop import checks
 from stage.api import SetupError
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"

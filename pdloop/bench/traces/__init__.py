@@ -4,7 +4,7 @@ import io
 import json
 from pathlib import Path
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.bench.traces import azure, mooncake
 from pdloop.bench.traces.rows import LineError, Row
 from stage.api import SetupError

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pdloop.bench import checks
+from pdloop import checks
 from pdloop.bench.plot import plot
 from pdloop.bench.result import Result
 from stage.api import SetupError
