@@ -22,7 +22,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-SERVE = [str(Path(sys.executable).with_name("pdloop")), "serve"]
+_SCRIPT = Path(sys.executable).with_name("pdloop")  # scripts/check_gpu.sh may run with none
+SERVE = [str(_SCRIPT), "serve"] if _SCRIPT.exists() else [sys.executable, "-m", "pdloop", "serve"]
 KEY = "a-secret"
 # For tests that stop a worker to hold it back. No timeout may then do the work of an abort.
 PATIENT = ["--set", "router.worker_timeout_s=300", "--set", "handoff.lease_timeout_s=300"]
