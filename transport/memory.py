@@ -21,11 +21,20 @@ class Region:
 
 
 @dataclass(frozen=True)
+class IpcHandle:
+    """This handle lets a process of the same host map an allocation on a GPU."""
+
+    host: str
+    opaque: bytes
+
+
+@dataclass(frozen=True)
 class AgentInfo:
     """This record holds all that a peer needs to read a NIXL agent's regions."""
 
     metadata: bytes
     regions: dict[str, Region]
+    ipc_handles: tuple[IpcHandle, ...] = ()
 
 
 @dataclass(frozen=True)

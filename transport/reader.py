@@ -1,10 +1,11 @@
 """Reading another process's memory over NIXL."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from transport import cuda_ipc
 from transport.memory import AgentInfo, Blocks, Region, descriptors
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # read at import
@@ -46,9 +47,11 @@ class NixlReader:
             except _NIXL_ERRORS as error:
                 message = f"NIXL cannot register the {key} as {region.kind}"
                 raise RegistrationError(message) from error
-        self.agent_info = AgentInfo(self._agent.get_agent_metadata(), regions)
+        handles = cuda_ipc.export(regions.values())
+        self.agent_info = AgentInfo(self._agent.get_agent_metadata(), regions, handles)
         self._peers: dict[str, AgentInfo] = {}
-        self._connected: set[str] = set()  # peers whose metadata the agent has loaded
+        # The peers whose metadata the agent has loaded, each with the mappings of its GPU memory.
+        self._connected: dict[str, ExitStack] = {}
         self._stale: set[str] = set()  # peers to disconnect once their last read has ended
         self._handles: dict[NixlRead, Any] = {}
 
@@ -69,7 +72,7 @@ class NixlReader:
             remote, local = descriptors(theirs, source, ours, target)
             if peer not in self._connected:
                 agent.add_remote_agent(agent_info.metadata)
-                self._connected.add(peer)
+                self._connected[peer] = cuda_ipc.keep_mapped(peer, agent_info.ipc_handles)
             local_descs = agent.get_xfer_descs(local, ours.kind)
             remote_descs = agent.get_xfer_descs(remote, theirs.kind)
             self._handles[read] = agent.initialize_xfer("READ", local_descs, remote_descs, peer)
@@ -89,9 +92,9 @@ class NixlReader:
         for peer in self._stale.difference(read.peer for read in self._handles):
             self._stale.remove(peer)
             if peer in self._connected:
-                self._connected.remove(peer)
                 with suppress(*_NIXL_ERRORS):  # NIXL drops a disconnected peer by itself
                     self._agent.remove_remote_agent(peer)
+                self._connected.pop(peer).close()
 
     def _update(self, read: NixlRead, state: str) -> None:
         if state != "PROC":

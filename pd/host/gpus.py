@@ -29,6 +29,8 @@ class GpuShare:
         # UCX would do the same for memory from torch's other allocators, which peers cannot map.
         for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
             environment.pop(variable, None)
+        # UCX's cache would keep a dead peer's pool allocated. `transport.cuda_ipc` takes its place.
+        environment.setdefault("UCX_CUDA_IPC_CACHE", "n")
 
 
 def visible(device: str) -> list[str]:

@@ -52,8 +52,7 @@ def fit_gpu(
         lower = "--gpu-memory-utilization" if settings.kv_tokens is None else "--kv-tokens"
         raise SetupError(
             f"too little GPU memory: a worker needs {_gib(wanted)}, but other processes leave "
-            f"{_gib(gpu.available)} of the GPU's {_gib(gpu.total)}; end them, or lower {lower} "
-            "(after a restart, a worker that read from the dead one may still hold its memory)"
+            f"{_gib(gpu.available)} of the GPU's {_gib(gpu.total)}; end them, or lower {lower}"
         )
     if (swap := round(settings.swap_share * pages * needs.page)) > host:
         raise SetupError(

@@ -84,7 +84,8 @@ def test_the_ranks_of_a_group_never_share_a_gpu_though_groups_may_with_a_warning
 def test_a_worker_sees_only_its_gpu_and_nothing_that_sends_reads_through_the_host():
     environment = {"CUDA_VISIBLE_DEVICES": "2,3", "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     gpus.GpuShare("3", sharers=1).apply_to(environment)
-    assert environment == {"CUDA_VISIBLE_DEVICES": "3", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+    ucx = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_CUDA_IPC_CACHE": "n"}
+    assert environment == {"CUDA_VISIBLE_DEVICES": "3", **ucx}
 
 
 @pytest.mark.slow
@@ -132,7 +133,7 @@ def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tm
     folder = save_looped(tmp_path, "ouro")
     prompts = [[(7 * at + length) % 200 for at in range(length)] for length in (1, 16, 35, 130)]
     expected = [Naive(folder).generate(prompt, 12, exit_threshold=0.7)[1] for prompt in prompts]
-    options = ["--dtype", "float32", "--kv-tokens", 4096, "--max-num-batched-tokens", 48]
+    options = ["--dtype", "float32", "--max-num-batched-tokens", 48]
     options += ["--prefill-tp", degrees[0], "--decode-tp", degrees[1]]
     with cluster.serve(folder, "--device", "cuda", *options) as server:
 
@@ -147,6 +148,9 @@ def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tm
                 assert choice["pdloop"]["transferred_tokens"] > 0
 
         check()
+        free = torch.cuda.mem_get_info(0)[0]
         server.kill({"pid": server.workers("prefill")[0]["pids"][-1]})
         server.wait_until_whole()
         check()
+        # A tiny model's default pool takes GiBs but does not fill a card, so two of them might fit.
+        assert torch.cuda.mem_get_info(0)[0] > free - 2**29
