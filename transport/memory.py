@@ -17,7 +17,8 @@ class Region:
     address: int
     block_bytes: int
     blocks: int
-    kind: Literal["DRAM", "VRAM"] = "DRAM"  # the host's memory, or that of the owner's one GPU
+    kind: Literal["DRAM", "VRAM"] = "DRAM"  # the host's memory, or a GPU's
+    device: int = 0  # the GPU's index among those that the owner sees
 
 
 @dataclass(frozen=True)
@@ -69,4 +70,5 @@ def descriptors(
     rows = np.zeros((2, len(starts), 3), np.uint64)
     rows[:, :, 0] = pairs[:, starts] * source.block_bytes + [[source.address], [target.address]]
     rows[:, :, 1] = np.diff(starts, append=len(source_blocks)) * source.block_bytes
+    rows[:, :, 2] = [[source.device], [target.device]]
     return rows[0], rows[1]

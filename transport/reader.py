@@ -41,7 +41,7 @@ class NixlReader:
         self._agent = nixl.nixl_agent(name, config)
         self._agent.create_backend("UCX", {"ucx_error_handling_mode": "peer"})
         for key, region in regions.items():
-            extent = region.address, region.block_bytes * region.blocks, 0, ""
+            extent = region.address, region.block_bytes * region.blocks, region.device, ""
             try:
                 self._agent.register_memory([extent], region.kind)
             except _NIXL_ERRORS as error:

@@ -26,10 +26,13 @@ class Handler(Protocol):
 class TransferThread(threading.Thread):
     """This thread never ends, because memory must stay registered while reads are in flight."""
 
-    def __init__(self, handler: Handler, sources: Sequence[Channel | Waitable]) -> None:
+    def __init__(
+        self, handler: Handler, sources: Sequence[Channel | Waitable], attach: Callable[[], None]
+    ) -> None:
+        """The thread calls `attach` before all else, to get the use of the registered memory."""
         super().__init__(name="transfer", daemon=True)
         self.iterations = 0
-        self._handler = handler
+        self._handler, self._attach = handler, attach
         self._calls: Mailbox[Callable[[], None]] = Mailbox()
         self._sources = (*sources, self._calls)
 
@@ -40,6 +43,7 @@ class TransferThread(threading.Thread):
         self._calls.put(partial(function, *args, **kwargs))
 
     def run(self) -> None:
+        self._attach()
         while True:
             wait(self._sources, _BUSY_POLL_S if self._handler.busy else _IDLE_POLL_S)
             for call in self._calls.take_all():

@@ -44,7 +44,7 @@ class NixlConnector:
         self.peer_info = PeerInfo(handler.address, reader.agents)
         self._max_stuck_pages = settings.max_quarantine * len(reader.seals)  # one for each page
         self._lease_ids = (f"{name}/{number}" for number in count())
-        self.thread = TransferThread(handler, [*handler.channels, *reader.pipes])
+        self.thread = TransferThread(handler, [*handler.channels, *reader.pipes], reader.attach)
         self.thread.start()
 
     @property

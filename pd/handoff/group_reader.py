@@ -62,7 +62,7 @@ class GroupReader:
     """This reader runs in the transfer thread of rank 0, with a pipe to each other rank."""
 
     def __init__(self, own: RankReader, pipes: Sequence[Pipe] = ()) -> None:
-        self._own, self.pipes, self.seals = own, pipes, own.seals
+        self._own, self.pipes, self.seals, self.attach = own, pipes, own.seals, own.attach
         self._page_bytes = own.page_bytes * (1 + len(pipes))
         others = (next(pipe.receive(wait_s=None)) for pipe in pipes)
         self.agents = own.agent_info, *(each for each in others if isinstance(each, AgentInfo))
@@ -128,7 +128,7 @@ class SecondaryReader:
         self._reads: dict[int, Read] = {}
         self._is_exporting = False
         pipe.send(own.agent_info)
-        self.thread = TransferThread(self, [pipe])
+        self.thread = TransferThread(self, [pipe], own.attach)
         self.thread.start()
 
     @property

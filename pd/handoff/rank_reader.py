@@ -1,7 +1,7 @@
 """One rank's part of a hand-off: it reads its own KV heads from the ranks that hold them."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,8 +52,14 @@ class RankReader:
     """A block of the region `pages` is one shard of a page. Neighbours merge when read."""
 
     def __init__(
-        self, worker: str, buffers: Mapping[str, Any], partition: Partition, shards: int
+        self,
+        worker: str,
+        buffers: Mapping[str, Any],
+        partition: Partition,
+        shards: int,
+        attach: Callable[[], None] = lambda: None,
     ) -> None:
+        self.attach = attach  # lets the calling thread use the device that holds the buffers
         self._partition, self._shards = partition, shards
         self.page_bytes: int = buffers["pages"][0].nbytes
         self.seals = np.zeros(len(buffers["rows"]), np.int64)  # only those of rank 0 are used
@@ -107,4 +113,4 @@ class RankReader:
 
 def _region(blocks: Any) -> Region:
     extent = blocks.data_ptr(), blocks[0].nbytes, len(blocks)
-    return Region(*extent, "VRAM" if blocks.is_cuda else "DRAM")
+    return Region(*extent, "VRAM" if blocks.is_cuda else "DRAM", blocks.device.index or 0)

@@ -18,12 +18,12 @@ _COUNT = "import torch; print(torch.cuda.is_available() and torch.cuda.device_co
 
 @dataclass(frozen=True)
 class GpuShare:
-    name: str  # as CUDA_VISIBLE_DEVICES spells it
-    sharers: int  # the number of ranks on this GPU
+    group: str  # the worker's GPUs in the order of its ranks, as CUDA_VISIBLE_DEVICES lists them
+    sharers: int  # the number of ranks on this rank's GPU
 
     def apply_to(self, environment: MutableMapping[str, str]) -> None:
-        """Make this GPU the only one that the rank sees. NCCL and UCX still reach the others."""
-        environment[_VISIBLE_DEVICES] = self.name
+        """Show a rank the GPUs of its worker. It uses the one whose index is its rank."""
+        environment[_VISIBLE_DEVICES] = self.group
         # Without NVLink, UCX would by default read through host memory and TCP.
         environment.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         # UCX would do the same for memory from torch's other allocators, which peers cannot map.

@@ -68,7 +68,7 @@ class LocalLauncher:
         allocation, names = self._allocations[launch.slot][rank], self._gpus.get(launch.slot)
         gpu = None
         if names:
-            gpu = gpus.GpuShare(names[rank], gpus.count_ranks(self._gpus)[names[rank]])
+            gpu = gpus.GpuShare(",".join(names), gpus.count_ranks(self._gpus)[names[rank]])
         share = resources.memory_share(self._memory, sum(map(len, self._allocations.values())))
         spec = WorkerSpec(
             id=launch.name,

@@ -70,9 +70,9 @@ class WorkerActor:
 
     async def _start(self, remote: RemoteSpec, node: str) -> StartResult:
         launch = remote.launch
-        shares: Sequence[gpus.GpuShare | None] = [None] * launch.degree
+        gpu = None
         if remote.gpu_sharers:
-            shares = [gpus.GpuShare(str(name), remote.gpu_sharers) for name in ray.get_gpu_ids()]
+            gpu = gpus.GpuShare(",".join(map(str, ray.get_gpu_ids())), remote.gpu_sharers)
         interface, host = network.find_interface(remote.interface, node)
         await _wait_for_link(interface, launch)
         has_weights = launch.stage.load_format != "dummy"
@@ -97,7 +97,7 @@ class WorkerActor:
             logs=launch.logs,
             degrees=remote.degrees,
         )
-        ranks = [child.RankLaunch(spec, remote.threads, gpu) for gpu in shares]
+        ranks = [child.RankLaunch(spec, remote.threads, gpu)] * launch.degree
         self._group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": interface})
         return StartResult(host, self._group.pids)
 

@@ -42,7 +42,7 @@ class TorchCollectives:
                 timeout=_NEVER,
             )
         if on_gpu:  # NCCL allocates at its first call, which must come before memory is measured
-            self.all_reduce(torch.zeros(1, device="cuda"))
+            self.all_reduce(torch.zeros(1, device=torch.device("cuda", group.rank)))
 
     def all_reduce(self, x: Tensor) -> None:
         self._call(distributed.all_reduce, x)

@@ -62,4 +62,4 @@ class FatalError:
     reason: str
 
 
-CODEC = Codec(10, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)
+CODEC = Codec(11, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)

@@ -26,14 +26,14 @@ class Rank:
 
     def __init__(self, spec: WorkerSpec) -> None:
         group, on_gpu = spec.group, spec.stage.device == "cuda"
-        self.device = device = open_device(spec.stage, spec.memory, spec.gpu_sharers)
+        device = open_device(spec.stage, spec.memory, spec.gpu_sharers, spec.rank)
         self.cores = CoreLender(spec.cores, device.set_threads) if spec.cores else None
         self.collectives = TorchCollectives(group, on_gpu) if group else None
         collectives = self.collectives or SINGLE_RANK
         checkpoint = Checkpoint(Path(spec.folder))
         self.stage = stage = Stage(checkpoint, spec.stage, device, collectives, spec.degrees)
         regions, shards = stage.buffers.transfer_regions, stage.whole_page.shards
-        self.reader = RankReader(spec.id, regions, collectives.partition, shards)
+        self.reader = RankReader(spec.id, regions, collectives.partition, shards, device.attach)
         ends = group.own_ends(group.reads) if group else []
         self.read_pipes = [Pipe(end, group_reader.CODEC) for end in ends]
 
@@ -50,7 +50,6 @@ class SecondaryRank:
         assert rank.collectives is not None
         (self._calls,), self._cores = rank.collectives.pipes, rank.cores
         self._transfers = group_reader.SecondaryReader(rank.reader, *rank.read_pipes).thread
-        self._transfers.call(rank.device.attach)
         self._secondary = rank.stage.create_secondary()
         gc.freeze()
 

@@ -33,7 +33,6 @@ class Worker:
         stage, self._cores, self._collectives = rank.stage, rank.cores, rank.collectives
         reader = GroupReader(rank.reader, rank.read_pipes)
         self._connector = NixlConnector(spec.id, spec.address, reader, spec.handoff, spec.keys)
-        self._connector.thread.call(rank.device.attach)
         self._send(StartupStep("warming up"))
         self._engine = stage.create_engine(self._connector, self._report_compiling)
         vocab = stage.model.config.vocab_size

@@ -12,11 +12,12 @@ from stage.kernels.disk_cache import HOME, writable
 from stage.settings import StageSettings
 
 
-def open_device(settings: StageSettings, memory: int, sharers: int = 1) -> Device:
+def open_device(settings: StageSettings, memory: int, sharers: int = 1, index: int = 0) -> Device:
     """Return the device that the settings select.
 
-    `memory` is this worker's share of host memory, and `sharers` counts the workers on its GPU,
-    itself included. The imports are lazy, so that a CPU needs no Triton and a GPU needs no numba.
+    `memory` is this rank's share of host memory. `sharers` counts the ranks on its GPU, itself
+    included, and `index` is that GPU's place among the visible ones. The imports are lazy, so that
+    a CPU needs no Triton and a GPU needs no numba.
     """
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
         if settings.kernels == "reference":
@@ -26,7 +27,7 @@ def open_device(settings: StageSettings, memory: int, sharers: int = 1) -> Devic
         from stage.devices.cuda import CudaRuntime
         from stage.devices.gpu import GpuDevice
 
-        return GpuDevice(CudaRuntime(), memory, sharers)
+        return GpuDevice(CudaRuntime(index), memory, sharers)
 
     if settings.kernels == "reference":
         return ReferenceDevice(memory)

@@ -19,12 +19,12 @@ _TIMED_ROUNDS, _REPLAYS = 5, 4
 
 
 class CudaRuntime:
-    """The runtime drives the first visible GPU. All work runs in order, on the current stream."""
+    """The runtime drives one of the visible GPUs. All work runs in order, on the current stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         if not torch.cuda.is_available():
             raise SetupError(f"torch {torch.__version__} finds no GPU; use --device cpu")
-        self.device = torch.device("cuda", 0)
+        self.device = torch.device("cuda", index)
         gpu = torch.cuda.get_device_properties(self.device)
         self.name: str = gpu.name
         self.capability: tuple[int, int] = gpu.major, gpu.minor
@@ -41,7 +41,11 @@ class CudaRuntime:
             raise SetupError(f"cannot use the {gpu.name} ({cause}); see `nvidia-smi`") from None
 
     def attach(self) -> None:
-        """Make the GPU's context current in the calling thread, by making a call that needs it."""
+        """Make the GPU and its context current in the calling thread, which begins on GPU 0.
+
+        Triton, UCX and the calls below use the current GPU, so this must precede them all.
+        """
+        torch.cuda.set_device(self.device)
         torch.cuda.synchronize(self.device)
 
     def pinned(self, size: int) -> Tensor:

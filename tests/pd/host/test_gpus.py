@@ -1,29 +1,90 @@
 """Which GPU each worker gets, and whole clusters on them."""
 
 import asyncio
-import json
+import os
 import subprocess
+import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import msgspec
 import pytest
 import torch
 
-from pd.config import Config
+from pd.config import ClusterSettings, Config
 from pd.handoff.rank_reader import RankReader
-from pd.host import gpus
+from pd.host import gpus, resources
+from pd.launchers import ray_actor
 from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
+from pd.worker.rank import SecondaryRank
+from pd.worker.spec import WorkerSpec
 from router.supervision import Role
 from stage.api import SetupError
 from stage.collectives import Partition
 from stage.settings import StageSettings
 from tests.support.models.looped import Naive, save_looped
 from tests.support.serving import cluster
+from transport.keys import CurveKeys
 from transport.memory import AgentInfo, Region
 from transport.reader import NixlReader
+
+
+@pytest.fixture
+def spawned(monkeypatch):
+    """The visible GPUs and the spec of each rank that a launcher starts. No process is made."""
+    started = []
+
+    async def spawn(*_, env, **__):
+        def write(line):
+            spec = msgspec.json.decode(line, type=WorkerSpec)
+            started.append((env.get("CUDA_VISIBLE_DEVICES"), spec))
+
+        return SimpleNamespace(pid=0, stdin=SimpleNamespace(write=write, close=lambda: None))
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn)
+    monkeypatch.setattr(resources, "available_memory", lambda: 2**36)
+    return started
+
+
+def launch_here(roles, degree=1):
+    async def start_all():
+        config = Config(ClusterSettings(tensor_parallel_size=degree))
+        with closing(LocalLauncher(config, Path())) as launcher:
+            launcher.assign_slots(dict(enumerate(roles)))
+            for slot in range(len(roles)):
+                launch = LaunchRequest(slot, str(slot), "nowhere", config.stage, degree=degree)
+                await launcher.start(launch)
+
+    asyncio.run(start_all())
+
+
+def launch_on_ray_node(monkeypatch, folder, gpu_ids, device="auto"):
+    """Run the actor here, as if Ray had given it these GPUs."""
+    ray = mock.Mock(get_gpu_ids=lambda: gpu_ids, util=mock.Mock(get_node_ip_address=str))
+    monkeypatch.setattr(ray_actor, "ray", ray)
+    monkeypatch.setattr(ray_actor, "_node_resources", lambda: {"CPU": 8, "GPU": 8, "memory": 2**36})
+    stage, degree = StageSettings(device=device), len(gpu_ids) or 1
+    remote = ray_actor.RemoteSpec(
+        LaunchRequest(0, "0", "nowhere", stage, degree=degree),
+        CurveKeys.generate(),
+        model=str(folder),
+        revision=None,
+        interface="lo",
+        cpus=1,
+        threads=1,
+        gpu_sharers=int(bool(gpu_ids)),
+        ranks=degree,
+        timeout_s=10,
+        handoff=Config().handoff,
+        degrees=[degree],
+    )
+    answer = asyncio.run(ray_actor.WorkerActor().start(msgspec.json.encode(remote)))
+    return msgspec.json.decode(answer, type=ray_actor.StartResult)
 
 
 @pytest.mark.parametrize(
@@ -37,31 +98,89 @@ from transport.reader import NixlReader
         ("", 0, 2, []),
     ],
 )
-def test_workers_take_the_visible_gpus_in_turn(monkeypatch, visible, count, workers, expected):
+def test_workers_take_the_visible_gpus_in_turn(
+    monkeypatch, spawned, visible, count, workers, expected
+):
     monkeypatch.setattr(gpus, "_count", lambda: count)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    started = []
-
-    async def spawn(*_, env, **__):
-        def write(line):
-            spec = json.loads(line)
-            if spec["stage"]["device"] == "cuda":
-                started.append((env["CUDA_VISIBLE_DEVICES"], spec["gpu_sharers"]))
-
-        return SimpleNamespace(stdin=SimpleNamespace(write=write, close=lambda: None))
-
-    async def start_all():
-        with closing(LocalLauncher(Config(), Path())) as launcher:
-            launcher.assign_slots(dict.fromkeys(range(workers), Role.BOTH))
-            for slot in range(workers):
-                await launcher.start(LaunchRequest(slot, str(slot), "nowhere", StageSettings()))
-
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn)
-    asyncio.run(start_all())
-    assert started == expected
+    launch_here([Role.BOTH] * workers)
+    on_gpus = [(seen, spec.gpu_sharers) for seen, spec in spawned if spec.stage.device == "cuda"]
+    assert on_gpus == expected
     assert gpus.visible("cpu") == []
+
+
+def test_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned):
+    monkeypatch.setattr(gpus, "_count", lambda: 3)
+    launch_here([Role.PREFILL, Role.DECODE], degree=2)
+    ranks = [(seen, spec.rank, spec.gpu_sharers) for seen, spec in spawned]
+    assert ranks == [("0,1", 0, 2), ("0,1", 1, 1), ("2,0", 0, 1), ("2,0", 1, 2)]
+
+
+def test_under_ray_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned, tiny):
+    assert not launch_on_ray_node(monkeypatch, tiny, gpu_ids=[5, 2]).error
+    assert [(seen, spec.rank) for seen, spec in spawned] == [("5,2", 0), ("5,2", 1)]
+
+
+def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned):
+    """CUDA's current device belongs to a thread, and is 0 until that thread sets it."""
+    monkeypatch.setattr(gpus, "_count", lambda: 2)
+    launch_here([Role.BOTH], degree=2)
+    current, touched, has_polled = threading.local(), set(), threading.Event()
+
+    def touch(device=None):
+        named = [device.index] if device and device.index is not None else []
+        touched.update([getattr(current, "index", 0), *named])
+
+    def poll():
+        touch()
+        has_polled.set()
+        threading.Event().wait()  # a transfer thread never ends, so it is left here
+
+    cuda = mock.Mock(
+        set_device=lambda device: setattr(current, "index", device.index), synchronize=touch
+    )
+    cuda.get_device_properties.return_value = mock.Mock(major=9, minor=0)
+    pool = mock.MagicMock(is_cuda=True, device=torch.device("cuda", 1))
+    pool.flatten.return_value, pool.__len__.return_value = pool, 1
+    pool.data_ptr.return_value = pool[0].nbytes = 64
+    stage = mock.Mock(whole_page=mock.Mock(shards=2))
+    stage.buffers.transfer_regions = {"pages": pool, "rows": pool}
+    agent = mock.Mock(get_new_notifs=poll)
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch("stage.devices.cuda.torch", cuda=cuda, device=torch.device),
+        mock.patch("pd.worker.collectives.distributed"),
+        mock.patch("torch.zeros", lambda _, device: touch(torch.device(device))),
+        mock.patch("pd.worker.collectives.Pipe"),
+        mock.patch("pd.worker.rank.Pipe"),
+        mock.patch("pd.worker.rank.Stage", lambda *_: touch() or stage),
+        mock.patch("pd.worker.rank.gc"),
+        mock.patch("nixl.nixl_agent", return_value=agent),
+        mock.patch("transport.cuda_ipc.export"),
+        mock.patch("transport.thread.wait"),
+    ):
+        SecondaryRank(replace(spawned[1][1], cores=None))
+        assert has_polled.wait(30)
+    assert touched == {1}
+    registered = [call.args for call in agent.register_memory.call_args_list]
+    ids = [(kind, device) for ((_, _, device, _),), kind in registered]
+    assert ids == [("VRAM", 1), ("VRAM", 1), ("DRAM", 0)]
+
+
+def test_real_nixl_reads_between_regions_of_different_device_ids(monkeypatch):
+    """NIXL refuses a descriptor whose id is not the one under which its region was registered."""
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    theirs, ours = torch.arange(4), torch.zeros(4, dtype=torch.int64)
+    peer, reader = (
+        NixlReader(f"on-{device}", {"pages": Region(pool.data_ptr(), 8, 4, device=device)})
+        for pool, device in ((theirs, 3), (ours, 1))
+    )
+    reader.add_peer("on-3", peer.agent_info)
+    read = reader.read("on-3", "pages", [3, 2], [0, 1])
+    while not read.done:
+        peer.poll(), reader.poll()
+    assert (read.error, ours.tolist()) == (None, [3, 2, 0, 0])
 
 
 def test_a_new_worker_takes_the_gpu_that_a_removed_one_left():
@@ -81,7 +200,7 @@ def test_the_ranks_of_a_group_never_share_a_gpu_though_groups_may_with_a_warning
         gpus.assign(["a", "b"], {0: 4}, {})
 
 
-def test_a_worker_sees_only_its_gpu_and_nothing_that_sends_reads_through_the_host():
+def test_a_worker_sees_only_its_gpus_and_nothing_that_sends_reads_through_the_host():
     environment = {"CUDA_VISIBLE_DEVICES": "2,3", "PYTORCH_ALLOC_CONF": "expandable_segments:True"}
     gpus.GpuShare("3", sharers=1).apply_to(environment)
     ucx = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_CUDA_IPC_CACHE": "n"}
