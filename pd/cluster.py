@@ -54,8 +54,10 @@ def serve(
                 "set --api-key or PDLOOP_API_KEY",
                 config.router.host,
             )
-        if config.stage.device == "cuda" and config.cluster.ray in (None, "local"):
-            gpus.check_degree(max(config.cluster.degrees), len(gpus.visible("cuda")))
+        if config.cluster.ray in (None, "local"):
+            usable = gpus.visible(config.stage.device)
+            if config.stage.device == "cuda":
+                gpus.check_degree(max(config.cluster.degrees), len(usable))
         checkpoint = _find_checkpoint(config)
         progress(f"loading {config.cluster.model}")
         if config.stage.kv_layout == "shared":

@@ -73,6 +73,8 @@ class WorkerActor:
         gpu = None
         if remote.gpu_sharers:
             gpu = gpus.GpuShare(",".join(map(str, ray.get_gpu_ids())), remote.gpu_sharers)
+        else:  # Ray counts no GPU where the driver is broken, which this refuses
+            gpus.visible(launch.stage.device)
         interface, host = network.find_interface(remote.interface, node)
         await _wait_for_link(interface, launch)
         has_weights = launch.stage.load_format != "dummy"

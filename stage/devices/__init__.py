@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import torch
-
 from stage.api import SetupError
 from stage.devices.base import Device
 from stage.devices.reference import ReferenceDevice
@@ -19,7 +17,8 @@ def open_device(settings: StageSettings, memory: int, sharers: int = 1, index: i
     included, and `index` is that GPU's place among the visible ones. The imports are lazy, so that
     a CPU needs no Triton and a GPU needs no numba.
     """
-    if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
+    assert settings.device != "auto", "whoever starts a worker chooses its device"
+    if settings.device == "cuda":
         if settings.kernels == "reference":
             raise SetupError("stage.kernels reference runs only on a CPU; add --device cpu")
         triton_cache = os.environ.get("TRITON_CACHE_DIR") or HOME / ".triton" / "cache"

@@ -22,10 +22,15 @@ class CudaRuntime:
     """The runtime drives one of the visible GPUs. All work runs in order, on the current stream."""
 
     def __init__(self, index: int = 0) -> None:
-        if not torch.cuda.is_available():
-            raise SetupError(f"torch {torch.__version__} finds no GPU; use --device cpu")
         self.device = torch.device("cuda", index)
-        gpu = torch.cuda.get_device_properties(self.device)
+        try:
+            gpu = torch.cuda.get_device_properties(self.device)
+        except (RuntimeError, AssertionError) as error:  # the latter from a build without CUDA
+            cause = str(error).partition("\n")[0]
+            raise SetupError(
+                f"torch {torch.__version__} finds no GPU ({cause}); see docs/gpu.md, "
+                "or use --device cpu"
+            ) from None
         self.name: str = gpu.name
         self.capability: tuple[int, int] = gpu.major, gpu.minor
         if self.capability < _MIN_CAPABILITY:

@@ -1,6 +1,7 @@
 """Which GPU each worker gets, and whole clusters on them."""
 
 import asyncio
+import errno
 import os
 import subprocess
 import threading
@@ -14,6 +15,7 @@ import msgspec
 import pytest
 import torch
 
+from pd.cluster import precompile
 from pd.config import ClusterSettings, Config
 from pd.handoff.rank_reader import RankReader
 from pd.host import gpus, resources
@@ -25,6 +27,7 @@ from pd.worker.spec import WorkerSpec
 from router.supervision import Role
 from stage.api import SetupError
 from stage.collectives import Partition
+from stage.devices.cuda import CudaRuntime
 from stage.settings import StageSettings
 from tests.support.models.looped import Naive, save_looped
 from tests.support.serving import cluster
@@ -101,7 +104,7 @@ def launch_on_ray_node(monkeypatch, folder, gpu_ids, device="auto"):
 def test_workers_take_the_visible_gpus_in_turn(
     monkeypatch, spawned, visible, count, workers, expected
 ):
-    monkeypatch.setattr(gpus, "_count", lambda: count)
+    monkeypatch.setattr(gpus, "_count", lambda: (count, ""))
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     launch_here([Role.BOTH] * workers)
@@ -111,7 +114,7 @@ def test_workers_take_the_visible_gpus_in_turn(
 
 
 def test_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned):
-    monkeypatch.setattr(gpus, "_count", lambda: 3)
+    monkeypatch.setattr(gpus, "_count", lambda: (3, ""))
     launch_here([Role.PREFILL, Role.DECODE], degree=2)
     ranks = [(seen, spec.rank, spec.gpu_sharers) for seen, spec in spawned]
     assert ranks == [("0,1", 0, 2), ("0,1", 1, 1), ("2,0", 0, 1), ("2,0", 1, 2)]
@@ -124,7 +127,7 @@ def test_under_ray_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned, 
 
 def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned):
     """CUDA's current device belongs to a thread, and is 0 until that thread sets it."""
-    monkeypatch.setattr(gpus, "_count", lambda: 2)
+    monkeypatch.setattr(gpus, "_count", lambda: (2, ""))
     launch_here([Role.BOTH], degree=2)
     current, touched, has_polled = threading.local(), set(), threading.Event()
 
@@ -207,10 +210,119 @@ def test_a_worker_sees_only_its_gpus_and_nothing_that_sends_reads_through_the_ho
     assert environment == {"CUDA_VISIBLE_DEVICES": "3", **ucx}
 
 
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)."
+FAKE_TORCH = """
+import types, warnings
+__version__, version = "2.13.0", types.SimpleNamespace(cuda={cuda!r})
+cuda = types.SimpleNamespace(is_available=lambda: {warning!r} and warnings.warn({warning!r}))
+"""
+
+
+@pytest.fixture
+def broken_host(monkeypatch, tmp_path_factory):
+    """Make a host whose torch can use no GPU. `module` is the one that has claimed its card."""
+    root = tmp_path_factory.mktemp("root")
+
+    def make(nodes=("nvidia0",), module="nvidia", has_libcuda=True, cuda="13.0", warning=""):
+        (card := root / "sys/bus/pci/devices/0000:01:00.0").mkdir(parents=True)
+        (card / "vendor").write_text("0x10de\n")
+        (card / "class").write_text("0x030200\n")
+        if module:
+            (root / module).mkdir()
+            (card / "driver").symlink_to(root / module)
+        (root / "dev").mkdir()
+        for node in nodes:
+            (root / "dev" / node).touch()
+        (root / "torch.py").write_text(FAKE_TORCH.format(cuda=cuda, warning=warning))
+        missing = None if has_libcuda else OSError("libcuda.so.1: cannot open shared object file")
+        monkeypatch.setattr(gpus, "ctypes", mock.Mock(CDLL=mock.Mock(side_effect=missing)))
+
+    monkeypatch.setattr(gpus, "_ROOT", root)
+    monkeypatch.setattr(gpus, "_count", gpus._count.__wrapped__)
+    monkeypatch.setenv("PYTHONPATH", str(root))
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return make
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [
+        ({"warning": f"{OLD_DRIVER} (Triggered internally at c10)"}, f"says: {OLD_DRIVER});"),
+        ({"cuda": None}, "torch 2.13.0 is built without CUDA"),
+        ({"has_libcuda": False}, "libcuda.so.1: cannot open shared object file"),
+        ({"nodes": (), "module": None}, "sees none"),
+        ({"nodes": (), "module": "nouveau"}, "sees none"),
+        ({"nodes": ["dxg"], "cuda": None}, "built without CUDA"),
+    ],
+)
+def test_auto_refuses_a_gpu_that_cannot_be_used_and_names_the_cause(broken_host, host, cause):
+    broken_host(**host)
+    for device in ("auto", "cuda"):
+        with pytest.raises(SetupError, match=r"or use --device cpu$") as refusal:
+            gpus.visible(device)
+        assert cause in str(refusal.value)
+    assert gpus.visible("cpu") == []
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        {"nodes": (), "has_libcuda": False},
+        {"nodes": ["nvidiactl", "nvidia-uvm"]},
+        {"nodes": (), "module": "vfio-pci"},
+        {"nodes": (), "module": "nouveau", "has_libcuda": False},
+    ],
+    ids=["container", "container_with_the_driver", "passed_to_a_guest", "never_had_the_driver"],
+)
+def test_auto_takes_the_cpu_where_it_was_given_no_gpu(broken_host, host):
+    broken_host(**host)
+    assert gpus.visible("auto") == []
+
+
+def test_a_gpu_may_be_hidden_on_purpose_but_not_by_a_wrong_name(broken_host, monkeypatch):
+    broken_host()
+    for listed in ("", "-1", "NoDevFiles"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+        assert gpus.visible("auto") == []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    with pytest.raises(SetupError, match="cannot be used with CUDA_VISIBLE_DEVICES=7"):
+        gpus.visible("auto")
+
+
+def test_a_cgroup_withholds_a_gpu_on_purpose_but_a_files_mode_does_not(broken_host):
+    broken_host(has_libcuda=False)
+    with mock.patch("os.open", side_effect=OSError(errno.EPERM, "")):
+        assert gpus.visible("auto") == []
+    with mock.patch("os.open", side_effect=OSError(errno.EACCES, "")), pytest.raises(SetupError):
+        gpus.visible("auto")
+
+
+@pytest.mark.parametrize("ray", [None, "local"])
+def test_an_unusable_gpu_is_refused_before_the_model_is_looked_for(broken_host, ray):
+    broken_host(warning=OLD_DRIVER)
+    with pytest.raises(SetupError, match="too old"):
+        precompile(Config(ClusterSettings(model="/no/such/folder", ray=ray)), print, print)
+
+
+def test_a_ray_node_refuses_a_gpu_that_ray_could_not_count(broken_host, monkeypatch, spawned, tiny):
+    broken_host(has_libcuda=False)
+    assert "libcuda.so.1" in launch_on_ray_node(monkeypatch, tiny, gpu_ids=[]).error
+    assert not spawned
+    assert not launch_on_ray_node(monkeypatch, tiny, gpu_ids=[], device="cpu").error
+
+
+def test_a_worker_whose_gpu_cannot_be_used_names_the_cause(monkeypatch):
+    """Ray counts GPUs without CUDA, so it gives them out on a node whose driver is too old."""
+    monkeypatch.setattr("torch.cuda._lazy_init", mock.Mock(side_effect=RuntimeError(OLD_DRIVER)))
+    with pytest.raises(SetupError, match=r"too old .* --device cpu"):
+        CudaRuntime()
+
+
 @pytest.mark.slow
 def test_with_a_driver_the_gpus_are_counted_by_torch(monkeypatch):
     monkeypatch.setattr(gpus.ctypes, "CDLL", lambda name: None)
-    assert gpus._count.__wrapped__() == torch.cuda.device_count()
+    assert gpus._count.__wrapped__()[0] == torch.cuda.device_count()
 
 
 @pytest.mark.slow
@@ -219,7 +331,7 @@ def test_device_cuda_with_no_gpu_is_one_line_that_names_the_cause(tiny, monkeypa
     command = [*cluster.SERVE, str(tiny), "--device", "cuda", "--port", "0"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert run.returncode and "Traceback" not in run.stderr
-    assert "--device cuda finds no GPU with CUDA_VISIBLE_DEVICES=;" in run.stderr
+    assert "--device cuda finds no GPU with CUDA_VISIBLE_DEVICES= (that hides" in run.stderr
     with pytest.raises(SetupError, match="finds no GPU"):
         gpus.visible("cuda")
 
