@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# A chunk reads nearly every expert, and at the usual budget each gets too few rows to pay for that.
+EXPERTS_TOKEN_BUDGET = 8192
+
 
 @dataclass(frozen=True)
 class StageSettings:

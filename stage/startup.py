@@ -32,7 +32,7 @@ from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
 from stage.scheduler.kv_cache_manager import Swapper
 from stage.scheduler.scheduler import Scheduler
-from stage.settings import StageSettings
+from stage.settings import EXPERTS_TOKEN_BUDGET, StageSettings
 from stage.weights import open_weights
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,9 @@ class Stage:
         device: Device,
         collectives: Collectives = SINGLE_RANK,
         peer_degrees: Iterable[int] = (),
+        is_prefill: bool = False,
     ) -> None:
-        self._device, self._collectives = device, collectives
+        self._device, self._collectives, self._is_prefill = device, collectives, is_prefill
         self._degrees = collectives.partition.degree, *peer_degrees
         try:
             checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
@@ -113,8 +114,7 @@ class Stage:
         if loops > 1 and not model_type.is_looped:
             raise SetupError(f"--loops {loops} needs a looped model; leave it out for a dense one")
         self.limits = loop_limits(settings, loops, model_type.has_gate)
-        budget, swap = settings.token_budget, settings.swap_share
-        settings = replace(settings, loops=loops, max_num_batched_tokens=budget, swap_space=swap)
+        settings = replace(settings, loops=loops, swap_space=settings.swap_share)
         planes = 1 if settings.kv_layout == "shared" else loops
         layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
@@ -148,7 +148,8 @@ class Stage:
         shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention, layout.shards)
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
-        device.profile_memory(lambda: self._build(estimate, pages=0, is_trial=True))
+        budget = self._choose_budget(settings, estimate, needs)
+        settings = replace(settings, max_num_batched_tokens=budget)
         self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         self.max_model_len = self.settings.max_model_len
@@ -177,6 +178,32 @@ class Stage:
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
             "LongRoPE factors": "short" if is_short else "long, or none",
         }
+
+    def _choose_budget(
+        self, settings: StageSettings, estimate: StageSettings, needs: MemoryNeeds
+    ) -> int:
+        """Return the most tokens in a batch, after measuring the memory that such batches need.
+
+        A larger default is taken only if the pool still holds a chunk and any required length.
+        """
+
+        def profile(budget: int) -> None:
+            trial = replace(estimate, max_num_batched_tokens=budget)
+            self._device.profile_memory(lambda: self._build(trial, pages=0, is_trial=True))
+
+        is_open = settings.max_num_batched_tokens is None and self._is_prefill
+        if is_open and self.model.config.experts and self._on_all_ranks(self._device.is_large()):
+            profile(EXPERTS_TOKEN_BUDGET)
+            pool = 0
+            with suppress(SetupError):
+                pool = self._device.size_kv_pool(settings, needs).kv_tokens or 0
+            if self._on_all_ranks(pool >= max(EXPERTS_TOKEN_BUDGET, settings.max_model_len or 0)):
+                return EXPERTS_TOKEN_BUDGET
+        profile(settings.token_budget)
+        return settings.token_budget
+
+    def _on_all_ranks(self, holds: bool) -> bool:
+        return all(each for (each,) in self._collectives.exchange([int(holds)]))
 
     def _size_pool(self, settings: StageSettings, needs: MemoryNeeds, limit: int) -> StageSettings:
         """Ranks share their page tables, so all take the smallest of their pools."""

@@ -132,8 +132,16 @@ class Supervisor:
             info := self._members.worker_info
         ):  # a new worker must fit every request already accepted
             stage = replace(stage, max_model_len=info.max_model_len)
-        how = slot.was_ready, self._config.cluster.logs, self.degree(worker.role)
-        launch = LaunchRequest(slot.number, worker.id, self._members.address, stage, *how)
+        launch = LaunchRequest(
+            slot.number,
+            worker.id,
+            self._members.address,
+            stage,
+            waits_for_resources=slot.was_ready,
+            logs=self._config.cluster.logs,
+            degree=self.degree(worker.role),
+            role=worker.role,
+        )
         try:
             self._members.restore_address()
             slot.process = await self._launcher.start(launch)

@@ -19,6 +19,7 @@ class LaunchRequest:
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
     logs: LogSettings = field(default_factory=LogSettings)
     degree: int = 1
+    role: Role = Role.BOTH
 
 
 class Process(Protocol):

@@ -86,6 +86,7 @@ class LocalLauncher:
             handoff=self._config.handoff,
             logs=launch.logs,
             degrees=self._config.cluster.degrees,
+            role=launch.role,
         )
         return child.RankLaunch(spec, allocation.own.threads, gpu)
 

@@ -98,6 +98,7 @@ class WorkerActor:
             handoff=remote.handoff,
             logs=launch.logs,
             degrees=remote.degrees,
+            role=launch.role,
         )
         ranks = [child.RankLaunch(spec, remote.threads, gpu)] * launch.degree
         self._group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": interface})

@@ -9,6 +9,7 @@ from pd.host.lending import CoreLender
 from pd.worker.collectives import TorchCollectives
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import WatchedLoop
+from router.supervision import Role
 from stage.collectives import SINGLE_RANK
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
@@ -31,7 +32,9 @@ class Rank:
         self.collectives = TorchCollectives(group, on_gpu) if group else None
         collectives = self.collectives or SINGLE_RANK
         checkpoint = Checkpoint(Path(spec.folder))
-        self.stage = stage = Stage(checkpoint, spec.stage, device, collectives, spec.degrees)
+        is_prefill = spec.role is Role.PREFILL
+        stage = Stage(checkpoint, spec.stage, device, collectives, spec.degrees, is_prefill)
+        self.stage = stage
         regions, shards = stage.buffers.transfer_regions, stage.whole_page.shards
         self.reader = RankReader(spec.id, regions, collectives.partition, shards, device.attach)
         ends = group.own_ends(group.reads) if group else []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pd.handoff.settings import HandoffSettings
 from pd.host.lending import CoreAssignment
 from pd.logs import LogSettings
+from router.supervision import Role
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
 
@@ -53,6 +54,7 @@ class WorkerSpec:
     handoff: HandoffSettings
     logs: LogSettings
     degrees: Sequence[int]  # of the cluster's roles, which decide how pages are laid out
+    role: Role  # at its start, which sets the default size of its batches
     group: GroupSpec | None = None  # None at degree 1
 
     @property

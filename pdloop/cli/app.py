@@ -118,7 +118,7 @@ def serve(
         Text, flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
     ] = None,
     max_num_batched_tokens: Annotated[
-        Text, flag("N", "Most tokens in a batch.", "256, or 2048 on a GPU")
+        Text, flag("N", "Most tokens in a batch.", "256, or 2048 to 8192 on a GPU")
     ] = None,
     assignments: Assignments = None,
 ) -> None:

@@ -81,6 +81,9 @@ class Device(Protocol):
     name: Literal["cpu", "cuda"]
     probe_rows: int  # a row count at which a pass is bound by arithmetic, not by reading weights
 
+    def is_large(self) -> bool:
+        """Return whether the device has the memory and the speed to gain from longer chunks."""
+
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]: ...
 
     def kernels(self, dtype: torch.dtype) -> Kernels: ...

@@ -17,6 +17,7 @@ from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
 
 _PDL_CAPABILITY = 9, 0
+_LARGE_BYTES, _LARGE_CAPABILITY = 70 * 2**30, (9, 0)  # like vLLM's rule, these leave out the A100
 
 
 class GpuDevice:
@@ -26,6 +27,10 @@ class GpuDevice:
     def __init__(self, cuda: CudaRuntime, host_memory: int, sharers: int) -> None:
         self._cuda, self._host_memory, self._sharers = cuda, host_memory, sharers
         self._peak: int | None = None
+
+    def is_large(self) -> bool:
+        share = self._cuda.free_and_total()[1] // self._sharers
+        return share >= _LARGE_BYTES and self._cuda.capability >= _LARGE_CAPABILITY
 
     def fastest_dtype(self) -> Literal["bfloat16"]:
         return "bfloat16"

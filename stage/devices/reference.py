@@ -20,6 +20,9 @@ class ReferenceDevice:
     name: Literal["cpu", "cuda"] = "cpu"
     probe_rows: int = 32
 
+    def is_large(self) -> bool:
+        return False
+
     def fastest_dtype(self) -> Literal["bfloat16", "float32"]:
         return "float32"
 

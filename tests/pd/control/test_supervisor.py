@@ -25,6 +25,7 @@ class Launcher:
 
     async def start(self, launch):
         self._name, self._life = launch.name, self.lives.pop(0)
+        assert launch.role is Role.PREFILL
         self.patience.append(launch.waits_for_resources)
         if self._life == "refused":
             raise RuntimeError("no more processes")
@@ -65,7 +66,7 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
         task = supervisor.Supervisor(stand.members, launcher, config)
-        task.add([Role.BOTH])
+        task.add([Role.PREFILL])
         error = await asyncio.wait_for(task.exhausted(), 10)
         assert f"it was {lives[-1]}" in str(error)
         assert (launcher.lives, len(stand.members.workers)) == ([], 1)

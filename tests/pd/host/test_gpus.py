@@ -22,7 +22,7 @@ from pd.host import gpus, resources
 from pd.launchers import ray_actor
 from pd.launchers.base import LaunchRequest
 from pd.launchers.local import LocalLauncher
-from pd.worker.rank import SecondaryRank
+from pd.worker.rank import Rank, SecondaryRank
 from pd.worker.spec import WorkerSpec
 from router.supervision import Role
 from stage.api import SetupError
@@ -59,9 +59,9 @@ def launch_here(roles, degree=1):
         config = Config(ClusterSettings(tensor_parallel_size=degree))
         with closing(LocalLauncher(config, Path())) as launcher:
             launcher.assign_slots(dict(enumerate(roles)))
-            for slot in range(len(roles)):
+            for slot, role in enumerate(roles):
                 launch = LaunchRequest(slot, str(slot), "nowhere", config.stage, degree=degree)
-                await launcher.start(launch)
+                await launcher.start(replace(launch, role=role))
 
     asyncio.run(start_all())
 
@@ -73,7 +73,7 @@ def launch_on_ray_node(monkeypatch, folder, gpu_ids, device="auto"):
     monkeypatch.setattr(ray_actor, "_node_resources", lambda: {"CPU": 8, "GPU": 8, "memory": 2**36})
     stage, degree = StageSettings(device=device), len(gpu_ids) or 1
     remote = ray_actor.RemoteSpec(
-        LaunchRequest(0, "0", "nowhere", stage, degree=degree),
+        LaunchRequest(0, "0", "nowhere", stage, degree=degree, role=Role.PREFILL),
         CurveKeys.generate(),
         model=str(folder),
         revision=None,
@@ -123,6 +123,16 @@ def test_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned):
 def test_under_ray_each_rank_of_a_group_sees_all_its_gpus(monkeypatch, spawned, tiny):
     assert not launch_on_ray_node(monkeypatch, tiny, gpu_ids=[5, 2]).error
     assert [(seen, spec.rank) for seen, spec in spawned] == [("5,2", 0), ("5,2", 1)]
+
+
+def test_a_stage_learns_from_either_launcher_whether_it_is_for_prefill(monkeypatch, spawned, tiny):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    launch_here([Role.PREFILL, Role.DECODE, Role.BOTH])
+    launch_on_ray_node(monkeypatch, tiny, gpu_ids=[])
+    with mock.patch("pd.worker.rank.Stage") as stage, mock.patch("pd.worker.rank.RankReader"):
+        for _, spec in spawned:
+            Rank(replace(spec, cores=None, stage=replace(spec.stage, kernels="reference")))
+    assert [call.args[-1] for call in stage.call_args_list] == [True, False, False, True]
 
 
 def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned):
