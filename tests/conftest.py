@@ -1,7 +1,9 @@
 import gc
-import importlib
+import importlib.util
 import json
 import os
+import sys
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -11,6 +13,10 @@ gc.disable()  # until all is imported, which otherwise spends seconds on walking
 # Tests share cores with each other, and a thread that spins there holds up the one it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# scripts/check_gpu.sh may run with no Ray. Its tests use none, but others in their file import it.
+if not importlib.util.find_spec("ray"):
+    sys.modules["ray"] = mock.Mock()
 
 pytest.register_assert_rewrite("tests.support")
 
