@@ -13,13 +13,14 @@ data:
       drain_timeout_s: 100
 ---
 apiVersion: apps/v1
-kind: Deployment
+# Unlike a Deployment's, each of its pods finds the caches of the one that it replaces.
+kind: StatefulSet
 metadata:
   name: pdloop
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  serviceName: pdloop
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: pdloop}
   template:
@@ -35,6 +36,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: pdloop
           image: pdloop:latest
@@ -48,7 +50,7 @@ spec:
             - name: PDLOOP_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: pdloop, key: admin-key}}
           resources:
-            # For GPUs, add nvidia.com/gpu with one for each worker.
+            # For GPUs, add nvidia.com/gpu with one for each rank of each worker.
             limits: {cpu: "4", memory: 8Gi}
           # The port answers before the model is downloaded, so no probe has to allow for that.
           startupProbe:
@@ -78,9 +80,15 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - {name: config, configMap: {name: pdloop}}
-        - {name: cache, emptyDir: {}}
         - {name: sockets, emptyDir: {}}
-        - {name: shared-memory, emptyDir: {medium: Memory}}
+        # NCCL and UCX need more than a container's 64 MB. What they use counts as the pod's memory.
+        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        # The model's weights, and room for compiled kernels.
+        resources: {requests: {storage: 20Gi}}
 ---
 apiVersion: v1
 kind: Service
