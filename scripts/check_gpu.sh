@@ -1,35 +1,65 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and benchmarks within ten minutes, and ends with one table for a report.
-# It installs and downloads nothing.
+# It downloads nothing. What this Python lacks comes from the archive of scripts/pack_wheels.py,
+# if there is one, and goes into a temporary folder.
 # It uses $PYTHON, or else .venv, or else python3. Name parts to run only those.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-limit_s=0
+# The parts reserve 570 of these seconds. The others are for unpacking and for finding the GPU.
+deadline_s=590
 chosen=("$@") checks=() status=0
+declare -A missing
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 # The benchmarks append their rows of the table to this file.
-CHECK_GPU_FIGURES=$(mktemp)
-export CHECK_GPU_FIGURES
-trap 'rm -f "$CHECK_GPU_FIGURES"' EXIT
+export CHECK_GPU_FIGURES=$scratch/figures
+touch "$CHECK_GPU_FIGURES"
 
-# part NAME SECONDS "PACKAGES" PYTHON_ARGUMENTS...
-part() {
-  local name=$1 seconds=$2 packages=$3 missing began=$SECONDS outcome=passed
+# each_part COMMAND calls COMMAND NAME SECONDS "PACKAGES" PYTHON_ARGUMENTS... for each part.
+each_part() {
+  local stage="torch triton numpy safetensors transformers"
+  local tests="$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic"
+  # The benchmark comes first, since its start checks every kernel that a real model uses.
+  $1 "stage benchmark" 125 "$stage" scripts/bench/gpu/kernels.py
+  $1 "handoff" 25 "torch numpy nixl" scripts/bench/gpu/reads.py
+  # Without conftest.py, whose clusters need every package.
+  $1 "stage tests" 130 "$stage pytest llguidance" -m pytest -q --noconftest \
+    -k "triton or test_candidates.py" tests/stage/kernels/test_candidates.py \
+    tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
+    tests/stage/kernels/test_low_bits.py
+  $1 "stage operations" 100 "$stage" scripts/bench/gpu/operations.py
+  $1 "cluster tests" 50 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "on_gpus and alone"
+  $1 "cluster benchmark" 80 "$stage pdloop" scripts/bench/gpu/cluster.py
+  $1 "ranks" 60 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "on_gpus and ranks_2"
+}
+
+is_chosen() {
+  [[ ${#chosen[@]} == 0 || " ${chosen[*]} " == *" ${1%% *} "* ]]
+}
+
+reserve() {
+  is_chosen "$1" || return 0
+  missing[$1]=$(lacking $3)
+  [[ $1 == ranks && $machine == *"| card | 1 x "* ]] && missing[$1]="a second GPU"
+  [ -n "${missing[$1]}" ] || deadline_s=$((deadline_s - $2))
+}
+
+run() {
+  local name=$1 seconds=$2 began=$SECONDS outcome=passed
   shift 3
-  limit_s=$((limit_s + seconds))
-  [[ ${#chosen[@]} == 0 || " ${chosen[*]} " == *" ${name%% *} "* ]] || return 0
-  missing=$(lacking $packages)
-  [[ $name == ranks* && $machine == *"| card | 1 x "* ]] && missing="a second GPU"
-  if [ -n "$missing" ]; then
-    checks+=("| $name | skipped, for lack of $missing |")
+  is_chosen "$name" || return 0
+  if [ -n "${missing[$name]}" ]; then
+    checks+=("| $name | skipped, for lack of ${missing[$name]} |")
     return
   fi
   printf '\n## %s\n\n' "$name"
-  # Each has its own seconds and those that earlier parts left, so a slow one starves no other.
+  # A part may take all the time that is not reserved for later ones, so a slow one starves no other.
+  deadline_s=$((deadline_s + seconds))
   # In the foreground, so that Ctrl-C reaches it. With SIGINT, a cluster stops its workers.
-  timeout --foreground --signal INT --kill-after 5 $((limit_s > SECONDS ? limit_s - SECONDS : 1)) \
-    "$python" "$@"
+  timeout --foreground --signal INT --kill-after 5 \
+    $((deadline_s > SECONDS ? deadline_s - SECONDS : 1)) "$python" "$@"
   case $? in
     0) ;;
     124 | 137) outcome="OUT OF TIME" status=1 ;;
@@ -55,6 +85,11 @@ for name in "$@"; do
     exit 2
   fi
 done
+if [ -f .wheels/packages.tar.xz ]; then
+  mkdir "$scratch/packages"
+  "$python" scripts/pack_wheels.py --unpack "$scratch/packages" || exit 1
+  PYTHONPATH=$PWD:$scratch/packages${PYTHONPATH#"$PWD"}
+fi
 if [ -n "$(lacking torch)" ] || ! machine=$("$python" - <<'END'
 import platform, sys, torch
 from importlib.metadata import distributions
@@ -62,7 +97,7 @@ from importlib.metadata import distributions
 if not torch.cuda.is_available():
     sys.exit(1)
 card = torch.cuda.get_device_properties(0)
-found = {str(each.metadata["Name"]).lower(): each.version for each in distributions()}
+found = {str(each.metadata["Name"]).lower(): each.version for each in [*distributions()][::-1]}
 versions = {"Python": platform.python_version(), "CUDA": torch.version.cuda}
 versions |= {name: found[name] for name in ("torch", "triton", "nixl", "pdloop") if name in found}
 about = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
@@ -74,18 +109,8 @@ END
   exit 1
 fi
 
-stage="torch triton numpy safetensors transformers"
-# The benchmark comes first, since its start checks every kernel that a real model uses.
-part "stage benchmark" 150 "$stage" scripts/bench/gpu/kernels.py
-part "handoff" 30 "torch numpy nixl" scripts/bench/gpu/reads.py
-# Without conftest.py, whose clusters need every package.
-part "stage tests" 180 "$stage pytest llguidance" -m pytest -q --noconftest -k triton \
-  tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
-  tests/stage/kernels/test_low_bits.py
-tests="$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic"
-part "cluster tests" 55 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "not ranks_2"
-part "cluster benchmark" 95 "$stage pdloop" scripts/bench/gpu/cluster.py
-part "ranks" 80 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k ranks_2
+each_part reserve
+each_part run
 
 printf '\n## Report\n\n| what | result |\n|---|---|\n'
 printf '%s\n' "$machine" "${checks[@]}"
