@@ -12,6 +12,8 @@ import yaml
 
 from pd import config
 from pdloop.bench import plot, report, result
+from pdloop.sweep import report as sweep_report
+from pdloop.sweep import result as sweep_result
 from tests.compatibility.surface import public_names
 
 
@@ -40,9 +42,11 @@ def test_every_public_name_of_a_release_is_still_offered(path, server):
 
 @saved("config-*.yaml")
 def test_a_config_file_with_every_key_of_a_release_loads_whole(path, monkeypatch):
-    monkeypatch.delenv("PDLOOP_API_KEY", raising=False)
+    secrets = "api_key", "admin_key"
+    for name in secrets:
+        monkeypatch.delenv(f"PDLOOP_{name.upper()}", raising=False)
     loaded = config.load(path, {})
-    described = loaded.describe() | {"api_key": loaded.router.api_key}
+    described = loaded.describe() | {name: getattr(loaded.router, name) for name in secrets}
     assert_holds(described, yaml.safe_load(path.read_text()))
 
 
@@ -52,3 +56,13 @@ def test_a_benchmark_result_of_a_release_opens_whole_and_can_be_reported_and_plo
     assert_holds(msgspec.to_builtins(loaded), json.loads(path.read_text()))
     assert f"{loaded.summary.completed} completed" in report.report(loaded)
     assert plot.points([loaded])[0].rates == [loaded.summary.requests_per_s]
+
+
+@saved("sweep-*.json")
+def test_a_sweep_of_a_release_opens_whole_and_can_be_reported_and_plotted(path, tmp_path):
+    loaded = msgspec.json.decode(path.read_bytes(), type=sweep_result.Result)
+    assert_holds(msgspec.to_builtins(loaded), json.loads(path.read_text()))
+    assert loaded.format == sweep_result.FORMAT and loaded.version <= sweep_result.VERSION
+    assert all(row.label in sweep_report.report(loaded) for row in loaded.rows)
+    sweep_report.plot(loaded, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
