@@ -55,7 +55,7 @@ run() {
     return
   fi
   printf '\n## %s\n\n' "$name"
-  # A part may take all the time that is not reserved for later ones, so a slow one starves no other.
+  # A part may take all the time that later ones have not reserved, so a slow one starves none.
   deadline_s=$((deadline_s + seconds))
   # In the foreground, so that Ctrl-C reaches it. With SIGINT, a cluster stops its workers.
   timeout --foreground --signal INT --kill-after 5 \
