@@ -9,6 +9,7 @@ import signal
 import time
 import zlib
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from transport.channel import wait
 from transport.pipe import Pipe, create_pipe
 
 PAGES, HEADS, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 2, 256, 32, 100
+EXPIRED = "p ended the hand-off: the lease expired"
 
 
 def pattern(prompt, start, stop, words):
@@ -144,16 +146,14 @@ class Peer:
         assert self.connector.fatal_error is None
         rng, running = self.random, self.engine.requests
         while self.sources and len(running) < 12:
-            prompt = tuple(rng.randrange(1000) for _ in range(rng.randint(1, LONGEST)))
-            source = rng.choice(sorted(self.sources))
-            name = f"{source} {rng.random()}"
-            self.engine.add(Request(name, prompt, SamplingParams(1), 0, Phase.IMPORT, source))
+            name = self._import_from(rng.choice(sorted(self.sources)))
             if rng.random() < 0.3:
                 self.doomed[name] = rng.choice(["WAITING", "RECEIVING"])
         for output in self.engine.step():
             self.seen[re.sub(r"p\d+", "p", output.error) or str(output.finish_reason)] += 1
             if output.token:
-                self.seen[f"from {output.request_id.split()[0]}"] += 1
+                source, tokens, _ = output.request_id.split()
+                self.seen.update({f"from {source}": 1, "tokens": int(tokens)})
         for name, status in list(self.doomed.items()):
             if name not in running:
                 del self.doomed[name]
@@ -162,6 +162,13 @@ class Peer:
                 self.seen[f"aborted while {status}"] += 1
         if self.engine.idle:
             wait([self.connector.events], 0.005)
+
+    def _import_from(self, source):
+        rng = self.random
+        prompt = tuple(rng.randrange(1000) for _ in range(rng.randint(1, LONGEST)))
+        name = f"{source} {len(prompt)} {rng.random()}"
+        self.engine.add(Request(name, prompt, SamplingParams(1), 0, Phase.IMPORT, source))
+        return name
 
     # What the test may ask for.
 
@@ -172,6 +179,18 @@ class Peer:
         """Its reads start late, while those of rank 0 go on."""
         self.runner.calls[-1].send(seconds)
 
+    def let_leases_expire(self):
+        """Neither renew nor read until an exporter has ended a lease, and then read too late.
+
+        A stopped importer may give its leases up as it wakes, before it hears that they expired.
+        """
+        before, importer = self.seen[EXPIRED], self.connector._handler.importer
+        with patch.object(importer, "_renew"), patch.object(self.connector, "receive") as put_off:
+            while self.seen[EXPIRED] == before:
+                self.step()
+        for call in put_off.call_args_list:
+            self.connector.receive(*call.args)
+
     def peer_info(self):
         return self.connector.peer_info
 
@@ -180,6 +199,8 @@ class Peer:
         self.sources.add(source)
 
     def lose(self, peer):
+        if peer in self.sources:  # so that the news meets a hand-off, even if all have timed out
+            self._import_from(peer)
         self.connector.remove_peer(peer)
         self.sources.discard(peer)
 

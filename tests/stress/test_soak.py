@@ -23,6 +23,7 @@ from tests.support.serving.http import CHAT, COMPLETIONS
 pytestmark = pytest.mark.slow
 
 CLIENTS, CASES, LEAVERS = 48, 60, 0.1
+ROLES = "prefill", "decode", "both", "router"
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5
 MAX_GROWTH = {"MB": 16, "descriptors": 4}
 BITS = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 2, "maxItems": 4}
@@ -73,9 +74,9 @@ def stream(connection, path, body):
     raise ConnectionError("the stream broke off")
 
 
-def client(server, cases, doomed, rng, stop):
+def client(server, cases, doomed, seen, rng, stop):
     """Send request after request. Only a connection that a lost router had may fail."""
-    seen, url = Counter(), server.http.base_url
+    url = server.http.base_url
     with closing(http.client.HTTPConnection(url.host, url.port, timeout=120)) as connection:
         while not stop.is_set():
             if not connection.sock:
@@ -94,22 +95,20 @@ def client(server, cases, doomed, rng, stop):
                 seen["cut off with a router"], wanted = seen["cut off with a router"] + 1, True
             if wanted:
                 connection.close()
-    return seen
 
 
-def ask(server, path):
+def ask(question):
     """A router may be lost under this request too."""
     for _ in range(3):
         with suppress(httpx.TransportError):
-            return server.http.get(path).json()
-    raise AssertionError(f"no answer from {path}")
+            return question()
+    raise AssertionError("no router answers")
 
 
-def harass(server, role, spared, doomed, pause_s, rng, stop):
-    seen, last = Counter(), None
+def harass(server, role, spared, doomed, pause_s, seen, rng, stop):
+    last = None
     while not stop.wait(rng.uniform(pause_s / 6, pause_s)):
-        cluster = ask(server, "/cluster")
-        members = cluster["routers"] if role == "router" else cluster["workers"]
+        members = ask(server.routers if role == "router" else server.workers)
         (victim,) = (m for m in members if m.get("role", role) == role and m["pid"] not in spared)
         if victim["state"] == "ready" and victim["id"] != last:
             process = psutil.Process(rng.choice(victim.get("pids", [victim["pid"]])))
@@ -120,10 +119,9 @@ def harass(server, role, spared, doomed, pause_s, rng, stop):
             else:
                 server.expect_failures(1)
             process.send_signal(how := rng.choice([signal.SIGKILL, signal.SIGSTOP]))
-            seen[f"{role} {how.name}"] += 1
+            seen.update([role, f"{role} {how.name}"])
             last = victim["id"]
             until(lambda process=process: not is_running(process.pid), seconds=60)
-    return seen
 
 
 def footprint(pid, port):
@@ -146,9 +144,7 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         watched, marks, totals = {"supervisor": server.process.pid, **spared}, [], Counter()
         for share in (0.25, 0.75) if seconds >= 120 else (1,):  # the first fills every cache
             totals += churn(server, cases, set(spared.values()), rng, share * seconds)
-            until(
-                lambda: {each["state"] for each in ask(server, "/cluster")["routers"]} == {"ready"}
-            )
+            until(lambda: {each["state"] for each in ask(server.routers)} == {"ready"})
             server.wait_until_whole()
             server.assert_nothing_held()
             port = server.http.base_url.port
@@ -156,22 +152,40 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         totals["resumes"] = server.count("resumes")
         totals["drafts kept by the living"] = server.count("spec_decode_num_accepted_tokens")
     print(dict(totals), *marks, sep="\n")
-    assert totals["resumes"] and totals["left early"] and totals["cut off with a router"]
+    assert totals["resumes"]  # the count outlives the routers that were lost
     for before, after in pairwise(marks):
         for name, (unit, most) in product(watched, MAX_GROWTH.items()):
             assert after[name][unit] - before[name][unit] <= most, (name, unit)
 
 
 def churn(server, cases, spared, rng, seconds):
-    """In a long run, faults are further apart, or starting workers would take all the CPU."""
+    """In a long run, faults are further apart, or starting workers would take all the CPU.
+
+    A run goes on past its time until every role has had a fault, and clients have felt them.
+    """
     stop, doomed, pause_s = threading.Event(), set(), min(seconds / 2, 90)
     jobs = [partial(client, server, cases, doomed)] * CLIENTS
-    for role in ("prefill", "decode", "both", "router"):
+    for role in ROLES:
         jobs.append(partial(harass, server, role, spared, doomed, pause_s))
+    tallies = [Counter() for _ in jobs]
+
+    def is_over():
+        if any(job.done() for job in running):  # it has failed
+            return True
+        awaited = *ROLES, "left early", "cut off with a router"
+        has_seen_all = all(any(seen[name] for seen in tallies) for name in awaited)
+        return has_seen_all and ask(partial(server.count, "resumes"))
+
     with ThreadPoolExecutor(len(jobs)) as pool:
-        running = [pool.submit(job, random.Random(rng.random()), stop) for job in jobs]
+        running = [
+            pool.submit(job, seen, random.Random(rng.random()), stop)
+            for job, seen in zip(jobs, tallies, strict=True)
+        ]
         try:
             wait(running, seconds, FIRST_EXCEPTION)
+            until(is_over, seconds=180)
         finally:
             stop.set()
-    return sum((job.result() for job in running), Counter())
+    for job in running:
+        job.result()
+    return sum(tallies, Counter())

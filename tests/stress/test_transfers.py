@@ -23,6 +23,8 @@ pytestmark = pytest.mark.slow
 
 DEGREES = {"pa": 1, "pb": 4, "da": 2, "db": 1}  # two that export and two that import
 PLACES = tuple(DEGREES)
+EXPORTERS, IMPORTERS = PLACES[:2], PLACES[2:]
+UNANSWERED = "p has not answered for 0.4 s"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([peer.__name__])  # so that a restart takes no time
 
@@ -57,7 +59,7 @@ class Mesh:
         self.peers[place] = Remote(
             name, address, self._settings, self._rng.random(), DEGREES[place]
         )
-        for source, importer in product(PLACES[:2], PLACES[2:]):
+        for source, importer in product(EXPORTERS, IMPORTERS):
             if place in (source, importer) and {source, importer} <= self.peers.keys():
                 exporter = self.peers[source]
                 self.peers[importer].ask("add_peer", exporter.name, exporter.ask("peer_info"))
@@ -69,18 +71,28 @@ class Mesh:
             survivor.ask("lose", lost.name)
         self.start(place)
 
+    def tally(self):
+        """Return what each importer has seen since the last tally."""
+        tallies = [self.peers[place].ask("tally") for place in IMPORTERS]
+        for seen in tallies:
+            self.seen.update({key: n for key, n in seen.items() if not key.startswith("from ")})
+        return tallies
+
     def run(self, handoffs):
         """Until each importer has completed that many more from each exporter."""
-        sources = [f"from {self.peers[place].name}" for place in PLACES[:2]]
-        for importer in (self.peers[place] for place in PLACES[2:]):
-            before, since = importer.ask("tally"), Counter()
+        sources = [f"from {self.peers[place].name}" for place in EXPORTERS]
+        totals = [Counter() for _ in self.tally()]
 
-            def is_enough(importer=importer, since=since):
-                since.update(importer.ask("tally"))
-                return all(since[source] >= handoffs for source in sources)
+        def is_enough():
+            for total, seen in zip(totals, self.tally(), strict=True):
+                total.update(seen)
+            return all(total[source] >= handoffs for total, source in product(totals, sources))
 
-            until(is_enough, seconds=120)
-            self.seen.update({k: n for k, n in (before + since).items() if k[:5] != "from "})
+        until(is_enough, seconds=240)
+
+    def wait_for(self, outcome, total):
+        """Until the importers have seen it that often in all."""
+        until(lambda: self.tally() and self.seen[outcome] >= total, seconds=120)
 
 
 @contextmanager
@@ -96,16 +108,17 @@ def meshed(rng, **settings):
             print(dict(mesh.seen))
             for remote in mesh.peers.values():
                 remote.kill()
-    assert mesh.seen["bytes"] > mesh.seen["length"] * 40 * peer.TOKEN_WORDS * 8
+    assert mesh.seen["bytes"] > mesh.seen["tokens"] * peer.TOKEN_WORDS * 8 > 0
 
 
 def test_every_byte_arrives_through_small_pools_and_random_aborts(rng):
     """Leases outlast the test, so one that is forgotten shows as a leak."""
+    aborts = "aborted while WAITING", "aborted while RECEIVING"
     with meshed(rng, lease_timeout_s=3600, read_timeout_s=60) as mesh:
         mesh.run(500)
-    aborts = {"aborted while WAITING", "aborted while RECEIVING"}
-    assert mesh.seen.keys() == {"length", "bytes", *aborts}
-    assert min(mesh.seen.values()) > 50
+        for abort in aborts:
+            mesh.wait_for(abort, total=51)
+    assert mesh.seen.keys() == {"length", "tokens", "bytes", *aborts}
 
 
 def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
@@ -113,6 +126,9 @@ def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
     rng.shuffle(faults)
     with meshed(rng, lease_timeout_s=0.4, read_timeout_s=0.4, max_quarantine=1) as mesh:
         end = time.monotonic() + seconds
+        for place in IMPORTERS:
+            mesh.peers[place].ask("let_leases_expire")
+        mesh.tally()  # a kill would lose what its victim has seen
         for number, (place, fault) in enumerate(cycle(faults)):
             if number >= len(faults) and time.monotonic() > end:
                 break
@@ -120,15 +136,19 @@ def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
             time.sleep(rng.uniform(0, 0.1))
             if "stop" in fault:
                 os.kill(pid, signal.SIGSTOP)
-                time.sleep(rng.uniform(0.3, 1) if number >= len(faults) else 0.7)
+                if number >= len(faults):
+                    time.sleep(rng.uniform(0.3, 1))
+                elif place == "pa":  # its one rank is the one that answers renewals
+                    mesh.wait_for(UNANSWERED, total=mesh.seen[UNANSWERED] + 1)
+                else:
+                    time.sleep(0.7)
             if "kill" in fault:
                 mesh.replace(place, unnoticed_s=rng.uniform(0, 0.3))
             else:
                 os.kill(pid, signal.SIGCONT)
             mesh.seen[fault] += 1
             mesh.run(10)
-    for cause in ("is down", "expired", "has not answered"):
-        assert any(cause in reason for reason in mesh.seen), cause
+    assert {"p is down", peer.EXPIRED, UNANSWERED} <= mesh.seen.keys()
 
 
 def test_a_stale_read_is_caught_when_only_one_rank_is_late(rng):
@@ -139,7 +159,7 @@ def test_a_stale_read_is_caught_when_only_one_rank_is_late(rng):
         def is_caught_often():
             importer.ask("delay_last_rank", 0.15)
             time.sleep(0.05)
-            for place in PLACES[:2]:  # the other importer's prompts then overwrite the pages
+            for place in EXPORTERS:  # the other importer's prompts then overwrite the pages
                 mesh.peers[place].ask("lose", importer.name)
             mesh.run(3)
             return mesh.seen["p let go of the pages before they were read"] >= 10
