@@ -58,15 +58,16 @@ def stream(client, max_tokens):
 def test_every_token_arrives_as_it_is_made_and_a_client_that_leaves_aborts(server, tmp_path):
     aborts = server.count("request_success", finished_reason="abort")
     made = server.count("generation_tokens")
-    with nginx(server, tmp_path) as client:
-        with stream(client, 8000) as response:
-            lines = filter(None, response.iter_lines())
-            next(lines)
-            with stopped(server, "decode"):
-                time.sleep(0.3)
-                for _ in range(int(server.count("generation_tokens") - made) - 1):
+    with nginx(server, tmp_path) as client, stream(client, 8000) as response:
+        lines, read = filter(None, response.iter_lines()), 1
+        next(lines)
+        with stopped(server, "decode"):
+            while unread := int(server.count("generation_tokens") - made) - read:
+                for _ in range(unread):
                     assert next(lines).startswith("data: {")  # no buffer holds the last ones back
-        until(lambda: server.count("request_success", finished_reason="abort") == aborts + 1)
+                read += unread
+            response.close()
+            until(lambda: server.count("request_success", finished_reason="abort") == aborts + 1)
 
 
 def test_a_stream_outlasts_the_proxys_timeout_while_it_waits(guarded, tmp_path, pytestconfig):
@@ -75,8 +76,9 @@ def test_a_stream_outlasts_the_proxys_timeout_while_it_waits(guarded, tmp_path, 
     with nginx(guarded, tmp_path, "" if seconds else "proxy_read_timeout 2s;") as client:
         request = stream(client, 3)
         with stopped(guarded, "decode"):
-            response = request.__enter__()
-            time.sleep(seconds or 3)
-        lines = list(filter(None, response.iter_lines()))
-    assert set(lines[:-4]) == {": keep-alive"}
-    assert lines[-1] == "data: [DONE]"
+            lines = filter(None, request.__enter__().iter_lines())
+            end = time.monotonic() + (seconds or 3)
+            while time.monotonic() < end:
+                assert next(lines) == ": keep-alive"
+        *tokens, last = (line for line in lines if line != ": keep-alive")
+    assert ([line[:7] for line in tokens], last) == (["data: {"] * 3, "data: [DONE]")

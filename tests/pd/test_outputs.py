@@ -12,7 +12,7 @@ from stage.api import SetupError
 from stage.models.checkpoint import find_checkpoint
 from tests.support import ROOT
 from tests.support.models.checkpoints import SMOLLM, VOCAB, assert_greedy, logprobs_after
-from tests.support.serving.cluster import at_once, serve, until
+from tests.support.serving.cluster import PATIENT, at_once, placed_together, serve, until
 
 pytestmark = pytest.mark.slow
 
@@ -103,8 +103,8 @@ def requests():
 def run_all(tiny, requests, *roles):
     """The pools are too small for all of the requests at once, and every page must travel."""
     options = ["--dtype", "float32", "--max-num-batched-tokens", 32, "--kv-tokens", 400]
-    with serve(tiny, *options, "--no-enable-prefix-caching", *roles) as server:
-        return at_once(lambda fields: server.complete(**fields), requests)
+    with serve(tiny, *options, "--no-enable-prefix-caching", *roles, *PATIENT) as server:
+        return placed_together(server, lambda fields: server.complete(**fields), requests)
 
 
 @pytest.fixture(scope="module")

@@ -4,11 +4,12 @@ import http.client
 import json
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from tests.support.serving.cluster import GREEDY, at_once, serve, until
+from tests.support.serving.cluster import GREEDY, PATIENT, serve, stopped, until
 from tests.support.serving.http import COMPLETIONS
 
 pytestmark = pytest.mark.slow
@@ -24,7 +25,7 @@ BULKY = {
 
 def serve_small(tiny, *settings):
     options = ["--dtype", "float32", "--kv-tokens", 16384, "--max-num-seqs", 4, "--both", 1]
-    return serve(tiny, *options, *(f"--set={setting}" for setting in settings))
+    return serve(tiny, *options, *PATIENT, *(f"--set={setting}" for setting in settings))
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,11 @@ def test_at_ten_times_the_load_accepted_requests_finish_and_the_others_get_a_429
             assert int(response.headers["Retry-After"]) > 0
         return response.status_code
 
-    statuses = Counter(at_once(client, range(10 * (8 + 4))))
+    count = 10 * (8 + 4)
+    with ThreadPoolExecutor(count) as pool, stopped(server):  # until the queue has overflowed
+        clients = [pool.submit(client, number) for number in range(count)]
+        until(lambda: any(each.done() for each in clients))
+    statuses = Counter(each.result() for each in clients)
     assert statuses.keys() == {200, 429}
     assert statuses[200] >= 8
 
@@ -63,7 +68,7 @@ def stalled_client(server):
 def test_a_slow_reader_holds_nothing_on_the_workers_and_still_gets_every_token(server):
     counts = [before := server.count("generation_tokens")]
     with stalled_client(server) as connection:
-        while len(counts) < 3 or counts[-1] != counts[-2]:
+        while len(counts) < 3 or counts[-1] != counts[-2] or server.workers()[0]["requests"]:
             time.sleep(0.7)
             counts.append(server.count("generation_tokens"))
         assert counts[-1] - before < 2 * BULKY["max_tokens"]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.serving.cluster import until
+from tests.support.serving.cluster import stopped, until
 from tests.support.serving.http import ids
 
 
@@ -53,10 +53,11 @@ def test_a_stop_string_counts_as_a_stop_and_not_as_an_abort(server):
 
 def test_gauges_show_a_running_stream_on_its_worker(server):
     with server.stream([1] * 64, max_tokens=8000):
-        until(lambda: server.sample("kv_pages_used", role="decode") > 4)
-        assert server.sample("num_requests_running", model_name="tiny") == 1
-        assert 0 < server.sample("kv_cache_usage_perc", role="decode") < 1
-        assert (server.sample("kv_pages"), server.sample("worker_up")) == (1024, 2)
+        until(lambda: server.sample("kv_pages_used", role="decode") > 5)
+        with stopped(server, "decode"):
+            until(lambda: server.sample("num_requests_running", model_name="tiny") == 1)
+            assert 0 < server.sample("kv_cache_usage_perc", role="decode") < 1
+            assert (server.sample("kv_pages"), server.sample("worker_up")) == (1024, 2)
 
 
 @pytest.mark.slow

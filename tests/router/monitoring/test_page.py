@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.serving.cluster import KEY
+from tests.support.serving.cluster import KEY, stopped, until
 from tests.support.serving.http import ids, saying
 
 pytestmark = pytest.mark.slow
@@ -57,12 +57,15 @@ def test_the_page_follows_workers_plots_and_requests_as_they_change(visit, serve
     expect(page.locator("#summary")).to_have_text("2 of 2 workers ready · 0 streaming · 0 waiting")
     expect(page.locator("#workers h2")).to_have_text(["Prefill", "Decode"])
     expect(page.locator("#login")).to_be_hidden()
-    with server.stream([9] * 77, max_tokens=8000):
-        expect(page.locator(".worker").last).to_contain_text("1 request ·")
-        expect(page.locator(".worker").last).not_to_contain_text("lease0 of")
-        expect(page.locator(".request").last).to_contain_text("streaming")
     row = page.locator(".request").last
-    expect(row).to_contain_text("abort")
+    with server.stream([9] * 77, max_tokens=8000) as response:
+        until(lambda: server.workers("decode")[0]["pages_used"] > 5)  # more than the prompt's
+        with stopped(server, "decode"):  # or the stream could end before the page has shown it
+            expect(page.locator(".worker").last).to_contain_text("1 request ·")
+            expect(page.locator(".worker").last).not_to_contain_text("lease0 of")
+            expect(row).to_contain_text("streaming")
+            response.close()
+            expect(row).to_contain_text("abort")
     expect(row).to_contain_text("prefill-0 → decode-177 in")
     expect(row.locator(".track span")).to_have_class(["queue", "prefill", "transfer", "decode"])
     expect(page.locator("#plots")).not_to_contain_text("nothing yet")

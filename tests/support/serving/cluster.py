@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import anthropic
@@ -21,6 +21,8 @@ import openai
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from pd.host.resources import cpu_seconds
 
 _SCRIPT = Path(sys.executable).with_name("pdloop")  # scripts/check_gpu.sh may run with none
 SERVE = [str(_SCRIPT), "serve"] if _SCRIPT.exists() else [sys.executable, "-m", "pdloop", "serve"]
@@ -59,13 +61,26 @@ def is_running(pid):
 
 
 @contextmanager
-def stopped(server, role):
-    process = psutil.Process(server.workers(role)[0]["pid"])
-    process.suspend()
-    try:
+def stopped(server, role=None):
+    """Freeze the workers of a role, or all."""
+    with ExitStack() as thaw:
+        for process in (psutil.Process(worker["pid"]) for worker in server.workers(role)):
+            freeze(process)
+            thaw.callback(process.resume)
         yield
-    finally:
-        process.resume()
+
+
+def freeze(process):
+    process.suspend()
+    until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
+def placed_together(server, function, items):
+    """Like `at_once`, but no request ends before all have workers. The server must be PATIENT."""
+    with ThreadPoolExecutor(len(items)) as pool, stopped(server):
+        results = pool.map(function, items)
+        until(lambda: server.sample("num_requests_waiting") == len(items))
+    return list(results)
 
 
 def certificate(folder):
@@ -183,8 +198,17 @@ class Server:
         def held():
             return [w for w in self.workers() if w["requests"] or w["pages_used"] or w["leases"]]
 
-        deadline = time.monotonic() + 5  # sooner than a forgotten lease would expire
-        while (holding := held()) and time.monotonic() < deadline:
+        began, cluster = time.monotonic(), self.http.get("/cluster").json()
+        pids = [pid for worker in cluster["workers"] for pid in worker["pids"]]
+        cpu_s = sum(map(cpu_seconds, pids))
+        longest_s = min(cluster["settings"]["handoff"]["lease_timeout_s"] / 2, 60)
+
+        def is_overdue():
+            """Before a forgotten lease expires, or a forgotten request has had time to end."""
+            waited_s, used_s = time.monotonic() - began, sum(map(cpu_seconds, pids)) - cpu_s
+            return waited_s > 5 and (waited_s > longest_s or used_s > 2)
+
+        while (holding := held()) and not is_overdue():
             time.sleep(0.02)
         assert not holding
         assert self.count("worker_failures") == self._killed
