@@ -23,7 +23,7 @@ pytest.register_assert_rewrite("tests.support")
 importlib.import_module("tests.support.devices.gpu")  # first, since transformers may import Triton
 
 from tests.support.models import checkpoints, looped  # noqa: E402
-from tests.support.serving import agents, cluster  # noqa: E402
+from tests.support.serving import agents, cluster, faulty  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,17 +74,20 @@ def guarded_cluster(tmp_path_factory):
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     template = folder / "own.jinja"
     template.write_text("{{ tone | default('plain') }}: {{ messages[-1].content }}")
-    options = ["--api-key", cluster.KEY, "--chat-template", template, "--dtype", "float32"]
+    options = ["--api-key", cluster.KEY, "--chat-template", template, *cluster.PATIENT]
     options += ["--served-model-name", "org/<hr>looped", "--kv-tokens", 4096, "--speculate", 2]
     options += ["--max-model-len", 256, "--set", "stage.ridge_rows=99"]
     options += ["--set", "router.upload_timeout_s=2", "--set", "router.sse_keep_alive_s=0.3"]
-    with cluster.serve(folder, *options, *cluster.PATIENT) as running:
+    with faulty.faulty(folder, tmp_path_factory.mktemp("f"), *options) as running:
         yield running
 
 
 @pytest.fixture
 def guarded(guarded_cluster):
-    """Like `server`, with an API key, its own template, and a looped model that has defaults."""
+    """Like `server`, with an API key, its own template, and a looped model that has defaults.
+
+    A test can hold its workers.
+    """
     yield guarded_cluster
     guarded_cluster.assert_nothing_held()
 

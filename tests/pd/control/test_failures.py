@@ -1,7 +1,6 @@
 """Real workers that die, freeze and hang under real streams."""
 
 import json
-import os
 import re
 import resource
 import shutil
@@ -9,10 +8,8 @@ import signal
 import socket
 import socketserver
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -21,6 +18,7 @@ from pd.worker.messages import start_timeout_s
 from tests.support.models.looped import save_looped
 from tests.support.serving.cluster import GREEDY, at_once, is_running, serve, stopped, until
 from tests.support.serving.faults import sitecustomize as faults
+from tests.support.serving.faulty import MIDWAY, faulty, holding
 from tests.support.serving.http import COMPLETIONS, assert_refused, joined, streamed
 
 pytestmark = pytest.mark.slow
@@ -43,17 +41,6 @@ KINDS = [
 ]
 
 
-@contextmanager
-def faulty(folder, files, *options, **settings):
-    paths = filter(None, [str(Path(faults.__file__).parent), os.environ.get("PYTHONPATH")])
-    environment = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": str(files)}
-    options += ("--dtype", "float32", "--kv-tokens", 8192)
-    options += tuple(f"--set={key}={value}" for key, value in settings.items())
-    with serve(folder, *options, env=os.environ | environment | {"TMPDIR": str(files)}) as server:
-        server.files = files
-        yield server
-
-
 @pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):
     folder = save_looped(tmp_path_factory.mktemp("looped"), "ouro")
@@ -72,7 +59,7 @@ def server(shared_cluster):
 
 def reply(server, **fields):
     """All that a client sees of a stream, and apart from that, how often it was resumed."""
-    body = {"prompt": list(range(3, 43)), "max_tokens": 90, "seed": faults.WAITS_MIDWAY}
+    body = {"prompt": list(range(3, 43)), "max_tokens": 90, **MIDWAY}
     body |= {"stream_options": {"include_usage": True}}
     *chunks, last = streamed(server, COMPLETIONS, GREEDY | body | fields)
     choices = joined(chunks)
@@ -91,26 +78,21 @@ def assert_same(disturbed, undisturbed):
 def held_midway(server, kinds):
     """Streams that cannot end before the block does, and must then equal undisturbed ones."""
     expected = [reply(server, **kind) for kind in kinds]
-    made, hold = server.count("generation_tokens"), server.files / "hold"
-    hold.touch()
-    with ThreadPoolExecutor(len(kinds)) as pool:
-        try:
-            replies = [pool.submit(reply, server, **kind) for kind in kinds]
-            until(lambda: server.count("generation_tokens") >= made + 20)
-            until(lambda: server.sample("num_requests_running") >= 1)
-            yield
-        finally:
-            hold.unlink()
+    made = server.count("generation_tokens")
+    with ThreadPoolExecutor(len(kinds)) as pool, holding(server, "stream") as wait_until_held:
+        replies = [pool.submit(reply, server, **kind) for kind in kinds]
+        wait_until_held()
+        until(lambda: server.count("generation_tokens") >= made + 20)
+        yield wait_until_held
     assert_same([each.result() for each in replies], expected)
     assert any(each.result()[1] for each in replies)
 
 
 def test_streams_of_every_kind_outlive_their_decode_worker_and_then_all_workers(server):
     prefill, decode = server.workers("prefill")[0], server.workers("decode")[0]
-    with held_midway(server, KINDS):
-        made = server.count("generation_tokens")
+    with held_midway(server, KINDS) as wait_until_held:
         server.kill(decode)
-        until(lambda: server.count("generation_tokens") >= made + 20)  # on prefill, whole
+        wait_until_held()  # on prefill, whole
         server.kill(prefill)
     server.wait_until_whole()
     assert {worker["id"] for worker in server.workers()}.isdisjoint([prefill["id"], decode["id"]])
@@ -131,7 +113,7 @@ def test_masked_and_free_requests_get_the_same_tokens_split_or_whole_with_drafts
         return at_once(lambda kind: reply(cluster, **kind), kinds)
 
     split_with_drafts = replies(server)
-    assert server.count("spec_decode_num_accepted_tokens")
+    until(lambda: server.count("spec_decode_num_accepted_tokens"))
     for options in (
         ["--both", 1, "--speculate", 2, "--set", "stage.ridge_rows=99"],
         ["--both", 1],
@@ -143,9 +125,12 @@ def test_masked_and_free_requests_get_the_same_tokens_split_or_whole_with_drafts
 
 def test_a_frozen_prefill_worker_is_killed_and_its_prompts_run_elsewhere(server):
     expected, (prefill,) = [reply(server, **kind) for kind in KINDS], server.workers("prefill")
-    server.kill(prefill, signal.SIGSTOP)
-    disturbed = at_once(lambda kind: reply(server, **kind), KINDS)
-    assert_same(disturbed, expected)
+    choices = sum(kind.get("n", 1) for kind in KINDS)
+    with ThreadPoolExecutor(len(KINDS)) as pool, holding(server, "prompt"):
+        replies = pool.map(lambda kind: reply(server, **kind), KINDS)
+        until(lambda: server.sample("num_requests_waiting") == choices)
+        server.kill(prefill, signal.SIGSTOP)
+    assert_same(disturbed := list(replies), expected)
     assert all(resumes for _, resumes in disturbed)
     until(lambda: not is_running(prefill["pid"]))
     assert f"{prefill['id']} is down: it has been frozen" in server.log
@@ -154,8 +139,8 @@ def test_a_frozen_prefill_worker_is_killed_and_its_prompts_run_elsewhere(server)
 def test_a_stream_leaves_a_frozen_worker_which_serves_again_if_it_wakes_in_time(server):
     (decode,) = server.workers("decode")
     with held_midway(server, KINDS[:1]), stopped(server, "decode"):
-        until(lambda: f"{decode['id']} is silent" in server.log)
-        time.sleep(0.1)  # for the router to hear of it
+        until(lambda: server.workers("decode")[0]["state"] == "silent")
+    assert f"{decode['id']} is silent" in server.log
     until(lambda: server.complete([1, 2])["pdloop"]["decode"] == decode["id"])
 
 
@@ -173,10 +158,12 @@ def test_a_worker_whose_engine_hangs_is_replaced_though_its_process_lives(server
 def test_a_request_that_kills_workers_ends_with_a_500_and_the_others_go_on(server):
     expected, failures = reply(server, max_tokens=600), server.count("resumes")
     server.expect_failures(3)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, holding(server, "stream") as wait_until_held:
         bystander = pool.submit(reply, server, max_tokens=600)
-        until(lambda: server.sample("num_requests_running"))
-        assert_refused(server.post([1], seed=faults.KILLS), 500, None, "3 workers in a row")
+        wait_until_held()
+        killer = pool.submit(server.post, [1], seed=faults.KILLS)
+        until(lambda: server.sample("num_requests_waiting") == 1)
+    assert_refused(killer.result(), 500, None, "3 workers in a row")
     assert_same([bystander.result()], [expected])
     assert server.count("resumes") >= failures + 2
 
@@ -297,10 +284,11 @@ def test_a_crash_loop_ends_with_its_cause_and_waiting_requests_with_a_503(tiny, 
         assert server.complete("hello")["token_ids"] == expected
         assert sorted(worker["state"] for worker in server.workers()) == ["down", "ready"]
 
-        server.kill(decode)
-        until(lambda: server.http.get("/health").status_code == 503)
-        for stream in (False, True):
-            assert_refused(server.post("hello", stream=stream), 503, None, "no worker is alive")
+        with holding(server, "start"):  # or the cluster could end before it is asked
+            server.kill(decode)
+            until(lambda: server.http.get("/health").status_code == 503)
+            for stream in (False, True):
+                assert_refused(server.post("hello", stream=stream), 503, None, "no worker is alive")
         assert server.process.wait(30) == 1
         assert "every worker keeps failing" in (last := server.log.splitlines()[-1])
         assert "ended with status 3" in last

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import signal
 from contextlib import ExitStack, closing
 
@@ -11,7 +10,8 @@ import psutil
 import pytest
 
 from pd.host.lifetime import private_folder
-from tests.support.serving.cluster import GREEDY, is_running, serve, until
+from tests.support.serving.cluster import GREEDY, is_running, until
+from tests.support.serving.faulty import MIDWAY, faulty, holding
 
 pytestmark = pytest.mark.slow
 
@@ -20,11 +20,9 @@ LONG = {"prompt": [1, 2], "max_tokens": 8000, "stream": True, **GREEDY}
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    options = ["--routers", 2, "--dtype", "float32", "--kv-tokens", 2**15]
+    options = ["--routers", 2, "--kv-tokens", 2**15]
     options += ["--set", "router.worker_timeout_s=4", "--set", "cluster.restart_backoff_s=0"]
-    sockets = tmp_path_factory.mktemp("t")
-    with serve(tiny, *options, env=os.environ | {"TMPDIR": str(sockets)}) as running:
-        running.sockets = sockets
+    with faulty(tiny, tmp_path_factory.mktemp("f"), *options) as running:
         # Each of these requests has a connection of its own, which no dead router can have held.
         running.http = httpx.Client(
             base_url=running.url, headers={"Connection": "close"}, timeout=60, trust_env=False
@@ -90,10 +88,13 @@ def test_a_lost_router_closes_only_its_own_connections(server, how):
     pids, models = [worker["pid"] for worker in server.workers()], server.http.get("/v1/models")
     with ExitStack() as stack:
         (victim, doomed), (_, spared) = connections_by_router(server, stack).items()
-        lost, kept = (post(client, "/v1/completions", **LONG) for client in (doomed, spared))
-        assert lost.readline().startswith(b"data:") and kept.readline().startswith(b"data:")
-        before = server.samples()
-        victim.send_signal(how)
+        kept = post(spared, "/v1/completions", **LONG)
+        assert kept.readline().startswith(b"data:")
+        with holding(server, "stream"):
+            lost = post(doomed, "/v1/completions", **LONG, **MIDWAY)
+            assert lost.readline().startswith(b"data:")
+            before = server.samples()
+            victim.send_signal(how)
         if how == signal.SIGKILL:
             victim.wait(20)
         assert server.complete([3])["token_ids"]
@@ -126,12 +127,12 @@ def test_with_every_router_dead_a_connection_waits_for_the_next_which_knows_the_
 def test_a_killed_supervisor_leaves_no_process_and_the_next_start_clears_its_folder(server):
     server.complete([1], guided_regex="a+")  # which starts a process that builds grammars
     children = psutil.Process(server.process.pid).children(recursive=True)
-    (folder,) = server.sockets.glob("pdloop-*")
-    (unmarked := server.sockets / "pdloop-of-another-program").mkdir()
-    with private_folder(server.sockets):
+    (folder,) = server.files.glob("pdloop-*")
+    (unmarked := server.files / "pdloop-of-another-program").mkdir()
+    with private_folder(server.files):
         assert folder.exists() and len(children) == 5
     server.process.kill()
     server.process.wait()
     until(lambda: not any(is_running(child.pid) for child in children))
-    with private_folder(server.sockets) as new:
-        assert set(server.sockets.glob("pdloop-*")) == {new, unmarked}
+    with private_folder(server.files) as new:
+        assert set(server.files.glob("pdloop-*")) == {new, unmarked}

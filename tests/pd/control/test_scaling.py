@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,9 @@ from pd.control.supervisor import WorkerSlot
 from router.supervision import Role, WorkerState
 from stage.api import EngineStats
 from tests.support.serving import cluster
-from tests.support.serving.cluster import events, is_running, serve, until
+from tests.support.serving.cluster import is_running, until
+from tests.support.serving.faulty import MIDWAY, faulty, holding
+from tests.support.serving.http import COMPLETIONS, joined, streamed
 from tests.support.serving.traffic import SAMPLING, expected_tokens, scale_up_and_down, traffic
 
 pytestmark = pytest.mark.slow
@@ -63,8 +66,8 @@ def test_a_worker_keeps_its_degree_so_it_cannot_take_a_role_of_another():
 
 
 @pytest.fixture(scope="module")
-def scalable(tiny):
-    with serve(tiny, "--dtype", "float32", "--kv-tokens", 8192) as running:
+def scalable(tiny, tmp_path_factory):
+    with faulty(tiny, tmp_path_factory.mktemp("f")) as running:
         yield running
 
 
@@ -81,11 +84,12 @@ def run_scale(server, *options):
 def test_scaling_up_and_down_under_load_fails_no_request(scalable, expected):
     with traffic(scalable, expected) as running:
         removed = scale_up_and_down(scalable, running)
-    assert len(removed) == 2 and not any(map(is_running, removed))
+        assert len(removed) == 2 and not any(map(is_running, removed))
+        # Each has cores of its own again. That shows under load, when neither lends them.
+        if len(os.sched_getaffinity(0)) > 1:
+            prefill, decode = (scalable.workers(role)[0]["pid"] for role in (P, D))
+            until(lambda: os.sched_getaffinity(decode) - os.sched_getaffinity(prefill))
     assert scalable.count("resumes") == 0
-    if len(os.sched_getaffinity(0)) > 1:  # each has moved to cores of its own again
-        prefill, decode = (scalable.workers(role)[0]["pid"] for role in (P, D))
-        until(lambda: os.sched_getaffinity(decode) - os.sched_getaffinity(prefill))
 
 
 def test_roles_change_under_load_in_the_same_processes(scalable, expected):
@@ -101,15 +105,18 @@ def test_roles_change_under_load_in_the_same_processes(scalable, expected):
 
 
 def test_a_drained_workers_stream_goes_on_elsewhere_with_the_same_tokens(scalable):
-    fields = SAMPLING | {"max_tokens": 1500}
+    fields = SAMPLING | MIDWAY
     undisturbed = scalable.complete([1, 2], **fields)["token_ids"]
-    with scalable.stream([1, 2], **fields) as response:
-        chunks = events(response)
-        choices = [next(chunks)["choices"][0]]
-        (kept,) = scalable.scale(decode=0)
-        choices += [chunk["choices"][0] for chunk in chunks if chunk != "[DONE]"]
-    assert [token for choice in choices for token in choice["token_ids"]] == undisturbed
-    assert (kept["role"], choices[-1]["pdloop"]["decode"]) == ("prefill", kept["id"])
+    body, made = cluster.GREEDY | fields | {"prompt": [1, 2]}, scalable.count("generation_tokens")
+    with ThreadPoolExecutor() as pool, holding(scalable, "stream") as wait_until_held:
+        stream = pool.submit(streamed, scalable, COMPLETIONS, body)
+        wait_until_held()
+        until(lambda: scalable.count("generation_tokens") > made)
+        scaled = pool.submit(scalable.scale, decode=0)
+        wait_until_held()  # on the worker that is left
+    (choice,), (kept,) = joined(stream.result()), scaled.result()
+    assert choice["token_ids"] == undisturbed
+    assert (kept["role"], choice["pdloop"]["decode"]) == ("prefill", kept["id"])
 
     run = run_scale(scalable, "--decode", 1)
     assert run.returncode == 0

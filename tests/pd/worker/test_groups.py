@@ -10,12 +10,13 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from tests.pd.control.test_failures import DIGITS, assert_same, faulty, reply
+from tests.pd.control.test_failures import DIGITS, assert_same, reply
 from tests.support.engines import local
 from tests.support.models import checkpoints
 from tests.support.models.families import LONG_PROMPTS, save_family
 from tests.support.models.quantized import WAYS, save_quantized
 from tests.support.serving.cluster import SERVE, at_once, is_running, serve, until
+from tests.support.serving.faulty import faulty, holding
 
 pytestmark = pytest.mark.slow
 
@@ -111,17 +112,12 @@ def two_by_two(tiny, tmp_path_factory):
 def test_a_stream_outlives_a_second_rank_and_the_whole_group_is_replaced(
     two_by_two, moment, role, how
 ):
-    server, files = two_by_two, two_by_two.files
+    server = two_by_two
     expected, (victim,) = reply(server, max_tokens=30), server.workers(role)
-    (hold := files / ("hold" if moment == "stream" else f"hold {moment}")).touch()
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            disturbed = pool.submit(reply, server, max_tokens=30)
-            until((files / "held").exists)
-            server.kill({"pid": victim["pids"][1]}, how)
-        finally:
-            hold.unlink()
-    (files / "held").unlink()
+    with ThreadPoolExecutor(1) as pool, holding(server, moment) as wait_until_held:
+        disturbed = pool.submit(reply, server, max_tokens=30)
+        wait_until_held()
+        server.kill({"pid": victim["pids"][1]}, how)
     assert_same([disturbed.result()], [expected])
     assert disturbed.result()[1] >= 1
     server.wait_until_whole()

@@ -18,6 +18,7 @@ from router.monitoring.routes import OPEN_PATHS
 from router.settings import RouterSettings
 from router.usage import Usage
 from tests.support.serving.cluster import KEY, stopped, until
+from tests.support.serving.faulty import MIDWAY, holding
 from tests.support.serving.http import CHAT, COMPLETIONS, assert_refused, chat
 
 pytestmark = pytest.mark.slow
@@ -217,7 +218,7 @@ def test_a_client_that_leaves_before_the_first_token_aborts_its_request(guarded,
         guarded.http.get("/debug/trace")  # a round trip, so that prefill's last report is recent
         return not guarded.workers("prefill")[0]["leases"]
 
-    until(lambda: prefill_has_let_go() and prefill_has_let_go(), seconds=5)
+    until(lambda: prefill_has_let_go() and prefill_has_let_go())
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -226,9 +227,10 @@ def test_a_client_that_leaves_while_decoding_aborts_every_choice(guarded, stream
         guarded.count("request_success", finished_reason="abort"),
         guarded.count("generation_tokens"),
     )
-    with guarded.connect([1], n=8, max_tokens=255, stream=stream):
-        until(lambda: guarded.count("generation_tokens") > tokens)
-    until(lambda: guarded.count("request_success", finished_reason="abort") == aborts + 8)
+    with holding(guarded, "stream"):
+        with guarded.connect([1], n=8, max_tokens=255, stream=stream, **MIDWAY):
+            until(lambda: guarded.count("generation_tokens") > tokens)
+        until(lambda: guarded.count("request_success", finished_reason="abort") == aborts + 8)
     guarded.assert_nothing_held()
     rows = guarded.http.get("/internal/status").json()["requests"][-8:]
     assert all(row["outputs"] < 255 for row in rows)

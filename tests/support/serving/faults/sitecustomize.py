@@ -1,9 +1,9 @@
 """Faults inside real workers. Python runs this at start-up when its folder is on PYTHONPATH.
 
 A request's seed chooses a fault. Files in the folder FAULTS steer them: with `broken`, workers
-fail as they start; with `stall`, reads never end; and with `hold`, a request that waits midway
-does so after 20 new tokens. With `hold prompt` it waits in its prompt, and with `hold read` any
-read waits. Whatever waits makes the file `held`.
+fail as they start, and with `stall`, reads never end. With `hold stream`, a request that waits
+midway does so after 20 new tokens, and with `hold prompt` before that. With `hold read` any read
+waits, and with `hold start` a new worker. Whatever waits makes the file `held`.
 """
 
 import os
@@ -15,20 +15,30 @@ KILLS, HANGS_ONCE, WAITS_MIDWAY = 666_001, 666_002, 666_003
 
 
 def _inject(folder):
+    waiting = set()
+
+    def hold(moment):
+        if (file := folder / f"hold {moment}").exists():
+            waiting.add(moment)
+            (folder / "held").touch()
+            while file.exists():
+                time.sleep(0.01)
+            waiting.remove(moment)
+
+    hold("start")
     if (folder / "broken").exists():
         os._exit(3)
 
+    from pd.worker.watchdog import WatchedLoop
     from stage.runner.model_runner import ModelRunner
     from transport.reader import NixlRead, NixlReader
 
-    def hold(name):
-        if (folder / name).exists():
-            (folder / "held").touch()
-        while (folder / name).exists():
-            time.sleep(0.01)
+    def check(self, timeout_s):
+        """A loop that a test holds is not stuck, however long the test takes."""
+        return None if waiting else real_check(self, timeout_s)
 
     def read(self, peer, region, *blocks):
-        hold("hold read")
+        hold("read")
         is_stalled = (folder / "stall").exists()
         return NixlRead(peer) if is_stalled else real_read(self, peer, region, *blocks)
 
@@ -40,15 +50,17 @@ def _inject(folder):
             (folder / "hung").touch()
             time.sleep(3600)
         if WAITS_MIDWAY in seeds:
-            hold("hold" if _is_midway(batch) else "hold prompt")
+            hold("stream" if _is_midway(batch) else "prompt")
         return original(self, batch)
 
     original, ModelRunner.submit = ModelRunner.submit, submit
     real_read, NixlReader.read = NixlReader.read, read
+    real_check, WatchedLoop.check = WatchedLoop.check, check
 
 
 def _is_midway(batch):
-    return any(len(each.depths) - len(each.request.depths) >= 20 for each in batch.sequences)
+    waiting = (each for each in batch.sequences if each.request.params.seed == WAITS_MIDWAY)
+    return any(len(each.depths) - len(each.request.depths) >= 20 for each in waiting)
 
 
 if "pd.worker.process" in sys.orig_argv:
