@@ -5,11 +5,12 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from tests.pdloop.test_shadowing import OURS, plant
 from tests.support.serving import cluster
-from tests.support.serving.cluster import is_running, until
+from tests.support.serving.cluster import freeze, is_running, until
 from tests.support.serving.hosts import hosts
 from tests.support.serving.traffic import (
     PROMPTS,
@@ -64,6 +65,7 @@ def server(nodes, tiny):
     settings = {"cluster.worker_cpus": 0.5, "cluster.placement_timeout_s": 5}
     settings |= {"cluster.restart_backoff_s": 0.1}
     settings |= {"router.worker_timeout_s": 4, "router.avoid_link_s": 0.5}
+    settings |= {"router.worker_silence_s": 3}  # after a short cut, TCP may wait a second to resend
     options = [f"--set={key}={value}" for key, value in settings.items()]
     with serve(nodes[0], tiny, "--ray", "10.77.0.1:6379", *options) as server:
         yield server
@@ -93,7 +95,7 @@ def test_streams_outlast_a_long_cut_and_the_far_worker_is_replaced(nodes, server
     with traffic(server, expected) as running:
         nodes[1].ip("link", "set", "wire", "down")
         server.expect_failures(1)
-        running.wait_for(lambda ended: ended["resumes"])
+        running.wait_for_resume()
         until(lambda: server.count("worker_failures"))
         nodes[1].ip("link", "set", "wire", "up")
         server.wait_until_whole()
@@ -107,7 +109,7 @@ def test_streams_go_on_while_rays_head_is_frozen_and_a_worker_dies(nodes, server
         head.suspend()
         try:
             server.kill(server.workers("decode")[0])
-            running.wait_for(lambda ended: ended["resumes"])
+            running.wait_for_resume()
             running.wait_for(streams=len(PROMPTS))
         finally:
             head.resume()
@@ -131,10 +133,23 @@ def test_a_shape_with_no_room_names_the_resource_and_changes_nothing(server):
 
 def test_streams_outlast_a_dead_node_and_its_workers_wait_for_a_new_one(nodes, server, expected):
     server.scale(prefill=2, decode=2)  # which fills both nodes
+    far = {each["id"]: each["pid"] for each in server.workers() if each["host"] == "10.77.0.2"}
+
+    def needs_a_far_worker():
+        rows = server.http.get("/internal/status").json()["requests"]
+        return any(
+            row["decode"] in far or (row["prefill"] in far and not row["outputs"])
+            for row in rows
+            if not row["finish_reason"]
+        )
+
     with traffic(server, expected) as running:
+        for pid in far.values():  # both may be prefill workers, which are mostly idle
+            freeze(psutil.Process(pid))
+        until(needs_a_far_worker)
         nodes[1].crash()
         server.expect_failures(2)
-        running.wait_for(lambda ended: ended["resumes"])
+        running.wait_for_resume()
         running.wait_for(streams=len(PROMPTS))
     nodes[1].start_ray("--address", "10.77.0.1:6379", "--num-cpus", 1)
     server.wait_until_whole()

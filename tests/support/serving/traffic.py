@@ -32,9 +32,13 @@ class Traffic:
             assert [t for choice in choices for t in choice["token_ids"]] == self._expected[number]
             self.ended.append(choices[-1]["pdloop"])
 
-    def wait_for(self, condition=lambda _: True, streams=1):
+    def wait_for_resume(self):
+        """The stream may have ended before this call, while the test still caused the fault."""
+        self.wait_for(lambda ended: ended["resumes"], since=0)
+
+    def wait_for(self, condition=lambda _: True, streams=1, since=None):
         """Until that many more streams have ended that way."""
-        since = len(self.ended)
+        since = len(self.ended) if since is None else since
 
         def have_ended():
             for client in self.clients:
