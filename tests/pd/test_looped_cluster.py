@@ -83,13 +83,13 @@ def test_speculation_gives_the_tokens_of_plain_decoding_greedy_and_seeded(name):
         seeded = at_once(lambda prompt: server.complete(prompt, **fields)["token_ids"], prompts)
         assert seeded == [[token.id for token in tokens] for tokens in plain]
         server.assert_nothing_held()
-        assert server.count("spec_decode_num_accepted_tokens") > 0
+        until(lambda: server.count("spec_decode_num_accepted_tokens"))
         drafted = server.count("spec_decode_num_draft_tokens")
         for case in cases:
             check(server, case)
         at_once(lambda case: check(server, case), cases)
         server.assert_nothing_held()
-        assert server.count("spec_decode_num_draft_tokens") > drafted
+        until(lambda: server.count("spec_decode_num_draft_tokens") > drafted)
 
 
 def test_a_random_looped_model_with_the_flags_for_loops_layout_and_cache(tmp_path):

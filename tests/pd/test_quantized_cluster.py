@@ -12,7 +12,7 @@ from tests.support.models.quantized import (
     assert_logprobs,
     save_quantized,
 )
-from tests.support.serving.cluster import at_once, serve
+from tests.support.serving.cluster import at_once, serve, until
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,9 @@ def test_kv_scales_travel_with_their_pages_which_take_half_the_bytes(tmp_path, k
         local.NoPeers()
     )
     whole = local.generate(engine, prompts, max_tokens=5)
+    pages = sum(-(-len(prompt) // 16) for prompt in prompts)
+    elements = pages * 16 * 2 * SIZES["num_hidden_layers"] * SIZES["num_key_value_heads"] * 64
+    wide_bytes = 2 * elements  # what 16-bit KV would take
     with serve(tmp_path, *OPTIONS, "--quantization", kind, "--kv-cache-dtype", kind) as server:
         for is_cached in (False, True):
             for prompt, tokens in zip(prompts, whole, strict=True):
@@ -52,8 +55,7 @@ def test_kv_scales_travel_with_their_pages_which_take_half_the_bytes(tmp_path, k
                 assert details["cached_tokens"] == is_cached * ((len(prompt) - 1) // 16 * 16)
                 assert choice["pdloop"]["transferred_tokens"] and not choice["pdloop"]["resumes"]
             if not is_cached:
+                until(lambda: server.count("transfer_bytes") > 0.5 * wide_bytes)
                 server.assert_nothing_held()
                 moved = server.count("transfer_bytes")
-    pages = sum(-(-len(prompt) // 16) for prompt in prompts)
-    elements = pages * 16 * 2 * SIZES["num_hidden_layers"] * SIZES["num_key_value_heads"] * 64
-    assert 0.5 < moved / (2 * elements) < 0.56  # of what 16-bit KV would take
+    assert moved < 0.56 * wide_bytes

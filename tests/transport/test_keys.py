@@ -2,7 +2,7 @@
 
 import socket
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import pytest
@@ -60,7 +60,12 @@ def test_a_connection_that_has_ended_is_not_made_again(server):
         server.close()
         until(worker.has_broken)
         port = int(server.address.rpartition(":")[2])
-        with socket.create_server(("127.0.0.1", port)) as again, pytest.raises(BlockingIOError):
+
+        def listen():
+            with suppress(OSError):  # ZeroMQ closes its listener in the background
+                return socket.create_server(("127.0.0.1", port))
+
+        with until(listen) as again, pytest.raises(BlockingIOError):
             again.setblocking(False)
             time.sleep(0.5)
             again.accept()

@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,15 +89,22 @@ def test_cores_are_borrowed_while_their_owner_is_idle_and_given_back_when_it_wor
     assert [(own, len(lent)) for own, lent in threads] == [(1, 0), (1, 2), (1, 0), (4, 0)]
 
 
-def test_other_load_counts_a_busy_process_unless_it_is_a_worker():
-    own = [os.getpid()]
+def test_other_load_counts_a_busy_process_unless_it_is_a_worker(monkeypatch):
+    """Both meters read the machine at the same two moments, so its other load cancels out."""
+    read_machine, moment = ExternalLoad(usable_cores())._all_busy_s, SimpleNamespace()
+    monkeypatch.setattr(ExternalLoad, "_all_busy_s", lambda _: moment.busy_s)
+    monkeypatch.setattr(resources, "time", SimpleNamespace(monotonic=lambda: moment.now))
+
+    def read_both():
+        moment.now, moment.busy_s = time.monotonic(), read_machine()
+        return with_us.read([]) - without_us.read([os.getpid()]), moment.now, time.process_time()
+
+    moment.now, moment.busy_s = time.monotonic(), read_machine()
     with_us, without_us = (ExternalLoad(usable_cores()) for _ in range(2))
-    without_us.read(own), with_us.read([])
-    began, computed = time.monotonic(), time.process_time()
+    _, began, computed = read_both()
     until(lambda: sum(range(10**6)) and time.process_time() > computed + 0.5)
-    difference = with_us.read([]) - without_us.read(own)
-    share = (time.process_time() - computed) / (time.monotonic() - began)
-    assert difference == pytest.approx(share, rel=0.3)
+    difference, ended, in_all = read_both()
+    assert difference == pytest.approx((in_all - computed) / (ended - began), rel=0.1)
 
 
 @two_cores

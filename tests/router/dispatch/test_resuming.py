@@ -12,7 +12,7 @@ import pytest
 from pd.worker.messages import Heartbeat
 from router.dispatch.attempts import Attempts
 from router.errors import ApiError
-from router.messages import Abort, Submit
+from router.messages import Abort, StepReport, Submit
 from router.supervision import Role, WorkerState
 from stage.api import FinishReason, Output, Phase, PrefillStats, Token
 from tests.support.serving.scripted import INFO, eventually, make
@@ -35,10 +35,11 @@ def test_a_lost_workers_stream_goes_on_from_its_outputs_and_its_late_words_do_no
             stand.members.mark_down("d", "a test")
             second = await prefill.next_request()
             assert (second.phase, second.outputs, second.depths) == (Phase.WHOLE, (5, 6), (2, 3))
-            decode.answer(first, 99)
-            decode.answer(second, 99)
-            decode.tell(decode.info)
-            await asyncio.sleep(0.05)
+            # Its link is closed by now, so deliver what could have been on the way.
+            late = [Output(attempt.id, Token(99, 1, 0.0)) for attempt in (first, second)]
+            stand.fleet._handle("d", StepReport(late))
+            stand.members._handle("d", decode.info)
+            stand.relay.flush()
             prefill.answer(second, 7, FinishReason.LENGTH)
             assert await tokens(outputs, 1) == [7]
             assert outputs.generations[0].resumes == stand.dispatcher.resumes == 1

@@ -1,6 +1,5 @@
 """What happens when a worker falls silent, against scripted workers."""
 
-import asyncio
 import time
 from functools import partial
 
@@ -84,7 +83,8 @@ def test_a_worker_that_misses_its_beats_but_uses_the_cpu_keeps_its_streams(run):
         await join(stand, "busy")
         with stand.run():
             await join(stand, "other")
-            await asyncio.sleep(0.2)
+            silences = stand.members.workers["busy"].silences
+            await eventually(lambda: 0 in silences and silences[0].seconds > 0.2)
             assert len(stand.fleet.ready) == 2 and not stand.dispatcher.resumes
 
 

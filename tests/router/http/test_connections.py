@@ -14,7 +14,7 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from router.http.connections import ConnectionTable
+from router.http.connections import _MIN_IDLE_S, ConnectionTable
 from router.http.listener import Listener
 from router.http.server import HttpServer
 from router.settings import RouterSettings
@@ -35,17 +35,19 @@ async def echo(scope, receive, send):
 
 @contextmanager
 def serve_in_thread(listener, settings, usage):
-    stopped = Future()
+    """Yield the table of the server's connections."""
+    table, stopped = Future(), Future()
 
     async def serve():
         server = HttpServer(echo, listener, settings, lambda status: f"id-{status}", usage)
+        table.set_result(server._table)
         await asyncio.wrap_future(stopped)
         await server.stop()
 
     thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
     thread.start()
     try:
-        yield
+        yield table.result(30)
     finally:
         stopped.set_result(None)
         thread.join()
@@ -60,16 +62,27 @@ def echoing(routers=1, **given):
         ExitStack() as servers,
         ExitStack() as clients,
     ):
-        table = Usage.create(routers).descriptor
-        for row in range(routers):
-            servers.enter_context(serve_in_thread(listener, settings, Usage(table, row)))
+        usage = Usage.create(routers).descriptor
+        tables = [
+            servers.enter_context(serve_in_thread(listener, settings, Usage(usage, row)))
+            for row in range(routers)
+        ]
 
         def connect(data=b""):
             client = socket.create_connection(("127.0.0.1", listener.port), timeout=20)
             clients.enter_context(client).sendall(data)
             return client
 
-        connect.usage = Usage(table, 0)
+        def wait_for(busy, idle):
+            """Until the servers have so many connections with a request, and without one."""
+
+            def counts():
+                resting = sum(len(table.idle) for table in tables)
+                return Usage(usage, 0).total(Resource.CONNECTIONS) - resting, resting
+
+            until(lambda: counts() == (busy, idle))
+
+        connect.wait_for = wait_for
         yield connect
 
 
@@ -101,7 +114,7 @@ def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(offer, bod
     request = POST + offer + body
     with echoing() as connect:
         client = connect(request[: cut and -cut])
-        time.sleep(0.02)
+        assert reply(connect(HELLO)) == (200, b"hello")  # so it has read the first part alone
         client.sendall(request[-cut:] if cut else b"")
         assert reply(client) == (200, b"hi")
         client.sendall(HELLO)
@@ -164,13 +177,14 @@ def test_the_idle_time_is_a_setting_and_is_over_90_seconds_by_default():
 def test_at_the_limit_the_oldest_idle_connection_makes_way_and_a_busy_one_does_not():
     with echoing(max_connections=3) as connect:
         busy, oldest, newer = connect(HELLO[:-1]), connect(), connect()
-        time.sleep(0.7)
+        connect.wait_for(busy=1, idle=2)
+        time.sleep(_MIN_IDLE_S)
         last = connect(HELLO)
         assert reply(last) == (200, b"hello")
         assert is_closed(oldest)
         for client in (newer, last):
             client.sendall(HELLO[:-1])
-        time.sleep(0.1)
+        connect.wait_for(busy=3, idle=0)
         for client in [connect() for _ in range(20)]:  # a burst, none of which may oust another
             client.sendall(HELLO)
             assert_refused(client, 503, "limit of 3 connections")
@@ -183,7 +197,7 @@ def test_two_routers_share_the_connections_and_their_limit():
     with echoing(routers=2, max_connections=8) as connect:
         for _ in range(8):
             connect(POST + b"Content-Length: 5\r\n\r\nhe")
-        until(lambda: connect.usage.total(Resource.CONNECTIONS) == 8)
+        connect.wait_for(busy=8, idle=0)
         assert_refused(connect(HELLO), 503, "limit of 8 connections")
 
 

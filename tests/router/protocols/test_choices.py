@@ -1,5 +1,7 @@
 """Several choices, several prompts, and the text of each, through a real socket and cluster."""
 
+from functools import partial
+
 import pytest
 
 from tests.support.serving.cluster import GREEDY, events, until
@@ -190,8 +192,14 @@ def test_a_bad_exit_from_is_refused(guarded, fields, message):
 
 def test_a_stop_string_cuts_a_round_of_drafts_at_the_token_that_completes_it(guarded):
     (token,) = guarded.http.post("/tokenize", json={"prompt": "a"}).json()["tokens"][-1:]
-    accepted = guarded.count("spec_decode_num_accepted_tokens")
+    say = partial(guarded.complete, [1], logit_bias={token: 100}, max_tokens=30)
+    count_accepted = partial(guarded.count, "spec_decode_num_accepted_tokens")
+    # Wrong drafts in earlier tests may have switched drafting off for a while.
+    accepted = count_accepted()
+    until(lambda: say() and count_accepted() > accepted)
+    guarded.assert_nothing_held()
+    accepted = count_accepted()
     for length in range(5, 9):  # a round has three tokens, so each of them is the last once
-        choice = guarded.complete([1], logit_bias={token: 100}, stop="a" * length, max_tokens=30)
+        choice = say(stop="a" * length)
         assert (choice["token_ids"], choice["text"]) == ([token] * length, "")
-    until(lambda: guarded.count("spec_decode_num_accepted_tokens") > accepted)
+    until(lambda: count_accepted() > accepted)

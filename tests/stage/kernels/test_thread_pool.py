@@ -92,6 +92,7 @@ def test_a_helper_with_no_job_sleeps():
 def test_a_helper_leaves_a_contended_core_to_the_other_program():
     """Jobs keep coming, so a helper that spun between them would take half of that core."""
     (helper, cpu_s), cores = new_helper(pool := Pool()), os.sched_getaffinity(0)
+    until(lambda: tally(pool, 100, 200)[1].any())  # compiling could outlast the other program
     loop = "import time\nprint(flush=True)\nwhile time.process_time() < 1: pass"
     with subprocess.Popen(
         [sys.executable, "-c", loop], stdout=subprocess.PIPE, start_new_session=True
@@ -101,10 +102,9 @@ def test_a_helper_leaves_a_contended_core_to_the_other_program():
         other.stdout.readline()
         try:
             os.sched_setaffinity(0, [max(cores)])
-            tally(pool, 1)
             before = cpu_s()
             while other.poll() is None:
                 tally(pool, 1000, jobs=100)
         finally:
             os.sched_setaffinity(0, cores)
-    assert cpu_s() - before < 0.25
+    assert 0 < cpu_s() - before < 0.25
