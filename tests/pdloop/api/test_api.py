@@ -225,14 +225,14 @@ class Pet(pydantic.BaseModel):
 
 def test_a_reply_fits_a_pydantic_class_or_a_schema(cluster):
     for wanted in (Pet, Pet.model_json_schema(), json_format(Pet.model_json_schema())):
-        params = SamplingParams(max_tokens=99, response_format=wanted)
+        params = SamplingParams(max_tokens=99, seed=1, response_format=wanted)
         for (result,) in (cluster.chat(HELLO, params), cluster.generate("a", params)):
             Pet.model_validate_json(result.outputs[0].text)
     (result,) = cluster.generate("a", SamplingParams(structured_outputs={"choice": ["b"]}))
     assert result.outputs[0].text == "b"
     with pytest.raises(ValueError, match="Pydantic has no schema"):
         cluster.generate("a", SamplingParams(response_format=Cluster))
-    (result,) = cluster.generate("a", SamplingParams(response_format=tuple[bool]))
+    (result,) = cluster.generate("a", SamplingParams(seed=1, response_format=tuple[bool]))
     assert json.loads(result.outputs[0].text) in ([True], [False])
 
 

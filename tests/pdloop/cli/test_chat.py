@@ -37,6 +37,7 @@ def test_each_turn_sees_the_conversation_until_it_is_cleared(server):
 
 
 def test_reasoning_is_dimmed_and_kept_out_of_the_reply(scripted):
+    """A chat takes no seed, and one turn in some hundreds ends before it has thought anything."""
     options = (
         "--api-key",
         KEY,
@@ -51,7 +52,7 @@ def test_reasoning_is_dimmed_and_kept_out_of_the_reply(scripted):
         [*CHAT, scripted.url, *options],
         os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"},
     )
-    ended = subprocess.run(command, input=b"hi\n", capture_output=True, env=colours)
+    ended = subprocess.run(command, input=b"hi\n" * 5, capture_output=True, env=colours)
     assert ended.returncode == 0
     assert b"\x1b[2m" in ended.stderr and b"\x1b" not in ended.stdout
 

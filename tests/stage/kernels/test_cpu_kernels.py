@@ -26,9 +26,13 @@ from tests.support.devices.low_bits import random_weight
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=DTYPES, ids=str)
 def dtype(request):
-    torch.manual_seed(0)
     return request.param
 
 

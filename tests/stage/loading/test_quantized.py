@@ -317,6 +317,7 @@ def test_rounding_at_load_covers_the_layers_and_makes_the_head_int8(tmp_path, fa
 
 @pytest.mark.parametrize("dtype", [torch.int8, FP8])
 def test_a_large_weight_is_rounded_without_a_large_float32_copy(dtype):
+    torch.manual_seed(0)
     weight = torch.randn(2051, 1024).bfloat16()
     with torch.profiler.profile(profile_memory=True) as profile:
         rounded = round_weight(weight, dtype)
