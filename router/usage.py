@@ -1,9 +1,10 @@
 """What the routers hold together, so that a limit is the whole server's."""
 
 import mmap
-import os
 from enum import IntEnum
 from typing import Self
+
+from transport.shared_file import create_shared_file
 
 _CELL_BYTES = 8
 
@@ -21,9 +22,7 @@ class Usage:
 
     @classmethod
     def create(cls, routers: int = 1) -> Self:
-        descriptor = os.memfd_create("usage")
-        os.ftruncate(descriptor, routers * len(Resource) * _CELL_BYTES)
-        return cls(descriptor, 0)
+        return cls(create_shared_file("usage", routers * len(Resource) * _CELL_BYTES), 0)
 
     def add(self, resource: Resource, amount: int) -> None:
         self._cells[self._first + resource] += amount

@@ -17,6 +17,7 @@ import msgspec
 
 from pd.host import resources
 from router.supervision import Role
+from transport.shared_file import create_shared_file
 
 _CROWDED, _VERSION, _IDLE = range(3)  # byte offsets in the idle table; slots start at `_IDLE`
 _ALLOCATIONS = _IDLE + 2**13  # a line of JSON
@@ -77,8 +78,7 @@ class IdleTable:
 
     @classmethod
     def create(cls) -> Self:
-        os.ftruncate(descriptor := os.memfd_create("idle-table"), _TABLE_BYTES)
-        return cls(descriptor)
+        return cls(create_shared_file("idle-table", _TABLE_BYTES))
 
     @property
     def is_crowded(self) -> bool:

@@ -16,6 +16,7 @@ from pd.host.gpus import GpuShare
 from pd.worker.messages import on_rank
 from pd.worker.spec import SUPERVISOR_LOST_STATUS, GroupSpec, WorkerSpec
 from transport.pipe import create_pipe
+from transport.shared_file import create_shared_file
 
 _BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
 
@@ -77,7 +78,7 @@ def _create_links(degree: int, cleanup: ExitStack) -> GroupSpec | None:
             cleanup.callback(os.close, end)
         return ends
 
-    cleanup.callback(os.close, rendezvous := os.memfd_create("rendezvous"))
+    cleanup.callback(os.close, rendezvous := create_shared_file("rendezvous"))
     calls, reads = ([pipe() for _ in range(degree - 1)] for _ in range(2))
     return GroupSpec(0, rendezvous, calls, reads)
 
