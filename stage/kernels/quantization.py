@@ -1,7 +1,7 @@
 """The one representation of low-bit weights, and how values are rounded to eight bits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class QuantizedWeight:
     bits: int = 8
     zeros: Tensor | None = None  # uint8, shaped as `scales`; without them, all are `default_zero`
     input_order: Tensor | None = None  # int32: column j multiplies the input `input_order[j]`
+    allows_fp8_inputs: bool = False  # its checkpoint declares activations that are rounded to FP8
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,8 +44,7 @@ class QuantizedWeight:
         """Select or reorder outputs, as indexing a plain weight does."""
         values = self.values.view(torch.uint8)[rows].view(self.values.dtype)
         zeros = None if self.zeros is None else self.zeros[rows]
-        how = self.group_size, self.bits, zeros, self.input_order
-        return QuantizedWeight(values, self.scales[rows], *how)
+        return replace(self, values=values, scales=self.scales[rows], zeros=zeros)
 
     def columns(self, part: range) -> "QuantizedWeight":
         """Copy one of several equal parts of the columns, without their input order.
@@ -55,7 +55,10 @@ class QuantizedWeight:
         groups = torch.arange(part.start, part.stop, size) // self.group_size
         values = self.values[:, part.start * self.bits // 8 : part.stop * self.bits // 8].clone()
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        return QuantizedWeight(values, self.scales[:, groups], size, self.bits, zeros)
+        scales = self.scales[:, groups]
+        return replace(
+            self, values=values, scales=scales, group_size=size, zeros=zeros, input_order=None
+        )
 
     def unpacked(self) -> Tensor:
         """Return the values with one in each element."""
@@ -80,7 +83,8 @@ def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     Return the values and the float32 scales. A row that is not finite gets a scale that is not.
     """
     x = x.float()
-    scales = x.abs().amax(dim=-1) / LARGEST[dtype]
+    # CUDA would divide by a plain number by multiplying with its reciprocal, which moves ties.
+    scales = x.abs().amax(dim=-1) / x.new_full((1,), LARGEST[dtype])
     scaled = (x / scales[..., None]).nan_to_num(0, 0, 0)
     return (scaled if dtype == FP8 else scaled.round()).to(dtype), scales
 
@@ -90,6 +94,12 @@ def quantize(weight: Tensor, dtype: torch.dtype) -> QuantizedWeight:
     values, scales = quantize_rows(weight, dtype)
     values = values if dtype == FP8 else values.view(torch.uint8) ^ 128
     return QuantizedWeight(values, scales[:, None], group_size=weight.shape[1])
+
+
+def rounded_to_fp8(x: Tensor, group_size: int) -> Tensor:
+    """Return activations in float32, as they are after rounding each group of a row to FP8."""
+    values, scales = quantize_rows(torch.unflatten(x, 1, (-1, group_size)), FP8)
+    return (values.float() * scales[..., None]).flatten(1)
 
 
 def select_rows(weight: Weight, rows: Tensor | None) -> Weight:

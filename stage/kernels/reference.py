@@ -11,18 +11,24 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise
-from stage.kernels.quantization import Weight, quantize_rows
+from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8
+
+_CPU = torch.device("cpu")
 
 
+@dataclass(frozen=True)
 class ReferenceKernels:
-    def __init__(self, dtype: torch.dtype, device: torch.device | None = None) -> None:
-        self.dtype, self.device = dtype, device or torch.device("cpu")
+    dtype: torch.dtype
+    device: torch.device = _CPU
+    has_fp8_inputs: bool = False  # a linear layer with low-bit weights rounds its inputs to FP8
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
         bias = None if bias is None else bias.to(self.dtype).float()
 
         def linear(x: Tensor) -> Tensor:
+            if self.has_fp8_inputs and not isinstance(weight, Tensor):
+                x = rounded_to_fp8(x, weight.group_size)
             out = functional.linear(x.float(), _widened(weight), bias).to(self.dtype)
             if not kind.is_gated:
                 return out

@@ -22,6 +22,7 @@ def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
     scale_type = reduce(torch.promote_types, (each.scales.dtype for each in narrow))
     has_zeros = any(each.zeros is not None for each in narrow)
     has_order = any(each.input_order is not None for each in narrow)
+    allows_fp8_inputs = all(each.allows_fp8_inputs for each in narrow)
 
     def completed(weight: QuantizedWeight) -> QuantizedWeight:
         zeros, order = weight.zeros, weight.input_order
@@ -29,7 +30,13 @@ def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
             zeros = torch.full_like(weight.scales, weight.default_zero, dtype=torch.uint8)
         if has_order and order is None:
             order = torch.arange(weight.shape[1], dtype=torch.int32)
-        return replace(weight, scales=weight.scales.to(scale_type), zeros=zeros, input_order=order)
+        return replace(
+            weight,
+            scales=weight.scales.to(scale_type),
+            zeros=zeros,
+            input_order=order,
+            allows_fp8_inputs=allows_fp8_inputs,
+        )
 
     return list(map(completed, narrow))
 

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -35,6 +35,8 @@ class Scheme(ABC):
 
     bits: int
     block: tuple[int, int]  # the outputs and the inputs that share a scale
+    # The checkpoint declares that this layer's weights and activations are both FP8.
+    allows_fp8_inputs: bool = field(default=False, kw_only=True)
 
     @property
     def kind(self) -> str:

@@ -73,7 +73,7 @@ def read_format(raw: RawConfig) -> Format:
     for name in (groups := section(raw, "config_groups")):
         if (group := section(groups, name)).get("weights"):  # or it rounds only activations
             layout = one_of(group, "format", _LAYOUTS, raw.get("format"))
-            scheme = _read_scheme(section(group, "weights"), layout == _PACKED)
+            scheme = _read_scheme(group, layout == _PACKED)
             targets |= dict.fromkeys(_names(group, "targets"), scheme)
     ranked = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
     ignored = [(_pattern("ignore", name), None) for name in _names(raw, "ignore")]
@@ -81,12 +81,15 @@ def read_format(raw: RawConfig) -> Format:
     return Format("compressed-tensors", [*ignored, *rules])
 
 
-def _read_scheme(raw: RawConfig, is_packed: bool) -> Scheme:
+def _read_scheme(group: RawConfig, is_packed: bool) -> Scheme:
+    raw = section(group, "weights")
     is_integer = one_of(raw, "type", ["int"] if is_packed else ["int", "float"], "int") == "int"
     bits, block = one_of(raw, "num_bits", [4, 8] if is_packed else [8], 8), _read_block(raw)
     if not is_integer:
         require(raw, "symmetric", True)
-        return Fp8(bits, block)
+        inputs = section(group, "input_activations")
+        is_declared = (inputs.get("type"), inputs.get("num_bits", 8)) == ("float", 8)
+        return Fp8(bits, block, allows_fp8_inputs=is_declared)
     is_symmetric = flag({"symmetric": True, **raw}, "symmetric")
     return Integers(
         bits, block, is_packed, is_symmetric, raw.get("actorder") in ("group", "dynamic")

@@ -24,7 +24,8 @@ class Fp8(Scheme):
 
     def decode(self, stored: Stored, outputs: int, inputs: int) -> QuantizedWeight:
         scales = self.by_output(stored["weight_scale"], outputs, inputs)
-        return QuantizedWeight(stored["weight"], scales, self.group_size(inputs))
+        weight, size = stored["weight"], self.group_size(inputs)
+        return QuantizedWeight(weight, scales, size, allows_fp8_inputs=self.allows_fp8_inputs)
 
 
 def read_format(raw: RawConfig) -> Format:
@@ -33,4 +34,5 @@ def read_format(raw: RawConfig) -> Format:
     require(raw, "expert_dtype", "fp8")
     has_blocks = raw.get("weight_block_size") is not None
     block = base.read_block(raw, "weight_block_size") if has_blocks else (1, ALL)
-    return Format("fp8", [(ANY_LAYER, Fp8(8, block))])
+    is_declared = raw.get("activation_scheme") in ("dynamic", "static")
+    return Format("fp8", [(ANY_LAYER, Fp8(8, block, allows_fp8_inputs=is_declared))])

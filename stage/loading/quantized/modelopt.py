@@ -21,5 +21,7 @@ def read_format(raw: RawConfig) -> Format:
     raw = {**section(raw, "quantization"), **raw}
     if raw.get("quant_algo") is None and raw.get("kv_cache_quant_algo"):
         return Format("modelopt", [])
-    block = _BLOCKS[one_of(raw, "quant_algo", list(_BLOCKS))]
-    return Format("modelopt", [(ANY_LAYER, ModelOptFp8(8, block))])
+    algorithm = one_of(raw, "quant_algo", list(_BLOCKS))
+    is_weight_only = algorithm.endswith("_wo")
+    scheme = ModelOptFp8(8, _BLOCKS[algorithm], allows_fp8_inputs=not is_weight_only)
+    return Format("modelopt", [(ANY_LAYER, scheme)])

@@ -31,4 +31,10 @@ def imitate(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     if scheme.bits == 4:
         values = (values.clamp(max=247) + 8) >> 4
         values, scales = values[:, 0::2] | values[:, 1::2] << 4, scales * 16
-    return QuantizedWeight(values, scales.to(weight.dtype), scheme.group_size(inputs), scheme.bits)
+    return QuantizedWeight(
+        values=values,
+        scales=scales.to(weight.dtype),
+        group_size=scheme.group_size(inputs),
+        bits=scheme.bits,
+        allows_fp8_inputs=scheme.allows_fp8_inputs,
+    )

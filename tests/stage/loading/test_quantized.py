@@ -16,6 +16,7 @@ from stage.api import SetupError
 from stage.devices.reference import ReferenceDevice
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
 from stage.kernels.reference import ReferenceKernels
+from stage.loading.quantized import modelopt
 from stage.loading.quantized.rounding import round_weight
 from stage.models.checkpoint import Checkpoint
 from stage.weights import check_model
@@ -269,6 +270,40 @@ def test_kernels_get_no_zeros_order_or_wide_scales_that_they_do_not_need(
     assert [(w.zeros, w.input_order, w.scales.dtype) for w in layers] == [
         (None, None, scale_type)
     ] * 8
+
+
+def with_inputs(kind):
+    group = quantized.group_of(WAYS["compressed fp8 by channel"], "Linear")
+    return {"config_groups": {"group_0": group | {"input_activations": kind}}}
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize(
+    ("way", "config", "is_allowed"),
+    [
+        ("fp8 by channel", {"activation_scheme": "dynamic"}, True),
+        ("fp8 by tensor", {"activation_scheme": "static"}, True),
+        ("fp8 by channel", {}, False),
+        ("modelopt by tensor", {}, True),
+        ("compressed fp8 by channel", with_inputs({"type": "float", "num_bits": 8}), True),
+        ("compressed fp8 by channel", with_inputs({"type": "int", "num_bits": 8}), False),
+        ("compressed fp8 by channel", with_inputs(None), False),
+    ],
+)
+def test_only_a_checkpoint_that_declares_fp8_activations_allows_them(
+    tiny, tmp_path, way, config, is_allowed, load_format
+):
+    """That lasts through fusing, and through a rank's slices."""
+    folder, _ = save_quantized(tiny, tmp_path, replace(WAYS[way], config=WAYS[way].config | config))
+    layers = load_and_watch(folder, load_format=load_format).linear[1:]
+    layers += [layers[0][:8], layers[0].columns(range(16))]
+    assert {weight.allows_fp8_inputs for weight in layers} == {is_allowed}
+
+
+def test_weights_that_are_rounded_at_load_or_alone_allow_no_fp8_activations(tiny):
+    assert not any(w.allows_fp8_inputs for w in load_and_watch(tiny, quantization="fp8").linear)
+    (scheme,) = modelopt.read_format({"quant_algo": "FP8_PB_WO"}).schemes
+    assert not scheme.allows_fp8_inputs
 
 
 @pytest.mark.parametrize("way", MAIN_WAYS)
