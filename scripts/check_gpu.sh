@@ -22,17 +22,17 @@ each_part() {
   local stage="torch triton numpy safetensors transformers"
   local tests="$stage pdloop pytest pytest-timeout hypothesis httpx openai anthropic"
   # The benchmark comes first, since its start checks every kernel that a real model uses.
-  $1 "stage benchmark" 125 "$stage" scripts/bench/gpu/kernels.py
+  $1 "stage benchmark" 110 "$stage" scripts/bench/gpu/kernels.py
   $1 "handoff" 25 "torch numpy nixl" scripts/bench/gpu/reads.py
-  # Without conftest.py, whose clusters need every package.
-  $1 "stage tests" 130 "$stage pytest llguidance" -m pytest -q --noconftest \
-    -k "triton or test_candidates.py" tests/stage/kernels/test_candidates.py \
+  $1 "stage operations" 130 "$stage" scripts/bench/gpu/operations.py
+  # Without conftest.py, whose clusters need every package. Compiling takes most of their time.
+  $1 "stage tests" 115 "$stage pytest pytest-xdist llguidance" -m pytest -q --noconftest \
+    --numprocesses logical --maxprocesses 12 -k triton tests/stage/kernels/test_candidates.py \
     tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
     tests/stage/kernels/test_low_bits.py
-  $1 "stage operations" 100 "$stage" scripts/bench/gpu/operations.py
-  $1 "cluster tests" 50 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "on_gpus and alone"
+  $1 "cluster tests" 50 "$tests" -m pytest -q tests/pd/test_gpu_cluster.py -k "on_gpus and alone"
   $1 "cluster benchmark" 80 "$stage pdloop" scripts/bench/gpu/cluster.py
-  $1 "ranks" 60 "$tests" -m pytest -q tests/pd/host/test_gpus.py -k "on_gpus and ranks_2"
+  $1 "ranks" 60 "$tests" -m pytest -q tests/pd/test_gpu_cluster.py -k "on_gpus and ranks_2"
 }
 
 is_chosen() {

@@ -25,7 +25,15 @@ PYTHON, MACHINE, LIMIT_MB = "3.12", "x86_64", 55
 
 ASSUMED = {"torch", "triton"}
 UNUSED = {"matplotlib", "numba"}  # Only plots and the CPU's kernels import these.
-FOR_TESTS = {"anthropic", "httpx", "hypothesis", "openai", "pytest", "pytest-timeout"}
+FOR_TESTS = {
+    "anthropic",
+    "httpx",
+    "hypothesis",
+    "openai",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+}
 # NIXL's kernels for expert parallelism are half of its wheel. The others are UCX's own benchmark,
 # a client for downloads, scripts, C headers and numpy's tests.
 LEFT_OUT = "nixl_ep*", "*/ucx/*perftest*", "hf_xet*", "bin", "include", "numpy/**/tests"

@@ -34,6 +34,11 @@ install() {
   echo "Installing pdloop into $root/.venv; the first time takes a few minutes." >&2
   pip_install pip # which takes half as long as the one that comes with Python 3.11
   pip_install --editable "$root${extras:+[$extras]}"
+  if [ "$extras" = dev ]; then # the kernels are also tested with the lowest Triton that is allowed
+    PYTHONWARNINGS=ignore "$root/.venv/bin/python" -P -m pip install --quiet --no-deps --upgrade \
+      --target "$root/.venv/lowest-triton" \
+      "$(sed -n 's/.*"triton>=\([0-9.]*\)".*/triton==\1/p' "$root/pyproject.toml")" >&2
+  fi
   echo "$wanted" >"$root/.venv/installed-$extras"
 }
 

@@ -1,9 +1,7 @@
 import gc
-import importlib.util
+import importlib
 import json
 import os
-import sys
-from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -13,10 +11,6 @@ gc.disable()  # until all is imported, which otherwise spends seconds on walking
 # Tests share cores with each other, and a thread that spins there holds up the one it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-# scripts/check_gpu.sh may run with no Ray. Its tests use none, but others in their file import it.
-if not importlib.util.find_spec("ray"):
-    sys.modules["ray"] = mock.Mock()
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -35,7 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """The router's files are short, so with them last, parallel workers finish together."""
+    """With the longest file first and the router's short ones last, workers finish together."""
+    items.sort(key=lambda item: "test_triton_compiles" not in item.nodeid)
     items.sort(key=lambda item: item.nodeid.startswith(("tests/router", "tests/transport")))
 
 

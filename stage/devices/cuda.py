@@ -93,17 +93,17 @@ class CudaRuntime:
         """Capture the work as a graph. Its outputs are valid until the pool's next graph runs."""
         memory, stream = pool
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            work()  # compiles, and lets cuBLAS set itself up for this stream
         graph, gc_was_enabled = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # freeing an older graph during a capture would invalidate the capture
-        try:
-            # The mode lets other threads, UCX's among them, go on calling CUDA.
-            with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
-                outputs = work()
-        finally:
-            if gc_was_enabled:
-                gc.enable()
+        with torch.cuda.stream(stream):  # which a capture that fails would leave current
+            work()  # compiles, and lets cuBLAS set itself up for this stream
+            gc.disable()  # freeing an older graph during a capture would invalidate the capture
+            try:
+                # The mode lets other threads, UCX's among them, go on calling CUDA.
+                with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
+                    outputs = work()
+            finally:
+                if gc_was_enabled:
+                    gc.enable()
 
         def replay() -> Sequence[Tensor]:
             graph.replay()

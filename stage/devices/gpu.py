@@ -16,7 +16,6 @@ from stage.kernels.gpu import TritonKernels, trials
 from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
 
-_PDL_CAPABILITY = 9, 0
 _LARGE_BYTES, _LARGE_CAPABILITY = 70 * 2**30, (9, 0)  # like vLLM's rule, these leave out the A100
 
 
@@ -37,13 +36,15 @@ class GpuDevice:
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
         cuda = self._cuda
-        has_pdl = cuda.capability >= _PDL_CAPABILITY
-        return TritonKernels(dtype, LaunchContext(cuda.device, cuda.processors, has_pdl))
+        return TritonKernels(dtype, LaunchContext(cuda.device, cuda.processors, cuda.capability))
 
     def tune(
         self, kernels: Kernels, shape: ModelShape, budget_s: float | None, ranks: Collectives
     ) -> None:
         assert isinstance(kernels, TritonKernels)
+        # Ranks on cards of different generations choose among the candidates of the oldest.
+        major, minor = min(ranks.exchange(kernels.context.capability))
+        kernels.context.capability = major, minor
         tried, choices = list(trials.for_model(kernels, shape)), kernels.context.choices
         Tuner(self._cuda, kernels).tune(tried, budget_s)
         own = [trial.candidates.index(choices[trial.operation]) for trial in tried]

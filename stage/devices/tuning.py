@@ -5,15 +5,16 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from stage.api import SetupError
-from stage.devices.cuda import CudaRuntime
+from stage.devices.cuda import CudaRuntime, Work
 from stage.devices.tuning_cache import TuningCache, open_cache
 from stage.kernels.gpu import TritonKernels
-from stage.kernels.gpu.trials import Trial
+from stage.kernels.gpu.trials import Trial, reference_for
 from stage.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Tuner:
         """Choose a candidate for each operation, from the cache or by a search.
 
         Once the budget is spent, the first right candidate serves, and a later start searches on.
-        The budget never cuts a check.
+        The budget never cuts a check, which includes a capture.
         """
         deadline, unsearched = time.monotonic() + (math.inf if budget_s is None else budget_s), 0
         with open_cache(self.cuda, self.kernels.dtype) as cache:
@@ -52,8 +53,12 @@ class Tuner:
             )
 
     def _choose(self, trial: Trial, may_search: bool, cache: TuningCache) -> object:
-        expected = [each.cpu() for each in trial.check(ReferenceKernels(self.kernels.dtype))]
-        seconds = {}
+        check, seconds = trial.make_check(), {}
+
+        @lru_cache
+        def expected(reference: ReferenceKernels) -> list[Tensor]:
+            return [each.cpu() for each in check(reference)()]
+
         for candidate in trial.candidates:
             if cache.has_faulted(trial, candidate):
                 log.warning(
@@ -63,12 +68,12 @@ class Tuner:
                 )
                 continue
             self.kernels.context.choices[trial.operation] = candidate
+            rows = expected(reference_for(candidate, self.kernels.dtype))
             try:
-                for result, reference in zip(trial.check(self.kernels), expected, strict=True):
-                    self._compare(result.cpu(), reference)
-                if not may_search or trial.prepare is None or len(trial.candidates) == 1:
+                self._check(check(self.kernels), rows)
+                if not may_search or trial.make_workload is None or len(trial.candidates) == 1:
                     return candidate
-                seconds[candidate] = self.cuda.seconds(trial.prepare())
+                seconds[candidate] = self.cuda.seconds(trial.make_workload())
             except torch.OutOfMemoryError:
                 raise  # which says nothing about the candidate
             except Exception as error:  # a compiler can fail in any way
@@ -90,12 +95,19 @@ class Tuner:
         return min(seconds, key=seconds.__getitem__)
 
     def _fault(self) -> str:
-        """Return the error with which CUDA now answers every call, or "" if it still works."""
+        """Return the error with which CUDA now answers, or "" if it still runs graphs."""
         try:
+            self._check(lambda: [torch.ones(1, 1, device=self.cuda.device)], [torch.ones(1, 1)])
             self.cuda.event().synchronize()
         except RuntimeError as error:
             return str(error).partition("\n")[0]
         return ""
+
+    def _check(self, work: Work, expected: list[Tensor]) -> None:
+        """Run the work as serving will, in a graph, and raise unless its results are right."""
+        replay = self.cuda.capture(work, self.cuda.graph_pool())
+        for result, reference in zip(replay(), expected, strict=True):
+            self._compare(result, reference.to(result.device))
 
     def _compare(self, result: Tensor, expected: Tensor) -> None:
         """Raise unless tokens are equal, and other values equal up to rounding."""

@@ -14,6 +14,7 @@ from filelock import FileLock
 from stage.devices.cuda import CudaRuntime
 from stage.kernels import gpu
 from stage.kernels.disk_cache import cache_home, source_digest
+from stage.kernels.gpu.attention import flash
 from stage.kernels.gpu.trials import Trial
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class TuningCache:
 @contextmanager
 def open_cache(cuda: CudaRuntime, dtype: torch.dtype) -> Iterator[TuningCache]:
     """Hold the cache's lock, so that one of a host's workers searches and the others then read."""
-    versions = torch.__version__, triton.__version__, source_digest(Path(gpu.__file__).parent)
+    libraries = torch.__version__, triton.__version__, flash.version()
+    versions = *libraries, source_digest(Path(gpu.__file__).parent)
     key = repr((cuda.name, cuda.capability, cuda.processors, dtype, versions))
     path = cache_home() / "tuning" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     with ExitStack() as stack:

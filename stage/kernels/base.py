@@ -79,6 +79,11 @@ class KVPool:
         return self.pages.itemsize == 1
 
     @property
+    def kv_dtype(self) -> torch.dtype | None:
+        """Return the type of 8-bit KV, or else None, as `ModelShape` has it."""
+        return self.pages.dtype if self.is_quantized else None
+
+    @property
     def elements(self) -> Tensor:
         """View the keys and values without scales: like `pages`, but only `head_dim` wide."""
         stored = self.pages.flatten(-2)[..., : PAGE_TOKENS * self.head_dim]
@@ -86,7 +91,7 @@ class KVPool:
 
     @property
     def scales(self) -> Tensor:
-        """View the scales of 8-bit KV, one for each key and each value. They follow their 16."""
+        """View the scales of 8-bit KV. A head's 16 scales are stored after its 16 tokens."""
         return self.pages.flatten(-2)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
 
     @property

@@ -33,7 +33,7 @@ import sys, pytest
 for name in "hypothesis numba llvmlite nixl zmq msgspec psutil pydantic fastapi".split():
     sys.modules[name] = None
 sys.path.append("scripts/bench")
-import tests.support.devices.gpu, gpu.kernels
+import tests.support.devices.gpu, gpu.kernels, gpu.operations
 sys.exit(pytest.main())
 """
 
@@ -108,8 +108,8 @@ def test_the_triton_check_ends_with_one_table_and_fails_if_a_part_does(check, tm
         "| card | 1 x A |",
         "| stage benchmark | FAILED |",
         "| handoff | skipped, for lack of nixl |",
-        "| stage tests | passed |",
         "| stage operations | passed |",
+        "| stage tests | passed |",
         "| cluster tests | passed |",
         "| cluster benchmark | passed |",
         "| ranks | skipped, for lack of a second GPU |",
@@ -149,8 +149,7 @@ def test_all_that_the_parts_import_or_ask_for_is_packed_or_comes_with_torch():
         if there.isdisjoint(map(pack_wheels.name_of, names))
     ]
     assert {"numba", "matplotlib", "ray"} <= set(absent)
-    named = set(re.findall(r"(?:tests|scripts/bench)/\S+\.py", SCRIPT.read_text()))
-    files = [file for file in named if (ROOT / file).exists()]
+    files = set(re.findall(r"(?:tests|scripts/bench)/\S+\.py", SCRIPT.read_text()))
     subprocess.run([sys.executable, "-c", IMPORTER, " ".join(absent), *files], cwd=ROOT, check=True)
 
 
@@ -207,23 +206,35 @@ def test_the_stage_part_needs_only_pytest_and_its_five_packages():
 def test_the_triton_benchmark_runs_through_at_a_tiny_size(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "scripts/bench")
     bench = importlib.import_module("gpu.kernels")
-    sizes = {"ROUNDS": 1, "LAYERS": 1, "PASSES": [(2, 1, 20), (1, 20, 20)]}
-    sizes |= {"STREAMS": (2,), "CONTEXT": 16, "TOKENS": 1, "COPIED_BYTES": 1024, "MATMUL_ROWS": [1]}
+    sizes = {"ROUNDS": 1, "STREAMS": (2,), "CONTEXT": 16, "TOKENS": 1, "COPIED_BYTES": 1024}
     for name, value in sizes.items():
         monkeypatch.setattr(bench, name, value)
     save_looped(tmp_path, "nanbeige", num_hidden_layers=1)
     monkeypatch.setenv("CHECK_GPU_FIGURES", str(figures := tmp_path / "figures"))
     bench.measure(cuda := gpu.LateCuda(), gpu.device(cuda), tmp_path, dtype="float32")
     rows = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines()]
-    assert {
-        "| 2 x 1 of 20 tokens",
-        "| 1 x 20 of 20 tokens",
-        "| int4 by 128",
-        "| greedy",
-        "| 2",
-    } <= set(rows)
+    assert {"| greedy", "| 2"} <= set(rows)
     for figure in ("time for a token", "share of the bandwidth", "idle share"):
         assert f"| {figure}, 2 streams | " in figures.read_text()
+
+
+def test_each_triton_operation_is_timed_beside_torch_at_a_tiny_size(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/bench")
+    bench = importlib.import_module("gpu.operations")
+    heads = bench.HEADS._replace(heads=2, kv_heads=1, head_dim=16)
+    sizes = {"HEADS": heads, "PASSES": [(2, 1, 20), (1, 20, 20)], "GATE_UP": (32, 256), "COPIES": 1}
+    sizes |= {"MATMUL_ROWS": (1, 65), "EXPERTS": 2, "HIDDEN": 256, "WIDTH": 8, "EXPERT_ROWS": [3]}
+    for name, value in (sizes | {"ROUTING": bench.Routing(1, True)}).items():
+        monkeypatch.setattr(bench, name, value)
+    monkeypatch.setenv("CHECK_GPU_FIGURES", str(figures := tmp_path / "figures"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    bench.measure(gpu.LateCuda(), "bfloat16", tuning_budget=0)
+    rows = dict(line[2:].split(" | ") for line in figures.read_text().splitlines())
+    assert all("1.00 of torch's" in figure for figure in rows.values())
+    assert "by torch._scaled_mm" in rows["gate and up for 65 rows, FP8 by 128"]
+    assert {"attention of 1 x 20 of 20 tokens, fp8 KV", "experts for 3 rows, FP8 by 128"} < set(
+        rows
+    )
 
 
 def test_the_triton_check_describes_the_card_and_the_versions(monkeypatch, capsys):

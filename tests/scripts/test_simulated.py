@@ -25,16 +25,18 @@ def simulate(folder, model_type, layers, cuda, **settings):
     return timed_cuda.simulated_stage(folder, cuda, max_model_len=2048, **settings)
 
 
-@pytest.mark.parametrize(("candidate", "launches"), [(0, 8), (-1, 7)], ids=["cuBLAS", "Triton"])
+@pytest.mark.parametrize(
+    ("takes_cublas", "launches"), [(True, 8), (False, 7)], ids=["cuBLAS", "Triton"]
+)
 @pytest.mark.parametrize("model_type", dry_run.MODELS)
 def test_a_dense_decode_layer_takes_at_most_eight_launches(
-    tmp_path, model_type, candidate, launches
+    tmp_path, model_type, takes_cublas, launches
 ):
     def launches_of_a_loop(layers):
         """By the number of streams. One stream's context is split, and 65 are left to cuBLAS."""
         cuda, counts = timed_cuda.TimedCuda(timed_cuda.Card()), {}
         cuda.capture = lambda work, pool: work  # which is quicker, and launches the same
-        settings = {"loops": 1, "max_num_batched_tokens": 512, "candidate": candidate}
+        settings = {"loops": 1, "max_num_batched_tokens": 512, "takes_cublas": takes_cublas}
         with simulate(tmp_path, model_type, layers, cuda, **settings) as stage:
             engine, launch, seen = stage.create_engine(local.NoPeers()), cuda.launch, []
             cuda.launch = lambda work: (launch(work), seen.append(len(cuda.kernels)))

@@ -25,6 +25,7 @@ from stage.collectives import Partition
 from stage.devices.cuda import Work
 from stage.devices.gpu import GpuDevice
 from stage.kernels.gpu import TritonKernels, trials
+from stage.kernels.gpu.linear import CUBLAS
 from stage.layers.weight_loader import WeightLoader
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
@@ -71,6 +72,7 @@ class TimedCuda(TorchDispatchMode):
         self.context = self.pairs = 0  # of the latest attention metadata
         self._offset_s = 0.0  # from the real clock to the simulated one
         self._driver_s = 0.0  # of the current launch
+        self._chosen_share = 0.0  # of the experts, by the latest routing
         self._activations: dict[int, Tensor] = {}  # made by the current launch, by their storage
 
     def now(self) -> float:
@@ -152,11 +154,14 @@ class TimedCuda(TorchDispatchMode):
 
     def launch_triton(self, name: str, arguments: dict[str, Any]) -> None:
         self._driver_s += self.card.triton_launch_s
+        if name == "_route":
+            rows, top_k = arguments["chosen"].shape
+            self._chosen_share = 1 - (1 - top_k / arguments["COUNT"]) ** rows
         if name in ("_matmul", "_expert_matmul"):
             self._add_matmul(name, arguments)
         elif name != "_attend":
             self._add(name, _tensors(arguments))
-        elif arguments["SECTION"]:  # the first section is charged with all
+        elif arguments["IS_WIDE"]:  # the first section is charged with all
             self.kernels.append(Kernel(name, 0))
         else:
             size, dim, pages = 2 * arguments["out"].nbytes, arguments["DIM"], arguments["pages"]
@@ -175,14 +180,11 @@ class TimedCuda(TorchDispatchMode):
 
     def _add_matmul(self, name: str, arguments: dict[str, Any]) -> None:
         """Count weights as stored. Of experts, count those that rows would choose at random."""
-        weight, pairs, rows = arguments["weight"], arguments["out"].shape[-2], arguments["rows"]
-        experts = len(weight.elements) if name == "_expert_matmul" else 1
-        chosen = 1 - (1 - pairs / rows / experts) ** rows
-        size = chosen * sum(each.nbytes for each in _tensors(weight))
+        size = sum(each.nbytes for each in _tensors(arguments["weight"]))
+        size *= self._chosen_share if name == "_expert_matmul" else 1
         size += arguments["x"].nbytes + arguments["out"].nbytes
-        self.kernels.append(
-            Kernel(name, size, 2 * pairs * arguments["lanes"] * arguments["inputs"])
-        )
+        sizes, rows = arguments["sizes"], arguments["out"].shape[-2]
+        self.kernels.append(Kernel(name, size, 2 * rows * sizes.outputs * sizes.inputs))
 
     def _trace(self, work: Callable[[], Any]) -> Any:
         self.kernels, self._driver_s, self._activations = [], 0, {}
@@ -232,11 +234,11 @@ def _storage(tensor: Tensor) -> int:
 
 @contextmanager
 def simulated_stage(
-    folder: Path, cuda: TimedCuda, candidate: int = -1, degree: int = 1, **settings: Any
+    folder: Path, cuda: TimedCuda, takes_cublas: bool = False, degree: int = 1, **settings: Any
 ) -> Iterator[Stage]:
     """Yield the real stage of the model whose config.json is in the folder, on the timed device.
 
-    Nothing is tuned. Each operation takes one `candidate`: for a matmul 0 is cuBLAS, -1 Triton.
+    Nothing is tuned. Each operation takes its last Triton candidate, or else cuBLAS if asked to.
     """
     build = TritonKernels.build_attn_metadata
 
@@ -256,7 +258,10 @@ def simulated_stage(
 
     def choose(_: GpuDevice, kernels: TritonKernels, shape: Any, *_rest: Any) -> None:
         for trial in trials.for_model(kernels, shape):
-            kernels.context.choices[trial.operation] = trial.candidates[candidate]
+            ours = [each for each in trial.candidates if not isinstance(each, str)]
+            is_cublas = takes_cublas and CUBLAS in trial.candidates
+            chosen = CUBLAS if is_cublas else (ours or trial.candidates)[-1]
+            kernels.context.choices[trial.operation] = chosen
 
     with (
         mock.patch.object(WeightLoader, "tensor", valueless),

@@ -42,12 +42,22 @@ class LaunchContext:
 
     device: torch.device
     processors: int  # its streaming multiprocessors
-    has_pdl: bool  # programmatic dependent launch: a kernel may start before the last has ended
+    capability: tuple[int, int]
     choices: dict[str, object] = field(default_factory=dict)  # by the name of the operation
     counters: Tensor = field(init=False)  # for programs to count arrivals; zero between kernels
 
     def __post_init__(self) -> None:
         self.counters = torch.zeros(2**16, dtype=torch.int32, device=self.device)
+
+    @property
+    def has_pdl(self) -> bool:
+        """With programmatic dependent launch, a kernel may start before the last has ended."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_large_tiles(self) -> bool:
+        """Hopper and the large Blackwells give a program 227 KB of shared memory, and others 99."""
+        return self.capability[0] in (9, 10)
 
     def chosen(self, operation: str, candidates: Sequence[Candidate]) -> Candidate:
         return cast("Candidate", self.choices.get(operation, candidates[0]))

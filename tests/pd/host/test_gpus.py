@@ -29,7 +29,6 @@ from stage.api import SetupError
 from stage.collectives import Partition
 from stage.devices.cuda import CudaRuntime
 from stage.settings import StageSettings
-from tests.support.models.looped import Naive, save_looped
 from tests.support.serving import cluster
 from transport.keys import CurveKeys
 from transport.memory import AgentInfo, Region
@@ -363,35 +362,3 @@ def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():
     reader.read("peer", "pages", [0], [1])
     described = agent.return_value.get_xfer_descs.call_args_list
     assert [call.args[1] for call in described] == ["DRAM", "VRAM"]
-
-
-@pytest.mark.parametrize(
-    "degrees", [(1, 1), (2, 1), (2, 2)], ids=["alone", "ranks_2_1", "ranks_2_2"]
-)
-def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tmp_path, degrees):
-    if torch.cuda.device_count() < max(degrees):
-        pytest.skip("there are too few GPUs")
-    folder = save_looped(tmp_path, "ouro")
-    prompts = [[(7 * at + length) % 200 for at in range(length)] for length in (1, 16, 35, 130)]
-    expected = [Naive(folder).generate(prompt, 12, exit_threshold=0.7)[1] for prompt in prompts]
-    options = ["--dtype", "float32", "--max-num-batched-tokens", 48]
-    options += ["--prefill-tp", degrees[0], "--decode-tp", degrees[1]]
-    with cluster.serve(folder, "--device", "cuda", *options) as server:
-
-        def check():
-            choices = cluster.at_once(
-                lambda prompt: server.complete(prompt, max_tokens=12, exit_threshold=0.7), prompts
-            )
-            for choice, outputs in zip(choices, expected, strict=True):
-                tokens, depths, logprobs = map(list, zip(*outputs, strict=True))
-                assert (choice["token_ids"], choice["exit_depths"]) == (tokens, depths)
-                assert choice["logprobs"]["token_logprobs"] == pytest.approx(logprobs, abs=1e-3)
-                assert choice["pdloop"]["transferred_tokens"] > 0
-
-        check()
-        free = torch.cuda.mem_get_info(0)[0]
-        server.kill({"pid": server.workers("prefill")[0]["pids"][-1]})
-        server.wait_until_whole()
-        check()
-        # A tiny model's default pool takes GiBs but does not fill a card, so two of them might fit.
-        assert torch.cuda.mem_get_info(0)[0] > free - 2**29

@@ -13,7 +13,7 @@ from stage.devices import open_device
 from stage.devices.base import Call
 from stage.devices.cuda_graphs import CudaGraphStream, buckets
 from stage.kernels.base import KVPool
-from stage.kernels.gpu import metadata
+from stage.kernels.gpu.attention import metadata, tiles
 from stage.kernels.gpu.jit import LaunchContext
 from stage.settings import StageSettings
 from tests.support.devices import dry_run, gpu
@@ -184,12 +184,12 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     kv_heads, group, processors = rng.choice([1, 8, 55]), rng.choice([1, 6]), rng.choice([1, 132])
     pages = torch.empty(9, 1, 1, kv_heads, 2, 16, 128, dtype=torch.float16, device="meta")
     pool = KVPool(pages, pages, pages, kv_heads * group, (rng.choice([700, 10**6]),))
-    context, is_decode = LaunchContext(pages.device, processors, has_pdl=False), seed % 3 == 0
+    context, is_decode = LaunchContext(pages.device, processors, (9, 0)), seed % 3 == 0
     starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.choice([1, 3, 60]))]
     spans = [(at, at + (1 if is_decode else rng.choice([1, 1, 5, 40])), 0, 0) for at in starts]
     positions = [at for start, stop, *_ in spans for at in range(start, stop)]
-    launch = context, pages.dtype, is_decode
-    made = metadata.build(pool, np.array(spans, np.int32), len(positions) + 2, *launch)
+    plan = tiles.plan(pool, context, pages.dtype, len(positions) + 2, is_decode)
+    made = metadata.build(pool, np.array(spans, np.int32), len(positions) + 2, plan)
 
     ranges, parts = [[] for _ in positions], [[] for _ in positions]
     for row, rows, begin, end, index, first, count in made[made[0] : made[2]].reshape(-1, 7):
@@ -206,7 +206,7 @@ def test_triton_metadata_covers_each_context_once_within_its_room_for_parts(seed
     assert merged == {row: sorted(each) for row, each in enumerate(parts) if each and not is_decode}
     used = [part for each in parts for part in each]
     assert len(set(used)) == len(used) and max(map(len, parts)) <= metadata.MAX_PARTS
-    room = sum(each.max_parts for each in metadata.tilings(pool, *launch))
+    room = sum(each.max_parts for each in plan.tilings)
     assert max(used, default=0) < room
 
 

@@ -3,18 +3,21 @@
 import json
 import logging
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from pd.worker.watchdog import WatchedLoop
 from stage.api import SetupError
-from tests.support.devices import gpu
+from tests.support.devices import gpu, libraries
 from tests.support.devices.low_bits import FORMATS, random_weight
 from tests.support.engines import local
 from tests.support.models.checkpoints import assert_greedy, save_dense
@@ -25,15 +28,18 @@ from tests.support.serving.cluster import until
 from stage.devices.gpu import GpuDevice
 from stage.devices.tuning import Tuner
 from stage.devices.tuning_cache import open_cache
-from stage.kernels.base import LinearKind, ModelShape, QKNorm, Routing
-from stage.kernels.gpu import matmul, rowwise, trials, weights
-from stage.kernels.quantization import FP8
+from stage.kernels.base import NO_WINDOW, LinearKind, ModelShape, QKNorm, Routing
+from stage.kernels.gpu import TritonKernels, rowwise, trials
+from stage.kernels.gpu.attention import tiles
+from stage.kernels.gpu.linear import FP8_INPUTS, Linear, matmul, weights
+from stage.kernels.quantization import FP8, quantize_rows
 
 pytestmark = pytest.mark.slow
 
-SLOW, WRONG, FAST = (matmul.MatmulTile(outputs, 256, stages=2) for outputs in (16, 32, 64))
-BROKEN = matmul.MatmulTile(24, 256, stages=2)  # Triton takes only powers of two
-FAULTY = matmul.MatmulTile(16, 128, stages=2)
+SLOW, WRONG, FAST = (matmul.MatmulTile(16, outputs, 256, stages=2) for outputs in (16, 32, 64))
+BROKEN = matmul.MatmulTile(16, 24, 256, stages=2)  # Triton takes only powers of two
+FAULTY = matmul.MatmulTile(16, 16, 128, stages=2)
+UNCAPTURABLE = matmul.MatmulTile(16, 32, 128, stages=2)
 OPERATION = "plain matmul of 40 x 96 for up to 16 rows"
 
 
@@ -46,18 +52,26 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def start(monkeypatch):
     """Tunes one matmul. `WRONG` drops a term of each sum, and would be the fastest."""
-    real = matmul.Linear._stream_weights
-
-    runtimes = []
+    real, runtimes, captures = matmul.multiply, [], []
 
     def answer_with_the_fault():
         raise RuntimeError("CUDA error: an illegal memory access\nCompile with TORCH_USE_CUDA_DSA")
 
-    def stream_weights(self, x, tile):
+    def multiply(context, x, weight, bias, kind, tile):
+        if tile == UNCAPTURABLE and captures:
+            raise RuntimeError("operation not permitted when stream is capturing")
         if tile == FAULTY:
             runtimes[-1].event = answer_with_the_fault
             answer_with_the_fault()
-        return real(self, x * (torch.arange(96, device=x.device) > 0) if tile == WRONG else x, tile)
+        x = x * (torch.arange(96, device=x.device) > 0) if tile == WRONG else x
+        return real(context, x, weight, bias, kind, tile)
+
+    def capture(real_capture, work, pool):
+        captures.append(work)
+        try:
+            return real_capture(work, pool)
+        finally:
+            captures.pop()
 
     def start(*candidates, budget_s=60, card="A", dtype=torch.float16):
         cuda, timed = gpu.cuda(), []
@@ -69,13 +83,13 @@ def start(monkeypatch):
             timed.append(kernels.context.choices[OPERATION])
             return [WRONG, FAST, SLOW].index(timed[-1])
 
-        cuda.name, cuda.seconds = card, seconds
-        monkeypatch.setattr(matmul, "candidates", lambda rows, has_low_bits: candidates)
+        cuda.name, cuda.seconds, cuda.capture = card, seconds, partial(capture, cuda.capture)
+        monkeypatch.setattr(Linear, "candidates", lambda self, rows: candidates)
         every = trials.for_model(kernels, ModelShape(1, 1, 16, False, 8))
         Tuner(cuda, kernels).tune([t for t in every if t.operation == OPERATION], budget_s)
         return kernels.context.choices[layer.operation(1)], timed
 
-    monkeypatch.setattr(matmul.Linear, "_stream_weights", stream_weights)
+    monkeypatch.setattr(matmul, "multiply", multiply)
     return start
 
 
@@ -118,6 +132,8 @@ def test_a_triton_choice_is_cached_for_its_card_type_and_versions(start, monkeyp
     assert again(dtype=torch.float32) == searched
     monkeypatch.setattr("triton.__version__", "99")
     assert again() == searched
+    monkeypatch.setattr("stage.kernels.gpu.attention.flash.version", lambda: "99")
+    assert again() == searched
 
 
 @pytest.mark.parametrize(
@@ -140,6 +156,11 @@ def test_with_no_budget_triton_is_still_checked_and_a_later_start_tunes(start, c
     assert start(WRONG, SLOW, FAST, budget_s=0) == (SLOW, [])
     assert "pdloop precompile" in caplog.text
     assert start(WRONG, SLOW, FAST, budget_s=None) == (FAST, [SLOW, FAST])
+
+
+def test_with_no_budget_a_triton_candidate_must_still_run_in_a_graph(start, caplog):
+    assert start(UNCAPTURABLE, SLOW, budget_s=0) == (SLOW, [])
+    assert f"{UNCAPTURABLE} for the {OPERATION}: operation not permitted" in caplog.text
 
 
 def test_of_triton_workers_that_start_together_only_one_searches(start):
@@ -268,3 +289,85 @@ def test_the_triton_check_of_8_bit_kv_forgives_the_last_bit_of_a_key(kv_dtype, e
     kernels.attention = lambda *given: partial(attend, given)
     with nullcontext() if is_right else pytest.raises(SetupError, match="no kernel for the decode"):
         tune(kernels, shape, "decode attention")
+
+
+def with_cudas_division(trial):
+    """Divide as CUDA does wherever the Triton kernels' side of a check computes with torch."""
+
+    def on_device(function, *given):
+        with libraries.CudaDivision():
+            return function(*given)
+
+    def check(plain_check, kernels):
+        if not isinstance(kernels, TritonKernels):
+            return plain_check(kernels)
+        return partial(on_device, on_device(plain_check, kernels))
+
+    return replace(trial, make_check=lambda: partial(check, trial.make_check()))
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8, FP8], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_with_cudas_division_triton_keeps_a_candidate_for_every_operation(dtype, kv_dtype, caplog):
+    kernels, gated = gpu.device().kernels(dtype), LinearKind.SILU_GATED
+    pair = random_weight("int4 by 32 with zeros", 32, 64), random_weight("int8 by row", 64, 16)
+    layers = [
+        kernels.embedding(random_weight("fp8 by row", 32, 64)),
+        kernels.linear(torch.ones(32, 64), None, gated),
+        kernels.experts([pair] * 2, 2, Routing(1, True), gated),
+        kernels.norm(torch.ones(64), 1e-5),
+    ]
+    every = trials.for_model(kernels, ModelShape(1, 1, 128, True, 99, 0.1, kv_dtype=kv_dtype))
+    tried = [each for each in every if not kv_dtype or "KV heads" in each.operation]
+    Tuner(gpu.cuda(), kernels).tune(map(with_cudas_division, tried), budget_s=0)
+    assert kernels.context.choices == {each.operation: each.candidates[0] for each in tried}
+    assert "dropped" not in caplog.text
+    del layers
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, FP8], ids=str)
+def test_rounding_to_eight_bits_gives_the_same_bits_with_cudas_division(dtype):
+    x = torch.randn(999, 64, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    with libraries.CudaDivision():
+        quotients, (values, scales) = x / 448, quantize_rows(x, dtype)
+    assert not torch.equal(quotients, x / 448)
+    expected = quantize_rows(x, dtype)
+    assert torch.equal(values.float(), expected[0].float()) and torch.equal(scales, expected[1])
+
+
+def test_the_triton_check_holds_fp8_inputs_to_their_own_reference(monkeypatch, caplog):
+    """Against the usual one, their rounding would be too large an error in float16."""
+    kernels, weight = gpu.device().kernels(torch.float16), random_weight("fp8 by row", 32, 64)
+    linear, shape = kernels.linear(weight, None, LinearKind.PLAIN), ModelShape(1, 1, 16, False, 8)
+    tune(kernels, shape, operation := linear.operation(65))
+    assert kernels.context.choices[operation] == FP8_INPUTS
+    monkeypatch.setattr(trials, "FP8_INPUTS", None)
+    tune(kernels, shape, operation)
+    assert f"dropped candidate {FP8_INPUTS}" in caplog.text
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_triton_takes_flash_attention_unless_its_install_is_broken(is_broken, monkeypatch, caplog):
+    libraries.install_flash(monkeypatch)
+    if is_broken:
+        monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    kernels = gpu.device().kernels(torch.bfloat16)
+    shape = ModelShape(2, 2, 16, False, 8, 0.25, windows=(300, NO_WINDOW), page_shards=2)
+    tune(kernels, shape, "prompt attention")
+    assert (tiles.FLASH in kernels.context.choices.values()) != is_broken
+    assert (f"dropped candidate {tiles.FLASH}" in caplog.text) == is_broken
+
+
+def test_triton_ranks_on_different_cards_choose_among_the_same_candidates(monkeypatch):
+    """The other rank's card is too old for FP8 inputs, which this one's would take."""
+    device = GpuDevice(gpu.cuda(), 2**34, 1)
+    kernels, answers = device.kernels(torch.float16), [[8, 6]]
+    linear = kernels.linear(random_weight("fp8 by row", 32, 64), None, LinearKind.PLAIN)
+
+    def take_the_first(tuner, tried, budget_s):
+        kernels.context.choices |= {each.operation: each.candidates[0] for each in tried}
+
+    monkeypatch.setattr(Tuner, "tune", take_the_first)
+    ranks = SimpleNamespace(exchange=lambda own: [list(own), answers.pop() if answers else own])
+    device.tune(kernels, ModelShape(1, 1, 16, False, 8), 0, ranks)
+    assert kernels.context.choices[linear.operation(65)] != FP8_INPUTS

@@ -13,32 +13,17 @@ from tests.support.devices.kernels import (
     TRITON_16_BITS,
     AttentionSpan,
     Paged,
+    assert_same_rows,
     both,
     rounding,
 )
 from tests.support.devices.low_bits import FORMATS, random_weight
-
-# isort: split
-# Triton is imported only after `gpu` has chosen between compiling and interpreting.
-from stage.kernels.gpu import matmul
 
 pytestmark = pytest.mark.slow
 
 # The CPU multiplies float16 just as float32, and each further type takes long to compile.
 MAIN_KINDS = [kind for kind in KINDS if kind != "numba float16"]
 KV_TYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, FP8], ids=["int8", "fp8"])
-
-
-def assert_same_rows(actual, expected, tolerance):
-    """Equal up to a share of each row's largest value.
-
-    The reference keeps widened weights in float32, where a kernel may round them to its own type.
-    """
-    actual = actual.sum(dim=0).to(expected.dtype) if actual.dim() == 3 else actual  # of a branch
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    errors = (actual.cpu().float() - expected.float()).abs().amax(dim=1)
-    shares = errors / expected.float().abs().amax(dim=1)
-    assert shares.max() <= tolerance
 
 
 def assert_same_linear(pair, weight, bias, linear_kind, row_counts):
@@ -65,20 +50,6 @@ def test_a_low_bit_linear_equals_the_reference(kind, name):
 def test_each_kind_of_low_bit_linear_equals_the_reference_with_a_bias(kind, name, linear_kind):
     pair = both(kind)
     assert_same_linear(pair, random_weight(name, 64, 128), torch.randn(64), linear_kind, (3, 70))
-
-
-@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 32 with zeros"])
-@pytest.mark.parametrize("tile", matmul.TILES + matmul.MANY_ROW_TILES, ids=str)
-def test_every_triton_tile_widens_weights_as_the_reference_does(tile, name):
-    """The sum is split, and a block of inputs is longer than a group, as long, or shorter."""
-    tuned, plain = both(TRITON_16_BITS)
-    tuned.context.processors, rows = 99, 17 if tile in matmul.TILES else 131
-    weight, x = random_weight(name, 137, 554), torch.randn(rows, 554).to(tuned.dtype)
-    ours, reference = (each.linear(weight, None, LinearKind.BRANCH) for each in (tuned, plain))
-    tuned.context.choices[ours.operation(rows)] = tile
-    parts = ours(x.to(tuned.device))
-    assert len(parts) > 1
-    assert_same_rows(parts, reference(x), rounding(tuned))
 
 
 @pytest.mark.parametrize("name", FORMATS)

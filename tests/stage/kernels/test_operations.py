@@ -23,17 +23,17 @@ from tests.support.devices.kernels import (
     DTYPES,
     KINDS,
     PATHS,
-    TRITON_16_BITS,
     AttentionSpan,
     Paged,
     assert_close,
     both,
     is_interpreted,
+    mixtures,
 )
 
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
-from stage.kernels.gpu import experts, matmul, metadata, sampling
+from stage.kernels.gpu import sampling
 
 pytestmark = pytest.mark.slow
 
@@ -49,28 +49,6 @@ def test_linear_equals_the_reference(kind, stored, shape):
     for rows in [*range(1, 15), 47, 48, 49, 130]:
         x = torch.randn(rows, inputs).to(tuned.dtype)
         assert_close(ours(x.to(tuned.device)), reference(x))
-
-
-@pytest.mark.parametrize("linear_kind", LinearKind)
-@pytest.mark.parametrize(
-    ("kind", "tile"),
-    [*product([TRITON_16_BITS], matmul.TILES), ("triton float32", matmul.TILES[1])],
-    ids=str,
-)
-def test_every_matmul_tile_equals_the_reference(kind, tile, linear_kind):
-    """The sizes fill no tile, and the sum has several blocks."""
-    tuned, plain = both(kind)
-    tuned.context.processors = 99  # so that a branch's sum is split
-    weight, bias = torch.randn(138, 601) / 601**0.5, torch.randn(138)
-    ours, reference = (each.linear(weight, bias, linear_kind) for each in (tuned, plain))
-    for rows in (1, 16, 17, 64):
-        tuned.context.choices[ours.operation(rows)] = tile
-        x = torch.randn(rows, 601).to(tuned.dtype)
-        out = ours(x.to(tuned.device))
-        if linear_kind is LinearKind.BRANCH:
-            assert len(out) > 1
-            out = out.sum(dim=0).to(tuned.dtype)
-        assert_close(out, reference(x))
 
 
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
@@ -132,21 +110,6 @@ def test_gated_equals_the_reference(kind, width, activation):
     assert_close(ours(gate_up.to(tuned.device)), reference(gate_up))
 
 
-def mixtures(kind, count, hidden, width, routing, activation=LinearKind.SILU_GATED):
-    """The tuned experts and the reference's, each as a function of tensors on the host."""
-    pair = both(kind)
-    weights = [
-        (torch.randn(2 * width, hidden) / hidden**0.5, torch.randn(hidden, width) / width)
-        for _ in range(count)
-    ]
-
-    def on(kernels):
-        made = kernels.experts(iter(weights), count, routing, activation)
-        return lambda *given: made(*(x.to(kernels.device, kernels.dtype) for x in given)).cpu()
-
-    return pair[0], *map(on, pair)
-
-
 @pytest.mark.parametrize(
     "case",
     [(5, 37, 23, Routing(2, True)), (6, 64, 64, Routing(3, False), LinearKind.GELU_GATED)],
@@ -159,16 +122,6 @@ def test_experts_equal_the_reference(kind, case):
     for rows in (1, 7, 101):
         x, logits = torch.randn(rows, case[1]), torch.randn(rows, case[0]).round()
         logits[:, :2] = torch.tensor([-9, 3])
-        assert_close(ours(x, logits), reference(x, logits))
-
-
-@pytest.mark.parametrize("tile", experts.TILES, ids=str)
-def test_every_triton_expert_tile_equals_the_reference(tile):
-    tuned, ours, reference = mixtures(TRITON_16_BITS, 3, 150, 69, Routing(2, True))
-    (mixture,) = tuned.mixtures
-    for rows in mixture.row_classes:
-        tuned.context.choices[mixture.operation(rows)] = tile
-        x, logits = torch.randn(rows, 150), torch.randn(rows, 3)
         assert_close(ours(x, logits), reference(x, logits))
 
 
@@ -222,20 +175,6 @@ def test_attention_normalises_the_heads_of_q_and_k_as_the_reference_does(kind):
     for start, stop in [(0, 20), (20, 21)]:
         paged.assert_attends([AttentionSpan(start, stop, 0, [1, 0])])
     paged.assert_same_pages()
-
-
-@pytest.mark.parametrize("tile", metadata.NARROW_TILES + metadata.WIDE_TILES, ids=str)
-def test_every_triton_attention_tile_equals_the_reference(tile):
-    """The two long contexts are split, and one of their splits holds only the new token."""
-    paged, is_decode = Paged(TRITON_16_BITS, 4, 2, 16, pages=44), tile in metadata.NARROW_TILES
-    context, tables = paged.kernels[0].context, [range(17), range(17, 43), [43]]
-    context.choices[metadata.operation(paged.pools[0], is_decode)] = tile
-    context.processors = 4
-    stops = list(zip([256, 400, 3], tables, strict=True))
-    paged.assert_attends([AttentionSpan(0, stop, 0, table) for stop, table in stops])
-    for more in range(2):
-        paged.assert_attends([AttentionSpan(n + more, n + more + 1, 0, each) for n, each in stops])
-    assert not context.counters.any()
 
 
 @pytest.mark.parametrize("kind", KINDS)

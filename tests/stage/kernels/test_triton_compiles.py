@@ -2,43 +2,63 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import triton
 
-from stage.kernels.gpu import attention, experts, kv_write, matmul, rowwise, sampling, weights
 from tests.support import ROOT
+from tests.support.devices import lowest_triton
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # for one program; sm_86 and sm_89 have the least
+# For one program. sm_80 itself has more, but sm_86 runs its code with the least.
+SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+TENSOR_COLUMNS = 512
+EVERY_CANDIDATE = "plain", "all-low-bits"
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_triton_kernels_compile_in_both_16_bit_types_and_only_during_the_warm_up(capability):
-    command = [sys.executable, "-m", "tests.support.devices.dry_run", str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+# sm_80 and sm_89 share their tensor cores' instructions, so each kind meets both 16-bit types.
+@pytest.mark.parametrize(
+    ("version", "capability", "parts"),
+    [
+        ("pinned", 90, ("bfloat16", *EVERY_CANDIDATE)),
+        ("lowest", 90, ("float16", *EVERY_CANDIDATE)),
+        ("pinned", 80, ("float16", *EVERY_CANDIDATE)),
+        ("pinned", 89, ("bfloat16", "low-bits")),
+        ("pinned", 100, ("bfloat16", "low-bits")),
+    ],
+    ids=lambda value: "" if isinstance(value, tuple) else None,
+)
+def test_triton_kernels_compile_fit_their_card_and_compile_only_in_the_warm_up(
+    version, capability, parts
+):
+    command = [sys.executable, "-m", "tests.support.devices.dry_run", str(capability), *parts]
+    environment, expected_version = os.environ | {"TRITON_INTERPRET": "0"}, triton.__version__
+    if version == "lowest":
+        environment["PYTHONPATH"], expected_version = (
+            str(lowest_triton.folder()),
+            lowest_triton.VERSION,
+        )
     report = json.loads(subprocess.check_output(command, env=environment, cwd=ROOT))
 
-    declared = {
-        name
-        for module in (attention, rowwise, sampling, kv_write, matmul, experts, weights)
-        for name, value in vars(module).items()
-        if isinstance(value, triton.KernelInterface) and is_launched(module, name)
-    }
+    assert report["triton"].startswith(expected_version)
+    declared = declared_kernels() - ({"_round_inputs"} if capability < 89 else set())
     assert {kernel["name"] for kernel in report["kernels"]} == declared
-    assert all(kernel["cubin"] for kernel in report["kernels"])
-    assert max(kernel["shared"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
-    for kernel in report["kernels"]:  # one that starts early reads only weights until it waits
-        starts_early = capability == 90 and kernel["name"] == "_matmul"
-        assert kernel["pdl"] == kernel["waits"] == starts_early
-        assert kernel["early_loads"] == (kernel["weight_tensors"] if starts_early else 0)
-        assert not kernel["early_copies"]
+    for kernel in report["kernels"]:
+        assert kernel["cubin"] and kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["tensor_columns"] <= TENSOR_COLUMNS, kernel
+        assert not kernel["spills"], kernel
+        # One that starts early reads only weights until it waits. Low-bit ones come as integers.
+        starts_early = capability >= 90 and kernel["name"] == "_matmul"
+        assert kernel["pdl"] == kernel["waits"] == starts_early, kernel
+        assert kernel["early_float_loads"] == (starts_early and kernel["is_plain"]), kernel
+        assert not kernel["early_copies"], kernel
     assert report["late"] == []
 
 
-def is_launched(module, name):
-    return f"@kernel\ndef {name}(" in Path(module.__file__).read_text()
+def declared_kernels():
+    sources = (path.read_text() for path in (ROOT / "stage/kernels/gpu").rglob("*.py"))
+    return {name for source in sources for name in re.findall(r"@kernel\ndef (\w+)", source)}

@@ -1,29 +1,34 @@
 """A real model's engine on tensors that have no values, compiling each kernel that it launches.
 
-`python -m tests.support.devices.dry_run CAPABILITY` prints what happened as JSON. It is a process
-of its own because Triton either interprets or compiles. A read of a value on the host, or a shape
-that depends on one, raises on such tensors.
+`python -m tests.support.devices.dry_run CAPABILITY PART...` prints what happened as JSON. A part is
+a dtype, for the launches of the models in it, or a set of candidates. It is a process of its own
+because Triton either interprets or compiles. A read of a value on the host, or a shape that depends
+on one, raises on such tensors.
 """
 
 import json
+import re
 import sys
 import tempfile
-from itertools import cycle, product
+from functools import partial
+from itertools import count, cycle
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.backends.compiler import GPUTarget
 
+from scripts.bench.lib.compiling import MachineCode, compile_launches, constants
 from stage.api import Request, SamplingParams
 from stage.devices.gpu import GpuDevice
 from stage.kernels.base import LinearKind, ModelShape, Routing
-from stage.kernels.gpu import matmul, trials
+from stage.kernels.gpu import trials
 from stage.kernels.quantization import FP8
 from stage.layers.weight_loader import WeightLoader
+from tests.support.devices import libraries
 from tests.support.devices.low_bits import FORMATS, random_weight
 from tests.support.engines import local
 
@@ -115,18 +120,11 @@ class DryCuda(TorchDispatchMode):
 
 
 class DryGpu(GpuDevice):
-    """Launches what the tuner would check and time, and chooses each operation's last candidate."""
-
-    tries_all = None  # the candidates of the operations whose names begin with this
+    """Chooses each operation's last candidate."""
 
     def tune(self, kernels, shape, budget_s, ranks):
         for trial in trials.for_model(kernels, shape):
-            is_tried = self.tries_all is not None and trial.operation.startswith(self.tries_all)
-            for candidate in trial.candidates[0 if is_tried else -1 :]:
-                kernels.context.choices[trial.operation] = candidate
-                if is_tried:
-                    trial.check(kernels)
-                    trial.prepare and trial.prepare()()
+            kernels.context.choices[trial.operation] = trial.candidates[-1]
 
 
 def load(folder, cuda, **settings):
@@ -138,75 +136,99 @@ def _valueless(self, name, *shape):
     return torch.empty(shape, device="meta")
 
 
-def compile_launches(capability):
-    """From now on. Return the kernels so far, by what they were compiled for."""
-    target, compiled = GPUTarget("cuda", capability, 32), {}
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
-    )
-    triton.runtime.driver.set_active(driver)
-    run = triton.JITFunction.run
-
-    def only_compile(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
-
-    triton.JITFunction.run = only_compile
-    return compiled
-
-
-def check_low_bits(cuda):
-    """Launch each tile of the matmul with one of the formats, and each other low-bit kernel."""
-    kernels, names = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16), cycle(FORMATS)
-    x = torch.empty(200, 512, dtype=kernels.dtype, device=kernels.device)
-    kinds = cycle(LinearKind)
-    for rows, tile in [*zip(cycle([1, 64]), matmul.TILES), *product([200], matmul.MANY_ROW_TILES)]:
-        linear = kernels.linear(random_weight(next(names), 512, 512), None, next(kinds))
-        kernels.context.choices[linear.operation(rows)] = tile
-        linear(x[:rows])
-    pairs = [(random_weight(next(names), 512, 512), random_weight(next(names), 512, 256))] * 2
-    kernels.experts(pairs, 2, Routing(1, True), LinearKind.SILU_GATED)(x[:1], x[:1, :2])
-    kernels.embedding(random_weight("fp8 by row", 512, 512)).lookup(x[0].long())
-    for kv_dtype, operations in [(FP8, ("decode", "KV copy")), (torch.int8, "prompt")]:
-        shape = ModelShape(32, 8, 128, True, 8, kv_dtype=kv_dtype, page_shards=4)
-        for trial in trials.for_model(kernels, shape):
-            if trial.operation.startswith(operations):
-                trial.check(kernels)
-
-
-def main(capability, dtypes=("bfloat16", "float16")):
-    compiled, WeightLoader.tensor = compile_launches(int(capability)), _valueless
-    report = {"late": []}
-    for (model_type, config), dtype in product(MODELS.items(), dtypes):
-        if model_type in ("qwen3_moe", "gemma3_text") and dtype != dtypes[0]:
+def launches(capability, dtype, launched):
+    """Start each model and serve two requests. Return the kernels that compiled only for those."""
+    late = []
+    for model_type, config in MODELS.items():
+        if model_type in ("qwen3_moe", "gemma3_text") and dtype != "bfloat16":
             continue
-        DryGpu.tries_all = {"ouro": "", "qwen3_moe": "mixture"}.get(model_type)
-        DryGpu.tries_all = DryGpu.tries_all if dtype == dtypes[0] else None
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
-            stage = load(
-                Path(folder),
-                DryCuda(divmod(int(capability), 10)),
-                dtype=dtype,
-                max_num_batched_tokens=17,
-            )
-        warm = set(compiled)
+            stage = load(Path(folder), DryCuda(capability), dtype=dtype, max_num_batched_tokens=17)
+        warm = {each.hash for each in launched}
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
         local.run(stage.create_engine(local.NoPeers()), requests)
-        report["late"] += [compiled[key].name for key in compiled.keys() - warm]
-    check_low_bits(DryCuda(divmod(int(capability), 10)))
-    report["kernels"] = [
-        {"name": each.name, "cubin": len(each.asm["cubin"]), "shared": each.metadata.shared}
-        | {"waits": "griddepcontrol.wait" in each.asm["ptx"], "pdl": each.metadata.launch_pdl}
-        | {"early_loads": each.asm["ttgir"].rpartition("griddepcontrol.wait")[0].count(" tt.load ")}
-        | {"weight_tensors": str(each.src.signature.get("weight")).count("*")}
-        | {"early_copies": "cp.async" in each.asm["ptx"].rpartition("griddepcontrol.wait")[0]}
-        for each in compiled.values()
-    ]
-    print(json.dumps(report))
+        late += {each.name for each in launched if each.hash not in warm}
+    return late
 
+
+def try_candidates(cuda, kernels, shape, operations, is_tried=lambda: True):
+    """Capture what the tuner would check and time, for the operations whose names begin so."""
+    for trial in trials.for_model(kernels, shape):
+        for candidate in trial.candidates if trial.operation.startswith(operations) else ():
+            if isinstance(candidate, str) or is_tried():
+                kernels.context.choices[trial.operation] = candidate
+                cuda.capture(trial.make_check()(kernels), None)
+                trial.make_workload and cuda.capture(trial.make_workload(), None)
+
+
+def plain_candidates(cuda):
+    """Try every candidate for Llama-8B's heads, one of its matmuls, and Qwen3's experts."""
+    kernels = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16)
+    pair = torch.empty(1536, 2048, device="meta"), torch.empty(2048, 768, device="meta")
+    layers = [
+        kernels.linear(torch.empty(28672, 4096, device="meta"), None, LinearKind.SILU_GATED),
+        kernels.experts([pair] * 128, 128, Routing(8, True), LinearKind.SILU_GATED),
+        kernels.norm(torch.empty(2048), 1e-5),
+    ]
+    try_candidates(cuda, kernels, ModelShape(32, 8, 128, False, 128256), "")
+    del layers
+
+
+def low_bit_candidates(names, cuda):
+    """Share the matmul's tiles out among these formats, and try each other low-bit kernel."""
+    kinds, shape = cycle(LinearKind), ModelShape(32, 8, 128, True, 8, page_shards=4)
+    for number, name in enumerate(names):
+        kernels, turns = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16), count(number)
+        layers = [kernels.linear(random_weight(name, 512, 512), None, next(kinds))]
+        if number < 2:
+            pair = random_weight(name, 512, 512), random_weight(name, 512, 256)
+            layers += [kernels.experts([pair] * 2, 2, Routing(1, True), LinearKind.SILU_GATED)]
+            kernels.embeddings.add(layers[0])
+        operations = (*LinearKind, "mixture", "lookup")
+        try_candidates(cuda, kernels, shape, operations, lambda turns=turns: next(turns) % 5 == 0)
+    for kv_dtype, operations in [(FP8, ("decode", "KV copy")), (torch.int8, "prompt")]:
+        first = partial(next, iter([True]), False)
+        try_candidates(cuda, kernels, shape._replace(kv_dtype=kv_dtype), operations, first)
+
+
+def describe(kernel):
+    code = MachineCode(kernel)
+    before_wait = kernel.asm["ttgir"].rpartition("griddepcontrol.wait")[0]
+    return {
+        "name": kernel.name,
+        "cubin": len(kernel.asm["cubin"]),
+        "shared": kernel.metadata.shared,
+        "tensor_columns": kernel.metadata.tmem_size or 0,
+        "pdl": kernel.metadata.launch_pdl,
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "is_plain": constants(kernel).get("FORMAT", ...) is None,
+        "early_float_loads": len(re.findall(r" tt\.load .*ptr<b?f16>", before_wait)),
+        "early_copies": "cp.async" in kernel.asm["ptx"].rpartition("griddepcontrol.wait")[0],
+        "spills": code.spilled_bytes and sum(loop.spills for loop in code.loops),
+    }
+
+
+def main(capability, *parts):
+    launched, WeightLoader.tensor = compile_launches(int(capability)), _valueless
+    capability, late = divmod(int(capability), 10), []
+    libraries.stand_in_for_torch()
+    libraries.install_flash(pytest.MonkeyPatch())
+    for part in parts:
+        if part in CANDIDATES:
+            CANDIDATES[part](DryCuda(capability))
+        else:
+            late += launches(capability, part, launched)
+    kernels = [describe(each) for each in {each.hash: each for each in launched}.values()]
+    print(json.dumps({"triton": triton.__version__, "late": late, "kernels": kernels}))
+
+
+MAIN_FORMATS = "fp8 by row", "int4 by 32 reordered"
+CANDIDATES = {
+    "plain": plain_candidates,
+    "low-bits": partial(low_bit_candidates, MAIN_FORMATS),
+    "all-low-bits": partial(low_bit_candidates, dict.fromkeys([*MAIN_FORMATS, *FORMATS])),
+}
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

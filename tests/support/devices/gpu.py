@@ -15,14 +15,20 @@ IS_REAL = torch.cuda.is_available()
 if not IS_REAL:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from triton.language import target_info  # noqa: E402
+
 from stage.devices.cuda import CudaRuntime  # noqa: E402
 from stage.devices.gpu import GpuDevice  # noqa: E402
-from stage.kernels.gpu import matmul  # noqa: E402
 from stage.kernels.gpu.jit import next_power_of_2  # noqa: E402
-from tests.support.devices import interpreter  # noqa: E402
+from stage.kernels.gpu.linear import CUBLAS, MatmulTile  # noqa: E402
+from tests.support.devices import arithmetic, interpreter, libraries  # noqa: E402
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     interpreter.hasten()
+    arithmetic.complete()
+    target_info.cuda_capability_geq = lambda *wanted: wanted <= LateCuda.capability
+if not IS_REAL:
+    libraries.stand_in_for_torch()
 
 
 class LateCuda:
@@ -35,6 +41,9 @@ class LateCuda:
         self.pins = self.replays = self.launches = self.max_behind = 0
         self._random = random.Random(seed)
         self._queued = deque()
+
+    def attach(self):
+        pass
 
     def pinned(self, size):
         self.pins += 1
@@ -118,12 +127,12 @@ class UntunedGpu(GpuDevice):
     """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
 
     def tune(self, kernels, shape, budget_s, ranks):
-        for linear, rows in product(kernels.linears, (*matmul.ROW_TILES, matmul.MANY_ROWS)):
-            if linear.candidates(rows) == (matmul.CUBLAS,):
-                continue
-            outputs, inputs = (max(32, next_power_of_2(size)) for size in linear.weight.shape)
-            whole = matmul.MatmulTile(outputs, inputs * kernels.dtype.itemsize, stages=1)
-            tile = whole if kernels.device.type == "cpu" else linear.candidates(rows)[-1]
+        for linear, rows in product(kernels.linears, (16, 64, 128)):
+            tiles = [each for each in linear.candidates(rows) if isinstance(each, MatmulTile)]
+            tile = tiles[-1] if tiles else CUBLAS
+            if tiles and kernels.device.type == "cpu":
+                outputs, inputs = (max(32, next_power_of_2(size)) for size in linear.weight.shape)
+                tile = MatmulTile(rows, outputs, inputs * kernels.dtype.itemsize, stages=1)
             kernels.context.choices[linear.operation(rows)] = tile
 
 

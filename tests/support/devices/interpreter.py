@@ -27,6 +27,8 @@ def _patch_the_language_once():
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
+            # Triton 3.6 converts a whole array here, which numpy 2.4 no longer allows.
+            core.tensor.__index__ = lambda self: int(self.handle.data.item())
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_once

@@ -7,20 +7,15 @@ import numpy as np
 import torch
 
 from stage.cache.layout import PageLayout
-from stage.kernels.base import NO_WINDOW, AttentionSpec, KVPool, QKNorm
+from stage.kernels.base import NO_WINDOW, AttentionSpec, KVPool, LinearKind, QKNorm
 from stage.kernels.quantization import FP8
 from stage.kernels.reference import ReferenceKernels
 from tests.support.devices import gpu
 
 PATHS = ["numba", "triton"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# The interpreter's bfloat16 is wrong, so only a GPU can try Triton's.
-KINDS = [
-    f"{path} {str(dtype).removeprefix('torch.')}"
-    for path, dtype in product(PATHS, DTYPES)
-    if gpu.IS_REAL or (path, dtype) != ("triton", torch.bfloat16)
-]
-TRITON_16_BITS = "triton bfloat16" if gpu.IS_REAL else "triton float16"
+KINDS = [f"{path} {str(dtype).removeprefix('torch.')}" for path, dtype in product(PATHS, DTYPES)]
+TRITON_16_BITS = "triton bfloat16"
 
 AttentionSpan = namedtuple("AttentionSpan", "start stop plane pages")
 
@@ -55,6 +50,33 @@ def assert_close(actual, expected, tolerance=None):
     """Equal up to the last bit or two of the type, on values of about 1."""
     tolerance = tolerance or max(1e-5, 2 * torch.finfo(expected.dtype).eps)
     torch.testing.assert_close(actual.cpu(), expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_same_rows(actual, expected, tolerance):
+    """Equal up to a share of each row's largest value.
+
+    The reference keeps widened weights in float32, where a kernel may round them to its own type.
+    """
+    actual = actual.sum(dim=0).to(expected.dtype) if actual.dim() == 3 else actual  # of a branch
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    errors = (actual.cpu().float() - expected.float()).abs().amax(dim=1)
+    shares = errors / expected.float().abs().amax(dim=1)
+    assert shares.max() <= tolerance
+
+
+def mixtures(kind, count, hidden, width, routing, activation=LinearKind.SILU_GATED):
+    """The tuned experts and the reference's, each as a function of tensors on the host."""
+    pair = both(kind)
+    weights = [
+        (torch.randn(2 * width, hidden) / hidden**0.5, torch.randn(hidden, width) / width)
+        for _ in range(count)
+    ]
+
+    def on(kernels):
+        made = kernels.experts(iter(weights), count, routing, activation)
+        return lambda *given: made(*(x.to(kernels.device, kernels.dtype) for x in given)).cpu()
+
+    return pair[0], *map(on, pair)
 
 
 class Paged:

@@ -10,6 +10,7 @@ FORMATS = {
     "fp8 by row": (FP8, 8, None, torch.float32, False, False),
     "fp8 by 128": (FP8, 8, 128, torch.float32, False, False),
     "int8 by 24 with zeros": (torch.uint8, 8, 24, torch.float16, True, False),
+    "int4 by 128": (torch.uint8, 4, 128, torch.float16, False, False),
     "int4 by 8": (torch.uint8, 4, 8, torch.bfloat16, False, False),
     "int4 by 32 with zeros": (torch.uint8, 4, 32, torch.float16, True, False),
     "int4 by 32 reordered": (torch.uint8, 4, 32, torch.float16, True, True),
@@ -17,7 +18,10 @@ FORMATS = {
 
 
 def random_weight(name, outputs, inputs):
-    """Its outputs are about as large as its inputs, and its scales differ up to fourfold."""
+    """Its outputs are about as large as its inputs, and its scales differ up to fourfold.
+
+    In FP8, it allows FP8 inputs.
+    """
     dtype, bits, group_size, scale_dtype, has_zeros, has_order = FORMATS[name]
     group_size = group_size or inputs
     groups = outputs, -(-inputs // group_size)
@@ -28,4 +32,6 @@ def random_weight(name, outputs, inputs):
     scales = (0.4 + 1.2 * torch.rand(groups)) / spread / inputs**0.5
     zeros = torch.randint(2**bits, groups, dtype=torch.uint8) if has_zeros else None
     order = torch.randperm(inputs).int() if has_order else None
-    return QuantizedWeight(values, scales.to(scale_dtype), group_size, bits, zeros, order)
+    return QuantizedWeight(
+        values, scales.to(scale_dtype), group_size, bits, zeros, order, dtype == FP8
+    )

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from stage.cache import layout
 from stage.kernels.base import AttentionSpec, KVPool
-from stage.kernels.gpu import jit, metadata
-from stage.kernels.gpu.eight_bits import quantize_rows, widen
+from stage.kernels.gpu import jit
+from stage.kernels.gpu.attention import metadata, tiles
+from stage.kernels.gpu.conversions import quantize_rows, widen_kv
 from stage.kernels.gpu.jit import INFINITY, PAGE, cdiv, helper, kernel, next_power_of_2
 from stage.kernels.quantization import FP8
 
@@ -43,7 +44,7 @@ def pool_arguments(pool: KVPool) -> dict[str, object]:
         "KV_HEADS": pool.kv_heads,
         "SHARD_HEADS": pool.shard_heads,
         "DIM": pool.head_dim,
-        "PADDED": metadata.padded_dim(pool.head_dim),
+        "PADDED": tiles.padded_dim(pool.head_dim),
         "STRIDE": _stride(pool),
         "IS_FP8": pool.pages.dtype == FP8,
     }
@@ -69,7 +70,7 @@ def keys_offset(
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Return the offset of a head's 16 keys, in elements. Its values lie `STRIDE` further on."""
-    shard = page.to(tl.int64) * (KV_HEADS // SHARD_HEADS) + head // SHARD_HEADS
+    shard = tl.cast(page, tl.int64) * (KV_HEADS // SHARD_HEADS) + head // SHARD_HEADS
     return ((shard * layers + layer) * SHARD_HEADS + head % SHARD_HEADS) * (2 * STRIDE)
 
 
@@ -95,7 +96,8 @@ def _store_vectors(
         stored, scales = quantize_rows(x, IS_FP8)
         at = scale_pointer(vectors, position, DIM)
         tl.store(tl.broadcast_to(at, scales.shape), scales, is_token)
-        x = widen(stored, IS_FP8) * scales
+        x, scales = widen_kv(stored, scales, IS_FP8, tl.float32)
+        x = x.to(tl.float32) * scales
     tl.store(vectors + position % PAGE * DIM + element, stored, is_token & (element < DIM))
     return x
 
@@ -150,11 +152,11 @@ def store_kv(
 
 
 def rotate_and_store(
-    pool: KVPool, attn_metadata: Tensor, qkv: Tensor, layer: int, rotation: Rotation
+    pool: KVPool, attn_metadata: Tensor, qkv: Tensor, layer: int, spec: AttentionSpec
 ) -> Tensor:
     """Write v and the rotated k to their pages, and return the rotated queries."""
-    rows, block = len(qkv), max(1, jit.BLOCK_ELEMENTS // 2 // metadata.padded_dim(pool.head_dim))
-    queries = qkv.new_empty(rows, pool.heads * pool.head_dim)
+    rows, block = len(qkv), max(1, jit.BLOCK_ELEMENTS // 2 // tiles.padded_dim(pool.head_dim))
+    queries, rotation = qkv.new_empty(rows, pool.heads * pool.head_dim), Rotation.of(pool, spec)
     _rotate_and_store[(cdiv(rows * (pool.heads + pool.kv_heads), block),)](
         queries, qkv, rotation, attn_metadata, rows, layer, **pool_arguments(pool), BLOCK=block
     )

@@ -1,10 +1,7 @@
-"""Attention that reads pages in place, for prompts and for decoding alike.
+"""The Triton kernels of attention.
 
 A task is one split (see `metadata`) for one KV head. The queries that share that head are stacked,
 so every load serves them all, and the softmax is computed online over blocks of tokens.
-
-A decode pass takes one launch, which also rotates, writes KV and merges. Any other pass has rows
-that attend to each other, so its KV is written by a launch of its own.
 """
 
 import math
@@ -15,10 +12,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc
 
 from stage.kernels.base import AttentionSpec, KVPool
-from stage.kernels.gpu import kv_write, metadata
-from stage.kernels.gpu.eight_bits import widen
-from stage.kernels.gpu.jit import INFINITY, PAGE, LaunchContext, helper, kernel
-from stage.kernels.gpu.kv_write import (
+from stage.kernels.gpu.attention import kv_write, metadata, tiles
+from stage.kernels.gpu.attention.kv_write import (
     HEADER_FIELDS,
     ROW_FIELDS,
     keys_offset,
@@ -26,6 +21,8 @@ from stage.kernels.gpu.kv_write import (
     scale_pointer,
     store_kv,
 )
+from stage.kernels.gpu.conversions import to_type, widen_kv
+from stage.kernels.gpu.jit import INFINITY, PAGE, LaunchContext, helper, kernel
 
 SPLIT_FIELDS = tl.constexpr(metadata.SPLIT_FIELDS)
 MERGE_FIELDS = tl.constexpr(metadata.MERGE_FIELDS)
@@ -35,43 +32,46 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 def attend(
-    context: LaunchContext,
+    out: Tensor,
+    source: Tensor,
     pool: KVPool,
     attn_metadata: Tensor,
-    is_decode: bool,
-    qkv: Tensor,
     layer: int,
     spec: AttentionSpec,
-) -> Tensor:
-    """Write the rows' KV and attend. Padding rows get no task, so their output is uninitialised."""
-    assert qkv.is_contiguous()
-    rotation, header = kv_write.Rotation.of(pool, spec), metadata.header(pool, spec.window)
-    out = qkv.new_empty(len(qkv), pool.heads * pool.head_dim)
-    if not is_decode:
-        qkv = kv_write.rotate_and_store(pool, attn_metadata, qkv, layer, rotation)
-    tilings = metadata.tilings(pool, context, qkv.dtype, is_decode)
-    tilings = tilings[: 1 + (len(qkv) > metadata.NARROW_ROWS)]
-    capacity = sum(tiling.max_parts for tiling in tilings) * pool.heads
-    parts = qkv.new_empty(capacity, pool.head_dim, dtype=torch.float32)
-    lse = qkv.new_empty(capacity, dtype=torch.float32)
-    for section, tiling in enumerate(tilings):
-        splits = min(tiling.target_splits, len(qkv) * metadata.MAX_PARTS)
+    context: LaunchContext,
+    plan: tiles.Plan,
+) -> None:
+    """Fill the rows that have tasks. `source` holds q, k and v when decoding, or else rotated q."""
+    header = metadata.header(pool, spec.window)
+    capacity = sum(tiling.max_parts for tiling in plan.tilings) * pool.heads
+    parts = out.new_empty(capacity, pool.head_dim, dtype=torch.float32)
+    lse = out.new_empty(capacity, dtype=torch.float32)
+    for section, tiling in enumerate(plan.tilings):
+        splits = min(tiling.target_splits, len(out) * metadata.MAX_PARTS)
         _attend[(splits * pool.kv_heads,)](
-            *(out, parts, lse, context.counters, qkv, rotation if is_decode else None),
-            *(attn_metadata, header, layer, spec.window),
+            out=out,
+            parts=parts,
+            lse=lse,
+            counters=context.counters,
+            source=source,
+            rotation=kv_write.Rotation.of(pool, spec) if plan.is_decode else None,
+            attn_metadata=attn_metadata,
+            header=header + section,
+            layer=layer,
+            window=spec.window,
             **kv_write.pool_arguments(pool),
             SCALE=math.log2(math.e) * spec.scale,
-            SECTION=section,
+            IS_DECODE=plan.is_decode,
+            IS_WIDE=section > 0,
             QUERIES=tiling.queries,
             TOKENS=tiling.tokens,
             HAS_PDL=context.has_pdl,
             num_warps=tiling.tile.warps,
             num_stages=tiling.tile.stages,
         )
-    if not is_decode:
-        shape = pool.heads, pool.head_dim, metadata.padded_dim(pool.head_dim)
+    if not plan.is_decode:
+        shape = pool.heads, pool.head_dim, tiles.padded_dim(pool.head_dim)
         _merge[(4 * context.processors,)](out, parts, lse, attn_metadata, header, *shape)
-    return out
 
 
 @kernel
@@ -98,17 +98,17 @@ def _attend(
     STRIDE: tl.constexpr,
     IS_FP8: tl.constexpr,
     SCALE: tl.constexpr,
-    SECTION: tl.constexpr,
+    IS_DECODE: tl.constexpr,
+    IS_WIDE: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
     HAS_PDL: tl.constexpr,
 ) -> None:
-    """`source` holds q, k and v in a decode pass, which has a `rotation`, and else rotated q."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     if HAS_PDL:
         gdc.gdc_launch_dependents()
-    splits = tl.load(attn_metadata + header + SECTION)
-    tasks = (tl.load(attn_metadata + header + SECTION + 1) - splits) // SPLIT_FIELDS * KV_HEADS
+    splits = tl.load(attn_metadata + header)
+    tasks = (tl.load(attn_metadata + header + 1) - splits) // SPLIT_FIELDS * KV_HEADS
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         split, kv_head = attn_metadata + splits + task // KV_HEADS * SPLIT_FIELDS, task % KV_HEADS
         row, rows = tl.load(split).to(tl.int64), tl.load(split + 1)
@@ -116,6 +116,8 @@ def _attend(
         row_info = attn_metadata + HEADER_FIELDS + row * ROW_FIELDS
         start, kv_layer = tl.load(row_info), tl.load(row_info + 1) + layer
         table = page_tables + tl.load(row_info + 2).to(tl.int64) * max_pages
+        keys = pages + keys_offset(0, layers, kv_layer, kv_head, KV_HEADS, SHARD_HEADS, STRIDE)
+        page_size = layers * (KV_HEADS * 2 * STRIDE)
 
         query, element = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
         position, is_query = (start + query // GROUP)[:, None], query // GROUP < rows
@@ -124,19 +126,14 @@ def _attend(
         maximum = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total = tl.full((QUERIES,), 0, tl.float32)
         acc = tl.full((QUERIES, PADDED), 0, tl.float32)
-        if rotation is None:
-            q = tl.load(source + row * (HEADS * DIM) + offsets, mask, 0)
-        else:
+        if IS_DECODE:
             # The split that ends with the new token stores its KV, and starts its softmax from it.
             qkv, is_last = source + row * ((HEADS + 2 * KV_HEADS) * DIM), end > start
             q = load_rotated(qkv + head[:, None] * DIM, element, mask, 0, start, rotation, DIM)
             at, is_new = qkv + (HEADS + kv_head) * DIM, is_last & (element < DIM)
             new_key = load_rotated(at, element, is_new, 1, start, rotation, DIM)
             new_value = tl.load(at + KV_HEADS * DIM + element, is_new, 0)
-            new_page = tl.load(table + start // PAGE)
-            target = pages + keys_offset(
-                new_page, layers, kv_layer, kv_head, KV_HEADS, SHARD_HEADS, STRIDE
-            )
+            target = keys + tl.load(table + start // PAGE).to(tl.int64) * page_size
             new_key, new_value = store_kv(
                 target, start, new_key, new_value, is_last, element, DIM, STRIDE, IS_FP8
             )
@@ -144,32 +141,27 @@ def _attend(
             maximum = tl.maximum(maximum, score)
             total = tl.exp2(score - maximum)
             acc, end = total[:, None] * new_value, tl.minimum(end, start)
+        else:
+            q = tl.load(source + row * (HEADS * DIM) + offsets, mask, 0)
 
-        for first in range(begin, end, TOKENS):
+        # Every query sees all tokens from `low` to `high`, so a wide tile masks only the others.
+        softmax, kv, low, high = (maximum, total, acc), (keys, page_size, table), begin, begin
+        if IS_WIDE:
+            low += tl.cdiv(tl.maximum(start + rows - begin - window, 0), TOKENS) * TOKENS
+            high = low + tl.maximum(tl.minimum(end, start + 1) - low, 0) // TOKENS * TOKENS
+            for first in range(low, high, TOKENS):
+                block = _load_block(kv, first, None, DIM, PADDED, STRIDE, TOKENS)
+                softmax = _add_block(softmax, q, block, None, SCALE, IS_FP8)
+        for at in range(begin, end - (high - low), TOKENS):
+            first = at if at < low else at + (high - low)
             token = first + tl.arange(0, TOKENS)
-            page = tl.load(table + token // PAGE, token < end, 0)
-            keys = pages + keys_offset(
-                page, layers, kv_layer, kv_head, KV_HEADS, SHARD_HEADS, STRIDE
-            )
-            elements = (keys + token % PAGE * DIM)[:, None] + element
-            kv_mask = (token < end)[:, None] & (element < DIM)
-            k, v = tl.load(elements, kv_mask, 0), tl.load(elements + STRIDE, kv_mask, 0)
-            factor = SCALE
-            if pages.dtype.element_ty == tl.uint8:
-                k_scales = tl.load(scale_pointer(keys, token, DIM), token < end, 0)
-                v_scales = tl.load(scale_pointer(keys + STRIDE, token, DIM), token < end, 0)
-                k, factor = widen(k, IS_FP8).to(q.dtype), SCALE * k_scales[None, :]
-                # Scaling the weights instead of the values could make them underflow in float16.
-                v = (widen(v, IS_FP8) * v_scales[:, None]).to(q.dtype)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * factor
-            age = position - token[None, :]
-            is_seen = (age >= 0) & (age < window) & (token < end)[None, :]
-            scores = tl.where(is_seen, scores, -INFINITY)
-            new_max = tl.maximum(maximum, tl.max(scores, axis=1))
-            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(maximum - new_max)
-            maximum, total = new_max, total * rescale + tl.sum(weights, axis=1)
-            acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+            block = _load_block(kv, first, token < end, DIM, PADDED, STRIDE, TOKENS)
+            # As an unsigned number, the age of a later token is beyond any window.
+            age = position - tl.where(token < end, token, 2**31 - 1)[None, :]
+            is_seen = age.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
+            softmax = _add_block(softmax, q, block, is_seen, SCALE, IS_FP8)
 
+        maximum, total, acc = softmax
         total = tl.where(total == 0, 1, total)  # a fully masked query keeps NO_SCORE as its maximum
         acc *= (1 / total)[:, None]
         first_part, count = tl.load(split + 5), tl.load(split + 6)
@@ -179,13 +171,77 @@ def _attend(
             part = first_part + tl.load(split + 4) * rows
             tl.store(parts + part * (HEADS * DIM) + offsets, acc, mask)
             tl.store(lse + part * HEADS + head, maximum + tl.log2(total), is_query)
-            if rotation is not None:  # noqa: SIM102, since only this test is made at compile time
+            if IS_DECODE:  # noqa: SIM102, since only this test is made at compile time
                 if _is_last_to_arrive(counters + first_part * KV_HEADS + kv_head, count):
                     for own in range(kv_head * GROUP, (kv_head + 1) * GROUP):
                         merged = out + (row * HEADS + own) * DIM
                         _merge_head(
                             merged, parts, lse, first_part * HEADS + own, HEADS, count, DIM, PADDED
                         )
+
+
+@helper
+def _load_block(
+    kv: tl.tuple,
+    first: tl.tensor,
+    is_token: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Return the keys, the values and their scales, from the start of a page on.
+
+    `kv` is a head's keys in page 0, the elements of a page, and the sequence's page table.
+    """
+    head_keys, page_size, table = kv
+    index, element = tl.arange(0, TOKENS), tl.arange(0, PADDED)[None, :]
+    if is_token is None:
+        is_token = tl.full((TOKENS,), True, tl.int1)
+    page = tl.load(table + first // PAGE + index // PAGE, is_token, 0)
+    keys = head_keys + page.to(tl.int64) * page_size
+    elements, mask = (keys + index % PAGE * DIM)[:, None] + element, is_token[:, None]
+    if DIM < PADDED:
+        mask &= element < DIM
+    k, v = tl.load(elements, mask, 0), tl.load(elements + STRIDE, mask, 0)
+    k_scales, v_scales = 1.0, 1.0
+    if k.dtype == tl.uint8:
+        k_scales = tl.load(scale_pointer(keys, index, DIM), is_token, 0)
+        v_scales = tl.load(scale_pointer(keys + STRIDE, index, DIM), is_token, 0)
+    return k, v, k_scales, v_scales
+
+
+@helper
+def _add_block(
+    softmax: tl.tuple,
+    q: tl.tensor,
+    block: tl.tuple,
+    is_seen: tl.tensor,
+    SCALE: tl.constexpr,
+    IS_FP8: tl.constexpr,
+) -> tl.tuple:
+    """Update each query's highest score, its total weight and its weighted sum of values."""
+    maximum, total, acc = softmax
+    k, v, k_scales, v_scales = block
+    IS_QUANTIZED: tl.constexpr = k.dtype == tl.uint8
+    if IS_QUANTIZED:
+        k, k_scales = widen_kv(k, k_scales, IS_FP8, q.dtype)
+        v, v_scales = widen_kv(v, v_scales, IS_FP8, q.dtype)
+    scores = tl.dot(q, tl.trans(to_type(k, q.dtype)), input_precision="ieee")
+    if IS_QUANTIZED:
+        scores *= k_scales[None, :]
+    if is_seen is not None:
+        scores = tl.where(is_seen, scores, -INFINITY)
+    new_max = tl.maximum(maximum, tl.max(scores, axis=1) * SCALE)
+    weights, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(maximum - new_max)
+    total = total * rescale + tl.sum(weights, axis=1)
+    if IS_QUANTIZED and q.dtype == tl.float16:  # in which scaled weights could underflow
+        v = (v.to(tl.float32) * v_scales[:, None]).to(q.dtype)
+    elif IS_QUANTIZED:
+        weights *= v_scales[None, :]
+    acc *= rescale[:, None]
+    acc = tl.dot(weights.to(q.dtype), to_type(v, q.dtype), acc, input_precision="ieee")
+    return new_max, total, acc
 
 
 @helper

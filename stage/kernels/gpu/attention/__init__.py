@@ -1,0 +1,42 @@
+"""Attention that reads pages in place, for prompts and for decoding alike.
+
+A decode pass takes one launch, which also rotates, writes KV and merges. Any other pass has rows
+that attend to each other, so its KV is written by a launch of its own.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stage.kernels.base import AttentionSpec, KVPool
+from stage.kernels.gpu.attention import flash, kv_write, metadata, paged, tiles
+from stage.kernels.gpu.jit import LaunchContext
+
+
+@dataclass
+class Attention:
+    """The attention of one pass, for each of its layers."""
+
+    context: LaunchContext
+    pool: KVPool
+    attn_metadata: Tensor
+    is_decode: bool
+    _flash_batch: flash.Batch | None = None
+
+    def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        """Write the rows' KV and attend. The output of padding rows may be uninitialised."""
+        assert qkv.is_contiguous()
+        context, pool, rows = self.context, self.pool, len(qkv)
+        plan = tiles.plan(pool, context, qkv.dtype, rows, self.is_decode)
+        if not self.is_decode:
+            qkv = kv_write.rotate_and_store(pool, self.attn_metadata, qkv, layer, spec)
+        if plan.has_flash:
+            if self._flash_batch is None:
+                self._flash_batch = flash.Batch.of(
+                    pool, metadata.sequences(self.attn_metadata, rows)
+                )
+            out = flash.attend(pool, self._flash_batch, qkv, layer, spec)
+        else:
+            out = qkv.new_empty(rows, pool.heads * pool.head_dim)
+        paged.attend(out, qkv, pool, self.attn_metadata, layer, spec, context, plan)
+        return out

@@ -1,0 +1,139 @@
+"""How weights lie in the GPU's memory. Low-bit weights stay narrow there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stage.kernels.quantization import FP8, QuantizedWeight, Weight
+
+INT4_RUN = 32  # the neighbouring inputs whose four bits are shuffled within four words
+TABLE_MULTIPLE = 4  # of outputs, to which scales and zeros are padded
+
+
+class Format(NamedTuple):
+    """All that changes the kernels for a low-bit weight."""
+
+    is_fp8: bool
+    bits: int
+    group_size: int | None  # None if a row has one scale
+    scale_dtype: torch.dtype
+    has_zeros: bool
+    is_reordered: bool
+    allows_fp8_inputs: bool
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight) -> "Format":
+        return cls(
+            is_fp8=weight.values.dtype == FP8,
+            bits=weight.bits,
+            group_size=weight.group_size if weight.group_size < weight.shape[1] else None,
+            scale_dtype=weight.scales.dtype,
+            has_zeros=weight.zeros is not None,
+            is_reordered=weight.input_order is not None,
+            allows_fp8_inputs=weight.allows_fp8_inputs,
+        )
+
+    def __str__(self) -> str:
+        values = "reordered " * self.is_reordered + ("FP8" if self.is_fp8 else f"int{self.bits}")
+        scales = f"{str(self.scale_dtype).removeprefix('torch.')} scales"
+        scales += f"{' and zeros' * self.has_zeros} by {self.group_size or 'row'}"
+        return f"{values} ({scales}{', for FP8 inputs' * self.allows_fp8_inputs})"
+
+
+class Tensors(NamedTuple):
+    """The tensors of a weight. For experts, each has one more dimension in front."""
+
+    elements: Tensor  # a row for each output: the kernels' dtype, bytes, or words of int4
+    scales: Tensor | None = None  # [groups, outputs], so that those of a block are neighbours
+    zeros: Tensor | None = None  # likewise, and in the upper bits of their bytes
+    input_order: Tensor | None = None  # int32: the input that each column multiplies
+
+
+class Sizes(NamedTuple):
+    outputs: int  # a gated weight has those of gate, and then those of up
+    inputs: int
+    row_elements: int
+    group_entries: int  # in a table of scales or zeros
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceWeight:
+    """One weight, or a stack with one for each expert."""
+
+    tensors: Tensors
+    shape: tuple[int, int]  # the outputs and the inputs
+    format: Format | None = None  # None unless it has low bits
+
+    @classmethod
+    def upload(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> "DeviceWeight":
+        shape = weight.shape[0], weight.shape[1]
+        if isinstance(weight, Tensor):
+            return cls(Tensors(weight.to(device, dtype).contiguous()), shape)
+        form = Format.of(weight)
+        values, scales = weight.values.view(torch.uint8).to(device), weight.scales.to(device)
+        if form.is_fp8:  # a kernel may widen a NaN to a number, so the row's scales take its place
+            scales = scales.masked_fill((values | 128).amax(dim=1, keepdim=True) == 255, torch.nan)
+        zeros, order = weight.zeros, weight.input_order
+        tensors = Tensors(
+            elements=_in_words(values) if form.bits == 4 else values.contiguous(),
+            scales=_by_group(scales),
+            zeros=None if zeros is None else _by_group(zeros.to(device) << 8 - form.bits),
+            input_order=None if order is None else order.to(device),
+        )
+        return cls(tensors, shape, form)
+
+    @classmethod
+    def stacks(
+        cls, experts: Iterable[Sequence["DeviceWeight"]], count: int
+    ) -> list["DeviceWeight"]:
+        """Stack the experts' weights for each matmul, with room for only one expert besides."""
+        stacks: list[DeviceWeight] = []
+        for expert, own in enumerate(experts):
+            stacks = stacks or [weight._empty_stack(count) for weight in own]
+            for stack, weight in zip(stacks, own, strict=True):
+                assert weight.format == stack.format
+                for target, source in zip(stack.tensors, weight.tensors, strict=True):
+                    if target is not None and source is not None:
+                        target[expert] = source
+        return stacks
+
+    def _empty_stack(self, count: int) -> "DeviceWeight":
+        values, *rest = self.tensors
+        others = (None if each is None else each.new_empty(count, *each.shape) for each in rest)
+        return replace(self, tensors=Tensors(values.new_empty(count, *values.shape), *others))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.tensors if each is not None)
+
+    @property
+    def description(self) -> str:
+        return "{} x {}".format(*self.shape) + (f" in {self.format}" if self.format else "")
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """Return what a kernel passes on to the functions of `blocks`."""
+        (outputs, inputs), elements = self.shape, self.tensors.elements
+        sizes = Sizes(outputs, inputs, elements.shape[-1], outputs + -outputs % TABLE_MULTIPLE)
+        return {"weight": self.tensors, "sizes": sizes, "FORMAT": self.format and self.format[:3]}
+
+
+def _by_group(table: Tensor) -> Tensor:
+    """Transpose scales or zeros, and pad them so that those of each group begin with a word."""
+    return functional.pad(table.T, (0, -len(table) % TABLE_MULTIPLE)).contiguous()
+
+
+def _in_words(pairs: Tensor) -> Tensor:
+    """Repack int4 so that each thread of a tensor core finds its own weights in one word.
+
+    Of a run of 32 inputs, thread t of four multiplies the pairs that begin at 2t, 2t + 8, 2t + 16
+    and 2t + 24. Its word has their first members in its lower half, and the others in its upper.
+    """
+    runs = functional.pad(pairs, (0, -pairs.shape[1] % (INT4_RUN // 2))).view(len(pairs), -1, 4, 4)
+    even, odd = runs[:, :, 0::2].mT, runs[:, :, 1::2].mT  # of each thread's four pairs
+    halves = torch.cat([even & 15 | odd << 4, even >> 4 | odd & 240], dim=3)
+    return halves.flatten(1).view(torch.int32)

@@ -1,0 +1,31 @@
+"""How each operation of a model is tried on a card: on what it is checked, and on what timed."""
+
+from collections.abc import Iterator
+
+import torch
+
+from stage.kernels.base import ModelShape
+from stage.kernels.gpu import TritonKernels
+from stage.kernels.gpu.linear import FP8_INPUTS
+from stage.kernels.gpu.trials import attention, matmuls, rowwise
+from stage.kernels.gpu.trials.base import Trial
+from stage.kernels.reference import ReferenceKernels
+
+__all__ = ["Trial", "for_model", "reference_for"]
+
+
+def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
+    """Yield a trial of every operation, first those on which a decode step spends the most."""
+    yield attention.attention_trial(kernels, shape, is_decode=True)
+    yield from matmuls.linear_trials(kernels)
+    yield from matmuls.experts_trials(kernels)
+    yield from rowwise.norm_trials(kernels)
+    yield attention.attention_trial(kernels, shape, is_decode=False)
+    yield rowwise.sampling_trial(kernels, shape.vocab)
+    yield attention.copy_trial(kernels, shape)
+    yield from matmuls.lookup_trials(kernels)
+
+
+def reference_for(candidate: object, dtype: torch.dtype) -> ReferenceKernels:
+    """Return the kernels whose results a candidate must give."""
+    return ReferenceKernels(dtype, has_fp8_inputs=candidate == FP8_INPUTS)
