@@ -7,6 +7,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE # some images set it, and the tests need a true float32
 # The parts reserve 570 of these seconds. The others are for unpacking and for finding the GPU.
 deadline_s=590
 chosen=("$@") checks=() status=0
@@ -69,11 +70,11 @@ run() {
 }
 
 lacking() {
-  "$python" -I - "$@" <<'END'
-import os, sys
+  local others=${PYTHONPATH#"$PWD"} # without the checkout, where an old build may have left metadata
+  PYTHONPATH=${others#:} "$python" -P - "$@" <<'END'
+import sys
 from importlib.metadata import distributions
 
-sys.path += os.environ["PYTHONPATH"].split(":")[1:]
 found = {str(each.metadata["Name"]).lower() for each in distributions()}
 print(*(name for name in sys.argv[1:] if name not in found), sep=", ")
 END
@@ -81,21 +82,23 @@ END
 
 for name in "$@"; do
   if [[ " stage handoff cluster ranks " != *" $name "* ]]; then
-    echo "check_gpu: there is no part $name; name stage, handoff, cluster or ranks" >&2
+    echo "usage: scripts/check_gpu.sh [stage] [handoff] [cluster] [ranks]; see docs/checking-a-gpu.md" >&2
     exit 2
   fi
 done
+if ! "$python" -W ignore -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then
+  echo "check_gpu: $python has no torch that finds a GPU; name another in PYTHON" >&2
+  exit 1
+fi
 if [ -f .wheels/packages.tar.xz ]; then
   mkdir "$scratch/packages"
   "$python" scripts/pack_wheels.py --unpack "$scratch/packages" || exit 1
   PYTHONPATH=$PWD:$scratch/packages${PYTHONPATH#"$PWD"}
 fi
-if [ -n "$(lacking torch)" ] || ! machine=$("$python" - <<'END'
-import platform, sys, torch
+machine=$("$python" - <<'END'
+import platform, torch
 from importlib.metadata import distributions
 
-if not torch.cuda.is_available():
-    sys.exit(1)
 card = torch.cuda.get_device_properties(0)
 found = {str(each.metadata["Name"]).lower(): each.version for each in [*distributions()][::-1]}
 versions = {"Python": platform.python_version(), "CUDA": torch.version.cuda}
@@ -104,10 +107,7 @@ about = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
 print(f"| card | {torch.cuda.device_count()} x {card.name}, {about} |")
 print("| versions |", ", ".join(f"{name} {number}" for name, number in versions.items()), "|")
 END
-); then
-  echo "check_gpu: $python has no torch that finds a GPU; name another in PYTHON" >&2
-  exit 1
-fi
+) || exit 1
 
 each_part reserve
 each_part run
@@ -115,4 +115,8 @@ each_part run
 printf '\n## Report\n\n| what | result |\n|---|---|\n'
 printf '%s\n' "$machine" "${checks[@]}"
 cat "$CHECK_GPU_FIGURES"
+if [[ "${checks[*]}" != *" s |"* ]]; then
+  echo "check_gpu: every step was skipped" >&2
+  exit 1
+fi
 exit $status

@@ -39,6 +39,8 @@ class CudaRuntime:
                 f"and the kernels need {_MIN_CAPABILITY[0]}.{_MIN_CAPABILITY[1]}; use --device cpu"
             )
         self.processors: int = gpu.multi_processor_count
+        # Some images turn TF32 on, which would round float32 and so spoil the checks' reference.
+        torch.set_float32_matmul_precision("highest")
         try:
             self.attach()
         except RuntimeError as error:  # such as a GPU too full for one more context

@@ -24,6 +24,7 @@ def test_a_cluster_on_gpus_hands_off_right_and_replaces_a_dead_prefill_worker(tm
     prompts = [[(7 * at + length) % 200 for at in range(length)] for length in (1, 16, 35, 130)]
     expected = [Naive(folder).generate(prompt, 12, exit_threshold=0.7)[1] for prompt in prompts]
     options = ["--dtype", "float32", "--max-num-batched-tokens", 48]
+    options += ["--set", "stage.tuning_budget_s=0"]  # which still checks, and spares minutes
     options += ["--prefill-tp", degrees[0], "--decode-tp", degrees[1]]
     with cluster.serve(folder, "--device", "cuda", *options) as server:
 

@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(gpu.IS_REAL, reason="run the 
 # A Python that finds a GPU, lacks NIXL, and fails only the benchmark.
 PRETENDER = """#!/bin/bash
 case "$*" in
-  "-I "*nixl*) echo nixl ;;
+  "-P "*nixl*) echo nixl ;;
   -) echo "| card | 1 x A |" ;;
   *gpu/kernels.py) echo "| idle share | 1% |" >>"$CHECK_GPU_FIGURES"; exit 3 ;;
 esac
@@ -116,6 +116,8 @@ def test_the_triton_check_ends_with_one_table_and_fails_if_a_part_does(check, tm
         "| idle share | 1% |",
     ]
     assert check(python, "handoff", "cluster").returncode == 0
+    run = check(python, "handoff")
+    assert run.returncode == 1 and "every step was skipped" in run.stderr
 
 
 def test_a_part_has_the_time_that_later_ones_do_not_reserve(check, tmp_path, monkeypatch):
@@ -231,7 +233,7 @@ def test_each_triton_operation_is_timed_beside_torch_at_a_tiny_size(tmp_path, mo
     bench.measure(gpu.LateCuda(), "bfloat16", tuning_budget=0)
     rows = dict(line[2:].split(" | ") for line in figures.read_text().splitlines())
     assert all("1.00 of torch's" in figure for figure in rows.values())
-    assert "by torch._scaled_mm" in rows["gate and up for 65 rows, FP8 by 128"]
+    assert "by torch._scaled_mm, untuned" in rows["gate and up for 65 rows, FP8 by 128"]
     assert {"attention of 1 x 20 of 20 tokens, fp8 KV", "experts for 3 rows, FP8 by 128"} < set(
         rows
     )

@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args, options = parser.parse_known_args()
     common = [args.model, "--device", "cuda", "--load-format", "dummy", "--kv-tokens", 12288]
+    common += ["--set", "stage.tuning_budget_s=0"]  # it takes what earlier starts have tuned
 
     rows, spent = [], {}
     for name, flags in CLUSTERS.items():  # one at a time, since each needs the memory

@@ -118,7 +118,8 @@ def main() -> None:
         header = [part, "block", "warps", "stages", "instructions for a block"]
         header += [f"for a {'score' if part == 'attention' else 'weight'}", "shared KiB"]
         header += ["registers", "spills", "blocks in flight", "blocking loads"]
-        print(f"\n{markdown(header, table)}", flush=True)
+        if table:
+            print(f"\n{markdown(header, table)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ scripts/check_gpu.sh runs it. Torch has 16-bit weights and KV, and gets its rout
 """
 
 import argparse
+import logging
 import sys
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from stage.devices.cuda import CudaRuntime
 from stage.devices.tuning import Tuner
+from stage.devices.tuning_cache import open_cache
 from stage.kernels.base import LinearKind, ModelShape, Routing
 from stage.kernels.gpu import TritonKernels, trials
 from stage.kernels.gpu.attention import tiles
@@ -102,13 +104,15 @@ class Bench:
             self.random, DeviceWeight.upload(like, torch.device("meta"), self.dtype)
         )
 
-    def _tune(self, operation: str, shape: ModelShape = HEADS) -> object:
+    def _tune(self, operation: str, shape: ModelShape = HEADS) -> str:
         own = [t for t in trials.for_model(self.kernels, shape) if t.operation == operation]
         Tuner(self.cuda, self.kernels).tune(own, max(0, self.deadline - time.monotonic()))
-        return self.kernels.context.choices[operation]
+        with open_cache(self.cuda, self.dtype) as cache:
+            note = ", untuned for lack of time" * (cache.find(*own) is None)
+        return f"{self.kernels.context.choices[operation]}{note}"
 
     def _row(
-        self, name: str, chosen: object, ours: Callable, plain: Callable, calls: int
+        self, name: str, chosen: str, ours: Callable, plain: Callable, calls: int
     ) -> list[str]:
         ours_us, plain_us = (self.cuda.seconds(work) / calls * 1e6 for work in (ours, plain))
         report(name, f"{ours_us:,.1f} µs, {ours_us / plain_us:.2f} of torch's, by {chosen}")
@@ -117,7 +121,7 @@ class Bench:
             f"{ours_us:,.1f}",
             f"{plain_us:,.1f}",
             f"{ours_us / plain_us:.2f}",
-            str(chosen),
+            chosen,
         ]
 
 
@@ -159,4 +163,5 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"])
     parser.add_argument("--tuning-budget", type=float, default=70, metavar="SECONDS")
     options = vars(parser.parse_args())
+    logging.getLogger(Tuner.__module__).addFilter(lambda record: "budget" not in record.msg)
     measure(CudaRuntime(), **options)

@@ -82,7 +82,7 @@ def answer(pipe: Connection) -> object:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--pages", type=int, default=64)
+    parser.add_argument("--pages", type=int, default=160, help="far more than a context takes")
     args = parser.parse_args()
     shares = gpus.assign(gpus.visible(args.device), {0: 1, 1: 1}, {})
     context = multiprocessing.get_context("spawn")
@@ -115,7 +115,11 @@ def main() -> None:
     importer_process.kill()
     later = free_bytes(args.device) - before - freed
     if shares:
-        print(f"the exporter's death freed {freed / 1e6:,.0f} MB, the reader's {later / 1e6:,.0f}")
+        figures = f"{freed / 1e6:,.0f} MB by the exporter's, {later / 1e6:,.0f} by the reader's"
+        print(f"memory freed by a death: {figures}")
+        report("memory freed by a death", figures)
+        if freed < args.pages * PAGE_BYTES:
+            sys.exit("the dead exporter's pool is still mapped, so a replacement might not fit")
 
 
 if __name__ == "__main__":

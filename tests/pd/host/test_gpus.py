@@ -180,6 +180,14 @@ def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned)
     assert ids == [("VRAM", 1), ("VRAM", 1), ("DRAM", 0)]
 
 
+def test_float32_is_not_rounded_to_tf32_even_where_the_image_turns_that_on(monkeypatch):
+    card = mock.Mock(**{"get_device_properties.return_value": mock.Mock(major=9, minor=0)})
+    monkeypatch.setattr(torch, "cuda", card)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    CudaRuntime()
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_real_nixl_reads_between_regions_of_different_device_ids(monkeypatch):
     """NIXL refuses a descriptor whose id is not the one under which its region was registered."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")

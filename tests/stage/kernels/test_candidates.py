@@ -134,12 +134,15 @@ def test_triton_with_fp8_inputs_equals_the_reference_that_rounds_them(kind, name
     ids=str,
 )
 def test_triton_rounds_inputs_only_where_they_are_declared_and_torch_can_take_them(
-    capability, kind, name, shape, is_declared, is_offered
+    capability, kind, name, shape, is_declared, is_offered, monkeypatch
 ):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     weight = replace(random_weight(name, *shape), allows_fp8_inputs=is_declared)
     linear = on_card(capability, kind).linear(weight, None, LinearKind.PLAIN)
     offered = [FP8_INPUTS in linear.candidates(rows) for rows in (64, 65, 513)]
     assert offered == [False, is_offered, is_offered]
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    assert (FP8_INPUTS in linear.candidates(65)) == (is_offered and name == "fp8 by row")
 
 
 @interpreted

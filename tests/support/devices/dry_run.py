@@ -1,9 +1,9 @@
 """A real model's engine on tensors that have no values, compiling each kernel that it launches.
 
-`python -m tests.support.devices.dry_run CAPABILITY PART...` prints what happened as JSON. A part is
-a dtype, for the launches of the models in it, or a set of candidates. It is a process of its own
-because Triton either interprets or compiles. A read of a value on the host, or a shape that depends
-on one, raises on such tensors.
+`python -m tests.support.devices.dry_run CAPABILITY PART:DTYPE...` prints what happened as JSON. A
+part is `launches`, or a set of candidates. It is a process of its own because Triton either
+interprets or compiles. A read of a value on the host, or a shape that depends on one, raises on
+such tensors.
 """
 
 import json
@@ -54,6 +54,11 @@ MODELS = {
     "huginn_raven": {"n_embd": 5280, "n_heads": 55, "intermediate_size": 17920, "qk_bias": True}
     | {"n_layers_in_prelude": 2, "n_layers_in_recurrent_block": 4, "n_layers_in_coda": 2}
     | {"mean_recurrence": 32, "block_size": 4096, "vocab_size": 65536},
+}
+LAUNCHED = {
+    "bfloat16": MODELS,
+    "float16": ["ouro", "nanbeige", "qwen3", "huginn_raven"],
+    "float32": ["qwen3_moe"],
 }
 EVERYTHING = SamplingParams(
     max_tokens=3, top_k=5, top_p=0.5, logprobs=2, prompt_logprobs=2, repetition_penalty=2
@@ -139,9 +144,8 @@ def _valueless(self, name, *shape):
 def launches(capability, dtype, launched):
     """Start each model and serve two requests. Return the kernels that compiled only for those."""
     late = []
-    for model_type, config in MODELS.items():
-        if model_type in ("qwen3_moe", "gemma3_text") and dtype != "bfloat16":
-            continue
+    for model_type in LAUNCHED[dtype]:
+        config = MODELS[model_type]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
             stage = load(Path(folder), DryCuda(capability), dtype=dtype, max_num_batched_tokens=17)
@@ -162,9 +166,9 @@ def try_candidates(cuda, kernels, shape, operations, is_tried=lambda: True):
                 trial.make_workload and cuda.capture(trial.make_workload(), None)
 
 
-def plain_candidates(cuda):
+def plain_candidates(cuda, dtype):
     """Try every candidate for Llama-8B's heads, one of its matmuls, and Qwen3's experts."""
-    kernels = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16)
+    kernels = DryGpu(cuda, 2**34, 1).kernels(dtype)
     pair = torch.empty(1536, 2048, device="meta"), torch.empty(2048, 768, device="meta")
     layers = [
         kernels.linear(torch.empty(28672, 4096, device="meta"), None, LinearKind.SILU_GATED),
@@ -175,11 +179,11 @@ def plain_candidates(cuda):
     del layers
 
 
-def low_bit_candidates(names, cuda):
+def low_bit_candidates(names, cuda, dtype):
     """Share the matmul's tiles out among these formats, and try each other low-bit kernel."""
     kinds, shape = cycle(LinearKind), ModelShape(32, 8, 128, True, 8, page_shards=4)
     for number, name in enumerate(names):
-        kernels, turns = DryGpu(cuda, 2**34, 1).kernels(torch.bfloat16), count(number)
+        kernels, turns = DryGpu(cuda, 2**34, 1).kernels(dtype), count(number)
         layers = [kernels.linear(random_weight(name, 512, 512), None, next(kinds))]
         if number < 2:
             pair = random_weight(name, 512, 512), random_weight(name, 512, 256)
@@ -187,7 +191,8 @@ def low_bit_candidates(names, cuda):
             kernels.embeddings.add(layers[0])
         operations = (*LinearKind, "mixture", "lookup")
         try_candidates(cuda, kernels, shape, operations, lambda turns=turns: next(turns) % 5 == 0)
-    for kv_dtype, operations in [(FP8, ("decode", "KV copy")), (torch.int8, "prompt")]:
+    kv_dtypes = (FP8, torch.int8) if dtype == torch.bfloat16 else (torch.int8, FP8)
+    for kv_dtype, operations in zip(kv_dtypes, [("decode", "KV copy"), "prompt"], strict=True):
         first = partial(next, iter([True]), False)
         try_candidates(cuda, kernels, shape._replace(kv_dtype=kv_dtype), operations, first)
 
@@ -214,11 +219,11 @@ def main(capability, *parts):
     capability, late = divmod(int(capability), 10), []
     libraries.stand_in_for_torch()
     libraries.install_flash(pytest.MonkeyPatch())
-    for part in parts:
-        if part in CANDIDATES:
-            CANDIDATES[part](DryCuda(capability))
+    for part, dtype in (each.split(":") for each in parts):
+        if part == "launches":
+            late += launches(capability, dtype, launched)
         else:
-            late += launches(capability, part, launched)
+            CANDIDATES[part](DryCuda(capability), getattr(torch, dtype))
     kernels = [describe(each) for each in {each.hash: each for each in launched}.values()]
     print(json.dumps({"triton": triton.__version__, "late": late, "kernels": kernels}))
 

@@ -13,8 +13,9 @@ from stage.kernels.gpu.jit import BLOCK_ELEMENTS, LaunchContext, cdiv, kernel, n
 from stage.kernels.gpu.linear.weights import DeviceWeight
 from stage.kernels.quantization import FP8
 
-# What `_scaled_mm` demands. It has scales by group only on Hopper.
+# What `_scaled_mm` demands. It has scales by group only on Hopper, and from CUDA 12.9.
 _MIN_CAPABILITY, _SIDE_MULTIPLE, _GROUP_SIZE, _ROW_MULTIPLE = (8, 9), 16, 128, 4
+_MIN_CUDA_FOR_GROUPS = 12, 9
 
 
 def applies(context: LaunchContext, weight: DeviceWeight, dtype: torch.dtype) -> bool:
@@ -24,7 +25,9 @@ def applies(context: LaunchContext, weight: DeviceWeight, dtype: torch.dtype) ->
     if outputs % _SIDE_MULTIPLE or inputs % (form.group_size or _SIDE_MULTIPLE):
         return False
     if form.group_size:
-        return form.group_size == _GROUP_SIZE and context.capability[0] == 9
+        cuda = torch.version.cuda  # None where a CPU stands in for the card
+        is_old = cuda is not None and tuple(map(int, cuda.split("."))) < _MIN_CUDA_FOR_GROUPS
+        return form.group_size == _GROUP_SIZE and context.capability[0] == 9 and not is_old
     return context.capability >= _MIN_CAPABILITY
 
 
