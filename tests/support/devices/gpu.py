@@ -19,6 +19,7 @@ from triton.language import target_info  # noqa: E402
 
 from stage.devices.cuda import CudaRuntime  # noqa: E402
 from stage.devices.gpu import GpuDevice  # noqa: E402
+from stage.kernels.gpu.attention import tiles  # noqa: E402
 from stage.kernels.gpu.jit import next_power_of_2  # noqa: E402
 from stage.kernels.gpu.linear import CUBLAS, MatmulTile  # noqa: E402
 from tests.support.devices import arithmetic, interpreter, libraries  # noqa: E402
@@ -29,6 +30,9 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     target_info.cuda_capability_geq = lambda *wanted: wanted <= LateCuda.capability
 if not IS_REAL:
     libraries.stand_in_for_torch()
+
+
+_LONG_BLOCKS = tiles.NARROW_TILES[0]._replace(key_bytes=2**16)
 
 
 class LateCuda:
@@ -127,10 +131,12 @@ class UntunedGpu(GpuDevice):
     """With no search, and Triton's matmul wherever it applies. One program interprets fastest."""
 
     def tune(self, kernels, shape, budget_s, ranks):
+        if kernels.device.type == "cpu":
+            kernels.context.choices[tiles.operation(shape, is_decode=True)] = _LONG_BLOCKS
         for linear, rows in product(kernels.linears, (16, 64, 128)):
-            tiles = [each for each in linear.candidates(rows) if isinstance(each, MatmulTile)]
-            tile = tiles[-1] if tiles else CUBLAS
-            if tiles and kernels.device.type == "cpu":
+            ours = [each for each in linear.candidates(rows) if isinstance(each, MatmulTile)]
+            tile = ours[-1] if ours else CUBLAS
+            if ours and kernels.device.type == "cpu":
                 outputs, inputs = (max(32, next_power_of_2(size)) for size in linear.weight.shape)
                 tile = MatmulTile(rows, outputs, inputs * kernels.dtype.itemsize, stages=1)
             kernels.context.choices[linear.operation(rows)] = tile

@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-from triton.language import core
+from triton.language import core, semantic
 from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
 
@@ -17,7 +17,9 @@ def hasten():
     gdc.gdc_wait = gdc.gdc_launch_dependents = lambda: None
     _patch_the_language_once()
     _remember_types()
+    _remember_broadcasts()
     _remember_promotions()
+    interpreter.TensorHandle.__post_init__ = lambda self: None  # which only checks the interpreter
 
 
 def _patch_the_language_once():
@@ -61,6 +63,29 @@ def _remember_types():
     interpreter._get_np_dtype = get_np_dtype
 
 
+def _remember_broadcasts():
+    """Triton derives the types for each pair of operands' types once, and numpy does the rest."""
+    slow, known = semantic.TritonSemantic.broadcast_impl_value, {}
+
+    def stretched(value, type, shape):
+        if shape is None:
+            return value
+        data = np.broadcast_to(value.handle.data, shape)
+        return core.tensor(interpreter.TensorHandle(data, value.handle.dtype), type)
+
+    def broadcast(self, left, right):
+        if hows := known.get(key := (left.type.name, right.type.name)):
+            return stretched(left, *hows[0]), stretched(right, *hows[1])
+        made = slow(self, left, right)
+        known[key] = [
+            (new.type, None if new is old else new.handle.data.shape)
+            for new, old in zip(made, (left, right), strict=True)
+        ]
+        return made
+
+    semantic.TritonSemantic.broadcast_impl_value = broadcast
+
+
 _OPERATORS = {
     **dict.fromkeys(["add", "radd"], np.add),
     **dict.fromkeys(["mul", "rmul"], np.multiply),
@@ -75,10 +100,10 @@ _OPERATORS = {
 
 
 def _remember_promotions():
-    """Most time goes on deriving the type of a sum of offsets, or of a comparison of them.
+    """Most time goes on deriving the type of a sum, a product or a comparison.
 
-    So Triton itself runs the first operation on each pair of integer or pointer types, and numpy
-    runs the later ones, with the type that Triton gave.
+    So Triton itself runs the first operation on each pair of integer, pointer or float32 types, and
+    numpy runs the later ones, with the type that Triton gave.
     """
     patch = interpreter._patch_lang
 
@@ -101,7 +126,8 @@ def _remember_promotions():
             made = slow(left, right)
             kinds = [each.dtype for each in (left, value)[left.dtype.is_ptr() : 1 + is_tensor]]
             are_bools = len(kinds) == 2 and all(each.is_bool() for each in kinds)
-            if are_bools or all(each.is_int_signed() for each in kinds):
+            are_floats = all(each.is_fp32() for each in kinds)
+            if are_bools or are_floats or all(each.is_int_signed() for each in kinds):
                 step = left.dtype.is_ptr() and left.dtype.element_ty.primitive_bitwidth // 8
                 known[key] = made.type, made.handle.data.dtype, made.handle.dtype, step
                 fast = run(left, right).handle.data
