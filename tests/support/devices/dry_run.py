@@ -208,7 +208,7 @@ def describe(kernel):
         "pdl": kernel.metadata.launch_pdl,
         "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "is_plain": constants(kernel).get("FORMAT", ...) is None,
-        "early_float_loads": len(re.findall(r" tt\.load .*ptr<b?f16>", before_wait)),
+        "early_float_loads": len(re.findall(r" tt\.load .*ptr<b?f\d+>", before_wait)),
         "early_copies": "cp.async" in kernel.asm["ptx"].rpartition("griddepcontrol.wait")[0],
         "spills": code.spilled_bytes and sum(loop.spills for loop in code.loops),
     }
