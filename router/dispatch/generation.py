@@ -65,6 +65,7 @@ class Generation:
     detokenizer: Detokenizer
     stops: StopStrings = field(default_factory=StopStrings)
     parser: ReplyParser | None = None  # None if the reply is plain text
+    tenant: str = ""
     choice: int = 0
     is_follower: bool = False
     followers: list["Generation"] = field(default_factory=list)

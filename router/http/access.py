@@ -34,6 +34,7 @@ class KeyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._check(scope)
+        scope.setdefault("state", {})["tenant"] = ""
         await (error_response(refusal, scope["path"]) if refusal else self._app)(
             scope, receive, send
         )

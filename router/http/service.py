@@ -71,7 +71,7 @@ class Service:
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
     ) -> ParsedRequest:
         model, limits = self.model, self.worker_info.limits
-        arrival = time.monotonic(), http.state.request_id
+        arrival = time.monotonic(), http.state.request_id, http.state.tenant
         processor = InputProcessor(
             self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, *arrival
         )

@@ -38,6 +38,7 @@ class ParsedRequest:
     """A parsed request holds all that the router keeps of a body."""
 
     id: str
+    tenant: str
     stream: bool
     include_usage: bool
     continuous_usage_stats: bool
@@ -61,6 +62,7 @@ class InputProcessor:
     settings: RouterSettings
     arrived: float
     log_id: str
+    tenant: str
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
@@ -85,9 +87,16 @@ class InputProcessor:
         chat = body.conversation()
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
-        text, form, thought, tools = self.encoder.render(chat)
-        max_depth = self.settings.max_schema_depth
-        spec = GrammarSpec(body.output_format(), max_depth, thought, tools, type(form).__name__)
+        text, form, thought, tools, markers = self.encoder.render(chat)
+        spec = GrammarSpec(
+            format=body.output_format(),
+            max_depth=self.settings.max_schema_depth,
+            thought=thought,
+            tools=tools,
+            form=type(form).__name__,
+            markers=markers,
+            thought_budget=chat.thought_budget,
+        )
         if chat.continue_final_message and spec.is_needed and chat.messages[-1]["content"]:
             problem = (
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
@@ -99,8 +108,10 @@ class InputProcessor:
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
         is_plain = thought is Thought.NONE and not (tools.callable or chat.splits_reasoning)
-        parser = None if is_plain else partial(ReplyParser, thought, form, tools, bool(spec.format))
-        self._add_choices(parsed, body, tuple(prompt), params, context, create_parser=parser)
+        parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
+        self._add_choices(
+            parsed, body, tuple(prompt), params, context, create_parser=None if is_plain else parser
+        )
         return self._check_logprobs(parsed)
 
     def _parsed_request(
@@ -113,6 +124,7 @@ class InputProcessor:
         usage = body.stream_options
         return ParsedRequest(
             id=f"{kind}-{uuid.uuid4().hex}",
+            tenant=self.tenant,
             stream=body.stream,
             include_usage=usage.include_usage,
             continuous_usage_stats=usage.include_usage and usage.continuous_usage_stats,
@@ -212,7 +224,7 @@ class InputProcessor:
             named = tokenizer.special_tokens_in("".join(stops)) if stops else {}
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
-        salt = hashlib.sha256(body.cache_salt.encode()).digest() if body.cache_salt else b""
+        salt = hashlib.sha256(msgspec.json.encode([self.tenant, body.cache_salt])).digest()
         prefixes = prefix_hashes(prompt[: params.exit_from], salt)
         request = partial(Request, priority=body.priority, cache_salt=salt, log_id=self.log_id)
         params = replace(params, seed=seed)
@@ -225,6 +237,7 @@ class InputProcessor:
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),
                 create_parser() if create_parser else None,
+                tenant=self.tenant,
                 choice=first + index,
                 is_follower=index > 0,
                 echo=echo,

@@ -10,7 +10,7 @@ from router.errors import ApiError
 from router.text import history
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, Json, ToolOffer
-from router.text.markers import END_THINK, THINK
+from router.text.markers import END_THINK, THINK, THINK_TAGS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
 
@@ -35,6 +35,7 @@ class RenderedChat(NamedTuple):
     form: ToolForm
     thought: Thought
     tools: ToolOffer
+    markers: ThoughtMarkers = THINK_TAGS
 
 
 class ChatRenderer:

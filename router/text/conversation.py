@@ -43,6 +43,7 @@ class Conversation:
     param: str = "messages"  # the field of the body that holds them
     tools: ToolOffer = field(default_factory=ToolOffer)
     reasoning_effort: str | None = None
+    thought_budget: int | None = None  # the most tokens that the reply's thought may take
     splits_reasoning: bool = True  # from the reply's text, even without `--reasoning-parser`
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -1,6 +1,15 @@
 """The markers that models write around thoughts and calls. Any of them may be a special token."""
 
+from typing import NamedTuple
+
+
+class ThoughtMarkers(NamedTuple):
+    opening: str
+    closing: str
+
+
 THINK, END_THINK = "<think>", "</think>"
+THINK_TAGS = ThoughtMarkers(THINK, END_THINK)
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 TOOL_CALLS, ARGS = "[TOOL_CALLS]", "[ARGS]"

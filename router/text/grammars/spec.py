@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from router.text.conversation import OutputFormat, ToolOffer
+from router.text.markers import THINK_TAGS, ThoughtMarkers
 from router.text.parsers.reply_parser import Thought
 
 
@@ -13,6 +14,8 @@ class GrammarSpec:
     thought: Thought = Thought.NONE
     tools: ToolOffer = field(default_factory=ToolOffer)
     form: str = "Hermes"  # the name of a `ToolForm`'s class
+    markers: ThoughtMarkers = THINK_TAGS
+    thought_budget: int | None = None  # the most tokens of a thought, after which it is closed
 
     @property
     def is_needed(self) -> bool:

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from router.text.conversation import ToolOffer
 from router.text.events import ArgumentsDelta, CallStart, Event, ReasoningDelta, TextDelta
-from router.text.markers import END_THINK, THINK
+from router.text.markers import THINK_TAGS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.json_calls import Hermes, Llama3Json, Mistral, MistralArgs
 from router.text.parsers.scanner import Parse, Scanner
@@ -29,11 +29,16 @@ class ReplyParser:
     """
 
     def __init__(
-        self, thought: Thought, form: ToolForm, offer: ToolOffer, has_format: bool = False
+        self,
+        thought: Thought,
+        form: ToolForm,
+        offer: ToolOffer,
+        has_format: bool = False,
+        markers: ThoughtMarkers = THINK_TAGS,
     ) -> None:
         forced = [replace(tool, is_strict=True) for tool in offer.callable if offer.must_call]
         self.tools = {tool.name: tool for tool in forced or offer.callable}
-        self._has_format = has_format
+        self._has_format, self._markers = has_format, markers
         self.num_calls = 0
         self.is_thinking = thought is Thought.OPEN
         self.is_done = False  # it has read the one call that the request allows
@@ -72,7 +77,7 @@ class ReplyParser:
         scanner = self._scanner
         if thought is Thought.OPTIONAL:
             yield from scanner.skip()
-            self.is_thinking = yield from scanner.accept(THINK)
+            self.is_thinking = yield from scanner.accept(self._markers.opening)
         if self.is_thinking:
             yield from self._read_thought()
         if self.tools:
@@ -85,7 +90,7 @@ class ReplyParser:
     def _read_thought(self) -> Parse[None]:
         scanner = self._scanner
         yield from scanner.accept("\n")
-        ends = scanner.skip_to(f"\n{END_THINK}", END_THINK)
+        ends = scanner.skip_to(f"\n{self._markers.closing}", self._markers.closing)
         end = yield from scanner.send(lambda text: self._emit(ReasoningDelta(text)), ends)
         yield from scanner.accept(end)
         self.is_thinking = not end
