@@ -48,7 +48,7 @@ def serve(
         closing(Listener(config.router)) as listener,
         closing(Routers(config, listener)) as routers,
     ):
-        if not (listener.is_local or config.router.api_key):
+        if not (listener.is_local or config.router.api_keys):
             log.warning(
                 "listening on %s with no API key, so anyone who can reach it can use it; "
                 "set --api-key or PDLOOP_API_KEY",

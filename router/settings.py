@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 
 def _as_browsers_send(origin: str) -> str:
@@ -14,9 +14,14 @@ def _as_browsers_send(origin: str) -> str:
     return origin
 
 
-Key = Annotated[str, Field(pattern="^[!-~]+$")]
 Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
+UNNAMED_TENANT = re.compile(r"key-[0-9]+|admin-key")  # the names that `tenant_by_key` makes up
+
+
+@dataclass(frozen=True)
+class Tenant:
+    keys: tuple[str, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,9 @@ class RouterSettings:
     host: str = field(default="127.0.0.1", metadata={"min_length": 1})
     port: int = field(default=8000, metadata={"ge": 0, "le": 65535})
     # A field with no repr is a secret, which no message and no route may show.
-    api_key: Key | tuple[Key, ...] | None = field(default=None, repr=False)
-    admin_key: Key | None = field(default=None, repr=False)
+    api_key: str | tuple[str, ...] | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    tenants: dict[str, Tenant] | None = field(default=None, repr=False)
     allowed_origins: tuple[Origin, ...] = ()
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -65,7 +71,22 @@ class RouterSettings:
 
     @property
     def api_keys(self) -> tuple[str, ...]:
-        return _as_tuple(self.api_key)
+        """The keys of all clients, from `api_key` and then from `tenants`."""
+        return (*_as_tuple(self.api_key), *self._named_keys)
+
+    @property
+    def tenant_by_key(self) -> dict[str, str]:
+        """The tenant of every key. A key that `tenants` does not list is a tenant by itself."""
+        tenants = self._named_keys
+        for position, key in enumerate(_as_tuple(self.api_key), 1):
+            tenants.setdefault(key, f"key-{position}")
+        if self.admin_key:
+            tenants.setdefault(self.admin_key, "admin-key")
+        return tenants
+
+    @property
+    def _named_keys(self) -> dict[str, str]:
+        return {key: name for name, tenant in (self.tenants or {}).items() for key in tenant.keys}
 
     @property
     def served_model_names(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """A cluster's settings: each package's own, assembled from a file, flags and `--set`.
 
-A setting has one name everywhere: its flag's name (`max_model_len`), or else `section.key`.
+A setting has one name everywhere: its flag's (`max_model_len`), `tenants`, or else `section.key`.
 """
 
 import json
@@ -12,12 +12,12 @@ from dataclasses import Field, asdict, dataclass, field, fields
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, NamedTuple, get_origin
 
 import pydantic
-import yaml
 
-from pd.config import vllm
+from pd.config import keys, vllm, yaml_text
+from pd.config.yaml_text import Number, Section
 from pd.handoff.settings import HandoffSettings
 from pd.logs import LogFormat, LogLevel, LogSettings
 from router.settings import RouterSettings
@@ -104,15 +104,22 @@ FLAGS = frozenset(
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
 )
 LISTS = frozenset({"api_key", "served_model_name", "allowed_origins"})  # they take several values
+_TOP_LEVEL = FLAGS | {"tenants"}
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SETTINGS: dict[str, tuple[str, Field[Any]]] = {
-    setting.name if setting.name in FLAGS else f"{section}.{setting.name}": (section, setting)
+    setting.name if setting.name in _TOP_LEVEL else f"{section}.{setting.name}": (section, setting)
     for section, kind in _SECTIONS.items()
     for setting in fields(kind)
 }
 _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
 _SWITCHES = vllm.SWITCHES | {"enable_prefix_caching"}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])")
+
+
+class _Entry(NamedTuple):
+    name: str  # as the user has spelled it
+    value: Any
+    line: int | None = None
 
 
 def load(
@@ -127,12 +134,12 @@ def load(
     """
     sources = [] if file is None else [(_flatten(_read(file)), f" in {file}")]
     for name in sorted(_SECRETS):
-        variable = f"PDLOOP_{name.upper()}"
-        sources.append((iter([(name, os.getenv(variable) or None)]), f" in {variable}"))
+        variable = keys.variable(name)
+        sources.append((iter([_Entry(name, os.getenv(variable) or None)]), f" in {variable}"))
     sources += [(map(_parse_assignment, assignments), _IN_SET), (_flatten(flags), "")]
     given: dict[str, Any] = {}
-    for pairs, where in sources:
-        given |= _validate(pairs, where, note)
+    for entries, where in sources:
+        given |= _validate(entries, where, note)
     if given.keys() & _ROLES:
         given = dict.fromkeys(_ROLES, 0) | given
         if not any(given[role] for role in _ROLES):
@@ -147,78 +154,77 @@ def load(
     for name, value in given.items():
         section, setting = SETTINGS[name]
         sections[section][setting.name] = value
-    return Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
+    config = Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
+    keys.check_tenants(config.router)
+    return config
 
 
-class _Number(str):
-    """The text of a number in a file."""
-
-
-class _Loader(yaml.SafeLoader):
-    """This loader keeps numbers and dates as text, since `3.10` may be a name, and `012` a key."""
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-for _tag in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: _Number(node.value))
-# To YAML 1.1, `1e6` is text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$"), None
-)
-
-
-def _read(file: Path) -> Mapping[Any, Any]:
+def _read(file: Path) -> Mapping[str, Any]:
     try:
-        with file.open("rb") as stream:  # errors then quote no line, which could hold an API key
-            content = yaml.load(stream, _Loader)
+        text = file.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {file} ({error.strerror}); check --config") from None
-    except yaml.YAMLError as error:
-        raise SetupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    try:
+        content = yaml_text.parse(text, f" in {file}", _SECRETS)
+    except ValueError as error:
+        message = f"{file} is not valid YAML: {error}"
+        if re.search(rb"\$\{|\{\{|!(?i:env)", text):
+            variables = ", ".join(map(keys.variable, sorted(_SECRETS)))
+            message += f"; no variable is expanded in it, but keys can come from {variables}"
+        raise SetupError(message) from None
     if content is not None and not isinstance(content, dict):
         raise SetupError(f"{file} holds no settings; write one `key: value` on each line")
     return content or {}
 
 
-def _flatten(content: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[_Entry]:
+    written = content if isinstance(content, Section) else Section()
     for key, value in content.items():
-        name = str(key).replace("-", "_")
-        if isinstance(value, dict) and name not in SETTINGS and name not in vllm.OPTIONS:
-            yield from ((f"{key}.{inner}", item) for inner, item in value.items())
-        elif value is not None or key not in _SECTIONS:  # a section may be empty
-            yield str(key), value
+        name = (spelling := f"{prefix}{key}").replace("-", "_")
+        is_option = name in SETTINGS or name in vllm.OPTIONS
+        if isinstance(value, dict) and not (prefix or is_option):
+            yield from _flatten(value, f"{key}.")
+        elif value is None and name in _SECRETS and key in written.blanks:
+            yield _Entry(spelling, "")  # only an explicit null may leave a server open
+        elif value is not None or name not in _SECTIONS:  # a section may be empty
+            yield _Entry(spelling, value, written.lines.get(key))
 
 
-def _parse_assignment(text: str) -> tuple[str, str]:
+def _parse_assignment(text: str) -> _Entry:
     name, equals, value = text.partition("=")
     if not equals:
-        raise SetupError(f"--set {text} has no value; write --set section.key=value")
-    return name.strip(), value.strip()
+        raise SetupError(f"--set {_name_in(text)} has no value; write --set section.key=value")
+    return _Entry(name.strip(), value.strip())
 
 
-def _validate(
-    pairs: Iterable[tuple[str, Any]], where: str, note: Callable[[str], None]
-) -> dict[str, Any]:
-    checked = {}
-    for spelling, value in pairs:
+def _name_in(text: str) -> str:
+    """Return the name that `text` starts with. A slip may have joined a secret to it."""
+    return re.split(r"[\s:=]", text.strip())[0]
+
+
+def _validate(entries: Iterable[_Entry], where: str, note: Callable[[str], None]) -> dict[str, Any]:
+    checked, lines = dict[str, Any](), dict[str, int | None]()
+    for spelling, value, line in entries:
         name = spelling.replace("-", "_")
         if name.startswith("no_") and name[3:] in _SWITCHES:
             name, value = name[3:], _negate(name, value, where)
         if name not in SETTINGS and name not in vllm.OPTIONS:
+            shown = _name_in(spelling) + "..." * (_name_in(spelling) != spelling)
             raise SetupError(
-                f"unknown setting {spelling!r}{where}; the nearest is {nearest_setting(name)!r}, "
-                "and docs/reference.md lists them all"
+                f"unknown setting {shown!r}{where}; the nearest is "
+                f"{nearest_setting(_name_in(name))!r}, and docs/reference.md lists them all"
             )
         if value is None:
             continue
         if name in vllm.OPTIONS:
             note(vllm.check(name, value, f"{name}{where}" if where else as_flag(name)))
-        elif name in checked and where != _IN_SET:
-            raise SetupError(f"{name} is given twice{where}; keep one")
-        else:
-            checked[name] = _convert(name, value, where)
-            if name == "quantization" and checked[name] is None:
-                note(f"quantization {value} changes nothing here: a checkpoint names its own")
+            continue
+        converted = (keys.read if name in _SECRETS else _convert)(name, value, where)
+        if checked.get(name, converted) != converted and where != _IN_SET:
+            raise yaml_text.given_twice(name, where, lines[name], line)
+        checked[name], lines[name] = converted, line
+        if name == "quantization" and converted is None:
+            note(f"quantization {value} changes nothing here: a checkpoint names its own")
     return checked
 
 
@@ -230,7 +236,8 @@ def _negate(name: str, value: Any, where: str) -> bool | None:
 
 
 def as_flag(name: str) -> str:
-    return f"--set {name}=..." if "." in name else f"--{name.replace('_', '-')}"
+    has_flag = name in FLAGS or name not in SETTINGS  # as each of vLLM's options has
+    return f"--{name.replace('_', '-')}" if has_flag else f"--set {name}=..."
 
 
 def nearest_setting(name: str) -> str:
@@ -239,18 +246,6 @@ def nearest_setting(name: str) -> str:
     by_key = get_close_matches(name.rpartition(".")[2], spellings, n=1, cutoff=0.8)
     matches = by_key or get_close_matches(name, spellings, n=1, cutoff=0)
     return spellings[matches[0]]
-
-
-def _with_numbers(value: Any) -> Any:
-    """Turn the numbers inside a value from a file back into numbers."""
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_numbers, value))
-    if not isinstance(value, _Number):
-        return value
-    number = yaml.safe_load(str(value))
-    return float(number) if isinstance(number, str) else number
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
@@ -266,16 +261,15 @@ def _convert(name: str, value: Any, where: str) -> Any:
         if name == "hf_overrides":
             if isinstance(text, str):
                 return _JSON_OBJECT.validate_json(text)
-            return _JSON_OBJECT.validate_python(_with_numbers(text))
-        text = str(text) if isinstance(text, _Number) else text
+            return _JSON_OBJECT.validate_python(yaml_text.with_numbers(text))
+        text = str(text) if isinstance(text, Number) else text
         adapter = pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
         return adapter.validate_python(text)
     except pydantic.ValidationError as error:
-        if name in _SECRETS:
-            raise SetupError(f"{name}{where} must be visible ASCII with no spaces") from None
         rule = re.sub(r"^(Input|String) should", "it should", error.errors()[0]["msg"])
         rule = rule.removeprefix("Value error, ")
-        raise SetupError(f"{name}{where} cannot be {value!r}: {rule}") from None
+        shown = "a mapping" if isinstance(value, dict) else repr(value)  # it may hold a stray key
+        raise SetupError(f"{name}{where} cannot be {shown}: {rule}") from None
 
 
 def _from_text(name: str, kind: Any, text: str) -> Any:
@@ -290,13 +284,13 @@ def _from_text(name: str, kind: Any, text: str) -> Any:
 
 
 def _several(name: str, given: Any, where: str) -> Any:
-    """Read one value or a list. A key or a name that stands alone stays a string."""
+    """Read one value or a list. A name that stands alone stays a string."""
     values = [
-        str(each) if isinstance(each, _Number | int | float) else each
+        str(each) if isinstance(each, Number | int | float) else each
         for each in (given if isinstance(given, list | tuple) else [given])
     ]
     if name != "allowed_origins":
-        if not values:  # which would silently leave the server open
+        if not values:
             raise SetupError(f"{name}{where} is an empty list; give a value, or leave it out")
         return values[0] if len(values) == 1 else values
     try:

@@ -61,6 +61,8 @@ def separate(args: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str], d
                 theirs[name] = " ".join(values)
         else:
             raise SetupError(f"unknown option {flag}; {_advice(name)}")
+    if len({word for word in ours if word.startswith("--config=")}) > 1:
+        raise SetupError("--config is given twice; join the files, whose sections are then merged")
     if len(models) > 1:
         raise SetupError(
             f"{len(models)} models are given; give one, before any flag that has several values, "

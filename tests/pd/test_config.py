@@ -111,6 +111,115 @@ def test_the_key_comes_from_a_flag_the_environment_or_the_file_and_is_never_show
     assert "flagged" not in f"{loaded} {loaded.describe()}"
 
 
+@pytest.mark.parametrize(
+    ("repeated", "once"),
+    [
+        (
+            "router: {max_waiting: 5}\nport: 1\nrouter: {max_crashes: 9}\nrouter:",
+            "port: 1\nrouter: {max_waiting: 5, max_crashes: 9}",
+        ),
+        ("api_key: a\napi_key: a\napi-key: a", "api_key: a"),
+        (
+            "hf_overrides: {a: {b: 1}}\nhf_overrides: {a: {c: 2}}",
+            "hf_overrides: {a: {b: 1, c: 2}}",
+        ),
+        (
+            "tenants: {x: {keys: a}}\ntenants: {y: {keys: b}}",
+            "tenants: {x: {keys: [a]}, y: {keys: [b]}}",
+        ),
+        ("<<: [{port: 1, host: a}, {port: 2}]\nhost: b", "port: 1\nhost: b"),
+    ],
+)
+def test_what_is_repeated_with_no_conflict_is_merged(load, repeated, once):
+    assert load(repeated) == load(once) != load()
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("api_key: sk-a\n\napi_key: sk-b", "api_key"),
+        ("api_key: sk-a\n\napi_key: null", "api_key"),
+        ("api_key: sk-a\n\napi-key: sk-b", "api_key"),
+        ("router: {max_waiting: 1}\nrouter:\n  max_waiting: 2", "router.max_waiting"),
+        ("router.max_waiting: 1\nrouter:\n  max-waiting: 2", "router.max_waiting"),
+        ("router: {max_waiting: 1}\n\nrouter: 2", "router"),
+        ("enable_prefix_caching: on\n\nno_enable_prefix_caching: on", "enable_prefix_caching"),
+        ("hf_overrides: {a: 1,\n\n  a: 2}", "hf_overrides.a"),
+        ("tenants: {sk-a: x,\n\n  sk-a: y}", "a part of tenants"),
+    ],
+)
+def test_a_key_with_two_values_is_refused_with_both_lines(load, text, name):
+    with pytest.raises(SetupError, match=rf"^{name} is given twice in \S+, on lines 1 and 3; "):
+        load(text)
+
+
+@pytest.mark.parametrize("name", ["api_key", "admin-key", "tenants"])
+def test_a_secret_that_is_blank_or_a_variable_is_refused_with_its_own_variable(load, name):
+    variable = f"PDLOOP_{name.upper().replace('-', '_')}"
+    unfilled = ["${K}", "'${K:-x}'", "sk-${K}", "$KEY", "$api_key", "$(cat k)", "'%K%'", "!env K"]
+    for value in ["", "# later", "''", *unfilled, "{{ k }}", "[a, ${K}]"]:
+        with pytest.raises(SetupError, match=variable):
+            load(f"{name}: {value}")
+    assert load(f"{name}: null") == load(f"{name}: ~") == load()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("api_key: [null]", "key 1 of api_key .* has no value"),
+        ("api_key:\n- sk-a\n- ${K}", "key 2 of api_key .* PDLOOP_API_KEY"),
+        ("revision:\n  api_key: sk-a", "revision .* cannot be a mapping"),
+        ("api_key: off", "true or false"),
+        ("api_key: *sk-a", "undefined alias"),
+        ("api_key: !sk-a", "tag"),
+        ("{api_key:sk-a}", "the nearest is 'api_key'"),
+        ("api_key: &a [*a]", "contains itself"),
+        ("admin_key: [sk-a, sk-b]", "one key"),
+        ("tenants: {}", "has no value"),
+        ("tenants: [sk-a]", "must be a mapping"),
+        ("tenants: {sk-a: x}", "tenant 1 .* needs its keys"),
+        ("tenants: {x: {keys: sk-a, sk-b}}", "a field other than keys"),
+        ("tenants: {x: {keys: }}", "tenant 1 .* has no value.* PDLOOP_TENANTS"),
+        ("tenants: {x: {keys: []}}", "empty list"),
+        ("tenants: {x: {keys: [sk-a, $K]}}", "key 2 .* PDLOOP_TENANTS"),
+        ("tenants: {x: {keys: sk-a, weight: 3}}", "has weight, which is not supported"),
+        ("tenants: {x: {keys: sk-a, max-waiting: 3}}", "has max_waiting, which is not supported"),
+        ("tenants: {key-1: {keys: sk-a}}", "reserved"),
+        ("tenants: {'': {keys: sk-a}}", "needs a name"),
+        ("api_key: sk-b\ntenants: {sk-b: {keys: sk-a}}", "name of tenant 1 is also a key"),
+        (
+            "tenants: {x: {keys: [sk-a, sk-b]}, y: {keys: sk-b}}",
+            "key 2 of tenant 'x' is also key 1 of tenant 'y'",
+        ),
+    ],
+)
+def test_a_bad_key_or_tenant_is_refused_by_its_place_and_is_not_shown(load, text, message):
+    with pytest.raises(SetupError, match=message) as caught:
+        load(text)
+    assert "sk-" not in str(caught.value)
+
+
+def test_the_environment_may_hold_a_key_like_a_variable_but_no_placeholder(load, monkeypatch):
+    monkeypatch.setenv("PDLOOP_API_KEY", "$ECRET")
+    assert load().router.api_key == "$ECRET"
+    monkeypatch.setenv("PDLOOP_API_KEY", "$(KEY)")
+    with pytest.raises(SetupError, match="not expanded"):
+        load()
+
+
+def test_tenants_come_from_a_file_python_or_the_environment_and_are_never_shown(load, monkeypatch):
+    tenants, others = {"team": {"keys": ["sk-b", "012"]}}, "api_key: [sk-a, sk-b, sk-c]\n"
+    ways = [
+        load(f"{others}tenants:\n  team:\n    keys: [sk-b, 012]"),
+        load(others, tenants=tenants),
+    ]
+    monkeypatch.setenv("PDLOOP_TENANTS", json.dumps(tenants))
+    for loaded in [*ways, load(others)]:
+        expected = {"sk-a": "key-1", "sk-b": "team", "012": "team", "sk-c": "key-3"}
+        assert loaded.router.tenant_by_key == expected
+        assert "sk-" not in f"{loaded} {loaded.describe()} {loaded.router.tenants}"
+
+
 def test_memory_utilization_bounds_a_pool_that_is_given_no_size(load):
     def pool_bytes(**flags):
         stage = load("stage:\n  swap_space: 0", **flags).stage
