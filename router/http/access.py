@@ -4,7 +4,6 @@ The middleware here is plain ASGI, because Starlette's own middleware class hide
 """
 
 import hashlib
-import hmac
 from collections.abc import Collection
 from ipaddress import IPv6Address, ip_address
 
@@ -19,6 +18,11 @@ from router.settings import RouterSettings
 CONTROL_PATHS = frozenset({"/cluster/scale", "/reset_prefix_cache"})  # they affect every client
 ADMIN_PATHS = CONTROL_PATHS | {"/debug/trace"}
 _NOT_ADMIN = ApiError(403, "this route needs the admin key, and not an API key")
+_NO_ADMIN = ApiError(
+    403,
+    "with several tenants, this route needs the admin key; "
+    "start the server with --admin-key or PDLOOP_ADMIN_KEY",
+)
 _NOT_LOCAL = ApiError(
     403,
     "with no API key, this route answers only on loopback, and not to a web page; "
@@ -27,25 +31,36 @@ _NOT_LOCAL = ApiError(
 
 
 class KeyMiddleware:
+    """Sets a request's `state.tenant` and `state.is_admin` from its key, or refuses it.
+
+    Clients with no known key are together the tenant "".
+    """
+
     def __init__(self, app: ASGIApp, settings: RouterSettings, open_paths: Collection[str]) -> None:
         self._app, self._open_paths = app, open_paths
-        self._api_keys = [_digest(key.encode()) for key in settings.api_keys]
-        self._admin_keys = [_digest(settings.admin_key.encode())] if settings.admin_key else []
+        self._tenants = {_digest(k.encode()): name for k, name in settings.tenant_by_key.items()}
+        self._admin_key = _digest(settings.admin_key.encode()) if settings.admin_key else None
+        self._needs_key = bool(settings.api_keys)
+        self._has_several_tenants = len(set(self._tenants.values())) > 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(scope)
-        scope.setdefault("state", {})["tenant"] = ""
+        known = [key for key in _sent_keys(scope) if key in self._tenants] if self._tenants else []
+        tenant, is_admin = self._tenants[known[0]] if known else "", self._admin_key in known
+        scope.setdefault("state", {}).update(tenant=tenant, is_admin=is_admin)
+        refusal = None if is_admin else self._check(scope, has_key=bool(known))
         await (error_response(refusal, scope["path"]) if refusal else self._app)(
             scope, receive, send
         )
 
-    def _check(self, scope: Scope) -> ApiError | None:
-        if (path := scope["path"]) in self._open_paths or _has_key(scope, self._admin_keys):
+    def _check(self, scope: Scope, has_key: bool) -> ApiError | None:
+        if (path := scope["path"]) in self._open_paths:
             return None
-        if self._admin_keys and path in ADMIN_PATHS:
-            return _NOT_ADMIN if _has_key(scope, self._api_keys) else _unauthorized("admin key")
-        if self._api_keys:
-            return None if _has_key(scope, self._api_keys) else _unauthorized("API key")
+        if self._admin_key and path in ADMIN_PATHS:
+            return _NOT_ADMIN if has_key else _unauthorized("admin key")
+        if has_key:
+            return _NO_ADMIN if self._has_several_tenants and path in ADMIN_PATHS else None
+        if self._needs_key:
+            return _unauthorized("API key")
         return _NOT_LOCAL if path in CONTROL_PATHS and not _is_local(scope) else None
 
 
@@ -67,17 +82,16 @@ def _unauthorized(key: str) -> ApiError:
 
 
 def _digest(key: bytes) -> bytes:
-    """Keys are compared by their digests, which takes the same time for a key of any length."""
+    """Keys are looked up by their digests, so the time that it takes tells nothing of a key."""
     return hashlib.sha256(key.strip()).digest()
 
 
-def _has_key(scope: Scope, digests: list[bytes]) -> bool:
-    if not digests:
-        return False
+def _sent_keys(scope: Scope) -> tuple[bytes, bytes]:
+    """Return the digests of the bearer token and of `x-api-key`."""
     headers = dict(scope["headers"])
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    sent = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
-    return any(hmac.compare_digest(key, known) for key in map(_digest, sent) for known in digests)
+    bearer = token if scheme.lower() == b"bearer" else b""
+    return _digest(bearer), _digest(headers.get(b"x-api-key", b""))
 
 
 def _is_local(scope: Scope) -> bool:

@@ -1,8 +1,8 @@
 """Recent history, for the status page and for traces. It keeps no text and no tokens."""
 
 import time
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from heapq import nlargest, nsmallest
 from itertools import islice
@@ -14,6 +14,7 @@ from router.dispatch.generation import Generation
 
 _WINDOW_S = 120
 MAX_RECORDS = 256
+PAGE_RECORDS = 16  # the page shows this many finished requests, and as many unfinished ones
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class _Bucket:
 @dataclass(frozen=True)
 class RequestRecord:
     id: str
+    tenant: str
     arrived: float  # by the monotonic clock
     intervals: dict[str, float]
     prefill: str | None
@@ -63,6 +65,7 @@ class RequestRecord:
         queued = {"queue": time.monotonic() - timeline.arrived}
         return cls(
             id=generation.request.id,
+            tenant=generation.tenant,
             arrived=timeline.arrived,
             intervals=timeline.intervals if timeline.first_token else queued,
             prefill=pair.prefill.id if pair else None,
@@ -75,10 +78,18 @@ class RequestRecord:
         )
 
 
+_Listed = dict[str | None, list[RequestRecord]]
+_Dump = tuple[dict[int, _Bucket], _Listed, _Listed]
+
+
 class History:
     def __init__(self) -> None:
         self._buckets: dict[int, _Bucket] = {}
         self._finished: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
+        # A busy tenant must not push another's requests off that one's page.
+        self._finished_by_tenant = defaultdict[str, deque[RequestRecord]](
+            lambda: deque(maxlen=PAGE_RECORDS)
+        )
 
     def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
@@ -92,15 +103,24 @@ class History:
         bucket.gap.merge(_Summary.of(gaps_s))
 
     def on_finish(self, generation: Generation) -> None:
-        self._finished.append(RequestRecord.of(generation))
+        self._finished.append(record := RequestRecord.of(generation))
+        self._finished_by_tenant[record.tenant].append(record)
 
     def on_request_end(self, generations: Sequence[Generation]) -> None:
         """Do nothing, since each choice has its own record."""
 
-    def dump(self, unfinished: Iterable[Generation], limit: int) -> bytes:
-        """Encode the seconds, the last `limit` finished requests and the first unfinished ones."""
-        finished = list(islice(reversed(self._finished), limit))
-        running = list(map(RequestRecord.of, islice(unfinished, limit)))
+    def dump(self, unfinished: Collection[Generation], limit: int) -> bytes:
+        """Encode the seconds, the last `limit` finished requests and the first unfinished ones.
+
+        Those requests are listed under None, and each tenant's own are listed under its name.
+        """
+        finished: _Listed = {name: list(own) for name, own in self._finished_by_tenant.items()}
+        running: _Listed = {}
+        for generation in unfinished:
+            if len(own := running.setdefault(generation.tenant, [])) < PAGE_RECORDS:
+                own.append(RequestRecord.of(generation))
+        finished[None] = list(islice(reversed(self._finished), limit))
+        running[None] = list(map(RequestRecord.of, islice(unfinished, limit)))
         return msgspec.msgpack.encode((self._buckets, finished, running))
 
     def _current_bucket(self) -> _Bucket:
@@ -110,20 +130,20 @@ class History:
         return self._buckets[now]
 
 
-_Dump = tuple[dict[int, _Bucket], list[RequestRecord], list[RequestRecord]]
-
-
 def merge(
-    dumps: Iterable[bytes], limit: int = MAX_RECORDS
+    dumps: Iterable[bytes], limit: int = MAX_RECORDS, tenant: str | None = None
 ) -> tuple[list[dict[str, Any]], list[RequestRecord]]:
-    """Return all routers' statistics of each complete second, and their requests, oldest first."""
+    """Return all routers' statistics of each complete second, and their requests, oldest first.
+
+    With a `tenant`, only its requests are returned.
+    """
     now = int(time.monotonic())  # which is the same clock in every process of a host
     seconds = {at: _Bucket() for at in range(now - _WINDOW_S, now)}
     finished, running = list[RequestRecord](), list[RequestRecord]()
     for dump in dumps:
         buckets, ended, unended = msgspec.msgpack.decode(dump, type=_Dump)
-        finished += ended
-        running += unended
+        finished += ended.get(tenant, ())
+        running += unended.get(tenant, ())
         for at in buckets.keys() & seconds.keys():
             seconds[at].tokens += buckets[at].tokens
             seconds[at].first_token.merge(buckets[at].first_token)

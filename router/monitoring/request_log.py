@@ -52,7 +52,8 @@ class RequestLog:
                 del state["send_body"]  # which refers back to the scope
                 route, parsed = find_route(scope["path"]), state.pop("parsed", None)
                 client = scope["client"] and scope["client"][0]
-                fields = {"method": scope["method"], "client": client, **_describe(parsed)}
+                tenant = {"tenant": state["tenant"]} if state.get("tenant") else {}
+                fields = {"method": scope["method"], "client": client} | tenant | _describe(parsed)
                 self._record(request_id, route, status, duration_s=_since(began), **fields)
 
         return logged

@@ -34,7 +34,6 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_TIMELINE_ROWS = 16  # the page shows this many finished requests, and as many unfinished ones
 _PROBES = "/health", "/health/live", "/version", "/openapi.json", "/metrics"
 OPEN_PATHS = frozenset({*_PROBES, *_PAGE_FILES})  # these need no API key
 
@@ -99,10 +98,11 @@ def create_routes(
         return json_response(events)
 
     @routes.get("/internal/status")
-    async def status() -> Response:
+    async def status(http: Request) -> Response:
         tokenizer, info = service.model.tokenizer, fleet.worker_info
-        activity = await monitor.survey(_TIMELINE_ROWS)
-        seconds, records = history.merge(activity.histories, _TIMELINE_ROWS)
+        activity = await monitor.survey(history.PAGE_RECORDS)
+        tenant = None if http.state.is_admin else http.state.tenant
+        seconds, records = history.merge(activity.histories, history.PAGE_RECORDS, tenant)
         return json_response(
             {
                 "model": service.model.name,

@@ -1,21 +1,26 @@
 """A server as an operator starts it: TLS, keys, origins and a JSON log, in vLLM's spellings."""
 
+import asyncio
 import json
 import re
 import ssl
 
 import httpx
 import pytest
+from starlette.responses import JSONResponse
 
+from pd import config
+from router.http.access import KeyMiddleware
 from router.http.listener import Listener
 from router.settings import RouterSettings
 from stage.api import SetupError
-from tests.support.serving.cluster import KEY, certificate, serve, until
+from tests.support.serving.cluster import KEY, certificate, events, serve, until
 from tests.support.serving.http import COMPLETIONS, assert_refused
 
 pytestmark = pytest.mark.slow
 
 ORIGIN, BODY = "https://app.example", {"prompt": "my private words", "max_tokens": 3}
+TEAM = ["sk-one", "sk-two"]
 ADMIN_ROUTES = [
     ("POST", "/cluster/scale"),
     ("POST", "/reset_prefix_cache"),
@@ -31,6 +36,7 @@ def server(tiny, tmp_path_factory):
     options += ["--allowed-origins", json.dumps([ORIGIN]), "--trust-remote-code"]
     options += ["--ssl-certfile", certfile, "--ssl-keyfile", keyfile]
     options += ["--log-format", "json", "--log-level", "DEBUG"]
+    options += ["--set", f"tenants={json.dumps({'team': {'keys': TEAM}})}"]
     with serve(*options, verify=ssl.create_default_context(cafile=certfile)) as running:
         yield running
 
@@ -57,13 +63,87 @@ def test_each_key_and_each_name_works(server):
         assert send(server, key, body=BODY | {"model": name}).json()["model"] == "one"
     assert_refused(send(server, "third"), 401, None, "API key")
     assert_refused(send(server, KEY, body=BODY | {"model": "x"}), 404, "model", "'one', 'two'")
-    assert not re.search(r'second|"admin"', server.http.get("/cluster").text)
+    assert not re.search(r'second|"admin"|sk-|team', server.http.get("/cluster").text)
 
 
 @pytest.mark.parametrize(("method", "path"), ADMIN_ROUTES)
 def test_only_the_admin_key_may_scale_trace_and_reset(server, method, path):
     statuses = [send(server, key, method, path, {"decode": 1}) for key in (None, KEY, "admin")]
     assert [response.status_code for response in statuses] == [401, 403, 200]
+
+
+def ask(settings, path, headers):
+    """Return the reply of a route that tells its tenant, behind the keys of these settings."""
+
+    async def route(scope, receive, send):
+        await JSONResponse(scope["state"]["tenant"])(scope, receive, send)
+
+    async def get():
+        app = KeyMiddleware(route, config.load(None, settings).router, ())
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            return await client.get(f"http://127.0.0.1{path}", headers=headers)
+
+    return asyncio.run(get())
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({"api_key": "a"}, 200),
+        ({"api_key": ["a", "a"]}, 200),
+        ({"api_key": ["a", "b"]}, 403),
+        ({"api_key": ["a", "b"], "admin_key": "a"}, 200),
+        ({"api_key": ["a", "b"], "tenants": {"team": {"keys": ["a", "b"]}}}, 200),
+        ({"api_key": "b", "tenants": {"team": {"keys": "a"}}}, 403),
+        ({"tenants": {"one": {"keys": "a"}, "two": {"keys": "b"}}}, 403),
+    ],
+)
+def test_a_key_may_scale_trace_and_reset_only_if_it_has_the_server_to_itself(settings, status):
+    for _, path in ADMIN_ROUTES:
+        assert ask(settings, path, {"x-api-key": "a"}).status_code == status
+    assert ask(settings, COMPLETIONS, {"x-api-key": "a"}).status_code == 200
+    assert ask(settings, COMPLETIONS, {}).status_code == 401
+
+
+def test_the_tenant_is_that_of_the_first_known_key_in_either_header():
+    for bearer, other, tenant in ("a", "b", "key-1"), ("wrong", "b", "key-2"), ("b", "", "key-2"):
+        headers = {"Authorization": f"Bearer {bearer}", "x-api-key": other}
+        assert ask({"api_key": ["a", "b"]}, COMPLETIONS, headers).json() == tenant
+
+
+def test_only_the_keys_of_one_tenant_share_cached_prefixes(server):
+    def cached(key):
+        body = {"prompt": list(range(100, 140)), "max_tokens": 2, "cache_salt": "same"}
+        usage = send(server, key, body=body).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert list(map(cached, [KEY, "second", "admin", *TEAM, KEY])) == [0, 0, 0, 0, 32, 32]
+
+
+def test_the_status_shows_a_key_its_tenants_requests_and_the_admin_key_all(server):
+    def shown(key):
+        requests = send(server, key, "GET", "/internal/status").json()["requests"]
+        return {request["id"].rpartition("-")[0] for request in requests}
+
+    quiet = send(server, TEAM[0]).json()["id"]
+    busy = send(server, "second", body=BODY | {"n": 20, "max_tokens": 1}).json()["id"]
+    with server.stream("a", max_tokens=1000) as stream:  # which is sent with KEY
+        running = next(chunks := events(stream))["id"]
+        ours = {quiet, busy, running}
+        assert [shown(key) & ours for key in (TEAM[1], "second")] == [{quiet}, {busy}]
+        assert shown(KEY) & ours == {running}
+        assert {busy, running} <= shown("admin")
+        chunks.close()
+
+
+def test_the_log_names_each_tenant_and_no_key(server):
+    tenants = {KEY: "key-1", "second": "key-2", TEAM[1]: "team", "admin": "admin-key", "sk-x": None}
+    for number, key in enumerate(tenants):
+        send(server, key, "GET", "/v1/models", **{"X-Request-Id": f"who-{number}"})
+    until(lambda: lines(server, request_id=f"who-{len(tenants) - 1}"))
+    named = [lines(server, request_id=f"who-{n}")[0].get("tenant") for n in range(len(tenants))]
+    assert named == list(tenants.values())
+    assert not re.search(rf'{KEY}|"second"|"admin"|sk-', server.log)
 
 
 def test_a_listed_origin_passes_its_preflight_with_no_key_and_no_other_gets_anything(server):
