@@ -20,6 +20,7 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
+    separate_reasoning: bool | None
 
 
 @dataclass(frozen=True)

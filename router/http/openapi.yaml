@@ -302,6 +302,7 @@ components:
                   role: {const: assistant}
                   content: *optional_text
                   reasoning: *text
+                  reasoning_content: *text
                   tool_calls:
                     type: array
                     items:

@@ -44,13 +44,14 @@ Biases = Annotated[
     dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_parse_bias_keys)
 ]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ThoughtBudget = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit, as in vLLM
 
 
 class SamplingFields(Object):
     """A model's generation_config.json may give defaults for these fields."""
 
     temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -111,12 +112,20 @@ class GenerationBody(Body, SamplingFields, FormatFields):
         return Scoring()
 
 
+class Thinking(Object):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
+    budget_tokens: ThoughtBudget | None = None
+
+
 class ConversationFields(Object):
     """These fields control how messages become a prompt."""
 
     add_generation_prompt: bool | None = None  # None means true, unless `continue_final_message`
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
+    thinking: Thinking | None = None
+    thinking_token_budget: ThoughtBudget | None = None
+    separate_reasoning: bool = True
 
     @abstractmethod
     def conversation(self) -> Conversation:
@@ -127,13 +136,21 @@ class ConversationFields(Object):
         if continues and self.add_generation_prompt:
             param = "add_generation_prompt"
             raise ApiError(400, f"{param} must be false with continue_final_message", param)
+        switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        budgets = [each for each in self._thought_budgets() if each is not None and each >= 0]
         return Conversation(
             messages,
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
-            variables=self.chat_template_kwargs,
+            variables=switch | self.chat_template_kwargs,
+            thought_budget=min(budgets, default=None),
+            splits_reasoning=self.separate_reasoning,
             **fields,
         )
+
+    def _thought_budgets(self) -> list[int | None]:
+        """Return the budget in each of its spellings. The smallest holds."""
+        return [self.thinking_token_budget, self.thinking.budget_tokens if self.thinking else None]
 
 
 class ConversationBody(GenerationBody, ConversationFields):

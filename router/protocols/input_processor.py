@@ -87,7 +87,10 @@ class InputProcessor:
         chat = body.conversation()
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
-        text, form, thought, tools, markers = self.encoder.render(chat)
+        # The grammar must know of a thought even if the reply keeps it in its text.
+        text, form, thought, tools, markers = self.encoder.render(
+            replace(chat, splits_reasoning=True)
+        )
         spec = GrammarSpec(
             format=body.output_format(),
             max_depth=self.settings.max_schema_depth,
@@ -97,17 +100,21 @@ class InputProcessor:
             markers=markers,
             thought_budget=chat.thought_budget,
         )
-        if chat.continue_final_message and spec.is_needed and chat.messages[-1]["content"]:
+        is_shaped = spec.format or tools.must_call or any(t.is_strict for t in tools.callable)
+        if chat.continue_final_message and is_shaped and chat.messages[-1]["content"]:
             problem = (
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
             )
             raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
-        params = self._fit_to_prompt(params, prompt, body.output_limit(), chat.param)
+        max_tokens = self.encoder.cut_to_room(prompt, body.output_limit())
+        params = self._fit_to_prompt(params, prompt, max_tokens, chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
-        is_plain = thought is Thought.NONE and not (tools.callable or chat.splits_reasoning)
+        if not (chat.splits_reasoning or spec.format):  # with a thought, no text fits a format
+            thought = Thought.NONE
+        is_plain = thought is Thought.NONE and not tools.declarations
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
         self._add_choices(
             parsed, body, tuple(prompt), params, context, create_parser=None if is_plain else parser
@@ -173,6 +180,8 @@ class InputProcessor:
         sampling |= {k: v for k, v in self.defaults.items() if k not in body.model_fields_set}
         if not 0 < sampling["top_k"] < vocab:
             sampling["top_k"] = 0
+        if sampling["top_p"] * vocab <= 1:  # the likeliest token alone has that much chance
+            sampling |= {"temperature": 0.0, "top_p": 1.0}
         scoring = body.scoring()
         params = SamplingParams(
             **sampling,

@@ -8,6 +8,8 @@ from router.text.chat_renderer import RenderedChat
 from router.text.conversation import Conversation
 from router.text.tokenizer import Tokenizer
 
+_LEAST_ROOM = 1 / 8  # of the context
+
 
 @dataclass(frozen=True)
 class PromptEncoder:
@@ -34,6 +36,16 @@ class PromptEncoder:
         if tokenizer.surely_exceeds(text, self.max_model_len):
             raise ContextLengthError(self.max_model_len, None, None, param)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def cut_to_room(self, prompt: Collection[int], max_tokens: int | None) -> int | None:
+        """Cut a conversation's cap to the room left, since agents send one cap with every turn.
+
+        In a nearly full context the cap stays, so that it is refused and the client compacts.
+        """
+        room = self.max_model_len - len(prompt)
+        if max_tokens is None or room < self.max_model_len * _LEAST_ROOM:
+            return max_tokens
+        return min(max_tokens, room)
 
     def check(self, prompt: Collection[int], max_tokens: int | None, param: str) -> int:
         """Check that a prompt is valid and fits, and return how many tokens may be generated."""

@@ -11,6 +11,10 @@ from router.protocols.json_text import parse_json
 
 log = logging.getLogger(__name__)
 
+_ADAPTER_FIELDS = (
+    *("lora", "loras", "lora_path", "lora_name", "lora_id", "lora_request", "lora_adapter"),
+    *("adapter", "adapters", "adapter_path", "adapter_name", "adapter_id", "merged_adapters"),
+)
 # Ignoring these fields would change the output, so each is refused unless it has a listed value.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["best_of", "length_penalty"], (1,)),
@@ -22,6 +26,10 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["reasoning_effort", "thinking_token_budget"], ()),
     **dict.fromkeys(["num_steps", "total_ut_steps", "early_exit_threshold", "max_loop"], ()),
     **dict.fromkeys(["reasoning", "structural_tag", "guided_whitespace_pattern"], ()),
+    **dict.fromkeys(["thinking", "thinking_budget", "thinking_budget_tokens"], ()),
+    **dict.fromkeys(["budget_tokens", "reasoning_budget", "max_thinking_tokens"], ()),
+    **dict.fromkeys(["custom_logit_processor", "custom_params"], ("", {})),
+    **dict.fromkeys(_ADAPTER_FIELDS, ("", [], {})),
     "include_reasoning": (True,),
     "use_beam_search": (False,),
     "modalities": (["text"],),

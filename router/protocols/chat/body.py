@@ -124,12 +124,11 @@ class ChatFields(ConversationFields):
     parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
 
-    def _chat(self, messages: list[Message], splits_reasoning: bool = False) -> Conversation:
+    def _chat(self, messages: list[Message]) -> Conversation:
         return self._conversation(
             [message.for_template() for message in messages],
             tools=self._offer(),
             reasoning_effort=self.reasoning_effort,
-            splits_reasoning=splits_reasoning or bool(self.tools or self.reasoning_effort),
         )
 
     def _offer(self) -> ToolOffer:
@@ -147,10 +146,9 @@ class ChatBody(ConversationBody, ChatFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    separate_reasoning: bool = False
 
     def conversation(self) -> Conversation:
-        return self._chat(self.messages, self.separate_reasoning or bool(self.output_format()))
+        return self._chat(self.messages)
 
     def output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

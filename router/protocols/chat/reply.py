@@ -20,7 +20,7 @@ class ChatReply(ChoicesReply):
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = text or (None if generation.parser else "")
         if reasoning:
-            message["reasoning"] = reasoning
+            message["reasoning"] = message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = [self._call(number, call) for number, call in calls.items()]
         content: Json = {"delta" if self.parsed.stream else "message": message, "logprobs": None}

@@ -108,10 +108,6 @@ class ToolChoice(Object):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Object):
-    type: Literal["enabled", "adaptive", "disabled"]
-
-
 Format = Annotated[SchemaHolder, only_types("formats", "json_schema")]
 
 
@@ -129,7 +125,6 @@ class CountTokensBody(ConversationBody):
         list[Annotated[ClientTool, only_types("tools", "custom", default="custom")]], TOOL_LIST
     ] = Field([])
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     older_format: Format | None = Field(None, alias="output_format")
 
@@ -144,9 +139,6 @@ class CountTokensBody(ConversationBody):
         several = None if only_one is None else not only_one
         offer = offer_tools(self.tools, "input_schema", _MODES[choice.type], names, several)
         chat = self._conversation(messages, tools=offer, reasoning_effort=self.output_config.effort)
-        if self.thinking:
-            switch = {"enable_thinking": self.thinking.type != "disabled"}
-            chat = replace(chat, variables=switch | self.chat_template_kwargs)
         last = messages[-1]
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
             return replace(chat, add_generation_prompt=False, continue_final_message=True)

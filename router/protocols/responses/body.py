@@ -7,7 +7,12 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from router.errors import ApiError
 from router.protocols.formats import ANY_OBJECT, JsonSchema
-from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort
+from router.protocols.generation_body import (
+    MESSAGE_LIST,
+    ConversationBody,
+    ReasoningEffort,
+    ThoughtBudget,
+)
 from router.protocols.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
@@ -139,6 +144,7 @@ class TextOptions(Object):
 
 class ReasoningOptions(Object):
     effort: ReasoningEffort | None = None
+    max_tokens: ThoughtBudget | None = Field(default=None, exclude=True)
 
 
 class ResponsesBody(ConversationBody):
@@ -185,12 +191,16 @@ class ResponsesBody(ConversationBody):
         choice = self.tool_choice
         is_mode = choice.type not in ("function", "allowed_tools")
         names = {"instructions", "tools", "reasoning", "metadata"}
+        names |= self.model_fields_set & {"temperature", "top_p"}
         return self.model_dump(include=names) | {
             "tool_choice": choice.type if is_mode else choice.model_dump(exclude_unset=True),
             "text": self.text.model_dump(by_alias=True, exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "max_output_tokens": self.max_tokens,
         }
+
+    def _thought_budgets(self) -> list[int | None]:
+        return [*super()._thought_budgets(), self.reasoning.max_tokens]
 
     def _functions(self) -> Iterator[Function]:
         for number, tool in enumerate(self.tools):

@@ -72,18 +72,21 @@ class ResponsesReply(BlocksReply):
 
     def _response(self, status: str) -> Json:
         params = self._generation.request.params
-        return self.parsed.echoed_fields | {
-            "id": self._id("resp"),
-            "object": "response",
-            "created_at": self._created,
-            "model": self._model,
-            "status": status,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "store": False,
-            "output": [],
-            **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
-        }
+        sampling = {"temperature": params.temperature, "top_p": params.top_p}
+        return (
+            sampling
+            | self.parsed.echoed_fields
+            | {
+                "id": self._id("resp"),
+                "object": "response",
+                "created_at": self._created,
+                "model": self._model,
+                "status": status,
+                "store": False,
+                "output": [],
+                **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
+            }
+        )
 
     def _item(self, block: Block, is_done: bool) -> Json:
         status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
