@@ -28,7 +28,6 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    thinking_token_budget: int | None = None  # only in a chat
     min_loops: int | None = None
     max_loops: int | None = None
     exit_threshold: float | None = None

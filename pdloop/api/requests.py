@@ -20,6 +20,7 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
     separate_reasoning: bool | None
 
 

@@ -307,12 +307,13 @@ components:
                     type: array
                     items:
                       type: object
-                      required: [id, type, function]
+                      required: [id, type]
                       properties:
                         id: *text
-                        type: {const: function}
+                        type: {enum: [function, custom]}
                         function:
                           {type: object, required: [name, arguments], properties: {name: *text, arguments: *text}}
+                        custom: {type: object, required: [name, input], properties: {name: *text, input: *text}}
     Response:
       type: object
       required: [id, object, created_at, model, status, output, usage]
@@ -329,7 +330,7 @@ components:
             type: object
             required: [type, id, status]
             properties:
-              type: {enum: [message, reasoning, function_call]}
+              type: {enum: [message, reasoning, function_call, custom_tool_call]}
               id: *text
               status: {enum: [completed, incomplete]}
               content:
@@ -341,6 +342,7 @@ components:
               call_id: *text
               name: *text
               arguments: *text
+              input: *text
         usage:
           type: object
           required: [input_tokens, output_tokens, total_tokens]

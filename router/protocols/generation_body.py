@@ -108,6 +108,10 @@ class GenerationBody(Body, SamplingFields, FormatFields):
         """Return the fields that the reply repeats."""
         return {}
 
+    def custom_tools(self) -> frozenset[str]:
+        """Return the names of the tools whose calls the reply gives as raw text."""
+        return frozenset()
+
     def scoring(self) -> Scoring:
         return Scoring()
 

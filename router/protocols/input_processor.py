@@ -47,6 +47,7 @@ class ParsedRequest:
     is_scored: bool  # whether the reply describes the prompt's tokens too
     loops: int  # the model's full depth
     echoed_fields: Json
+    custom_tools: frozenset[str]
     grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
 
@@ -100,7 +101,7 @@ class InputProcessor:
             markers=markers,
             thought_budget=chat.thought_budget,
         )
-        is_shaped = spec.format or tools.must_call or any(t.is_strict for t in tools.callable)
+        is_shaped = replace(spec, thought_budget=None).is_needed
         if chat.continue_final_message and is_shaped and chat.messages[-1]["content"]:
             problem = (
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
@@ -140,6 +141,7 @@ class InputProcessor:
             is_scored=body.scoring().is_wanted,
             loops=self.limits.loops,
             echoed_fields=body.echoed_fields(),
+            custom_tools=body.custom_tools(),
             grammar_spec=self._encode_spec(spec, prompts * body.n) if spec.is_needed else None,
         )
 

@@ -30,7 +30,9 @@ class NativeCompletionBody(_NativeFields, CompletionBody):
 
 
 class NativeChatBody(_NativeFields, ChatBody):
-    pass
+    def custom_tools(self) -> frozenset[str]:
+        """A `ToolCall` has only arguments, so a custom tool's input stays inside them."""
+        return frozenset()
 
 
 class NativeReply(ChoicesReply):

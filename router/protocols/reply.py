@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from router.dispatch.generation import OutputDelta
 from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
+from router.protocols.custom_tools import CustomCalls
 from router.protocols.input_processor import ParsedRequest
 from router.text.conversation import Json
 from router.text.tokenizer import Tokenizer
@@ -48,8 +50,14 @@ class Reply(ABC):
 
     async def _deltas(self, outputs: OutputQueue) -> AsyncIterator[OutputDelta]:
         unfinished = len(self.parsed.generations)
+        names = self.parsed.custom_tools
+        custom_calls = [CustomCalls(names) for _ in range(unfinished)] if names else []
         while unfinished:
             delta = await outputs.get()
+            if custom_calls:
+                is_last = delta.finish_reason is not None
+                events = [*custom_calls[delta.choice].rewrite(delta.events, is_last)]
+                delta = replace(delta, events=events)
             unfinished -= delta.finish_reason is not None
             self._output_tokens += delta.token is not None
             self._reasoning_tokens += delta.is_reasoning

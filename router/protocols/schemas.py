@@ -100,42 +100,24 @@ class Body(Object):
         return body
 
 
+def type_of(value: Any, noun: str, types: tuple[str, ...], default: str | None) -> str:
+    """Return an object's `type`, or refuse it by its name if it is not among `types`."""
+    if not isinstance(value, dict):
+        raise ValueError("it should be an object")
+    if (kind := value.get("type") or default) not in types:
+        problem = f"{kind[:40]} {noun} are not supported" if isinstance(kind, str) else "no type"
+        raise ValueError(f"{problem}; the type should be {' or '.join(types)}")
+    return str(kind)
+
+
 def only_types(noun: str, *types: str, default: str | None = None) -> BeforeValidator:
     """Return a validator that refuses an object of any other `type` by its name."""
 
     def check(value: Any) -> Any:
-        if not isinstance(value, dict):
-            raise ValueError("it should be an object")
-        if (kind := value.get("type") or default) not in types:
-            problem = (
-                f"{kind[:40]} {noun} are not supported" if isinstance(kind, str) else "no type"
-            )
-            raise ValueError(f"{problem}; the type should be {' or '.join(types)}")
+        kind = type_of(value, noun, types, default)
         return value | {"type": kind}
 
     return BeforeValidator(check)
-
-
-class TextPart(BaseModel):
-    type: str
-    text: str
-
-
-def text_parts(*types: str) -> BeforeValidator:
-    """Return a validator that joins a list of parts of these types, which each have a `text`."""
-
-    def join(content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if isinstance(kind, str) and kind not in types:
-                raise ValueError(f"{kind[:32]} parts are not supported, only text")
-            if not (kind in types and isinstance(part.get("text"), str)):
-                raise ValueError(f'a part should be {{"type": "{types[0]}", "text": a string}}')
-        return "\n".join(part["text"] for part in content)
-
-    return BeforeValidator(join, str | list[TextPart])
 
 
 def to_api_error(error: pydantic.ValidationError) -> ApiError:

@@ -12,7 +12,7 @@ from router.text.conversation import Json, Tool, ToolOffer
 from router.text.json_schema import as_list
 
 Mode = Literal["none", "auto", "required"]
-ChoiceType = Literal[Mode, "function", "allowed_tools"]
+ChoiceType = Literal[Mode, "function", "custom", "allowed_tools"]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 TOOL_LIST = Field(max_length=4096, fail_fast=True)
 
@@ -74,11 +74,6 @@ def offer_tools(
     return ToolOffer(declarations, allowed, mode == "required", may_call_several)
 
 
-def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    function = {"name": name, "arguments": as_object(arguments)}
-    return {"id": call_id, "type": "function", "function": function}
-
-
 def as_object(arguments: str | Json, *, may_be_cut: bool = False) -> Json:
     """Decode a call's arguments. Text that is not an object is wrapped in one, and so is kept."""
     if isinstance(arguments, dict):
@@ -88,25 +83,3 @@ def as_object(arguments: str | Json, *, may_be_cut: bool = False) -> Json:
     except ValueError:
         decoded = None
     return decoded if isinstance(decoded, dict) else {"invalid_json": arguments}
-
-
-def add_to_turn(messages: list[Json], role: str, text: str) -> None:
-    """Join a text to the last turn if that has its role, since roles may have to alternate."""
-    if messages and messages[-1]["role"] == role:
-        messages[-1]["content"] += f"\n{text}"
-    else:
-        messages.append({"role": role, "content": text})
-
-
-def add_to_assistant_turn(
-    messages: list[Json], text: str = "", reasoning: str = "", call: Json | None = None
-) -> None:
-    """Add one part of a past reply, for the APIs that list its parts one by one."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    turn = messages[-1]
-    for key, added in (("content", text), ("reasoning_content", reasoning)):
-        if added:
-            turn[key] = f"{turn[key]}\n{added}" if turn.get(key) else added
-    if call:
-        turn.setdefault("tool_calls", []).append(call)

@@ -3,9 +3,17 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    model_validator,
+)
 
 from router.errors import ApiError
+from router.protocols.custom_tools import Custom, as_arguments
 from router.protocols.generation_body import (
     MESSAGE_LIST,
     ConversationBody,
@@ -13,7 +21,8 @@ from router.protocols.generation_body import (
     NumLogprobs,
     ReasoningEffort,
 )
-from router.protocols.schemas import UNSUPPORTED, ChatTurn, Object, only_types, text_parts
+from router.protocols.parts import Parts, text_of
+from router.protocols.schemas import UNSUPPORTED, ChatTurn, Object, type_of
 from router.protocols.tools import (
     TOOL_LIST,
     ChoiceType,
@@ -21,8 +30,8 @@ from router.protocols.tools import (
     Mode,
     from_mode,
     offer_tools,
-    past_call,
 )
+from router.protocols.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, ToolOffer
 
 
@@ -31,17 +40,41 @@ class PastFunction(Object):
     arguments: str | Json = ""
 
 
+class PastInput(Object):
+    name: str
+    input: str = ""
+
+
 class PastCall(Object):
     id: str = ""
     function: PastFunction
 
 
-class Message(ChatTurn):
+class PastCustomCall(Object):
+    id: str = ""
+    custom: PastInput
+
+    @property
+    def function(self) -> PastFunction:
+        return PastFunction(name=self.custom.name, arguments=as_arguments(self.custom.input))
+
+
+def _function_or_custom(noun: str, function: type[Object], custom: type[Object]) -> PlainValidator:
+    """Return a validator that picks a schema by `type`, which a function may leave out."""
+
+    def validate(value: Any) -> Object:
+        kind = type_of(value, noun, ("function", "custom"), "function")
+        return (custom if kind == "custom" else function).model_validate(value)
+
+    return PlainValidator(validate, function | custom)
+
+
+class Message(ChatTurn, ResultFields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, text_parts("text")]
-    tool_calls: list[Annotated[PastCall, only_types("calls", "function", default="function")]] = (
-        Field([], fail_fast=True)
-    )
+    content: Parts
+    tool_calls: list[
+        Annotated[PastCall | PastCustomCall, _function_or_custom("calls", PastCall, PastCustomCall)]
+    ] = Field([], fail_fast=True)
     tool_call_id: str = ""
     function_call: Json | None = None
 
@@ -51,23 +84,32 @@ class Message(ChatTurn):
             raise ValueError("function_call is not supported; use tool_calls")
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant's message may have tool_calls")
-        if self.role == "tool" and "tool_call_id" not in self.model_fields_set:
-            raise ValueError("a tool's message needs a tool_call_id")
         return self
 
-    def for_template(self) -> Json:
-        """Leave out empty tool fields, since a template may test only for their presence."""
-        message = {"role": self.role, "content": self.content, **(self.model_extra or {})}
-        if isinstance(message.get("reasoning"), str):
-            message.setdefault("reasoning_content", message["reasoning"])
+    def add_to(self, turns: Turns) -> None:
+        """Add the turn with its unknown fields, since a template may read them."""
+        extra = self.model_extra or {}
         if self.role == "tool":
-            message["tool_call_id"] = self.tool_call_id
-        if self.tool_calls:
-            message["tool_calls"] = [
-                past_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls
-            ]
-        return message
+            turns.add_result(
+                self.tool_call_id, self._result_text(self.content), extra.get("name", "")
+            )
+        elif self.role == "assistant":
+            self._add_reply(turns, extra)
+        else:
+            turns.add(self.role, self.content)
+        turns.last.update(extra | turns.last)
+
+    def _add_reply(self, turns: Turns, extra: Json) -> None:
+        """Add a past reply. Mistral's clients send its thought as a part."""
+        turns.add("assistant", [part for part in self.content if part["type"] != "thinking"])
+        thoughts = [text_of(p.get("thinking", "")) for p in self.content if p["type"] == "thinking"]
+        if isinstance(thought := extra.get("reasoning_content") or extra.get("reasoning"), str):
+            thoughts = [thought]
+        turns.add_thought("\n".join(thoughts))
+        if not turns.last["content"] and isinstance(refusal := extra.get("refusal"), str):
+            turns.add_text(refusal)
+        for call in self.tool_calls:
+            turns.add_call(call.id, call.function.name, call.function.arguments)
 
 
 class ChatTool(Object):
@@ -78,8 +120,24 @@ class ChatTool(Object):
     @classmethod
     def _keep_as_given(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         tool = validate(data)
-        tool._given = data
+        tool._given = data | {"type": "function"}
         return tool
+
+    @property
+    def declaration(self) -> Json:
+        return self._given
+
+
+class CustomTool(Object):
+    custom: Custom
+
+    @property
+    def function(self) -> Function:
+        return self.custom.as_function()
+
+    @property
+    def declaration(self) -> Json:
+        return self.function.declaration
 
 
 class Named(Object):
@@ -87,7 +145,7 @@ class Named(Object):
 
 
 class NamedTool(Object):
-    function: Named
+    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
 
 
 class AllowedTools(Object):
@@ -100,20 +158,21 @@ class ToolChoice(Object):
 
     type: ChoiceType = "function"
     function: Named | None = None
+    custom: Named | None = None
     allowed_tools: AllowedTools | None = None
 
     def mode_and_names(self) -> tuple[Mode, list[str] | None]:
-        if self.type == "function" and self.function:
-            return "required", [self.function.name]
+        if self.type in ("function", "custom") and (named := getattr(self, self.type)):
+            return "required", [named.name]
         if self.type == "allowed_tools" and (allowed := self.allowed_tools):
             return allowed.mode, [tool.function.name for tool in allowed.tools]
-        if self.type == "function" or self.type == "allowed_tools":
+        if self.type == "function" or self.type == "custom" or self.type == "allowed_tools":
             raise ApiError(400, f"tool_choice.{self.type}: Field required", "tool_choice")
         return self.type, None
 
 
 Messages = Annotated[list[Message], MESSAGE_LIST]
-Tools = list[Annotated[ChatTool, only_types("tools", "function", default="function")]]
+Tools = list[Annotated[ChatTool | CustomTool, _function_or_custom("tools", ChatTool, CustomTool)]]
 
 
 class ChatFields(ConversationFields):
@@ -126,7 +185,7 @@ class ChatFields(ConversationFields):
 
     def _chat(self, messages: list[Message]) -> Conversation:
         return self._conversation(
-            [message.for_template() for message in messages],
+            Turns().read(messages, "messages"),
             tools=self._offer(),
             reasoning_effort=self.reasoning_effort,
         )
@@ -134,9 +193,11 @@ class ChatFields(ConversationFields):
     def _offer(self) -> ToolOffer:
         choice, functions = self.tool_choice, [tool.function for tool in self.tools]
         mode, names = choice.mode_and_names() if choice else ("auto", None)
-        several = False if choice and choice.type == "function" else self.parallel_tool_calls
+        several = (
+            False if choice and choice.type in ("function", "custom") else self.parallel_tool_calls
+        )
         offer = offer_tools(functions, "function.parameters", mode, names, several)
-        return replace(offer, declarations=[tool._given for tool in self.tools])
+        return replace(offer, declarations=[tool.declaration for tool in self.tools])
 
 
 class ChatBody(ConversationBody, ChatFields):
@@ -149,6 +210,9 @@ class ChatBody(ConversationBody, ChatFields):
 
     def conversation(self) -> Conversation:
         return self._chat(self.messages)
+
+    def custom_tools(self) -> frozenset[str]:
+        return frozenset(tool.custom.name for tool in self.tools if isinstance(tool, CustomTool))
 
     def output_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens

@@ -1,5 +1,7 @@
 """The reply to a chat."""
 
+from functools import cached_property
+
 from router.dispatch.generation import Generation, OutputDelta
 from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
 from router.text.conversation import Json
@@ -8,6 +10,11 @@ from router.text.events import Call
 
 class ChatReply(ChoicesReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    @cached_property
+    def _custom_calls(self) -> set[tuple[int, int]]:
+        """The choice and the number of each call to a custom tool so far."""
+        return set()
 
     def _envelope(self, kind: str, is_first: bool) -> Json:
         envelope = super()._envelope(kind, is_first)
@@ -22,7 +29,7 @@ class ChatReply(ChoicesReply):
         if reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls:
-            message["tool_calls"] = [self._call(number, call) for number, call in calls.items()]
+            message["tool_calls"] = [self._call(generation, *each) for each in calls.items()]
         content: Json = {"delta" if self.parsed.stream else "message": message, "logprobs": None}
         if generation.request.params.logprobs is not None:
             entries = [
@@ -34,14 +41,20 @@ class ChatReply(ChoicesReply):
             content["logprobs"] = {"content": entries}
         return content
 
-    def _call(self, number: int, call: Call) -> Json:
+    def _call(self, generation: Generation, number: int, call: Call) -> Json:
         """Return a call, or in a stream what is new of it. Its id and name come only once."""
+        start, place = call.start, (generation.choice, number)
+        if start and start.name in self.parsed.custom_tools:
+            self._custom_calls.add(place)
+        kind, key = (
+            ("custom", "input") if place in self._custom_calls else ("function", "arguments")
+        )
         fields: Json = {"index": number} if self.parsed.stream else {}
-        function = {"arguments": "".join(call.arguments)}
-        if start := call.start:
-            fields |= {"id": start.id, "type": "function"}
-            function = {"name": start.name} | function
-        return fields | {"function": function}
+        inner = {key: "".join(call.arguments)}
+        if start:
+            fields |= {"id": start.id, "type": kind}
+            inner = {"name": start.name} | inner
+        return fields | {kind: inner}
 
     def _logprob_entry(self, token: int, logprob: float) -> Json:
         entry = {"token": self._token_text(token), "bytes": list(self._token_bytes(token))}

@@ -4,79 +4,82 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag
 
 from router.protocols.formats import SchemaHolder
 from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort, Stops
+from router.protocols.parts import Parts, Text, text_of
 from router.protocols.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
     ChatTurn,
     Object,
     only_types,
-    text_parts,
 )
 from router.protocols.tools import (
     TOOL_LIST,
     Function,
     Mode,
     Parameters,
-    add_to_assistant_turn,
-    add_to_turn,
     offer_tools,
-    past_call,
 )
+from router.protocols.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, OutputFormat
 
-Text = Annotated[str, text_parts("text")]
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class TextBlock(Object):
-    type: Literal["text"]
-    text: str
+class PartBlock(Object):
+    """This is a text, or any other block that is a part of a turn's content."""
 
-    def add_to(self, messages: list[Json], role: str) -> None:
-        if role == "assistant":
-            add_to_assistant_turn(messages, self.text)
-        else:
-            add_to_turn(messages, role, self.text)
+    type: str
+
+    @property
+    def part(self) -> Json:
+        return {"type": self.type, **(self.model_extra or {})}
 
 
 class ThinkingBlock(Object):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
-    def add_to(self, messages: list[Json], role: str) -> None:
-        add_to_assistant_turn(messages, reasoning=self.thinking)
+    def add_to(self, turns: Turns) -> None:
+        turns.add_thought(self.thinking)
 
 
 class ToolUseBlock(Object):
     type: Literal["tool_use"]
-    id: str
+    id: str = ""
     name: str
-    input: Json
+    input: Json = Field({})
 
-    def add_to(self, messages: list[Json], role: str) -> None:
-        add_to_assistant_turn(messages, call=past_call(self.id, self.name, self.input))
+    def add_to(self, turns: Turns) -> None:
+        turns.add_call(self.id, self.name, self.input)
 
 
-class ToolResultBlock(Object):
+class ToolResultBlock(ResultFields):
     type: Literal["tool_result"]
-    tool_use_id: str
-    content: Text = ""
-    is_error: bool = False
+    tool_use_id: str = ""
+    content: Parts = Field([])
 
-    def add_to(self, messages: list[Json], role: str) -> None:
-        text = f"Error: {self.content}" if self.is_error else self.content
-        messages.append({"role": "tool", "content": text, "tool_call_id": self.tool_use_id})
+    def add_to(self, turns: Turns) -> None:
+        turns.add_result(self.tool_use_id, self._result_text(self.content))
+
+
+def _block_tag(block: Any) -> str:
+    kind = block.get("type") if isinstance(block, dict) else None
+    if kind in ("thinking", "redacted_thinking"):
+        return "thinking"
+    return kind if kind in ("tool_use", "tool_result") else "part"
 
 
 Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
-    Field(discriminator="type"),
-    only_types("blocks", "text", "thinking", "redacted_thinking", "tool_use", "tool_result"),
+    Annotated[PartBlock, Tag("part")]
+    | Annotated[ThinkingBlock, Tag("thinking")]
+    | Annotated[ToolUseBlock, Tag("tool_use")]
+    | Annotated[ToolResultBlock, Tag("tool_result")],
+    Discriminator(_block_tag),
 ]
 
 
@@ -96,6 +99,19 @@ def _without_billing_header(system: Any) -> Any:
 class Turn(ChatTurn):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks, str | list[Block])]
+
+    def add_to(self, turns: Turns) -> None:
+        """Add the turn. Results are turns of their own, which come before what the user says."""
+        if self.role == "assistant":
+            turns.add(self.role, [])
+        parts = [block.part for block in self.content if isinstance(block, PartBlock)]
+        for block in self.content:
+            if not isinstance(block, PartBlock):
+                block.add_to(turns)
+        if parts and self.role == "assistant":
+            turns.add_text(text_of(parts))
+        elif parts:
+            turns.add(self.role, parts)
 
 
 class ClientTool(Function):
@@ -129,10 +145,7 @@ class CountTokensBody(ConversationBody):
     older_format: Format | None = Field(None, alias="output_format")
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": self.system}] if self.system else []
-        for turn in self.messages:
-            for block in turn.content:
-                block.add_to(messages, "developer" if turn.role == "system" else turn.role)
+        messages = Turns(self.system).read(self.messages, "messages")
         choice = self.tool_choice
         names = [choice.name] if choice.type == "tool" else None
         only_one = True if names else choice.disable_parallel_tool_use

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from router.errors import ApiError
+from router.protocols.custom_tools import Custom, as_arguments
 from router.protocols.formats import ANY_OBJECT, JsonSchema
 from router.protocols.generation_body import (
     MESSAGE_LIST,
@@ -13,13 +14,13 @@ from router.protocols.generation_body import (
     ReasoningEffort,
     ThoughtBudget,
 )
+from router.protocols.parts import Parts, Text, text_of
 from router.protocols.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
     ChatTurn,
     Object,
     only_types,
-    text_parts,
 )
 from router.protocols.tools import (
     TOOL_LIST,
@@ -27,63 +28,85 @@ from router.protocols.tools import (
     Function,
     Mode,
     ToolName,
-    add_to_assistant_turn,
-    add_to_turn,
     from_mode,
     offer_tools,
-    past_call,
 )
+from router.protocols.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, OutputFormat
 
-Text = Annotated[str, text_parts("input_text", "output_text", "text")]
+
+def _end_answered_reply(turns: Turns) -> None:
+    """Begin another reply if the last has given its answer. Items do not say where one ends."""
+    last = turns.last
+    if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+        turns.add("assistant", [])
 
 
 class MessageItem(ChatTurn):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Parts
 
-    def add_to(self, messages: list[Json]) -> None:
+    def add_to(self, turns: Turns) -> None:
         if self.role == "assistant":
-            add_to_assistant_turn(messages, self.content)
-        else:  # a system turn may follow `instructions`, and must then be able to join them
-            add_to_turn(messages, "user" if self.role == "user" else "developer", self.content)
+            _end_answered_reply(turns)
+            turns.add_text(text_of(self.content))
+        else:
+            turns.add(self.role, self.content)
 
 
-class CallItem(Object):
-    type: Literal["function_call"]
-    call_id: str
+class CallFields(Object):
+    call_id: str = ""
     name: str
     namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.namespace}.{self.name}" if self.namespace else self.name
+
+
+class CallItem(CallFields):
+    type: Literal["function_call"]
     arguments: str = ""
 
-    def add_to(self, messages: list[Json]) -> None:
-        name = f"{self.namespace}.{self.name}" if self.namespace else self.name
-        add_to_assistant_turn(messages, call=past_call(self.call_id, name, self.arguments))
+    def add_to(self, turns: Turns) -> None:
+        turns.add_call(self.call_id, self.full_name, self.arguments)
 
 
-class OutputItem(Object):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Text = ""
+class CustomCallItem(CallFields):
+    type: Literal["custom_tool_call"]
+    input: str = ""
 
-    def add_to(self, messages: list[Json]) -> None:
-        messages.append({"role": "tool", "content": self.output, "tool_call_id": self.call_id})
+    def add_to(self, turns: Turns) -> None:
+        turns.add_call(self.call_id, self.full_name, as_arguments(self.input))
+
+
+class OutputItem(CallFields, ResultFields):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    name: str = ""
+    output: Parts = Field([])
+
+    def add_to(self, turns: Turns) -> None:
+        turns.add_result(self.call_id, self._result_text(self.output), self.full_name)
 
 
 class ReasoningItem(Object):
     type: Literal["reasoning"]
-    content: Annotated[str, text_parts("reasoning_text")] = ""
-    summary: Annotated[str, text_parts("summary_text")] = ""
+    content: Text = ""
+    summary: Text = ""
 
-    def add_to(self, messages: list[Json]) -> None:
+    def add_to(self, turns: Turns) -> None:
         if text := self.content or self.summary:
-            add_to_assistant_turn(messages, reasoning=text)
+            _end_answered_reply(turns)
+            turns.add_thought(text)
 
 
-_ITEM_TYPES = "message", "function_call", "function_call_output", "reasoning"
+_ITEM_TYPES = (
+    *("message", "reasoning", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output"),
+)
 Item = Annotated[
-    MessageItem | CallItem | OutputItem | ReasoningItem,
+    MessageItem | CallItem | CustomCallItem | OutputItem | ReasoningItem,
     Field(discriminator="type"),
     only_types("items", *_ITEM_TYPES, default="message"),
 ]
@@ -97,20 +120,37 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
+class CustomTool(Custom):
+    type: Literal["custom"]
+
+
+Member = Annotated[
+    FunctionTool | CustomTool,
+    Field(discriminator="type"),
+    only_types("tools", "function", "custom"),
+]
+
+
 class Namespace(Object):
     """The model sees each tool of a namespace under the name `namespace.tool`."""
 
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Annotated[list[Annotated[FunctionTool, only_types("tools", "function")]], TOOL_LIST]
+    tools: Annotated[list[Member], TOOL_LIST]
 
 
 AnyTool = Annotated[
-    FunctionTool | Namespace,
+    FunctionTool | CustomTool | Namespace,
     Field(discriminator="type"),
-    only_types("tools", "function", "namespace"),
+    only_types("tools", "function", "custom", "namespace"),
 ]
+
+
+def _echo(tool: FunctionTool | CustomTool | Namespace) -> Json:
+    if isinstance(tool, Namespace):
+        return tool.model_dump(exclude={"tools"}) | {"tools": list(map(_echo, tool.tools))}
+    return tool.model_dump(exclude_unset=isinstance(tool, CustomTool))
 
 
 class NamedTool(Object):
@@ -126,7 +166,7 @@ class ToolChoice(Object):
     tools: Annotated[list[NamedTool], TOOL_LIST] = Field(default=[])
 
     def mode_and_names(self) -> tuple[Mode, list[str | None] | None]:
-        if self.type == "function":
+        if self.type == "function" or self.type == "custom":
             return "required", [self.name]
         if self.type == "allowed_tools":
             return self.mode, [tool.name for tool in self.tools]
@@ -175,12 +215,11 @@ class ResponsesBody(ConversationBody):
     def conversation(self) -> Conversation:
         if (logprobs := "message.output_text.logprobs") in self.include:
             raise ApiError(400, f"include: {logprobs} is not supported; use a chat", "include")
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            item.add_to(messages)
+        messages = Turns(self.instructions).read(self.input, "input")
         if not messages:
             raise ApiError(400, "input: it holds no message", "input")
-        several = False if self.tool_choice.type == "function" else self.parallel_tool_calls
+        is_named = self.tool_choice.type in ("function", "custom")
+        several = False if is_named else self.parallel_tool_calls
         offer = offer_tools(
             [*self._functions()], "parameters", *self.tool_choice.mode_and_names(), several
         )
@@ -189,10 +228,11 @@ class ResponsesBody(ConversationBody):
 
     def echoed_fields(self) -> Json:
         choice = self.tool_choice
-        is_mode = choice.type not in ("function", "allowed_tools")
-        names = {"instructions", "tools", "reasoning", "metadata"}
+        is_mode = choice.type not in ("function", "custom", "allowed_tools")
+        names = {"instructions", "reasoning", "metadata"}
         names |= self.model_fields_set & {"temperature", "top_p"}
         return self.model_dump(include=names) | {
+            "tools": [_echo(tool) for tool in self.tools],
             "tool_choice": choice.type if is_mode else choice.model_dump(exclude_unset=True),
             "text": self.text.model_dump(by_alias=True, exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls is not False,
@@ -202,15 +242,24 @@ class ResponsesBody(ConversationBody):
     def _thought_budgets(self) -> list[int | None]:
         return [*super()._thought_budgets(), self.reasoning.max_tokens]
 
-    def _functions(self) -> Iterator[Function]:
+    def custom_tools(self) -> frozenset[str]:
+        return frozenset(name for _, name, tool in self._members() if isinstance(tool, CustomTool))
+
+    def _members(self) -> Iterator[tuple[str, str, FunctionTool | CustomTool]]:
+        """Yield each tool after its path within `tools` and the name that the model sees."""
         for number, tool in enumerate(self.tools):
-            if isinstance(tool, Function):
-                tool._path = str(number)
-                yield tool
-            for index, member in enumerate(tool.tools if isinstance(tool, Namespace) else ()):
-                function = member.model_copy(update={"name": f"{tool.name}.{member.name}"})
-                function._path = f"{number}.tools.{index}"
-                yield function
+            if isinstance(tool, Namespace):
+                for index, member in enumerate(tool.tools):
+                    yield f"{number}.tools.{index}", f"{tool.name}.{member.name}", member
+            else:
+                yield str(number), tool.name, tool
+
+    def _functions(self) -> Iterator[Function]:
+        for path, name, tool in self._members():
+            function = tool.as_function() if isinstance(tool, CustomTool) else tool
+            function = function.model_copy(update={"name": name})
+            function._path = path
+            yield function
 
     def _formats(self) -> Iterator[OutputFormat]:
         yield from super()._formats()

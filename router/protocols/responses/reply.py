@@ -2,18 +2,25 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import NamedTuple
 
 from router.errors import ApiError
 from router.protocols.blocks_reply import Block, BlocksReply
 from router.text.conversation import Json
-from router.text.events import CallStart, ReasoningDelta, TextDelta
+from router.text.events import CallStart, ReasoningDelta
 
-_ID_PREFIXES = {ReasoningDelta: "rs", TextDelta: "msg", CallStart: "fc"}
-_EVENTS = {
-    ReasoningDelta: "response.reasoning_text",
-    TextDelta: "response.output_text",
-    CallStart: "response.function_call_arguments",
-}
+
+class ItemKind(NamedTuple):
+    type: str
+    id_prefix: str
+    events: str  # what the names of its `delta` and `done` events begin with
+    field: str  # the field of its `done` event that holds its text
+
+
+_THOUGHT = ItemKind("reasoning", "rs", "response.reasoning_text", "text")
+_MESSAGE = ItemKind("message", "msg", "response.output_text", "text")
+_CALL = ItemKind("function_call", "fc", "response.function_call_arguments", "arguments")
+_CUSTOM_CALL = ItemKind("custom_tool_call", "ctc", "response.custom_tool_call_input", "input")
 
 
 class ResponsesReply(BlocksReply):
@@ -51,14 +58,13 @@ class ResponsesReply(BlocksReply):
             yield self._event("response.content_part.added", block, part=_part(block))
 
     def _extend(self, block: Block, text: str) -> Json:
-        return self._event(f"{_EVENTS[type(block.first)]}.delta", block, delta=text)
+        return self._event(f"{self._kind(block).events}.delta", block, delta=text)
 
     def _close(self, block: Block) -> Iterator[Json]:
-        done, item = f"{_EVENTS[type(block.first)]}.done", self._item(block, is_done=True)
-        if isinstance(block.first, CallStart):
-            yield self._event(done, block, name=item["name"], arguments=block.text)
-        else:
-            yield self._event(done, block, text=block.text)
+        kind, item = self._kind(block), self._item(block, is_done=True)
+        fields = {kind.field: block.text} | ({"name": item["name"]} if kind is _CALL else {})
+        yield self._event(f"{kind.events}.done", block, **fields)
+        if not isinstance(block.first, CallStart):
             yield self._event("response.content_part.done", block, part=_part(block))
         yield {"type": "response.output_item.done", "output_index": block.number, "item": item}
 
@@ -90,31 +96,38 @@ class ResponsesReply(BlocksReply):
 
     def _item(self, block: Block, is_done: bool) -> Json:
         status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
-        item = {"id": self._item_id(block), "status": status}
+        kind = self._kind(block)
+        item = {"type": kind.type, "id": self._item_id(block), "status": status}
         if isinstance(call := block.first, CallStart):
-            fields = {"call_id": call.id, **self._names(call.name), "arguments": block.text}
-            return {"type": "function_call", **item, **fields}
+            return item | {"call_id": call.id, **self._names(call.name), kind.field: block.text}
         content = [_part(block)] if is_done else []
-        if isinstance(block.first, ReasoningDelta):
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+        if kind is _THOUGHT:
+            return {**item, "summary": [], "content": content}
+        return {**item, "role": "assistant", "content": content}
+
+    def _kind(self, block: Block) -> ItemKind:
+        if isinstance(call := block.first, CallStart):
+            return _CUSTOM_CALL if call.name in self.parsed.custom_tools else _CALL
+        return _THOUGHT if isinstance(block.first, ReasoningDelta) else _MESSAGE
 
     def _names(self, name: str) -> Json:
-        """Return a tool's name, and its namespace if it has one."""
-        for tool in self.parsed.echoed_fields["tools"]:
-            for member in tool["tools"] if tool["type"] == "namespace" else ():
-                if name == f"{tool['name']}.{member['name']}":
-                    return {"namespace": tool["name"], "name": member["name"]}
+        """Return a tool's name, and its namespace if it has one. The tool need not be listed."""
+        tools = self.parsed.echoed_fields["tools"]
+        if not any(tool["name"] == name and tool["type"] != "namespace" for tool in tools):
+            spaces = [tool["name"] for tool in tools if tool["type"] == "namespace"]
+            if matches := [space for space in spaces if name.startswith(f"{space}.")]:
+                space = max(matches, key=len)
+                return {"namespace": space, "name": name.removeprefix(f"{space}.")}
         return {"name": name}
 
     def _item_id(self, block: Block) -> str:
-        return f"{self._id(_ID_PREFIXES[type(block.first)])}{block.number}"
+        return f"{self._id(self._kind(block).id_prefix)}{block.number}"
 
     def _event(self, kind: str, block: Block, **fields: object) -> Json:
         event: Json = {"type": kind, "item_id": self._item_id(block), "output_index": block.number}
         if not isinstance(block.first, CallStart):
             event["content_index"] = 0
-        if kind.startswith(_EVENTS[TextDelta]):
+        if kind.startswith(_MESSAGE.events):
             event["logprobs"] = []
         return event | fields
 

@@ -63,10 +63,10 @@ def test_a_reply_cannot_send_the_terminal_commands():
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [([], "API key is missing"), (["--api-key", KEY, "--max-tokens", "999"], "context length")],
+    [([], "API key is missing"), (["--api-key", KEY], "context length")],
 )
 def test_an_error_in_a_pipe_is_one_line(guarded, options, words):
-    ended = talk(guarded.url, "hi\n", *options)
+    ended = talk(guarded.url, "hi" * 200 + "\n", *options)
     assert (ended.returncode, len(ended.stderr.splitlines())) == (1, 1)
     assert words in ended.stderr.decode()
 

@@ -36,7 +36,7 @@ VALID = {
     "max_tokens": st.integers(3, 9),
     "min_tokens": st.integers(0, 3),
     "temperature": st.floats(0, 100),
-    "top_p": st.floats(0, 1, exclude_min=True),
+    "top_p": st.floats(0, 1),
     "top_k": st.integers(-1, 10**30),
     "min_p": st.floats(0, 1),
     "presence_penalty": st.floats(-2, 2),

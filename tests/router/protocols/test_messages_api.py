@@ -170,12 +170,7 @@ def saying(content):
             "continue",
         ),
         ({"model": "other"}, 404, "does not exist"),
-        (saying([{"type": "image", "source": {}}]), 400, "messages.0.content.0: image blocks"),
-        (
-            saying([{"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}]),
-            400,
-            "image",
-        ),
+        (saying([{"type": "image", "source": {}}]), 400, "messages.0: image parts"),
         (saying("x" * 8300), 400, "prompt is too long: 8319 tokens > 8192 maximum"),
         (saying("x" * 900_000), 400, "prompt is too long"),
         (

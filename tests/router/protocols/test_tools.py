@@ -8,7 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.serving.agents import SCRIPTS, TOOLS, WEATHER
-from tests.support.serving.http import CHAT, HELLO, assert_refused, chat, streamed
+from tests.support.serving.http import CHAT, HELLO, assert_refused, chat, joined, streamed
 
 pytestmark = pytest.mark.slow
 
@@ -61,13 +61,23 @@ def test_a_thought_in_special_tokens_is_split_off_and_counted(scripted):
     assert usage.completion_tokens_details.reasoning_tokens == tokens["token_ids"].index(end) + 1
 
 
-def test_a_plain_chat_keeps_its_thought_in_the_content_unless_asked(scripted):
-    plain = chat(scripted, max_tokens=99, **scripted.says["thought"]).json()
+def test_a_plain_chat_splits_its_thought_off_under_both_names(scripted):
+    fields = {"max_tokens": 99} | scripted.says["thought"]
+    thought, _, text = SCRIPTS["thought"].removeprefix("<think>\n").partition("\n</think>\n\n")
+    expected = {"content": text, "reasoning": thought, "reasoning_content": thought}
+    (whole,) = chat(scripted, **fields).json()["choices"]
+    (summed,) = joined(streamed(scripted, CHAT, {"messages": HELLO} | fields))
+    assert whole["message"] == summed["message"] == {"role": "assistant"} | expected
+
+
+def test_a_thought_stays_in_the_content_on_request(scripted):
+    fields = {"separate_reasoning": False} | scripted.says["thought"]
+    reply, _ = both_ways(scripted, tools=None, **fields)
     text = SCRIPTS["thought"].replace("<think>", "").replace("</think>", "")
-    assert plain["choices"][0]["message"] == {"role": "assistant", "content": text}
-    assert "completion_tokens_details" not in plain["usage"]
-    reply, _ = both_ways(scripted, tools=None, separate_reasoning=True, **scripted.says["thought"])
-    assert reply[0] == "It may rain."
+    assert reply == (None, text, [], "stop")
+    (reasoning, text, calls, _), _ = both_ways(scripted, **fields)
+    assert (reasoning, text) == (None, SCRIPTS["thought"].partition("\n<tool_call>")[0])
+    assert calls == [("weather", '{"city": "Oslo"}')]
 
 
 def test_a_thought_that_the_prompt_opens_and_the_limit_cuts_is_only_reasoning(scripted):
@@ -143,7 +153,8 @@ def function(**fields):
     [
         ({"tools": {}}, "tools"),
         ({"tools": ["f"]}, "tools.0"),
-        ({"tools": [{"type": "custom"}]}, "tools.0: custom tools"),
+        ({"tools": [{"type": "mcp"}]}, "tools.0: mcp tools"),
+        ({"tools": [{"type": "custom"}]}, "tools.0.custom"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
         ({"tools": function(name='a"b')}, "tools.0.function.name"),
         ({"tools": function(parameters={"type": "array"})}, "tools.0.function.parameters"),
@@ -156,7 +167,7 @@ def function(**fields):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function"}, "tools": TOOLS}, "tool_choice.function"),
         ({"tool_choice": NAMED, "tools": TOOLS[1:]}, "tool_choice: no tool is named 'weather'"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages.0"),
+        ({"messages": [{"role": "tool", "content": 1}]}, "messages.0"),
         ({"reasoning_effort": "hard"}, "reasoning_effort"),
     ],
     ids=lambda value: str(value)[-25:],

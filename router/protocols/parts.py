@@ -1,0 +1,89 @@
+"""The parts of a turn's content, in any API, as text for a model that only reads."""
+
+import json
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator
+
+from router.text.conversation import Json
+
+_TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text"
+_MEDIA = re.compile("image|audio|video|document|file")
+_BASE64 = re.compile(r"(?<![A-Za-z0-9+/=])[A-Za-z0-9+/=]{256,}")
+_TOOL_NEWS = {
+    "tool_reference": "The tool {} can now be called.",
+    "tool_addition": "The tool {} can now be called.",
+    "tool_removal": "The tool {} can no longer be called.",
+}
+
+
+class Part(BaseModel):
+    """This describes a part in the OpenAPI document."""
+
+    type: str
+    text: str = ""
+
+
+def _as_parts(content: Any) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise ValueError("it should be a string or a list of parts")
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(kind, str) or (kind in _TEXT_TYPES and _read(part) is None):
+            raise ValueError('a part should be {"type": "text", "text": a string}')
+    return content
+
+
+def text_of(content: Any, *, is_from_tool: bool = False) -> str:
+    """Join parts with line breaks, or raise `ValueError` for one that the model cannot read.
+
+    A tool's part is described instead. It stays in the history, so a refusal would be for good.
+    """
+    texts = []
+    for part in _as_parts(content):
+        text = _read(part, is_from_tool)
+        if text is None and not is_from_tool:
+            raise ValueError(f"{part['type'][:32]} parts are not supported, only text")
+        texts.append(_describe(part) if text is None else text)
+    return "\n".join(texts)
+
+
+def _read(part: Json, is_from_tool: bool = False) -> str | None:
+    """Return the text that a part holds, or None if it holds something else."""
+    match part:
+        case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "search_result", "content": content}:
+            pass
+        case {
+            "type": "document",
+            "source": {"type": "text", "data": content} | {"content": content},
+        }:
+            pass
+        case {"type": kind, "tool_name": name} | {
+            "type": kind,
+            "tool": {"name": name} | {"definition": {"name": name}},
+        } if kind in _TOOL_NEWS:
+            return _TOOL_NEWS[kind].format(name)
+        case _:
+            return None
+    headings = [
+        part[key] for key in ("title", "source", "context") if isinstance(part.get(key), str)
+    ]
+    return "\n".join([*headings, text_of(content, is_from_tool=is_from_tool)])
+
+
+def _describe(part: Json) -> str:
+    if medium := _MEDIA.search(part["type"]):
+        return f"[The {medium[0]} is left out, since this model reads only text.]"
+    fields = {key: value for key, value in part.items() if key != "cache_control"}
+    return _BASE64.sub("...", json.dumps(fields, ensure_ascii=False))
+
+
+Parts = Annotated[list[Json], BeforeValidator(_as_parts, str | list[Part])]
+Text = Annotated[str, BeforeValidator(lambda content: text_of(content), str | list[Part])]
