@@ -14,7 +14,8 @@ import msgspec
 from llguidance import LLTokenizer
 
 from pd.host.lifetime import die_with_parent
-from router.text.grammars.builder import GrammarError, build_grammar
+from router.text.grammars.builder import build_grammar
+from router.text.grammars.rules import GrammarError
 from router.text.grammars.spec import GrammarSpec
 from router.text.grammars.vocabulary import load_vocabulary
 

@@ -8,9 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from llguidance import LLTokenizer
 
+from router.text.grammars.budget import ThoughtBudget, unpack
 from router.text.grammars.vocabulary import create_matcher, matcher_error
 from stage.api import Request
-from stage.grammar import Mask
+from stage.grammar import GRAMMAR_ERROR, Mask
 from transport.mailbox import Mailbox
 
 _THREADS = 4  # so that one slow grammar does not hold up the next
@@ -19,51 +20,82 @@ _MAX_MASK_S = 0.25  # of the engine's CPU time; a thousand times what a mask usu
 
 
 class Matcher:
-    """A matcher is the `Grammar` of one request. It allows stop tokens where the text may end."""
+    """A matcher is the `Grammar` of one request. It allows stop tokens where the text may end.
+
+    A request whose thought has a budget may have no grammar besides, and is then otherwise free.
+    """
 
     def __init__(self, vocabulary: LLTokenizer, request: Request, vocab: int) -> None:
         assert request.grammar is not None
-        self._matcher = create_matcher(vocabulary, request.grammar)
+        grammar, self._budget = unpack(request.grammar)
+        self._vocabulary = vocabulary
+        self._matcher = create_matcher(vocabulary, grammar) if grammar else None
         self._num_outputs, self._min_tokens = len(request.outputs), request.params.min_tokens
-        self._cause = "it needs a token that stops the reply, or that the model lacks"
+        self._cause = "it needs a token that stops the reply, such as one of `stop_token_ids`, "
+        self._cause += "or that the model lacks"
         allowed = np.zeros((2, -(-vocab // 32) * 32), bool)
         stops, text = allowed
         stops[list(request.params.stop_token_ids)] = True
-        text[: min(vocab, vocabulary.eos_token)] = True
+        text[: min(vocab, vocabulary.eos_token) if grammar else vocab] = True
         text &= ~stops
         self._stops, self._text = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
-        if request.outputs:
+        if self._matcher and request.outputs:
             self._matcher.consume_tokens(list(request.outputs))
-        self._next, self.is_complete = self._compute(self._num_outputs)
+        for token in request.outputs:
+            self._budget = self._spend(self._budget, token)
+        self._next, self.is_complete = self._compute(self._num_outputs, self._budget)
 
     @property
     def error(self) -> str:
-        if self._next.any() and not self._matcher.is_error():
+        if self._next.any() and not (self._matcher and self._matcher.is_error()):
             return ""
-        return f"the grammar cannot go on: {matcher_error(self._matcher) or self._cause}"
+        if self._matcher and (error := matcher_error(self._matcher)):
+            return f"{GRAMMAR_ERROR}: a pattern or rule is too hard to follow: {error}"
+        return f"{GRAMMAR_ERROR}: {self._cause}"
 
     def accept(self, token: int) -> None:
         began = time.thread_time()
-        self._matcher.consume_token(token)
+        if self._matcher:
+            self._matcher.consume_token(token)
         self._num_outputs += 1
-        self._next, self.is_complete = self._compute(self._num_outputs)
+        self._budget = self._spend(self._budget, token)
+        self._next, self.is_complete = self._compute(self._num_outputs, self._budget)
         if time.thread_time() - began > _MAX_MASK_S:  # every other stream has had to wait
             self._next, self._cause = np.zeros_like(self._next), "it is too slow to follow"
 
     def masks(self, drafts: Sequence[int]) -> list[Mask]:
-        masks = [self._next]
+        masks, budget = [self._next], self._budget
         for draft in drafts:
             word, bit = divmod(draft, 32)
             if not (masks[-1][word] & self._text[word]) >> bit & 1:
                 break
-            self._matcher.consume_token(draft)
-            masks.append(self._compute(self._num_outputs + len(masks))[0])
-        if len(masks) > 1:
+            if self._matcher:
+                self._matcher.consume_token(draft)
+            budget = self._spend(budget, draft)
+            masks.append(self._compute(self._num_outputs + len(masks), budget)[0])
+        if self._matcher and len(masks) > 1:
             self._matcher.rollback(len(masks) - 1)
         return masks
 
-    def _compute(self, num_outputs: int) -> tuple[Mask, bool]:
+    def _spend(self, budget: ThoughtBudget | None, token: int) -> ThoughtBudget | None:
+        if budget is None:
+            return None
+        has_text = token < self._vocabulary.eos_token
+        return budget.after(self._vocabulary.decode_bytes([token]) if has_text else b"")
+
+    def _compute(self, num_outputs: int, budget: ThoughtBudget | None) -> tuple[Mask, bool]:
         """Return the mask for the matcher's state, and whether the text can only end there."""
+        mask, is_complete = self._grammar_mask(num_outputs)
+        if not (budget and budget.is_spent):
+            return mask, is_complete
+        closing = np.zeros(mask.size * 32, bool)
+        closing[budget.closing_tokens(self._vocabulary)] = True
+        return mask & np.packbits(closing, bitorder="little").view(np.int32), is_complete
+
+    def _grammar_mask(self, num_outputs: int) -> tuple[Mask, bool]:
+        stops = self._stops if num_outputs >= self._min_tokens else 0
+        if self._matcher is None:
+            return self._text | stops, False
         size = self._text.nbytes
         bits = self._matcher.compute_bitmask()[:size].ljust(size, b"\0")
         if self._matcher.is_error():
@@ -71,8 +103,7 @@ class Matcher:
         mask = np.frombuffer(bits, np.int32) & self._text
         if not self._matcher.is_accepting():
             return mask, False
-        is_complete = not mask.any()
-        return mask | self._stops if num_outputs >= self._min_tokens else mask, is_complete
+        return mask | stops, not mask.any()
 
 
 class GrammarCompiler:

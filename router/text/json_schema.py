@@ -34,8 +34,13 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
 
 
 def properties_of(root: Json) -> Json:
-    listed = (node.get("properties") for node in branches(root, root))
-    return {key: item for each in listed if isinstance(each, dict) for key, item in each.items()}
+    """Return each property's schema. One that several branches list may fit any of them."""
+    found: dict[str, list[Any]] = {}
+    for node in branches(root, root):
+        if isinstance(listed := node.get("properties"), dict):
+            for key, item in listed.items():
+                found.setdefault(key, []).append(item)
+    return {key: {"anyOf": items} if items[1:] else items[0] for key, items in found.items()}
 
 
 def types_of(schema: Any, root: Json) -> set[str]:

@@ -1,10 +1,14 @@
 """Preparing a client's JSON schema for llguidance, and finding the place of a fault in it."""
 
 from collections.abc import Callable, Iterator
+from copy import copy as copy_shallow
 from copy import deepcopy
 from typing import Any
 
 from router.text.conversation import Json
+from router.text.grammars.numbers import short_decimals, tighten_bounds
+from router.text.grammars.patterns import translate
+from router.text.grammars.rules import GrammarError
 from router.text.json_schema import as_list, listed_values, resolve
 
 Path = tuple[str, ...]
@@ -16,20 +20,15 @@ _ONE = (
 _LISTS = ("items", "prefixItems", "anyOf", "oneOf", "allOf")
 _DEFINITIONS = ("$defs", "definitions", "schemas")
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
-_COMBINERS = {"$ref", "anyOf", "oneOf", "allOf"}
-OTHER_MEMBERS = {"additionalProperties", "patternProperties", "minProperties"}
+COMBINERS = {"$ref", "anyOf", "oneOf", "allOf"}
+_OTHER_MEMBERS = {"additionalProperties", "patternProperties", "minProperties"}
 _FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
-_WIDEST_BOUNDS = dict.fromkeys(["maximum", "exclusiveMaximum"], 2**53 - 1)
-_WIDEST_BOUNDS |= dict.fromkeys(["minimum", "exclusiveMinimum"], 1 - 2**53)
-_ROOT = "#/$defs/root"
+NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+NOTES |= {"$comment", "discriminator", "components", *_DEFINITIONS}
 _MAX_PROBES = 64  # of one schema's parts, in the search for a fault
-
-# Two patterns that libraries write have look-ahead, which llguidance lacks.
-_ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)"
-_ZOD_EMAIL_WITHOUT_LOOK_AHEAD = r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*"
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)"
 
 
@@ -51,22 +50,70 @@ def walk(schema: Json, path: Path = (), depth: int = 1) -> Iterator[tuple[Path, 
         yield from walk(child, path + step, depth + 1)
 
 
+def rules_of(node: Json) -> Json:
+    """Return a node without its notes and definitions, which no value has to fit."""
+    return {k: v for k, v in node.items() if k not in NOTES and not k.startswith("x-")}
+
+
 class Schema:
     """A schema that has been rewritten in place, so that what fits it fits the client's too."""
 
-    def __init__(self, root: Json) -> None:
-        self.root = root
+    def __init__(self, root: Json, place: str, is_strict: bool) -> None:
+        self.root, self.place, self.is_strict = root, place, is_strict
         for _, node, _ in walk(root):
             _list_allowed_names(node, root)
             _simplify(node)
         nodes = [node for _, node, _ in walk(root)]
         for node in () if any(map(_combines_objects, nodes)) else nodes:
             _close(node)
+        for node in nodes:
+            _separate_branches(node)
+            _translate_patterns(node)
+            tighten_bounds(node)
+
+    def give_up(self, node: Json, keyword: str, problem: str) -> None:
+        """Remove a keyword that cannot be enforced, or refuse the schema if it is strict."""
+        if self.is_strict:
+            path = next(path for path, each, _ in walk(self.root) if each is node)
+            raise GrammarError(".".join([self.place, *path]), problem)
+        del node[keyword]
+
+    def reach(self, part: Any) -> Iterator[Json]:
+        """Yield the nodes that a part is made of, with those that it refers to."""
+        pending, seen = [part], set[int]()
+        while pending:
+            if isinstance(node := pending.pop(), dict) and id(node) not in seen:
+                seen.add(id(node))
+                yield node
+                pending += (child for _, child in children(rules_of(node)))
+                pending.append(resolve(node.get("$ref"), self.root))
+
+    def stands_alone(self, part: Any) -> bool:
+        return not any("$ref" in node for node in self.reach(part))
 
     def alone(self, part: Any) -> Json:
-        """Return a part of this schema as a whole one, whose references still work."""
-        moved = _with_moved_references(part)
-        definitions = {"root": _with_moved_references(self.root)} if moved != part else {}
+        """Return a part of this schema as a whole one, with only the definitions that it needs."""
+        targets: list[Any] = []
+        numbers: dict[int, int] = {}
+
+        def copy(schema: Any) -> Any:
+            if not isinstance(schema, dict):
+                return schema
+            node = {key: copy_shallow(value) for key, value in rules_of(schema).items()}
+            for (keyword, *key), child in list(children(node)):
+                if not key:
+                    node[keyword] = copy(child)
+                else:
+                    node[keyword][key[0] if keyword in _MAPS else int(key[0])] = copy(child)
+            if (target := resolve(node.get("$ref"), self.root)) is not None:
+                if numbers.setdefault(id(target), len(targets)) == len(targets):
+                    targets.append(target)
+                node["$ref"] = f"#/$defs/part{numbers[id(target)]}"
+            return _with_short_decimals(node)
+
+        moved, definitions = copy(part), {}
+        for number, target in enumerate(targets):  # copying one may add others
+            definitions[f"part{number}"] = copy(target)
         options = {"whitespace_pattern": " "}
         return {"x-guidance": options, "$defs": definitions, "allOf": [moved]}
 
@@ -81,7 +128,7 @@ class Schema:
                     path, node, error = path + step, child, own
                     break
             else:
-                return path, error.replace(_ROOT[1:], "")
+                return path, error
 
     def is_endless(self) -> bool:
         """Tell whether every value would have to contain another, which llguidance cannot see."""
@@ -114,9 +161,6 @@ def _simplify(node: Json) -> None:
     """Say what Pydantic and Zod write in words that llguidance knows."""
     for keyword in ("$id", "$schema", "x-guidance"):
         node.pop(keyword, None)
-    for keyword, limit in _WIDEST_BOUNDS.items():  # llguidance cannot count beyond them
-        if isinstance(bound := node.get(keyword), int | float) and bound * limit > limit**2:
-            node[keyword] = limit
     if isinstance(node.get("anyOf"), list):  # Zod 3 writes this for a value that may be absent
         node["anyOf"] = [branch for branch in node["anyOf"] if branch != {"not": {}}]
     if node.get("uniqueItems") is False:
@@ -128,8 +172,6 @@ def _simplify(node: Json) -> None:
         node.setdefault("pattern", f"^.{{14}}{name[-1]}.{{4}}[89ab]")
     elif name not in _FORMATS:
         node.pop("format", None)  # to JSON Schema, an unknown format is only a note
-    if str(node.get("pattern")).startswith(_ZOD_EMAIL):
-        node["pattern"] = _ZOD_EMAIL_WITHOUT_LOOK_AHEAD + node["pattern"].removeprefix(_ZOD_EMAIL)
     for branch in as_list(node.get("anyOf"))[1:]:  # a decimal is a number, or else such a string
         if isinstance(branch, dict) and str(branch.get("pattern")).startswith(_PYDANTIC_DECIMAL):
             node["anyOf"].remove(branch)
@@ -156,24 +198,65 @@ def _list_allowed_names(node: Json, root: Json) -> None:
     del node["propertyNames"]
 
 
+def _translate_patterns(node: Json) -> None:
+    if isinstance(node.get("pattern"), str):
+        node["pattern"], *others = translate(node["pattern"])
+        if others:
+            node["allOf"] = as_list(node.get("allOf")) + [{"pattern": each} for each in others]
+    if isinstance(rules := node.get("patternProperties"), dict):
+        node["patternProperties"] = {
+            patterns[0] if len(patterns := translate(key)) == 1 else key: value
+            for key, value in rules.items()
+        }
+
+
+def _branches_only_require(node: Json) -> bool:
+    """Tell whether a node's only combiner is a choice between lists of required names."""
+    combiners = node.keys() & COMBINERS
+    return combiners in ({"anyOf"}, {"oneOf"}) and all(
+        isinstance(branch, dict)
+        and rules_of(branch).keys() - {"type"} == {"required"}
+        and branch.get("type", "object") == "object"
+        and all(isinstance(name, str) for name in as_list(branch["required"]))
+        for branch in as_list(node[combiners.pop()])
+    )
+
+
+def _separate_branches(node: Json) -> None:
+    """Turn `oneOf` over `required` into `anyOf`, in which a branch forbids the others' names."""
+    if not (isinstance(node.get("oneOf"), list) and _branches_only_require(node)):
+        return
+    shared = {name for name in as_list(node.get("required")) if isinstance(name, str)}
+    branches = node.pop("oneOf")
+    lists = [{*as_list(branch["required"])} | shared for branch in branches]
+    every = set[str]().union(*lists)
+    node["anyOf"] = [
+        branch | {"type": "object", "properties": dict.fromkeys(sorted(every - names), False)}
+        for branch, names in zip(branches, lists, strict=True)
+        if sum(other <= names for other in lists) == 1
+    ]
+
+
 def _combines_objects(node: Json) -> bool:
     """Closing an object is wrong if another schema adds to it, or if `oneOf` must tell it apart."""
-    parts = len(node.keys() & _COMBINERS) + bool(node.keys() & {"properties", "required"})
+    if _branches_only_require(node):
+        return False
+    parts = len(node.keys() & COMBINERS) + bool(node.keys() & {"properties", "required"})
     return parts > 1 or "oneOf" in node or len(as_list(node.get("allOf"))) > 1
 
 
 def _close(node: Json) -> None:
     """Allow only the listed properties, unless the schema speaks of others. Models invent some."""
     properties = node.get("properties")
-    if isinstance(properties, dict) and not node.keys() & OTHER_MEMBERS:
-        required = as_list(node.get("required"))
+    if isinstance(properties, dict) and not node.keys() & _OTHER_MEMBERS:
+        branches = as_list(node.get("anyOf")) + as_list(node.get("oneOf"))
+        required = [name for each in (node, *branches) for name in as_list(each.get("required"))]
         if all(isinstance(name, str) and name in properties for name in required):
             node["additionalProperties"] = False
 
 
-def _with_moved_references(schema: Any) -> Any:
-    copy = deepcopy(schema)
-    for _, node, _ in walk(copy) if isinstance(copy, dict) else ():
-        if isinstance(reference := node.get("$ref"), str) and reference.partition("/")[0] == "#":
-            node["$ref"] = _ROOT + reference[1:]
-    return copy
+def _with_short_decimals(node: Json) -> Json:
+    if not (decimals := short_decimals(node)):
+        return node
+    bounds = {keyword: node.pop(keyword) for keyword in ("minimum", "maximum") if keyword in node}
+    return {"allOf": [node, {"anyOf": [bounds, {"enum": decimals}]}]}

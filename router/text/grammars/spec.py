@@ -19,6 +19,14 @@ class GrammarSpec:
 
     @property
     def is_needed(self) -> bool:
+        return self.holds_answer or self.holds_thought
+
+    @property
+    def holds_thought(self) -> bool:
+        return self.thought_budget is not None and self.thought is not Thought.NONE
+
+    @property
+    def holds_answer(self) -> bool:
         tools = self.tools
         return bool(self.format or tools.must_call or any(t.is_strict for t in tools.callable))
 

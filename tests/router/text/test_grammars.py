@@ -20,7 +20,8 @@ from pydantic import Field
 from pd.worker.matcher import Matcher
 from router.text.conversation import OutputFormat, Tool, ToolOffer
 from router.text.events import fold
-from router.text.grammars.builder import GrammarError, build_grammar
+from router.text.grammars.builder import build_grammar
+from router.text.grammars.rules import GrammarError
 from router.text.grammars.spec import GrammarSpec
 from router.text.grammars.vocabulary import load_vocabulary
 from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
@@ -254,7 +255,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_only_its_calls(model, form):
 
 def test_tags_without_a_list_of_properties_keep_to_the_rule_for_others(model):
     def grammar(others):
-        offer = tools({"additionalProperties": others}, must_call=True)
+        offer = tools({"additionalProperties": others}, strict=True, must_call=True)
         return model.grammar(tools=offer, form="Qwen3Xml")
 
     calls = [FORMS[1].write([{"name": "t0", "arguments": each}]) for each in ({}, {"k": "a"})]

@@ -1,0 +1,178 @@
+"""The rules for a call's arguments, as JSON or with a tag each.
+
+llguidance would hold members to the order of the schema, so a model that began with a later one
+would lose the earlier ones. Objects, and what leads to them, are therefore written out here.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from router.text.conversation import Json
+from router.text.grammars.checks import Checker
+from router.text.grammars.rules import ANY, GrammarError, Rules, literal
+from router.text.grammars.schemas import Schema, rules_of
+from router.text.grammars.shapes import Shape, shapes_of
+from router.text.json_schema import as_list, listed_values, resolve, type_of
+from router.text.parsers.xml_calls import END_PARAMETER, PARAMETER
+
+_BITS = 64  # of a rule's parameter, which has one for each member that has been written
+_SPACE = '" "?'
+_COMMA = f'{_SPACE} "," {_SPACE}'
+_END_TAG = f"\n{END_PARAMETER}\n"
+_TEXT = f"text[lazy]: ({ANY} & ~({ANY} {literal(END_PARAMETER)} {ANY})) {literal(_END_TAG)}"
+
+
+class Arguments:
+    """Each part of the schema gets one rule, however many others refer to it."""
+
+    def __init__(self, schema: Schema, rules: Rules, checker: Checker) -> None:
+        self._schema, self._rules, self._checker = schema, rules, checker
+        self._names: dict[int, tuple[str, object]] = {}  # holding a node keeps its id unique
+
+    def as_json(self) -> str:
+        return self._value(self._schema.root)
+
+    def as_tags(self, plain: Collection[str]) -> str:
+        """Return the rule for tags. The parameters named in `plain` are strings without quotes."""
+        self._rules.add(_TEXT)
+        shapes = shapes_of(self._schema.root, self._schema.root) or ()
+        options = [rule for shape in shapes if (rule := self._tags(shape, plain))]
+        if not options:
+            raise self._no_list()
+        return f"({' | '.join(options)})"
+
+    def _tags(self, shape: Shape, plain: Collection[str]) -> str:
+        if (members := shape.members()) is None:
+            return ""
+        if self._schema.is_strict and not _lists_all_rules(shape, members):
+            raise self._no_list()
+        if not members and not shape.has_list and False not in shape.others:
+            return rf'({literal(PARAMETER)} /[^<>\n]+/ ">\n" text)*'
+        tags = {}
+        for name, part in members.items():
+            if not name or set(name) & set("<>\n"):
+                raise GrammarError(self._schema.place, f"a tag cannot hold the name {name!r}")
+            if name not in plain:
+                value = f"{self._value(part)} {literal(_END_TAG)}"
+            elif texts := self._texts(part, set()):
+                value = f"({' | '.join(literal(each + _END_TAG) for each in sorted(texts))})"
+            else:
+                value = "text"
+            tags[name] = " ".join([literal(f"{PARAMETER}{name}>\n"), value])
+        items = list(tags.items())
+        groups = (dict(items[start : start + _BITS]) for start in range(0, len(items), _BITS))
+        return " ".join(self._any_order(group, shape.required, "") for group in groups) or '""'
+
+    def _no_list(self) -> GrammarError:
+        problem = "this model's calls need a list of properties, and no other rule for the object"
+        return GrammarError(self._schema.place, problem)
+
+    def _texts(self, node: Any, parents: set[int]) -> set[str] | None:
+        """Return the only texts that a plain string may have, or None if it may have any."""
+        if not isinstance(node, dict) or id(node) in parents:
+            return set() if node is False else None
+        parents = parents | {id(node)}
+        needed = (resolve(node.get("$ref"), self._schema.root), *node.get("allOf", ()))
+        limits = [self._texts(each, parents) for each in needed]
+        if listed_values(node):
+            limits.append({"null" if each is None else each for each in _typed_values(node)})
+        elif as_list(node.get("type")) == ["null"]:
+            limits.append({"null"})
+        for keyword in node.keys() & {"anyOf", "oneOf"}:
+            options = [self._texts(each, parents) for each in node[keyword]]
+            if None not in options:
+                limits.append({text for option in options for text in option or ()})
+        known = [limit for limit in limits if limit is not None]
+        return set.intersection(*known) if known else None
+
+    def _value(self, node: Any) -> str:
+        if id(node) not in self._names:
+            self._names[id(node)] = (name := self._rules.new_name()), node
+            body = self._written_out(node) if isinstance(node, dict) else ""
+            self._rules.add(f"{name}: {body or self._left_to_llguidance(node)}")
+        return self._names[id(node)][0]
+
+    def _left_to_llguidance(self, node: Any) -> str:
+        return self._rules.part({"json_schema": self._checker.exact(self._schema, node)})
+
+    def _written_out(self, node: Json) -> str:
+        """Return the body of a rule for a value, or "" if its schema is not of a plain kind."""
+        keywords, types = rules_of(node).keys(), as_list(node.get("type"))
+        if keywords == {"$ref"}:
+            return self._value(resolve(node["$ref"], self._schema.root))
+        if keywords in ({"anyOf"}, {"oneOf"}) or len(node.get("allOf", ())) == len(keywords) == 1:
+            options = node[next(iter(keywords))]
+            return " | ".join(map(self._value, options)) if self._can_be(options) else ""
+        if keywords - {"type"} in ({"enum"}, {"const"}):
+            values = _typed_values(node)
+            is_flat = not any(isinstance(value, dict | list) for value in values)
+            return " | ".join(literal(literal(value)) for value in values) if is_flat else ""
+        if types == ["array"] and keywords == {"type", "items"} and self._can_be([node["items"]]):
+            item = self._value(node["items"])
+            return f'"[" {_SPACE} ({item} ({_COMMA} {item})* {_SPACE})? "]"'
+        return self._object(node) if types == ["object"] else ""
+
+    def _object(self, node: Json) -> str:
+        options = []
+        for shape in shapes_of(node, self._schema.root) or ():
+            if (members := shape.members()) is None:
+                continue
+            is_closed = False in shape.others or (shape.has_list and not shape.others)
+            is_plain = is_closed and not shape.other_rules and len(members) <= _BITS
+            if not (is_plain and members and self._can_be(members.values())):
+                return ""
+            pairs = {
+                name: f'{literal(literal(name))} {_SPACE} ":" {_SPACE} {self._value(part)}'
+                for name, part in members.items()
+            }
+            options.append(f'"{{" {_SPACE} {self._any_order(pairs, shape.required, _COMMA)}')
+        return f'({" | ".join(options)}) {_SPACE} "}}"' if options else ""
+
+    def _can_be(self, parts: Collection[Any]) -> bool:
+        """Tell whether each part has a value, as far as it can be told without its references."""
+        return not any(
+            part is False
+            or isinstance(part, list)
+            or (self._schema.stands_alone(part) and self._checker.error(self._schema.alone(part)))
+            for part in parts
+        )
+
+    def _any_order(self, members: dict[str, str], required: Collection[str], comma: str) -> str:
+        """Return a rule for the members in any order, with each at most once."""
+        rest, following = self._rules.new_name(), self._rules.new_name()
+        is_done = "true"
+        for bit, name in enumerate(members):
+            if name in required:
+                is_done = f"and({is_done},bit_set({bit}))"
+        choices = " | ".join(
+            f"{self._rules.name(member)} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, member in enumerate(members.values())
+        )
+        has_more = f"not(is_ones([0:{len(members)}]))"
+        self._rules.add(
+            f"{following}::_: {choices}",
+            f'{rest}::_: "" %if {is_done} | {comma} {following}::_ %if {has_more}',
+        )
+        return f"({following}::0x0)" + ("" if members.keys() & {*required} else "?")
+
+
+def _typed_values(node: Json) -> list[Any]:
+    """Return the listed values that have one of the node's types."""
+    types = {*as_list(node.get("type"))}
+
+    def fits(value: Any) -> bool:
+        is_fraction = isinstance(value, float) and not value.is_integer()
+        return bool(types & ({"number"} if is_fraction else type_of(value)))
+
+    return [value for value in listed_values(node) if not types or fits(value)]
+
+
+def _lists_all_rules(shape: Shape, members: Json) -> bool:
+    """Tell whether every set of tags for these members fits the shape."""
+    if not (members or shape.has_list):
+        return not shape.other_rules and all(each in (True, False, {}) for each in shape.others)
+    return not shape.other_rules - {"minProperties", "maxProperties"} and all(
+        node.get("minProperties", 0) <= len({*shape.required})
+        and node.get("maxProperties", len(members)) >= len(members)
+        for node in shape.nodes
+    )
