@@ -109,7 +109,7 @@ class _Reader:
                 raise self._error(place, f"has {spelled}, which is not supported; leave it out")
             if field != "keys":
                 raise self._error(place, f"has a field other than keys; write {_EXAMPLE}")
-        return Tenant(self.keys(fields["keys"], f"the keys of {place}"))
+        return Tenant(self.keys(fields["keys"], f"{place}'s key list"))
 
     def _refuse_variable(self, text: str, place: str) -> None:
         if self._is_from_environment:

@@ -179,7 +179,7 @@ def test_a_secret_that_is_blank_or_a_variable_is_refused_with_its_own_variable(l
         ("tenants: [sk-a]", "must be a mapping"),
         ("tenants: {sk-a: x}", "tenant 1 .* needs its keys"),
         ("tenants: {x: {keys: sk-a, sk-b}}", "a field other than keys"),
-        ("tenants: {x: {keys: }}", "tenant 1 .* has no value.* PDLOOP_TENANTS"),
+        ("tenants: {x: {keys: }}", "tenant 1's key list .* has no value.* PDLOOP_TENANTS"),
         ("tenants: {x: {keys: []}}", "empty list"),
         ("tenants: {x: {keys: [sk-a, $K]}}", "key 2 .* PDLOOP_TENANTS"),
         ("tenants: {x: {keys: sk-a, weight: 3}}", "has weight, which is not supported"),
