@@ -22,6 +22,8 @@ RecordRefusal = Callable[[int], str]  # takes the status, and returns the id tha
 
 _FILES_KEPT = 64  # for the router's own use, beside a quarter of all for its links to workers
 _MIN_IDLE_S = 0.5  # a connection that is idle for less may be about to send, so it is kept
+_MIN_SURPLUS_S = 0.1  # the time that one past the limit is sure to have for sending its request
+_CLOSE_S = 0.01  # the time for a last reply to leave, since TLS would wait long for the client
 _LIVENESS_PROBE = b"GET /health/live "  # it is answered past the limit, as a busy server is alive
 
 
@@ -32,7 +34,16 @@ class ConnectionTable:
         self.settings, self.record_refusal, self._usage = settings, record_refusal, usage
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}  # since when no request runs, the oldest first
-        self.surplus: dict[Connection, None] = {}  # those past the limit, which await their 503
+        self.surplus: dict[Connection, float] = {}  # those past the limit, and since when
+        usage.occupy()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a new connection must stay in the port's queue, as it could not be answered."""
+        max_files = _max_files()
+        if len(self.surplus) < _max_surplus(max_files) or not self._limit_reached(max_files):
+            return False
+        return next(iter(self.surplus.values())) > time.monotonic() - _MIN_SURPLUS_S
 
     @property
     def should_defer(self) -> bool:
@@ -48,15 +59,16 @@ class ConnectionTable:
         self._usage.add(Resource.CONNECTIONS, held - self._usage.own(Resource.CONNECTIONS))
 
     def make_room(self) -> ApiError | None:
-        """At the limit, drop the connection that is idle the longest, or else return a refusal."""
-        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        """At the limit, end the connection that is idle the longest, or else return a refusal."""
+        max_files = _max_files()
         while limit := self._limit_reached(max_files):
+            message = f"the limit of {limit} connections is reached; try again later"
+            refusal = ApiError(503, message, headers={"Retry-After": "1"})
             if not (oldest := self._longest_idle()):
-                if len(self.surplus) > max_files // 16:
-                    next(iter(self.surplus)).drop()
-                message = f"the limit of {limit} connections is reached; try again later"
-                return ApiError(503, message, headers={"Retry-After": "1"})
-            oldest.drop()
+                if len(self.surplus) >= _max_surplus(max_files):
+                    next(iter(self.surplus)).evict(refusal)
+                return refusal
+            oldest.evict(refusal)
         return None
 
     def _limit_reached(self, max_files: int) -> int | None:
@@ -72,6 +84,14 @@ class ConnectionTable:
         return next((each for each in rested if each.is_flushed and each not in self.surplus), None)
 
 
+def _max_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _max_surplus(max_files: int) -> int:
+    return max(1, max_files // 8)
+
+
 class Connection(HttpToolsProtocol):
     """A connection exists from the moment of `accept`, so its deadline covers TLS's handshake."""
 
@@ -83,13 +103,24 @@ class Connection(HttpToolsProtocol):
         self._allowance = self._settings.max_header_bytes  # until the parser must deliver something
         table.open.add(self)
         if self._refusal:
-            table.surplus[self] = None
+            table.surplus[self] = time.monotonic()
         table.publish()
         self._begin_idling(self._settings.header_timeout_s)
 
     @property
     def is_flushed(self) -> bool:
         return not (self.transport and self.transport.get_write_buffer_size())
+
+    def evict(self, refusal: ApiError) -> None:
+        """Make way for another. A client that has had no reply yet gets `refusal` first."""
+        if self.cycle or not self.transport or self.transport.is_closing():
+            self.drop()
+            return
+        if not self._is_refused:
+            self._refuse(refusal)
+        self.forget()
+        self.transport.close()
+        self.loop.call_later(_CLOSE_S, self.drop)
 
     def drop(self) -> None:
         """End the connection at any stage. Its transport then finds the end of the stream."""

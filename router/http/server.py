@@ -74,7 +74,7 @@ class HttpServer:
     def _accept(self, is_overdue: bool = False) -> None:
         """Take waiting connections. All routers wake for each, and the emptiest goes first."""
         for _ in range(_ACCEPTS_AT_ONCE):
-            if self._table.should_defer and not is_overdue:
+            if self._table.is_crowded or (self._table.should_defer and not is_overdue):
                 self._pause_accepting(_DEFER_S)
                 return
             try:

@@ -14,6 +14,7 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from router.http import connections
 from router.http.connections import _MIN_IDLE_S, ConnectionTable
 from router.http.listener import Listener
 from router.http.server import HttpServer
@@ -181,6 +182,7 @@ def test_at_the_limit_the_oldest_idle_connection_makes_way_and_a_busy_one_does_n
         time.sleep(_MIN_IDLE_S)
         last = connect(HELLO)
         assert reply(last) == (200, b"hello")
+        assert_refused(oldest, 503, "limit of 3 connections")
         assert is_closed(oldest)
         for client in (newer, last):
             client.sendall(HELLO[:-1])
@@ -191,6 +193,31 @@ def test_at_the_limit_the_oldest_idle_connection_makes_way_and_a_busy_one_does_n
         assert reply(connect(b"GET /health/live HTTP/1.1\r\n\r\n")) == (200, b"")
         busy.sendall(b"o")
         assert reply(busy) == (200, b"hello")
+
+
+@pytest.mark.parametrize("sends_at_once", [True, False])
+def test_in_a_burst_far_past_the_file_limit_each_is_served_or_gets_the_503(
+    monkeypatch, sends_at_once
+):
+    monkeypatch.setattr(connections, "_max_files", lambda: 256)
+    with echoing() as connect:
+        clients = [connect(HELLO if sends_at_once else b"") for _ in range(300)]
+        if not sends_at_once:
+            reply(connect(HELLO))  # so all before it have been accepted
+            for client in clients:
+                client.sendall(HELLO)
+        assert {reply(client)[0] for client in clients} == {200, 503}
+
+
+def test_nobody_defers_to_a_missing_router_until_its_successor_takes_connections():
+    usage, settings = Usage.create(2), RouterSettings()
+    table = ConnectionTable(settings, None, usage)
+    usage.add(Resource.CONNECTIONS, 1)
+    assert table.should_defer
+    usage.clear(1)
+    assert not table.should_defer
+    ConnectionTable(settings, None, Usage(usage.descriptor, 1))
+    assert table.should_defer
 
 
 def test_two_routers_share_the_connections_and_their_limit():
