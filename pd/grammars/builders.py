@@ -1,60 +1,74 @@
-"""The processes that build grammars for the router, so that a hostile one harms only itself."""
+"""A router's grammars. Each is built once, and only for as long as a request waits for it."""
 
 import asyncio
+import hashlib
 import os
-import signal
-from asyncio.subprocess import PIPE, Process
+from collections import OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from pd.grammars.builder_pool import BuilderPool
 from pd.launchers.child import module_command
-from router.errors import ApiError, refusal
-from router.text.grammars.spec import GrammarSpec
+from router.errors import refusal
 
-_PROCESSES = 2  # so that one slow grammar does not hold up the next
-_MAX_ANSWER_BYTES = 2**28
+_SMALL_BYTES = 2**14
+_LARGE_NICENESS = 8  # so that building a large grammar takes little from the workers' cores
+_CACHE_BYTES = 2**24
+_CACHE_ENTRIES = 1024
+
+_Key = tuple[str, bytes]  # a tenant, and a spec's digest
+
+
+@dataclass
+class _Build:
+    task: asyncio.Task[bytes]
+    waiters: int = 0
 
 
 class GrammarBuilders:
-    """A process starts when it is first needed, and again after a grammar has ended it.
+    """Small and large specs have pools of their own, so that a small one never waits for a large.
 
-    All end with the router.
+    Tenants share no grammar, or one could tell from the time what another has sent.
     """
 
     def __init__(self, folder: Path, timeout_s: float) -> None:
-        self._folder, self._timeout_s = folder, timeout_s
-        self._permits = asyncio.Semaphore(_PROCESSES)
-        self._idle: list[Process] = []
+        module = module_command("pd.grammars.builder_process")
+        command = [*module, str(folder), str(timeout_s), str(os.getpid())]
+        self._small = BuilderPool(command, timeout_s, niceness=0)
+        self._large = BuilderPool(command, timeout_s, _LARGE_NICENESS)
+        self._builds: dict[_Key, _Build] = {}
+        self._answers = OrderedDict[_Key, bytes]()  # the least recently used first
+        self._cached_bytes = 0
 
-    async def build(self, spec: bytes) -> str:
-        async with self._permits:
-            self._idle = [process for process in self._idle if process.returncode is None]
-            process = self._idle.pop() if self._idle else await self._start()
-            assert process.stdin and process.stdout
-            process.stdin.write(spec + b"\n")
-            line = await process.stdout.readline()
-            if not line.endswith(b"\n"):
-                raise self._failure(spec, await process.wait())
-            self._idle.append(process)
+    async def build(self, spec: bytes, tenant: str = "") -> str:
+        key = tenant, hashlib.sha256(spec).digest()
+        if line := self._answers.get(key):
+            self._answers.move_to_end(key)
+        else:
+            line = await self._join_build(key, spec)
         answer = msgspec.json.decode(line, type=dict[str, str])
         if "error" in answer:
             raise refusal(answer["error"])
         return answer["grammar"]
 
-    async def _start(self) -> Process:
-        return await asyncio.create_subprocess_exec(
-            *module_command("pd.grammars.builder_process"),
-            *(self._folder, str(self._timeout_s), str(os.getpid())),
-            stdin=PIPE,
-            stdout=PIPE,
-            limit=_MAX_ANSWER_BYTES,
-        )
+    async def _join_build(self, key: _Key, spec: bytes) -> bytes:
+        if key not in self._builds:
+            self._builds[key] = _Build(asyncio.create_task(self._build_and_keep(key, spec)))
+        build = self._builds[key]
+        build.waiters += 1
+        try:
+            return await asyncio.shield(build.task)
+        finally:
+            build.waiters -= 1
+            if not build.waiters:
+                self._builds.pop(key).task.cancel()
 
-    def _failure(self, spec: bytes, status: int) -> ApiError:
-        place = msgspec.json.decode(spec, type=GrammarSpec).place
-        if status == -signal.SIGPROF:
-            return refusal(f"{place}: it takes over the limit of {self._timeout_s:g} s to compile")
-        if status in (-signal.SIGSEGV, -signal.SIGABRT):
-            return refusal(f"{place}: its rules or references are nested too deeply")
-        return ApiError(500, f"the process that builds grammars ended with status {status}")
+    async def _build_and_keep(self, key: _Key, spec: bytes) -> bytes:
+        line = await (self._small if len(spec) <= _SMALL_BYTES else self._large).build(spec)
+        self._answers[key] = line
+        self._cached_bytes += len(line)
+        while self._cached_bytes > _CACHE_BYTES or len(self._answers) > _CACHE_ENTRIES:
+            self._cached_bytes -= len(self._answers.popitem(last=False)[1])
+        return line
