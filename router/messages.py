@@ -90,10 +90,19 @@ class StepReport(Struct, array_like=True, gc=False):
 
 
 @dataclass(frozen=True)
+class Started:
+    """A worker sends this before the first batch after resumed attempts have left its queue."""
+
+    log_ids: list[str]  # since a prefill worker knows an attempt only by its lease
+
+
+@dataclass(frozen=True)
 class Answer:
     steps: tuple[StepRecord, ...] = ()
 
 
 CODEC = Codec(
-    10, Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache, StepReport, Answer
+    11,
+    *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
+    *(StepReport, Started, Answer),
 )

@@ -37,6 +37,7 @@ class WorkerStatus:
     host: str | None = None
     lends_cores: bool = False  # whether a decode worker may use its cores while it is idle
     failure: str = ""  # why it is down
+    is_loading: bool = False  # it is starting, has been heard from, and is not silent
 
 
 class Booking(NamedTuple):

@@ -10,7 +10,7 @@ _CELL_BYTES = 8
 
 
 class Resource(IntEnum):
-    CONNECTIONS, UPLOAD_BYTES, SEQUENCES, PROMPT_TOKENS, PROMPT_LOGPROBS = range(5)
+    CONNECTIONS, UPLOAD_BYTES, SEQUENCES, PROMPT_TOKENS, LOGPROBS = range(5)
 
 
 _IS_VACANT = len(Resource)  # the last cell of a row, which is 1 while its router is missing

@@ -40,6 +40,7 @@ class _Silence:
 class Member(WorkerStatus):
     info: WorkerInfo | None = None
     ready_at: float | None = None
+    has_spoken: bool = False
     has_had_requests: bool = False
     has_served: bool = False  # a request on it has produced a token
     stats: EngineStats = field(default_factory=EngineStats)
@@ -128,6 +129,10 @@ class Members:
                 elif not is_silent and worker.state is WorkerState.SILENT:
                     log.warning("%s is back", worker.id)
                     self._set_state(worker, WorkerState.READY)
+                is_starting = worker.state is WorkerState.STARTING and worker.has_spoken
+                if worker.is_loading != (is_starting and not is_silent):
+                    worker.is_loading = not worker.is_loading
+                    self.announce()
 
     def _tick(self, worker: Member, rank: int) -> bool:
         """Return whether a rank is silent. One that still uses the CPU is only slow, for now."""
@@ -148,6 +153,7 @@ class Members:
         if worker is None or worker.state is WorkerState.DOWN:
             return  # a worker that was marked down may still be sending
         worker.silences.pop(rank, None)
+        worker.has_spoken = True
         match message:
             case EngineStats():
                 self._set_stats(worker, message)

@@ -14,6 +14,7 @@ from pd.worker.messages import SUPERVISOR, PeerDown, RouterDown, StartupStep
 from pd.worker.rank import Rank, watch_transfers
 from pd.worker.router_links import RouterLinks
 from pd.worker.spec import WorkerSpec
+from pd.worker.starts import StartTracker
 from pd.worker.watchdog import WatchedLoop
 from router import messages
 from router.text.grammars.vocabulary import load_vocabulary
@@ -21,6 +22,7 @@ from stage.api import EngineStats
 from transport.channel import Channel, wait
 
 _REPORT_INTERVAL_S = 0.2
+_SEND_S = 0.005  # for a message to leave the process
 _SLOWDOWN = 50  # a step may take this many times its estimate, which at first assumes a fast core
 
 
@@ -38,6 +40,8 @@ class Worker:
         vocab = stage.model.config.vocab_size
         self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
         self._routers = RouterLinks(spec.id, spec.routers_address, spec.keys)
+        self._starts = StartTracker(self._engine.requests)
+        self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
         self._next_report = 0.0
@@ -77,7 +81,7 @@ class Worker:
                 self._handle(router, message)
             for request, grammar in self._grammars.take_compiled():
                 self._engine.add(request, grammar)
-            outputs = self._engine.step(self._cores.claim if self._cores else None)
+            outputs = self._engine.step(self._before_batch)
             if (events := self._engine.take_cache_events()) or outputs:
                 self._routers.report(outputs, events)
             self._report_stats()
@@ -88,6 +92,14 @@ class Worker:
                 wait([self._channel, self._routers.channel, *mailboxes], _REPORT_INTERVAL_S)
         return fatal_error
 
+    def _before_batch(self) -> None:
+        if started := self._starts.take_started():
+            for router in self._router_names:
+                self._routers.channel.send(router, messages.Started(started))
+            time.sleep(_SEND_S)  # since this batch may end the process
+        if self._cores:
+            self._cores.claim()
+
     def _handle_news(self, message: object) -> None:
         match message:
             case PeerDown(peer):
@@ -95,6 +107,7 @@ class Worker:
                 self._connector.remove_peer(peer)
             case RouterDown(router):
                 self._routers.forget(router)
+                self._router_names.discard(router)
                 for attempt in [*self._grammars.compiling, *self._engine.requests]:
                     if messages.router_of(attempt) == router:
                         self._abort(attempt)
@@ -114,6 +127,7 @@ class Worker:
                     self._known_peers.add(peer)
                     self._connector.add_peer(peer, peer_info)
             case messages.Subscribe():
+                self._router_names.add(router)
                 self._routers.subscribe(router, self._engine.cached_prefixes())
             case messages.Ping():
                 answer(message)

@@ -1,24 +1,49 @@
-"""Limits on the sequences that await their first token, which also bound every worker's queue."""
+"""Limits on the sequences that await their first token, and on what unsent replies hold."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from router.dispatch.generation import Generation
-from router.errors import overloaded
+from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
 from router.usage import Resource, Usage
+
+_OPEN_ENDED_TOKENS = 1024  # reserved for a choice that only the context limits
+
+
+class Reservation:
+    """A request's count against the limit on log-probs, which lasts until its reply is sent.
+
+    A reply that is not streamed holds a log-prob for each token, and one for each alternative.
+    If it reports them, they are reserved at once. Whatever is not reserved counts as it comes.
+    """
+
+    def __init__(self, generations: Sequence[Generation], is_streamed: bool, context: int) -> None:
+        self.generations, self.is_streamed = generations, is_streamed
+        self._scored = self.logprobs = sum(each.num_prompt_logprobs for each in generations)
+        for request in () if is_streamed else (each.request for each in generations):
+            tokens, alternatives = request.params.max_tokens, request.params.logprobs
+            if len(request.prompt) + tokens == context:
+                tokens = min(tokens, _OPEN_ENDED_TOKENS)
+            self.logprobs += 0 if alternatives is None else tokens * (1 + alternatives)
+
+    @property
+    def held(self) -> int:
+        return self._scored + sum(
+            each.num_outputs * (1 + (each.request.params.logprobs or 0))
+            for each in self.generations
+        )
 
 
 class AdmissionLimiter:
     """The limits hold for all routers together. Its length is this router's own sequences."""
 
     def __init__(self, settings: RouterSettings, usage: Usage) -> None:
-        self._usage = usage
+        self._usage, self._max_logprobs = usage, settings.max_prompt_logprobs
         self._waiting: set[Generation] = set()
         self._limits = {
             Resource.SEQUENCES: (settings.max_waiting, "sequences"),
             Resource.PROMPT_TOKENS: (settings.max_waiting_tokens, "prompt tokens"),
-            Resource.PROMPT_LOGPROBS: (settings.max_prompt_logprobs, "prompt log-probs"),
+            Resource.LOGPROBS: (self._max_logprobs, "output and prompt log-probs"),
         }
 
     def __len__(self) -> int:
@@ -29,22 +54,45 @@ class AdmissionLimiter:
         self._take(1, 1, 0)
         self._add(-1, -1, 0)
 
-    @contextmanager
-    def admit(self, generations: Sequence[Generation]) -> Iterator[None]:
-        """Count a request's choices until `discard`, and their prompts' log-probs for the block."""
+    def admit(self, reservation: Reservation) -> None:
+        """Count a request's choices until `discard`, and its log-probs until `release`."""
+        if reservation.logprobs > self._max_logprobs:
+            raise self._too_large(reservation)
+        generations = reservation.generations
         tokens = sum(len(generation.request.prompt) for generation in generations)
-        logprobs = sum(generation.num_prompt_logprobs for generation in generations)
-        self._take(len(generations), tokens, logprobs)
+        self._take(len(generations), tokens, reservation.logprobs)
         self._waiting.update(generations)
-        try:
-            yield
-        finally:
-            self._add(0, 0, -logprobs)
 
     def discard(self, generation: Generation) -> None:
         if generation in self._waiting:
             self._waiting.remove(generation)
             self._add(-1, -len(generation.request.prompt), 0)
+
+    def recount(self, reservation: Reservation) -> ApiError | None:
+        """Count what a reply has grown by. Return an error if it may grow no further.
+
+        Replies that together pass the limit keep new requests out, and are ended only at twice it.
+        """
+        if reservation.is_streamed or (growth := reservation.held - reservation.logprobs) <= 0:
+            return None
+        reservation.logprobs += growth
+        self._add(0, 0, growth)
+        if reservation.logprobs > self._max_logprobs:
+            return self._too_large(reservation)
+        if (total := self._usage.total(Resource.LOGPROBS)) > 2 * self._max_logprobs:
+            return overloaded(f"replies hold {total} log-probs; the limit is {self._max_logprobs}")
+        return None
+
+    def release(self, reservation: Reservation) -> None:
+        self._add(0, 0, -reservation.logprobs)
+        reservation.logprobs = 0
+
+    def _too_large(self, reservation: Reservation) -> ApiError:
+        problem = f"the reply takes {reservation.logprobs} log-probs, one for each token and"
+        problem += f" alternative, but the limit is {self._max_logprobs}"
+        return ApiError(
+            400, f"{problem}; stream it, or lower max_tokens, n or logprobs", "logprobs"
+        )
 
     def _take(self, *amounts: int) -> None:
         """Add first and check then, so that two routers cannot both take the last of the room."""

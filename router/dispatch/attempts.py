@@ -20,6 +20,7 @@ class Attempts:
         self._fleet, self._settings = fleet, settings
         self.running: dict[str, tuple[Generation, WorkerPair]] = {}
         self._suspects: dict[Generation, WorkerPair] = {}  # those that are running
+        self._unstarted: dict[str, set[WorkerHandle]] = {}  # who may still queue a resumed attempt
 
     def running_on(self, worker: WorkerHandle) -> list[Generation]:
         return [
@@ -27,6 +28,27 @@ class Attempts:
             for generation, pair in self.running.values()
             if worker is pair.decode or generation.estimate in worker.load.prompts
         ]
+
+    def queued_on(self, worker: WorkerHandle) -> set[Generation]:
+        """Return the resumed generations that a worker seems to have kept waiting so far.
+
+        It has not said that it started them, and it has work of a higher priority, or work from
+        other routers, whose priority is unknown.
+        """
+        held, others = self.running_on(worker), worker.load.others
+        highest = min((each.request.priority for each in held), default=0)
+        return {
+            each
+            for each in held
+            if worker in self._unstarted.get(each.attempt, ())
+            and (each.request.priority > highest or others.streams or others.prompts)
+        }
+
+    def record_started(self, worker: WorkerHandle, log_ids: list[str]) -> None:
+        started = set(log_ids)
+        for attempt, workers in self._unstarted.items():
+            if self.running[attempt][0].request.log_id in started:
+                workers.discard(worker)
 
     def start(self, generations: Iterable[Generation]) -> list[Generation]:
         """Start generations in order, until one has no eligible worker. Return the started ones.
@@ -61,6 +83,8 @@ class Attempts:
             fleet.record_booking(pair.prefill, estimate.prefixes)
             fleet.record_booking(pair.decode)
             self.running[request.id] = generation, pair
+            if request.is_resumed:
+                self._unstarted[request.id] = {pair.prefill, pair.decode}
             submits[pair.decode].append(request)
             started.append(generation)
         for worker, requests in submits.items():
@@ -69,6 +93,7 @@ class Attempts:
 
     def record_first_token(self, generation: Generation, pair: WorkerPair) -> None:
         """Mark the workers and their link as healthy, since a token has arrived."""
+        self._unstarted.pop(generation.attempt, None)
         self._end_prompt(generation, pair)
         self._fleet.record_booking(pair.decode)
         for worker in (pair.prefill, pair.decode):
@@ -84,6 +109,7 @@ class Attempts:
     def end(self, generation: Generation, *, abort: bool) -> None:
         if running := self.running.pop(generation.attempt, None):
             _, pair = running
+            self._unstarted.pop(generation.attempt, None)
             self._end_prompt(generation, pair)
             self.clear_suspect(generation)
             pair.decode.load.end_stream(generation.estimate)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from router.dispatch.admission_limiter import AdmissionLimiter
+from router.dispatch.admission_limiter import AdmissionLimiter, Reservation
 from router.dispatch.attempts import Attempts
 from router.dispatch.generation import Generation
 from router.dispatch.output_queue import OutputQueue
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _STOPPING = "the cluster is stopping"
 _GATHER_S = 0.05  # tokens are shown to the listeners together, which is much cheaper
+_RECOUNT_S = 1  # what replies hold is counted this often, so that a token costs nothing
 
 
 class Listener(Protocol):
@@ -47,12 +48,15 @@ class Dispatcher:
         self._fleet, self._settings = fleet, settings
         self._attempts = Attempts(fleet, settings)
         self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
-        self._open_replies = 0  # replies that are not yet sent in full
+        # The requests whose replies are not yet sent in full, by their first choice.
+        self._admitted: dict[Generation, tuple[OutputQueue, Reservation]] = {}
+        self._recount_timer: asyncio.TimerHandle | None = None
         self._depths: list[int] = []
         self._gaps_s: list[float] = []
         self._idle = asyncio.Event()
         self._idle.set()
         fleet.on_outputs.append(self._handle_outputs)
+        fleet.on_started.append(self._attempts.record_started)
         fleet.on_change.append(self._use_workers)
         fleet.on_leaving.append(self._migrate_from)
         fleet.on_failure.append(self._resume_after_crash)
@@ -61,26 +65,61 @@ class Dispatcher:
     def has_workers(self) -> bool:
         return bool(self._fleet.candidates)
 
+    @property
+    def expects_workers(self) -> bool:
+        """Whether a worker is alive, or is making progress with its start."""
+        return self.has_workers or self._pending.awaits_start
+
     def check_accepting(self) -> None:
         if self.is_draining:
             raise ApiError(503, _STOPPING)
         if not self._fleet.is_in_service:
             raise ApiError(503, STARTING)
 
-    @contextmanager
-    def run(self, generations: Sequence[Generation]) -> Iterator[OutputQueue]:
-        """Start a request's choices, and abort those that have not ended when the block does."""
-        self.check_accepting()
-        with self.limiter.admit(generations):
+    def admit(self, generations: Sequence[Generation], *, is_streamed: bool) -> OutputQueue:
+        """Accept a request, once. It is counted and drained until `end` or `withdraw`."""
+        if generations[0] not in self._admitted:
+            self.check_accepting()
+            assert self._fleet.worker_info is not None
+            context = self._fleet.worker_info.max_model_len
+            self.limiter.admit(reservation := Reservation(generations, is_streamed, context))
             outputs = OutputQueue(generations, self._enqueue)
+            self._admitted[generations[0]] = outputs, reservation
             self.unfinished |= dict.fromkeys(generations, outputs)
-            self._open_replies += 1
             self._idle.clear()
-            try:
-                self._enqueue(choice for choice in generations if not choice.is_follower)
-                yield outputs
-            finally:
-                self._end_request(generations)
+            self._recount_later()
+        return self._admitted[generations[0]][0]
+
+    @contextmanager
+    def run(
+        self, generations: Sequence[Generation], *, is_streamed: bool = True
+    ) -> Iterator[OutputQueue]:
+        """Start a request's choices, and abort those that have not ended when the block does."""
+        outputs = self.admit(generations, is_streamed=is_streamed)
+        try:
+            self._enqueue(choice for choice in generations if not choice.is_follower)
+            yield outputs
+        finally:
+            self.end(generations)
+
+    def end(self, generations: Sequence[Generation]) -> None:
+        """End an admitted request, and abort those of its choices that have not finished."""
+        for generation in generations:
+            self._finish(generation, FinishReason.ABORT)
+        for listener in self.listeners:
+            listener.on_request_end(generations)
+        self._pending.start_ready()
+        self.withdraw(generations)
+
+    def withdraw(self, generations: Sequence[Generation]) -> None:
+        """Forget a request of which nothing runs, if it is still admitted."""
+        if admitted := self._admitted.pop(generations[0], None):
+            self.limiter.release(admitted[1])
+            for generation in generations:
+                self.limiter.discard(generation)
+                self.unfinished.pop(generation, None)
+            if not self._admitted:
+                self._idle.set()
 
     async def wait_until_idle(self) -> None:
         """Return once all accepted requests have been answered."""
@@ -103,15 +142,20 @@ class Dispatcher:
                 self._pending.add(generation)
         self._pending.start_ready()
 
-    def _end_request(self, generations: Sequence[Generation]) -> None:
-        for generation in generations:
-            self._finish(generation, FinishReason.ABORT)
-        for listener in self.listeners:
-            listener.on_request_end(generations)
-        self._pending.start_ready()
-        self._open_replies -= 1
-        if not self._open_replies:
-            self._idle.set()
+    def _recount_later(self) -> None:
+        if self._admitted and not self._recount_timer:
+            self._recount_timer = asyncio.get_running_loop().call_later(_RECOUNT_S, self._recount)
+
+    def _recount(self) -> None:
+        """Count what unstreamed replies hold, and end those that hold too much, largest first."""
+        reservations = (reservation for _, reservation in self._admitted.values())
+        for reservation in sorted(reservations, key=lambda each: -each.logprobs):
+            running = next((g for g in reservation.generations if not g.finish_reason), None)
+            if running and (error := self.limiter.recount(reservation)):
+                self._fail(running, error)
+                self.limiter.release(reservation)
+        self._recount_timer = None
+        self._recount_later()
 
     # Outputs.
 
@@ -198,9 +242,10 @@ class Dispatcher:
     def _resume_after_crash(self, worker: WorkerHandle, reason: str) -> None:
         if affected := self._attempts.running_on(worker):
             log.warning("sequences to resume without %s: %d", worker.id, len(affected))
+        queued = self._attempts.queued_on(worker)
         for generation in affected:
             self._attempts.end(generation, abort=True)
-            (suspicion := generation.suspicion).record_crash()
+            (suspicion := generation.suspicion).record_crash(was_queued=generation in queued)
             if suspicion.crashes >= self._settings.max_crashes:
                 problem = f"{suspicion.crashes} workers in a row failed while they had it"
             elif suspicion.suspect_crashes >= self._settings.max_suspect_crashes:

@@ -30,7 +30,10 @@ class PendingQueue:
     def __init__(
         self, fleet: Fleet, attempts: Attempts, wait_s: float, give_up: Callable[[Generation], None]
     ) -> None:
-        """`give_up` is called on each generation that has waited `wait_s` with no worker alive."""
+        """`give_up` is called on each generation that has waited `wait_s` with no worker alive.
+
+        That wait begins anew for as long as a worker makes progress with its start.
+        """
         self._fleet, self._attempts = fleet, attempts
         self._wait_s, self._give_up = wait_s, give_up
         self._suspects: list[_Entry] = []
@@ -38,6 +41,12 @@ class PendingQueue:
         self._places: dict[Generation, tuple[list[_Entry], _Entry]] = {}
         self._arrivals = count()
         self._outage_timer: asyncio.TimerHandle | None = None
+        self._loading_at = 0.0  # when a worker was last seen to make progress with its start
+
+    @property
+    def awaits_start(self) -> bool:
+        """Whether a worker's start keeps requests waiting. With no wait allowed, none does."""
+        return self._wait_s > 0 and self._fleet.is_loading
 
     def add(self, generation: Generation) -> None:
         """Within a priority, the likeliest culprits go first, so that they fail soonest."""
@@ -57,7 +66,7 @@ class PendingQueue:
         """Start every generation that a worker may take now."""
         if self._places and not self._fleet.candidates:
             loop = asyncio.get_running_loop()
-            self._outage_timer = self._outage_timer or loop.call_later(self._wait_s, self._expire)
+            self._outage_timer = self._outage_timer or loop.call_later(0, self._expire)
             return
         if self._outage_timer:
             self._outage_timer.cancel()
@@ -67,9 +76,11 @@ class PendingQueue:
                 self.discard(generation)
 
     def _expire(self) -> None:
-        cutoff = time.monotonic() - self._wait_s
+        now = time.monotonic()
+        if self.awaits_start:
+            self._loading_at = now
         for _, added_at, generation in [*self._suspects, *self._others]:
-            if added_at <= cutoff:
+            if max(added_at, self._loading_at) <= now - self._wait_s:
                 self._give_up(generation)
         loop = asyncio.get_running_loop()
         self._outage_timer = loop.call_later(_RECHECK_S, self._expire) if self._places else None

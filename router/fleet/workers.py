@@ -32,6 +32,7 @@ class Fleet:
         self.num_failures = 0
         self.is_in_service = False
         self.on_outputs: list[Callable[[list[Output]], None]] = []
+        self.on_started: list[Callable[[WorkerHandle, list[str]], None]] = []  # with the log ids
         self.on_change: list[Callable[[], None]] = []  # a worker has changed, or is confirmed alive
         self.on_leaving: list[Callable[[WorkerHandle], None]] = []  # it drains, or has a new role
         self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
@@ -45,6 +46,11 @@ class Fleet:
     def candidates(self) -> WorkerIndex:
         """The workers that may be given requests."""
         return self.ready or self.silent
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether a worker is making progress with its start."""
+        return any(w.is_loading and w.state is WorkerState.STARTING for w in self.workers.values())
 
     def apply(self, update: ClusterUpdate) -> None:
         """Take over all of the cluster's state, and only then move requests."""
@@ -120,7 +126,7 @@ class Fleet:
     def _update(self, status: WorkerStatus, infos: dict[str, WorkerInfo]) -> WorkerHandle:
         worker = self.workers.get(status.id) or WorkerHandle(status.id, status.role)
         worker.pids, worker.host, worker.lends_cores = status.pids, status.host, status.lends_cores
-        worker.info = infos.get(worker.id, worker.info)
+        worker.info, worker.is_loading = infos.get(worker.id, worker.info), status.is_loading
         if not (worker.failure or status.failure):
             if worker.info and not worker.is_connected:
                 self._channel.connect(worker.id, worker.info.address)
@@ -166,6 +172,9 @@ class Fleet:
                     self._reindex(worker, message.cache_events)
                 for notify in self.on_outputs:
                     notify(message.outputs)
+            case messages.Started(log_ids):
+                for record in self.on_started:
+                    record(worker, log_ids)
             case messages.Answer():
                 worker.awaited.popleft().set_result(message)
             case messages.Ping():

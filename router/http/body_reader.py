@@ -1,6 +1,7 @@
 """Reading bodies in bounded memory, however many arrive at once."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 
@@ -10,6 +11,7 @@ from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
 from router.usage import Resource, Usage
 
+_SMALL_BYTES = 2**15
 _LARGE_BYTES = 2**18
 _MAX_PARSING = 2  # large bodies, since a parsed one takes several times its size in memory
 
@@ -17,11 +19,13 @@ _MAX_PARSING = 2  # large bodies, since a parsed one takes several times its siz
 class BodyReader:
     def __init__(self, settings: RouterSettings, usage: Usage) -> None:
         self._settings, self._usage = settings, usage
-        self._permits = asyncio.Semaphore(_MAX_PARSING)
+        self._large_permits = asyncio.Semaphore(_MAX_PARSING)
+        # These leave some of the event loop's threads free for small bodies.
+        self._medium_permits = asyncio.Semaphore(min(max(2, (os.cpu_count() or 1) // 2), 16))
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
-        """Yield the body. A large one then holds a permit, so one that stalls holds none."""
+        """Yield the body. Only then does it hold a permit, so one that stalls holds none."""
         if (encoding := http.headers.get("content-encoding", "").lower()) not in ("", "identity"):
             message = f"the Content-Encoding {encoding[:40]!r} is not supported; send plain JSON"
             raise ApiError(415, message, headers={"Accept-Encoding": "identity"})
@@ -29,7 +33,8 @@ class BodyReader:
         body = bytearray()
         try:
             await self._receive(http, body)
-            async with self._permits if len(body) > _LARGE_BYTES else nullcontext():
+            permits = self._large_permits if len(body) > _LARGE_BYTES else self._medium_permits
+            async with permits if len(body) > _SMALL_BYTES else nullcontext():
                 yield body
         finally:
             self._usage.add(Resource.UPLOAD_BYTES, -len(body))

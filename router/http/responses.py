@@ -46,7 +46,7 @@ class ReplyResponse(Response):
         is_stream = self._reply.parsed.stream
         self._send_body: Send = scope["state"].get("send_body", send)
         sending = asyncio.create_task(self._run(send))
-        tasks = sending, asyncio.create_task(_wait_for_disconnect(receive))
+        tasks = sending, asyncio.create_task(wait_for_disconnect(receive))
         # Checking twice in each interval costs less than a timer for each token.
         wait = partial(asyncio.wait, timeout=self._keep_alive_s / 2 if is_stream else None)
         try:
@@ -59,8 +59,9 @@ class ReplyResponse(Response):
                 task.cancel()
 
     async def _run(self, send: Send) -> None:
-        with self._dispatcher.run(self._reply.parsed.generations) as outputs:
-            await (self._stream if self._reply.parsed.stream else self._send_whole)(outputs, send)
+        parsed = self._reply.parsed
+        with self._dispatcher.run(parsed.generations, is_streamed=parsed.stream) as outputs:
+            await (self._stream if parsed.stream else self._send_whole)(outputs, send)
             await send({"type": "http.response.body"})
 
     async def _send_whole(self, outputs: OutputQueue, send: Send) -> None:
@@ -90,7 +91,7 @@ class ReplyResponse(Response):
 
     async def _break_silence(self, send: Send) -> None:
         """Send a comment if nothing was written since the last call, or a proxy would hang up."""
-        if not self._has_begun and self._dispatcher.has_workers:
+        if not self._has_begun and self._dispatcher.expects_workers:
             await self._begin(send, _STREAM_HEADERS)
         is_due = self._has_begun and not self._has_written
         self._has_written = is_due
@@ -124,6 +125,6 @@ async def _writes(
         yield buffer
 
 
-async def _wait_for_disconnect(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

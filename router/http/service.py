@@ -12,6 +12,7 @@ from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.fleet.workers import Fleet
 from router.http.body_reader import BodyReader
+from router.http.responses import wait_for_disconnect
 from router.messages import WorkerInfo
 from router.protocols.input_processor import InputProcessor, ParsedRequest
 from router.protocols.json_text import limit_values
@@ -33,7 +34,8 @@ class ServedModel:
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
-    build_grammar: Callable[[bytes], Awaitable[str]]  # from a `GrammarSpec`, or raises `ApiError`
+    # This takes a `GrammarSpec` and a tenant, and may raise `ApiError`.
+    build_grammar: Callable[[bytes, str], Awaitable[str]]
     served_since: float  # when the cluster started, by the wall clock
 
     @property
@@ -77,7 +79,7 @@ class Service:
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         if parsed.grammar_spec:
-            grammar = await model.build_grammar(parsed.grammar_spec)
+            grammar = await self._wait_for_grammar(http, parsed, parsed.grammar_spec)
             for generation in parsed.generations:
                 generation.request = replace(generation.request, grammar=grammar)
         return parsed
@@ -103,6 +105,31 @@ class Service:
         if isinstance(result, ApiError):
             raise result
         return result
+
+    async def _wait_for_grammar(self, http: Request, parsed: ParsedRequest, spec: bytes) -> str:
+        """Admit a request and build its grammar, unless its client leaves or the cluster stops.
+
+        The request keeps its place until it runs, or else until its HTTP request has ended.
+        """
+        dispatcher, generations = self.dispatcher, parsed.generations
+        handler = asyncio.current_task()
+        assert handler is not None
+        outputs = dispatcher.admit(generations, is_streamed=parsed.stream)
+        handler.add_done_callback(lambda _: dispatcher.withdraw(generations))
+        building = asyncio.ensure_future(self.model.build_grammar(spec, parsed.tenant))
+        failing = asyncio.create_task(outputs.get())  # nothing runs yet, so only an error can come
+        tasks = building, failing, asyncio.create_task(wait_for_disconnect(http.receive))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if failing in done:
+            failing.result()
+        if building in done:
+            return building.result()
+        dispatcher.end(generations)
+        raise ApiError(499, "the client left before its grammar was built")
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name not in self.model.names:

@@ -12,7 +12,7 @@ import pytest
 from pd.worker.messages import Heartbeat
 from router.dispatch.attempts import Attempts
 from router.errors import ApiError
-from router.messages import Abort, StepReport, Submit
+from router.messages import Abort, Started, StepReport, Submit
 from router.supervision import Role, WorkerState
 from stage.api import FinishReason, Output, Phase, PrefillStats, Token
 from tests.support.serving.scripted import INFO, eventually, make
@@ -158,6 +158,36 @@ def test_a_suspect_that_its_priority_keeps_waiting_holds_up_no_higher_one(run):
         with stand.dispatcher.run([low]), stand.run("usual"):
             stand.members.mark_down("w0", "a test")
             assert (await (await stand.join("w1")).next_request()).id == "R/usual.1"
+
+
+@pytest.mark.parametrize(
+    ("says_started", "failures", "is_served"),
+    [(False, 10, True), (False, 11, False), (True, 3, False)],
+)
+def test_eight_failures_do_not_count_against_a_request_that_is_queued_behind_a_higher_priority(
+    run, says_started, failures, is_served
+):
+    @run
+    async def _(stand):
+        await stand.join("w0")
+        high, low = make("high"), make("low")
+        low.request = replace(low.request, priority=10, log_id="the low one")
+        with stand.dispatcher.run([high]) as outputs, stand.dispatcher.run([low]):
+            for number in range(failures):
+                assert not low.finish_reason
+                stand.members.mark_down(f"w{number}", "a test")
+                worker = await stand.join(f"w{number + 1}")
+                request = await worker.next_request()
+                for _ in range(256):
+                    worker.answer(request, 5)
+                await tokens(outputs, 256)
+                worker.channel.send("R", Started(["the low one" if says_started else "another"]))
+                worker.answer(request, 5)
+                await outputs.get()
+            if is_served:
+                worker.answer(await worker.next_request(), 7, FinishReason.LENGTH)
+                await eventually(lambda: low.finish_reason)
+            assert low.finish_reason is (FinishReason.LENGTH if is_served else FinishReason.ERROR)
 
 
 def test_the_other_choices_of_a_request_that_kills_workers_get_no_turn(run):

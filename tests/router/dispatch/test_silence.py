@@ -2,11 +2,14 @@
 
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from pd.control import members
 from pd.worker.messages import Heartbeat
+from router.dispatch import pending_queue
+from router.errors import ApiError
 from router.messages import Abort
 from router.supervision import Role, WorkerState
 from stage.api import FinishReason
@@ -99,3 +102,31 @@ def test_a_request_under_which_every_worker_falls_silent_moves_once_and_does_not
             await freeze(stand, "b")
             second.answer(request, 5)
             assert (await outputs.get()).token.id == 5 and stand.dispatcher.resumes == 1
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_requests_wait_for_a_successor_for_as_long_as_its_start_makes_progress(
+    run, monkeypatch, freezes
+):
+    minutes = []  # one passes whenever the queue looks at the clock
+    clock = SimpleNamespace(monotonic=lambda: minutes.append(1) or 60 * len(minutes))
+    monkeypatch.setattr(pending_queue, "time", clock)
+    monkeypatch.setattr(pending_queue, "_RECHECK_S", 0.001)
+
+    @run
+    async def _(stand):
+        await join(stand, "only")
+        stand.members.add("next", Role.BOTH).pids = [0]
+        keep_busy(stand, "next")
+        stand.members._handle("next", Heartbeat())
+        await eventually(lambda: stand.fleet.is_loading)
+        with stand.run() as outputs:
+            stand.members.mark_down("only", "a test")
+            await eventually(lambda: len(minutes) > 10 or outputs.unread)
+            assert stand.dispatcher.expects_workers and not outputs.unread
+            if freezes:
+                stand.members.workers["next"].cpu_s = float
+                with pytest.raises(ApiError, match="no worker is alive"):
+                    await outputs.get()
+            else:
+                assert (await stand.connect("next").next_request()).id == "R/r.1"
