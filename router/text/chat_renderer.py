@@ -4,30 +4,28 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from router.errors import ApiError
-from router.text import history
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, Json, ToolOffer
-from router.text.markers import END_THINK, THINK, THINK_TAGS, ThoughtMarkers
+from router.text.history import Ability, History
+from router.text.markers import THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
+from router.text.probes import PROBE_TOOLS, find_abilities, keeps_texts, sample
 
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}}
-_FUNCTION = {"name": "probe", "description": "a-description", "parameters": _PARAMETERS}
-_CALL = {"name": "probe", "arguments": {"key": "value"}}
-_QUESTION = {"role": "user", "content": "a-question"}
-_RULE = {"role": "system", "content": "a-rule"}
-_ROUND_TRIP: list[Json] = [
-    _QUESTION,
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": "123456789", "type": "function", "function": _CALL}],
-    },
-    {"role": "tool", "tool_call_id": "123456789", "name": "probe", "content": "a-result"},
-]
+# Probes cannot foresee every chat. One that is still refused or cut does without these in turn.
+_RETREATS = (
+    Ability(0),
+    Ability.TOOLS,
+    Ability.SYSTEM,
+    Ability.TOOLS | Ability.SYSTEM,
+    Ability.TOOLS | Ability.CALLS,
+    ~Ability.TURNS,
+    ~Ability(0),
+)
 
 
 class RenderedChat(NamedTuple):
@@ -46,72 +44,79 @@ class ChatRenderer:
     ) -> None:
         self._template = template
         self._named_form = "qwen3_xml" if tool_call_parser == "qwen3_coder" else tool_call_parser
-        self._always_splits = reasoning_parser is not None
-        self._may_think = self._always_splits or THINK in str(template.source)
-        self._has_system_role = "a-rule" in self._probe([_RULE, _QUESTION])
-        later = self._probe([_RULE, _RULE | {"content": "a-second-rule"}, _QUESTION])
-        self._has_one_system_turn = self._has_system_role and "a-second-rule" not in later
+        known = [each for each in THOUGHT_MARKERS if each.opening in str(template.source)]
+        self._may_think = bool(known or reasoning_parser)
+        self._markers = known[0] if known else THINK_TAGS
         self._form, self._takes_tools = self._find_form({})
+        self._writes_turns = "a-question" in self._probe(sample("user"), ())
+        self._abilities = find_abilities(self._probe, ())
+        self._abilities_with_tools = find_abilities(self._probe, PROBE_TOOLS)
 
     @property
     def summary(self) -> str:
         how = "" if self._takes_tools else ", with tools described in the system turn"
-        reasoning = f"inside {THINK}" if self._may_think else "none"
+        reasoning = f"inside {self._markers.opening}" if self._may_think else "none"
         return f"tool calls: {self._form.name}{how}; reasoning: {reasoning}"
 
     def render(self, chat: Conversation) -> RenderedChat:
+        form, takes_tools, offer = self._form, self._takes_tools, chat.tools
+        if chat.variables and offer.declarations:  # a variable may choose another form
+            form, takes_tools = self._find_form(chat.variables)
+        can = self._abilities_with_tools if takes_tools and offer.declarations else self._abilities
+        if takes_tools:
+            can |= Ability.TOOLS | Ability.CALLS
+        text = self._render_whole(chat, form, can)
+        if offer.may_call_several is None:
+            # A model that has not learned to call tools may never stop, once it is made to.
+            offer = replace(offer, may_call_several=takes_tools or not offer.must_call)
+        return RenderedChat(text, form, self._thought(chat, text), offer, self._markers)
+
+    def _render_whole(self, chat: Conversation, form: ToolForm, abilities: Ability) -> str:
+        """Render a chat with the least mending under which none of it is lost."""
         variables = dict(chat.variables)
         if effort := chat.reasoning_effort:
             passed_on = {} if effort == "none" else {"reasoning_effort": effort}
             variables = {"enable_thinking": effort != "none"} | passed_on | variables
-        form, takes_tools = self._form, self._takes_tools
-        if chat.variables and chat.tools.declarations:  # a variable may choose another form
-            form, takes_tools = self._find_form(chat.variables)
 
-        def attempt(messages: list[Json]) -> str:
-            messages, tools = history.with_system_role(messages), chat.tools.declarations
-            if takes_tools:
-                messages = history.with_template_ids(messages, form)
-            else:
-                messages = history.with_tools_as_text(messages, tools, form, self._has_system_role)
-            return self._template.render(
-                messages,
+        def render(can: Ability, messages: list[Json], tools: Sequence[Json]) -> str:
+            history = History(messages, tools, form, can)
+            prompt = self._template.render(
+                history.turns,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                tools=tools if takes_tools else (),
+                tools=history.tools,
                 variables=variables,
             )
+            return history.complete(prompt)
 
-        messages = chat.messages
-        if self._has_one_system_turn:  # it may drop the others without a word
-            messages = history.with_one_system_turn(messages)
-        if takes_tools and form.separator is None:
-            messages = history.with_one_call_a_turn(messages)
-        try:
-            text = attempt(messages)
-        except ApiError:
-            if (joined := history.with_one_system_turn(messages)) is messages:
-                raise
-            text = attempt(joined)
-        offer = chat.tools
-        if offer.may_call_several is None:
-            # A model that has not learned to call tools may never stop, once it is made to.
-            offer = replace(offer, may_call_several=takes_tools or not offer.must_call)
-        return RenderedChat(text, form, self._thought(chat, text), offer)
+        messages, tools = chat.messages, chat.tools.declarations
+        if not self._writes_turns:  # so the probes have shown nothing
+            return render(~Ability(0), messages, tools)
+        refusals = list[ApiError]()
+        for can in dict.fromkeys(abilities & ~given_up for given_up in _RETREATS):
+            try:
+                if keeps_texts(partial(render, can), messages, tools):
+                    return render(can, messages, tools)
+            except ApiError as refusal:
+                refusals.append(refusal)
+        problem = "the chat template leaves out a part of this conversation"
+        advice = "start the server with another --chat-template"
+        raise refusals[0] if refusals else ApiError(400, f"{problem}; {advice}", "messages")
 
     def _thought(self, chat: Conversation, prompt: str) -> Thought:
-        if not (self._may_think and (chat.splits_reasoning or self._always_splits)):
+        if not (self._may_think and chat.splits_reasoning):
             return Thought.NONE
+        opening, closing = self._markers
         if chat.continue_final_message:
             begun = chat.messages[-1]["content"]
-            return Thought.OPEN if begun.rfind(THINK) > begun.rfind(END_THINK) else Thought.NONE
-        if prompt.rstrip().endswith(THINK):
+            return Thought.OPEN if begun.rfind(opening) > begun.rfind(closing) else Thought.NONE
+        if prompt.rstrip().endswith(opening):
             return Thought.OPEN
-        return Thought.NONE if prompt.rstrip().endswith(END_THINK) else Thought.OPTIONAL
+        return Thought.NONE if prompt.rstrip().endswith(closing) else Thought.OPTIONAL
 
     def _find_form(self, variables: Mapping[str, Any]) -> tuple[ToolForm, bool]:
         """Return the form of calls, and whether the template itself can write tools in it."""
-        prompt = self._probe(_ROUND_TRIP, [{"type": "function", "function": _FUNCTION}], variables)
+        prompt = self._probe(sample("user call result"), PROBE_TOOLS, variables)
         reads_tools = "a-description" in prompt and "a-result" in prompt
         turns = "".join(prompt.rpartition("a-question")[2].split())
         allowed = [form for form in FORMS if self._named_form in (None, form.name)]
@@ -121,7 +126,7 @@ class ChatRenderer:
     def _probe(
         self,
         messages: list[Json],
-        tools: Sequence[Json] = (),
+        tools: Sequence[Json],
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         with suppress(ApiError):

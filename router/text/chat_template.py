@@ -35,6 +35,8 @@ class ChatTemplate:
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         if override:
             self._check_syntax()
+        # Some templates loop over `tools` without asking whether there are any.
+        self._no_tools: list[Any] | None = None if self._takes(None) or not self._takes([]) else []
 
     def render(
         self,
@@ -57,7 +59,7 @@ class ChatTemplate:
                 messages,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                tools=list(tools) or None,
+                tools=list(tools) or self._no_tools,
                 **variables or {},
             )
         except Exception as error:  # a template can fail in any way that Python can
@@ -65,6 +67,13 @@ class ChatTemplate:
 
     def _render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
         return str(self._apply(messages, chat_template=self._override, tokenize=False, **options))
+
+    def _takes(self, tools: list[Any] | None) -> bool:
+        try:
+            self._render([{"role": "user", "content": "?"}], tools=tools)
+        except Exception:
+            return False
+        return True
 
     def _check_syntax(self) -> None:
         try:

@@ -44,7 +44,7 @@ class Conversation:
     tools: ToolOffer = field(default_factory=ToolOffer)
     reasoning_effort: str | None = None
     thought_budget: int | None = None  # the most tokens that the reply's thought may take
-    splits_reasoning: bool = True  # from the reply's text, even without `--reasoning-parser`
+    splits_reasoning: bool = True  # if false, a thought stays in the reply's text
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template

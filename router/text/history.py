@@ -1,9 +1,17 @@
-"""Rewriting a chat's messages for templates that cannot take them as they are."""
+"""Mending a chat's turns for a template that cannot take them as they are.
+
+A turn is mended by what comes before it and never by what follows, so that a longer conversation
+keeps the prompt of a shorter one as its prefix.
+"""
 
 import json
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Flag, auto
+from itertools import groupby
 
 from router.text.conversation import Json
+from router.text.markers import END_THINK
 from router.text.parsers.forms import ToolForm
 
 _INSTRUCTIONS = """\
@@ -17,71 +25,158 @@ To call a tool, write its name and its arguments like this:
 
 When you have the results that you need, answer in plain words."""
 
-
-def with_system_role(messages: list[Json]) -> list[Json]:
-    """Turn developer turns into system turns, since templates know only the older name."""
-    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-
-
-def with_one_system_turn(messages: list[Json]) -> list[Json]:
-    """Join the system and developer turns into one that leads."""
-    roles = "system", "developer"
-    if not any(m["role"] in roles for m in messages[1:]):
-        return messages
-    texts = [m["content"] for m in messages if m["role"] in roles]
-    return _add_to_system_turn([m for m in messages if m["role"] not in roles], texts)
+_SYSTEM_ROLES = "system", "developer"  # templates know only the older name
+_FILLERS: dict[str, Json] = {  # the turn that goes before one of this role, to keep alternating
+    "user": {"role": "assistant", "content": "Noted."},
+    "assistant": {"role": "user", "content": ""},
+}
+# These stand-ins carry text past a template. Clients cannot guess them.
+_TEXT_BEFORE_CALL, _QUOTED_END_THINK = uuid.uuid4().hex, uuid.uuid4().hex
 
 
-def with_one_call_a_turn(messages: list[Json]) -> list[Json]:
-    turns = []
-    for message in messages:
-        first, *others = message.get("tool_calls") or [None]
-        turns.append(message | {"tool_calls": [first]} if others else message)
-        turns += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
-    return turns
+class Ability(Flag):
+    """An ability is something that a template can write, in its place and without loss."""
+
+    TURNS = auto()  # more than one
+    TOOLS = auto()  # their declarations
+    CALLS = auto()  # and their results
+    SEVERAL_CALLS = auto()
+    TEXT_BESIDE_CALLS = auto()
+    USER_AFTER_RESULT = auto()
+    SYSTEM = auto()
+    SEVERAL_SYSTEMS = auto()
+    LATE_SYSTEM = auto()
+    REPEATED_USER = auto()
+    REPEATED_ASSISTANT = auto()
+    OPENING_ASSISTANT = auto()
+    EMPTY_ASSISTANT = auto()
 
 
-def with_template_ids(messages: list[Json], form: ToolForm) -> list[Json]:
-    def convert(message: Json) -> Json:
-        if calls := message.get("tool_calls"):
-            return message | {"tool_calls": [c | {"id": form.template_id(c["id"])} for c in calls]}
-        if message["role"] == "tool":
-            return message | {"tool_call_id": form.template_id(message["tool_call_id"])}
-        return message
+class History:
+    """A history is a chat's turns and tools, rewritten to need only the abilities in `can`."""
 
-    return list(map(convert, messages))
+    def __init__(
+        self, messages: list[Json], tools: Sequence[Json], form: ToolForm, can: Ability
+    ) -> None:
+        self._form, self._can = form, can
+        self._texts_before_calls: list[str] = []
+        self.tools = tools if Ability.TOOLS in can else ()
+        described = _describe(tools, form) if tools and not self.tools else ""
+        turns = self._place_system_turns(messages, described)
+        turns = self._fit_calls(turns) if Ability.CALLS in can else self._write_calls(turns)
+        self.turns = list(self._alternate(self._join_repeats(turns)))
+        if Ability.TURNS not in can and len(self.turns) > 1:
+            lines = (f"{turn['role']}: {turn['content']}" for turn in self.turns)
+            self.turns = [{"role": "user", "content": "\n\n".join(lines)}]
+
+    def complete(self, prompt: str) -> str:
+        """Put the texts that stand-ins have carried into the prompt that the turns gave."""
+        *pieces, rest = prompt.replace(_QUOTED_END_THINK, END_THINK).split(_TEXT_BEFORE_CALL)
+        parts = list[str]()
+        for piece, text in zip(pieces, self._texts_before_calls, strict=False):
+            before, marker, head = piece.rpartition(self._form.marker)
+            parts += before, text, marker, head
+        return "".join([*parts, *pieces[len(self._texts_before_calls) :], rest])
+
+    def _place_system_turns(self, messages: list[Json], described: str) -> Iterator[Json]:
+        """Leave each system turn where it is, as a user's text if need be."""
+        can = self._can
+        others = (i for i, turn in enumerate(messages) if turn["role"] not in _SYSTEM_ROLES)
+        count = next(others, len(messages))
+        leading, rest = [turn | {"role": "system"} for turn in messages[:count]], messages[count:]
+        if described or (count > 1 and Ability.SEVERAL_SYSTEMS not in can):
+            added = [{"role": "system", "content": described}] if described else []
+            leading = [_join(leading + added, "\n\n")]
+        if leading and Ability.SYSTEM not in can:
+            taken = int(bool(rest) and rest[0]["role"] == "user")
+            leading, rest = [_join(leading + rest[:taken], "\n\n") | {"role": "user"}], rest[taken:]
+        yield from leading
+        late = {"role": "system" if Ability.LATE_SYSTEM in can else "user"}
+        yield from (turn | late if turn["role"] in _SYSTEM_ROLES else turn for turn in rest)
+
+    def _fit_calls(self, turns: Iterable[Json]) -> Iterator[Json]:
+        template_id = self._form.template_id
+        for turn in turns:
+            if calls := turn.get("tool_calls"):
+                yield from self._fit_turn(turn, [c | {"id": template_id(c["id"])} for c in calls])
+            elif turn["role"] == "tool":
+                yield turn | {"tool_call_id": template_id(turn["tool_call_id"])}
+            else:
+                yield turn
+
+    def _fit_turn(self, turn: Json, calls: list[Json]) -> Iterator[Json]:
+        if turn["content"].strip() and Ability.TEXT_BESIDE_CALLS not in self._can:
+            if self._form.marker:  # the text goes before the marker, where the model wrote it
+                self._texts_before_calls.append(turn["content"])
+                function = calls[0]["function"]
+                marked = function | {"name": _TEXT_BEFORE_CALL + function["name"]}
+                calls[0] = calls[0] | {"function": marked}
+            else:  # such a call must begin its turn
+                yield {"role": "assistant", "content": turn["content"]}
+            turn = turn | {"content": ""}
+        count = len(calls) if Ability.SEVERAL_CALLS in self._can else 1
+        yield turn | {"tool_calls": calls[:count]}
+        yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[count:])
+
+    def _write_calls(self, turns: Iterable[Json]) -> Iterator[Json]:
+        """Write calls into the assistant's text, and each run of results into one user's turn."""
+        for are_results, run in groupby(turns, lambda turn: turn["role"] == "tool"):
+            if are_results:
+                texts = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+                yield {"role": "user", "content": "\n".join(texts)}
+            else:
+                yield from map(self._with_written_calls, run)
+
+    def _with_written_calls(self, turn: Json) -> Json:
+        if not (calls := turn.get("tool_calls")):
+            return turn
+        written = self._form.write([call["function"] for call in calls])
+        # A template may take all that comes before this marker for a thought, and drop it.
+        written = written.replace(END_THINK, _QUOTED_END_THINK)
+        text = turn["content"]
+        return {"role": "assistant", "content": f"{text}\n{written}" if text else written}
+
+    def _join_repeats(self, turns: Iterable[Json]) -> Iterator[Json]:
+        needs = {"user": Ability.REPEATED_USER, "assistant": Ability.REPEATED_ASSISTANT}
+        for role, run in groupby(turns, _speaker):
+            if role and needs[role] not in self._can:
+                yield _join(list(run), "\n")
+            else:
+                yield from run
+
+    def _alternate(self, turns: Iterable[Json]) -> Iterator[Json]:
+        """Add the turns that a template demands at the start, and around calls and results."""
+        can, last_speaker, follows_call = self._can, "", False
+        for turn in turns:
+            role = _speaker(turn)
+            is_opening = not last_speaker and turn["role"] in ("assistant", "tool")
+            if is_opening and Ability.OPENING_ASSISTANT not in can:
+                yield _FILLERS["assistant"]
+                last_speaker = "user"
+            if role and role == last_speaker and follows_call:
+                yield from [] if Ability.USER_AFTER_RESULT in can else [_FILLERS[role]]
+            is_empty = role == "assistant" and not turn["content"]
+            yield (
+                turn | {"content": " "} if is_empty and Ability.EMPTY_ASSISTANT not in can else turn
+            )
+            last_speaker, follows_call = role or last_speaker, not role and turn["role"] != "system"
 
 
-def with_tools_as_text(
-    messages: list[Json], tools: Sequence[Json], form: ToolForm, has_system_role: bool
-) -> list[Json]:
-    """Describe the tools in the system turn, and write calls and results into plain turns."""
-    turns, follows_result = list[Json](), False
-    for message in messages:
-        role, text = message["role"], message["content"]
-        if calls := message.get("tool_calls"):
-            written = form.write([call["function"] for call in calls])
-            turns.append({"role": role, "content": f"{text}\n{written}" if text else written})
-        elif role == "tool" or (role == "user" and follows_result):
-            text = f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
-            if follows_result:  # some templates demand that the roles alternate
-                text = f"{turns.pop()['content']}\n{text}"
-            turns.append({"role": "user", "content": text})
-        else:
-            turns.append(message)
-        follows_result = role == "tool"
-    if not tools:
-        return turns
-    text = _INSTRUCTIONS.format(
+def _speaker(turn: Json) -> str:
+    """Return the role of a turn that counts where roles must alternate, or else ""."""
+    return turn["role"] if turn["role"] in _FILLERS and not turn.get("tool_calls") else ""
+
+
+def _join(turns: list[Json], separator: str) -> Json:
+    joined = dict(turns[0])
+    for key in ("content", "reasoning_content"):
+        if texts := [turn[key] for turn in turns if turn.get(key) and isinstance(turn[key], str)]:
+            joined[key] = separator.join(texts)
+    return joined
+
+
+def _describe(tools: Sequence[Json], form: ToolForm) -> str:
+    return _INSTRUCTIONS.format(
         tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         example=form.write([{"name": "tool_name", "arguments": {"parameter_name": "value"}}]),
     )
-    if has_system_role:
-        return _add_to_system_turn(turns, [text])
-    return [turns[0] | {"content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
-
-
-def _add_to_system_turn(messages: list[Json], texts: list[str]) -> list[Json]:
-    if messages and messages[0]["role"] == "system":
-        texts, messages = [messages[0]["content"], *texts], messages[1:]
-    return [{"role": "system", "content": "\n\n".join(texts)}, *messages]

@@ -9,7 +9,9 @@ from router.errors import ApiError
 from router.protocols.chat.body import ChatBody
 from router.protocols.messages.body import MessagesBody
 from router.protocols.responses.body import ResponsesBody
+from router.text.conversation import Conversation
 from router.text.events import fold
+from router.text.markers import MARKERS
 from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.tokenizer import ChatOptions, Tokenizer
 from tests.support import SHARED
@@ -70,11 +72,26 @@ def test_a_prompt_with_tools_and_calls_equals_that_of_transformers(load, tiny, n
 
 
 @pytest.mark.parametrize("name", [*FORMS, *IGNORE_TOOLS])
-def test_a_plain_prompt_equals_that_of_transformers_and_has_no_parser(load, tiny, name):
+def test_a_plain_prompt_equals_that_of_transformers(load, tiny, name):
     messages = [SYSTEM, *HELLO, {"role": "assistant", "content": "Hi."}, *HELLO]
-    text, _, thought, _ = render(tokenizer := load(name), messages=messages)
+    text = render(tokenizer := load(name), messages=messages).text
     assert_as_transformers(tiny, tokenizer, text, messages)
-    assert thought is Thought.NONE
+
+
+@pytest.mark.parametrize(
+    ("name", "parser", "thought", "opening"),
+    [
+        ("qwen3", None, Thought.OPTIONAL, "<think>"),
+        ("nanbeige4_2", "qwen3", Thought.OPEN, "<think>"),
+        ("ministral3", None, Thought.OPTIONAL, "[THINK]"),
+    ],
+)
+def test_a_thought_is_split_unless_the_chat_keeps_it_in(load, name, parser, thought, opening):
+    chats = load(name, None, parser).chats
+    rendered = chats.render(Conversation(HELLO))
+    assert (rendered.thought, rendered.markers.opening) == (thought, opening)
+    assert MARKERS.issuperset(rendered.markers)
+    assert chats.render(Conversation(HELLO, splits_reasoning=False)).thought is Thought.NONE
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -148,14 +165,14 @@ def test_malformed_arguments_in_the_history_are_kept(load, name, arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "joins"), [("qwen3", False), ("nanbeige4_2", True), ("gemma3", True)]
+    ("name", "role"), [("qwen3", "system"), ("nanbeige4_2", "user"), ("gemma3", "user")]
 )
-def test_a_developer_turn_joins_the_system_turn_only_if_the_template_refuses_it(load, name, joins):
+def test_a_late_developer_turn_keeps_its_place_as_user_text_if_need_be(load, name, role):
     messages = [SYSTEM, *HELLO, {"role": "assistant", "content": "Hi."}]
     text = render(
         load(name), messages=[*messages, {"role": "developer", "content": "Rhyme."}, *HELLO]
     ).text
-    assert (text.index("Rhyme.") < text.index("Hello")) == joins
+    assert f"{role}\nRhyme." in text.partition("Hi.")[2]
 
 
 @pytest.mark.parametrize(
@@ -181,13 +198,10 @@ def test_the_effort_reaches_the_template(load):
 
 
 def test_flags_override_what_the_template_shows(load):
-    text, form, thought, _ = render(
-        load(CHATML, "qwen3_coder", "deepseek_r1"), messages=HELLO, tools=TOOLS
-    )
+    tokenizer = load(CHATML, "qwen3_coder", "deepseek_r1")
+    text, form, thought, *_ = render(tokenizer, messages=HELLO, tools=TOOLS)
     assert form.name == "qwen3_xml" and "<function=tool_name>" in text
-    assert (
-        render(load(CHATML, None, "qwen3"), messages=HELLO).thought is thought is Thought.OPTIONAL
-    )
+    assert thought is Thought.OPTIONAL
 
 
 def test_a_variable_may_choose_another_form(load):
@@ -206,9 +220,10 @@ def test_mistral_gets_ids_of_nine_characters_that_still_match(load):
     assert form.name == "mistral" and made == answered and len(made) == 9 and made.isalnum()
 
 
-def test_a_refusal_of_the_template_is_a_400(load):
-    with pytest.raises(ApiError, match="must alternate"):
-        render(load("gemma3"), messages=HELLO * 2, tools=TOOLS)
+def test_a_refusal_that_no_mending_avoids_is_a_400(load):
+    source = "{% for m in messages %}{{ raise_exception('rude') if 'Hello' in m.content }}"
+    with pytest.raises(ApiError, match="rude"):
+        render(load(source + "{{ m.content }}{% endfor %}"), messages=HELLO)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,150 @@
+"""Whatever the template, no text is lost or refused, and a longer chat keeps its prefix.
+
+`PDLOOP_TEMPLATE_EXAMPLES=10000` runs that many seeded chats, spread over the templates.
+"""
+
+import os
+import random
+import re
+from contextlib import suppress
+from itertools import count
+
+import pytest
+import transformers
+
+from router.errors import ApiError
+from router.text.chat_renderer import ChatRenderer
+from router.text.chat_template import ChatTemplate
+from router.text.conversation import Conversation, ToolOffer
+from tests.support import SHARED
+
+TEMPLATES = sorted(path.stem for path in (SHARED / "templates").glob("*.jinja"))
+EXAMPLES = int(os.environ.get("PDLOOP_TEMPLATE_EXAMPLES", "380"))
+WORD = re.compile(r"w\d+w")
+SCHEMAS = [{"type": "string"}, {"type": ["integer", "null"]}, {"anyOf": [{"type": "null"}]}, True]
+
+
+@pytest.fixture(scope="module")
+def load(tiny):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+
+    def load(name):
+        if "{" not in name and name not in TEMPLATES:
+            pytest.skip(f"the template {name} is not beside this clone")
+        source = name if "{" in name else (SHARED / "templates" / f"{name}.jinja").read_text()
+        template = ChatTemplate(tokenizer, source)
+        return template, ChatRenderer(template, None, None)
+
+    return load
+
+
+def turn(role, text, *arguments):
+    functions = [{"name": "f", "arguments": {"key": each}} for each in arguments]
+    calls = [{"id": "abcdefghi", "type": "function", "function": each} for each in functions]
+    fields = {"tool_call_id": "abcdefghi"} if role == "tool" else {}
+    return {"role": role, "content": text} | fields | ({"tool_calls": calls} if calls else {})
+
+
+def tool(schema, **fields):
+    parameters = {"type": "object", "properties": {"key": schema}}
+    return {"type": "function", "function": {"name": "f", **fields, "parameters": parameters}}
+
+
+def prompt(renderer, turns, tools=(), **options):
+    return renderer.render(Conversation(turns, tools=ToolOffer(tools), **options)).text
+
+
+def random_chat(rng):
+    """Return turns in any order and tools. Each text is a word of its own."""
+    words = (f"w{number}w" for number in count())
+    turns = [turn("system", next(words)) for _ in range(rng.choice([0, 1, 1, 2]))]
+    turns += [turn("user", next(words))] * (rng.random() < 0.8)
+    for kind in rng.choices(
+        ["user", "assistant", "call", "system", "developer", "tool", "empty"],
+        [5, 5, 6, 2, 1, 0.5, 0.5],
+        k=rng.randint(1, 6),
+    ):
+        if kind == "call":
+            text, calls = rng.choice(["", next(words)]), rng.choice([1, 1, 2])
+            turns.append(turn("assistant", text, *(next(words) for _ in range(calls))))
+            turns += [turn("tool", next(words)) for _ in range(calls * (rng.random() < 0.9))]
+        else:
+            turns.append(turn("assistant", "") if kind == "empty" else turn(kind, next(words)))
+    described = rng.choice([{}, *[{"description": next(words)}] * 3])
+    return turns, [tool(rng.choice(SCHEMAS), **described)] * (rng.random() < 0.7)
+
+
+def unmended(template, turns, tools):
+    turns = [each | {"role": "system"} if each["role"] == "developer" else each for each in turns]
+    with suppress(ApiError):
+        return template.render(turns, tools=tools)
+    return ""
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_chat_is_kept_whole_and_mended_only_where_it_must_be(load, name):
+    template, renderer = load(name)
+    knows_calls = "described" not in renderer.summary
+    for seed in range(-(-EXAMPLES // len(TEMPLATES))):
+        turns, tools = random_chat(random.Random(f"{name} {seed}"))
+        ours, theirs = prompt(renderer, turns, tools), unmended(template, turns, tools)
+        words, in_order = set(WORD.findall(str([turns, tools]))), WORD.findall(str(turns))
+        assert set(WORD.findall(ours)) == words, seed
+        is_whole = set(WORD.findall(theirs)) == words
+        is_in_order = [word for word in WORD.findall(theirs) if word in in_order] == in_order
+        has_tools = tools or "abcdefghi" in str(turns)
+        if theirs and is_whole and is_in_order and (knows_calls or not has_tools):
+            assert ours == theirs, seed
+        for length in range(1, len(turns)):
+            if turns[length]["role"] != "assistant" or turns[length - 1]["role"] == "assistant":
+                continue  # the shorter chat was no request for this reply
+            shorter = unmended(template, turns[:length], tools)
+            # A template that knows no calls shows how it treats their turns only on plain chats.
+            is_shown = knows_calls or "abcdefghi" not in str(turns)
+            is_kept = shorter and turns[length - 1]["content"] in shorter
+            if is_shown and is_kept and theirs.startswith(shorter):
+                assert ours.startswith(prompt(renderer, turns[:length], tools)), seed
+
+
+@pytest.mark.parametrize("name", ["gemma3", "ministral3", "phi3_5", "llama3_1", "hermes3"])
+def test_an_agent_with_a_system_turn_after_each_result_keeps_its_prefix(load, name):
+    renderer, tools = load(name)[1], [tool(SCHEMAS[1], description="Find.")]
+    turns = [turn("system", "Rule."), turn("user", "Go.")]
+    for step in range(3):
+        shorter = prompt(renderer, turns, tools)
+        turns += [turn("assistant", f"w{step}w", "x"), turn("tool", "y"), turn("system", "Hurry.")]
+        longer = prompt(renderer, turns, tools)
+        assert longer.startswith(shorter)
+        assert re.search(rf"w{step}w.*y.*Hurry\.", longer[len(shorter) :], re.DOTALL)
+
+
+def test_text_that_a_template_drops_beside_a_call_stands_where_the_model_wrote_it(load):
+    turns = [turn("user", "Go."), turn("assistant", "Wait.", "x"), turn("tool", "y")]
+    text = prompt(load("mistral_nemo")[1], turns, [tool(SCHEMAS[0])])
+    assert '[INST]Go.[/INST]Wait.[TOOL_CALLS][{"name": "f", ' in text
+
+
+def test_an_argument_that_quotes_the_end_of_a_thought_is_kept(load):
+    turns = [turn("user", "Go."), turn("assistant", "Wait.", "a</think>b"), turn("tool", "y")]
+    assert re.search(
+        r"Wait\..*a</think>b", prompt(load("deepseek_r1_distill")[1], turns), re.DOTALL
+    )
+
+
+def test_a_loss_that_no_probe_has_shown_is_mended_even_if_the_text_occurs_elsewhere(load):
+    source = "{% for m in messages if m.role != 'system' or messages | length < 6 %}"
+    renderer = load(source + "{{ m.content }};{% endfor %}")[1]
+    turns = [turn("system", "a"), *[turn("user", "a"), turn("assistant", "b")] * 3]
+    assert prompt(renderer, turns) == "a\n\na;b;a;b;a;b;"
+
+
+def test_a_template_that_writes_only_one_turn_gets_the_whole_chat_in_it(load):
+    turns = [turn("user", "a"), turn("assistant", "b"), turn("user", "c")]
+    text = prompt(load("{{ messages[-1].content }}")[1], turns)
+    assert text == "user: a\n\nassistant: b\n\nuser: c"
+
+
+def test_a_loss_that_cannot_be_mended_is_a_400(load):
+    renderer = load("{{ messages[0].content if not is_mute }}")[1]
+    with pytest.raises(ApiError, match="leaves out a part"):
+        prompt(renderer, [turn("user", "a")], variables={"is_mute": True})
