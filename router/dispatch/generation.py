@@ -11,7 +11,7 @@ from router.fleet.load import LoadEstimate
 from router.fleet.placement import WorkerPair
 from router.messages import attempt_id
 from router.text.detokenizer import Detokenizer
-from router.text.events import Event, TextDelta
+from router.text.events import Event, ReasoningDelta, TextDelta
 from router.text.parsers.reply_parser import ReplyParser
 from router.text.stop_strings import StopStrings
 from stage.api import FinishReason, Output, PrefillStats, Request, Token
@@ -135,20 +135,25 @@ class Generation:
             new_text += self.detokenizer.flush()
         offset = self._text_length
         self._text_length += len(new_text)
-        text, is_last = new_text, finish_reason is not None
-        if stops.strings:
+        text, is_last, parser = new_text, finish_reason is not None, self.parser
+        reasoning, is_reasoning = "", False
+        if parser and not (thought := parser.thought).is_over:
+            was_thinking = thought.is_thinking
+            reasoning, text = thought.push(text, is_last, finish_reason is FinishReason.LENGTH)
+            is_reasoning = was_thinking or thought.is_thinking
+        if stops.strings:  # they see only the answer
             may_match = self.num_outputs > params.min_tokens
-            text = stops.push(new_text, hidden_text, may_match=may_match, is_last=is_last)
+            hidden_text = "" if is_reasoning else hidden_text
+            text = stops.push(text, hidden_text, may_match=may_match, is_last=is_last)
             if stops.matched:
                 finish_reason = FinishReason.STOP
         events: Sequence[Event] = (TextDelta(text),) if text else ()
-        is_reasoning = False
-        if parser := self.parser:
-            was_thinking = parser.is_thinking
-            events = parser.push(text, is_last=finish_reason is not None)
-            is_reasoning = was_thinking or parser.is_thinking
-            if parser.is_done and not finish_reason:
+        if parser and (answer := parser.answer).tools:
+            events = answer.push(text, is_last=finish_reason is not None)
+            if answer.is_done and not finish_reason:
                 finish_reason = FinishReason.STOP
+        if reasoning:
+            events = (ReasoningDelta(reasoning), *events)
         return OutputDelta(self.choice, token, events, offset, finish_reason, is_reasoning)
 
     def _record_prefill(self, stats: PrefillStats, now: float) -> None:

@@ -20,6 +20,8 @@ class CallWriter(Protocol):
     @property
     def tools(self) -> Mapping[str, Tool]: ...
 
+    def may_call(self, name: str, /) -> bool: ...
+
     def start_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None: ...
@@ -36,6 +38,8 @@ class ToolForm(ABC):
     name: str  # as `--tool-call-parser` takes it
     signature: str  # a regex for how a template writes a call to `probe`, without white space
     marker: str  # "" if calls have no marker, and can only begin the reply
+    unmarked_starts: tuple[str, ...]  # how a call begins if its marker is left out
+    closing_tags: tuple[str, ...] = ()  # those that show such a text to be a call
     head: str  # with `NAME` for the tool's name
     tail = opening = closing = ""
     separator: str | None  # None if the model's turns hold only one call

@@ -11,6 +11,7 @@ from router.text.parsers.scanner import NOT_JSON, Parse, Scanner, decode_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
+_OBJECT_STARTS = '{"name"', '{"arguments"'
 _NAME = re.compile(r"[\w.:/-]*")
 
 
@@ -18,6 +19,7 @@ class Hermes(ToolForm):
     name = "hermes"
     signature = r'<tool_call>\{"(name|arguments)":'
     marker, separator = TOOL_CALL, f"\n{TOOL_CALL}"
+    unmarked_starts, closing_tags = _OBJECT_STARTS, (END_TOOL_CALL,)
     head, tail = '\n{"name": "NAME", "arguments": ', f"}}\n{END_TOOL_CALL}"
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
@@ -32,6 +34,7 @@ class Llama3Json(ToolForm):
     name = "llama3_json"
     signature = r'\{"name":"probe","parameters":\{"key":"value"'
     marker, separator = "", None
+    unmarked_starts = PYTHON_TAG, *_OBJECT_STARTS
     head, tail = '{"name": "NAME", "parameters": ', "}"
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
@@ -49,6 +52,7 @@ class Mistral(ToolForm):
     name = "mistral"
     signature = r"\[TOOL_CALLS\]\["
     marker, opening, separator, closing = TOOL_CALLS, "[", ", ", "]"
+    unmarked_starts = tuple(f"[{start}" for start in _OBJECT_STARTS)
     head, tail = '{"name": "NAME", "arguments": ', "}"
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
@@ -74,7 +78,7 @@ class Mistral(ToolForm):
     def _read_named(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
         name = yield from scanner.capture(scanner.skip(_NAME))
         yield from scanner.accept(ARGS)
-        if name in calls.tools and (yield from scanner.peek()) == "{":
+        if calls.may_call(name) and (yield from scanner.peek()) == "{":
             calls.start_call(name)
             yield from scanner.send(calls.add_arguments, scanner.skip_json())
             calls.end_call()
@@ -107,7 +111,7 @@ def _read_call(scanner: Scanner, calls: CallWriter, needs_arguments: bool) -> Pa
             return False
         if isinstance(value, str):  # arguments may come as JSON text in a string
             fields[key] = value
-        if key == "name" and fields[key] not in calls.tools:
+        if key == "name" and not (isinstance(value, str) and calls.may_call(value)):
             return False
     arguments = fields.get("arguments", "" if needs_arguments else "{}")
     is_call = key is None and "name" in fields and isinstance(decode_json(arguments), dict)

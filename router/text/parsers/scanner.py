@@ -1,11 +1,13 @@
 """Reading text that arrives in pieces, as if it were all there.
 
 A parser is a generator that yields whenever it needs more text. It never learns where the pieces
-were cut, so every cutting gives the same result. Nothing is read twice, so it takes linear time.
+were cut, so every cutting gives the same result. No text is read more than a few times, so it
+takes linear time.
 """
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,10 +27,26 @@ class Scanner:
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
+        self.position = 0  # how many characters it has moved past
         self._text, self._at, self._has_all = "", 0, False
+        self._logs: list[list[str]] = []  # the pieces that were fed during each look-ahead
 
     def feed(self, text: str, is_last: bool) -> None:
         self._text, self._at, self._has_all = self._text[self._at :] + text, 0, is_last
+        for log in self._logs:
+            log.append(text)
+
+    @property
+    def unscanned(self) -> str:
+        return self._text[self._at :]
+
+    def unread(self, text: str) -> None:
+        """Move back before `text`, which must be what the scanner has just moved past."""
+        self.position -= len(text)
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self.unscanned, 0
 
     def peek(self) -> Parse[str]:
         """Return the next character, or "" at the end."""
@@ -59,11 +77,14 @@ class Scanner:
     def skip_to(self, *markers: str) -> Parse[str]:
         """Move up to the first of these markers and return it, or to the end and return ""."""
         pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        beginnings = _beginnings(markers)
+        longest = max(map(len, markers), default=0)
         while not (match := pattern.search(self._text, self._at)):
             if self._has_all:
                 self._advance(len(self._text))
                 return ""
-            self._advance(self._possible_start(markers))
+            begun = beginnings.search(self._text, max(self._at, len(self._text) - longest))
+            self._advance(begun.start() if begun else len(self._text))
             yield
         self._advance(match.start())
         return match[0]
@@ -94,6 +115,17 @@ class Scanner:
         self.sink(text := "".join(parts))
         return text
 
+    def look_ahead(self, parse: Parse[Result]) -> Parse[tuple[Result, str]]:
+        """Run a parser and move back. Return its result and the text that it had moved past."""
+        text, at, position = self._text, self._at, self.position
+        self._logs.append([])
+        result = yield from self.send(lambda _: None, parse)
+        if log := self._logs.pop():
+            text, at = "".join([text[at:], *log]), 0
+        passed = text[at : at + self.position - position]
+        self._text, self._at, self.position = text, at, position
+        return result, passed
+
     def _skip_string(self) -> Parse[None]:
         yield from self.skip(_IN_STRING)
         while (yield from self.accept("\\")):
@@ -101,18 +133,18 @@ class Scanner:
             yield from self.skip(_IN_STRING)
         yield from self.accept('"')
 
-    def _possible_start(self, markers: tuple[str, ...]) -> int:
-        """Return where a marker that is not complete yet may have begun."""
-        end = len(self._text)
-        for start in range(max(self._at, end - max(map(len, markers), default=0)), end):
-            if any(marker.startswith(self._text[start:]) for marker in markers):
-                return start
-        return end
-
     def _advance(self, to: int) -> None:
         if to > self._at:
+            self.position += to - self._at
             self.sink(self._text[self._at : to])
             self._at = to
+
+
+@cache
+def _beginnings(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Return a pattern for a text's end, where one of these markers has begun."""
+    starts = (marker[:length] for marker in markers for length in range(1, len(marker)))
+    return re.compile("|".join(rf"{re.escape(start)}\Z" for start in starts) or "(?!)")
 
 
 def decode_json(text: str) -> Any:

@@ -13,6 +13,8 @@ from router.text.parsers.forms import CallWriter, ToolForm
 from router.text.parsers.scanner import NOT_JSON, Parse, Scanner, Sink, decode_json
 
 PARAMETER, END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
+_FUNCTION = "<function="
+_NEXT_TAGS = PARAMETER, _END_FUNCTION, END_TOOL_CALL
 _NAME = re.compile(r"[^<>\n]*")
 
 
@@ -20,27 +22,30 @@ class Qwen3Xml(ToolForm):
     name = "qwen3_xml"
     signature = r"<function=probe>"
     marker, separator = TOOL_CALL, f"\n{TOOL_CALL}"
+    unmarked_starts, closing_tags = (_FUNCTION,), (_END_FUNCTION, END_TOOL_CALL)
     head, tail = "\n<function=NAME>\n", f"{_END_FUNCTION}\n{END_TOOL_CALL}"
 
     def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
         yield from scanner.skip()
-        if not (yield from scanner.accept("<function=")):
+        if not (yield from scanner.accept(_FUNCTION)):
             return
-        if (name := (yield from _read_name(scanner))) not in calls.tools:
+        if not calls.may_call(name := (yield from _read_name(scanner))):
             return
         calls.start_call(name)
         calls.add_arguments("{")
-        tool, separator = calls.tools[name], ""
+        tool, separator = calls.tools.get(name) or Tool(name, {}, False, ""), ""
+        parameters = _Parameters(scanner, calls, tool)
         yield from scanner.skip()
         following = yield from _read_next_tag(scanner)
         while following == PARAMETER and (key := (yield from _read_name(scanner))):
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
-            following, separator = (yield from _read_value(scanner, calls, tool, key)), ", "
-        if following == _END_FUNCTION:
+            following, separator = (yield from parameters.read_value(key)), ", "
+        if following in self.closing_tags:
             calls.add_arguments("}")
+        if following == _END_FUNCTION:
             yield from scanner.skip()
             yield from scanner.accept(END_TOOL_CALL, or_cut=True)
-        if following == _END_FUNCTION or not (yield from scanner.peek()):
+        if following in self.closing_tags or not (yield from scanner.peek()):
             calls.end_call()
 
     def _arguments(self, arguments: Json) -> str:
@@ -59,51 +64,95 @@ def _read_name(scanner: Scanner) -> Parse[str]:
 
 
 def _read_next_tag(scanner: Scanner) -> Parse[str]:
-    """Read the start of a parameter or the end of the function, and return which it was."""
-    for tag in (PARAMETER, _END_FUNCTION):
+    """Read the start of a parameter or the end of the call, and return which it was."""
+    for tag in _NEXT_TAGS:
         if (yield from scanner.accept(tag)):
             return tag
-    if not (yield from scanner.accept(PARAMETER, or_cut=True)):
-        yield from scanner.accept(_END_FUNCTION, or_cut=True)
+    for tag in _NEXT_TAGS:
+        if (yield from scanner.accept(tag, or_cut=True)):
+            break
     return ""
 
 
-def _read_value(scanner: Scanner, calls: CallWriter, tool: Tool, key: str) -> Parse[str]:
-    """Write a value as JSON, and return the tag after it. A string streams, and others cannot."""
-    schema = properties_of(root := tool.parameters).get(key)
-    types = types_of(schema, root)
-    is_json = tool.is_strict and not is_plain_text(schema, root)  # as its grammar has demanded
-    yield from scanner.accept("\n")
-    if types == {"string"} and not is_json:
-        calls.add_arguments('"')
-        following = yield from _read_text(scanner, lambda text: calls.add_arguments(_escape(text)))
-        calls.add_arguments("" if following is None else '"')
-        return following or ""
-    parts: list[str] = []
-    following = yield from _read_text(scanner, parts.append)
-    text = "".join(parts)
-    if following is None:
-        calls.add_arguments(f'"{_escape(text)}' if "string" in types and not is_json else text)
-    else:
-        calls.add_arguments(text if is_json else _to_json(text, types))
-    return following or ""
+def _is_end_of_call(scanner: Scanner) -> Parse[bool]:
+    """Tell whether the text goes on as it may after a call's closing tag."""
+    for tag in (END_TOOL_CALL, TOOL_CALL, _FUNCTION):
+        if (yield from scanner.accept(tag, or_cut=True)):
+            return True
+    return False
 
 
-def _read_text(scanner: Scanner, sink: Sink) -> Parse[str | None]:
-    """Read a value's text, and return the tag after it, or None if the reply ends inside it.
+class _Parameters:
+    """This class reads the values of one call."""
 
-    A closing tag counts only if another tag or the end follows, so a value may hold one.
-    """
-    ends = f"\n{END_PARAMETER}", END_PARAMETER
-    while end := (yield from scanner.send(sink, scanner.skip_to(*ends))):
+    def __init__(self, scanner: Scanner, calls: CallWriter, tool: Tool) -> None:
+        self._scanner, self._add, self._tool = scanner, calls.add_arguments, tool
+        self._properties = properties_of(tool.parameters)
+        self._given: set[str] = set()
+        self._next_closing = 0  # the position of a `</parameter>` that a look-ahead has found
+        # A strict tool's grammar leaves no tag out, so there any other tag is part of a value.
+        tags = END_PARAMETER, *(() if tool.is_strict else _NEXT_TAGS)
+        self._ends = *(f"\n{tag}" for tag in tags), *tags
+
+    def read_value(self, key: str) -> Parse[str]:
+        """Write a value as JSON, and return the tag after it. Only a string can stream."""
+        self._given.add(key)
+        schema, root = self._properties.get(key), self._tool.parameters
+        types = types_of(schema, root)
+        is_json = self._tool.is_strict and not is_plain_text(schema, root)  # as its grammar demands
+        if types == {"string"} and not is_json:
+            self._add('"')
+            following = yield from self._read_text(lambda text: self._add(_escape(text)))
+            self._add("" if following is None else '"')
+            return following or ""
         parts: list[str] = []
-        yield from scanner.send(parts.append, scanner.accept(end))
-        yield from scanner.send(parts.append, scanner.skip())
-        following = yield from scanner.send(lambda _: None, _read_next_tag(scanner))
-        if following or not (yield from scanner.peek()):
-            return following
-        sink("".join(parts))
-    return None
+        following = yield from self._read_text(parts.append)
+        text = "".join(parts)
+        if following is None:
+            self._add(f'"{_escape(text)}' if "string" in types and not is_json else text)
+        else:
+            self._add(text if is_json else _to_json(text, types))
+        return following or ""
+
+    def _read_text(self, sink: Sink) -> Parse[str | None]:
+        """Read a value's text, and return the tag after it, or None if the reply ends inside it.
+
+        A tag ends the value only if what follows it fits, so a value may hold any one of them.
+        """
+        scanner = self._scanner
+        is_inline = not (yield from scanner.accept("\n"))
+        while end := (yield from scanner.send(sink, scanner.skip_to(*self._ends))):
+            yield from scanner.send(lambda _: None, scanner.accept(end))
+            is_end, _ = yield from scanner.look_ahead(self._ends_value(end, is_inline))
+            if not is_end:
+                sink(end)
+                continue
+            if (tag := end.lstrip()) != END_PARAMETER:
+                scanner.unread(tag)
+            yield from scanner.skip()
+            return (yield from _read_next_tag(scanner))
+        return None
+
+    def _ends_value(self, end: str, is_inline: bool) -> Parse[bool]:
+        scanner, tag = self._scanner, end.lstrip()
+        if tag == PARAMETER:
+            key = yield from _read_name(scanner)
+            is_known = key in self._properties if self._properties else bool(key)
+            return is_known and key not in self._given and (is_inline or end != tag)
+        yield from scanner.skip()
+        if tag == END_PARAMETER:
+            following = yield from _read_next_tag(scanner)
+            if following != END_TOOL_CALL:
+                return bool(following) or not (yield from scanner.peek())
+        elif not (yield from _is_end_of_call(scanner)):
+            return False
+        # The call seems to end with a tag left out, unless the value's own closing tag is to come.
+        if scanner.position <= self._next_closing:
+            return False
+        if (yield from scanner.skip_to(PARAMETER, END_PARAMETER)) == END_PARAMETER:
+            self._next_closing = scanner.position
+            return False
+        return True
 
 
 def _to_json(text: str, types: set[str]) -> str:

@@ -2,7 +2,8 @@
 
 import json
 import random
-from itertools import groupby, pairwise
+import re
+from itertools import groupby, pairwise, product
 
 import pytest
 from hypothesis import given, settings
@@ -118,16 +119,20 @@ def test_arguments_stream_as_they_are_written(form):
     ("form", "text"),
     [
         (HERMES, "Use <tool_call> and </tool_call> for that. \n"),
-        (HERMES, call("unknown", a=1)),
+        (HERMES, call("no name", a=1)),
+        (HERMES, 'Send {"name": "f", "arguments": {}}'),
+        (HERMES, '{"name": "f", "arguments": {}} is a call.'),
+        (HERMES, '{"name": "Ann"}'),
+        (XML, "Begin with <function=f> and go on."),
         (HERMES, '<tool_call>{"name": 5}</tool_call> <tool_call>{"name": "f", "x": 1}'),
         (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
         (HERMES, "a < b, and <tool_ca"),
         (HERMES, " <thinker> I <think> so"),
-        (XML, "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),
+        (XML, "<tool_call>\n<function=no name>\n</function>\n</tool_call>"),
         (LLAMA, '{"name": "f"}'),
         (LLAMA, ' {"answer": {"name": "f", "parameters": {}}}'),
         (LLAMA, 'Call it with {"name": "f", "parameters": {}}.'),
-        (MISTRAL, "[TOOL_CALLS] [1, 2] [TOOL_CALLS]nothing{}"),
+        (MISTRAL, "[TOOL_CALLS] [1, 2] [TOOL_CALLS]nothing"),
     ],
 )
 def test_text_that_only_looks_like_a_call_stays_text(form, text):
@@ -149,6 +154,65 @@ def test_text_that_only_looks_like_a_call_stays_text(form, text):
 )
 def test_other_spellings_of_a_call_are_read(form, text):
     assert parse(text, form) == ("", "", [("f", '{"a": 1}')])
+
+
+@EACH_FORM
+def test_a_call_to_a_tool_that_is_not_listed_is_a_call(form):
+    assert parse(written(form, ("other", {"a": 1})), form) == ("", "", [("other", '{"a": 1}')])
+
+
+@EACH_FORM
+def test_a_call_to_a_listed_tool_that_the_choice_rules_out_stays_text(form):
+    offer, text = ToolOffer([{"function": {"name": "h"}}], TOOLS), written(form, ("h", {}))
+    assert fold(ReplyParser(Thought.NONE, form, offer).push(text, True)) == ("", text, {})
+
+
+@pytest.mark.parametrize(
+    ("form", "lead"), [(HERMES, ""), (HERMES, "So:"), (XML, ""), (XML, "So:"), (MISTRAL, "")]
+)
+def test_a_call_without_its_opening_marker_is_read_unless_its_tool_is_strict(form, lead):
+    calls = [("f", {"text": "a", "count": 1}), ("g", {})]
+    text = lead + written(form, *calls).replace(form.marker, "")
+    _, content, read = parse(text, form)
+    assert (content, decoded(read)) == (lead, calls)
+    strict = [Tool(name, PARAMETERS, True, "") for name in "fg"]
+    assert parse(text, form, tools=strict) == ("", text, [])
+
+
+@pytest.mark.parametrize("line_break", ["\n", ""])
+def test_a_tagged_call_keeps_its_arguments_whichever_closing_tags_are_left_out(line_break):
+    calls = [("f", {"text": "a", "count": 1, "note": "b"}), ("f", {"flag": True})]
+    pieces = re.split("(</parameter>\n|</function>\n)", written(XML, *calls))
+    for kept in product([0, 1], repeat=len(pieces) // 2):
+        text = "".join(piece * (i % 2 == 0 or kept[i // 2]) for i, piece in enumerate(pieces))
+        _, content, read = parse(text.replace("\n", line_break), XML)
+        assert (content, decoded(read)) == ("", calls), text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\n</function>\n</tool_call>\n<tool_call>\nb",
+        "a\n</parameter>\n</tool_call>",
+        "a <parameter=count> b\n<parameter=other>\n<parameter=text>",
+    ],
+)
+def test_tags_in_a_value_that_is_closed_stay_in_it(text):
+    assert decoded(parse(written(XML, ("f", {"text": text})), XML)[2]) == [("f", {"text": text})]
+
+
+@EACH_FORM
+def test_calls_that_end_an_unclosed_thought_are_calls(form):
+    text = written(form, ("f", {"text": "a"}), ("g", {}))
+    assert parse(f"<think>Hm.{text}\n", form) == ("Hm.", "", [("f", '{"text": "a"}'), ("g", "{}")])
+    assert parse(f"<think>Hm.{text}</think>No.", form) == (f"Hm.{text}", "No.", [])
+    begun = text[: text.rindex("a\n" if form is XML else 'a"')]
+    assert parse(f"<think>Hm.{begun}", form) == (f"Hm.{begun}", "", [])
+
+
+def test_a_call_that_an_unclosed_thought_only_considers_stays_in_it():
+    considered = f"Perhaps {call('f')}, or rather"
+    assert parse(considered + call("g"), thought=Thought.OPEN) == (considered, "", [("g", "{}")])
 
 
 def test_a_call_ends_with_its_object_if_the_closing_marker_never_comes():
@@ -256,4 +320,4 @@ def test_the_text_that_waits_to_be_read_stays_short(form, unit):
     parser = ReplyParser(Thought.OPTIONAL, form, ToolOffer((), TOOLS))
     for piece in [written(form, ("f", {"text": "?"})).partition("?")[0], *unit * 300]:
         parser.push(piece, is_last=False)
-        assert len(parser._scanner._text) < 60
+        assert len(parser.answer._scanner._text) < 60
