@@ -22,6 +22,16 @@ _END_TAG = f"\n{END_PARAMETER}\n"
 _TEXT = f"text[lazy]: ({ANY} & ~({ANY} {literal(END_PARAMETER)} {ANY})) {literal(_END_TAG)}"
 
 
+def free_tags(rules: Rules) -> str:
+    """Return the rule for the tags of a tool whose schema is not enforced."""
+    rules.add(_TEXT)
+    return _any_tags("text")
+
+
+def _any_tags(value: str) -> str:
+    return rf'({literal(PARAMETER)} /[^<>\n]+/ ">\n" {value})*'
+
+
 class Arguments:
     """Each part of the schema gets one rule, however many others refer to it."""
 
@@ -47,7 +57,7 @@ class Arguments:
         if self._schema.is_strict and not _lists_all_rules(shape, members):
             raise self._no_list()
         if not members and not shape.has_list and False not in shape.others:
-            return rf'({literal(PARAMETER)} /[^<>\n]+/ ">\n" text)*'
+            return _any_tags(f"{self._value(True)} {literal(_END_TAG)}")
         tags = {}
         for name, part in members.items():
             if not name or set(name) & set("<>\n"):
@@ -55,7 +65,7 @@ class Arguments:
             if name not in plain:
                 value = f"{self._value(part)} {literal(_END_TAG)}"
             elif texts := self._texts(part, set()):
-                value = f"({' | '.join(literal(each + _END_TAG) for each in sorted(texts))})"
+                value = self._rules.one_of(each + _END_TAG for each in sorted(texts))
             else:
                 value = "text"
             tags[name] = " ".join([literal(f"{PARAMETER}{name}>\n"), value])
@@ -106,11 +116,18 @@ class Arguments:
         if keywords - {"type"} in ({"enum"}, {"const"}):
             values = _typed_values(node)
             is_flat = not any(isinstance(value, dict | list) for value in values)
-            return " | ".join(literal(literal(value)) for value in values) if is_flat else ""
-        if types == ["array"] and keywords == {"type", "items"} and self._can_be([node["items"]]):
-            item = self._value(node["items"])
-            return f'"[" {_SPACE} ({item} ({_COMMA} {item})* {_SPACE})? "]"'
+            return self._rules.one_of(map(literal, values)) if values and is_flat else ""
+        if types == ["array"] and keywords - {"minItems", "maxItems"} == {"type", "items"}:
+            return self._array(node)
         return self._object(node) if types == ["object"] else ""
+
+    def _array(self, node: Json) -> str:
+        least, most = int(node.get("minItems", 0)), node.get("maxItems")
+        if (most is not None and most < max(least, 2)) or not self._can_be([node["items"]]):
+            return ""
+        item = self._value(node["items"])
+        repeats = f"{{{max(least - 1, 0)},{'' if most is None else int(most) - 1}}}"
+        return f'"[" {_SPACE} ({item} ({_COMMA} {item}){repeats} {_SPACE}){"?" * (not least)} "]"'
 
     def _object(self, node: Json) -> str:
         options = []

@@ -9,7 +9,7 @@ from copy import deepcopy
 from llguidance import LLTokenizer, gbnf_to_lark, regex_to_lark
 
 from router.text.conversation import OutputFormat, Tool
-from router.text.grammars.arguments import Arguments
+from router.text.grammars.arguments import Arguments, free_tags
 from router.text.grammars.budget import ThoughtBudget, pack
 from router.text.grammars.checks import Checker
 from router.text.grammars.rules import ANY, GrammarError, Rules, literal, trial_error, unless_empty
@@ -102,13 +102,15 @@ class _Builder:
         root = deepcopy(tool.parameters if is_checked else {}) | {"type": "object"}
         schema = self._checker.schema(root, tool.place, tool.is_strict)
         arguments = Arguments(schema, self._rules, self._checker)
-        if isinstance(form, Qwen3Xml):
+        if not isinstance(form, Qwen3Xml):
+            rule = arguments.as_json()
+        elif is_checked:
             given = tool.parameters  # the parser tells plain strings by this, not by its rewriting
             plain = {
                 name for name, part in properties_of(given).items() if is_plain_text(part, given)
             }
             rule = arguments.as_tags(plain)
         else:
-            rule = arguments.as_json()
+            rule = free_tags(self._rules)
         head = form.head.replace("NAME", tool.name)
         return f"{literal(head)} {rule} {unless_empty(form.tail)}"

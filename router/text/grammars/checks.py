@@ -29,14 +29,15 @@ class Checker:
                 problem = f"it is deeper than the limit of {self._max_depth}"
                 raise GrammarError(".".join([place, *path]), problem)
         schema = Schema(root, place, is_strict)
-        for _, node, _ in walk(root):
+        for node in schema.reach(root):
             for keyword, problem in self._weaknesses(node):
                 schema.give_up(node, keyword, problem)
         if not is_strict and self.error(schema.alone(root)):
-            for _, node, _ in walk(root):
+            for node in schema.reach(root):
                 self._loosen(node, root)
         if error := self.error(schema.alone(root)):
-            self.exact(schema, root)  # a bound that is too large deserves a plainer message
+            if "range" in error:  # a bound may be too large, which has a plainer message
+                self.exact(schema, root)
             path, error = schema.locate(error, self.error)
             raise GrammarError(".".join([place, *path]), error)
         if schema.is_endless():

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -35,6 +36,11 @@ class Rules:
 
     def name(self, body: str) -> str:
         self.add(f"{(name := self.new_name())}: {body}")
+        return name
+
+    def one_of(self, texts: Iterable[str]) -> str:
+        """Return one terminal for some texts, since the parser can weigh only so many at once."""
+        self.add(f"{(name := self.new_name().upper())}: {' | '.join(map(literal, texts))}")
         return name
 
     def part(self, grammar: Json) -> str:

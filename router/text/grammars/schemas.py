@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from copy import copy as copy_shallow
 from copy import deepcopy
 from typing import Any
+from urllib.parse import quote
 
 from router.text.conversation import Json
 from router.text.grammars.numbers import short_decimals, tighten_bounds
@@ -60,10 +61,11 @@ class Schema:
 
     def __init__(self, root: Json, place: str, is_strict: bool) -> None:
         self.root, self.place, self.is_strict = root, place, is_strict
-        for _, node, _ in walk(root):
+        _point_at_anchors(root)
+        for node in self.reach(root):
             _list_allowed_names(node, root)
             _simplify(node)
-        nodes = [node for _, node, _ in walk(root)]
+        nodes = list(self.reach(root))
         for node in () if any(map(_combines_objects, nodes)) else nodes:
             _close(node)
         for node in nodes:
@@ -74,7 +76,7 @@ class Schema:
     def give_up(self, node: Json, keyword: str, problem: str) -> None:
         """Remove a keyword that cannot be enforced, or refuse the schema if it is strict."""
         if self.is_strict:
-            path = next(path for path, each, _ in walk(self.root) if each is node)
+            path = next((path for path, each, _ in walk(self.root) if each is node), ())
             raise GrammarError(".".join([self.place, *path]), problem)
         del node[keyword]
 
@@ -115,6 +117,8 @@ class Schema:
         for number, target in enumerate(targets):  # copying one may add others
             definitions[f"part{number}"] = copy(target)
         options = {"whitespace_pattern": " "}
+        if any(map(_has_listed_and_other_names, self.reach(part))):
+            options["json_allowed_escapes"] = 'nrbtf\\"'  # or `\u0061` would pass as other than `a`
         return {"x-guidance": options, "$defs": definitions, "allOf": [moved]}
 
     def locate(self, error: str, compile_error: Callable[[Json], str]) -> tuple[Path, str]:
@@ -155,6 +159,23 @@ class Schema:
         ):
             finite.add(id(node))
         return id(node) in finite
+
+
+def _point_at_anchors(root: Json) -> None:
+    """Turn each reference to an `$anchor` into a pointer."""
+    pointers = {}
+    for path, node, _ in walk(root):
+        if "$anchor" in node:
+            steps = (quote(step.replace("~", "~0").replace("/", "~1")) for step in path)
+            pointers[f"#{node.pop('$anchor')}"] = "/".join(["#", *steps])
+    for _, node, _ in walk(root) if pointers else ():
+        if str(node.get("$ref")) in pointers:
+            node["$ref"] = pointers[node["$ref"]]
+
+
+def _has_listed_and_other_names(node: Json) -> bool:
+    is_listed = node.get("properties") or node.get("patternProperties")
+    return bool(is_listed) and node.get("additionalProperties") is not False
 
 
 def _simplify(node: Json) -> None:

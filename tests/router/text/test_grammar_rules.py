@@ -151,6 +151,30 @@ def test_a_grammar_grows_linearly_with_parameters_that_refer_to_definitions(mode
     assert size(300) < 3.3 * size(100)
 
 
+def test_a_call_may_choose_among_thousands_of_values(model):
+    for form, values in enumerate([list(range(3000)), [f"v{n}" for n in range(3000)]]):
+        allows = forced(model, form, having({"enum": values}))
+        assert allows(a=values[-1]) and not allows(a=3000)
+
+
+def test_forced_tags_that_no_schema_lists_still_make_json(model):
+    offer = tools({}, must_call=True)
+    grammar = model.grammar(tools=offer, form="Qwen3Xml")
+    texts = [FORMS[1].write([{"name": "t0", "arguments": {"k": each}}]) for each in ("a", '"a"')]
+    (allowed,) = [text for text in texts if model.accepts(grammar, text)]
+    assert json.loads("".join(parsed(allowed, 1, offer).calls[0].arguments)) == {"k": "a"}
+
+
+def test_an_escape_does_not_free_a_property_from_its_schema(model):
+    schema = {"properties": {"a": {"type": "integer"}}, "additionalProperties": True}
+    assert fitting(model, schema, '{"b":"x"}', r'{"\u0061":"x"}') == ['{"b":"x"}']
+
+
+def test_a_reference_may_name_an_anchor(model):
+    schema = {"$ref": "#one", "$defs": {"a/b": {"$anchor": "one", "const": 1}}}
+    assert fitting(model, schema, "1", "2") == ["1"]
+
+
 def think(model, grammar, text):
     """Write as much of a text as the masks allow, then what they force."""
     matcher, tokens = model.matcher(grammar), []
