@@ -14,10 +14,11 @@ from stage.models import FAMILIES
 if TYPE_CHECKING:
     from stage.loading.hub import Headers
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", *QUANTIZATION_FILES),
+    *("chat_template.jinja", _ADAPTER_CONFIG, *QUANTIZATION_FILES),
 )
 
 
@@ -77,6 +78,15 @@ class Checkpoint:
                 f"choose a model whose model_type is one of: {', '.join(FAMILIES)}"
             )
 
+    def check_no_adapter(self, model: str) -> None:
+        """transformers would apply an adapter, so the base model's answers would be wrong ones."""
+        if (self.folder / _ADAPTER_CONFIG).exists():
+            raise SetupError(
+                f"the model {model} has an adapter ({_ADAPTER_CONFIG}), which is not supported; "
+                "merge it into its base model with PEFT's merge_and_unload and save that to a "
+                "new folder, or serve the base model from a folder without that file"
+            )
+
     def missing_weight_files(self) -> list[str]:
         return [name for name in self.weight_files if not (self.folder / name).is_file()]
 
@@ -102,6 +112,7 @@ def find_checkpoint(
     checkpoint = Checkpoint(
         hub.fetch_small_files(_SMALL_FILES) if hub else path.resolve(), overrides or {}
     )
+    checkpoint.check_no_adapter(model)
     if not (checkpoint.folder / "config.json").is_file():
         problem = "has no config.json" if checkpoint.folder.is_dir() else "is not a folder"
         raise SetupError(f"the model {model} {problem}; give a checkpoint's folder or its hub id")

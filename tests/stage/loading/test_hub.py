@@ -150,6 +150,12 @@ def test_a_model_is_refused_before_its_weights_are_fetched(hub, changes, words):
     assert words in refusal(hub, "org/model")
 
 
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub):
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (hub.folder / "adapter_model.safetensors").write_text("weights")
+    assert "has an adapter (adapter_config.json)" in refusal(hub, "org/model")
+
+
 def test_a_flag_that_contradicts_the_stored_type_is_refused_before_the_download(hub):
     edit_config(hub.folder, quantization_config={"quant_method": "fp8"})
     assert "stored as fp8" in refusal(hub, "org/model", "--quantization", "int8")

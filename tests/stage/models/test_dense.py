@@ -154,6 +154,16 @@ def test_a_missing_or_broken_file_is_named(folder, name, content, message):
         local.load(find_checkpoint(str(folder), None, weights=True).folder)
 
 
+@pytest.mark.parametrize("removed", [(), ("config.json", "model.safetensors")], ids=str)
+def test_an_adapter_is_refused_by_name_beside_a_model_or_alone(folder, removed):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (folder / "adapter_model.safetensors").touch()
+    for name in removed:
+        (folder / name).unlink()
+    with pytest.raises(SetupError, match=r"has an adapter \(adapter_config.json\).*merge"):
+        find_checkpoint(str(folder), None, weights=True)
+
+
 def test_the_longest_request_is_lowered_to_the_pool_unless_it_was_asked_for(tiny):
     assert local.load(tiny, kv_tokens=100).max_model_len == 112
     with pytest.raises(SetupError, match="exceeds the KV pool of 112 tokens"):
