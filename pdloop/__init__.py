@@ -6,9 +6,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pdloop.api.cluster import Cluster
     from pdloop.api.params import SamplingParams
+    from pdloop.api.results import BatchError
 
-__all__ = ["Cluster", "SamplingParams"]
-_MODULES = {"Cluster": "pdloop.api.cluster", "SamplingParams": "pdloop.api.params"}
+__all__ = ["BatchError", "Cluster", "SamplingParams"]
+_MODULES = {
+    "BatchError": "pdloop.api.results",
+    "Cluster": "pdloop.api.cluster",
+    "SamplingParams": "pdloop.api.params",
+}
 
 
 def __getattr__(name: str) -> object:

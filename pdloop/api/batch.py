@@ -1,16 +1,19 @@
 """Sending any number of requests, a window at a time."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
 
 from tqdm import tqdm
 
 from pdloop.api.requests import Request
+from pdloop.api.results import BatchError, read_result
 from pdloop.client.blocking import BlockingClient
 
 _BAR_AFTER_S = 1
+
+_Send = Callable[[int, Request], Awaitable[None]]  # takes a request's index, and the request
 
 
 class Batch:
@@ -21,15 +24,44 @@ class Batch:
         self._num_done = 0
 
     def check(self) -> None:
-        self._send("checking", "/check", window=4)
+        """Raise for the first request that is found to be bad."""
+
+        async def send(number: int, request: Request) -> None:
+            try:
+                await self._client.fetch(f"{request.path}/check", request.body)
+            except (ValueError, RuntimeError) as error:
+                kind = ValueError if isinstance(error, ValueError) else RuntimeError
+                raise kind(f"prompt {number}: {error}") from None
+
+        self._send_all("checking", send, window=4)
 
     def run(self, window: int) -> list[Any]:
-        return self._send("generating", "", window)
+        """Return each request's reply. If any fails, the others go on, and then this raises."""
+        replies: list[Any] = [None] * len(self._requests)
+        errors: dict[int, Exception] = {}
 
-    def _send(self, title: str, suffix: str, window: int) -> list[Any]:
+        async def send(number: int, request: Request) -> None:
+            try:
+                replies[number] = await self._client.fetch(request.path, request.body)
+            except (ValueError, RuntimeError) as error:
+                errors[number] = error
+
+        try:
+            self._send_all("generating", send, window)
+        except RuntimeError as closed:
+            errors = {at: errors.get(at, closed) for at, reply in enumerate(replies) if not reply}
+        if not errors:
+            return replies
+        results = [
+            read_result(request.text, reply["prompt_token_ids"], reply) if reply else None
+            for request, reply in zip(self._requests, replies, strict=True)
+        ]
+        raise BatchError(results, dict(sorted(errors.items())))
+
+    def _send_all(self, title: str, send: _Send, window: int) -> None:
         """Send all requests. The caller's thread draws the bar, so notebooks show it in place."""
         self._num_done, total = 0, len(self._requests)
-        future = self._client.start(self._gather(suffix, window))
+        future = self._client.start(self._gather(send, window))
         bar = tqdm(
             desc=title,
             total=total,
@@ -41,28 +73,22 @@ class Batch:
             while not future.done():
                 wait([future], timeout=0.2)
                 bar.update(self._num_done - bar.n)
-            return self._client.result(future)
+            self._client.result(future)
         finally:
             future.cancel()
             bar.close()
 
-    async def _gather(self, suffix: str, window: int) -> list[Any]:
-        replies: list[Any] = [None] * len(self._requests)
+    async def _gather(self, send: _Send, window: int) -> None:
         unsent = enumerate(self._requests)
 
         async def work() -> None:
             for number, request in unsent:
-                try:
-                    replies[number] = await self._client.fetch(request.path + suffix, request.body)
-                except (ValueError, RuntimeError) as error:
-                    kind = ValueError if isinstance(error, ValueError) else RuntimeError
-                    raise kind(f"prompt {number}: {error}") from None
+                await send(number, request)
                 self._num_done += 1
 
-        tasks = [asyncio.create_task(work()) for _ in range(min(window, len(replies)))]
+        tasks = [asyncio.create_task(work()) for _ in range(min(window, len(self._requests)))]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-        return replies

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 
 @dataclass(frozen=True)
 class Logprob:
@@ -58,3 +60,25 @@ class RequestOutput:
     # These have an entry for each prompt token, if it was scored. That of the first is None.
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     prompt_exit_depths: list[int | None] | None = None
+
+
+def read_result(prompt: str | None, tokens: list[int], reply: Any) -> RequestOutput:
+    choices = reply["choices"]
+    fields = {"prompt": prompt, "prompt_token_ids": tokens, "outputs": choices}
+    return msgspec.convert(choices[0] | fields, RequestOutput, str_keys=True)
+
+
+class BatchError(RuntimeError):
+    """Some requests of a batch failed. The error carries the results of all the others."""
+
+    def __init__(self, results: list[RequestOutput | None], errors: dict[int, Exception]) -> None:
+        super().__init__(results, errors)  # so that it can be pickled
+        self.results = results  # in the order of the prompts, with None for each that failed
+        self.errors = errors  # by the index of the prompt
+
+    def __str__(self) -> str:
+        first, counts = min(self.errors), f"{len(self.errors)} of {len(self.results)}"
+        return f"prompt {first}: {self.errors[first]} ({counts} failed; see this error's results)"
+
+    def __repr__(self) -> str:
+        return f"BatchError({str(self)!r})"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -15,8 +16,10 @@ import psutil
 import pydantic
 import pytest
 
-from pdloop import Cluster, SamplingParams
+from pdloop import BatchError, Cluster, SamplingParams
 from pdloop.api import batch
+from pdloop.api.requests import from_prompts
+from pdloop.client.blocking import BlockingClient
 from tests.support.serving.agents import TOOLS, json_format
 from tests.support.serving.cluster import certificate, is_running, until
 from tests.support.serving.http import HELLO, chat
@@ -162,6 +165,38 @@ def test_a_batch_larger_than_the_queue_is_fed_in_and_shows_a_bar(cluster, capsys
     assert "60/60" in capsys.readouterr().err.partition("generating")[2]
     cluster.generate("a", use_tqdm=False)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, ValueError])
+def test_the_error_of_a_batch_carries_the_results_of_all_other_requests(cluster, monkeypatch, kind):
+    async def fetch(path, body):
+        if body["prompt"] in (["b"], ["d"]) and not path.endswith("/check"):
+            raise kind("it broke")
+        return await real_fetch(path, body)
+
+    real_fetch, (a, c, e) = cluster._client.fetch, cluster.generate(list("ace"), GREEDY)
+    monkeypatch.setattr(cluster._client, "fetch", fetch)
+    monkeypatch.setattr(cluster, "_window", 2)  # so that some are unsent when the first fails
+    with pytest.raises(BatchError, match=r"prompt 1: it broke \(2 of 5 failed") as raised:
+        cluster.generate(list("abcde"), GREEDY)
+    error = pickle.loads(pickle.dumps(raised.value))  # as from a pool of processes
+    assert error.results == [a, None, c, None, e]
+    assert {at: type(each) for at, each in error.errors.items()} == {1: kind, 3: kind}
+
+
+def test_a_batch_that_is_cut_short_by_closing_keeps_what_it_has(cluster, monkeypatch):
+    async def fetch(path, body):
+        if body["prompt"] == ["b"]:
+            threading.Thread(target=client.close).start()
+            await asyncio.Event().wait()
+        return await real_fetch(path, body)
+
+    client = BlockingClient(cluster.url, "k")
+    real_fetch = client.fetch
+    monkeypatch.setattr(client, "fetch", fetch)
+    with pytest.raises(BatchError, match="prompt 1: the cluster has been closed") as raised:
+        batch.Batch(client, from_prompts(list("abc"), GREEDY), show_progress=False).run(window=1)
+    assert raised.value.results == [*cluster.generate("a", GREEDY), None, None]
 
 
 def test_a_bad_setting_raises_and_names_the_nearest(tiny):
