@@ -115,7 +115,11 @@ class Engine:
         """Queue a request. Its grammar must already have accepted the outputs that it replays."""
         if request.id in self.requests:
             raise ValueError(f"request {request.id} is already running")
-        self._add_sequence(Sequence(request, next(self._arrivals), grammar))
+        short_context, prompt_len = self.scheduler.short_context, len(request.prompt)
+        if prompt_len <= short_context < prompt_len + len(request.outputs):
+            # A peer would see only the prompt, and compute it with LongRoPE's short factors.
+            request = replace(request, phase=Phase.WHOLE, source=None)
+        self._add_sequence(self._new_sequence(request, grammar))
 
     def abort(self, request_id: str) -> None:
         if sequence := self.requests.get(request_id):
@@ -144,6 +148,9 @@ class Engine:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def _new_sequence(self, request: Request, grammar: Grammar | None = None) -> Sequence:
+        return Sequence(request, next(self._arrivals), grammar, self.scheduler.short_context)
+
     def _add_sequence(self, sequence: Sequence) -> None:
         request = sequence.request
         self.requests[request.id] = sequence
@@ -167,8 +174,8 @@ class Engine:
 
     def _on_connector_event(self, event: events.ConnectorEvent) -> None:
         if isinstance(event, events.Requested):
-            sequence = Sequence(event.request, next(self._arrivals), lease=event.lease)
-            self.leases[event.lease] = sequence
+            self.leases[event.lease] = sequence = self._new_sequence(event.request)
+            sequence.lease = event.lease
             self._add_sequence(sequence)
             return
         sequence = self.leases[event.lease]

@@ -155,7 +155,8 @@ class Stage:
         self.max_model_len = self.settings.max_model_len
         pages = self.settings.kv_tokens // PAGE_TOKENS
         costs = own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim)
-        self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs)
+        short_context = config.short_context_within(self.max_model_len)
+        self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs, short_context)
         self._programs, self._stream, self.runner = self._build(self.settings, pages)
         self.buffers = self._programs.buffers
         for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
@@ -166,7 +167,6 @@ class Stage:
         """KV means the same to two engines, of whatever degrees, only if they agree on all this."""
         settings, config, page = self.settings, self.model.config, self.whole_page.shape
         checksum = sum(each for (each,) in self._collectives.exchange([loader.checksum])) % 2**32
-        is_short = any(self.max_model_len <= rope.short_context for rope in config.ropes)
         return {
             "dtype": settings.dtype,
             "weight type": loader.weight_type,
@@ -176,7 +176,6 @@ class Stage:
             "weights fingerprint": f"{checksum:08x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
-            "LongRoPE factors": "short" if is_short else "long, or none",
         }
 
     def _choose_budget(
@@ -254,11 +253,5 @@ def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> 
         with suppress(SetupError):
             if model.read_config(replace(checkpoint, overrides=others).config) == model.config:
                 yield f"{key} in --hf-overrides changes nothing; check its name and its value"
-    for rope in model.config.ropes:
-        if 0 < rope.short_context < (settings.max_model_len or 0):
-            yield (
-                "LongRoPE uses its long factors for every request, since max_model_len is over "
-                f"{rope.short_context}; pass --max-model-len {rope.short_context} to avoid that"
-            )
     if model.overflows_float16 and settings.dtype == "float16":
         yield "this family's activations may overflow in float16; prefer --dtype bfloat16"

@@ -21,14 +21,13 @@ class Rope:
     slowdowns: tuple[float, ...]  # one for each pair that is rotated
     amplitude: float = 1  # of the cosines and sines
     context: int = 0  # the length that the scaling is made for, if it says
-    # LongRoPE has other slowdowns for a context of up to `short_context` tokens.
+    # LongRoPE has other slowdowns for a sequence of up to `short_context` tokens.
     short_slowdowns: tuple[float, ...] = ()
     short_context: int = 0
 
-    def table(self, positions: int, head_dim: int) -> Tensor:
+    def table(self, positions: int, head_dim: int, is_short: bool = False) -> Tensor:
         """Return [positions, cosine or sine, head_dim / 2]. The other pairs do not turn."""
-        is_short = positions <= self.short_context
-        slowdowns = torch.tensor(self.short_slowdowns if is_short else self.slowdowns)
+        slowdowns = torch.tensor((is_short and self.short_slowdowns) or self.slowdowns)
         pairs = len(slowdowns)
         frequencies = 1 / self.theta ** (torch.arange(pairs) / max(1, pairs)) / slowdowns
         angles = torch.outer(torch.arange(positions), frequencies)

@@ -56,6 +56,8 @@ class Model(ABC):
     @abstractmethod
     def coda(self, state: Tensor, attention: Attention | None) -> Tensor: ...
 
-    def cos_sin_cache(self, positions: int) -> Tensor:
-        tables = [rope.table(positions, self.config.head_dim) for rope in self.config.ropes]
+    def cos_sin_cache(self, positions: int, is_short: bool) -> Tensor:
+        tables = [
+            rope.table(positions, self.config.head_dim, is_short) for rope in self.config.ropes
+        ]
         return torch.stack(tables).to(self.kernels.device)

@@ -48,14 +48,25 @@ class ModelConfig:
             )
         if self.experts and (top_k := self.experts.routing.top_k) > self.experts.count:
             raise invalid("num_experts_per_tok", top_k, "at most the number of experts")
+        if len(lengths := {rope.short_context for rope in self.ropes} - {0}) > 1:
+            raise invalid("original_max_position_embeddings", sorted(lengths), "one for all layers")
 
     @property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(layer.rope for layer in self.attention))
 
     @property
+    def short_context(self) -> int:
+        """The longest sequence that takes LongRoPE's short factors, or 0 with any other RoPE."""
+        return max(rope.short_context for rope in self.ropes)
+
+    @property
     def windows(self) -> tuple[int, ...]:
         return tuple(sorted({layer.window for layer in self.attention}))
+
+    def short_context_within(self, max_model_len: int) -> int:
+        """Return the length past which LongRoPE changes its factors, or 0 if they never change."""
+        return self.short_context if self.short_context < max_model_len else 0
 
     def attention_spec(self, layer: int, qk_norm: QKNorm | None = None) -> AttentionSpec:
         own = self.attention[layer]

@@ -45,7 +45,13 @@ class Buffers:
         tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
         tables[slots] = pages
         heads = len(model.ranks.partition.of(config.num_heads))
-        self.kv = KVPool(stored, tables, model.cos_sin_cache(positions), heads, config.windows)
+        cos_sin_cache = model.cos_sin_cache(positions, is_short=positions <= config.short_context)
+        self.kv = KVPool(stored, tables, cos_sin_cache, heads, config.windows)
+        # If sequences can be short or long, these are the first rows of that cache for each kind.
+        self.rope_starts: Tensor | None = None
+        if short := config.short_context_within(positions):
+            starts = [model.cos_sin_cache(short, is_short) for is_short in (False, True)]
+            self.rope_starts = torch.stack(starts)
         self._ring = settings.speculate + 1
         self.sampling = SamplingTables.allocate(slots, config.vocab_size, device, self._ring)
         self._first_ring = pages

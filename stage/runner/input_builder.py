@@ -53,7 +53,10 @@ class InputBuilder:
         depths = [span.depth for span in rows.spans]
         starts = {depth: self._layers.loop_start(depth) for depth in set(depths)}
         planes = [starts[depth] for depth in depths]
-        return self._call(self._programs.loop, rows, planes)
+        columns = []
+        if self._buffers.rope_starts is not None:
+            columns = [np.array([any(span.sequence.is_short for span in rows.spans)], np.int64)]
+        return self._call(self._programs.loop, rows, planes, columns)
 
     def copy_kv(self, rows: Rows) -> Call:
         copies = np.zeros((rows.padded, 4), np.int32)

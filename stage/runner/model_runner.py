@@ -98,12 +98,17 @@ class ModelRunner:
         return PassResult
 
     def _loop(self, spans: list[Span]) -> ResultReader:
-        outputs = self._call(self._inputs.loop, spans)
-        gated = []
-        if any(span.gate for span in spans):
-            firsts = accumulate(map(_rows, spans), initial=0)
-            gated = [row for row, span in zip(firsts, spans, strict=False) if span.gate]
-        return lambda: PassResult(gates=[outputs[0][row] for row in gated])
+        """A call has one table for RoPE, so LongRoPE's short and long sequences each get a call."""
+        short = [span for span in spans if span.sequence.is_short]
+        groups = [short, [s for s in spans if not s.sequence.is_short]] if short else [spans]
+        places: dict[int, tuple[Outputs, int]] = {}  # of each gate, by the identity of its span
+        for group in filter(None, groups):
+            outputs = self._call(self._inputs.loop, group)
+            if any(span.gate for span in group):
+                firsts = accumulate(map(_rows, group), initial=0)
+                places |= {id(s): (outputs, row) for row, s in zip(firsts, group, strict=False)}
+        gated = [places[id(span)] for span in spans if span.gate] if places else []
+        return lambda: PassResult(gates=[outputs[0][row] for outputs, row in gated])
 
     def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
         self._write(self._sampling.writes(spans, is_draft))

@@ -71,8 +71,23 @@ class Programs:
         self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
-    def loop(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Results:
-        """Run one loop, and return each row's exit gate if the model has one."""
+    def loop(
+        self,
+        attn_metadata: Tensor,
+        state_indices: Tensor,
+        is_short: Tensor | None = None,
+        *,
+        is_decode: bool,
+    ) -> Results:
+        """Run one loop, and return each row's exit gate if the model has one.
+
+        `is_short` has one element, which chooses LongRoPE's factors for all rows. They are copied
+        into the pool's own table, so that one graph serves both sets.
+        """
+        if (starts := self.buffers.rope_starts) is not None and is_short is not None:
+            self.buffers.kv.cos_sin_cache[:, : starts.shape[2]] = starts.index_select(0, is_short)[
+                0
+            ]
         states, attention = self.buffers.states, self._attention(attn_metadata, is_decode)
         state = self._run_loop(states.index_select(0, state_indices), attention)
         # The loop may have overwritten its input, so that is read again.

@@ -21,6 +21,7 @@ class EngineProfile:
     loops: int
     coda_cost: float = 0.0  # of a prelude and a coda, in loops
     costs: Costs = _SMALL_MODEL  # a guess, until batches have been timed
+    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
 
 
 class CostModel:

@@ -74,6 +74,8 @@ class KVCacheManager:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Extend a page table to hold `tokens` tokens, and return whether that was possible."""
+        if sequence.is_short and tokens > sequence.short_context:
+            return False  # it has to be preempted, and to replay with LongRoPE's long factors
         lacking = pages_for(tokens) - len(sequence.page_table)
         if 0 < lacking <= self.pool.num_free:
             sequence.page_table += self.pool.allocate(lacking)
@@ -94,18 +96,21 @@ class KVCacheManager:
         self.version += 1
 
     def preempt(self, sequence: Sequence) -> None:
-        """Free a sequence's pages and slot. It is swapped out if the swap space has room."""
+        """Free a sequence's pages and slot. KV that is still of use is swapped out if it fits."""
         assert not sequence.num_tickets and sequence.lease is None
         sequence.drop_drafts()
         if sequence.chunk:
             sequence.chunk, sequence.depth = None, 0
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
         in_host = sum(pages for _, pages in self.swapped.values())
-        if in_host + written <= self._settings.swap_share * self.pool.total:
+        if sequence.has_stale_kv:
+            sequence.is_short, sequence.page_hashes = False, []
+            sequence.rewind()
+        elif in_host + written <= self._settings.swap_share * self.pool.total:
             self.swapped[sequence] = self._swapper.swap_out(sequence, written), written
             self.preemptions["copy"] += 1
         else:
-            sequence.num_computed, sequence.depth, sequence.exit_rule = 0, 0, None
+            sequence.rewind()
             self.preemptions["replay"] += 1
         self._free_slot(sequence)
         self._free_pages(sequence)
@@ -129,7 +134,7 @@ class KVCacheManager:
             return []
         if not sequence.page_hashes:
             at_full_depth = sequence.request.prompt[: sequence.exit_from]
-            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.request.cache_salt)
+            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.cache_salt)
         if sequence.needs_prompt_logprobs:  # KV holds no logits
             return []
         last = max_cached_pages(sequence.prompt_len)

@@ -31,7 +31,7 @@ class Preemptor:
                 del self.queues.awaiting_page[sequence]
                 self.transitions.resume(sequence)
             else:
-                self._preempt_one(self._preemptible())
+                self._preempt_one([sequence] if sequence.has_stale_kv else self._preemptible())
         while victims := self._outranked():
             self._preempt_one(victims)
         self.admission.rescan()

@@ -47,7 +47,7 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
         self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
         self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
         self.awaiting_gate: set[Sequence] = set()  # until a gate says whether they loop again
-        self.awaiting_page: dict[Sequence, None] = {}  # with no page for the next token
+        self.awaiting_page: dict[Sequence, None] = {}  # unable to grow by the next token
         # Sequences with a grammar and an unread token or draft, and whether a coda waits for it.
         self.awaiting_token: dict[Sequence, bool] = {}
 

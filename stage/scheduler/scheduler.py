@@ -38,6 +38,7 @@ class Scheduler:
         self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, swapper)
         self.speculator = Speculator(settings, profile, queues, kv_cache)
         self.cost_model = CostModel(profile.costs)
+        self.short_context = profile.short_context
         self._settings = settings
         self._budget = settings.token_budget
         self._loops = profile.loops

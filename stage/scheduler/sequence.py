@@ -59,6 +59,7 @@ class Sequence:
     request: Request
     arrival: int
     grammar: Grammar | None = None
+    short_context: int = 0  # the most tokens that LongRoPE's short factors serve, or 0
     status: RequestStatus = RequestStatus.WAITING
     work: WorkKey | None = None
 
@@ -87,6 +88,7 @@ class Sequence:
     page_table: list[int] = field(default_factory=list)
     slot: int | None = None
     page_hashes: list[bytes] = field(default_factory=list)  # of the pages that it may share
+    is_short: bool = field(init=False)  # whether its KV is made with LongRoPE's short factors
     num_cached_pages: int = 0  # leading pages that came from the prefix cache or were given to it
 
     # Who else may be touching its pages.
@@ -101,6 +103,7 @@ class Sequence:
         request = self.request
         self.tokens = array("i", [*request.prompt, *request.outputs])
         self.depths = list(request.depths)
+        self.is_short = len(self.tokens) <= self.short_context
         self.prompt_len = self.max_kv_len = len(request.prompt)
         exit_from = request.params.exit_from
         self.exit_from = self.prompt_len if exit_from is None else exit_from
@@ -114,6 +117,16 @@ class Sequence:
     @property
     def awaits_import(self) -> bool:
         return self.lease is not None and self.request.phase is Phase.IMPORT
+
+    @property
+    def has_stale_kv(self) -> bool:
+        """Whether it has outgrown the short factors, so that all its KV must be computed again."""
+        return self.is_short and len(self.tokens) > self.short_context
+
+    @property
+    def cache_salt(self) -> bytes:
+        """KV that was made with one set of LongRoPE's factors is of no use with the other."""
+        return self.request.cache_salt + (b"short factors" if self.is_short else b"")
 
     @property
     def prompt_pages(self) -> list[int]:
@@ -156,6 +169,10 @@ class Sequence:
         self.num_computed, self.depth = chunk.stop, chunk.runs[-1][2].latest
         if self.exit_from <= chunk.start < self.prompt_len:
             self.exit_depths[chunk.start - self.exit_from :] = chunk.depths
+
+    def rewind(self) -> None:
+        """Forget all progress, so that every known token is computed again."""
+        self.num_computed, self.depth, self.exit_rule = 0, 0, None
 
     def drop_drafts(self) -> None:
         self.drafts, self.num_drafts = [], 0

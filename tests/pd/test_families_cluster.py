@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.models import families
 from tests.support.models.checkpoints import assert_greedy, edit_config
-from tests.support.models.families import FAMILIES, LONG_PROMPTS, save_family
+from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, save_family
 from tests.support.serving.cluster import at_once, serve
 
 pytestmark = pytest.mark.slow
@@ -20,12 +20,11 @@ def test_each_family_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, 
         edit_config(tmp_path, rope_parameters={"rope_theta": 500.0}, eos_token_id=None)
         (tmp_path / "generation_config.json").unlink()
         options += ["--hf-overrides", json.dumps({"rope_scaling": families.YARN})]
+    prompts = [*LONG_PROMPTS, PROMPTS[2]]  # whose reply makes LongRoPE change its factors
     with serve(tmp_path, *options, "--max-num-batched-tokens", 48) as server:
         for cached in (0, 1):
-            replies = at_once(
-                lambda prompt: server.post(prompt, max_tokens=20).json(), LONG_PROMPTS
-            )
-            for prompt, reply in zip(LONG_PROMPTS, replies, strict=True):
+            replies = at_once(lambda prompt: server.post(prompt, max_tokens=20).json(), prompts)
+            for prompt, reply in zip(prompts, replies, strict=True):
                 (choice,), details = reply["choices"], reply["usage"]["prompt_tokens_details"]
                 assert_greedy(
                     model, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 def explore(name, seeds=40):
     seen = Counter()
     for seed in range(seeds):
-        machine = Machine(f"{name} {seed}", name, faults=seed % 3 == 2)
+        short_context = (0, 17, 0, 32)[seed % 4]  # past which LongRoPE changes its factors
+        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context)
         try:
             machine.run(moves=2000)
         except Exception as error:
@@ -38,7 +39,7 @@ def test_invariants_hold_in_any_order_of_events(name):
     faults = ["never", "twice", "late", "resumed"]
     for case in [*aborts, *faults, *endings, "copy", "replay", "right", "wrong", "cache hit"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
-    assert min(seen["round with a grammar"], seen["chunk with a gate"]) >= 3
+    assert min(seen["round with a grammar"], seen["chunk with a gate"], seen["outgrew"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
 

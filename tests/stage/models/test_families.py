@@ -15,7 +15,7 @@ from stage.weights import check_model
 from tests.support.engines import local
 from tests.support.models import families
 from tests.support.models.checkpoints import assert_greedy, edit_config, save_dense
-from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, prompts_for, save_family
+from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, save_family
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_equals_transformers(tmp_path, family, kernels):
-    assert_as(save_family(tmp_path, family), tmp_path, prompts_for(family), kernels=kernels)
+    assert_as(save_family(tmp_path, family), tmp_path, kernels=kernels)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -162,13 +162,6 @@ def test_each_way_to_state_the_amplitude_of_yarn_equals_transformers(tmp_path, e
     assert_as(model, tmp_path, LONG_PROMPTS)
 
 
-def test_longrope_takes_its_short_factors_if_the_whole_context_is_short(tmp_path):
-    model = save_family(tmp_path, "phi3")
-    short = assert_as(model, tmp_path, PROMPTS[:3], max_model_len=families.ORIGINAL)
-    long = local.load(tmp_path).signature
-    assert [key for key in long if long[key] != short.signature[key]] == ["LongRoPE factors"]
-
-
 @pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
 def test_an_override_turns_on_yarn_keeps_theta_and_lengthens_the_context(tmp_path, name):
     sizes = {"max_position_embeddings": families.ORIGINAL}
@@ -206,7 +199,6 @@ def test_an_override_reaches_the_rope_of_gemmas_full_layers(tmp_path):
     ("family", "settings", "words"),
     [
         ("llama", {"hf_overrides": {"rope_scalling": {}, "rms_norm_eps": 1}}, "rope_scalling in"),
-        ("phi3", {}, "--max-model-len 32"),
         ("gemma3_text", {"dtype": "float16"}, "may overflow"),
     ],
 )

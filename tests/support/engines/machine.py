@@ -21,7 +21,7 @@ from dataclasses import replace
 
 from stage.api import PAGE_TOKENS, FinishReason, Phase, Request, SamplingParams
 from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.engines.simulation import POISON, VOCAB, AnyTokens, World, expected
+from tests.support.engines.simulation import POISON, VOCAB, AnyTokens, World
 
 CHUNK_STARTS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_PRELUDE}
 CHUNK_LOOPS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_RECURRENT}
@@ -29,7 +29,7 @@ STREAMING = set(WorkKey) - CHUNK_STARTS - CHUNK_LOOPS
 
 
 class Machine:
-    def __init__(self, seed, policy, faults):
+    def __init__(self, seed, policy, faults, short_context=0):
         self.random = rng = random.Random(seed)
         loops = rng.choice([1, 2, 4, 4])
         mode = (
@@ -39,6 +39,7 @@ class Machine:
         )
         self.world = World(
             loops,
+            short_context,
             policy=policy,
             exit_mode=mode,
             exit_trace=(2, 1, loops, loops, loops - 1) if mode == "trace" else (),
@@ -135,7 +136,7 @@ class Machine:
 
     def resumed(self, request):
         """As if an earlier attempt had made some of its outputs."""
-        _, right = expected(request, self.world.loops, self.world.settings)
+        _, right = self.world.expected(request)
         if len(right) < 2:
             return request
         self.seen["resumed"] += 1
@@ -298,4 +299,6 @@ class Machine:
             self.world.assert_right(request)
             stopped = last.token and last.token.id in request.params.stop_token_ids
             assert last.finish_reason is (FinishReason.STOP if stopped else FinishReason.LENGTH)
+            known = len(request.prompt) + len(request.outputs)
+            self.seen["outgrew"] += known <= self.world.short_context < known + len(outputs) - 1
             self.seen["cache hit"] += outputs[0].prefill_stats.cached_tokens > 0

@@ -65,16 +65,24 @@ def exit_depth(settings, params, output, gates):
     return most
 
 
-def expected(request, loops, settings):
+def embed(token, is_short):
+    """As with LongRoPE, all KV depends on whether its sequence is short."""
+    return token + 64 * is_short
+
+
+def expected(request, loops, settings, short_context=0):
     """The fake model's scores, and outputs with their depths: no pages, batches or workers."""
     params, planes, scores, outputs = request.params, [[] for _ in range(loops)], [], []
 
-    def feed(token, output=None):
-        states = [token]
-        for depth, plane in enumerate(planes):
-            states.append(loop([*plane, states[-1]], depth))
+    fed, is_short = [], len(request.prompt) <= short_context
+
+    def feed(token, output=None, depth=None):
+        states = [embed(token, is_short)]
+        for index, plane in enumerate(planes):
+            states.append(loop([*plane, states[-1]], index))
         gates = [gate(state) for state in states[1:]]
-        depth = loops if output is None else exit_depth(settings, params, output, gates)
+        depth = depth or (loops if output is None else exit_depth(settings, params, output, gates))
+        fed.append((token, depth))
         for index, plane in enumerate(planes):
             plane.append(states[min(index, depth - 1)])
         return states[depth], depth
@@ -87,6 +95,13 @@ def expected(request, loops, settings):
         outputs.append((choose(state), depth))
         if choose(state) in params.stop_token_ids:
             break
+        if len(fed) == short_context:
+            is_short, planes = False, [[] for _ in range(loops)]
+            for at, (token, depth) in enumerate(fed.copy()):
+                if at < len(request.prompt):  # the prompt's gates are read again
+                    feed(token, at - exit_from if at >= exit_from else None)
+                else:
+                    feed(token, depth=depth)
         state, depth = feed(choose(state), len(request.prompt) - exit_from + len(outputs) - 1)
     return scores[:-1] if params.prompt_logprobs is not None else [], outputs
 
@@ -191,6 +206,7 @@ class FakeDevice:
                 store[state_index] = (
                     sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
                 )
+            store[state_index] = embed(store[state_index], sequence.is_short)
         elif current.operation is Operation.RECURRENT:
             self.pages[sequence.page_table[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = (
                 store[state_index]
@@ -242,7 +258,8 @@ class Node:
         )
         self.exporter, self.importer = Exporter(context), Importer(context, self._read)
         self.settings = replace(world.settings, **settings)
-        self.scheduler = Scheduler(self.settings, EngineProfile(pages, world.loops), self.device)
+        profile = EngineProfile(pages, world.loops, short_context=world.short_context)
+        self.scheduler = Scheduler(self.settings, profile, self.device)
         self.scheduler.cost_model.observe = lambda *_: None  # real time would make runs differ
         self.kv_cache, self.admission = self.scheduler.kv_cache, self.scheduler.admission
         limits = loop_limits(self.settings, world.loops, has_gate=True)
@@ -296,7 +313,8 @@ class Node:
 
 
 class World:
-    def __init__(self, loops=2, **settings):
+    def __init__(self, loops=2, short_context=0, **settings):
+        self.short_context = short_context
         self.loops, self.handoff, self.now = loops, HandoffSettings(), 0.0
         self.settings = StageSettings(**settings)
         self.nodes, self.sent = {}, []
@@ -344,13 +362,16 @@ class World:
     def tokens(self, name):
         return [output.token.id for output in self.outputs[name] if output.token]
 
+    def expected(self, request):
+        return expected(request, self.loops, self.settings, self.short_context)
+
     def expected_tokens(self, request):
-        return [token for token, _ in expected(request, self.loops, self.settings)[1]]
+        return [token for token, _ in self.expected(request)[1]]
 
     def assert_right(self, *requests):
         for each in requests:
             outputs = self.outputs[each.id]
             scores = [token.logprob for token in outputs[0].prefill_stats.prompt_logprobs]
             tokens = [(output.token.id, output.token.depth) for output in outputs if output.token]
-            right_scores, right_tokens = expected(each, self.loops, self.settings)
+            right_scores, right_tokens = self.expected(each)
             assert (scores, tokens) == (right_scores, right_tokens[len(each.outputs) :]), "wrong"

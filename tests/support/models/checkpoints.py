@@ -71,7 +71,12 @@ def edit_config(folder, **changes):
 @torch.inference_mode()
 def logprobs_after(model, prompt, outputs):
     """transformers' log-probs for each position at which one of `outputs` was chosen."""
-    logits = model(torch.tensor([[*prompt, *outputs[:-1]]])).logits[0, len(prompt) - 1 :]
+    tokens = torch.tensor([[*prompt, *outputs[:-1]]])
+    logits = model(tokens).logits[0, len(prompt) - 1 :]
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # its factors depend on the length of the whole input
+        short = model(tokens[:, : rope["original_max_position_embeddings"]]).logits[0]
+        logits[: len(short[len(prompt) - 1 :])] = short[len(prompt) - 1 :]
     return logits.float().log_softmax(dim=-1)
 
 

@@ -59,8 +59,3 @@ def save_family(folder, family, **changes):
     model.save_pretrained(folder)
     save_tokenizer(folder)
     return model
-
-
-def prompts_for(family):
-    """In a sequence that is shorter than its original context, transformers changes Phi's RoPE."""
-    return LONG_PROMPTS if family == "phi3" else PROMPTS
