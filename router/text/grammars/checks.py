@@ -76,7 +76,7 @@ class Checker:
             node.setdefault("anyOf", node.pop("oneOf"))
         if "$ref" in node and resolve(node["$ref"], root) is None:
             del node["$ref"]
-        kept = {keyword: node[keyword] for keyword in ("type", "required") if keyword in node}
+        kept = {keyword: node[keyword] for keyword in node.keys() & {"type", "required"}}
         if isinstance(node.get("properties"), dict):
             kept["properties"] = dict.fromkeys(node["properties"], True)
         for keyword in sorted(node.keys() - _STRUCTURE - NOTES):

@@ -2,7 +2,7 @@
 
 import math
 from decimal import Context, Decimal
-from typing import Any
+from typing import Any, TypeGuard
 
 from router.text.conversation import Json
 from router.text.json_schema import listed_values
@@ -70,5 +70,5 @@ def _is_inexact(value: Any) -> bool:
     return bool(float(decimal.scaleb(places)) / float(f"1e{places}") != value)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float)

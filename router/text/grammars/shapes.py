@@ -64,7 +64,7 @@ def shapes_of(node: Any, root: Json) -> list[Shape] | None:
 def _expand(node: Any, root: Json) -> list[tuple[Json, ...]]:
     if not isinstance(node, dict):
         return [] if node is False else [()]
-    factors = [[(node,)]]
+    factors: list[list[tuple[Json, ...]]] = [[(node,)]]
     for part in (resolve(node.get("$ref"), root), *node.get("allOf", ())):
         factors.append(_expand(part, root))
     for keyword in ("anyOf", "oneOf"):  # `oneOf` compiles only if its branches exclude each other
