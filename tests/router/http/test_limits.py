@@ -5,10 +5,11 @@ import json
 import resource
 import select
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import openai
+import psutil
 import pytest
 from fastapi import Request
 
@@ -17,7 +18,7 @@ from router.http.body_reader import BodyReader
 from router.monitoring.routes import OPEN_PATHS
 from router.settings import RouterSettings
 from router.usage import Usage
-from tests.support.serving.cluster import KEY, stopped, until
+from tests.support.serving.cluster import KEY, freeze, stopped, until
 from tests.support.serving.faulty import MIDWAY, holding
 from tests.support.serving.http import CHAT, COMPLETIONS, assert_refused, chat
 
@@ -203,6 +204,29 @@ def test_the_logprobs_of_scored_prompts_count_against_a_limit_until_they_are_sen
         assert_refused(server.post([1] * 8000, **scoring), 429, None, "prompt log-probs")
     until(lambda: server.sample("num_requests_waiting") == 0)
     assert server.post([1] * 8000, **scoring).status_code == 200
+
+
+def test_a_reply_with_too_many_logprobs_to_hold_is_refused_unless_it_is_streamed(server):
+    bulky = {"n": 32, "max_tokens": 8000, "logprobs": 20}
+    assert_refused(server.post([1], **bulky), 400, "logprobs", "limit is 4194304; stream it")
+    with server.connect([1], stream=True, **bulky) as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_a_request_that_waits_for_a_frozen_builder_is_counted_until_its_client_leaves(server):
+    def end(builder):
+        with suppress(psutil.NoSuchProcess):
+            builder.kill()
+
+    assert server.post([1], guided_choice=["before the freeze"]).status_code == 200
+    with stopped(server), ExitStack() as cleanup:  # so that no new builder can end the wait
+        for builder in server.router.children():
+            freeze(builder)
+            cleanup.callback(end, builder)
+        with server.connect([1], guided_choice=["during the freeze"]):
+            until(lambda: server.sample("num_requests_waiting") == 1)
+        until(lambda: server.sample("num_requests_waiting") == 0)
+    assert server.post([1], guided_choice=["after the freeze"]).status_code == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
