@@ -149,10 +149,8 @@ class History:
         can, last_speaker, follows_call = self._can, "", False
         for turn in turns:
             role = _speaker(turn)
-            is_opening = not last_speaker and turn["role"] in ("assistant", "tool")
-            if is_opening and Ability.OPENING_ASSISTANT not in can:
+            if role == "assistant" and not last_speaker and Ability.OPENING_ASSISTANT not in can:
                 yield _FILLERS["assistant"]
-                last_speaker = "user"
             if role and role == last_speaker and follows_call:
                 yield from [] if Ability.USER_AFTER_RESULT in can else [_FILLERS[role]]
             is_empty = role == "assistant" and not turn["content"]

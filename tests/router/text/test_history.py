@@ -7,7 +7,7 @@ import os
 import random
 import re
 from contextlib import suppress
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 import transformers
@@ -21,6 +21,7 @@ from tests.support import SHARED
 TEMPLATES = sorted(path.stem for path in (SHARED / "templates").glob("*.jinja"))
 EXAMPLES = int(os.environ.get("PDLOOP_TEMPLATE_EXAMPLES", "380"))
 WORD = re.compile(r"w\d+w")
+SYSTEM_ROLES = "system", "developer"
 SCHEMAS = [{"type": "string"}, {"type": ["integer", "null"]}, {"anyOf": [{"type": "null"}]}, True]
 
 
@@ -81,29 +82,64 @@ def unmended(template, turns, tools):
     return ""
 
 
+def is_faithful(text, turns, tools):
+    """Tell whether a prompt has every word, and those of the turns in their order."""
+    found, said = WORD.findall(text), WORD.findall(str(turns))
+    is_whole = bool(text) and set(found) == {*said, *WORD.findall(str(tools))}
+    return is_whole and [word for word in found if word in said] == said
+
+
+def has_late_system_turn(turns):
+    return any(
+        before["role"] not in SYSTEM_ROLES and after["role"] in SYSTEM_ROLES
+        for before, after in pairwise(turns)
+    )
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_chat_is_kept_whole_and_mended_only_where_it_must_be(load, name):
     template, renderer = load(name)
     knows_calls = "described" not in renderer.summary
+    # Gemma 3 refuses late system turns, but lets one through where the assistant's would stand.
+    late = [turn(role, f"w{n}w") for n, role in enumerate(["user", "assistant", "system", "user"])]
+    takes_late_system = is_faithful(unmended(template, late, ()), late, ())
     for seed in range(-(-EXAMPLES // len(TEMPLATES))):
         turns, tools = random_chat(random.Random(f"{name} {seed}"))
         ours, theirs = prompt(renderer, turns, tools), unmended(template, turns, tools)
-        words, in_order = set(WORD.findall(str([turns, tools]))), WORD.findall(str(turns))
-        assert set(WORD.findall(ours)) == words, seed
-        is_whole = set(WORD.findall(theirs)) == words
-        is_in_order = [word for word in WORD.findall(theirs) if word in in_order] == in_order
-        has_tools = tools or "abcdefghi" in str(turns)
-        if theirs and is_whole and is_in_order and (knows_calls or not has_tools):
+        assert set(WORD.findall(ours)) == set(WORD.findall(str([turns, tools]))), seed
+        if "abcdefghi" in str(turns) and not knows_calls:
+            continue  # the template's own prompt is no measure for calls that are written as text
+        if has_late_system_turn(turns) and not takes_late_system:
+            continue  # nor for a turn that changes its role
+        if is_faithful(theirs, turns, tools) and (knows_calls or not tools):
             assert ours == theirs, seed
         for length in range(1, len(turns)):
             if turns[length]["role"] != "assistant" or turns[length - 1]["role"] == "assistant":
                 continue  # the shorter chat was no request for this reply
             shorter = unmended(template, turns[:length], tools)
-            # A template that knows no calls shows how it treats their turns only on plain chats.
-            is_shown = knows_calls or "abcdefghi" not in str(turns)
-            is_kept = shorter and turns[length - 1]["content"] in shorter
-            if is_shown and is_kept and theirs.startswith(shorter):
+            dropped = set(WORD.findall(str([turns[:length], tools]))) - set(WORD.findall(shorter))
+            if dropped & set(WORD.findall(theirs)):
+                continue  # the template keeps this prefix only by putting off a text until later
+            if shorter and turns[length - 1]["content"] in shorter and theirs.startswith(shorter):
                 assert ours.startswith(prompt(renderer, turns[:length], tools)), seed
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_calls_and_late_system_turns_keep_the_prefix_as_well_as_plain_turns_do(load, name):
+    """This covers the chats for which the template's own prompt is no measure."""
+    template, renderer = load(name)
+    plain = [turn(role, "a") for role in ["system", "user", "assistant", "user"]]
+    options = {"add_generation_prompt": False}
+    tools = [tool(SCHEMAS[0], description="Find.")]
+    shorter, longer = (template.render(plain[:n], tools=tools, **options) for n in (2, 4))
+    turns = [turn("system", "Rule."), turn("user", "Go.")]
+    prompts = []
+    for step in range(3):
+        turns += [turn("assistant", f"w{step}w", "x"), turn("tool", "y"), turn("system", "Hurry.")]
+        prompts.append(prompt(renderer, turns, tools, **options))
+        assert re.search(rf"w{step}w.*y.*Hurry\.", prompts[-1], re.DOTALL)
+    if longer.startswith(shorter):
+        assert all(after.startswith(before) for before, after in pairwise(prompts))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "ministral3", "phi3_5", "llama3_1", "hermes3"])
