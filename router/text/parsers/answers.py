@@ -84,6 +84,7 @@ class AnswerParser:
         self.num_calls, self._follows_call = self.num_calls + 1, True
 
     def add_arguments(self, text: str) -> None:
+        self._held.clear()
         if text:
             self._emit(ArgumentsDelta(self.num_calls - 1, text))
 

@@ -13,8 +13,8 @@ from router.text.parsers.scanner import Parse, Scanner
 class CallWriter(Protocol):
     """A call writer receives the calls that a form reads.
 
-    What the scanner moves past is held back. It is dropped as framing when a call starts or ends,
-    and whatever is still held when `ToolForm.read` returns becomes text.
+    What the scanner moves past is held back. It is dropped as framing whenever a call is written
+    to, and whatever is still held when `ToolForm.read` returns becomes text.
     """
 
     @property

@@ -232,6 +232,11 @@ def test_broken_arguments_end_with_their_call_and_the_next_is_read():
     assert parse(broken + call("g"))[1:] == ("", [("f", '{"a": [oops'), ("g", "{}")])
 
 
+def test_the_tags_that_were_read_before_a_call_broke_do_not_become_text():
+    text = written(XML, ("f", {"text": "a"})).replace("</function>", "<parameter=<oops")
+    assert parse(text, XML)[1:] == ("<oops\n</tool_call>", [("f", '{"text": "a"')])
+
+
 def test_white_space_beside_a_call_is_dropped_but_words_stay_apart():
     assert parse(f"Before. \n{call('g')}\n{call('g')}\nAfter.\n")[1] == "Before.\nAfter.\n"
 
