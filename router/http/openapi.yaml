@@ -135,11 +135,11 @@ paths:
       responses: {"200": {$ref: "#/components/responses/Cluster"}}
   /cluster/scale:
     post:
-      summary: Change the number of workers. It needs the admin key, if there is one.
+      summary: Change the number of workers. It needs the admin key, if there is one or there are several tenants.
       responses: {"200": {$ref: "#/components/responses/Cluster"}}
   /reset_prefix_cache:
     post:
-      summary: Empty every worker's prefix cache. It needs the admin key, if there is one.
+      summary: Empty every worker's prefix cache. It needs the admin key, if there is one or there are several tenants.
       responses:
         "200":
           description: The caches are empty.
@@ -148,7 +148,7 @@ paths:
               schema: {type: object, required: [success], properties: {success: {const: true}}}
   /debug/trace:
     get:
-      summary: Give the workers' recent steps. It needs the admin key, if there is one.
+      summary: Give the workers' recent steps. It needs the admin key, if there is one or there are several tenants.
       responses:
         "200":
           description: A trace for Perfetto.

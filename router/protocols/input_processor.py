@@ -101,8 +101,7 @@ class InputProcessor:
             markers=markers,
             thought_budget=chat.thought_budget,
         )
-        is_shaped = replace(spec, thought_budget=None).is_needed
-        if chat.continue_final_message and is_shaped and chat.messages[-1]["content"]:
+        if chat.continue_final_message and spec.holds_answer and chat.messages[-1]["content"]:
             problem = (
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
             )

@@ -184,7 +184,7 @@ class TextOptions(Object):
 
 class ReasoningOptions(Object):
     effort: ReasoningEffort | None = None
-    max_tokens: ThoughtBudget | None = Field(default=None, exclude=True)
+    max_tokens: ThoughtBudget | None = Field(default=None, exclude=True, repr=False)
 
 
 class ResponsesBody(ConversationBody):

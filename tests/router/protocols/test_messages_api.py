@@ -83,7 +83,7 @@ def test_a_thought_a_text_and_a_call_are_blocks_that_can_be_sent_back(scripted):
 
 def test_each_way_of_stopping_is_reported(scripted):
     says = scripted.says["prose"]
-    assert seen(both_ways(scripted, says))[:3] == (
+    assert seen(both_ways(scripted, says, tools=[]))[:3] == (
         [{"type": "text", "text": SCRIPTS["prose"]}],
         "end_turn",
         None,

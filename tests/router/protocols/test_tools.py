@@ -8,7 +8,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support.serving.agents import SCRIPTS, TOOLS, WEATHER
-from tests.support.serving.http import CHAT, HELLO, assert_refused, chat, joined, streamed
+from tests.support.serving.http import CHAT, HELLO, assert_refused, chat, ids, joined, streamed
 
 pytestmark = pytest.mark.slow
 
@@ -47,10 +47,27 @@ def test_without_parallel_calls_the_reply_ends_with_its_first_call(scripted):
     assert reply[2:] == ([("clock", "{}")], "tool_calls")
 
 
-def test_nothing_is_a_call_if_the_choice_is_none_or_the_tool_is_unknown(scripted):
-    for script, fields in (("calls", {"tool_choice": "none"}), ("prose", {})):
-        reply, _ = both_ways(scripted, **fields, **scripted.says[script])
-        assert reply == (None, SCRIPTS[script], [], "stop")
+def test_nothing_is_a_call_if_the_choice_is_none(scripted):
+    reply, _ = both_ways(scripted, tool_choice="none", **scripted.says["calls"])
+    assert reply == (None, SCRIPTS["calls"], [], "stop")
+
+
+def test_a_tool_that_is_not_listed_is_called_in_every_api(scripted):
+    says = scripted.says["calls"] | {"max_tokens": 300}
+    (_, _, calls, _), _ = both_ways(scripted, tools=TOOLS[:1], **says)
+    body = {"input": "Hi", "tools": [{"type": "custom", "name": "patch"}]} | says
+    _, *items = scripted.http.post("/v1/responses", json=body).json()["output"]
+    body = {"messages": HELLO, "tools": [{"name": "other", "input_schema": {}}]} | says
+    _, *blocks = scripted.http.post("/v1/messages", json=body).json()["content"]
+    assert [name for name, _ in calls] == [each["name"] for each in blocks] == ["clock", "weather"]
+    assert [(item["name"], item["arguments"]) for item in items] == calls
+
+
+def test_a_thought_is_closed_at_its_budget_even_if_it_stays_in_the_content(scripted):
+    fields = {"thinking": {"budget_tokens": 2}, "max_tokens": 3}
+    for separate in (True, False):
+        reply = chat(scripted, **fields, separate_reasoning=separate, **scripted.says["prose"])
+        assert reply.json()["choices"][0]["token_ids"][2:] == ids(scripted, "</think>")
 
 
 def test_a_thought_in_special_tokens_is_split_off_and_counted(scripted):
