@@ -1,12 +1,14 @@
 """Requests' grammars, which llguidance compiles beside the engine and then follows inside it."""
 
+import heapq
+import itertools
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from router.text.grammars.budget import ThoughtBudget, unpack
 from router.text.grammars.vocabulary import create_matcher, matcher_error
@@ -19,17 +21,28 @@ _STACK_BYTES = 2**24  # more than a builder has, so what did not crash there can
 _MAX_MASK_S = 0.25  # of the engine's CPU time; a thousand times what a mask usually takes
 
 
+def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher | None:
+    return create_matcher(vocabulary, grammar) if grammar else None
+
+
 class Matcher:
     """A matcher is the `Grammar` of one request. It allows stop tokens where the text may end.
 
     A request whose thought has a budget may have no grammar besides, and is then otherwise free.
     """
 
-    def __init__(self, vocabulary: LLTokenizer, request: Request, vocab: int) -> None:
+    def __init__(
+        self,
+        vocabulary: LLTokenizer,
+        request: Request,
+        vocab: int,
+        compiled: LLMatcher | None = None,
+    ) -> None:
+        """`compiled` is the request's grammar at its start, if that is at hand. It is copied."""
         assert request.grammar is not None
         grammar, self._budget = unpack(request.grammar)
         self._vocabulary = vocabulary
-        self._matcher = create_matcher(vocabulary, grammar) if grammar else None
+        self._matcher = compiled.deep_copy() if compiled else _compile(vocabulary, grammar)
         self._num_outputs, self._min_tokens = len(request.outputs), request.params.min_tokens
         self._cause = "it needs a token that stops the reply, such as one of `stop_token_ids`, "
         self._cause += "or that the model lacks"
@@ -107,7 +120,10 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """The compiler holds requests back until their matchers are ready, so no stream has to wait."""
+    """The compiler holds requests back until their matchers are ready, so no stream has to wait.
+
+    Grammars are compiled in order of priority, once for all the requests that wait for them.
+    """
 
     def __init__(self, vocabulary: LLTokenizer | None, vocab: int) -> None:
         self.ready = Mailbox[tuple[Request, Future[Matcher]]]()
@@ -115,12 +131,41 @@ class GrammarCompiler:
         threading.stack_size(_STACK_BYTES)
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self.compiling: dict[str, Future[Matcher]] = {}
+        self._lock, self._arrivals = threading.Lock(), itertools.count()
+        self._queue: list[tuple[int, int, str]] = []  # a heap of priorities, arrivals and grammars
+        self._waiting: dict[str, list[tuple[Request, Future[Matcher]]]] = {}
+        self._begun: set[str] = set()
 
     def add(self, request: Request) -> None:
         assert self._vocabulary is not None, "the router sends no grammar to such a model"
-        future = self._threads.submit(Matcher, self._vocabulary, request, self._vocab)
-        self.compiling[request.id] = future
+        assert request.grammar is not None
+        future = self.compiling[request.id] = Future()
         future.add_done_callback(lambda done: self.ready.put((request, done)))
+        with self._lock:
+            self._waiting.setdefault(request.grammar, []).append((request, future))
+            heapq.heappush(self._queue, (request.priority, next(self._arrivals), request.grammar))
+        self._threads.submit(self._compile_next)
+
+    def _compile_next(self) -> None:
+        with self._lock:
+            packed = heapq.heappop(self._queue)[-1]
+            if packed in self._begun or packed not in self._waiting:
+                return
+            if all(future.cancelled() for _, future in self._waiting[packed]):
+                del self._waiting[packed]
+                return
+            self._begun.add(packed)
+        assert self._vocabulary is not None
+        compiled = _compile(self._vocabulary, unpack(packed)[0])
+        with self._lock:
+            self._begun.remove(packed)
+            waiting = self._waiting.pop(packed)
+        for request, future in sorted(waiting, key=lambda each: each[0].priority):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(Matcher(self._vocabulary, request, self._vocab, compiled))
+                except Exception as error:  # it is raised again when the result is taken
+                    future.set_exception(error)
 
     def abort(self, request_id: str) -> None:
         if future := self.compiling.pop(request_id, None):

@@ -4,13 +4,17 @@
 
 import itertools
 import json
+import select
+import threading
 
 import pytest
 
+from pd.worker import matcher as matchers
 from router.text.grammars.rules import GrammarError
 from router.text.grammars.spec import GrammarSpec
 from router.text.markers import ThoughtMarkers
 from router.text.parsers.reply_parser import FORMS, Thought
+from stage.api import Request, SamplingParams
 from tests.router.text.test_grammars import EACH_FORM, having, model, parsed, tools  # noqa: F401
 
 BIG = 1234567890123456789
@@ -173,6 +177,30 @@ def test_an_escape_does_not_free_a_property_from_its_schema(model):
 def test_a_reference_may_name_an_anchor(model):
     schema = {"$ref": "#one", "$defs": {"a/b": {"$anchor": "one", "const": 1}}}
     assert fitting(model, schema, "1", "2") == ["1"]
+
+
+def test_a_worker_compiles_each_grammar_once_in_order_of_priority(model, monkeypatch):
+    grammars = {text: model.grammar(("regex", f"{text}z")) for text in "abc"}
+    compiled, all_added, create = [], threading.Event(), matchers.create_matcher
+
+    def record(vocabulary, grammar):
+        compiled.append(grammar)
+        all_added.wait()
+        return create(vocabulary, grammar)
+
+    monkeypatch.setattr(matchers, "create_matcher", record)
+    monkeypatch.setattr(matchers, "_THREADS", 1)
+    compiler, ready = matchers.GrammarCompiler(model.vocabulary, model.size), {}
+    for n, (text, priority) in enumerate([("a", 0), *[("b", 2)] * 20, ("c", 1)]):
+        fields = {"grammar": grammars[text], "priority": priority}
+        compiler.add(Request(str(n), (), SamplingParams(), **fields))
+    all_added.set()
+    while compiler.compiling and select.select([compiler.ready], [], [], 30)[0]:
+        ready |= {request.id: matcher for request, matcher in compiler.take_compiled()}
+    assert compiled == [grammars[text] for text in "acb"] and len(ready) == 22
+    ready["1"].accept(*model.encode("b"))
+    ready["2"].accept(*model.encode("b"))
+    assert [model.allowed(ready[n].masks(())[0]) for n in "123"] == list(map(model.encode, "zzb"))
 
 
 def think(model, grammar, text):
