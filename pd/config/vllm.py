@@ -42,7 +42,7 @@ ROWS = (
         "prompts are always cut into chunks of --max-num-batched-tokens",
     ),
     Row("enable_auto_tool_choice!", ANY, "tools can always be called"),
-    Row("enable_reasoning!", ANY, "--reasoning-parser alone splits the reasoning from each chat"),
+    Row("enable_reasoning!", ANY, "reasoning is split from each chat by default"),
     Row(
         "enable_prompt_tokens_details! enable_request_id_headers! enable_tokenizer_info_endpoint!",
         ANY,

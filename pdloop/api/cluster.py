@@ -7,14 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self, TypeVar, Unpack, cast
 
-import msgspec
-
 from pdloop.api import requests
 from pdloop.api.batch import Batch
 from pdloop.api.params import SamplingParams
 from pdloop.api.process import ServerProcess
 from pdloop.api.requests import Chat, ChatOptions, Params, Prompt, Request
-from pdloop.api.results import RequestOutput
+from pdloop.api.results import RequestOutput, read_result
 from pdloop.client.blocking import BlockingClient
 
 _Given = TypeVar("_Given")
@@ -102,7 +100,7 @@ class Cluster:
         batch = Batch(self._client, listed, show_progress)
         batch.check()
         return [
-            _result(request, reply["prompt_token_ids"], reply)
+            read_result(request.text, reply["prompt_token_ids"], reply)
             for request, reply in zip(listed, batch.run(self._window), strict=True)
         ]
 
@@ -111,19 +109,13 @@ class Cluster:
         with closing(self._client.events(request.path, request.body)) as events:
             for event in events:
                 tokens = event.get("prompt_token_ids", tokens)
-                yield _result(request, tokens, event)
+                yield read_result(request.text, tokens, event)
 
 
 def _either(params: _Given | None, sampling_params: _Given | None) -> _Given | None:
     if params is not None and sampling_params is not None:
         raise TypeError("params and sampling_params are one argument; give only one")
     return sampling_params if params is None else params
-
-
-def _result(request: Request, tokens: list[int], reply: Any) -> RequestOutput:
-    choices = reply["choices"]
-    fields = {"prompt": request.text, "prompt_token_ids": tokens, "outputs": choices}
-    return msgspec.convert(choices[0] | fields, RequestOutput, str_keys=True)
 
 
 def _stop(client: BlockingClient, server: ServerProcess, owner: int) -> None:

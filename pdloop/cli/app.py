@@ -112,7 +112,7 @@ def serve(
         Text, flag("NAME", "hermes, qwen3_xml, llama3_json or mistral.", "from the template")
     ] = None,
     reasoning_parser: Annotated[
-        Text, flag("NAME", "qwen3 or deepseek_r1: split reasoning from plain chats too.")
+        Text, flag("NAME", "qwen3 or deepseek_r1: for a template that hides <think>.")
     ] = None,
     max_num_seqs: Annotated[
         Text, flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])
@@ -165,7 +165,7 @@ def chat(
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with closing(BlockingClient(base_url(url), clean_key(api_key))) as client:
-        fields = {"temperature": temperature, "max_tokens": max_tokens, "separate_reasoning": True}
+        fields = {"temperature": temperature, "max_tokens": max_tokens}
         Conversation(client, system, fields | {"reasoning_effort": reasoning_effort}).run()
 
 

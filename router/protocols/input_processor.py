@@ -88,10 +88,7 @@ class InputProcessor:
         chat = body.conversation()
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
-        # The grammar must know of a thought even if the reply keeps it in its text.
-        text, form, thought, tools, markers = self.encoder.render(
-            replace(chat, splits_reasoning=True)
-        )
+        text, form, thought, tools, markers = self.encoder.render(chat)
         spec = GrammarSpec(
             format=body.output_format(),
             max_depth=self.settings.max_schema_depth,

@@ -104,7 +104,7 @@ class ChatRenderer:
         raise refusals[0] if refusals else ApiError(400, f"{problem}; {advice}", "messages")
 
     def _thought(self, chat: Conversation, prompt: str) -> Thought:
-        if not (self._may_think and chat.splits_reasoning):
+        if not self._may_think:
             return Thought.NONE
         opening, closing = self._markers
         if chat.continue_final_message:

@@ -15,6 +15,12 @@ from pdloop.bench import plot, report, result
 from pdloop.sweep import report as sweep_report
 from pdloop.sweep import result as sweep_result
 from tests.compatibility.surface import public_names
+from tests.support import ROOT
+
+# Names that were changed on purpose, each with words of its upgrade step in the changelog.
+CHANGED = {
+    "POST /v1/chat/completions takes separate_reasoning = False": "send `separate_reasoning: false`"
+}
 
 
 def saved(pattern):
@@ -37,7 +43,9 @@ def assert_holds(now, stored):
 
 @saved("public-names-*.txt")
 def test_every_public_name_of_a_release_is_still_offered(path, server):
-    assert sorted(set(path.read_text().splitlines()) - public_names(server)) == []
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    announced = {name for name, step in CHANGED.items() if step in changelog}
+    assert sorted(set(path.read_text().splitlines()) - public_names(server) - announced) == []
 
 
 @saved("config-*.yaml")

@@ -106,7 +106,7 @@ def test_markup_from_a_model_or_its_name_stays_text(visit, guarded):
 
 def test_a_refusal_is_shown_and_so_is_a_router_that_is_gone(visit, guarded):
     page = log_in(visit(guarded))
-    ask(page, "a", max_tokens=9999)
+    ask(page, "a" * 300)
     expect(page.locator("#reply-problem")).to_contain_text("maximum context length is 256")
     page.route("**/internal/status", lambda route: route.abort())
     expect(page.locator("#summary")).to_have_text("the router does not answer")

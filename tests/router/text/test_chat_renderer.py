@@ -86,12 +86,13 @@ def test_a_plain_prompt_equals_that_of_transformers(load, tiny, name):
         ("ministral3", None, Thought.OPTIONAL, "[THINK]"),
     ],
 )
-def test_a_thought_is_split_unless_the_chat_keeps_it_in(load, name, parser, thought, opening):
+def test_the_template_tells_whether_a_thought_comes_and_with_which_markers(
+    load, name, parser, thought, opening
+):
     chats = load(name, None, parser).chats
     rendered = chats.render(Conversation(HELLO))
     assert (rendered.thought, rendered.markers.opening) == (thought, opening)
     assert MARKERS.issuperset(rendered.markers)
-    assert chats.render(Conversation(HELLO, splits_reasoning=False)).thought is Thought.NONE
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -114,8 +114,7 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma3"])
 def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
-    model, prompts = save_family(tmp_path, family, num_key_value_heads=1), [list(range(47))]
-    prompts += [] if family == "phi3" else [[5]]
+    model, prompts = save_family(tmp_path, family, num_key_value_heads=1), [list(range(47)), [5]]
     stage = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24)
     engine = stage.create_engine(local.NoPeers())
     for prompt, tokens in zip(prompts, local.generate(engine, prompts, max_tokens=4), strict=True):
