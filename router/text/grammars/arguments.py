@@ -64,10 +64,14 @@ class Arguments:
                 raise GrammarError(self._schema.place, f"a tag cannot hold the name {name!r}")
             if name not in plain:
                 value = f"{self._value(part)} {literal(_END_TAG)}"
-            elif texts := self._texts(part, set()):
-                value = self._rules.one_of(each + _END_TAG for each in sorted(texts))
-            else:
+            elif (texts := self._texts(part, set())) is None:
                 value = "text"
+            elif texts:
+                value = self._rules.one_of(each + _END_TAG for each in sorted(texts))
+            elif name in shape.required:
+                return ""
+            else:
+                continue  # no text fits it, so it is never written
             tags[name] = " ".join([literal(f"{PARAMETER}{name}>\n"), value])
         items = list(tags.items())
         groups = (dict(items[start : start + _BITS]) for start in range(0, len(items), _BITS))

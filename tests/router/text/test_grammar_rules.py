@@ -203,6 +203,12 @@ def test_a_worker_compiles_each_grammar_once_in_order_of_priority(model, monkeyp
     assert [model.allowed(ready[n].masks(())[0]) for n in "123"] == list(map(model.encode, "zzb"))
 
 
+def test_a_tag_that_no_text_fits_is_never_written(model):
+    parts = {"a": {"allOf": [{"const": "x"}, {"const": "y"}]}, "b": {"type": "string"}}
+    allows = forced(model, 1, {"properties": parts})
+    assert allows(b="x") and not allows(a="x") and not allows(a="z")
+
+
 def think(model, grammar, text):
     """Write as much of a text as the masks allow, then what they force."""
     matcher, tokens = model.matcher(grammar), []
