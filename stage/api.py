@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 PAGE_TOKENS = 16
 MAX_LOGPROBS = 20  # alternatives for each token
+# A grammar's error begins with this. The fault is the request's, so a retry would meet it again.
+GRAMMAR_ERROR = "the grammar cannot go on"
 
 
 class SetupError(Exception):

@@ -8,9 +8,6 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.int32]  # a bit for each token of the vocabulary, set if the token is allowed
 
-# A grammar's error begins with this. The fault is the request's, so a retry would meet it again.
-GRAMMAR_ERROR = "the grammar cannot go on"
-
 
 class Grammar(Protocol):
     """A grammar follows one request's outputs, and says which tokens may come next.

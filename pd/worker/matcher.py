@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from router.text.grammars.budget import ThoughtBudget, unpack
 from router.text.grammars.vocabulary import create_matcher, matcher_error
-from stage.api import Request
-from stage.grammar import GRAMMAR_ERROR, Mask
+from stage.api import GRAMMAR_ERROR, Request
+from stage.grammar import Mask
 from transport.mailbox import Mailbox
 
 _THREADS = 4  # so that one slow grammar does not hold up the next

@@ -18,7 +18,7 @@ from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet
 from router.settings import RouterSettings
 from router.usage import Usage
-from stage.api import FinishReason, Output
+from stage.api import GRAMMAR_ERROR, FinishReason, Output
 
 log = logging.getLogger(__name__)
 
@@ -181,7 +181,8 @@ class Dispatcher:
         if output.finish_reason is FinishReason.HANDOFF_FAILED:
             self._resume_after_handoff(generation, pair, output.error)
         elif output.finish_reason is FinishReason.ERROR:
-            self._fail(generation, ApiError(500, output.error))
+            status = 400 if output.error.startswith(GRAMMAR_ERROR) else 500
+            self._fail(generation, ApiError(status, output.error))
         else:
             if output.prefill_stats:
                 self._attempts.record_first_token(generation, pair)

@@ -117,3 +117,10 @@ def test_a_compiler_that_was_killed_is_replaced(server):
     pids = [each.kill() or each.pid for each in builders()]
     until(lambda: pids and not any(map(psutil.pid_exists, pids)))
     assert texts(server, guided_choice=["b"]) == ("b", "b")
+
+
+def test_a_stop_token_that_the_grammar_needs_is_the_requests_fault(server):
+    asked = {"prompt": "b", "add_special_tokens": False}
+    stops = server.http.post("/tokenize", json=asked).json()["tokens"]
+    response = server.post("Hi", guided_regex="ab", stop_token_ids=stops)
+    assert response.status_code == 400 and "stop_token_ids" in response.text
