@@ -68,7 +68,7 @@ def guarded_cluster(tmp_path_factory):
     defaults = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.5}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
     template = folder / "own.jinja"
-    template.write_text("{{ tone | default('plain') }}: {{ messages[-1].content }}")
+    template.write_text("{{ tone | default('plain') }}: {{ messages | join(attribute='content') }}")
     options = ["--api-key", cluster.KEY, "--chat-template", template, *cluster.PATIENT]
     options += ["--served-model-name", "org/<hr>looped", "--kv-tokens", 4096, "--speculate", 2]
     options += ["--max-model-len", 256, "--set", "stage.ridge_rows=99"]

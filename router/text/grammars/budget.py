@@ -1,10 +1,10 @@
 """Closing a thought when it has spent its budget of tokens."""
 
 import codecs
+import json
 from dataclasses import dataclass, replace
 from typing import Self
 
-import msgspec
 from llguidance import LLTokenizer
 
 from router.text.markers import ThoughtMarkers
@@ -54,11 +54,14 @@ class ThoughtBudget:
 
 def pack(grammar: str, budget: ThoughtBudget | None) -> str:
     """Return what a request carries: a line for the budget, then llguidance's grammar or ""."""
-    return f"{_BUDGET}{msgspec.json.encode(budget).decode()}\n{grammar}" if budget else grammar
+    if budget is None:
+        return grammar
+    return f"{_BUDGET}{json.dumps([budget.markers, budget.tokens_left, budget.is_open])}\n{grammar}"
 
 
 def unpack(packed: str) -> tuple[str, ThoughtBudget | None]:
     if not packed.startswith(_BUDGET):
         return packed, None
     budget, _, grammar = packed.removeprefix(_BUDGET).partition("\n")
-    return grammar, msgspec.json.decode(budget, type=ThoughtBudget)
+    markers, tokens_left, is_open = json.loads(budget)
+    return grammar, ThoughtBudget(ThoughtMarkers(*markers), tokens_left, is_open)
