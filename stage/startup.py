@@ -21,6 +21,7 @@ from stage.kernels.base import ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.layers.exit_gate import convergence_gate, random_gate
 from stage.layers.weight_loader import WeightLoader
+from stage.loading.quantized.formats import find_format
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
@@ -248,10 +249,14 @@ class Stage:
 
 def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:
     """Yield what the user may not expect of a model that can be served."""
+
+    def meaning(source: Checkpoint) -> object:
+        return model.read_config(source.config), find_format(source.config, source.read)
+
     for key in checkpoint.overrides.keys() - {"model_type", "eos_token_id"}:
         others = {name: value for name, value in checkpoint.overrides.items() if name != key}
         with suppress(SetupError):
-            if model.read_config(replace(checkpoint, overrides=others).config) == model.config:
+            if meaning(replace(checkpoint, overrides=others)) == meaning(checkpoint):
                 yield f"{key} in --hf-overrides changes nothing; check its name and its value"
     if model.overflows_float16 and settings.dtype == "float16":
         yield "this family's activations may overflow in float16; prefer --dtype bfloat16"

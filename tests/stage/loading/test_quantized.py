@@ -503,3 +503,15 @@ def test_a_missing_or_wrong_tensor_is_refused_by_name(tiny, tmp_path, way, part,
     edit_tensors(folder, edit)
     with pytest.raises(SetupError, match=rf"model\.layers\.1\.mlp\.up_proj.*{words}"):
         local.load(folder, kernels="reference")
+
+
+@pytest.mark.parametrize("way", MAIN_WAYS)
+def test_an_override_may_name_the_format_and_only_an_idle_one_gets_a_warning(tmp_path, caplog, way):
+    save_dense(tmp_path / "plain")
+    folder, dequantized = save_quantized(tmp_path / "plain", tmp_path, WAYS[way])
+    overrides = {"quantization_config": Checkpoint(folder).config["quantization_config"], "idle": 1}
+    edit_config(folder, quantization_config=None)
+    caplog.clear()
+    stage = local.load(folder, hf_overrides=overrides)
+    assert [message.split()[0] for message in caplog.messages] == ["idle"]
+    assert_serves(stage, dequantized)
