@@ -11,9 +11,9 @@ from starlette.types import ASGIApp
 
 from router.errors import STARTING, ApiError
 from router.http import control
-from router.http.access import KeyMiddleware, OriginMiddleware
+from router.http.access import METHODS, KeyMiddleware, OriginMiddleware
 from router.http.responses import error_response
-from router.http.routes import generation_routes, model_routes
+from router.http.routes import generation_routes, model_routes, stored_response_routes
 from router.http.service import Service
 from router.monitoring import routes as monitoring
 from router.monitoring.monitor import Monitor
@@ -28,6 +28,7 @@ def create_app(service: Service, request_log: RequestLog, monitor: Monitor) -> A
 
     routers = [
         generation_routes(service),
+        stored_response_routes(service),
         model_routes(service),
         monitoring.create_routes(service, monitor, cluster_status),
         monitoring.static_routes(),
@@ -40,7 +41,7 @@ def create_loading_app(settings: RouterSettings, request_log: RequestLog) -> ASG
     """Build the application that answers until the router has the model's files."""
     others = APIRouter()
 
-    @others.api_route("/{path:path}", methods=["GET", "HEAD", "POST"], include_in_schema=False)
+    @others.api_route("/{path:path}", methods=METHODS, include_in_schema=False)
     @others.api_route("/health", methods=["GET", "HEAD"])
     @others.get("/metrics")
     async def refuse() -> Response:

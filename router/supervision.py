@@ -106,6 +106,11 @@ class WaitUntilIdle:
 
 
 @dataclass(frozen=True)
+class Flush:
+    """A call that returns `Done` at once, and so after all that the router had sent before."""
+
+
+@dataclass(frozen=True)
 class Stop:
     pass
 
@@ -156,6 +161,59 @@ class Scale:
     counts: dict[Role, int]
 
 
+# Stored responses. A router sends the first four, and the others answer its queries.
+
+
+@dataclass(frozen=True)
+class StoreResponse:
+    tenant: str
+    id: str
+    json: bytes
+    input: list[bytes]  # the whole history, so that it does not matter what has expired meanwhile
+    output: dict[str, bytes]  # by each item's id
+
+
+@dataclass(frozen=True)
+class FetchResponse:
+    tenant: str
+    id: str
+
+
+@dataclass(frozen=True)
+class DeleteResponse:
+    tenant: str
+    id: str
+
+
+@dataclass(frozen=True)
+class FetchItems:
+    """A call for the history that ends with a response's output, and then for single items."""
+
+    tenant: str
+    previous_response_id: str | None
+    item_ids: list[str]
+    max_bytes: int
+
+
+StoreQuery = FetchResponse | DeleteResponse | FetchItems
+
+
+@dataclass(frozen=True)
+class Found:
+    parts: list[bytes]  # each is JSON
+
+
+@dataclass(frozen=True)
+class NotFound:
+    id: str
+    is_item: bool = False
+
+
+@dataclass(frozen=True)
+class TooLarge:
+    pass
+
+
 # Either way.
 
 
@@ -182,7 +240,8 @@ class Done:
 
 CODEC = Codec(
     1,
-    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Stop),
+    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Flush, Stop),
     *(Loaded, CannotStart, Beat, Bookings, WorkerUsed, WorkerUnreachable, Scale),
+    *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
     *(Survey, Activity, Done),
 )

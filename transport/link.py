@@ -33,6 +33,11 @@ class Link:
     async def open(cls, end: socket.socket, codec: Codec) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=end), codec)
 
+    @property
+    def unsent_bytes(self) -> int:
+        """The size of what waits in this process for the peer to read."""
+        return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
+
     def send(self, message: object) -> None:
         self._write(_Kind.MESSAGE, 0, message)
 

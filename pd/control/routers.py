@@ -18,6 +18,7 @@ import msgspec
 from pd.config import Config
 from pd.control.members import Progress
 from pd.control.relay import Relay
+from pd.control.response_store import ResponseStore
 from pd.control.supervisor import backoff_s
 from pd.front.spec import RouterSpec
 from pd.launchers.child import describe_exit, module_command
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _COMMAND = module_command("pd.front.process")
 _STOP_S = 5  # for a router to send its clients their last events
+_FLUSH_S = 1  # a frozen router holds up the 404 for a response that is not stored by so long
 
 Answer = Callable[[Any], Awaitable[object]]  # takes a router's call, and returns its result
 
@@ -72,6 +74,7 @@ class Routers:
     def __init__(self, config: Config, listener: Listener) -> None:
         self._config, self._listener = config, listener
         self._usage, self._began = Usage.create(config.cluster.routers), time.time()
+        self._responses = ResponseStore(config.router.max_stored_bytes)
         self._numbers = count()
         self._tasks: list[asyncio.Task[None]] = []
         self._is_stopping = False
@@ -161,7 +164,7 @@ class Routers:
     async def _run(self, router: RouterProcess, slot: int) -> None:
         router.link = link = await Link.open(router.socket, supervision.CODEC)
         link.send(self._assignment)
-        serving = asyncio.create_task(link.serve(partial(self._handle, router), self._answer))
+        serving = asyncio.create_task(link.serve(partial(self._handle, router), self._answer_call))
         watching = asyncio.create_task(self._watch_beats(router))
         try:
             await router.wait()
@@ -195,5 +198,17 @@ class Routers:
                     self.started.set_result(None)
             case supervision.CannotStart(reason):
                 router.kill(reason)
+            case supervision.StoreResponse():
+                self._responses.add(message)
             case _:
                 self._relay.handle(router.name, message)
+
+    async def _answer_call(self, question: object) -> object:
+        if not isinstance(question, supervision.StoreQuery):
+            return await self._answer(question)
+        if not isinstance(answer := self._responses.answer(question), supervision.NotFound):
+            return answer
+        # A router does not wait for a response to be stored, so it may still be on its way here.
+        links = [router.link for router in self._slots if router.link and router.is_loaded]
+        await asyncio.gather(*(link.call(supervision.Flush(), _FLUSH_S) for link in links))
+        return self._responses.answer(question)

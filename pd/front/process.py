@@ -115,7 +115,8 @@ class RouterLoop:
         if isinstance(question, supervision.Survey):
             self._beat()
             return self._monitor.own_activity(question.records)
-        await self._dispatcher.wait_until_idle()
+        if isinstance(question, supervision.WaitUntilIdle):
+            await self._dispatcher.wait_until_idle()
         return supervision.Done()
 
 

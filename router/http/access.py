@@ -15,6 +15,7 @@ from router.errors import ApiError
 from router.http.responses import error_response
 from router.settings import RouterSettings
 
+METHODS = ["GET", "HEAD", "POST", "DELETE"]
 CONTROL_PATHS = frozenset({"/cluster/scale", "/reset_prefix_cache"})  # they affect every client
 ADMIN_PATHS = CONTROL_PATHS | {"/debug/trace"}
 _NOT_ADMIN = ApiError(403, "this route needs the admin key, and not an API key")
@@ -69,7 +70,7 @@ class OriginMiddleware(CORSMiddleware):
 
     def __init__(self, app: ASGIApp, origins: Collection[str]) -> None:
         exposed = ["X-Request-Id", "Retry-After"]
-        super().__init__(app, origins, ["GET", "HEAD", "POST"], ["*"], expose_headers=exposed)
+        super().__init__(app, origins, METHODS, ["*"], expose_headers=exposed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_listed = self.is_allowed_origin(Headers(scope=scope).get("origin", ""))

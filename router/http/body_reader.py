@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
 from fastapi import Request
 
@@ -33,32 +34,40 @@ class BodyReader:
         body = bytearray()
         try:
             await self._receive(http, body)
-            permits = self._large_permits if len(body) > _LARGE_BYTES else self._medium_permits
-            async with permits if len(body) > _SMALL_BYTES else nullcontext():
+            async with self.permit(len(body)):
                 yield body
         finally:
             self._usage.add(Resource.UPLOAD_BYTES, -len(body))
             body.clear()  # an error's traceback would keep it alive
 
+    def permit(self, size: int) -> AbstractAsyncContextManager[None]:
+        """Return what must be held while so many bytes are parsed."""
+        permits = self._large_permits if size > _LARGE_BYTES else self._medium_permits
+        return permits if size > _SMALL_BYTES else nullcontext()
+
+    def hold(self, size: int) -> Callable[[], None]:
+        """Count bytes as those of a body that is being read, and return what releases them."""
+        self._check_total(size, uncounted=size)
+        self._usage.add(Resource.UPLOAD_BYTES, size)
+        return partial(self._usage.add, Resource.UPLOAD_BYTES, -size)
+
     async def _receive(self, http: Request, body: bytearray) -> None:
         seconds = self._settings.upload_timeout_s
-        limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
         try:
             async with asyncio.timeout(seconds):
                 async for part in http.stream():
                     body += part
                     self._usage.add(Resource.UPLOAD_BYTES, len(part))
                     self._check_size(len(body))
-                    if (
-                        len(body) > _LARGE_BYTES
-                        and self._usage.total(Resource.UPLOAD_BYTES) > limit
-                    ):
-                        raise overloaded(
-                            f"the bodies being read are over the limit of {limit} bytes"
-                        )
+                    self._check_total(len(body))
         except TimeoutError:
             message = f"the body did not arrive within {seconds:g} s"
             raise ApiError(408, message, headers={"Connection": "close"}) from None
+
+    def _check_total(self, size: int, uncounted: int = 0) -> None:
+        limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
+        if size > _LARGE_BYTES and self._usage.total(Resource.UPLOAD_BYTES) + uncounted > limit:
+            raise overloaded(f"the bodies being read are over the limit of {limit} bytes")
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_bytes):

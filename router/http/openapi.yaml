@@ -33,6 +33,26 @@ paths:
           content:
             application/json: {schema: {$ref: "#/components/schemas/Response"}}
             text/event-stream: {}
+  /v1/responses/{id}:
+    get:
+      summary: Give a stored response.
+      parameters: &response_id [{name: id, in: path, required: true, schema: {type: string}}]
+      responses:
+        "200":
+          description: The response, as it was when it ended.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Response"}}}
+    delete:
+      summary: Delete a stored response.
+      parameters: *response_id
+      responses:
+        "200":
+          description: It is deleted.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [id, object, deleted]
+                properties: {id: {type: string}, object: {const: response.deleted}, deleted: {const: true}}
   /v1/messages:
     post:
       summary: Make a message, in Anthropic's API.
@@ -323,6 +343,8 @@ components:
         created_at: *count
         model: *text
         status: {enum: [completed, incomplete]}
+        store: {type: boolean}
+        previous_response_id: {type: [string, "null"]}
         incomplete_details: {type: [object, "null"], properties: {reason: {const: max_output_tokens}}}
         output:
           type: array

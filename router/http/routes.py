@@ -1,9 +1,12 @@
-"""The routes that generate text, list the model and expose its tokenizer."""
+"""The routes that generate text, keep responses, list the model and expose its tokenizer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from router.errors import ApiError
 from router.http.responses import ReplyResponse, json_response
 from router.http.service import BodyT, ProcessFn, Service
 from router.protocols.chat.body import ChatBody
@@ -24,7 +27,7 @@ def generation_routes(service: Service) -> APIRouter:
     routes = APIRouter()
 
     def add(
-        path: str, schema: type[BodyT], process: ProcessFn[BodyT], reply_type: type[Reply]
+        path: str, schema: type[BodyT], process: ProcessFn[BodyT], reply_type: Callable[..., Reply]
     ) -> None:
         @routes.post(path)
         async def generate(http: Request) -> Response:
@@ -42,10 +45,28 @@ def generation_routes(service: Service) -> APIRouter:
 
     add("/v1/completions", CompletionBody, InputProcessor.completion, CompletionReply)
     add("/v1/chat/completions", ChatBody, InputProcessor.chat, ChatReply)
-    add("/v1/responses", ResponsesBody, InputProcessor.chat, ResponsesReply)
+    storing_reply = partial(ResponsesReply, store=service.stored_responses.add)
+    add("/v1/responses", ResponsesBody, InputProcessor.chat, storing_reply)
     add("/v1/messages", MessagesBody, InputProcessor.chat, MessagesReply)
     add("/internal/generate", NativeCompletionBody, InputProcessor.completion, NativeReply)
     add("/internal/chat", NativeChatBody, InputProcessor.chat, NativeReply)
+    return routes
+
+
+def stored_response_routes(service: Service) -> APIRouter:
+    routes, stored = APIRouter(), service.stored_responses
+
+    @routes.get("/v1/responses/{id}")
+    async def get_response(http: Request, id: str) -> Response:
+        if http.query_params.get("stream", "false").lower() != "false":
+            raise ApiError(400, "stream is not supported for a stored response", "stream")
+        return Response(await stored.get(http.state.tenant, id), media_type="application/json")
+
+    @routes.delete("/v1/responses/{id}")
+    async def delete_response(http: Request, id: str) -> Response:
+        await stored.delete(http.state.tenant, id)
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
+
     return routes
 
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ from router.errors import ApiError
 from router.fleet.workers import Fleet
 from router.http.body_reader import BodyReader
 from router.http.responses import wait_for_disconnect
+from router.http.stored_responses import StoredResponses
 from router.messages import WorkerInfo
 from router.protocols.input_processor import InputProcessor, ParsedRequest
 from router.protocols.json_text import limit_values
 from router.protocols.prompts import PromptEncoder
-from router.protocols.schemas import Body
+from router.protocols.schemas import Body, References
 from router.settings import RouterSettings
 from router.text.tokenizer import Tokenizer
 from router.usage import Usage
@@ -44,6 +46,14 @@ class ServedModel:
         return self.names[0]
 
 
+@dataclass(frozen=True)
+class _Unexpanded:
+    """A body waits for stored items as bytes, which take far less memory than its parsed form."""
+
+    raw: bytes
+    references: References
+
+
 class Service:
     def __init__(
         self,
@@ -56,6 +66,7 @@ class Service:
     ) -> None:
         self.model, self.fleet, self.dispatcher, self.settings = model, fleet, dispatcher, settings
         self.body_reader, self.supervisor = BodyReader(settings, usage), supervisor
+        self.stored_responses = StoredResponses(supervisor, settings)
 
     @property
     def worker_info(self) -> WorkerInfo:
@@ -78,6 +89,9 @@ class Service:
             self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, *arrival
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
+        if parsed.items_to_store:  # the router holds them until the reply has ended
+            release = self.body_reader.hold(sum(map(len, parsed.items_to_store)))
+            _when_request_ends(release)
         if parsed.grammar_spec:
             grammar = await self._wait_for_grammar(http, parsed, parsed.grammar_spec)
             for generation in parsed.generations:
@@ -87,13 +101,19 @@ class Service:
     async def read(
         self, http: Request, schema: type[BodyT], process: Callable[[BodyT], ResultT]
     ) -> ResultT:
-        """Read a body, then parse and process it off the event loop."""
+        """Read a body and the stored items that it names, and process it off the event loop."""
 
-        def parse_and_process(raw: bytearray) -> ResultT | ApiError:
+        def parse_and_process(
+            raw: bytes | bytearray, stored: list[bytes] | None = None
+        ) -> ResultT | _Unexpanded | ApiError:
             try:
                 with limit_values(self.settings.max_body_values):
                     body = schema.parse(raw)
                     self.check_name(body.model)
+                    if stored is not None:
+                        body.expand(stored)
+                    elif references := body.references():
+                        return _Unexpanded(bytes(raw), references)
                     return process(body)
             except ApiError as error:
                 # The traceback would keep the parsed body alive until the next garbage collection.
@@ -102,9 +122,24 @@ class Service:
 
         async with self.body_reader.read(http) as raw:
             result = await asyncio.to_thread(parse_and_process, raw)
+        if isinstance(result, _Unexpanded):
+            async with self._fetch(http.state.tenant, result) as stored:
+                result = await asyncio.to_thread(parse_and_process, result.raw, stored)
         if isinstance(result, ApiError):
             raise result
+        assert not isinstance(result, _Unexpanded)
         return result
+
+    @asynccontextmanager
+    async def _fetch(self, tenant: str, body: _Unexpanded) -> AsyncIterator[list[bytes]]:
+        """Yield the stored items that a body names, under the limits of one that had sent them."""
+        reader, sent = self.body_reader, len(body.raw)
+        with ExitStack() as held:
+            held.callback(reader.hold(sent))
+            stored = await self.stored_responses.items(tenant, body.references, sent)
+            held.callback(reader.hold(fetched := sum(map(len, stored))))
+            async with reader.permit(sent + fetched):
+                yield stored
 
     async def _wait_for_grammar(self, http: Request, parsed: ParsedRequest, spec: bytes) -> str:
         """Admit a request and build its grammar, unless its client leaves or the cluster stops.
@@ -112,10 +147,8 @@ class Service:
         The request keeps its place until it runs, or else until its HTTP request has ended.
         """
         dispatcher, generations = self.dispatcher, parsed.generations
-        handler = asyncio.current_task()
-        assert handler is not None
         outputs = dispatcher.admit(generations, is_streamed=parsed.stream)
-        handler.add_done_callback(lambda _: dispatcher.withdraw(generations))
+        _when_request_ends(lambda: dispatcher.withdraw(generations))
         building = asyncio.ensure_future(self.model.build_grammar(spec, parsed.tenant))
         failing = asyncio.create_task(outputs.get())  # nothing runs yet, so only an error can come
         tasks = building, failing, asyncio.create_task(wait_for_disconnect(http.receive))
@@ -136,3 +169,9 @@ class Service:
             served = ", ".join(map(repr, self.model.names))
             message = f"the model {name[:200]!r} does not exist; this server has {served}"
             raise ApiError(404, message, "model", "model_not_found")
+
+
+def _when_request_ends(callback: Callable[[], None]) -> None:
+    handler = asyncio.current_task()
+    assert handler is not None
+    handler.add_done_callback(lambda _: callback())

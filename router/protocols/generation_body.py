@@ -14,7 +14,8 @@ from router.protocols.schemas import Body, Object, TokenIds, to_api_error
 from router.text.conversation import Conversation, Json
 from stage.api import MAX_LOGPROBS, SetupError
 
-MESSAGE_LIST = Field(min_length=1, max_length=16384, fail_fast=True)
+MAX_MESSAGES = 16384
+MESSAGE_LIST = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 _MAX_TOKEN_IDS = 1024  # for `logit_bias` and `stop_token_ids`
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 1024
 
@@ -111,6 +112,10 @@ class GenerationBody(Body, SamplingFields, FormatFields):
     def custom_tools(self) -> frozenset[str]:
         """Return the names of the tools whose calls the reply gives as raw text."""
         return frozenset()
+
+    def items_to_store(self) -> list[bytes] | None:
+        """Return the history that is stored with the reply, or None if the reply is not stored."""
+        return None
 
     def scoring(self) -> Scoring:
         return Scoring()

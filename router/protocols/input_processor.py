@@ -48,6 +48,7 @@ class ParsedRequest:
     loops: int  # the model's full depth
     echoed_fields: Json
     custom_tools: frozenset[str]
+    items_to_store: list[bytes] | None
     grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
 
@@ -138,6 +139,7 @@ class InputProcessor:
             loops=self.limits.loops,
             echoed_fields=body.echoed_fields(),
             custom_tools=body.custom_tools(),
+            items_to_store=body.items_to_store() if self.settings.max_stored_bytes else None,
             grammar_spec=self._encode_spec(spec, prompts * body.n) if spec.is_needed else None,
         )
 

@@ -1,7 +1,7 @@
 """What the schemas of all request bodies build on, and the fields that are refused."""
 
 import logging
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -84,6 +84,13 @@ class ChatTurn(Object):
         return data | {"content": ""} if may_be_empty and data.get("content") is None else data
 
 
+class References(NamedTuple):
+    """What a body names of the stored responses."""
+
+    previous_response_id: str | None
+    item_ids: list[str]
+
+
 class Body(Object):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED
 
@@ -98,6 +105,12 @@ class Body(Object):
             elif value not in cls.unsupported[name]:
                 raise ApiError(400, f"{name} is not supported; leave it out", name)
         return body
+
+    def references(self) -> References | None:
+        return None
+
+    def expand(self, stored: list[bytes]) -> None:
+        """Take in the stored items that `references` names."""
 
 
 def type_of(value: Any, noun: str, types: tuple[str, ...], default: str | None) -> str:

@@ -120,7 +120,8 @@ def test_every_metric_is_listed_with_its_type(server):
 
 
 def test_every_listed_route_exists(server):
+    stored = server.openai.responses.create(model="tiny", input="Hi", max_output_tokens=1)
     for route in table("Routes"):
-        method, path = route.replace("{model}", "tiny").split()
+        method, path = route.format(model="tiny", id=stored.id).split()
         needs_body = method == "POST" and path != "/reset_prefix_cache"
         assert server.http.request(method, path).status_code == (400 if needs_body else 200)

@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from msgspec.json import encode
+from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, TypeAdapter
 
-from router.errors import ApiError
+from router.errors import ApiError, refusal
 from router.protocols.custom_tools import Custom, as_arguments
 from router.protocols.formats import ANY_OBJECT, JsonSchema
 from router.protocols.generation_body import (
-    MESSAGE_LIST,
+    MAX_MESSAGES,
     ConversationBody,
     ReasoningEffort,
     ThoughtBudget,
 )
+from router.protocols.json_text import parse_json
 from router.protocols.parts import Parts, Text, text_of
 from router.protocols.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
     ChatTurn,
     Object,
+    References,
     only_types,
 )
 from router.protocols.tools import (
@@ -101,15 +104,47 @@ class ReasoningItem(Object):
             turns.add_thought(text)
 
 
+StoredId = Annotated[str, Field(max_length=256)]
+
+
+class ItemReference(Object):
+    type: Literal["item_reference"]
+    id: StoredId
+
+    def add_to(self, turns: Turns) -> None:
+        raise AssertionError("a body is expanded before it is read")
+
+
+def _type_bare_id(given: Any) -> Any:
+    """Read an item that has nothing but an id as a reference."""
+    is_bare = isinstance(given, dict) and all(given[key] is None for key in given if key != "id")
+    return given | {"type": "item_reference"} if is_bare and "id" in given else given
+
+
 _ITEM_TYPES = (
     *("message", "reasoning", "function_call", "function_call_output"),
-    *("custom_tool_call", "custom_tool_call_output"),
+    *("custom_tool_call", "custom_tool_call_output", "item_reference"),
 )
 Item = Annotated[
-    MessageItem | CallItem | CustomCallItem | OutputItem | ReasoningItem,
+    MessageItem | CallItem | CustomCallItem | OutputItem | ReasoningItem | ItemReference,
     Field(discriminator="type"),
     only_types("items", *_ITEM_TYPES, default="message"),
+    BeforeValidator(_type_bare_id),
 ]
+_ITEMS = TypeAdapter(list[Item])
+
+
+def _stored_form(item: Item) -> bytes:
+    """Encode only what the model reads of an item, so equal turns are equal bytes."""
+    fields = {name: getattr(item, name) for name in type(item).model_fields}
+    parts = {name: value for name, value in fields.items() if isinstance(value, list)}
+    return encode(fields | {name: text_of(parts[name], is_from_tool=True) for name in parts})
+
+
+def stored_output(output: list[Json]) -> dict[str, bytes]:
+    """Return a response's output as items of a later input, by their ids."""
+    items = map(_stored_form, _ITEMS.validate_python(output))
+    return dict(zip((item["id"] for item in output), items, strict=True))
 
 
 def _as_items(given: Any) -> Any:
@@ -189,13 +224,18 @@ class ReasoningOptions(Object):
 
 class ResponsesBody(ConversationBody):
     unsupported = UNSUPPORTED | {
-        **dict.fromkeys(["previous_response_id", "conversation", "prompt", "messages"], ()),
+        **dict.fromkeys(["conversation", "prompt", "messages"], ()),
         "background": (False,),
         "truncation": ("disabled",),
         **CHAT_SPELLINGS,
     }
 
-    input: Annotated[list[Item], MESSAGE_LIST, BeforeValidator(_as_items, str | list[Item])]
+    input: Annotated[
+        list[Item],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        BeforeValidator(_as_items, str | list[Item]),
+    ]
+    previous_response_id: StoredId | None = None
     instructions: str | None = None
     max_tokens: int | None = Field(
         None, ge=1, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
@@ -210,13 +250,34 @@ class ResponsesBody(ConversationBody):
     reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = Field([], fail_fast=True)
     metadata: dict[str, str] = Field({}, max_length=16)
-    store: bool = False  # nothing is stored either way
+    store: bool = True
+    _history: list[Item] = PrivateAttr([])  # of the previous response, with its output
+
+    def references(self) -> References | None:
+        ids = [item.id for item in self.input if isinstance(item, ItemReference)]
+        previous = self.previous_response_id
+        return References(previous, ids) if ids or previous is not None else None
+
+    def expand(self, stored: list[bytes]) -> None:
+        places = [at for at, item in enumerate(self.input) if isinstance(item, ItemReference)]
+        if len(stored) - len(places) + len(self.input) > MAX_MESSAGES:
+            problem = f"it has more than the limit of {MAX_MESSAGES} items"
+            raise refusal(f"input: with the history of the previous response, {problem}")
+        items = _ITEMS.validate_python(parse_json(b"[%s]" % b",".join(stored)))
+        for place in reversed(places):
+            self.input[place] = items.pop()
+        self._history = items
+
+    def items_to_store(self) -> list[bytes] | None:
+        return list(map(_stored_form, [*self._history, *self.input])) if self.store else None
 
     def conversation(self) -> Conversation:
         if (logprobs := "message.output_text.logprobs") in self.include:
             raise ApiError(400, f"include: {logprobs} is not supported; use a chat", "include")
-        messages = Turns(self.instructions).read(self.input, "input")
-        if not messages:
+        turns = Turns(self.instructions)
+        turns.read(self._history, "previous_response_id")
+        messages = turns.read(self.input, "input")
+        if not (messages and (self.input or self._history)):
             raise ApiError(400, "input: it holds no message", "input")
         is_named = self.tool_choice.type in ("function", "custom")
         several = False if is_named else self.parallel_tool_calls
@@ -229,7 +290,7 @@ class ResponsesBody(ConversationBody):
     def echoed_fields(self) -> Json:
         choice = self.tool_choice
         is_mode = choice.type not in ("function", "custom", "allowed_tools")
-        names = {"instructions", "reasoning", "metadata"}
+        names = {"instructions", "reasoning", "metadata", "previous_response_id"}
         names |= self.model_fields_set & {"temperature", "top_p"}
         return self.model_dump(include=names) | {
             "tools": [_echo(tool) for tool in self.tools],

@@ -1,13 +1,15 @@
 """A response, and the events that stream it. Each block is an item of its output."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from router.errors import ApiError
 from router.protocols.blocks_reply import Block, BlocksReply
+from router.protocols.input_processor import ParsedRequest
 from router.text.conversation import Json
 from router.text.events import CallStart, ReasoningDelta
+from router.text.tokenizer import Tokenizer
 
 
 class ItemKind(NamedTuple):
@@ -24,7 +26,16 @@ _CUSTOM_CALL = ItemKind("custom_tool_call", "ctc", "response.custom_tool_call_in
 
 
 class ResponsesReply(BlocksReply):
-    _sequence_number = -1
+    def __init__(
+        self,
+        parsed: ParsedRequest,
+        model: str,
+        tokenizer: Tokenizer | None,
+        store: Callable[[ParsedRequest, Json], None],
+    ) -> None:
+        super().__init__(parsed, model, tokenizer)
+        self._store = None if parsed.items_to_store is None else store
+        self._sequence_number = -1
 
     def stream_error(self, error: ApiError) -> bytes:
         """Agents look for a failed response, and OpenAI's library for an `error` field."""
@@ -70,6 +81,8 @@ class ResponsesReply(BlocksReply):
 
     def _end(self) -> Iterator[Json]:
         response = self._whole()
+        if self._store:
+            self._store(self.parsed, response)
         yield {"type": f"response.{response['status']}", "response": response}
 
     def _frame(self, event: Json) -> bytes:
@@ -88,9 +101,9 @@ class ResponsesReply(BlocksReply):
                 "created_at": self._created,
                 "model": self._model,
                 "status": status,
-                "store": False,
+                "store": self._store is not None,
                 "output": [],
-                **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
+                **dict.fromkeys(["error", "incomplete_details", "usage"]),
             }
         )
 

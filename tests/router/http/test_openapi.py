@@ -21,7 +21,7 @@ CHECKS += ",response_schema_conformance"
 
 def test_the_document_has_every_route_of_the_reference_but_for_itself_and_the_page(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    listed = re.findall(r"`(GET|POST) (/\S*)`", (ROOT / "docs/reference.md").read_text())
+    listed = re.findall(r"`(GET|POST|DELETE) (/\S*)`", (ROOT / "docs/reference.md").read_text())
     described = {(method.upper(), path) for path in paths for method in paths[path]}
     assert described == set(listed) - {("GET", "/"), ("GET", "/openapi.json")}
 

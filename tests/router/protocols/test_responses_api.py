@@ -136,11 +136,12 @@ def test_an_error_is_the_last_event_of_a_stream(server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"input": [], "instructions": "Be brief."}, "input: it holds no message"),
         ({"background": True}, "background"),
         ({"tools": [{"type": "web_search"}]}, "tools.0: web_search"),
         ({"tool_choice": {"type": "function", "name": "x"}}, "no tool is named 'x'"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input.0: item_reference"),
+        ({"input": [{"type": "web_search_call", "id": "a"}]}, "input.0: web_search_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": "x" * 9000}, "This model's maximum context length is 8192 tokens"),
         (
