@@ -10,12 +10,13 @@ import psutil
 import pytest
 
 from pd.host.lifetime import private_folder
-from tests.support.serving.cluster import GREEDY, is_running, until
+from tests.support.serving.cluster import GREEDY, freeze, is_running, until
 from tests.support.serving.faulty import MIDWAY, faulty, holding
 
 pytestmark = pytest.mark.slow
 
 LONG = {"prompt": [1, 2], "max_tokens": 8000, "stream": True, **GREEDY}
+BRIEF = {"input": "Hi", "max_output_tokens": 2}
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,22 @@ def test_each_router_answers_for_the_whole_server(server):
             assert [w["role"] for w in seen["workers"]] == [w["role"] for w in scaled["workers"]]
 
 
+def test_a_response_is_on_every_router_even_if_it_ended_while_the_supervisor_was_stopped(server):
+    supervisor = psutil.Process(server.process.pid)
+    # The metadata is more than a socket holds, so the query reaches the supervisor first.
+    body = BRIEF | {"metadata": {"padding": "x" * 2**22}, "stream": True}
+    with ExitStack() as stack:
+        first, second = connections_by_router(server, stack).values()
+        with ExitStack() as thaw:
+            freeze(supervisor)
+            thaw.callback(supervisor.resume)
+            last = post(first, "/v1/responses", **body).read().rpartition(b"data: ")[2]
+            made = json.loads(last)["response"]
+            second.request("GET", f"/v1/responses/{made['id']}")
+            assert post(first, "/v1/responses", **BRIEF).status == 200
+        assert json.load(second.getresponse()) == made
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
 def test_a_lost_router_closes_only_its_own_connections(server, how):
     pids, models = [worker["pid"] for worker in server.workers()], server.http.get("/v1/models")
@@ -116,11 +133,13 @@ def test_a_lost_router_closes_only_its_own_connections(server, how):
 def test_with_every_router_dead_a_connection_waits_for_the_next_which_knows_the_caches(server):
     prompt = list(range(100, 140))
     expected = server.complete(prompt)["token_ids"]
+    stored = server.http.post("/v1/responses", json=BRIEF).json()
     for router in [psutil.Process(each["pid"]) for each in server.routers()]:
         router.kill()
         router.wait(20)
     choice = server.complete(prompt)
     assert (choice["token_ids"], choice["pdloop"]["transferred_tokens"]) == (expected, 8)
+    assert server.openai.responses.retrieve(stored["id"]).to_dict() == stored
     until(lambda: [router["state"] for router in server.routers()] == ["ready"] * 2)
 
 

@@ -120,6 +120,18 @@ def test_only_the_keys_of_one_tenant_share_cached_prefixes(server):
     assert list(map(cached, [KEY, "second", "admin", *TEAM, KEY])) == [0, 0, 0, 0, 32, 32]
 
 
+def test_only_the_keys_of_one_tenant_share_stored_responses(server):
+    body = {"input": "Hi", "max_output_tokens": 2, "guided_regex": "a+"}
+    made = send(server, TEAM[0], path="/v1/responses", body=body).json()
+    uses = [
+        ("POST", "/v1/responses", body | {"previous_response_id": made["id"]}),
+        ("POST", "/v1/responses", body | {"input": [{"id": made["output"][0]["id"]}]}),
+        *((method, f"/v1/responses/{made['id']}", None) for method in ("GET", "DELETE")),
+    ]
+    for key, status in (None, 401), (KEY, 404), ("admin", 404), (TEAM[1], 200):
+        assert [send(server, key, *use).status_code for use in uses] == [status] * len(uses)
+
+
 def test_the_status_shows_a_key_its_tenants_requests_and_the_admin_key_all(server):
     def shown(key):
         requests = send(server, key, "GET", "/internal/status").json()["requests"]
@@ -147,7 +159,7 @@ def test_the_log_names_each_tenant_and_no_key(server):
 
 
 def test_a_listed_origin_passes_its_preflight_with_no_key_and_no_other_gets_anything(server):
-    asked = {"Access-Control-Request-Method": "POST"}
+    asked = {"Access-Control-Request-Method": "DELETE"}
     asked["Access-Control-Request-Headers"] = "authorization,x-stainless-os"
     allowed = send(server, None, "OPTIONS", Origin=ORIGIN, **asked)
     assert allowed.is_success and "authorization" in allowed.headers["Access-Control-Allow-Headers"]
