@@ -19,7 +19,9 @@ from tests.support import ROOT
 
 # Names that were changed on purpose, each with words of its upgrade step in the changelog.
 CHANGED = {
-    "POST /v1/chat/completions takes separate_reasoning = False": "send `separate_reasoning: false`",
+    "POST /v1/chat/completions takes separate_reasoning = False": (
+        "send `separate_reasoning: false`"
+    ),
     "POST /v1/responses takes store = False": "send `store: false`",
 }
 

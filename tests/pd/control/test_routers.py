@@ -133,13 +133,14 @@ def test_a_lost_router_closes_only_its_own_connections(server, how):
 def test_with_every_router_dead_a_connection_waits_for_the_next_which_knows_the_caches(server):
     prompt = list(range(100, 140))
     expected = server.complete(prompt)["token_ids"]
-    stored = server.http.post("/v1/responses", json=BRIEF).json()
+    made = server.http.post("/v1/responses", json=BRIEF).json()
+    stored = server.openai.responses.retrieve(made["id"])
     for router in [psutil.Process(each["pid"]) for each in server.routers()]:
         router.kill()
         router.wait(20)
     choice = server.complete(prompt)
     assert (choice["token_ids"], choice["pdloop"]["transferred_tokens"]) == (expected, 8)
-    assert server.openai.responses.retrieve(stored["id"]).to_dict() == stored
+    assert server.openai.responses.retrieve(stored.id) == stored
     until(lambda: [router["state"] for router in server.routers()] == ["ready"] * 2)
 
 
