@@ -12,6 +12,7 @@ import pytest
 from pd.host.lifetime import private_folder
 from tests.support.serving.cluster import GREEDY, freeze, is_running, until
 from tests.support.serving.faulty import MIDWAY, faulty, holding
+from tests.support.serving.http import assert_refused
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,7 @@ BRIEF = {"input": "Hi", "max_output_tokens": 2}
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    options = ["--routers", 2, "--kv-tokens", 2**15]
+    options = ["--routers", 2, "--kv-tokens", 2**15, "--set", "router.max_stored_bytes=6000000"]
     options += ["--set", "router.worker_timeout_s=4", "--set", "cluster.restart_backoff_s=0"]
     with faulty(tiny, tmp_path_factory.mktemp("f"), *options) as running:
         # Each of these requests has a connection of its own, which no dead router can have held.
@@ -98,6 +99,14 @@ def test_a_response_is_on_every_router_even_if_it_ended_while_the_supervisor_was
             second.request("GET", f"/v1/responses/{made['id']}")
             assert post(first, "/v1/responses", **BRIEF).status == 200
         assert json.load(second.getresponse()) == made
+
+
+def test_a_response_that_has_expired_is_a_404_that_names_it(server):
+    body = BRIEF | {"metadata": {"padding": "x" * 2**22}}
+    old, new = (server.http.post("/v1/responses", json=body).json()["id"] for _ in range(2))
+    assert server.openai.responses.retrieve(new).id == new
+    refused = server.http.post("/v1/responses", json=BRIEF | {"previous_response_id": old})
+    assert_refused(refused, 404, "previous_response_id", old)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)

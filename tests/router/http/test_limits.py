@@ -181,6 +181,13 @@ def test_the_bodies_being_read_are_bounded_together():
             assert caught.value.status == 429
         async with read(2**20) as body:
             assert len(body) == 2**20
+            with pytest.raises(ApiError, match="limit of 1048576 bytes"):
+                reader.hold(2**19)
+        release = reader.hold(2**20)
+        with pytest.raises(ApiError, match="limit of 1048576 bytes"):
+            await read(2**19).__aenter__()
+        release()
+        reader.hold(2**20)
 
     asyncio.run(scenario())
 
