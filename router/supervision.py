@@ -7,6 +7,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from router.messages import WorkerInfo
+from router.seconds import Seconds
 from stage.api import EngineStats
 from transport.codec import Codec
 from transport.keys import CurveKeys
@@ -38,6 +39,16 @@ class WorkerStatus:
     lends_cores: bool = False  # whether a decode worker may use its cores while it is idle
     failure: str = ""  # why it is down
     is_loading: bool = False  # it is starting, has been heard from, and is not silent
+
+
+@dataclass
+class Loss:
+    """A worker or a router that has failed."""
+
+    id: str
+    at: float  # by the monotonic clock
+    reason: str
+    replacement: str | None = None
 
 
 class Booking(NamedTuple):
@@ -130,9 +141,10 @@ class CannotStart:
 
 @dataclass(frozen=True)
 class Beat:
-    """A router's heartbeat. The supervisor keeps its totals, so that they outlast the router."""
+    """A router's heartbeat. The supervisor keeps its counts, so that they outlast the router."""
 
     totals: Totals
+    seconds: Seconds
 
 
 @dataclass(frozen=True)
@@ -230,6 +242,8 @@ class Activity:
     waiting: int
     running: int
     histories: list[bytes]  # each router's, in the form of `History.dump`
+    seconds: Seconds = field(default_factory=dict)  # only from the supervisor, like the totals
+    losses: Sequence[Loss] = ()  # only from the supervisor
 
 
 @dataclass(frozen=True)

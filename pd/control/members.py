@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Protocol
 
+from pd.control.losses import Losses
 from pd.worker import messages
 from pd.worker.messages import HEARTBEAT_INTERVAL_S, on_rank
 from router.messages import WorkerInfo
@@ -61,7 +62,7 @@ class Members:
         self.on_change: list[Callable[[], None]] = []
         self.on_stats: list[Callable[[Member], None]] = []
         self.on_failure: list[Callable[[Member], None]] = []
-        self.num_failures = 0
+        self.num_failures, self.losses = 0, Losses()
         self.is_in_service = False  # true from the end of start-up until `close`
         # This resolves when every worker is warm, or raises SetupError if one fails before that.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -105,6 +106,7 @@ class Members:
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif self.is_in_service and not is_planned:
             log.error("%s is down: %s", name, reason)
+            self.losses.add(name, reason)
         self.broadcast(messages.PeerDown(name))
         for notify in self.on_failure:
             notify(worker)

@@ -9,6 +9,7 @@ from typing import Any
 from pd.control.members import Member, Members
 from pd.worker.messages import RouterDown
 from router import supervision
+from router.seconds import Seconds, sum_seconds
 from router.supervision import Activity, Booking, Survey, Totals, sum_totals
 from transport.link import Link
 
@@ -21,6 +22,7 @@ _EXIT_GRACE_S = 1  # a worker whose link has broken has usually died, and its ex
 class _Subscriber:
     link: Link
     totals: Totals = field(default_factory=dict)
+    seconds: Seconds = field(default_factory=dict)
     bookings: dict[str, Booking] = field(default_factory=dict)
     has_info_of: set[str] = field(default_factory=set)
     stale_others: set[str] = field(default_factory=set)  # workers that other routers have booked
@@ -28,10 +30,11 @@ class _Subscriber:
 
 class Relay:
     def __init__(self, members: Members, describe: Callable[[], dict[str, Any]]) -> None:
-        self.is_draining = False
+        self.is_draining, self.losses = False, members.losses
         self._members, self._describe = members, describe
         self._routers: dict[str, _Subscriber] = {}
         self._retired: Totals = {}  # of the routers that have ended
+        self._retired_seconds: Seconds = {}
         self._has_changed = False
         self._stale_stats: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -49,6 +52,7 @@ class Relay:
     def remove(self, name: str) -> None:
         if router := self._routers.pop(name, None):
             self._retired = sum_totals(self._retired, router.totals)
+            self._retired_seconds = sum_seconds(self._retired_seconds, router.seconds)
             self._book(router, router.bookings)
             self._members.broadcast(RouterDown(name))
         self.announce()
@@ -61,8 +65,8 @@ class Relay:
         if not (router := self._routers.get(name)):
             return
         match message:
-            case supervision.Beat(totals):
-                router.totals = totals
+            case supervision.Beat(totals, seconds):
+                router.totals, router.seconds = totals, seconds
             case supervision.Bookings(workers):
                 self._book(router, workers)
             case supervision.WorkerUsed(used, has_served) if used in self._members.workers:
@@ -83,6 +87,8 @@ class Relay:
             sum(answer.waiting for answer in answers),
             sum(answer.running for answer in answers),
             [history for answer in answers for history in answer.histories],
+            sum_seconds(self._retired_seconds, *(each.seconds for each in self._routers.values())),
+            list(self.losses.recent),
         )
 
     async def drain(self) -> None:

@@ -148,6 +148,7 @@ class Routers:
                 self.started.set_exception(SetupError(router.failure))
                 return
             log.error("%s is down: %s", router.name, router.failure)
+            self._relay.losses.add(router.name, router.failure)
             restarts = 0 if router.is_loaded else restarts
             if restarts == self._config.cluster.max_restarts:
                 log.error("giving up on a router after %d restarts that failed", restarts)
@@ -157,6 +158,7 @@ class Routers:
             try:
                 self._slots[slot] = self._spawn(slot)
                 log.warning("starting %s in place of %s", self._slots[slot].name, router.name)
+                self._relay.losses.record_replacement(router.name, self._slots[slot].name)
             except OSError as error:
                 router.is_loaded, router.failure = False, f"no process could be started: {error}"
             self._relay.announce()

@@ -122,6 +122,7 @@ class Supervisor:
             slot.worker = self._new_worker(worker.role)
             slot.worker.lends_cores = worker.lends_cores
             log.warning("starting %s in place of %s", slot.worker.id, worker.id)
+            self._members.losses.record_replacement(worker.id, slot.worker.id)
             self._members.remove(worker.id)
         self._gave_up.set()
 

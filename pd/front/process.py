@@ -95,7 +95,7 @@ class RouterLoop:
         )
 
     def _beat(self) -> None:
-        self._link.send(supervision.Beat(self._monitor.totals()))
+        self._link.send(self._monitor.beat())
         self._fleet.check_links()
 
     def _handle(self, message: object) -> None:

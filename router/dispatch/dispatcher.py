@@ -223,13 +223,14 @@ class Dispatcher:
                 if not generation.suspicion.is_suspect:
                     self._attempts.end(generation, abort=True)
                     generation.suspicion.record_crash()
-                    self._resume(generation)
+                    self._resume(generation, f"{worker.id} fell silent")
         self._pending.start_ready()
 
     def _migrate_from(self, worker: WorkerHandle) -> None:
         """Move all attempts off a worker. This is not a fault, so no resume is counted."""
         for generation in self._attempts.running_on(worker):
             self._attempts.end(generation, abort=True)
+            generation.record_interruption(f"{worker.id} was scaled away")
             self._pending.add(generation)
 
     def _resume_after_handoff(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
@@ -238,7 +239,7 @@ class Dispatcher:
         self._attempts.avoid_link(pair)
         self.failed_handoffs += 1
         generation.failed_handoffs += 1
-        self._resume(generation)
+        self._resume(generation, "the hand-off failed")
 
     def _resume_after_crash(self, worker: WorkerHandle, reason: str) -> None:
         if affected := self._attempts.running_on(worker):
@@ -252,7 +253,7 @@ class Dispatcher:
             elif suspicion.suspect_crashes >= self._settings.max_suspect_crashes:
                 problem = f"{suspicion.suspect_crashes} workers failed soon after they resumed it"
             else:
-                self._resume(generation)
+                self._resume(generation, f"{worker.id} was lost")
                 continue
             message = (
                 f"the request was given up, since {problem}; the last was {worker.id}: {reason}"
@@ -261,8 +262,9 @@ class Dispatcher:
             self._fail(generation, ApiError(500, message))
         self._pending.start_ready()
 
-    def _resume(self, generation: Generation) -> None:
+    def _resume(self, generation: Generation, cause: str) -> None:
         if not generation.finish_reason:
+            generation.record_interruption(cause)
             generation.resumes += 1
             self.resumes += 1
             self._pending.add(generation)

@@ -16,6 +16,8 @@ from router.text.parsers.reply_parser import ReplyParser
 from router.text.stop_strings import StopStrings
 from stage.api import FinishReason, Output, PrefillStats, Request, Token
 
+_MAX_INTERRUPTIONS = 4  # that a generation remembers
+
 
 class OutputDelta(Struct, gc=False):
     """An output delta is one output of a choice, with the events that are now safe to send."""
@@ -56,6 +58,17 @@ class Timeline:
         }
 
 
+@dataclass(frozen=True)
+class Interruption:
+    """An interruption is the end of an attempt that another attempt has to continue."""
+
+    after_s: float  # since the generation arrived
+    outputs: int  # so far
+    prefill: str
+    decode: str
+    cause: str
+
+
 @dataclass(eq=False, slots=True)
 class Generation:
     """A generation is one choice of a request. Each prompt's first choice leads the others."""
@@ -79,6 +92,7 @@ class Generation:
 
     attempts: int = 0
     resumes: int = 0  # the attempts that a fault has ended
+    interruptions: tuple[Interruption, ...] = ()  # the latest ones, oldest first
     suspicion: Suspicion = field(default_factory=Suspicion)
     failed_handoffs: int = 0  # since its last token
 
@@ -115,6 +129,12 @@ class Generation:
             outputs=tuple(self.tokens),
             depths=tuple(self.depths),
         )
+
+    def record_interruption(self, cause: str) -> None:
+        assert self.pair is not None
+        after_s, pair = time.monotonic() - self.timeline.arrived, self.pair
+        latest = Interruption(after_s, self.num_outputs, pair.prefill.id, pair.decode.id, cause)
+        self.interruptions = (*self.interruptions, latest)[-_MAX_INTERRUPTIONS:]
 
     def add_output(self, output: Output, now: float) -> OutputDelta:
         """Add a token, a normal finish, or both. Its text may finish the generation early."""

@@ -3,45 +3,18 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from heapq import nlargest, nsmallest
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from router.dispatch.generation import Generation
+from router.dispatch.generation import Generation, Interruption
+from router.seconds import Second, Seconds, Summary, sum_seconds, window
 
-_WINDOW_S = 120
 MAX_RECORDS = 256
 PAGE_RECORDS = 16  # the page shows this many finished requests, and as many unfinished ones
-
-
-@dataclass(slots=True)
-class _Summary:
-    count: int = 0
-    total: float = 0.0
-    maximum: float = 0.0
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "_Summary":
-        return cls(len(values), sum(values), max(values, default=0.0))
-
-    def merge(self, other: "_Summary") -> None:
-        self.count += other.count
-        self.total += other.total
-        self.maximum = max(self.maximum, other.maximum)
-
-    @property
-    def stats(self) -> dict[str, float] | None:
-        return {"mean": self.total / self.count, "max": self.maximum} if self.count else None
-
-
-@dataclass(slots=True)
-class _Bucket:
-    tokens: int = 0
-    first_token: _Summary = field(default_factory=_Summary)
-    gap: _Summary = field(default_factory=_Summary)
 
 
 @dataclass(frozen=True)
@@ -56,6 +29,7 @@ class RequestRecord:
     cached_tokens: int
     outputs: int
     resumes: int
+    interruptions: Sequence[Interruption]
     finish_reason: str | None
 
     @classmethod
@@ -74,17 +48,18 @@ class RequestRecord:
             cached_tokens=generation.prefill_stats.cached_tokens,
             outputs=generation.num_outputs,
             resumes=generation.resumes,
+            interruptions=generation.interruptions,
             finish_reason=generation.finish_reason,
         )
 
 
 _Listed = dict[str | None, list[RequestRecord]]
-_Dump = tuple[dict[int, _Bucket], _Listed, _Listed]
+_Dump = tuple[_Listed, _Listed]
 
 
 class History:
     def __init__(self) -> None:
-        self._buckets: dict[int, _Bucket] = {}
+        self.seconds: Seconds = {}
         self._finished: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
         # A busy tenant must not push another's requests off that one's page.
         self._finished_by_tenant = defaultdict[str, deque[RequestRecord]](
@@ -93,14 +68,10 @@ class History:
 
     def on_first_token(self, generation: Generation) -> None:
         timeline = generation.timeline
-        self._current_bucket().first_token.merge(
-            _Summary.of([timeline.first_token - timeline.arrived])
-        )
+        self._add(Second(first_token=Summary.of([timeline.first_token - timeline.arrived])))
 
     def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
-        bucket = self._current_bucket()
-        bucket.tokens += len(depths)
-        bucket.gap.merge(_Summary.of(gaps_s))
+        self._add(Second(len(depths), gap=Summary.of(gaps_s)))
 
     def on_finish(self, generation: Generation) -> None:
         self._finished.append(record := RequestRecord.of(generation))
@@ -110,7 +81,7 @@ class History:
         """Do nothing, since each choice has its own record."""
 
     def dump(self, unfinished: Collection[Generation], limit: int) -> bytes:
-        """Encode the seconds, the last `limit` finished requests and the first unfinished ones.
+        """Encode the last `limit` finished requests and the first unfinished ones.
 
         Those requests are listed under None, and each tenant's own are listed under its name.
         """
@@ -121,39 +92,34 @@ class History:
                 own.append(RequestRecord.of(generation))
         finished[None] = list(islice(reversed(self._finished), limit))
         running[None] = list(map(RequestRecord.of, islice(unfinished, limit)))
-        return msgspec.msgpack.encode((self._buckets, finished, running))
+        return msgspec.msgpack.encode((finished, running))
 
-    def _current_bucket(self) -> _Bucket:
-        if (now := int(time.monotonic())) not in self._buckets:
-            kept = {at: bucket for at, bucket in self._buckets.items() if at >= now - _WINDOW_S}
-            self._buckets = kept | {now: _Bucket()}
-        return self._buckets[now]
+    def _add(self, more: Second) -> None:
+        if (now := int(time.monotonic())) in self.seconds:
+            self.seconds[now] = self.seconds[now].plus(more)
+        else:
+            self.seconds = sum_seconds(self.seconds, {now: more})
+
+
+def series(seconds: Seconds) -> list[dict[str, Any]]:
+    """Return the statistics of each complete second, oldest first."""
+    return [
+        {"tokens": each.tokens, "first_token_s": each.first_token.stats, "gap_s": each.gap.stats}
+        for each in (seconds.get(at, Second()) for at in window())
+    ]
 
 
 def merge(
     dumps: Iterable[bytes], limit: int = MAX_RECORDS, tenant: str | None = None
-) -> tuple[list[dict[str, Any]], list[RequestRecord]]:
-    """Return all routers' statistics of each complete second, and their requests, oldest first.
-
-    With a `tenant`, only its requests are returned.
-    """
-    now = int(time.monotonic())  # which is the same clock in every process of a host
-    seconds = {at: _Bucket() for at in range(now - _WINDOW_S, now)}
+) -> list[RequestRecord]:
+    """Return all routers' requests, oldest first. With a `tenant`, only its own are returned."""
     finished, running = list[RequestRecord](), list[RequestRecord]()
     for dump in dumps:
-        buckets, ended, unended = msgspec.msgpack.decode(dump, type=_Dump)
+        ended, unended = msgspec.msgpack.decode(dump, type=_Dump)
         finished += ended.get(tenant, ())
         running += unended.get(tenant, ())
-        for at in buckets.keys() & seconds.keys():
-            seconds[at].tokens += buckets[at].tokens
-            seconds[at].first_token.merge(buckets[at].first_token)
-            seconds[at].gap.merge(buckets[at].gap)
-    series = [
-        {"tokens": s.tokens, "first_token_s": s.first_token.stats, "gap_s": s.gap.stats}
-        for s in seconds.values()
-    ]
     records = nlargest(
         limit, finished, key=lambda each: each.arrived + sum(each.intervals.values())
     )
     records += nsmallest(limit, running, key=lambda each: each.arrived)
-    return series, sorted(records, key=lambda each: each.arrived)
+    return sorted(records, key=lambda each: each.arrived)

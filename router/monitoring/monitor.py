@@ -5,7 +5,7 @@ from router.http.service import Service
 from router.monitoring import metrics
 from router.monitoring.history import History
 from router.monitoring.request_log import RequestLog
-from router.supervision import Activity, Survey, Totals
+from router.supervision import Activity, Beat, Survey
 
 _SURVEY_TIMEOUT_S = 5
 
@@ -16,9 +16,10 @@ class Monitor:
         self._counts, self._history = metrics.Counts(), History()
         service.dispatcher.listeners += self._counts, self._history
 
-    def totals(self) -> Totals:
+    def beat(self) -> Beat:
         self._service.dispatcher.report_tokens()
-        return self._counts.totals(self._service.dispatcher, self._request_log)
+        totals = self._counts.totals(self._service.dispatcher, self._request_log)
+        return Beat(totals, self._history.seconds)
 
     def own_activity(self, records: int) -> Activity:
         dispatcher = self._service.dispatcher

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
@@ -21,13 +22,11 @@ from router.monitoring.monitor import Monitor
 from router.monitoring.trace import trace
 from router.supervision import WorkerState
 
+_SCRIPTS = "page", "server", "dom", "workers", "losses", "plots", "timeline", "playground"
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/static/page.css": ("page.css", "text/css"),
-    **{
-        f"/static/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("page", "server", "dom", "workers", "plots", "timeline", "playground")
-    },
+    **{f"/static/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -74,11 +73,18 @@ def create_routes(
 ) -> APIRouter:
     routes, fleet, dispatcher = APIRouter(), service.fleet, service.dispatcher
 
+    def find_problem() -> str | None:
+        """Return why no request can be served now, if that is so."""
+        try:
+            dispatcher.check_accepting()
+        except ApiError as error:
+            return str(error)
+        return None if dispatcher.has_workers else "no worker is alive"
+
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        dispatcher.check_accepting()
-        if not dispatcher.has_workers:
-            raise ApiError(503, "no worker is alive")
+        if problem := find_problem():
+            raise ApiError(503, problem)
         return json_response({"status": "ok"})
 
     @routes.get("/metrics")
@@ -93,7 +99,7 @@ def create_routes(
     async def recent_steps() -> Response:
         answers = await fleet.ask(GetSteps())
         steps = {name: list(answer.steps) for name, answer in answers.items() if answer}
-        _, records = history.merge((await monitor.survey(history.MAX_RECORDS)).histories)
+        records = history.merge((await monitor.survey(history.MAX_RECORDS)).histories)
         events = await asyncio.to_thread(trace, steps, records)
         return json_response(events)
 
@@ -102,19 +108,25 @@ def create_routes(
         tokenizer, info = service.model.tokenizer, fleet.worker_info
         activity = await monitor.survey(history.PAGE_RECORDS)
         tenant = None if http.state.is_admin else http.state.tenant
-        seconds, records = history.merge(activity.histories, history.PAGE_RECORDS, tenant)
+        losses = activity.losses
+        if tenant is not None and set(service.settings.tenant_by_key.values()) - {tenant}:
+            # A reason may be the text of any exception, and so may quote another tenant's request.
+            losses = [replace(loss, reason="") for loss in losses]
         return json_response(
             {
                 "model": service.model.name,
                 "has_tokenizer": tokenizer is not None,
                 "has_chat": bool(tokenizer and tokenizer.template.source),
                 "limits": info and info.limits,
+                "problem": find_problem(),
                 "now": time.monotonic(),
                 "waiting": activity.waiting,
                 "running": activity.running,
                 "workers": describe_workers(service),
-                "seconds": seconds,
-                "requests": records,
+                "routers": fleet.description["routers"],
+                "losses": losses,
+                "seconds": history.series(activity.seconds),
+                "requests": history.merge(activity.histories, history.PAGE_RECORDS, tenant),
             }
         )
 

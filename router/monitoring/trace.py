@@ -9,7 +9,7 @@ from stage.api import StepRecord
 
 Event = dict[str, Any]
 
-_TIME_FIELDS = ("arrived", "intervals")
+_NOT_ARGUMENTS = ("arrived", "intervals", "interruptions")
 _ROUTER_PID = 1  # processes are numbered from here, since real pids could repeat across hosts
 
 
@@ -31,7 +31,7 @@ def trace(
 def _request_events(thread: int, record: RequestRecord) -> Iterator[Event]:
     yield _metadata("thread_name", _ROUTER_PID, thread, record.id)
     began = record.arrived + time.time() - time.monotonic()
-    args = {key: value for key, value in vars(record).items() if key not in _TIME_FIELDS}
+    args = {key: value for key, value in vars(record).items() if key not in _NOT_ARGUMENTS}
     for interval, seconds in record.intervals.items():
         if seconds:
             yield _slice(interval, _ROUTER_PID, thread, began, seconds) | {"args": args}

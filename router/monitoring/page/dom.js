@@ -18,7 +18,11 @@ export const count = (number) => Math.round(number).toLocaleString("en");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+export const workerNames = ({ prefill, decode }) => [...new Set([prefill, decode])].join(" → ");
+
 export function duration(seconds) {
+  if (seconds >= 7200) return `${count(seconds / 3600)} h`;
+  if (seconds >= 120) return `${count(seconds / 60)} min`;
   if (seconds >= 1) return `${seconds.toFixed(1)} s`;
   return `${(seconds * 1e3).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
 }

@@ -1,6 +1,7 @@
 // This module polls the cluster's status once a second, and passes it to each part of the page.
 
 import { byId, count } from "./dom.js";
+import { showLosses } from "./losses.js";
 import { setUpPlayground } from "./playground.js";
 import { showPlots } from "./plots.js";
 import { hasKey, request, setKey } from "./server.js";
@@ -12,28 +13,30 @@ const TIMEOUT_MS = 5000;
 const main = document.querySelector("main");
 
 async function refresh() {
+  let status = null;
   try {
     const response = await request("internal/status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    show(await response.json());
+    status = await response.json();
   } catch (error) {
     if (error.status === 401) return askForKey();
-    summarise("the router does not answer", true);
+    summarise(error.status ? error.message : "the router does not answer", true);
     main.classList.add("stale");
   }
   setTimeout(refresh, POLL_INTERVAL_MS);
+  if (status) show(status);
 }
 
 function show(status) {
   main.hidden = false;
   main.classList.remove("stale");
-  byId("model").textContent = status.model;
-  const ready = status.workers.filter((worker) => worker.state === "ready").length;
-  summarise(
-    `${ready} of ${status.workers.length} workers ready · ` +
-      `${count(status.running)} streaming · ${count(status.waiting)} waiting`,
-    ready < status.workers.length,
-  );
-  showWorkers(status.workers);
+  byId("model").textContent = byId("model").title = status.model;
+  const isReady = (member) => member.state === "ready";
+  const ready = `${status.workers.filter(isReady).length} of ${status.workers.length} workers ready`;
+  const parts = [status.problem, ready, `${count(status.running)} streaming`, `${count(status.waiting)} waiting`];
+  const members = [...status.workers, ...status.routers];
+  summarise(parts.filter(Boolean).join(" · "), Boolean(status.problem) || !members.every(isReady));
+  showWorkers(status.workers, status.routers);
+  showLosses(status);
   showPlots(status.seconds);
   showTimeline(status.requests, status.now);
   setUpPlayground(status);

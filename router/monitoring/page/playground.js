@@ -1,6 +1,6 @@
 // The box for trying a prompt. Each token is coloured by its exit depth.
 
-import { byId, duration, element, plural, styled } from "./dom.js";
+import { byId, duration, element, plural, styled, workerNames } from "./dom.js";
 import { events } from "./server.js";
 
 const form = byId("playground");
@@ -9,42 +9,72 @@ let running = null;
 
 export function setUpPlayground(status) {
   model = status;
-  byId("chat-field").hidden = !status.has_chat;
-  byId("loops-field").hidden = !(status.limits?.loops > 1);
-  byId("gate-field").hidden = !status.limits?.has_gate;
+  offer("chat-field", status.has_chat);
+  offer("loops-field", status.limits?.loops > 1);
+  offer("gate-field", status.limits?.has_gate);
   byId("prompt").placeholder = status.has_tokenizer ? "Ask something" : "Token ids, such as 1 2 3";
+}
+
+// A field that the model lacks is disabled as well as hidden, so it is neither checked nor sent.
+function offer(id, isOffered) {
+  byId(id).hidden = byId(id).querySelector("input").disabled = !isOffered;
 }
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  running = new AbortController();
-  byId("send").textContent = "Stop";
-  for (const id of ["reply", "reply-facts", "reply-problem", "depths"]) byId(id).replaceChildren();
-  try {
-    await generate(running.signal);
-  } catch (error) {
-    if (!running.signal.aborted) byId("reply-problem").textContent = error.message;
-  }
-  running = null;
-  byId("send").textContent = "Send";
+  setRunning(new AbortController());
+  for (const id of ["thought", "answer", "calls", "reply-problem", "depths"]) byId(id).replaceChildren();
+  await generate(running.signal);
+  setRunning(null);
 });
+
+function setRunning(controller) {
+  running = controller;
+  form.noValidate = Boolean(running); // Stop must work whatever the fields hold
+  byId("send").textContent = running ? "Stop" : "Send";
+}
 
 async function generate(signal) {
   const began = performance.now();
   const tokensByDepth = new Map();
-  let firstToken = null;
-  for await (const { choices } of events(...buildRequest(), signal)) {
-    const [{ text, delta, token_ids: [token], exit_depths: [depth], pdloop }] = choices;
-    firstToken ??= (performance.now() - began) / 1e3;
-    const shown = model.has_tokenizer ? (text ?? delta.content) : `${token} `;
-    const span = styled(element("span", "", shown), { background: colour(depth) });
-    span.title = plural(depth, "loop");
-    byId("reply").append(span);
-    tokensByDepth.set(depth, (tokensByDepth.get(depth) ?? 0) + 1);
-    showLegend(tokensByDepth);
-    const workers = pdloop ? ` · ${[...new Set([pdloop.prefill, pdloop.decode])].join(" → ")}` : "";
-    byId("reply-facts").textContent = `first token after ${duration(firstToken)}${workers}`;
+  const facts = [];
+  const showFacts = () => (byId("reply-facts").textContent = facts.join(" · "));
+  byId("reply-facts").textContent = "waiting for the first token";
+  try {
+    for await (const { choices } of events(...buildRequest(), signal)) {
+      const [choice] = choices;
+      if (!choice) continue;
+      const [depth] = choice.exit_depths ?? [];
+      showPieces(choice, depth);
+      if (depth) {
+        if (!tokensByDepth.size) facts.push(`first token after ${duration((performance.now() - began) / 1e3)}`);
+        tokensByDepth.set(depth, (tokensByDepth.get(depth) ?? 0) + 1);
+        showLegend(tokensByDepth);
+      }
+      if (choice.pdloop) facts.push(workerNames(choice.pdloop));
+      if (choice.pdloop?.resumes) facts.push(plural(choice.pdloop.resumes, "resume"));
+      if (choice.finish_reason) facts.push(choice.finish_reason);
+      showFacts();
+    }
+  } catch (error) {
+    if (signal.aborted) facts.push("stopped");
+    else byId("reply-problem").textContent = error.message;
+  }
+  showFacts();
+}
+
+// One token may add to the thought, the answer and the calls at once, or to none of them.
+function showPieces({ text, delta, token_ids: tokens }, depth) {
+  const show = (id, piece) => {
+    const span = byId(id).appendChild(element("span", "", piece));
+    if (depth) styled(span, { background: colour(depth) }).title = plural(depth, "loop");
+  };
+  if (delta?.reasoning) show("thought", delta.reasoning);
+  show("answer", (model.has_tokenizer ? (text ?? delta?.content) : tokens?.map((id) => `${id} `).join("")) ?? "");
+  for (const { function: call } of delta?.tool_calls ?? []) {
+    if (call.name) byId("calls").append(`${byId("calls").hasChildNodes() ? "\n" : ""}${call.name} `);
+    show("calls", call.arguments ?? "");
   }
 }
 
@@ -62,7 +92,7 @@ function buildRequest() {
 
 // The colour goes from orange for one loop, through green, to blue for the full depth.
 function colour(depth) {
-  const { loops } = model.limits;
+  const loops = model.limits?.loops;
   const share = loops > 1 ? (depth - 1) / (loops - 1) : 1;
   return `oklch(72% 0.16 ${30 + 230 * share} / 0.4)`;
 }

@@ -1,10 +1,11 @@
 // A bar for each recent request, divided into its intervals. All bars share one time axis.
 
-import { byId, count, duration, element, styled } from "./dom.js";
+import { byId, count, duration, element, plural, styled, workerNames } from "./dom.js";
 
 const INTERVALS = ["queue", "prefill", "transfer", "decode"];
+const LEGEND = [...INTERVALS, "interrupted"];
 
-byId("intervals").append(...INTERVALS.map((interval) => element("span", "", element("i", interval), interval)));
+byId("intervals").append(...LEGEND.map((name) => element("span", "", element("i", name), name)));
 
 export function showTimeline(requests, now) {
   if (!requests.length) {
@@ -21,22 +22,47 @@ export function showTimeline(requests, now) {
   );
 }
 
-const length = (request) => Object.values(request.intervals).reduce((sum, seconds) => sum + seconds);
+function length({ intervals, interruptions }) {
+  const total = Object.values(intervals).reduce((sum, seconds) => sum + seconds);
+  return Math.max(total, ...interruptions.map((interruption) => interruption.after_s));
+}
 
 function row(request, first, share) {
+  // A bar at the very end is moved left by its least width, so that it stays on the track.
+  const bar = (name, start, seconds) =>
+    styled(element("span", name), {
+      left: `min(${share(request.arrived - first + start)}, 100% - 2px)`,
+      width: share(seconds),
+    });
   const intervals = Object.entries(request.intervals).filter(([, seconds]) => seconds > 0);
-  const bars = intervals.map(([interval, seconds]) => styled(element("span", interval), { width: share(seconds) }));
-  if (bars.length) styled(bars[0], { marginLeft: share(request.arrived - first) });
+  let end = 0;
+  const bars = intervals.map(([interval, seconds]) => {
+    end += seconds;
+    return bar(interval, end - seconds, seconds);
+  });
+  const marks = request.interruptions.map((interruption) => bar("interrupted", interruption.after_s, 0));
   const cached = request.cached_tokens ? ` (${count(request.cached_tokens)} cached)` : "";
-  const state = request.finish_reason ?? (request.outputs ? "streaming" : "waiting");
+  const state = request.finish_reason ?? openState(request);
   const node = element(
     "div",
     "request",
-    element("span", "faint", [...new Set([request.prefill, request.decode])].join(" → ")),
+    element("span", "faint", workerNames(request)),
     element("span", "", `${count(request.prompt_tokens)} in${cached}, ${count(request.outputs)} out`),
-    element("div", "track", ...bars),
-    element("span", state === "error" ? "problem" : "faint", state),
+    element("div", "track", ...bars, ...marks),
+    element("span", state === "error" ? "state problem" : "state faint", state),
+    ...request.interruptions.map(interruptionNote),
   );
   node.title = [request.id, ...intervals.map(([interval, seconds]) => `${interval} ${duration(seconds)}`)].join("\n");
   return node;
+}
+
+function openState({ outputs, interruptions }) {
+  if (interruptions.at(-1)?.outputs === outputs) return "resuming";
+  return outputs ? "streaming" : "waiting";
+}
+
+function interruptionNote(interruption) {
+  const { outputs, cause } = interruption;
+  const when = outputs ? `after ${plural(outputs, "token")}` : "before its first token";
+  return element("div", "interruption problem", `moved from ${workerNames(interruption)} ${when}: ${cause}`);
 }

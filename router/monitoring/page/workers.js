@@ -1,15 +1,19 @@
-// A card for each role, with each worker's load and pool.
+// A card for each role, with each worker's load and pool, and a card for the routers.
 
 import { byId, count, element, plural, styled } from "./dom.js";
 
 const ROLES = { prefill: "Prefill", decode: "Decode", both: "Prefill and decode" };
 
-export function showWorkers(workers) {
+export function showWorkers(workers, routers) {
   const cards = Object.entries(ROLES).flatMap(([role, title]) => {
     const rows = workers.filter((worker) => worker.role === role).map(row);
     return rows.length ? [element("div", "card", element("h2", "", title), ...rows)] : [];
   });
-  byId("workers").replaceChildren(...cards);
+  byId("workers").replaceChildren(...cards, element("div", "card", element("h2", "", "Routers"), ...routers.map(routerRow)));
+}
+
+function routerRow({ id, state }) {
+  return element("div", "router", element("span", "", id), element("span", state === "ready" ? "faint" : "problem", state));
 }
 
 function row(worker) {

@@ -73,9 +73,11 @@ def test_a_failed_link_is_avoided_then_tried_by_one_request_and_then_used_again(
             async def place(name):
                 return clients.enter_context(stand.run(name)), await decode.next_request()
 
-            _, first = await place("a")
+            failed, first = await place("a")
             decode.answer(first, finish=FinishReason.HANDOFF_FAILED)
             assert (await decode.next_request()).phase is (await place("b"))[1].phase is Phase.WHOLE
+            (ended,) = failed.generations[0].interruptions
+            assert (ended.prefill, ended.decode, ended.cause) == ("p", "d", "the hand-off failed")
             avoided_until["p"] = 0
             (outputs, probe), (_, beside) = await place("c"), await place("d")
             assert (probe.phase, beside.phase) == (Phase.IMPORT, Phase.WHOLE)

@@ -55,6 +55,8 @@ def test_streams_leave_a_silent_worker_which_is_used_again_when_it_wakes(run):
             first.answer(request, 99)
             second.answer(moved, 6)
             assert (moved.outputs, (await outputs.get()).token.id) == ((5,), 6)
+            (ended,) = outputs.generations[0].interruptions
+            assert (ended.outputs, ended.cause) == (1, "first fell silent")
             with stand.run("new"):
                 assert (await second.next_request()).id == "R/new.0"
             keep_busy(stand, "first")

@@ -11,13 +11,13 @@ MIDWAY = {"seed": sitecustomize.WAITS_MIDWAY}  # the field of a request that can
 
 
 @contextmanager
-def faulty(folder, files, *options, **settings):
+def faulty(folder, files, *options, wait=True, **settings):
     """`files` is an empty folder, for the cluster's sockets and the files that steer its faults."""
     paths = filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
     environment = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": str(files), "TMPDIR": str(files)}
     options = "--dtype", "float32", "--kv-tokens", 8192, *options
     options += tuple(f"--set={key}={value}" for key, value in settings.items())
-    with serve(folder, *options, env=os.environ | environment) as server:
+    with serve(folder, *options, wait=wait, env=os.environ | environment) as server:
         server.files = files
         yield server
 
