@@ -169,7 +169,8 @@ class Generation:
                 finish_reason = FinishReason.STOP
         events: Sequence[Event] = (TextDelta(text),) if text else ()
         if parser and (answer := parser.answer).tools:
-            events = answer.push(text, is_last=finish_reason is not None)
+            ends_turn = finish_reason is FinishReason.STOP and not stops.matched
+            events = answer.push(text, finish_reason is not None, ends_turn)
             if answer.is_done and not finish_reason:
                 finish_reason = FinishReason.STOP
         if reasoning:

@@ -16,7 +16,8 @@ from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
 from router.text.probes import PROBE_TOOLS, find_abilities, keeps_texts, sample
 
-# Probes cannot foresee every chat. One that is still refused or cut does without these in turn.
+# Probes cannot foresee every chat. If a template refuses one or drops some of its text, the chat
+# is mended again as if the template lacked each of these sets of abilities in turn.
 _RETREATS = (
     Ability(0),
     Ability.TOOLS,
@@ -90,7 +91,7 @@ class ChatRenderer:
             return history.complete(prompt)
 
         messages, tools = chat.messages, chat.tools.declarations
-        if not self._writes_turns:  # so the probes have shown nothing
+        if not self._writes_turns:  # the probes failed, so nothing is mended
             return render(~Ability(0), messages, tools)
         refusals = list[ApiError]()
         for can in dict.fromkeys(abilities & ~given_up for given_up in _RETREATS):

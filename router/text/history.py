@@ -11,7 +11,7 @@ from enum import Flag, auto
 from itertools import groupby
 
 from router.text.conversation import Json
-from router.text.markers import END_THINK
+from router.text.markers import END_THINK, THINK
 from router.text.parsers.forms import ToolForm
 
 _INSTRUCTIONS = """\
@@ -30,7 +30,7 @@ _FILLERS: dict[str, Json] = {  # the turn that goes before one of this role, to 
     "user": {"role": "assistant", "content": "Noted."},
     "assistant": {"role": "user", "content": ""},
 }
-# These stand-ins carry text past a template. Clients cannot guess them.
+# A template gets these stand-ins in place of text that it would drop. Clients cannot guess them.
 _TEXT_BEFORE_CALL, _QUOTED_END_THINK = uuid.uuid4().hex, uuid.uuid4().hex
 
 
@@ -64,13 +64,13 @@ class History:
         described = _describe(tools, form) if tools and not self.tools else ""
         turns = self._place_system_turns(messages, described)
         turns = self._fit_calls(turns) if Ability.CALLS in can else self._write_calls(turns)
-        self.turns = list(self._alternate(self._join_repeats(turns)))
+        self.turns = list(map(_quote_markers, self._alternate(self._join_repeats(turns))))
         if Ability.TURNS not in can and len(self.turns) > 1:
             lines = (f"{turn['role']}: {turn['content']}" for turn in self.turns)
             self.turns = [{"role": "user", "content": "\n\n".join(lines)}]
 
     def complete(self, prompt: str) -> str:
-        """Put the texts that stand-ins have carried into the prompt that the turns gave."""
+        """Replace the stand-ins in a rendered prompt with the texts that they stand for."""
         *pieces, rest = prompt.replace(_QUOTED_END_THINK, END_THINK).split(_TEXT_BEFORE_CALL)
         parts = list[str]()
         for piece, text in zip(pieces, self._texts_before_calls, strict=False):
@@ -163,6 +163,22 @@ class History:
 def _speaker(turn: Json) -> str:
     """Return the role of a turn that counts where roles must alternate, or else ""."""
     return turn["role"] if turn["role"] in _FILLERS and not turn.get("tool_calls") else ""
+
+
+def _quote_markers(turn: Json) -> Json:
+    """Hide each `</think>` that a reply only mentions, since templates drop the text before one.
+
+    Only the first can close a thought, and only if the reply has no thought apart from its text.
+    If the prompt had opened that thought, the marker begins or ends a line.
+    """
+    if turn["role"] != "assistant" or END_THINK not in turn["content"]:
+        return turn
+    before, marker, after = turn["content"].partition(END_THINK)
+    is_at_edge = before[-1:] in ("", "\n") or after[:1] in ("", "\n")
+    is_thought = before.lstrip().startswith(THINK) if THINK in before else is_at_edge
+    if turn.get("reasoning_content") or not is_thought:
+        marker = _QUOTED_END_THINK
+    return turn | {"content": before + marker + after.replace(END_THINK, _QUOTED_END_THINK)}
 
 
 def _join(turns: list[Json], separator: str) -> Json:

@@ -50,7 +50,7 @@ def sample(names: str) -> list[Json]:
 
 def find_abilities(render: Render, tools: Sequence[Json]) -> Ability:
     """Return a template's abilities, but for `TOOLS` and `CALLS`, which depend on the form."""
-    found = Ability.TURNS  # only a chat that is cut in every other way does without it
+    found = Ability.TURNS  # the renderer gives this up only if no other mending helps
     for ability, samples in _SAMPLES.items():
         with suppress(ApiError):
             if all(keeps_texts(render, sample(each), tools, in_order=True) for each in samples):

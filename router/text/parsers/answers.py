@@ -19,6 +19,7 @@ class _Trial:
     names: list[str]
     tools: Mapping[str, Tool]
     may_call: Callable[[str], bool]
+    has_ended_turn: bool = False
 
     def start_call(self, name: str) -> None:
         self.names.append(name)
@@ -41,6 +42,7 @@ class AnswerParser:
         starts = filter(None, (form.marker, *form.unmarked_starts))
         self.call_starts = tuple(starts) if self.tools else ()
         self.num_calls = 0
+        self.has_ended_turn = False
         self.is_done = False  # it has read the one call that the request allows
         self._events: list[Event] = []
         self._held: list[str] = []  # framing, unless it turns out to belong to nothing
@@ -51,9 +53,11 @@ class AnswerParser:
         self._scanner = Scanner(self._held.append)
         self._parse = self._read_answer()
 
-    def push(self, text: str, is_last: bool) -> list[Event]:
+    def push(self, text: str, is_last: bool, ends_turn: bool = False) -> list[Event]:
+        """Return the events of more text. It `ends_turn` if the model has stopped by itself."""
         if not self.tools:
             return [TextDelta(text)] if text else []
+        self.has_ended_turn = ends_turn
         self._scanner.feed(text, is_last)
         next(self._parse, None)
         events, self._events = self._events, []
@@ -63,7 +67,7 @@ class AnswerParser:
         """Return where the whole calls that end a text begin, or its length if there are none."""
         offer = replace(self._offer, may_call_several=True)
         parser = AnswerParser(self._form, offer, self._has_format)
-        calls = fold(parser.push(text, is_last=True)).calls
+        calls = fold(parser.push(text, is_last=True, ends_turn=True)).calls
         if calls and decode_json("".join(calls[len(calls) - 1].arguments)) is not NOT_JSON:
             return parser._text_end if parser._follows_call else len(text)
         return len(text)

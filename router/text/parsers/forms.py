@@ -20,6 +20,10 @@ class CallWriter(Protocol):
     @property
     def tools(self) -> Mapping[str, Tool]: ...
 
+    @property
+    def has_ended_turn(self) -> bool:
+        """Whether the model has ended its reply by itself, so that no limit has cut it short."""
+
     def may_call(self, name: str, /) -> bool: ...
 
     def start_call(self, name: str) -> None: ...

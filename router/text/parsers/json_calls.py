@@ -11,7 +11,8 @@ from router.text.parsers.scanner import NOT_JSON, Parse, Scanner, decode_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
-_OBJECT_STARTS = '{"name"', '{"arguments"'
+_INDENTS = "", " ", "\n", "\n  ", "\n    ", "\n\t"
+_OBJECT_STARTS = tuple(f'{{{indent}"{key}"' for indent in _INDENTS for key in ("name", "arguments"))
 _NAME = re.compile(r"[\w.:/-]*")
 
 

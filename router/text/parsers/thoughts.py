@@ -39,7 +39,7 @@ class ThoughtSplitter:
         self._parse = self._read()
 
     def push(self, text: str, is_last: bool, is_cut: bool = False) -> tuple[str, str]:
-        """Return new reasoning and new text of the answer. A limit ended a reply that `is_cut`."""
+        """Return new reasoning and new text of the answer. `is_cut` says that a limit ended it."""
         if self.is_over:
             return "", text
         self._is_cut = is_cut

@@ -36,16 +36,19 @@ class Qwen3Xml(ToolForm):
         tool, separator = calls.tools.get(name) or Tool(name, {}, False, ""), ""
         parameters = _Parameters(scanner, calls, tool)
         yield from scanner.skip()
-        following = yield from _read_next_tag(scanner)
+        following: str | None = yield from _read_next_tag(scanner)
         while following == PARAMETER and (key := (yield from _read_name(scanner))):
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
             following, separator = (yield from parameters.read_value(key)), ", "
-        if following in self.closing_tags:
+        is_closed = following in self.closing_tags or (yield from _is_at_next_call(scanner))
+        if following == "" and not is_closed:
+            is_closed = not (yield from scanner.peek()) and calls.has_ended_turn
+        if is_closed:
             calls.add_arguments("}")
         if following == _END_FUNCTION:
             yield from scanner.skip()
             yield from scanner.accept(END_TOOL_CALL, or_cut=True)
-        if following in self.closing_tags or not (yield from scanner.peek()):
+        if is_closed or not (yield from scanner.peek()):
             calls.end_call()
 
     def _arguments(self, arguments: Json) -> str:
@@ -74,6 +77,14 @@ def _read_next_tag(scanner: Scanner) -> Parse[str]:
     return ""
 
 
+def _is_at_next_call(scanner: Scanner) -> Parse[bool]:
+    """Tell whether another call begins here, which ends one that has left its closing tags out."""
+    for tag in (TOOL_CALL, _FUNCTION):
+        if (yield from scanner.look_ahead(scanner.accept(tag)))[0]:
+            return True
+    return False
+
+
 def _is_end_of_call(scanner: Scanner) -> Parse[bool]:
     """Tell whether the text goes on as it may after a call's closing tag."""
     for tag in (END_TOOL_CALL, TOOL_CALL, _FUNCTION):
@@ -94,8 +105,8 @@ class _Parameters:
         tags = END_PARAMETER, *(() if tool.is_strict else _NEXT_TAGS)
         self._ends = *(f"\n{tag}" for tag in tags), *tags
 
-    def read_value(self, key: str) -> Parse[str]:
-        """Write a value as JSON, and return the tag after it. Only a string can stream."""
+    def read_value(self, key: str) -> Parse[str | None]:
+        """Write a value as JSON, and return what `_read_text` does. Only a string can stream."""
         self._given.add(key)
         schema, root = self._properties.get(key), self._tool.parameters
         types = types_of(schema, root)
@@ -104,7 +115,7 @@ class _Parameters:
             self._add('"')
             following = yield from self._read_text(lambda text: self._add(_escape(text)))
             self._add("" if following is None else '"')
-            return following or ""
+            return following
         parts: list[str] = []
         following = yield from self._read_text(parts.append)
         text = "".join(parts)
@@ -112,7 +123,7 @@ class _Parameters:
             self._add(f'"{_escape(text)}' if "string" in types and not is_json else text)
         else:
             self._add(text if is_json else _to_json(text, types))
-        return following or ""
+        return following
 
     def _read_text(self, sink: Sink) -> Parse[str | None]:
         """Read a value's text, and return the tag after it, or None if the reply ends inside it.
@@ -142,7 +153,9 @@ class _Parameters:
         yield from scanner.skip()
         if tag == END_PARAMETER:
             following = yield from _read_next_tag(scanner)
-            if following != END_TOOL_CALL:
+            if following != END_TOOL_CALL and (
+                following or not (yield from _is_at_next_call(scanner))
+            ):
                 return bool(following) or not (yield from scanner.peek())
         elif not (yield from _is_end_of_call(scanner)):
             return False

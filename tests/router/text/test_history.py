@@ -184,3 +184,14 @@ def test_a_loss_that_cannot_be_mended_is_a_400(load):
     renderer = load("{{ messages[0].content if not is_mute }}")[1]
     with pytest.raises(ApiError, match="leaves out a part"):
         prompt(renderer, [turn("user", "a")], variables={"is_mute": True})
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_reply_that_mentions_the_end_of_a_thought_is_kept_whole(load, name):
+    template, renderer = load(name)
+    for fields in ({}, {"reasoning_content": "Hm."}):
+        reply = turn("assistant", said := "Close it with `</think>`, as usual.") | fields
+        assert said in prompt(renderer, [turn("user", "How?"), reply, turn("user", "Why?")])
+    for thought in ("<think>Hm.</think>", "Hm.\n</think>\n\n"):  # these are left to the template
+        turns = [turn("user", "How?"), turn("assistant", thought + "So."), turn("user", "Why?")]
+        assert prompt(renderer, turns) == template.render(turns)

@@ -326,3 +326,26 @@ def test_the_text_that_waits_to_be_read_stays_short(form, unit):
     for piece in [written(form, ("f", {"text": "?"})).partition("?")[0], *unit * 300]:
         parser.push(piece, is_last=False)
         assert len(parser.answer._scanner._text) < 60
+
+
+def read_turn(form, text, ends_turn=True):
+    """Return the arguments of a reply's calls to `t`, which arrives a character at a time."""
+    tool = Tool("t", {"properties": {"a": {"type": "string"}}}, False, "")
+    answer = ReplyParser(Thought.NONE, FORMS[form], ToolOffer((), [tool])).answer
+    events = [event for character in text for event in answer.push(character, is_last=False)]
+    reply = fold(events + answer.push("", is_last=True, ends_turn=ends_turn))
+    assert not reply.text
+    return ["".join(call.arguments) for call in reply.calls.values()]
+
+
+def test_a_tagged_call_without_closing_tags_ends_at_the_next_call_or_with_the_turn():
+    call = "<function=t>\n<parameter=a>\nx\n</parameter>\n"
+    for following in (f"{call}</function>", f"<tool_call>\n{call}"):
+        assert read_turn(1, f"<tool_call>\n{call}{following}") == ['{"a": "x"}'] * 2
+    assert read_turn(1, f"<tool_call>\n{call}", ends_turn=False) == ['{"a": "x"']
+    assert read_turn(1, "<tool_call>\n<function=t>\n<parameter=a>\nx") == ['{"a": "x']
+
+
+@pytest.mark.parametrize("indent", [0, 2, 4, "\t"])
+def test_an_indented_call_without_its_marker_is_a_call(indent):
+    assert read_turn(0, json.dumps({"name": "t", "arguments": {}}, indent=indent)) == ["{}"]
