@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 _PROCESSES = 2  # so that one slow grammar does not hold up the next
 _MAX_ANSWER_BYTES = 2**28
-_BYTES_PER_S = 1000  # a spec lets one that is this much smaller and a second later go first
+_BYTES_PER_S = 1000  # a spec queues as if it had arrived a second later for each of these
 _TICK_S = 0.25
-_FROZEN_TICKS = 20  # in which a builder has used no CPU
-_GRACE_S = 0.25  # for a build that nobody wants any more, since a new process costs more
+_FROZEN_TICKS = 20  # a builder is frozen once it has used no CPU for this many in a row
+_GRACE_S = 0.25  # a cancelled build may go on this long, which costs less than a new process
 
 
 class _LostError(Exception):

@@ -3,7 +3,6 @@
 import json
 import random
 from collections.abc import Iterable
-from functools import partial
 
 import numpy as np
 from llguidance import LLTokenizer
@@ -12,7 +11,11 @@ from router.text.conversation import Json
 from router.text.grammars.vocabulary import create_matcher, matcher_error
 
 ANY = "/(?s:.*)/"
-literal = partial(json.dumps, ensure_ascii=False)  # Lark's strings are JSON's
+
+
+def literal(value: object) -> str:
+    """Write a value as JSON. A text's JSON is also its literal in Lark, which must escape DEL."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 class GrammarError(ValueError):

@@ -10,7 +10,7 @@ from router.text.conversation import Json
 from router.text.grammars.numbers import short_decimals, tighten_bounds
 from router.text.grammars.patterns import translate
 from router.text.grammars.rules import GrammarError
-from router.text.json_schema import as_list, listed_values, resolve
+from router.text.json_schema import as_list, branches, listed_values, resolve
 
 Path = tuple[str, ...]
 
@@ -61,9 +61,10 @@ class Schema:
 
     def __init__(self, root: Json, place: str, is_strict: bool) -> None:
         self.root, self.place, self.is_strict = root, place, is_strict
-        _point_at_anchors(root)
+        _point_from_root(root)
         for node in self.reach(root):
             _list_allowed_names(node, root)
+            _separate_by_tag(node, root)
             _simplify(node)
         nodes = list(self.reach(root))
         for node in () if any(map(_combines_objects, nodes)) else nodes:
@@ -161,16 +162,52 @@ class Schema:
         return id(node) in finite
 
 
-def _point_at_anchors(root: Json) -> None:
-    """Turn each reference to an `$anchor` into a pointer."""
-    pointers = {}
+def _point_from_root(root: Json) -> None:
+    """Turn each reference to an `$anchor`, or within a part that has an `$id`, into a pointer."""
+    anchors: dict[str, str] = {}
+    owners: dict[int, tuple[Path, Json]] = {}  # for each node, the nearest part with an `$id`
     for path, node, _ in walk(root):
         if "$anchor" in node:
-            steps = (quote(step.replace("~", "~0").replace("/", "~1")) for step in path)
-            pointers[f"#{node.pop('$anchor')}"] = "/".join(["#", *steps])
-    for _, node, _ in walk(root) if pointers else ():
-        if str(node.get("$ref")) in pointers:
-            node["$ref"] = pointers[node["$ref"]]
+            anchors[f"#{node.pop('$anchor')}"] = _pointer(path)
+        if path and not str(node.get("$id", "#")).startswith("#"):
+            owners |= {id(inner): (path, node) for _, inner, _ in walk(node)}
+    for _, node, _ in walk(root) if anchors or owners else ():
+        reference, (path, owner) = str(node.get("$ref")), owners.get(id(node), ((), None))
+        if reference in anchors:
+            node["$ref"] = anchors[reference]
+        elif resolve(reference, owner) is not None:
+            node["$ref"] = _pointer(path) + reference[1:]
+
+
+def _pointer(path: Path) -> str:
+    return "/".join(["#", *(quote(step.replace("~", "~0").replace("/", "~1")) for step in path)])
+
+
+def _separate_by_tag(node: Json, root: Json) -> None:
+    """Turn `oneOf` into `anyOf` if its `discriminator` has other values in each branch.
+
+    Each branch must then write that property, which Pydantic leaves optional if it has a default.
+    """
+    tag = node.get("discriminator")
+    tag = tag.get("propertyName") if isinstance(tag, dict) else tag
+    if not (isinstance(tag, str) and isinstance(node.get("oneOf"), list)) or "anyOf" in node:
+        return
+    holders: list[Json] = []
+    values: list[str] = []
+    for branch in node["oneOf"]:
+        own = set[str]()
+        for part in branches(branch, root):
+            if isinstance(listed := part.get("properties"), dict) and tag in listed:
+                holders.append(part)
+                own.update(repr(v) for n in branches(listed[tag], root) for v in listed_values(n))
+        if not own:
+            return
+        values += own
+    if len(set(values)) == len(values):
+        node["anyOf"] = node.pop("oneOf")
+        for part in holders:
+            if tag not in (required := as_list(part.get("required"))):
+                part["required"] = [*required, tag]
 
 
 def _has_listed_and_other_names(node: Json) -> bool:
@@ -179,15 +216,13 @@ def _has_listed_and_other_names(node: Json) -> bool:
 
 
 def _simplify(node: Json) -> None:
-    """Say what Pydantic and Zod write in words that llguidance knows."""
+    """Rewrite what Pydantic and Zod write into keywords that llguidance knows."""
     for keyword in ("$id", "$schema", "x-guidance"):
         node.pop(keyword, None)
     if isinstance(node.get("anyOf"), list):  # Zod 3 writes this for a value that may be absent
         node["anyOf"] = [branch for branch in node["anyOf"] if branch != {"not": {}}]
     if node.get("uniqueItems") is False:
         del node["uniqueItems"]
-    if "discriminator" in node and "oneOf" in node and "anyOf" not in node:
-        node["anyOf"] = node.pop("oneOf")  # its branches exclude each other
     if (name := node.get("format")) in [f"uuid{version}" for version in range(1, 9)]:
         node["format"] = "uuid"
         node.setdefault("pattern", f"^.{{14}}{name[-1]}.{{4}}[89ab]")
@@ -248,18 +283,18 @@ def _separate_branches(node: Json) -> None:
     if not (isinstance(node.get("oneOf"), list) and _branches_only_require(node)):
         return
     shared = {name for name in as_list(node.get("required")) if isinstance(name, str)}
-    branches = node.pop("oneOf")
-    lists = [{*as_list(branch["required"])} | shared for branch in branches]
+    options = node.pop("oneOf")
+    lists = [{*as_list(branch["required"])} | shared for branch in options]
     every = set[str]().union(*lists)
     node["anyOf"] = [
         branch | {"type": "object", "properties": dict.fromkeys(sorted(every - names), False)}
-        for branch, names in zip(branches, lists, strict=True)
+        for branch, names in zip(options, lists, strict=True)
         if sum(other <= names for other in lists) == 1
     ]
 
 
 def _combines_objects(node: Json) -> bool:
-    """Closing an object is wrong if another schema adds to it, or if `oneOf` must tell it apart."""
+    """Tell whether a node merges or compares objects, so that none may be closed by `_close`."""
     if _branches_only_require(node):
         return False
     parts = len(node.keys() & COMBINERS) + bool(node.keys() & {"properties", "required"})
@@ -270,8 +305,8 @@ def _close(node: Json) -> None:
     """Allow only the listed properties, unless the schema speaks of others. Models invent some."""
     properties = node.get("properties")
     if isinstance(properties, dict) and not node.keys() & _OTHER_MEMBERS:
-        branches = as_list(node.get("anyOf")) + as_list(node.get("oneOf"))
-        required = [name for each in (node, *branches) for name in as_list(each.get("required"))]
+        options = as_list(node.get("anyOf")) + as_list(node.get("oneOf"))
+        required = [name for each in (node, *options) for name in as_list(each.get("required"))]
         if all(isinstance(name, str) and name in properties for name in required):
             node["additionalProperties"] = False
 

@@ -254,3 +254,27 @@ def test_a_format_follows_a_thought_in_the_markers_of_the_model(model):
     grammar = model.grammar(("regex", "a"), thought=Thought.OPTIONAL, markers=BRACKETS)
     assert model.accepts(grammar, "[THINK]b[/THINK]a")
     assert not model.accepts(grammar, "<think>b</think>a")
+
+
+@EACH_FORM
+def test_a_listed_text_may_hold_any_control_character(model, form):
+    offer = tools(having({"const": "\x7f\x00"}), must_call=True, may_call_several=False)
+    grammar = model.grammar(tools=offer, form=type(FORMS[form]).__name__)
+    call = FORMS[form].write([{"name": "t0", "arguments": {"a": "\x7f\x00"}}])
+    assert model.accepts(grammar, call if form == 1 else call.replace("\x7f", r"\u007f"))
+
+
+def test_a_reference_is_relative_to_the_nearest_id(model):
+    inner = {"$id": "urn:inner", "$defs": {"n": {"const": 1}}, "$ref": "#/$defs/n"}
+    schema = having(inner) | {"$defs": {"n": {"const": 2}}}
+    assert fitting(model, schema, '{"a":1}', '{"a":2}') == ['{"a":1}']
+
+
+def test_a_discriminator_is_always_written_and_must_tell_the_branches_apart(model):
+    def union(*tags):
+        branches = [{"type": "object", "properties": {"a": {"enum": each}}} for each in tags]
+        return {"oneOf": branches, "discriminator": {"propertyName": "a"}}
+
+    assert fitting(model, union([1], [2]), "{}", '{"a":1}', '{"a":2}') == ['{"a":1}', '{"a":2}']
+    with pytest.raises(GrammarError, match="oneOf"):
+        model.grammar(("json", union([1], [1, 2])))
