@@ -16,7 +16,11 @@ _PREFIX, _MARK = "pdloop-", "pdloop.lock"
 
 
 def die_with_parent(parent: int) -> None:
-    """Have the kernel kill this process when its parent ends, since it may be frozen by then."""
+    """Have the kernel kill this process when its parent ends, since it may be frozen by then.
+
+    It ignores SIGTERM, which systemd sends to all of a service's processes, so that it can drain.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         sys.exit(1)

@@ -171,6 +171,8 @@ def test_sigterm_refuses_new_work_and_finishes_running_streams(tiny):
         decode = psutil.Process(server.workers("decode")[0]["pid"])
         decode.suspend()
         with server.stream([1], max_tokens=50) as response:
+            for child in psutil.Process(server.process.pid).children(recursive=True):
+                child.terminate()  # as systemd does
             server.process.terminate()
             until(lambda: server.http.get("/health").status_code == 503)
             assert_refused(server.post([1], stream=True), 503, None, "stopping")
