@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 
+class DefaultLimit(int):
+    """This is the `max_tokens` of a caller who gave none. It would cut off a format or a call."""
+
+
+_DEFAULT_LIMIT = DefaultLimit(16)
+
+
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """Each field means what it does in the HTTP API. None takes the default of model or server."""
 
     n: int = 1
-    max_tokens: int | None = 16  # None is the rest of the context
+    max_tokens: int | None = _DEFAULT_LIMIT  # None is the rest of the context
     min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, TypedDict
 
-from pdloop.api.params import SamplingParams
+from pdloop.api.params import DefaultLimit, SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
 Chat = Sequence[Mapping[str, Any]]
@@ -58,7 +58,8 @@ def from_chats(
     if is_chat(listed):
         listed = [listed]
     requests = []
-    for messages, body in zip(listed, _bodies(params, len(listed)), strict=True):
+    bodies = _bodies(params, len(listed), has_tools=bool(options.get("tools")))
+    for messages, body in zip(listed, bodies, strict=True):
         logprobs = {"logprobs": body["logprobs"] is not None, "top_logprobs": body["logprobs"]}
         body |= {**logprobs, **options, "messages": messages, "chat_template_kwargs": variables}
         requests.append(Request("/internal/chat", body))
@@ -75,7 +76,7 @@ def _as_list(given: Any, name: str) -> list[Any]:
     return list(given.tolist() if hasattr(given, "tolist") else given)
 
 
-def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
+def _bodies(params: Params, count: int, has_tools: bool = False) -> list[dict[str, Any]]:
     if params is None or isinstance(params, SamplingParams):
         params = [params or SamplingParams()] * count
     listed = _as_list(params, "params")
@@ -87,9 +88,17 @@ def _bodies(params: Params, count: int) -> list[dict[str, Any]]:
     return [
         {name: getattr(each, name) for name in names}
         | {"response_format": _response_format(each.response_format)}
+        | {"max_tokens": _max_tokens(each, has_tools)}
         | always
         for each in listed
     ]
+
+
+def _max_tokens(params: SamplingParams, has_tools: bool) -> int | None:
+    if not isinstance(params.max_tokens, DefaultLimit):
+        return params.max_tokens
+    must_be_whole = has_tools or params.response_format or params.structured_outputs
+    return None if must_be_whole else int(params.max_tokens)
 
 
 def _response_format(given: Any) -> Any:

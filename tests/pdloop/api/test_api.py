@@ -271,6 +271,17 @@ def test_a_reply_fits_a_pydantic_class_or_a_schema(cluster):
     assert json.loads(result.outputs[0].text) in ([True], [False])
 
 
+def test_the_default_limit_does_not_cut_off_a_format_or_a_call(cluster):
+    wanted = {"choice": [text := "q" * 60]}
+    (whole,), (cut,) = (
+        cluster.generate("a", SamplingParams(structured_outputs=wanted, **limit))
+        for limit in ({}, {"max_tokens": 16})
+    )
+    assert (whole.outputs[0].text, cut.outputs[0].finish_reason) == (text, "length")
+    options = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False}
+    assert cluster.chat(HELLO, **options)[0].outputs[0].finish_reason == "tool_calls"
+
+
 def test_a_call_comes_whole_or_in_parts_and_can_be_sent_back(cluster):
     params = SamplingParams(max_tokens=200, temperature=0)
     options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
