@@ -18,6 +18,8 @@ from router.settings import RouterSettings
 METHODS = ["GET", "HEAD", "POST", "DELETE"]
 CONTROL_PATHS = frozenset({"/cluster/scale", "/reset_prefix_cache"})  # they affect every client
 ADMIN_PATHS = CONTROL_PATHS | {"/debug/trace"}
+_SIGNS_OF_OTHERS = {"origin", "forwarded", "via", "x-real-ip"}
+_SIGNS_OF_OTHERS |= {"x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"}
 _NOT_ADMIN = ApiError(403, "this route needs the admin key, and not an API key")
 _NO_ADMIN = ApiError(
     403,
@@ -26,7 +28,7 @@ _NO_ADMIN = ApiError(
 )
 _NOT_LOCAL = ApiError(
     403,
-    "with no API key, this route answers only on loopback, and not to a web page; "
+    "with no API key, this route answers only on loopback, and not to a web page or a proxy; "
     "start the server with --admin-key or --api-key",
 )
 
@@ -96,10 +98,13 @@ def _sent_keys(scope: Scope) -> tuple[bytes, bytes]:
 
 
 def _is_local(scope: Scope) -> bool:
-    """Tell if the client is on loopback and is no web page, which would have to send Origin."""
+    """Tell whether the client is on loopback, and shows no sign of being a web page or a proxy."""
+    # nginx adds no header unless it is told to, but it then speaks HTTP/1.0.
+    if scope["http_version"] == "1.0" or _SIGNS_OF_OTHERS.intersection(Headers(scope=scope)):
+        return False
     try:
         client = ip_address(scope["client"][0] if scope.get("client") else "")
     except ValueError:  # a proxy may report a client that is not an IP address
         return False
     mapped = client.ipv4_mapped if isinstance(client, IPv6Address) else None
-    return (mapped or client).is_loopback and "origin" not in Headers(scope=scope)
+    return (mapped or client).is_loopback

@@ -82,3 +82,8 @@ def test_a_stream_outlasts_the_proxys_timeout_while_it_waits(guarded, tmp_path, 
                 assert next(lines) == ": keep-alive"
         *tokens, last = (line for line in lines if line != ": keep-alive")
     assert ([line[:7] for line in tokens], last) == (["data: {"] * 3, "data: [DONE]")
+
+
+def test_with_no_key_the_proxys_clients_may_not_reset_the_caches(server, tmp_path):
+    with nginx(server, tmp_path) as client:
+        assert client.post("/reset_prefix_cache").status_code == 403

@@ -144,7 +144,9 @@ def test_a_shape_that_cannot_be_is_refused_and_changes_nothing(scalable, body, s
     assert [(worker["pid"], worker["role"]) for worker in scalable.workers()] == before
 
 
-@pytest.mark.parametrize("header", [{"X-Forwarded-For": "192.0.2.1"}, {"Origin": "http://a.test"}])
+@pytest.mark.parametrize(
+    "header", [{"X-Forwarded-For": "192.0.2.1"}, {"Via": "1.1 a"}, {"Origin": "http://a.test"}]
+)
 def test_with_no_key_scaling_is_not_for_a_proxys_clients_or_for_web_pages(scalable, header):
     assert (
         scalable.http.post("/cluster/scale", json={"decode": 1}, headers=header).status_code == 403
