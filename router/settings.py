@@ -16,12 +16,14 @@ def _as_browsers_send(origin: str) -> str:
 
 Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
-UNNAMED_TENANT = re.compile(r"key-[0-9]+|admin-key")  # the names that `tenant_by_key` makes up
+_ADMIN_TENANT = "admin-key"
+UNNAMED_TENANT = re.compile(rf"key-[0-9]+|{_ADMIN_TENANT}")  # the names that `tenant_by_key` gives
 
 
 @dataclass(frozen=True)
 class Tenant:
     keys: tuple[str, ...] = field(repr=False)
+    min_priority: int | None = None  # None is 0 if there are several tenants, and else no limit
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,17 @@ class RouterSettings:
         for position, key in enumerate(_as_tuple(self.api_key), 1):
             tenants.setdefault(key, f"key-{position}")
         if self.admin_key:
-            tenants.setdefault(self.admin_key, "admin-key")
+            tenants.setdefault(self.admin_key, _ADMIN_TENANT)
         return tenants
+
+    def limit_priority(self, tenant: str, priority: int) -> int:
+        """Hold a priority to its tenant's `min_priority`, so that it cannot starve the others."""
+        named = (self.tenants or {}).get(tenant)
+        if named and named.min_priority is not None:
+            return max(priority, named.min_priority)
+        if priority >= 0 or tenant == _ADMIN_TENANT:
+            return priority
+        return 0 if len({*self.tenant_by_key.values()} - {_ADMIN_TENANT}) > 1 else priority
 
     @property
     def _named_keys(self) -> dict[str, str]:

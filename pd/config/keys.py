@@ -11,7 +11,7 @@ from stage.api import SetupError
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|^\$env:|^os\.environ/")
 # A real key could look like these, so the environment may hold one.
 _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|(?i:\$\w*key\w*)|%[A-Za-z_]\w*%")
-_UNSUPPORTED_FIELDS = "weight", "min_priority", "max_running", "max_waiting"
+_UNSUPPORTED_FIELDS = "weight", "max_running", "max_waiting"
 _EXAMPLE = "NAME: {keys: [KEY, ...]}"
 
 
@@ -102,14 +102,23 @@ class _Reader:
             raise self._error(place, "needs a name of 1 to 64 printable characters")
         if UNNAMED_TENANT.fullmatch(name):
             raise self._error(place, "has a name like key-1 or admin-key, which are reserved")
-        if not isinstance(fields, dict) or not fields:
-            raise self._error(place, f"needs its keys, as in {_EXAMPLE}")
+        listed = fields.items() if isinstance(fields, dict) else ()
+        fields = {str(field).replace("-", "_"): value for field, value in listed}
+        if len(fields) < len(listed):
+            raise self._error(place, "has a field twice; keep one")
         for field in fields:
-            if (spelled := str(field).replace("-", "_")) in _UNSUPPORTED_FIELDS:
-                raise self._error(place, f"has {spelled}, which is not supported; leave it out")
-            if field != "keys":
-                raise self._error(place, f"has a field other than keys; write {_EXAMPLE}")
-        return Tenant(self.keys(fields["keys"], f"{place}'s key list"))
+            if field in _UNSUPPORTED_FIELDS:
+                raise self._error(place, f"has {field}, which is not supported; leave it out")
+            if field not in ("keys", "min_priority"):
+                problem = f"has a field other than keys and min_priority; write {_EXAMPLE}"
+                raise self._error(place, problem)
+        if "keys" not in fields:
+            raise self._error(place, f"needs its keys, as in {_EXAMPLE}")
+        least = fields.get("min_priority")
+        if least is not None and not re.fullmatch("-?[0-9]{1,18}", str(least)):
+            raise self._error(place, "needs a whole number of up to 18 digits as its min_priority")
+        keys = self.keys(fields["keys"], f"{place}'s key list")
+        return Tenant(keys, None if least is None else int(least))
 
     def _refuse_variable(self, text: str, place: str) -> None:
         if self._is_from_environment:

@@ -133,6 +133,7 @@ class ConversationFields(Object):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
     thinking: Thinking | None = None
+    enable_thinking: bool | None = None
     thinking_token_budget: ThoughtBudget | None = None
     separate_reasoning: bool = True
 
@@ -145,7 +146,8 @@ class ConversationFields(Object):
         if continues and self.add_generation_prompt:
             param = "add_generation_prompt"
             raise ApiError(400, f"{param} must be false with continue_final_message", param)
-        switch = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        is_on = self.thinking.type != "disabled" if self.thinking else self.enable_thinking
+        switch = {} if is_on is None else {"enable_thinking": is_on}
         budgets = [each for each in self._thought_budgets() if each is not None and each >= 0]
         return Conversation(
             messages,

@@ -90,6 +90,8 @@ class InputProcessor:
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
         text, form, thought, tools, markers = self.encoder.render(chat)
+        # Some templates have no switch, and open a thought whatever the request says.
+        is_unwanted = chat.is_thinking_off and thought is Thought.OPEN
         spec = GrammarSpec(
             format=body.output_format(),
             max_depth=self.settings.max_schema_depth,
@@ -97,7 +99,7 @@ class InputProcessor:
             tools=tools,
             form=type(form).__name__,
             markers=markers,
-            thought_budget=chat.thought_budget,
+            thought_budget=0 if is_unwanted else chat.thought_budget,
         )
         if chat.continue_final_message and spec.holds_answer and chat.messages[-1]["content"]:
             problem = (
@@ -110,7 +112,7 @@ class InputProcessor:
         params = self._fit_to_prompt(params, prompt, max_tokens, chat.param)
         self._check_total_tokens(len(prompt) * body.n, "n")
         context = prompt if chat.continue_final_message else ()
-        if not (chat.splits_reasoning or spec.format):  # with a thought, no text fits a format
+        if not (chat.splits_reasoning or spec.holds_answer):  # a thought fits no schema
             thought = Thought.NONE
         is_plain = thought is Thought.NONE and not tools.declarations
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
@@ -235,7 +237,8 @@ class InputProcessor:
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
         salt = hashlib.sha256(msgspec.json.encode([self.tenant, body.cache_salt])).digest()
         prefixes = prefix_hashes(prompt[: params.exit_from], salt)
-        request = partial(Request, priority=body.priority, cache_salt=salt, log_id=self.log_id)
+        priority = self.settings.limit_priority(self.tenant, body.priority)
+        request = partial(Request, priority=priority, cache_salt=salt, log_id=self.log_id)
         params = replace(params, seed=seed)
         for index in range(body.n):
             if index:

@@ -48,3 +48,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+    @property
+    def is_thinking_off(self) -> bool:
+        return self.variables.get("enable_thinking", self.reasoning_effort != "none") is False

@@ -184,6 +184,7 @@ def test_a_secret_that_is_blank_or_a_variable_is_refused_with_its_own_variable(l
         ("tenants: {x: {keys: [sk-a, $K]}}", "key 2 .* PDLOOP_TENANTS"),
         ("tenants: {x: {keys: sk-a, weight: 3}}", "has weight, which is not supported"),
         ("tenants: {x: {keys: sk-a, max-waiting: 3}}", "has max_waiting, which is not supported"),
+        ("tenants: {x: {keys: sk-a, min_priority: 0.5}}", "needs a whole number"),
         ("tenants: {key-1: {keys: sk-a}}", "reserved"),
         ("tenants: {'': {keys: sk-a}}", "needs a name"),
         ("api_key: sk-b\ntenants: {sk-b: {keys: sk-a}}", "name of tenant 1 is also a key"),

@@ -12,8 +12,11 @@ from starlette.responses import JSONResponse
 from pd import config
 from router.http.access import KeyMiddleware
 from router.http.listener import Listener
+from router.protocols.completions.body import CompletionBody
+from router.protocols.input_processor import InputProcessor
+from router.protocols.prompts import PromptEncoder
 from router.settings import RouterSettings
-from stage.api import SetupError
+from stage.api import LoopLimits, SetupError
 from tests.support.serving.cluster import KEY, certificate, events, serve, until
 from tests.support.serving.http import COMPLETIONS, assert_refused
 
@@ -103,6 +106,27 @@ def test_a_key_may_scale_trace_and_reset_only_if_it_has_the_server_to_itself(set
         assert ask(settings, path, {"x-api-key": "a"}).status_code == status
     assert ask(settings, COMPLETIONS, {"x-api-key": "a"}).status_code == 200
     assert ask(settings, COMPLETIONS, {}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("settings", "tenant", "least"),
+    [
+        ({}, "", -9),
+        ({"api_key": "a", "admin_key": "b"}, "key-1", -9),
+        ({"api_key": ["a", "b"]}, "key-1", 0),
+        ({"api_key": ["a", "b"], "admin_key": "c"}, "admin-key", -9),
+        ({"api_key": "b", "tenants": '{"team": {"keys": "a", "min_priority": -3}}'}, "team", -3),
+    ],
+)
+def test_a_priority_passes_other_tenants_only_as_far_as_the_operator_allows(
+    settings, tenant, least
+):
+    router = config.load(None, settings).router
+    encoder, limits = PromptEncoder(None, 9, 99), LoopLimits(1, False, 1, 1, 1)
+    processor = InputProcessor(encoder, frozenset(), {}, limits, router, 0, "", tenant)
+    for asked, given in (-9, least), (5, 5):
+        body = CompletionBody.model_validate({"prompt": [1], "priority": asked})
+        assert processor.completion(body).generations[0].request.priority == given
 
 
 def test_the_tenant_is_that_of_the_first_known_key_in_either_header():

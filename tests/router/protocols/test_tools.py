@@ -97,6 +97,14 @@ def test_a_thought_stays_in_the_content_on_request(scripted):
     assert calls == [("weather", '{"city": "Oslo"}')]
 
 
+def test_a_call_that_a_thought_only_quotes_is_no_forced_call(scripted):
+    fields = {"separate_reasoning": False, "tool_choice": "required", "enable_thinking": True}
+    (reasoning, _, calls, _), _ = both_ways(
+        scripted, **fields, max_tokens=8, **scripted.says["calls"]
+    )
+    assert reasoning and not calls
+
+
 def test_a_thought_that_the_prompt_opens_and_the_limit_cuts_is_only_reasoning(scripted):
     fields = {"tools": None, "reasoning_effort": "low", "max_tokens": 5}
     (reasoning, *rest), usage = both_ways(scripted, **fields, **scripted.says["prose"])

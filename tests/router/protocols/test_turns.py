@@ -7,9 +7,14 @@ import pytest
 
 from router.errors import ApiError
 from router.protocols.chat.body import ChatBody
+from router.protocols.input_processor import InputProcessor
 from router.protocols.messages.body import CountTokensBody
+from router.protocols.prompts import PromptEncoder
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.tokenizing import TokenizeBody
+from router.settings import RouterSettings
+from router.text.tokenizer import ChatOptions, Tokenizer
+from stage.api import LoopLimits
 
 NOTE = "[The image is left out, since this model reads only text.]"
 
@@ -166,7 +171,24 @@ def test_a_response_takes_a_budget_among_its_reasoning_options():
     assert Responses().read("Go.", reasoning={"max_tokens": 7}).thought_budget == 7
 
 
-@pytest.mark.parametrize("name", ["lora_path", "lora_request", "adapter_id", "thinking_budget"])
+@pytest.mark.parametrize(
+    "name", ["lora_path", "lora_request", "adapter_id", "thinking_budget", "regex", "json_schema"]
+)
 def test_a_field_that_cannot_be_honoured_is_refused_by_its_name(api, name):
     with pytest.raises(ApiError, match=f"{name} is not supported"):
         api.read([say("user", "Go.")], **{name: "a"})
+
+
+@pytest.mark.parametrize(
+    "off",
+    [{"enable_thinking": False}, {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}],
+)
+def test_thinking_is_off_even_if_the_template_has_no_switch(tiny, off):
+    options = ChatOptions("{{ messages[0].content }}<think>")
+    encoder = PromptEncoder(Tokenizer.load(tiny, optional=False, options=options), 2**20, 999)
+    limits = LoopLimits(1, False, 1, 1, 1)
+    processor = InputProcessor(encoder, frozenset(), {}, limits, RouterSettings(), 0, "", "")
+    body = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert processor.chat(ChatBody.model_validate(body)).grammar_spec is None
+    spec = processor.chat(ChatBody.model_validate(body | off)).grammar_spec
+    assert json.loads(spec)["thought_budget"] == 0
