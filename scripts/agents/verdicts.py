@@ -13,7 +13,6 @@ _PAGE_TOKENS = 16
 
 
 def find_faults(task: Task, run: Run) -> Iterator[str]:
-    was_refused = any(each.is_too_long for each in run.exchanges)
     excuse = AGENTS[task.agent].status_after_refusal if task.name == "overflow" else 0
     if run.status not in (0, excuse):
         yield f"the agent ended with status {run.status}"
@@ -29,7 +28,7 @@ def find_faults(task: Task, run: Run) -> Iterator[str]:
         if not any(proof in each.request for each in _turns(task, run)):
             yield f"the agent never sent what is in {paths[-1]}"
             break
-    if task.name == "overflow" and not was_refused:
+    if task.name == "overflow" and not any(each.is_too_long for each in run.exchanges):
         yield "no request was too long for the context"
     is_long = task.name in ("compaction", "overflow")
     yield from (_of_long_task if is_long else _of_short_task)(task, run)
@@ -59,8 +58,9 @@ def _of_short_task(task: Task, run: Run) -> Iterator[str]:
 def _of_long_task(task: Task, run: Run) -> Iterator[str]:
     if not summary_requests(task, run):
         yield "the agent got no summary"
-    if not any(
-        SUMMARY in after.request and after.prompt_tokens < before.prompt_tokens
-        for before, after in pairwise(_turns(task, run))
-    ):
-        yield "the agent never replaced its history with a shorter summary"
+    first_line = task.files()[task.steps[0][0]].decode().partition("\n")[0].strip()
+    turns = [each.request for each in _turns(task, run)]
+    if not any(first_line in turn for turn in turns):
+        yield "the agent never sent the first file"
+    elif first_line in turns[-1] or SUMMARY not in turns[-1]:
+        yield "the agent did not replace the first file with a summary"
