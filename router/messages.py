@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stage.api import Costs, LoopLimits, Output, Request, StepRecord
+from stage.api import PAGE_TOKENS, Costs, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
 from transport.memory import PeerInfo
 
@@ -25,6 +25,8 @@ class WorkerInfo:
     gap_target: float | None = None
     caches_prefixes: bool = True
     address: str = ""  # to which routers connect
+    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
+    pages_per_token: float = 1 / PAGE_TOKENS  # in all cache groups together, if none is freed
 
 
 def attempt_id(router: str, generation: str, number: int) -> str:
@@ -77,6 +79,8 @@ class GetSteps:
 class ResetPrefixCache:
     """A worker sends an `Answer` to this, once its cache is empty."""
 
+    epoch: int  # from now on, it caches only the pages of requests that have this one
+
 
 # From a worker.
 
@@ -87,6 +91,7 @@ class StepReport(Struct, array_like=True, gc=False):
     outputs: list[Output]
     # The prefixes that have entered the worker's cache (True) or have left it (False).
     cache_events: dict[bytes, bool] = {}
+    epoch: int = 0  # of its prefix cache, from which a router learns of other routers' resets
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ class Answer:
 
 
 CODEC = Codec(
-    11,
+    12,
     *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
     *(StepReport, Started, Answer),
 )

@@ -85,6 +85,23 @@ def check_exit_from(params: SamplingParams, prompt_len: int) -> None:
         raise ParamError("exit_from", f"is {params.exit_from}; it must be {inside}")
 
 
+@dataclass(frozen=True, slots=True)
+class Namespace:
+    """Requests share cached pages only within a namespace.
+
+    It holds all but the tokens that changes KV or must keep it apart.
+    """
+
+    salt: bytes = b""  # stands for the tenant and the request's `cache_salt`
+    epoch: int = 0  # each reset of the prefix cache raises it
+    is_short: bool = False  # whether KV is made with LongRoPE's short factors
+
+    @property
+    def root(self) -> bytes:
+        """The parent of the first page's hash."""
+        return hashlib.sha256(b"%d %d %b" % (self.epoch, self.is_short, self.salt)).digest()
+
+
 class Phase(StrEnum):
     """The part of a request that one engine runs."""
 
@@ -105,7 +122,7 @@ class Request:
     outputs: tuple[int, ...] = ()  # made by earlier attempts, to be replayed at their `depths`
     depths: tuple[int, ...] = ()
     grammar: str | None = None  # the source of its `Grammar`, which the engine's owner compiles
-    cache_salt: bytes = b""  # it shares cached prefixes only with requests of the same salt
+    namespace: Namespace = Namespace()
     log_id: str = ""  # the X-Request-Id of the HTTP request that it is part of
 
     @property
@@ -192,7 +209,7 @@ class EngineStats:
     pages_used: int = 0
     leases: int = 0
     quarantined_pages: int = 0
-    preemptions: dict[str, int] = field(default_factory=dict)  # by mode: "copy" or "replay"
+    preemptions: dict[str, int] = field(default_factory=dict)  # by mode: copy, replay or revoke
     drafted: int = 0
     accepted: int = 0
     transfer_bytes: int = 0
@@ -202,15 +219,21 @@ class EngineStats:
     timed_chunks: int = 0  # and those that finished a chunk of a prompt
 
 
+_DEFAULT_ROOT = Namespace().root
+
+
 def max_cached_pages(prompt_len: int) -> int:
     """Return the most pages that a cache hit may cover. The last token must still be computed."""
     return (prompt_len - 1) // PAGE_TOKENS
 
 
-def prefix_hashes(prompt: Sequence[int], salt: bytes = b"") -> list[bytes]:
-    """Return a hash for each full page, which covers all tokens up to that page's end."""
-    hashes, digest = [], hashlib.sha256(hashlib.sha256(salt).digest())
-    for stop in range(PAGE_TOKENS, len(prompt) + 1, PAGE_TOKENS):
-        digest.update(array("q", prompt[stop - PAGE_TOKENS : stop]))
-        hashes.append(digest.digest())
+def prefix_hashes(tokens: Sequence[int], parent: bytes = _DEFAULT_ROOT) -> list[bytes]:
+    """Return the hash that names each full page. It covers the page's tokens and its parent's hash.
+
+    The first page's parent is the root of a namespace, or else the last link of a chain to extend.
+    """
+    hashes, pages = [], array("q", tokens)
+    for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+        parent = hashlib.sha256(parent + pages[stop - PAGE_TOKENS : stop].tobytes()).digest()
+        hashes.append(parent)
     return hashes

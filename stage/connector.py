@@ -1,14 +1,24 @@
 """The interface through which an engine exports and imports prompts. `pd.handoff` implements it.
 
-A *lease* names one hand-off on both sides, and its id is never reused. From the moment a lease
-opens, the connector may touch its request's pages. Exactly one `Received` or `Released` ends that.
+A *lease* names one hand-off on both sides, and its id is never reused. Both engines list the pages
+that it moves in the same order, and the connector knows no more about them than that. It may touch
+those that it has been given until exactly one `Received` or `Released` ends the lease.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Protocol
 
 from stage.api import PrefillStats, Request
+
+
+class Cause(StrEnum):
+    """The reason why a lease ends early."""
+
+    PROMPT = auto()  # the prompt itself failed or was aborted, so another attempt would too
+    LINK = auto()  # the hand-off failed, and another attempt may succeed
+    REVOKED = auto()  # its pages were needed elsewhere, which is nobody's fault
 
 
 @dataclass(frozen=True)
@@ -16,6 +26,7 @@ class Requested:
     """A peer wants this prompt computed and exported."""
 
     lease: str
+    peer: str
     request: Request
 
 
@@ -40,7 +51,7 @@ class Failed:
 
     lease: str
     reason: str
-    final: bool = False  # the prompt itself failed, so another attempt would too
+    cause: Cause
 
 
 @dataclass(frozen=True)
@@ -67,17 +78,17 @@ class Connector(Protocol):
     def poll(self) -> list[ConnectorEvent]:
         """Return the events since the last poll, in order."""
 
-    def open(self, request: Request) -> str:
-        """Ask an import's source for its prompt, and return the lease."""
+    def open(self, request: Request, num_pages: int) -> str:
+        """Ask an import's source for its prompt, of so many pages, and return the lease."""
 
-    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
-        """Give an import the pages for its prompt, of which the first `cached` need no read."""
+    def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
+        """Say where an import's pages and hidden state go. A page that is None needs no read."""
 
-    def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
-        """Say that the device has written the first `ready` tokens of an export."""
+    def offer(self, lease: str, pages: Sequence[int]) -> None:
+        """Say that the device has written the first pages of an export."""
 
-    def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
-        """Say that the device has written all tokens of an export, and its hidden state."""
+    def commit(self, lease: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
+        """Say that the device has written all pages of an export, and its hidden state."""
 
-    def cancel(self, lease: str, reason: str) -> None:
-        """End a lease early. An export's importer learns that its prompt failed, and why."""
+    def cancel(self, lease: str, reason: str, cause: Cause) -> None:
+        """End a lease early. An export's importer is told why."""

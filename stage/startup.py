@@ -29,10 +29,9 @@ from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
 from stage.runner.ranks import Primary, Secondary
-from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
 from stage.scheduler.kv_cache_manager import Swapper
-from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.scheduler import EngineProfile, Scheduler
 from stage.settings import EXPERTS_TOKEN_BUDGET, StageSettings
 from stage.weights import open_weights
 
@@ -117,7 +116,8 @@ class Stage:
         self.limits = loop_limits(settings, loops, model_type.has_gate)
         settings = replace(settings, loops=loops, swap_space=settings.swap_share)
         planes = 1 if settings.kv_layout == "shared" else loops
-        layers = KVLayers(config.prelude_layers, config.num_layers, planes, config.coda_layers)
+        groups = config.cache_groups
+        layers = KVLayers(config.prelude_layers, groups.layers_per_page, planes, config.coda_layers)
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
         kv_bytes = (kv_dtype or dtype).itemsize
 
@@ -136,17 +136,25 @@ class Stage:
         needs = MemoryNeeds(
             weights=own.weight_bytes(wide),
             narrow_weights=own.weight_bytes(narrow),
-            page=layout.page_bytes,
-            row=model_type.state_width(config) * torch.float32.itemsize,
+            page=len(groups) * layout.page_bytes,
+            row=len(groups) * model_type.state_width(config) * torch.float32.itemsize,
         )
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
 
         self.model = model_type(config, loader)
         loader.finish()
-        heads = own.num_heads, own.num_kv_heads, config.head_dim
-        attention = config.attention[0].scale, config.windows, kv_dtype
-        shape = ModelShape(*heads, config.qk_norm, config.vocab_size, *attention, layout.shards)
+        shape = ModelShape(
+            heads=own.num_heads,
+            kv_heads=own.num_kv_heads,
+            head_dim=config.head_dim,
+            qk_norm=config.qk_norm,
+            vocab=config.vocab_size,
+            scale=config.attention[0].scale,
+            windows=config.windows,
+            kv_dtype=kv_dtype,
+            page_shards=layout.shards,
+        )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
         budget = self._choose_budget(settings, estimate, needs)
@@ -154,10 +162,23 @@ class Stage:
         self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         self.max_model_len = self.settings.max_model_len
-        pages = self.settings.kv_tokens // PAGE_TOKENS
-        costs = own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim)
-        short_context = config.short_context_within(self.max_model_len)
-        self.profile = EngineProfile(pages, loops, costs.coda / costs.loop, costs, short_context)
+        pages = self.settings.kv_tokens // PAGE_TOKENS * len(groups)
+        self.profile = EngineProfile(
+            pages=pages,
+            max_model_len=self.max_model_len,
+            limits=self.limits,
+            groups=groups,
+            costs=own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim),
+            short_context=config.short_context_within(self.max_model_len),
+        )
+        is_lowered = settings.max_model_len is None and self.max_model_len < config.max_positions
+        if is_lowered and not partition.rank:
+            log.warning(
+                "the KV pool holds %d tokens, so requests are limited to that and not to the "
+                "model's %d; raise --kv-tokens for longer ones",
+                self.max_model_len,
+                config.max_positions,
+            )
         self._programs, self._stream, self.runner = self._build(self.settings, pages)
         self.buffers = self._programs.buffers
         for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
@@ -243,8 +264,8 @@ class Stage:
         return time.perf_counter() - began
 
     def _engine(self, connector: Connector, runner: ModelRunner, swapper: Swapper) -> Engine:
-        scheduler = Scheduler(self.settings, self.profile, swapper)
-        return Engine(scheduler, runner, connector, self.max_model_len, self.limits)
+        scheduler = Scheduler(self.settings, self.profile, swapper, connector)
+        return Engine(scheduler, runner, connector)
 
 
 def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:

@@ -12,9 +12,10 @@ from pd.handoff.exporter import Exporter
 from pd.handoff.group_reader import GroupReader
 from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
+from pd.handoff.seals import SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import PrefillStats, Request
-from stage.connector import ConnectorEvent
+from stage.connector import Cause, ConnectorEvent
 from transport.channel import Channel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
@@ -73,22 +74,22 @@ class NixlConnector:
     def poll(self) -> list[ConnectorEvent]:
         return self.events.take_all()
 
-    def open(self, request: Request) -> str:
+    def open(self, request: Request, num_pages: int) -> str:
         lease = next(self._lease_ids)
-        self.thread.call(self._handler.importer.open, lease, request)
+        self.thread.call(self._handler.importer.open, lease, request, num_pages)
         return lease
 
-    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
-        self.thread.call(self._handler.importer.receive, lease, tuple(pages), cached)
+    def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
+        self.thread.call(self._handler.importer.receive, lease, tuple(pages), row)
 
-    def offer(self, lease: str, pages: Sequence[int], ready: int) -> None:
-        self.thread.call(self._handler.exporter.offer, lease, tuple(pages), ready)
+    def offer(self, lease: str, pages: Sequence[int]) -> None:
+        self.thread.call(self._handler.exporter.offer, lease, tuple(pages))
 
-    def commit(self, lease: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
-        self.thread.call(self._handler.exporter.commit, lease, tuple(pages), prefill_stats)
+    def commit(self, lease: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
+        self.thread.call(self._handler.exporter.commit, lease, tuple(pages), row, stats)
 
-    def cancel(self, lease: str, reason: str) -> None:
-        self.thread.call(self._handler.cancel, lease, reason)
+    def cancel(self, lease: str, reason: str, cause: Cause) -> None:
+        self.thread.call(self._handler.cancel, lease, reason, cause)
 
 
 class _TransferHandler:
@@ -103,7 +104,7 @@ class _TransferHandler:
         keys: CurveKeys | None,
         events: Mailbox[ConnectorEvent],
     ) -> None:
-        self.reader, seals = reader, reader.seals
+        self.reader, seals = reader, SealAllocator(reader.seals)
         self._exports, self._imports = Channel(name, CODEC, keys), Channel(name, CODEC, keys)
         self.channels = [self._exports, self._imports]
         self.address = self._exports.bind(address)
@@ -126,8 +127,8 @@ class _TransferHandler:
         self._imports.disconnect(peer)
         self.reader.remove_peer(peer)
 
-    def cancel(self, lease: str, reason: str) -> None:
-        self.exporter.cancel(lease, reason)
+    def cancel(self, lease: str, reason: str, cause: Cause) -> None:
+        self.exporter.cancel(lease, reason, cause)
         self.importer.cancel(lease)
 
     def poll(self) -> None:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
+from pd.handoff.seals import SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.connector import ConnectorEvent
 
@@ -16,4 +14,4 @@ class HandoffContext:
     send: Callable[[str, object], None]  # sends a message to a peer
     emit: Callable[[ConnectorEvent], None]  # passes an event to the engine
     clock: Callable[[], float]
-    seals: NDArray[np.int64]  # one per state row, in memory that peers can read; 0 means no seal
+    seals: SealAllocator

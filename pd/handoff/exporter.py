@@ -7,24 +7,23 @@ from dataclasses import dataclass, replace
 from pd.handoff.context import HandoffContext
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
 from stage.api import Phase, PrefillStats
-from stage.cache.layout import pages_for, state_row
-from stage.connector import Released, Requested
+from stage.connector import Cause, Released, Requested
 
 
 @dataclass
-class _Lease:
+class _Export:
     peer: str
     tokens: int
     seal: int
     expires: float
-    row: int | None = None  # the state row that holds the seal, once the prompt is committed
+    seal_cell: int | None = None  # once the prompt is committed
     offer: Offer | None = None  # the latest offer sent
 
 
 class Exporter:
     def __init__(self, context: HandoffContext) -> None:
         self._context = context
-        self._leases: dict[str, _Lease] = {}  # in the order in which they expire
+        self._leases: dict[str, _Export] = {}  # in the order in which they expire
         self._offered: set[str] = set()  # the leases whose pages a peer may be reading
 
     @property
@@ -35,34 +34,35 @@ class Exporter:
         match message:
             case Export(name, request) if name not in self._leases:
                 seal = 1 + secrets.randbits(62)
-                self._leases[name] = _Lease(peer, len(request.prompt), seal, self._deadline())
+                self._leases[name] = _Export(peer, len(request.prompt), seal, self._deadline())
                 # Two attempts at one request may overlap here, so the lease serves as request id.
-                self._context.emit(Requested(name, replace(request, id=name, phase=Phase.EXPORT)))
+                export = replace(request, id=name, phase=Phase.EXPORT)
+                self._context.emit(Requested(name, peer, export))
             case Renew(names):
                 for name in names:
                     self._renew(peer, name)
                 self._context.send(peer, Renewed(tuple(n for n in names if n in self._leases)))
-            case Fetched(name, ready) if (lease := self._leases.get(name)) and lease.offer:
-                if ready == lease.offer.ready:
+            case Fetched(name, pages) if (lease := self._leases.get(name)) and lease.offer:
+                if pages == len(lease.offer.pages) and lease.seal_cell is None:
                     self._offered.discard(name)
             case Ack(name) | Cancel(name) if name in self._leases:
                 self._release(name)
 
-    def offer(self, name: str, pages: Sequence[int], ready: int) -> None:
+    def offer(self, name: str, pages: Sequence[int]) -> None:
         if lease := self._leases.get(name):
-            self._send(lease, Offer(name, lease.seal, tuple(pages[: pages_for(ready)]), ready))
+            self._send(lease, Offer(name, lease.seal, tuple(pages)))
 
-    def commit(self, name: str, pages: Sequence[int], prefill_stats: PrefillStats) -> None:
+    def commit(self, name: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
         if lease := self._leases.get(name):
-            lease.row = state_row(pages, lease.tokens)
-            self._context.seals[lease.row] = lease.seal
-            commit = Commit(name, lease.seal, tuple(pages), lease.tokens, lease.row, prefill_stats)
-            self._send(lease, commit)
+            lease.seal_cell = cell = self._context.seals.allocate(lease.seal)
+            self._send(
+                lease, Commit(name, lease.seal, tuple(pages), lease.tokens, row, cell, stats)
+            )
 
-    def cancel(self, name: str, reason: str, final: bool = True) -> None:
+    def cancel(self, name: str, reason: str, cause: Cause) -> None:
         if lease := self._leases.get(name):
-            self._release(name)
-            self._context.send(lease.peer, Gone(name, reason, final))
+            self._release(name, is_revoked=cause is Cause.REVOKED)
+            self._context.send(lease.peer, Gone(name, reason, cause))
 
     def remove_peer(self, peer: str) -> None:
         for name in [name for name, lease in self._leases.items() if lease.peer == peer]:
@@ -71,9 +71,9 @@ class Exporter:
     def tick(self) -> None:
         now = self._context.clock()
         while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
-            self.cancel(name, "the lease expired", final=False)
+            self.cancel(name, "the lease expired", Cause.LINK)
 
-    def _send(self, lease: _Lease, offer: Offer) -> None:
+    def _send(self, lease: _Export, offer: Offer) -> None:
         lease.offer = offer
         self._offered.add(offer.lease)
         self._context.send(lease.peer, offer)
@@ -90,10 +90,13 @@ class Exporter:
     def _deadline(self) -> float:
         return self._context.clock() + self._context.settings.lease_timeout_s
 
-    def _release(self, name: str) -> None:
-        """Every lease ends here. Clear its seal first, so that no reader trusts reused pages."""
+    def _release(self, name: str, is_revoked: bool = False) -> None:
+        """Every lease ends here. Clear its seal first, so that no reader trusts reused pages.
+
+        A revoked seal is negated, which tells a reader that is ahead of the `Gone` what happened.
+        """
         lease = self._leases.pop(name)
         self._offered.discard(name)
-        if lease.row is not None:
-            self._context.seals[lease.row] = 0
+        if lease.seal_cell is not None:
+            self._context.seals.free(lease.seal_cell, leaving=-lease.seal if is_revoked else 0)
         self._context.emit(Released(name))

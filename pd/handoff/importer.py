@@ -7,9 +7,8 @@ from enum import Enum, auto
 
 from pd.handoff.context import HandoffContext
 from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
-from stage.api import PAGE_TOKENS, Request
-from stage.cache.layout import pages_for, state_row
-from stage.connector import Failed, Offered, Received, Released
+from stage.api import Request
+from stage.connector import Cause, Failed, Offered, Received, Released
 from transport.memory import Read
 
 StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, region, src, dst
@@ -29,12 +28,19 @@ class _Import:
     lease: str
     peer: str
     tokens: int
+    num_pages: int
     confirmed_at: float  # when the peer was last known to keep the lease
     state: _State = _State.READING_PAGES
-    offer: Offer | None = None  # the offer with the most tokens so far
-    pages: Sequence[int] = ()  # the local pages, once the engine has reserved them
-    num_requested_pages: int = 0  # the leading pages that are cached or whose read has started
+    offer: Offer | None = None  # the offer with the most pages so far
+    pages: Sequence[int | None] = ()  # the local pages, once the engine has reserved them
+    row: int = 0
+    seal_cell: int | None = None  # into which the seal is read
+    num_requested_pages: int = 0  # the leading pages whose read has started, if they need one
     reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
+
+    @property
+    def num_targets(self) -> int:
+        return len(self.pages) - self.pages.count(None)
 
 
 class Importer:
@@ -51,17 +57,18 @@ class Importer:
     def busy(self) -> bool:
         return bool(self._reading)
 
-    def open(self, lease: str, request: Request) -> None:
+    def open(self, lease: str, request: Request, num_pages: int) -> None:
         peer = request.source
         assert peer is not None
-        self._imports[lease] = _Import(lease, peer, len(request.prompt), self._context.clock())
+        now = self._context.clock()
+        self._imports[lease] = _Import(lease, peer, len(request.prompt), num_pages, now)
         self._context.send(
             peer, Export(lease, replace(request, outputs=(), depths=(), grammar=None))
         )
 
-    def receive(self, lease: str, pages: Sequence[int], cached: int) -> None:
+    def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
         if entry := self._active(lease):
-            entry.pages, entry.num_requested_pages = pages, cached
+            entry.pages, entry.row = pages, row
             self._advance(entry)
 
     def cancel(self, lease: str) -> None:
@@ -75,10 +82,10 @@ class Importer:
             case Renewed(leases):
                 for renewed in filter(None, map(self._active, leases)):
                     renewed.confirmed_at = self._context.clock()
-            case Gone(final=True) if entry := self._active(message.lease):
-                self._fail(entry, message.reason, final=True)
-            case Gone() if entry := self._active(message.lease):
+            case Gone(cause=Cause.LINK) if entry := self._active(message.lease):
                 self._fail(entry, f"{entry.peer} ended the hand-off: {message.reason}")
+            case Gone() if entry := self._active(message.lease):
+                self._fail(entry, message.reason, message.cause)
 
     def remove_peer(self, peer: str) -> None:
         for entry in list(self._imports.values()):
@@ -89,7 +96,7 @@ class Importer:
         now = self._context.clock()
         self.stuck_pages = sum(self._poll(entry, now) for entry in list(self._reading.values()))
         abandoned = (entry for entry in self._reading.values() if entry.state is _State.ABANDONED)
-        self.quarantined_pages = sum(len(entry.pages) for entry in abandoned)
+        self.quarantined_pages = sum(entry.num_targets for entry in abandoned)
         if now >= self._next_renewal:
             self._renew(now)
 
@@ -98,46 +105,51 @@ class Importer:
         return entry if entry and entry.state is not _State.ABANDONED else None
 
     def _handle_offer(self, entry: _Import, offer: Offer) -> None:
-        last, is_commit = entry.offer, isinstance(offer, Commit)
-        is_valid = offer.ready == entry.tokens if is_commit else offer.ready < entry.tokens
-        if not is_valid or len(offer.pages) != pages_for(offer.ready):
-            counts = f"{offer.ready} tokens in {len(offer.pages)} pages"
+        last, pages = entry.offer, len(offer.pages)
+        tokens = offer.tokens if isinstance(offer, Commit) else entry.tokens
+        is_counted = (
+            pages == entry.num_pages if isinstance(offer, Commit) else pages < entry.num_pages
+        )
+        if tokens != entry.tokens or not is_counted:
+            counts = f"{tokens} tokens in {pages} pages"
             self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
         elif last is None:
             entry.offer = offer
             self._context.emit(Offered(entry.lease))
         elif offer.seal != last.seal:
             self._fail(entry, f"{entry.peer} changed the seal during the hand-off")
-        elif offer.ready > last.ready:
+        elif pages > len(last.pages):
             entry.offer = offer
             self._advance(entry)
 
     def _advance(self, entry: _Import) -> None:
         """Take the next step that the offers and the finished reads allow."""
-        offer = entry.offer
+        offer, seals = entry.offer, self._context.seals
         if offer is None or not entry.pages:
             return
-        row = state_row(entry.pages, entry.tokens)
         match entry.state, offer:
-            case _State.READING_PAGES, Commit(row=remote_row):
+            case _State.READING_PAGES, Commit(row=row):
                 self._read_pages(entry, offer.pages)
-                self._read(entry, "rows", [remote_row], [row])
+                self._read(entry, "rows", [row], [entry.row])
                 entry.state = _State.READING_TAIL
             case _State.READING_PAGES, _:
-                self._read_pages(entry, offer.pages[: offer.ready // PAGE_TOKENS])
+                self._read_pages(entry, offer.pages)
                 if not entry.reads:
-                    self._context.send(entry.peer, Fetched(entry.lease, offer.ready))
-            case _State.READING_TAIL, Commit(row=remote_row) if not entry.reads:
+                    self._context.send(entry.peer, Fetched(entry.lease, len(offer.pages)))
+            case _State.READING_TAIL, Commit(seal_cell=cell) if not entry.reads:
                 # The seal is read last: if it is intact now, it was intact during every read.
-                self._read(entry, "seals", [remote_row], [row])
-                entry.state = _State.READING_SEAL
+                entry.seal_cell, entry.state = seals.allocate(), _State.READING_SEAL
+                self._read(entry, "seals", [cell], [entry.seal_cell])
             case _State.READING_SEAL, Commit() as commit if not entry.reads:
-                self._check_seal(entry, commit, int(self._context.seals[row]))
+                self._check_seal(entry, commit, int(seals.cells[entry.seal_cell]))
 
     def _read_pages(self, entry: _Import, remote: Sequence[int]) -> None:
-        if (start := entry.num_requested_pages) < len(remote):
-            entry.num_requested_pages = len(remote)
-            self._read(entry, "pages", remote[start:], entry.pages[start : len(remote)])
+        """Read in the order of the local pages, so that neighbours move as one descriptor."""
+        start, entry.num_requested_pages = entry.num_requested_pages, len(remote)
+        pairs = zip(entry.pages[start:], remote[start:], strict=False)
+        if wanted := sorted((ours, theirs) for ours, theirs in pairs if ours is not None):
+            targets, sources = zip(*wanted, strict=True)
+            self._read(entry, "pages", sources, targets)
 
     def _read(self, entry: _Import, region: str, src: Sequence[int], dst: Sequence[int]) -> None:
         read = self._start_read(entry.peer, region, src, dst)
@@ -158,19 +170,20 @@ class Importer:
             self._fail(entry, f"a read from {entry.peer} {cause}")
         else:
             self._advance(entry)
-        return len(entry.pages) if overdue else 0
+        return entry.num_targets if overdue else 0
 
     def _check_seal(self, entry: _Import, commit: Commit, seal: int) -> None:
         if seal != commit.seal:
-            self._fail(entry, f"{entry.peer} let go of the pages before they were read")
+            cause = Cause.REVOKED if seal == -commit.seal else Cause.LINK
+            self._fail(entry, f"{entry.peer} let go of the pages before they were read", cause)
             return
-        del self._imports[entry.lease]
+        self._forget(entry)
         self._context.send(entry.peer, Ack(entry.lease))
         self._context.emit(Received(entry.lease, commit.prefill_stats))
 
-    def _fail(self, entry: _Import, reason: str, final: bool = False) -> None:
+    def _fail(self, entry: _Import, reason: str, cause: Cause = Cause.LINK) -> None:
         if entry.state is not _State.ABANDONED:
-            self._context.emit(Failed(entry.lease, reason, final))
+            self._context.emit(Failed(entry.lease, reason, cause))
             self._abandon(entry)
 
     def _abandon(self, entry: _Import) -> None:
@@ -180,8 +193,13 @@ class Importer:
 
     def _release_if_reads_done(self, entry: _Import) -> None:
         if not entry.reads:
-            del self._imports[entry.lease]
+            self._forget(entry)
             self._context.emit(Released(entry.lease))
+
+    def _forget(self, entry: _Import) -> None:
+        del self._imports[entry.lease]
+        if entry.seal_cell is not None:
+            self._context.seals.free(entry.seal_cell)
 
     def _renew(self, now: float) -> None:
         wanted, timeout_s = defaultdict(list), self._context.settings.lease_timeout_s

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from stage.api import PrefillStats, Request
+from stage.connector import Cause
 from transport.codec import Codec
 
 # The importer sends these messages.
@@ -21,10 +22,10 @@ class Renew:
 
 @dataclass(frozen=True)
 class Fetched:
-    """The importer has read the offer of `ready` tokens, so the exporter may stop polling fast."""
+    """The importer has read the offer of `pages` pages, so the exporter may stop polling fast."""
 
     lease: str
-    ready: int
+    pages: int
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,20 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Offer:
-    """The first `ready` tokens are in `pages`. Offers are cumulative, so a repeat does no harm."""
+    """These pages are ready. Offers are cumulative, so a repeat does no harm."""
 
     lease: str
     seal: int
     pages: tuple[int, ...]
-    ready: int
 
 
 @dataclass(frozen=True)
 class Commit(Offer):
-    """A commit is the last offer. The hidden state and the seal are in the state row `row`."""
+    """A commit is the last offer. It says where the hidden state and the seal are."""
 
+    tokens: int
     row: int
+    seal_cell: int
     prefill_stats: PrefillStats
 
 
@@ -69,7 +71,7 @@ class Renewed:
 class Gone:
     lease: str
     reason: str
-    final: bool = False  # the prompt itself failed, and not its lease
+    cause: Cause = Cause.LINK
 
 
 def rank_name(worker: str, rank: int) -> str:
@@ -77,4 +79,4 @@ def rank_name(worker: str, rank: int) -> str:
     return f"{worker}@{rank}" if rank else worker
 
 
-CODEC = Codec(8, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)
+CODEC = Codec(9, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

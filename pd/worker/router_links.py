@@ -1,7 +1,7 @@
 """A worker's channel to all routers."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from router import messages
@@ -18,6 +18,7 @@ class RouterLinks:
         self.address = self.channel.bind(address)
         self._subscribed: list[str] = []
         self._ended: set[str] = set()
+        self._epoch = 0  # as the routers have been told it
         self._next_address_check = 0.0
 
     def receive(self) -> Iterator[tuple[str, object]]:
@@ -30,20 +31,23 @@ class RouterLinks:
             if router not in self._ended:
                 yield router, message
 
-    def subscribe(self, router: str, cached: list[bytes]) -> None:
+    def subscribe(self, router: str, cached: Iterable[bytes]) -> None:
         self._subscribed.append(router)
-        self.channel.send(router, messages.StepReport([], dict.fromkeys(cached, True)))
+        self.channel.send(router, messages.StepReport([], dict.fromkeys(cached, True), self._epoch))
 
     def forget(self, router: str) -> None:
         self._ended.add(router)
         self._subscribed = [other for other in self._subscribed if other != router]
 
-    def report(self, outputs: list[Output], cache_events: dict[bytes, bool]) -> None:
+    def report(self, outputs: list[Output], cache_events: dict[bytes, bool], epoch: int) -> None:
         """Send each router one message, with its own outputs and all the news of the cache."""
+        has_news, self._epoch = cache_events or epoch != self._epoch, epoch
+        if not (outputs or has_news):
+            return
         shares: dict[str, list[Output]] = {router: [] for router in self._subscribed}
         for output in outputs:
             if (share := shares.get(messages.router_of(output.request_id))) is not None:
                 share.append(output)
         for router, share in shares.items():
-            if share or cache_events:
-                self.channel.send(router, messages.StepReport(share, cache_events))
+            if share or has_news:
+                self.channel.send(router, messages.StepReport(share, cache_events, epoch))

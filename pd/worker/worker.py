@@ -14,11 +14,10 @@ from pd.worker.messages import SUPERVISOR, PeerDown, RouterDown, StartupStep
 from pd.worker.rank import Rank, watch_transfers
 from pd.worker.router_links import RouterLinks
 from pd.worker.spec import WorkerSpec
-from pd.worker.starts import StartTracker
 from pd.worker.watchdog import WatchedLoop
 from router import messages
 from router.text.grammars.vocabulary import load_vocabulary
-from stage.api import EngineStats
+from stage.api import PAGE_TOKENS, EngineStats, Output
 from transport.channel import Channel, wait
 
 _REPORT_INTERVAL_S = 0.2
@@ -40,7 +39,7 @@ class Worker:
         vocab = stage.model.config.vocab_size
         self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
         self._routers = RouterLinks(spec.id, spec.routers_address, spec.keys)
-        self._starts = StartTracker(self._engine.requests)
+        self._kv_cache = self._engine.scheduler.kv_cache
         self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
@@ -52,6 +51,8 @@ class Worker:
             settings=asdict(stage.settings),
             pages=stage.profile.pages,
             max_model_len=stage.max_model_len,
+            short_context=stage.profile.short_context,
+            pages_per_token=len(stage.profile.groups) / PAGE_TOKENS,
             limits=stage.limits,
             vocab=vocab,
             costs=stage.profile.costs,
@@ -82,8 +83,7 @@ class Worker:
             for request, grammar in self._grammars.take_compiled():
                 self._engine.add(request, grammar)
             outputs = self._engine.step(self._before_batch)
-            if (events := self._engine.take_cache_events()) or outputs:
-                self._routers.report(outputs, events)
+            self._report(outputs)
             self._report_stats()
             if self._engine.idle:
                 if self._cores:
@@ -93,7 +93,8 @@ class Worker:
         return fatal_error
 
     def _before_batch(self) -> None:
-        if started := self._starts.take_started():
+        if started := self._engine.scheduler.started:
+            self._engine.scheduler.started = []
             for router in self._router_names:
                 self._routers.channel.send(router, messages.Started(started))
             time.sleep(_SEND_S)  # since this batch may end the process
@@ -128,14 +129,14 @@ class Worker:
                     self._connector.add_peer(peer, peer_info)
             case messages.Subscribe():
                 self._router_names.add(router)
-                self._routers.subscribe(router, self._engine.cached_prefixes())
+                self._routers.subscribe(router, self._kv_cache.pool.cached[0])
             case messages.Ping():
                 answer(message)
             case messages.GetSteps():
-                answer(messages.Answer(tuple(self._engine.recent_steps())))
-            case messages.ResetPrefixCache():
-                self._engine.reset_prefix_cache()
-                self._routers.report([], self._engine.take_cache_events())
+                answer(messages.Answer(tuple(self._engine.scheduler.cost_model.steps)))
+            case messages.ResetPrefixCache(epoch):
+                self._kv_cache.reset_prefix_cache(epoch)
+                self._report([])
                 answer(messages.Answer())
             case _:
                 raise RuntimeError(f"{router} sent {message}")
@@ -143,6 +144,9 @@ class Worker:
     def _abort(self, attempt: str) -> None:
         self._grammars.abort(attempt)
         self._engine.abort(attempt)
+
+    def _report(self, outputs: list[Output]) -> None:
+        self._routers.report(outputs, self._kv_cache.pool.take_cache_events(), self._kv_cache.epoch)
 
     def _report_compiling(self, done: int, total: int) -> None:
         text = f"compiling kernels for this and later starts: {done} of {total}"

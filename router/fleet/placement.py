@@ -76,6 +76,9 @@ class PairSelector:
 
     def select(self, adaptive: bool, *, may_split: bool = True) -> WorkerPair:
         decodes = self._decodes
+        if not self._num_outputs:  # it only scores its prompt, so there is no KV to move
+            workers = (self._prefills if not adaptive else []) or self._workers
+            return WorkerPair(worker := min(workers, key=self._prompt_price), worker)
         can_split = may_split and self._prefills
         pairs = list(islice(self._split_pairs(), len(decodes))) if can_split else []
         may_run_whole = adaptive or not pairs
@@ -137,7 +140,17 @@ class PairSelector:
         price = self._num_outputs * (after_s + (after_s - before_s) * load.streams)
         if worker.role is Role.PREFILL and self._gap_target:  # prompts stretch its steps
             price /= max(1 - self._prefill_load, 1 / self._gap_target)
-        return price
+        return price + self._wait_for_pages_s(worker)
+
+    def _wait_for_pages_s(self, worker: WorkerHandle) -> float:
+        """Estimate how long streams must go on ending before this request has its pages."""
+        load, info, used = self._load(worker), worker.info, worker.stats.pages_used
+        if not (info and used and load.streaming):
+            return 0.0
+        tokens = self._prompt_len - worker.load.cached_tokens(self._usable_prefixes)
+        tokens += (load.streams - load.streaming) * load.context // load.streams  # those before it
+        lacking = tokens * info.pages_per_token - (info.pages - used)
+        return max(0, lacking / used) * load.tokens_to_come / load.streaming * self._step_s(load)
 
     def _prompt_s(self, worker: WorkerHandle) -> float:
         cached = worker.load.cached_tokens(self._usable_prefixes)

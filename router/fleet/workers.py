@@ -30,6 +30,7 @@ class Fleet:
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
         self.description: dict[str, Any] = {}
         self.num_failures = 0
+        self.cache_epoch = 0  # the highest that a reset has set, through any router
         self.is_in_service = False
         self.on_outputs: list[Callable[[list[Output]], None]] = []
         self.on_started: list[Callable[[WorkerHandle, list[str]], None]] = []  # with the log ids
@@ -167,6 +168,7 @@ class Fleet:
             return  # a worker that was marked down may still be sending
         match message:
             case messages.StepReport():
+                self.cache_epoch = max(self.cache_epoch, message.epoch)
                 if message.cache_events:
                     worker.load.apply_cache_events(message.cache_events)
                     self._reindex(worker, message.cache_events)

@@ -47,7 +47,8 @@ def create_routes(service: Service, status: Callable[[], object]) -> APIRouter:
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
         service.dispatcher.check_accepting()
-        answers = await service.fleet.ask(ResetPrefixCache())
+        service.fleet.cache_epoch += 1
+        answers = await service.fleet.ask(ResetPrefixCache(service.fleet.cache_epoch))
         if silent := [name for name, answer in answers.items() if answer is None]:
             raise ApiError(503, f"{', '.join(silent)} did not answer in time; send this again")
         return json_response({"success": True})

@@ -83,10 +83,17 @@ class Service:
     async def parse(
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
     ) -> ParsedRequest:
-        model, limits = self.model, self.worker_info.limits
-        arrival = time.monotonic(), http.state.request_id, http.state.tenant
         processor = InputProcessor(
-            self.encoder, model.eos_token_ids, model.defaults, limits, self.settings, *arrival
+            encoder=self.encoder,
+            eos_token_ids=self.model.eos_token_ids,
+            defaults=self.model.defaults,
+            limits=self.worker_info.limits,
+            settings=self.settings,
+            arrived=time.monotonic(),
+            log_id=http.state.request_id,
+            tenant=http.state.tenant,
+            cache_epoch=self.fleet.cache_epoch,
+            short_context=self.worker_info.short_context,
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         if parsed.items_to_store:  # the router holds them until the reply has ended

@@ -23,6 +23,7 @@ from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.stop_strings import StopStrings
 from stage.api import (
     LoopLimits,
+    Namespace,
     ParamError,
     Request,
     SamplingParams,
@@ -65,6 +66,8 @@ class InputProcessor:
     arrived: float
     log_id: str
     tenant: str
+    cache_epoch: int = 0
+    short_context: int = 0
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
@@ -236,9 +239,10 @@ class InputProcessor:
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
         salt = hashlib.sha256(msgspec.json.encode([self.tenant, body.cache_salt])).digest()
-        prefixes = prefix_hashes(prompt[: params.exit_from], salt)
+        namespace = Namespace(salt, self.cache_epoch, is_short=len(prompt) <= self.short_context)
+        prefixes = prefix_hashes(prompt[: params.exit_from], namespace.root)
         priority = self.settings.limit_priority(self.tenant, body.priority)
-        request = partial(Request, priority=priority, cache_salt=salt, log_id=self.log_id)
+        request = partial(Request, priority=priority, namespace=namespace, log_id=self.log_id)
         params = replace(params, seed=seed)
         for index in range(body.n):
             if index:

@@ -1,7 +1,7 @@
 """The shape of a KV page."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stage.api import PAGE_TOKENS
@@ -18,7 +18,7 @@ class KVLayers:
     """A page's KV layers in order: the prelude's, a plane of core layers per loop, the coda's."""
 
     prelude: int
-    core: int
+    core: int  # those of one cache group
     planes: int  # 1 if all loops share one
     coda: int
 
@@ -36,7 +36,7 @@ class KVLayers:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One page is 16 tokens of every KV layer in one block, so that it moves as one descriptor.
+    """One page is 16 tokens of a group's KV layers in one block, which moves as one descriptor.
 
     Where workers differ in degree, it is cut by heads into *shards*, so that a rank finds its heads
     in one piece. Shards are as wide as can be, since attention reads a layer's heads in one run.
@@ -62,12 +62,3 @@ class PageLayout:
 def shard_heads(kv_heads: int, degrees: Iterable[int]) -> int:
     """Return the most heads in a shard for which ranks of each of these degrees hold whole ones."""
     return math.gcd(*(max(1, kv_heads // degree) for degree in degrees))
-
-
-def state_row(pages: Sequence[int], prompt_len: int) -> int:
-    """Return the row that keeps a prompt's last hidden state and, in a hand-off, its seal.
-
-    Rows are numbered like pages, and a prompt uses that of its last page. So a row is reserved,
-    leased and quarantined with its page, and rows never run out.
-    """
-    return pages[pages_for(prompt_len) - 1]

@@ -19,8 +19,8 @@ class MemoryNeeds:
 
     weights: int
     narrow_weights: int  # if those that are stored in a narrower type stay in it
-    page: int
-    row: int  # the hidden state that goes with each page
+    page: int  # of 16 tokens, which take a page in each cache group
+    row: int  # of the hidden states that go with those pages
 
 
 @dataclass(frozen=True)

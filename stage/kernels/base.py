@@ -49,7 +49,7 @@ class KVPool:
     """The pool holds the KV pages. Each set of kernels has its own layout for a head's block."""
 
     pages: Tensor  # contiguous [pages, *PageLayout.shape]
-    page_tables: Tensor  # int32 [slots, pages of the longest sequence]
+    page_tables: Tensor  # int32 [cache groups, slots, pages of the longest sequence]
     cos_sin_cache: Tensor  # float32 [tables, positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # query heads
     windows: tuple[int, ...]  # each that some layer has
@@ -95,6 +95,11 @@ class KVPool:
         return self.pages.flatten(-2)[..., PAGE_TOKENS * self.head_dim :].view(torch.float32)
 
     @property
+    def zero_page(self) -> int:
+        """Return the page that stands in for freed ones. A kernel may multiply its values by 0."""
+        return len(self.pages) - 2
+
+    @property
     def scratch_page(self) -> int:
         """Return the page that padding rows write to. It is never allocated to a sequence."""
         return len(self.pages) - 1
@@ -102,7 +107,7 @@ class KVPool:
     @property
     def scratch_slot(self) -> int:
         """Return the slot of padding rows, whose page table starts with the scratch page."""
-        return len(self.page_tables) - 1
+        return self.page_tables.shape[1] - 1
 
 
 class SamplingTables(NamedTuple):
@@ -200,13 +205,15 @@ class AttentionSpec(NamedTuple):
     window: int = NO_WINDOW  # the most tokens that a query attends to, its own included
     rope_table: int = 0  # an index into the pool's `cos_sin_cache`
     qk_norm: QKNorm | None = None
+    cache_group: int = 0  # an index into the pool's `page_tables`
 
 
 class Attention(Protocol):
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         """Normalise and rotate q and k, write k and v to their pages, and attend causally.
 
-        A token attends to its own k and v as they are stored. `qkv` may be overwritten.
+        `layer` counts within the pages of its cache group. A token attends to its own k and v as
+        they are stored. `qkv` may be overwritten.
         """
 
 

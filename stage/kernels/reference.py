@@ -88,8 +88,9 @@ class ReferenceKernels:
     def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
         def attention(qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
             span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
+            tables = pool.page_tables[spec.cache_group]
             outputs = [
-                _attend(rows, start, plane + layer, pool.page_tables[slot], pool, spec)
+                _attend(rows, start, plane + layer, tables[slot], pool, spec)
                 for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
             ]
             return torch.cat(outputs).to(self.dtype)

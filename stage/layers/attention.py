@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stage.cache.kinds import CacheKind, Full, Window
 from stage.kernels.base import NO_WINDOW
 from stage.layers.rope import Rope
 from stage.loading.fields import RawConfig, invalid, listed, size, unsupported
@@ -15,6 +16,10 @@ class LayerAttention:
     rope: Rope
     scale: float
     window: int = NO_WINDOW
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        return Full() if self.window == NO_WINDOW else Window(self.window)
 
 
 def read_sliding(raw: RawConfig, default: Sequence[bool], is_free: bool = True) -> list[bool]:

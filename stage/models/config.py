@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from stage.api import Costs, SetupError
+from stage.cache.groups import CacheGroups
 from stage.collectives import Partition
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
 from stage.layers.attention import LayerAttention, read_sliding, read_windows
@@ -64,13 +66,17 @@ class ModelConfig:
     def windows(self) -> tuple[int, ...]:
         return tuple(sorted({layer.window for layer in self.attention}))
 
+    @cached_property
+    def cache_groups(self) -> CacheGroups:
+        return CacheGroups.of([layer.cache_kind for layer in self.attention])
+
     def short_context_within(self, max_model_len: int) -> int:
         """Return the length past which LongRoPE changes its factors, or 0 if they never change."""
         return self.short_context if self.short_context < max_model_len else 0
 
     def attention_spec(self, layer: int, qk_norm: QKNorm | None = None) -> AttentionSpec:
-        own = self.attention[layer]
-        return AttentionSpec(own.scale, own.window, self.ropes.index(own.rope), qk_norm)
+        own, group = self.attention[layer], self.cache_groups.places[layer].group
+        return AttentionSpec(own.scale, own.window, self.ropes.index(own.rope), qk_norm, group)
 
     def with_windows(self, raw: RawConfig, sliding: Sequence[bool], is_free: bool = True) -> Self:
         """Give a window to the layers that `layer_types` names, or else to these."""

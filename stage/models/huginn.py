@@ -81,13 +81,13 @@ class Huginn(Model):
         require(raw, "injection_type", "linear")
         hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
         require(raw, "num_key_value_heads", heads)
-        head_dim = hidden // heads
+        head_dim, layers = hidden // heads, size(raw, "n_layers_in_recurrent_block")
         rope = Rope(number(raw, "rope_base", 50000), (1.0,) * (head_dim // 2))
         return ModelConfig(
             hidden_size=hidden,
             intermediate_size=size(raw, "intermediate_size"),
             prelude_layers=size(raw, "n_layers_in_prelude"),
-            num_layers=size(raw, "n_layers_in_recurrent_block"),
+            num_layers=layers,
             coda_layers=size(raw, "n_layers_in_coda"),
             loops=size(raw, "mean_recurrence"),
             num_heads=heads,
@@ -96,7 +96,7 @@ class Huginn(Model):
             vocab_size=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
             max_positions=size(raw, "block_size"),
             eps=number(raw, "norm_eps", 1e-6),
-            attention=(LayerAttention(rope, head_dim**-0.5),),  # which every block has
+            attention=(LayerAttention(rope, head_dim**-0.5),) * layers,
             tie_embeddings=flag(raw, "tie_embeddings"),
             qkv_bias=flag(raw, "qk_bias"),
             stored_dtype=stored_dtype(raw),

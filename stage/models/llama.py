@@ -20,7 +20,7 @@ class LlamaLayer:
     output_norms: ClassVar[tuple[str | None, ...]] = None, None
 
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
-        self.index = index
+        self.index, self.kv_layer = index, config.cache_groups.places[index].layer
         name, hidden = f"model.layers.{index}", config.hidden_size
         attn, eps, offset = f"{name}.self_attn", config.eps, config.norm_offset
 
@@ -50,7 +50,7 @@ class LlamaLayer:
         return load_mlp(weights, name, width, hidden, config.activation, config.mlp_bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Branch:
-        attended = attention(self.qkv_proj(x), self.index, self.spec)
+        attended = attention(self.qkv_proj(x), self.kv_layer, self.spec)
         return Branch(self.o_proj(attended), self.after_attention)
 
     def mlp(self, x: Tensor) -> Branch:

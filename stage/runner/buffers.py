@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stage.cache.layout import PageLayout, pages_for, state_row
+from stage.cache.layout import PageLayout, pages_for
 from stage.kernels.base import KVPool, SamplingTables
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.base import Model
 from stage.scheduler.batch import Span
-from stage.scheduler.sequence import Sequence
+from stage.scheduler.sequence import SequenceView
 from stage.settings import StageSettings
+
+_ALIGNED_ENTRIES = 4  # Triton compiles a kernel again for a table that is not aligned to 16 bytes
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,13 @@ class Buffers:
     ) -> None:
         config, device = model.config, model.kernels.device
         dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype, model.kernels.dtype)
-        stored = model.kernels.allocate_pages((pages + 1, *layout.shape), dtype)
+        stored = model.kernels.allocate_pages((pages + 2, *layout.shape), dtype)
+        stored[pages].view(torch.uint8).zero_()
         # The lowest free slot is taken first, and every running sequence has a page of its own.
         slots = min(settings.max_num_seqs, pages_for(settings.kv_tokens or 0))
-        tables = torch.empty(slots + 1, pages_for(positions), dtype=torch.int32, device=device)
-        tables[slots] = pages
+        entries = -(-pages_for(positions) // _ALIGNED_ENTRIES) * _ALIGNED_ENTRIES
+        shape = len(config.cache_groups), slots + 1, entries
+        tables = torch.full(shape, pages + 1, dtype=torch.int32, device=device)
         heads = len(model.ranks.partition.of(config.num_heads))
         cos_sin_cache = model.cos_sin_cache(positions, is_short=positions <= config.short_context)
         self.kv = KVPool(stored, tables, cos_sin_cache, heads, config.windows)
@@ -63,14 +67,13 @@ class Buffers:
     @property
     def transfer_regions(self) -> dict[str, Tensor]:
         """What a hand-off moves. Each is indexed by page, and `pages` then by shard."""
-        pages = self.kv.scratch_page
+        pages = self.kv.zero_page
         return {"pages": self.kv.pages[:pages], "rows": self.states[:pages]}
 
     def state_indices(self, spans: list[Span]) -> list[int]:
         indices = list[int]()
         for span in spans:
             sequence, start, stop, slot = span.sequence, span.start, span.stop, span.sequence.slot
-            assert slot is not None
             if span.offset is not None:
                 first = self._first_chunk + span.offset
                 indices += range(first, first + stop - start)
@@ -79,7 +82,7 @@ class Buffers:
             else:
                 indices += (self.ring_indices(slot, at) for at in range(start, stop))
             if stop == sequence.prompt_len:
-                indices[-1] = state_row(sequence.page_table, stop)
+                indices[-1] = sequence.page_tables.state_row(stop)
         return indices
 
     def ring_indices(self, slots: Any, positions: Any) -> Any:
@@ -89,12 +92,12 @@ class Buffers:
     # A swap has ended when its method returns. No ticket guards these pages, so a write that
     # was still queued could land after an import has been read into them.
 
-    def swap_out(self, sequence: Sequence, pages: int) -> HostCopy:
-        return self.copy_to_host(sequence.page_table[:pages], self.newest_state(sequence))
+    def swap_out(self, sequence: SequenceView, pages: list[int]) -> HostCopy:
+        return self.copy_to_host(pages, self.newest_state(sequence))
 
-    def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
+    def swap_in(self, sequence: SequenceView, snapshot: object, pages: list[int | None]) -> None:
         assert isinstance(snapshot, HostCopy)
-        self.copy_from_host(snapshot, sequence.page_table, cached, self.newest_state(sequence))
+        self.copy_from_host(snapshot, pages, self.newest_state(sequence))
 
     def copy_to_host(self, pages: list[int], state_index: int) -> HostCopy:
         saved = torch.empty(len(pages), *self.kv.pages.shape[1:], dtype=self.kv.pages.dtype)
@@ -102,14 +105,14 @@ class Buffers:
             copy.copy_(self.kv.pages[page])
         return HostCopy(saved, self.states[state_index].to("cpu", copy=True))
 
-    def copy_from_host(
-        self, saved: HostCopy, pages: list[int], cached: int, state_index: int
-    ) -> None:
-        for copy, page in zip(saved.pages[cached:], pages[cached:], strict=False):
-            self.kv.pages[page].copy_(copy)
+    def copy_from_host(self, saved: HostCopy, pages: list[int | None], state_index: int) -> None:
+        for copy, page in zip(saved.pages, pages, strict=True):
+            if page is not None:
+                self.kv.pages[page].copy_(copy)
         self.states[state_index].copy_(saved.state)
 
-    def newest_state(self, sequence: Sequence) -> int:
+    def newest_state(self, sequence: SequenceView) -> int:
         """Between batches, only the newest known token can have a state that is still needed."""
-        known = len(sequence.tokens)
-        return self.state_indices([Span(sequence, known - 1, known, sequence.depth)])[0]
+        if (known := len(sequence.tokens)) > sequence.page_tables.capacity:
+            return self.scratch_index  # that token has not started
+        return self.state_indices([Span(sequence, known - 1, known, depth=0)])[0]

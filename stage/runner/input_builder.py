@@ -4,13 +4,14 @@ Every column has an entry for each row. Rows beyond the spans are padding: they 
 from the scratch index, and write only to that and to the scratch page.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stage.api import MAX_LOGPROBS, PAGE_TOKENS
-from stage.devices.base import NO_ATTENTION, Call, Column, Write
+from stage.cache.page_tables import NO_PAGE, TableUpdate
+from stage.devices.base import NO_ATTENTION, Call, Column, Table, Write
 from stage.kernels.base import NO_TOKEN
 from stage.runner.programs import Programs, Results
 from stage.sampling.state import SamplingState, is_final
@@ -37,6 +38,17 @@ class InputBuilder:
         options = {"table": write.table, "slot": write.slot}
         return Call(self._programs.write, NO_ATTENTION, (write.indices, write.values), options)
 
+    def write_page_tables(self, updates: Mapping[int, list[TableUpdate]]) -> Call:
+        """Build the call that updates these slots' tables. A later update of an entry wins."""
+        kv, pages = self._buffers.kv, dict[int, int]()
+        _, slots, entries = kv.page_tables.shape
+        for slot, own in updates.items():
+            for group, first_entry, new in own:
+                pages.update(enumerate(new, (group * slots + slot) * entries + first_entry))
+        values = np.array([*pages.values()], np.int32)
+        values[values == NO_PAGE] = kv.zero_page
+        return self.write(Write(Table.PAGE_TABLES, np.array([*pages]), values))
+
     def prelude(self, rows: Rows) -> Call:
         known = list[int]()
         for span in rows.spans:
@@ -58,13 +70,13 @@ class InputBuilder:
             columns = [np.array([any(span.sequence.is_short for span in rows.spans)], np.int64)]
         return self._call(self._programs.loop, rows, planes, columns)
 
-    def copy_kv(self, rows: Rows) -> Call:
+    def copy_kv(self, rows: Rows, group: int = 0) -> Call:
         copies = np.zeros((rows.padded, 4), np.int32)
         copies[:, 0] = self._buffers.kv.scratch_page
         for copy, (span, position) in zip(copies, _positions(rows.spans), strict=False):
-            page, token = divmod(position, PAGE_TOKENS)
+            entry, token = divmod(position, PAGE_TOKENS)
             first = self._layers.loop_start(span.skipped.start - 1)
-            copy[:] = span.sequence.page_table[page], token, first, len(span.skipped)
+            copy[:] = span.sequence.page_tables[entry, group], token, first, len(span.skipped)
         return Call(self._programs.copy_kv, NO_ATTENTION, [copies])
 
     def sample(self, rows: Rows, is_draft: bool = False, alternatives: bool = False) -> Call:
@@ -122,7 +134,7 @@ class InputBuilder:
         """Put the state indices before the columns. `planes` is None if nothing attends."""
         buffers, attn_metadata = self._buffers, NO_ATTENTION
         if planes is not None:
-            fields: list[int | None] = []
+            fields: list[int] = []
             for span in rows.spans:
                 fields += span.start, span.stop, 0, span.sequence.slot
             spans = np.array(fields, np.int32).reshape(-1, 4)
@@ -144,5 +156,5 @@ def _positions(spans: list[Span]) -> Iterator[tuple[Span, int]]:
     return ((span, at) for span in spans for at in range(span.start, span.stop))
 
 
-def _column(values: Sequence[int | None], rows: Rows, padding: int = 0) -> Column:
+def _column(values: Sequence[int], rows: Rows, padding: int = 0) -> Column:
     return np.array([*values, *[padding] * (rows.padded - len(values))], np.int64)

@@ -1,15 +1,14 @@
 """Captures graphs, runs batches on a device's stream, and reads their results."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
 import torch
 
-from stage.devices.base import Call, Event, Outputs, Stream, Write
+from stage.devices.base import Call, Event, Outputs, Stream
 from stage.runner.input_builder import InputBuilder, Rows, scored_tokens
-from stage.runner.page_tables import PageTables
 from stage.runner.programs import Programs
 from stage.sampling import logprobs
 from stage.sampling.state import SamplingState
@@ -34,7 +33,7 @@ class SubmittedBatch:
 
 class ModelRunner:
     def __init__(self, programs: Programs, stream: Stream) -> None:
-        self._page_tables = PageTables(programs.buffers.kv.page_tables)
+        self._groups = range(len(programs.buffers.kv.page_tables))
         self._sampling = SamplingState(programs.buffers.sampling)
         self._inputs = InputBuilder(programs, self._sampling)
         self._layers = programs.layers
@@ -74,7 +73,8 @@ class ModelRunner:
 
     @torch.inference_mode()
     def submit(self, batch: Batch) -> SubmittedBatch:
-        self._write(self._page_tables.writes(batch.sequences))
+        if batch.table_updates:
+            self._stream.run(self._inputs.write_page_tables(batch.table_updates))
         readers = [self._run(each) for each in batch.passes]
         return SubmittedBatch(self._stream.record_event(), readers)
 
@@ -90,7 +90,8 @@ class ModelRunner:
             case _:
                 reader = self._sample(spans, is_draft=current.purpose is CodaPurpose.DRAFT)
         if self._layers.planes > 1 and (left := [span for span in spans if span.skipped]):
-            self._call(self._inputs.copy_kv, left)
+            for group in self._groups:
+                self._call(partial(self._inputs.copy_kv, group=group), left)
         return reader
 
     def _prelude(self, spans: list[Span]) -> ResultReader:
@@ -111,7 +112,8 @@ class ModelRunner:
         return lambda: PassResult(gates=[outputs[0][row] for outputs, row in gated])
 
     def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
-        self._write(self._sampling.writes(spans, is_draft))
+        for write in self._sampling.writes(spans, is_draft):
+            self._stream.run(self._inputs.write(write))
         wanted = [span.sequence.request.params.logprobs for span in spans]
         build = partial(self._inputs.sample, is_draft=is_draft, alternatives=any(wanted))
         outputs = self._call(build, spans)
@@ -130,10 +132,6 @@ class ModelRunner:
         is_decode = _is_decode(spans)
         rows = self._stream.padded(len(spans) if is_decode else sum(map(_rows, spans)))
         return self._stream.run(build(Rows(spans, rows, is_decode)))
-
-    def _write(self, writes: Iterable[Write]) -> None:
-        for write in writes:
-            self._stream.run(self._inputs.write(write))
 
 
 def _is_decode(spans: list[Span]) -> bool:

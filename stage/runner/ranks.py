@@ -17,7 +17,7 @@ from stage.collectives import Collectives
 from stage.devices.base import NO_ATTENTION, Call, Column, Event, Outputs, Stream
 from stage.runner.buffers import HostCopy
 from stage.runner.programs import Program, Programs
-from stage.scheduler.sequence import Sequence
+from stage.scheduler.sequence import SequenceView
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ class SwapOut:
 @dataclass(frozen=True)
 class SwapIn:
     copy: int
-    pages: list[int]
-    cached: int
+    pages: list[int | None]
     state_index: int
 
 
@@ -95,20 +94,19 @@ class Primary:
         self._broadcast(RecordEvent())
         return self._stream.record_event()
 
-    def swap_out(self, sequence: Sequence, pages: int) -> object:
+    def swap_out(self, sequence: SequenceView, pages: list[int]) -> object:
         number, place = next(self._copy_numbers), self._buffers.newest_state(sequence)
-        written = sequence.page_table[:pages]
-        self._broadcast(SwapOut(number, written, place))
-        copy = _NumberedCopy(number, self._buffers.copy_to_host(written, place))
+        self._broadcast(SwapOut(number, pages, place))
+        copy = _NumberedCopy(number, self._buffers.copy_to_host(pages, place))
         weakref.finalize(copy, self._broadcast, DropCopy(number)).atexit = False
         self.record_event().synchronize()
         return copy
 
-    def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
+    def swap_in(self, sequence: SequenceView, snapshot: object, pages: list[int | None]) -> None:
         assert isinstance(snapshot, _NumberedCopy)
         place = self._buffers.newest_state(sequence)
-        self._broadcast(SwapIn(snapshot.number, sequence.page_table, cached, place))
-        self._buffers.copy_from_host(snapshot.own, sequence.page_table, cached, place)
+        self._broadcast(SwapIn(snapshot.number, pages, place))
+        self._buffers.copy_from_host(snapshot.own, pages, place)
         self.record_event().synchronize()
 
 
@@ -133,8 +131,8 @@ class Secondary:
                     self._events.popleft().synchronize()  # which frees its staging memory
             case SwapOut(copy, pages, state_index):
                 self._copies[copy] = buffers.copy_to_host(pages, state_index)
-            case SwapIn(copy, pages, cached, state_index):
-                buffers.copy_from_host(self._copies[copy], pages, cached, state_index)
+            case SwapIn(copy, pages, state_index):
+                buffers.copy_from_host(self._copies[copy], pages, state_index)
             case DropCopy(copy):
                 del self._copies[copy]
             case _:

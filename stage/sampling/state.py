@@ -20,7 +20,7 @@ from stage.grammar import Mask
 from stage.kernels import noise
 from stage.kernels.base import NO_SLOT, OUTPUT_COUNT, SamplingMetadata, SamplingTables
 from stage.scheduler.batch import Span
-from stage.scheduler.sequence import Sequence
+from stage.scheduler.sequence import SequenceView
 
 _COPIED = SamplingMetadata._fields[: SamplingMetadata._fields.index("penalty_slot")]
 _SLOT = np.dtype(
@@ -36,7 +36,7 @@ class SamplingState:
         self._ring = len(tables.masks) // slots
         self._slots = np.zeros(slots + 1, _SLOT)  # the last is for padding rows
         self._slots["penalty_slot"] = NO_SLOT
-        self._owners: dict[int, weakref.ref[Sequence]] = {}
+        self._owners: dict[int, weakref.ref[SequenceView]] = {}
         self._num_counted = [0] * slots  # tokens in `counts` once all submitted work has run
 
     def writes(self, spans: Iterable[Span], is_draft: bool) -> Iterator[Write]:
@@ -45,7 +45,6 @@ class SamplingState:
         for span in spans:
             sequence = span.sequence
             slot = sequence.slot
-            assert slot is not None
             if slot not in self._owners or self._owners[slot]() is not sequence:
                 yield from self._assign(slot, sequence)
             if (counted := self._num_counted[slot]) < len(sequence.tokens):
@@ -74,7 +73,7 @@ class SamplingState:
             noise.key(rows["seed_word"], positions),
         ]
 
-    def _grammar_masks(self, slot: int, sequence: Sequence) -> dict[int, Mask]:
+    def _grammar_masks(self, slot: int, sequence: SequenceView) -> dict[int, Mask]:
         """Return the masks that the known tokens and drafts decide, by row. Later rows get none."""
         assert sequence.grammar is not None
         masks, first = sequence.grammar.masks(sequence.drafts), len(sequence.tokens)
@@ -84,9 +83,10 @@ class SamplingState:
     def _mask_row(self, slots: Any, positions: Any) -> Any:
         return slots * self._ring + positions % self._ring
 
-    def _assign(self, slot: int, sequence: Sequence) -> Iterator[Write]:
+    def _assign(self, slot: int, sequence: SequenceView) -> Iterator[Write]:
         params = sequence.request.params
-        is_penalised, is_masked = _has_penalties(params), len(sequence.depths) < params.min_tokens
+        is_penalised = _has_penalties(params)
+        is_masked = len(sequence.tokens) < sequence.prompt_len + params.min_tokens
         self._owners[slot] = weakref.ref(sequence)
         self._num_counted[slot] = len(sequence.tokens) if is_penalised else sys.maxsize
         self._slots[slot] = (

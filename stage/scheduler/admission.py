@@ -1,12 +1,21 @@
-"""Admits waiting sequences as pages and slots allow."""
+"""Chooses the waiting sequences that pages and slots allow in."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
-from stage.scheduler.kv_cache_manager import KVCacheManager
-from stage.scheduler.queues import WaitingQueue, WorkQueues
-from stage.scheduler.sequence import RequestStatus, Sequence
-from stage.scheduler.transitions import Transitions
+from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.leases import Leases
+from stage.scheduler.queues import WorkQueues
+from stage.scheduler.sequence import Sequence, Wait
 from stage.settings import StageSettings
+
+
+class Candidate(NamedTuple):
+    sequence: Sequence
+    allocation: Allocation | None  # None for a finished import, which has its pages and its slot
+    importer: str | None  # of an export
 
 
 @dataclass
@@ -16,73 +25,60 @@ class Admission:
     _settings: StageSettings
     _kv_cache: KVCacheManager
     _queues: WorkQueues
-    _transitions: Transitions
-    waiting: WaitingQueue = field(default_factory=WaitingQueue)
-    scans: int = 0
-    _slot_reserved: set[Sequence] = field(default_factory=set)  # imports that are being received
-    _scanned_version: int | None = None  # of the KV cache, or None to force a scan
+    _leases: Leases
+    head: Candidate | None = None  # the first that did not fit in the last scan
+    received: list[Sequence] = field(default_factory=list)  # finished imports that are waiting
 
-    def enqueue(self, sequence: Sequence) -> None:
-        sequence.status = RequestStatus.WAITING
-        self.waiting.add(sequence)
-        self.rescan()
-
-    def remove(self, sequence: Sequence) -> None:
-        self.waiting.discard(sequence)
-        self._slot_reserved.discard(sequence)
-        self._queues.remove(sequence)
-        self.rescan()
-
-    def rescan(self) -> None:
-        """Make the next `admit` scan the queue even if no memory has been freed."""
-        self._scanned_version = None
-
-    def admit(self) -> list[Sequence]:
-        """Let sequences in, and return the imports that now have pages to read into."""
-        if self._queues.awaiting_page or self._scanned_version == self._kv_cache.version:
-            return []
-        entered = []
-        while (head := self.waiting.first()) and self.fits(head):
-            entered.append(self._enter(head))
-        if head:
-            entered += self._bypass(head)
-        # The head may be waiting for the very pages that a finished import behind it holds.
-        while sequence := self.waiting.first_with_pages():
-            self._enter(sequence)
-        self._scanned_version, self.scans = self._kv_cache.version, self.scans + 1
-        return [sequence for sequence in entered if sequence.status is RequestStatus.RECEIVING]
-
-    def fits(self, sequence: Sequence) -> bool:
-        reserved = self._slot_reserved
-        has_slot = sequence in reserved or self._kv_cache.slots.num_free > len(reserved)
-        return has_slot and not self._kv_cache.num_missing_pages(sequence)
-
-    def _enter(self, sequence: Sequence) -> Sequence:
-        self.waiting.discard(sequence)
-        if not sequence.page_table:
-            self._kv_cache.allocate(sequence)
-        if sequence.awaits_import:
-            sequence.status = RequestStatus.RECEIVING
-            self._slot_reserved.add(sequence)
-        else:
-            self._slot_reserved.discard(sequence)
-            self._kv_cache.allocate_slot(sequence)
-            self._transitions.start(sequence)
-        return sequence
-
-    def _bypass(self, head: Sequence) -> list[Sequence]:
-        """Let others of its priority pass a blocked head. `max_bypass` bounds how often."""
-        blocked, entered = [head], []
-        allowed = self._settings.max_bypass - head.times_bypassed
-        for sequence in self.waiting.front(self._settings.max_scan)[1:]:
-            if allowed <= 0 or sequence.request.priority > head.request.priority:
+    def scan(self) -> Iterator[Candidate]:
+        """Yield those that may enter. Each must have been given its pages before the next."""
+        self.head, candidates = None, self._candidates()
+        for candidate in candidates:
+            if not self._fits(candidate):
+                self.head = candidate
+                # Exports that it has passed, since their peer held its share, stay behind it.
+                if candidate.sequence is not self._queues.waiting[0]:
+                    self._queues.put_first(candidate.sequence)
+                yield from self._bypass(candidate, islice(candidates, self._settings.max_scan - 1))
                 break
-            if self.fits(sequence):
-                entered.append(self._enter(sequence))
+            yield candidate
+        # The head may be waiting for the very pages that a finished import behind it holds.
+        received, self.received = self.received, []
+        waiting = self._queues[Wait.ADMISSION]
+        yield from (Candidate(each, None, None) for each in received if each in waiting)
+
+    def _candidates(self) -> Iterator[Candidate]:
+        """Yield the waiting sequences in order, but for the exports of peers that hold too much."""
+        full_peers = set[str | None]()
+        for sequence in self._queues.waiting.copy():
+            lease = self._leases.of.get(sequence)
+            if (importer := lease.importer if lease else None) in full_peers:
+                continue
+            if sequence.slot is not None:
+                yield Candidate(sequence, None, None)
+                continue
+            allocation = self._kv_cache.plan(sequence, is_import=bool(lease and not importer))
+            if lease and importer and not self._leases.is_within_share(lease, allocation):
+                full_peers.add(importer)
+            else:
+                yield Candidate(sequence, allocation, importer)
+
+    def _fits(self, candidate: Candidate) -> bool:
+        kv_cache, allocation = self._kv_cache, candidate.allocation
+        return not allocation or (kv_cache.slots.num_free > 0 and kv_cache.fits(allocation))
+
+    def _bypass(self, head: Candidate, others: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Let others of its priority pass a blocked head. `max_bypass` bounds how often."""
+        blocked, max_bypass = [head.sequence], self._settings.max_bypass
+        allowed = max_bypass - head.sequence.times_bypassed
+        for candidate in others if allowed > 0 and self._kv_cache.slots.num_free else ():
+            sequence = candidate.sequence
+            if allowed <= 0 or sequence.request.priority > head.sequence.request.priority:
+                break
+            if candidate.importer in (None, head.importer) and self._fits(candidate):
+                yield candidate
                 allowed -= 1
                 for other in blocked:
                     other.times_bypassed += 1
             else:
                 blocked.append(sequence)
-                allowed = min(allowed, self._settings.max_bypass - sequence.times_bypassed)
-        return entered
+                allowed = min(allowed, max_bypass - sequence.times_bypassed)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from stage.api import Token
+from stage.cache.page_tables import TableUpdate
 from stage.scheduler.exits import ExitRule
-from stage.scheduler.sequence import Chunk, Sequence, WorkKey
+from stage.scheduler.sequence import Chunk, Sequence, SequenceView, WorkKey
 
 NO_LOOPS = range(0)
 
@@ -34,7 +35,7 @@ class Span:
     The sequence keeps its slot and pages for as long as the span is in flight.
     """
 
-    sequence: Sequence
+    sequence: SequenceView
     start: int
     stop: int
     depth: int
@@ -44,7 +45,7 @@ class Span:
 
 
 def chunk_span(sequence: Sequence, chunk: Chunk) -> Span:
-    return Span(sequence, chunk.start, chunk.stop, sequence.depth, chunk.offset)
+    return Span(sequence.view, chunk.start, chunk.stop, sequence.depth, chunk.offset)
 
 
 def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
@@ -58,7 +59,7 @@ def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
             skipped = sequence.skipped_loops(depth + 1) if depth + 1 >= rule.earliest else NO_LOOPS
             gate = rule if rule.needs_gate(depth + 1) else None
             offset = chunk.offset + start - chunk.start
-            yield Span(sequence, start, stop, depth, offset, skipped, gate)
+            yield Span(sequence.view, start, stop, depth, offset, skipped, gate)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,8 @@ class Batch:
 
     works: tuple[WorkKey, ...]
     passes: list[Pass]
-    sequences: set[Sequence]
+    sequences: set[SequenceView]
+    table_updates: dict[int, list[TableUpdate]]  # by slot, to be written before the first pass
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, deque
-from dataclasses import dataclass
 from operator import mul
 
 from stage.api import Costs, StepRecord
@@ -12,24 +11,24 @@ from stage.scheduler.sequence import WorkKey
 _LEARNING_RATE = 0.2  # the share of an error that one batch corrects
 _MAX_RATIO = 2  # of measured to predicted time, so that a stall of the machine teaches little
 _HISTORY = 8192  # batches
-_SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
-
-
-@dataclass(frozen=True)
-class EngineProfile:
-    pages: int
-    loops: int
-    coda_cost: float = 0.0  # of a prelude and a coda, in loops
-    costs: Costs = _SMALL_MODEL  # a guess, until batches have been timed
-    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
+SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7)
 
 
 class CostModel:
-    def __init__(self, guess: Costs) -> None:
-        self.costs = guess
+    def __init__(self, guess: Costs, loops: int = 1, ridge_rows: float | None = None) -> None:
+        self.costs, self.loops, self._ridge_rows = guess, loops, ridge_rows
         self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
         self._history: deque[tuple[tuple[WorkKey, ...], StepRecord]] = deque(maxlen=_HISTORY)
+
+    @property
+    def costs_of_drafts(self) -> Costs:
+        """The costs by which drafts are planned. A row costs what `ridge_rows` says, if it is set.
+
+        Batches of streams alone differ too little in size to teach that.
+        """
+        costs = self.costs
+        return costs._replace(row=costs.loop / self._ridge_rows) if self._ridge_rows else costs
 
     @property
     def steps(self) -> list[StepRecord]:

@@ -1,152 +1,216 @@
 """Allocates and frees the KV pages, slots and host copies of sequences."""
 
 import math
+from bisect import bisect_left
+from collections import abc
+from dataclasses import dataclass
 from typing import Protocol
 
-from stage.api import PAGE_TOKENS, Phase, max_cached_pages, prefix_hashes
+from stage.api import PAGE_TOKENS, max_cached_pages, prefix_hashes
+from stage.cache.groups import CacheGroups
 from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
-from stage.scheduler.sequence import RequestStatus, Sequence
+from stage.cache.page_tables import NO_PAGE, Cell
+from stage.scheduler.sequence import Sequence, SequenceView
 from stage.settings import StageSettings
 
 
 class Swapper(Protocol):
-    """Copies a sequence that has nothing in flight to host memory and back."""
+    """A swapper copies a sequence that has nothing in flight to host memory and back."""
 
-    def swap_out(self, sequence: Sequence, pages: int) -> object:
-        """Return a host copy of the sequence's first `pages` pages and its hidden state."""
+    def swap_out(self, sequence: SequenceView, pages: list[int]) -> object:
+        """Return a host copy of these pages and of the sequence's hidden state."""
 
-    def swap_in(self, sequence: Sequence, snapshot: object, cached: int) -> None:
-        """Restore a host copy into the sequence's slot and its pages after the first `cached`."""
+    def swap_in(self, sequence: SequenceView, snapshot: object, pages: list[int | None]) -> None:
+        """Restore a host copy into these pages and the slot. A page that is None is not needed."""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The pages that a sequence would be given now. Each list has an item for each group."""
+
+    hit: int  # the leading pages that the prefix cache saves it from computing
+    start: int  # the oldest token that would still go through the model
+    entries: list[abc.Sequence[int]]
+    cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those entries
+
+    @property
+    def cached_pages(self) -> list[int]:
+        return [page for found in self.cached for page in found.values()]
+
+    @property
+    def num_blank(self) -> int:
+        return sum(map(len, self.entries)) - sum(map(len, self.cached))
+
+    def is_blank(self, cell: Cell) -> bool:
+        entry, group = cell
+        return entry in self.entries[group] and entry not in self.cached[group]
 
 
 class KVCacheManager:
-    def __init__(self, settings: StageSettings, pages: int, swapper: Swapper) -> None:
-        self.pool = PagePool(pages)
+    def __init__(
+        self, settings: StageSettings, pages: int, groups: CacheGroups, swapper: Swapper
+    ) -> None:
+        self.groups, self.pool = groups, PagePool(pages, len(groups))
         self.slots = IdAllocator(settings.max_num_seqs)
-        self.swapped: dict[Sequence, tuple[object, int]] = {}  # a host copy and its pages
-        self.preemptions = {"copy": 0, "replay": 0}
+        self.swapped: dict[Sequence, tuple[object, list[Cell]]] = {}  # a host copy and what it has
+        self.epoch = 0  # the prefix cache serves only requests of this epoch
         self.version = 0  # counts the events after which a blocked request might fit
         self._settings = settings
         self._swapper = swapper
         self._watermark = math.ceil(settings.watermark * pages)
 
-    def num_missing_pages(self, sequence: Sequence) -> int:
-        """Return how many more pages must be free before the sequence can be admitted."""
-        if sequence.page_table:
-            return 0
-        hits = self._find_cache_hits(sequence)
-        needed = self.pool.num_needed(hits, self._pages_to_start(sequence))
-        # The watermark is room for others to grow, so a request that is alone may take it.
-        kept = self._watermark if self.pool.num_used else 0
-        return max(0, needed + kept - self.pool.num_free)
+    def plan(self, sequence: Sequence, is_import: bool = False) -> Allocation:
+        """Choose a sequence's pages. KV that is imported or swapped in needs no whole prefix."""
+        hashes, pool = self._hashes(sequence)[: max_cached_pages(sequence.prompt_len)], self.pool
+        if sequence.request.params.prompt_logprobs is not None and not sequence.depths:
+            hashes = []  # KV holds no logits
+        hit = 0 if is_import else self.groups.longest_hit(hashes, pool.cached)
+        start = min(max(sequence.num_computed, hit * PAGE_TOKENS), len(sequence.tokens) - 1)
+        start = sequence.prompt_len - 1 if is_import else start
+        entries, reusable = self._entries(sequence, start), min(len(hashes), start // PAGE_TOKENS)
+        cached = [
+            {at: has[hashes[at]] for at in own[: bisect_left(own, reusable)] if hashes[at] in has}
+            for own, has in zip(entries, pool.cached, strict=True)
+        ]
+        return Allocation(hit, start, entries, cached)
 
-    def allocate(self, sequence: Sequence) -> None:
-        hits = self._find_cache_hits(sequence)
-        sequence.page_table = self.pool.allocate(self._pages_to_start(sequence), hits)
-        sequence.num_cached_pages = len(hits)
-        sequence.num_computed = max(sequence.num_computed, len(hits) * PAGE_TOKENS)
-        if sequence.cached_tokens is None:  # finding its own pages after preemption saves nothing
-            sequence.cached_tokens = sequence.num_computed
+    def fits(self, allocation: Allocation, dropped: abc.Iterable[int] = ()) -> bool:
+        """Return whether there is room to admit it, once the references `dropped` are gone."""
+        freed = self.pool.freed_by(dropped) if dropped else set()
+        # The watermark is room for others to grow, so a request that is alone may take it.
+        kept = self._watermark if self.pool.num_used > len(freed) else 0
+        return self._pages_left(allocation, freed) >= kept
+
+    def allocate(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Give a sequence its pages and a slot, and restore its host copy if it has one."""
+        self._fill_tables(sequence, allocation)
+        sequence.take_slot(*self.slots.allocate(1))
+        if sequence in self.swapped:
+            snapshot, cells = self.swapped.pop(sequence)
+            pages = [sequence.page_tables[at] if allocation.is_blank(at) else None for at in cells]
+            self._swapper.swap_in(sequence.view, snapshot, pages)
 
     def adopt_cached_pages(self, sequence: Sequence) -> None:
         """Give a sequence the prefix pages that others have cached since it was admitted."""
-        first = sequence.num_cached_pages
-        if sequence.num_tickets or sequence.num_computed // PAGE_TOKENS != first:
-            return  # the pages to be replaced may be in use
-        if not (hits := self._find_cache_hits(sequence, first)):
-            return
-        blank = sequence.page_table[first : first + len(hits)]
-        sequence.page_table[first : first + len(hits)] = self.pool.allocate(len(hits), hits)
-        self.pool.free(blank)
-        sequence.num_cached_pages += len(hits)
-        saved = sequence.num_cached_pages * PAGE_TOKENS - sequence.num_computed
-        sequence.num_computed += saved
-        # After a preemption it may be saving the same tokens again.
-        sequence.cached_tokens = min(sequence.num_computed, (sequence.cached_tokens or 0) + saved)
-        self.version += 1
-
-    def allocate_slot(self, sequence: Sequence) -> None:
-        (sequence.slot,) = self.slots.allocate(1)
-        if copy := self.swapped.pop(sequence, None):
-            self._swapper.swap_in(sequence, copy[0], sequence.num_cached_pages)
+        following = self._hashes(sequence)[sequence.num_computed // PAGE_TOKENS :][:1]
+        if sequence.num_tickets or not (following and following[0] in self.pool.cached[0]):
+            return  # with a batch in flight, the pages to be replaced may be in use
+        allocation, freed = self.plan(sequence), self.pool.freed_by(sequence.page_tables.pages)
+        if allocation.start > sequence.num_computed and self._pages_left(allocation, freed) >= 0:
+            self._free_pages(sequence)
+            self._fill_tables(sequence, allocation)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Extend a page table to hold `tokens` tokens, and return whether that was possible."""
+        """Extend the page tables to hold `tokens` tokens, and return whether that was possible."""
         if sequence.is_short and tokens > sequence.short_context:
             return False  # it has to be preempted, and to replay with LongRoPE's long factors
-        lacking = pages_for(tokens) - len(sequence.page_table)
-        if 0 < lacking <= self.pool.num_free:
-            sequence.page_table += self.pool.allocate(lacking)
+        if tokens <= sequence.page_tables.capacity:
             return True
-        return lacking <= 0
+        return self._extend(sequence, [pages_for(tokens)] * len(self.groups))
 
-    def cache_full_pages(self, sequence: Sequence, written: int) -> None:
-        """Cache the prompt's full pages among the first `written` tokens."""
-        if not sequence.depths and sequence.request.phase is not Phase.EXPORT:
-            written = min(written, sequence.prompt_len - 1)  # the first coda may write KV there
-        for prefix in sequence.page_hashes[sequence.num_cached_pages : written // PAGE_TOKENS]:
-            self.pool.cache(prefix, sequence.page_table[sequence.num_cached_pages])
-            sequence.num_cached_pages += 1
-            self.version += 1
+    def on_written(self, sequence: Sequence, written: int) -> None:
+        """Cache the full pages of the first `written` tokens, and free those that are done with."""
+        oldest = min(written, len(sequence.tokens) - 1)
+        if sequence.num_cached_pages < len(sequence.page_hashes):
+            # An export's last page is final. Anywhere else, the first coda may still write to it.
+            self._cache_pages(sequence, written if sequence.is_export else oldest)
+        if oldest // PAGE_TOKENS > sequence.oldest_needed // PAGE_TOKENS:
+            self._move_on(sequence, oldest)
 
-    def clear_cache(self) -> None:
+    def reset_prefix_cache(self, epoch: int) -> None:
         self.pool.clear_cache()
-        self.version += 1
+        self.epoch, self.version = max(self.epoch, epoch), self.version + 1
 
-    def preempt(self, sequence: Sequence) -> None:
-        """Free a sequence's pages and slot. KV that is still of use is swapped out if it fits."""
-        assert not sequence.num_tickets and sequence.lease is None
-        sequence.drop_drafts()
-        if sequence.chunk:
-            sequence.chunk, sequence.depth = None, 0
+    def swap_out(self, sequence: Sequence) -> bool:
+        """Copy the KV that is still of use to the host, and return whether there was room."""
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
-        in_host = sum(pages for _, pages in self.swapped.values())
-        if sequence.has_stale_kv:
-            sequence.is_short, sequence.page_hashes = False, []
-            sequence.rewind()
-        elif in_host + written <= self._settings.swap_share * self.pool.total:
-            self.swapped[sequence] = self._swapper.swap_out(sequence, written), written
-            self.preemptions["copy"] += 1
-        else:
-            sequence.rewind()
-            self.preemptions["replay"] += 1
-        self._free_slot(sequence)
-        self._free_pages(sequence)
+        cells = sequence.page_tables.cells(range(written))
+        in_host = len(cells) + sum(len(saved) for _, saved in self.swapped.values())
+        if fits := in_host <= self._settings.swap_share * self.pool.total:
+            snapshot = self._swapper.swap_out(sequence.view, list(cells.values()))
+            self.swapped[sequence] = snapshot, list(cells)
+        return fits
 
     def free(self, sequence: Sequence) -> None:
-        """Free whatever the sequence is done with and neither the device nor a lease can touch."""
-        if sequence.num_tickets or sequence.status is RequestStatus.ACTIVE:
-            return
-        self._free_slot(sequence)
-        if sequence.status is RequestStatus.FINISHED:
-            self._free_pages(sequence, keep=pages_for(sequence.prompt_len) if sequence.lease else 0)
-            self.swapped.pop(sequence, None)
-
-    def _pages_to_start(self, sequence: Sequence) -> int:
-        """Return the pages to allocate at admission. They hold at least one more token."""
-        is_reserved = self._settings.page_growth == "reserved"
-        return pages_for(sequence.max_kv_len if is_reserved else len(sequence.tokens))
-
-    def _find_cache_hits(self, sequence: Sequence, first: int = 0) -> list[int]:
-        if not self._settings.enable_prefix_caching:
-            return []
-        if not sequence.page_hashes:
-            at_full_depth = sequence.request.prompt[: sequence.exit_from]
-            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.cache_salt)
-        if sequence.needs_prompt_logprobs:  # KV holds no logits
-            return []
-        last = max_cached_pages(sequence.prompt_len)
-        return self.pool.find_cached_prefix(sequence.page_hashes[first:last])
-
-    def _free_slot(self, sequence: Sequence) -> None:
+        """Free the pages and the slot of a sequence that has no batch in flight."""
+        self._free_pages(sequence)
         if sequence.slot is not None:
             self.slots.free([sequence.slot])
             sequence.slot = None
-            self.version += 1
 
-    def _free_pages(self, sequence: Sequence, keep: int = 0) -> None:
-        self.pool.free(sequence.page_table[keep:])
-        sequence.page_table = sequence.page_table[:keep]
+    def release(self, pages: list[int]) -> None:
+        self.pool.free(pages)
         self.version += 1
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        """Return the hashes of the pages that a sequence may share."""
+        is_current = sequence.request.namespace.epoch == self.epoch
+        if not (is_current and self._settings.enable_prefix_caching):
+            sequence.page_hashes = []
+        elif not sequence.page_hashes:
+            at_full_depth = sequence.request.prompt[: sequence.exit_from]
+            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.namespace.root)
+        return sequence.page_hashes
+
+    def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
+        """Return the entries that a sequence holds in each group. They reach past `start`."""
+        is_reserved = self._settings.page_growth == "reserved"
+        stop = max(sequence.max_kv_len, start + 1) if is_reserved else len(sequence.tokens)
+        chunk = self._settings.token_budget
+        return [kind.entries_to_hold(start, stop, chunk) for kind in self.groups.kinds]
+
+    def _pages_left(self, allocation: Allocation, freed: set[int]) -> int:
+        """Return how many pages stay free if `freed` become so, and the allocation is made."""
+        cached = allocation.cached_pages
+        needed = allocation.num_blank + self.pool.num_unheld(cached)
+        return self.pool.num_free + len(freed.difference(cached)) - needed
+
+    def _fill_tables(self, sequence: Sequence, allocation: Allocation) -> None:
+        self.pool.hold(allocation.cached_pages)
+        blank = iter(self.pool.allocate(allocation.num_blank))
+        for group, cached in enumerate(allocation.cached):
+            entries = allocation.entries[group]
+            pages = {entry: cached[entry] if entry in cached else next(blank) for entry in entries}
+            sequence.page_tables.write(group, pages)
+        sequence.num_cached_pages, sequence.oldest_needed = allocation.hit, allocation.start
+        sequence.skip_cached(allocation.hit * PAGE_TOKENS)
+
+    def _extend(self, sequence: Sequence, lengths: list[int]) -> bool:
+        """Make each table at least so long, if there are pages enough for all."""
+        tables = sequence.page_tables
+        added = [range(len(own), stop) for own, stop in zip(tables.by_group, lengths, strict=True)]
+        if fits := sum(map(len, added)) <= self.pool.num_free:
+            for group, entries in enumerate(added):
+                pages = self.pool.allocate(len(entries))
+                tables.write(group, dict(zip(entries, pages, strict=True)))
+        return fits
+
+    def _cache_pages(self, sequence: Sequence, tokens: int) -> None:
+        hashes = self._hashes(sequence)
+        entries = range(sequence.num_cached_pages, min(len(hashes), tokens // PAGE_TOKENS))
+        for (entry, group), page in sequence.page_tables.cells(entries).items():
+            self.pool.cache(group, hashes[entry], page)
+            self.version += 1
+        sequence.num_cached_pages += len(entries)
+
+    def _move_on(self, sequence: Sequence, oldest: int) -> None:
+        """Trade the pages that are left behind for the next ones, before others can take them."""
+        tables, before, sequence.oldest_needed = (
+            sequence.page_tables,
+            sequence.oldest_needed,
+            oldest,
+        )
+        left = list[int]()
+        for group, kind in enumerate(self.groups.kinds):
+            if entries := kind.entries_left_behind(before, oldest):
+                left += (tables[entry, group] for entry in entries)
+                tables.write(group, dict.fromkeys(entries, NO_PAGE))
+        if left:
+            self.release(left)
+            self._extend(sequence, [entries[-1] + 1 for entries in self._entries(sequence, oldest)])
+
+    def _free_pages(self, sequence: Sequence) -> None:
+        self.release(sequence.page_tables.pages)
+        sequence.page_tables.clear()

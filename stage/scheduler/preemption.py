@@ -1,58 +1,71 @@
-"""Preempts running sequences, when one cannot grow or one of higher priority cannot get in."""
+"""Chooses who gives up pages when a sequence cannot grow, or a more urgent one cannot enter."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
-from stage.scheduler.admission import Admission
-from stage.scheduler.kv_cache_manager import KVCacheManager
+from stage.connector import Cause
+from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.leases import Lease, Leases
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.transitions import Transitions
 
 
-@dataclass
-class Preemptor:
-    admission: Admission
-    kv_cache: KVCacheManager
-    queues: WorkQueues
-    transitions: Transitions
-    _checked_scan: int = 0
+class Victim(NamedTuple):
+    """A sequence, a lease, or a sequence with its lease."""
 
-    def must_preempt(self) -> bool:
-        """Priorities are compared only if admission has rescanned its queue, to keep steps fast."""
-        is_new, self._checked_scan = self._checked_scan < self.admission.scans, self.admission.scans
-        return bool(self.queues.awaiting_page or (is_new and self._outranked()))
+    priority: int
+    sequence: Sequence | None
+    lease: Lease | None
+    pages: list[int]
 
-    def preempt(self) -> None:
-        """Make room. No batch may be in flight, since a victim could be in it."""
-        while self.queues.awaiting_page:
-            sequence = min(self.queues.awaiting_page, key=lambda each: each.sort_key)
-            if self.kv_cache.grow(sequence, sequence.num_computed + 1):
-                del self.queues.awaiting_page[sequence]
-                self.transitions.resume(sequence)
-            else:
-                self._preempt_one([sequence] if sequence.has_stale_kv else self._preemptible())
-        while victims := self._outranked():
-            self._preempt_one(victims)
-        self.admission.rescan()
 
-    def _outranked(self) -> list[Sequence]:
-        """Return those of lower priority (a larger number) whose pages would admit the head."""
-        head, pool = self.admission.waiting.first(), self.kv_cache.pool
-        if head is None or self.admission.fits(head):
+@dataclass(frozen=True)
+class Preemption:
+    _kv_cache: KVCacheManager
+    _queues: WorkQueues
+    _leases: Leases
+
+    def victim_for_growth(self, growing: Sequence) -> Victim:
+        """Choose among the running sequences. Growth revokes no lease but the sequence's own."""
+        others = [each for each in self._queues.running if each not in self._leases.of]
+        among = [growing] if growing.has_stale_kv else [*others, growing]
+        return max(map(self._victim, among), key=self._rank)
+
+    def victims_for_admission(self, priority: int, allocation: Allocation) -> list[Victim]:
+        """Return those of lower priority that must go to admit a request, and none in vain."""
+        kv_cache, leases = self._kv_cache, self._leases
+        running = (each for each in self._queues.running if each not in leases.of)
+        lower = [self._victim(each) for each in running if each.request.priority > priority]
+        lower += (
+            Victim(lease.priority, lease.sequence, lease, pages)
+            for lease in leases.values()
+            if lease.priority > priority and not lease.ended_by and (pages := lease.pages)
+        )
+        leaving = [each.pinned for each in leases.values() if each.ended_by is Cause.REVOKED]
+
+        def suffice(victims: list[Victim]) -> bool:
+            has_slot = kv_cache.slots.num_free > 0 or any(each.sequence for each in victims)
+            dropped = chain(*leaving, *(each.pages for each in victims))
+            return has_slot and kv_cache.fits(allocation, dropped)
+
+        if not (lower and suffice(lower)):
             return []
-        lower = [s for s in self._preemptible() if s.request.priority > head.request.priority]
-        held = pool.num_freed_by(page for each in lower for page in each.page_table)
-        return lower if held >= min(self.kv_cache.num_missing_pages(head), pool.num_used) else []
+        lower.sort(key=self._rank, reverse=True)
+        victims = lower[: bisect_left(range(len(lower)), True, key=lambda n: suffice(lower[:n]))]
+        for spared in victims[-2::-1]:
+            if suffice(rest := [each for each in victims if each is not spared]):
+                victims = rest
+        return victims
 
-    def _preemptible(self) -> Iterable[Sequence]:
-        """A sequence with a lease must stay, since a peer may be reading its pages."""
-        return (each for each in self.queues.running if each.lease is None)
+    def _victim(self, sequence: Sequence) -> Victim:
+        lease = self._leases.of.get(sequence)
+        pages = lease.pages if lease else sequence.page_tables.pages
+        return Victim(sequence.request.priority, sequence, lease, pages)
 
-    def _preempt_one(self, among: Iterable[Sequence]) -> None:
-        """Prefer the lowest priority, then progress since admission, then the most pages freed."""
-        freed = self.kv_cache.pool.num_freed_by
-        victim = max(among, key=lambda s: (s.request.priority, s.has_advanced, freed(s.page_table)))
-        self.admission.remove(victim)
-        self.kv_cache.preempt(victim)
-        self.admission.enqueue(victim)
+    def _rank(self, victim: Victim) -> tuple[int, bool, bool, int]:
+        """Prefer the lowest priority, then no lease, then progress, then the most pages freed."""
+        has_advanced = bool(victim.sequence and victim.sequence.has_advanced)
+        freed = len(self._kv_cache.pool.freed_by(victim.pages))
+        return victim.priority, victim.lease is None, has_advanced, freed

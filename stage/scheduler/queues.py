@@ -1,87 +1,73 @@
-"""The waiting queue that every request enters through, and the work queues of running ones."""
+"""The waiting queue that every request enters through, and the queues of those that run."""
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from operator import attrgetter
 
-from stage.scheduler.sequence import Sequence, WorkKey
+from stage.scheduler.sequence import Sequence, Wait, WorkKey
 
 _sort_key = attrgetter("sort_key")
+_NEEDS_A_PAGE = WorkKey.PROMPT_PRELUDE, WorkKey.DECODE_PRELUDE
 
 
-class WaitingQueue:
-    """Sequences by (priority, arrival), with an index of those that already hold pages."""
+class WorkQueues(dict[WorkKey | Wait, dict[Sequence, None]]):
+    """An ordered set for each state. Every unfinished sequence is in exactly one."""
 
-    def __init__(self) -> None:
-        self._all: list[Sequence] = []
-        self._with_pages: list[Sequence] = []
+    def __init__(self, chunk_work: WorkKey, grow: Callable[[Sequence, int], bool]) -> None:
+        super().__init__({state: {} for state in (*WorkKey, *Wait)})
+        self.chunk_work = chunk_work  # with which the policy starts a chunk
+        self.waiting: list[Sequence] = []  # those blocked on admission, by priority and arrival
+        self.running: dict[Sequence, None] = {}  # those that have been admitted, blocked or not
+        self.early_exiting: set[Sequence] = set()  # of those, the ones that may leave a loop early
+        self._grow = grow
+        self._ready = [self[work] for work in WorkKey]
 
-    def __len__(self) -> int:
-        return len(self._all)
-
-    def add(self, sequence: Sequence) -> None:
-        insort(self._all, sequence, key=_sort_key)
-        if sequence.page_table:
-            insort(self._with_pages, sequence, key=_sort_key)
-
-    def discard(self, sequence: Sequence) -> None:
-        for queue in (self._all, self._with_pages):
-            index = bisect_left(queue, sequence.sort_key, key=_sort_key)
-            if index < len(queue) and queue[index] is sequence:
-                del queue[index]
-
-    def first(self) -> Sequence | None:
-        return self._all[0] if self._all else None
-
-    def front(self, count: int) -> list[Sequence]:
-        return self._all[:count]
-
-    def first_with_pages(self) -> Sequence | None:
-        return self._with_pages[0] if self._with_pages else None
-
-
-class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
-    """An ordered set for each kind of work. A sequence is in at most one."""
-
-    def __init__(self) -> None:
-        super().__init__({work: {} for work in WorkKey})
-        self.running: dict[Sequence, None] = {}  # all that are active, in a queue or not
-        self.early_exiting: set[Sequence] = set()  # streams whose tokens may leave the loop early
-        self.awaiting_gate: set[Sequence] = set()  # until a gate says whether they loop again
-        self.awaiting_page: dict[Sequence, None] = {}  # unable to grow by the next token
-        # Sequences with a grammar and an unread token or draft, and whether a coda waits for it.
-        self.awaiting_token: dict[Sequence, bool] = {}
-
-    def move(self, sequence: Sequence, work: WorkKey | None) -> None:
-        """Move a sequence to the back of one queue, or with None out of all queues."""
-        if sequence.work is not None:
-            del self[sequence.work][sequence]
-        sequence.work = work
-        if work is not None:
-            self[work][sequence] = None
-
-    def move_all(self, sequences: list[Sequence], work: WorkKey) -> None:
-        for sequence in sequences:
-            self.move(sequence, work)
-
-    def move_to_coda(self, sequence: Sequence) -> None:
-        """Queue a coda, or hold it back until the tokens that decide its masks are known."""
-        if sequence in self.awaiting_token:
-            self.awaiting_token[sequence] = True
-            self.move(sequence, None)
-        else:
-            self.move(sequence, WorkKey.DECODE_CODA)
-
-    def remove(self, sequence: Sequence) -> None:
-        self.move(sequence, None)
-        self.running.pop(sequence, None)
-        self.early_exiting.discard(sequence)
-        self.awaiting_gate.discard(sequence)
-        self.awaiting_page.pop(sequence, None)
-        self.awaiting_token.pop(sequence, None)
+    @property
+    def has_work(self) -> bool:
+        return any(self._ready)
 
     @property
     def has_chunk_at_gate(self) -> bool:
-        return any(sequence.chunk for sequence in self.awaiting_gate)
+        return any(sequence.chunk for sequence in self[Wait.GATE])
+
+    def start(self, sequence: Sequence, may_exit_early: bool) -> None:
+        self._leave_waiting(sequence)
+        self.running[sequence] = None
+        if may_exit_early:
+            self.early_exiting.add(sequence)
+        self.advance(sequence)
+
+    def advance(self, sequence: Sequence) -> None:
+        """Move a running sequence to the back of the queue that its progress calls for."""
+        state = sequence.next_state()
+        if state in _NEEDS_A_PAGE:
+            if not self._grow(sequence, sequence.num_computed + 1):
+                state = Wait.PAGE
+            elif state is WorkKey.PROMPT_PRELUDE:
+                state = self.chunk_work
+        assert sequence.state is not None
+        del self[sequence.state][sequence]
+        sequence.state = state
+        self[state][sequence] = None
+
+    def stop(self, sequence: Sequence, wait: Wait | None) -> None:
+        """Block a sequence on something that comes before running, or with None finish it."""
+        self._leave_waiting(sequence)
+        self.running.pop(sequence, None)
+        self.early_exiting.discard(sequence)
+        if sequence.state is not None:
+            del self[sequence.state][sequence]
+        sequence.state = wait
+        if wait is not None:
+            self[wait][sequence] = None
+        if wait is Wait.ADMISSION:
+            insort(self.waiting, sequence, key=_sort_key)
+
+    def put_first(self, sequence: Sequence) -> None:
+        """Move a waiting sequence ahead of the others of its priority."""
+        self._leave_waiting(sequence)
+        sequence.goes_first = True
+        insort(self.waiting, sequence, key=_sort_key)
 
     def draft_rows(self) -> int:
         return sum(sequence.num_drafts for sequence in self[WorkKey.DECODE_RECURRENT])
@@ -89,3 +75,7 @@ class WorkQueues(dict[WorkKey, dict[Sequence, None]]):
     def chunk_rows(self) -> int:
         chunks = (sequence.chunk for sequence in self[WorkKey.PROMPT_RECURRENT])
         return sum(chunk.stop - chunk.start for chunk in chunks if chunk)
+
+    def _leave_waiting(self, sequence: Sequence) -> None:
+        if sequence.state is Wait.ADMISSION:
+            del self.waiting[bisect_left(self.waiting, sequence.sort_key, key=_sort_key)]

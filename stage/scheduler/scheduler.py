@@ -1,199 +1,331 @@
-"""Turns work queues into batches, under the token budget."""
+"""The state machine of an engine's requests. Every event in a request's life is a method here.
 
-import math
+    add ─▶ OFFER ─▶ ADMISSION ─▶ READS ─▶ ADMISSION ─▶ running ─▶ finished      (an import)
+    add ────────────────────────────────▶ ADMISSION ─▶ running ─▶ finished      (any other)
+
+A preemption leads back to ADMISSION, and a revoked import to OFFER. While a sequence runs,
+`Sequence.next_state` says what it needs. `Admission`, `Preemption` and the policy only choose.
+"""
+
+import logging
 import time
-from collections.abc import Collection
-from functools import partial
-from itertools import chain, repeat
+from dataclasses import dataclass, field, replace
+from itertools import count
 
-from stage.api import PrefillStats
-from stage.scheduler.admission import Admission
-from stage.scheduler.batch import (
-    NO_LOOPS,
-    Batch,
-    CodaPurpose,
-    Operation,
-    Pass,
-    Span,
-    chunk_loop_spans,
-    chunk_span,
+from stage import connector as events
+from stage.api import (
+    Costs,
+    FinishReason,
+    LoopLimits,
+    Output,
+    ParamError,
+    Phase,
+    Request,
+    Token,
+    check_exit_from,
 )
-from stage.scheduler.cost_model import CostModel, EngineProfile
-from stage.scheduler.exits import exit_rule_for, may_exit_early
+from stage.cache.groups import CacheGroups
+from stage.cache.page_tables import PageTables
+from stage.connector import Cause, Connector
+from stage.grammar import Grammar
+from stage.scheduler.admission import Admission
+from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
+from stage.scheduler.batcher import Batcher
+from stage.scheduler.cost_model import SMALL_MODEL, CostModel
+from stage.scheduler.exits import may_exit_early
 from stage.scheduler.kv_cache_manager import KVCacheManager, Swapper
-from stage.scheduler.policy import POLICIES, WAIT, Policy, Turn
-from stage.scheduler.preemption import Preemptor
+from stage.scheduler.leases import Leases
+from stage.scheduler.policy import POLICIES
+from stage.scheduler.preemption import Preemption, Victim
 from stage.scheduler.queues import WorkQueues
-from stage.scheduler.sequence import RequestStatus, Sequence, WorkKey
-from stage.scheduler.speculation import Speculator
-from stage.scheduler.transitions import Transitions
+from stage.scheduler.sequence import Sequence, Wait
 from stage.settings import StageSettings
+
+log = logging.getLogger(__name__)
+
+_VERBS = {Phase.WHOLE: "run whole", Phase.EXPORT: "prefill", Phase.IMPORT: "decode"}
+_NOT_FINITE = "the model's logits are not finite"
+
+
+@dataclass(frozen=True)
+class EngineProfile:
+    """All that a scheduler knows of its model and its pool."""
+
+    pages: int
+    max_model_len: int
+    limits: LoopLimits
+    groups: CacheGroups = field(default_factory=CacheGroups)
+    costs: Costs = SMALL_MODEL  # a guess, until batches have been timed
+    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
 
 
 class Scheduler:
-    """Progress that needs no result is counted as a batch is made, and the rest at collect."""
+    def __init__(
+        self,
+        settings: StageSettings,
+        profile: EngineProfile,
+        swapper: Swapper,
+        connector: Connector,
+    ) -> None:
+        self.requests: dict[str, Sequence] = {}  # those not finished
+        self.outputs: list[Output] = []  # the engine takes these after each step
+        self.started: list[str] = []  # the log ids of resumed requests that have been admitted
+        self.preemptions = {"copy": 0, "replay": 0, "revoke": 0}
+        self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, profile.groups, swapper)
+        self.queues = queues = WorkQueues(POLICIES[settings.policy][1], kv_cache.grow)
+        self.leases = Leases(connector, kv_cache)
+        self.cost_model = CostModel(profile.costs, profile.limits.loops, settings.ridge_rows)
+        self.admission = Admission(settings, kv_cache, queues, self.leases)
+        self._preemption = Preemption(kv_cache, queues, self.leases)
+        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model)
+        self.speculator = self._batcher.speculator
+        self._settings, self._profile, self._arrivals = settings, profile, count()
+        self._by_slot: dict[int, Sequence] = {}  # the last to run in each
+        self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
 
-    def __init__(self, settings: StageSettings, profile: EngineProfile, swapper: Swapper) -> None:
-        self.queues = queues = WorkQueues()
-        self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, swapper)
-        self.speculator = Speculator(settings, profile, queues, kv_cache)
-        self.cost_model = CostModel(profile.costs)
-        self.short_context = profile.short_context
-        self._settings = settings
-        self._budget = settings.token_budget
-        self._loops = profile.loops
-        one_round, chunk_work = POLICIES[settings.policy]
-        may_exit = partial(may_exit_early, settings, profile.loops)
-        self.transitions = Transitions(queues, kv_cache, self.speculator, chunk_work, may_exit)
-        self.admission = Admission(settings, kv_cache, queues, self.transitions)
-        self.preemptor = Preemptor(self.admission, kv_cache, queues, self.transitions)
-        policy = Policy(queues, settings, profile.loops)
-        self._turns = chain.from_iterable(map(one_round, repeat(policy)))
+    # Arriving and leaving.
+
+    def add(self, request: Request, grammar: Grammar | None = None) -> None:
+        """Queue a request. Its grammar must already have accepted the outputs that it replays."""
+        if request.id in self.requests:
+            raise ValueError(f"request {request.id} is already running")
+        prompt_len, short_context = len(request.prompt), self._profile.short_context
+        # A peer would see only the prompt, and compute it with LongRoPE's short factors.
+        is_outgrown = prompt_len <= short_context < prompt_len + len(request.outputs)
+        if is_outgrown or request.params.max_tokens == 0:
+            request = replace(request, phase=Phase.WHOLE, source=None)
+        self._accept(self._new_sequence(request, grammar))
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self.requests.get(request_id):
+            self._finish(sequence, "the request was aborted")
+
+    def handle(self, event: events.ConnectorEvent) -> None:
+        if isinstance(event, events.Requested):
+            export = self._new_sequence(event.request)
+            self.leases.open_export(event.lease, event.peer, export)
+            self._accept(export)
+            return
+        lease = self.leases[event.lease]
+        sequence = lease.sequence
+        if isinstance(event, events.Received | events.Released):
+            self.leases.release(event.lease)
+        match event:
+            case _ if sequence is None:
+                pass
+            case events.Offered():
+                self._enqueue(sequence)
+            case events.Received(prefill_stats=stats):
+                sequence.skip_imported(stats, self._profile.limits.loops)
+                self.kv_cache.on_written(sequence, sequence.prompt_len)
+                self.admission.received.append(sequence)
+                self._enqueue(sequence)
+            case events.Failed(cause=Cause.REVOKED):
+                self.leases.cancel(lease, event.reason, Cause.REVOKED)
+                self._import_again(sequence)
+            case events.Failed(cause=Cause.LINK):
+                self._fail(sequence, event.reason, FinishReason.HANDOFF_FAILED)
+            case events.Failed():
+                self._fail(sequence, event.reason)
+            case events.Released():
+                self._finish(sequence)
+
+    def _new_sequence(self, request: Request, grammar: Grammar | None = None) -> Sequence:
+        tables, short_context = PageTables(len(self._profile.groups)), self._profile.short_context
+        return Sequence(request, next(self._arrivals), tables, grammar, short_context)
+
+    def _accept(self, sequence: Sequence) -> None:
+        request, max_model_len = sequence.request, self._profile.max_model_len
+        self.requests[request.id] = sequence
+        log.debug("took %s to %s", request.id, _VERBS[request.phase], extra=request.log_extra)
+        try:
+            if not request.prompt:
+                raise ParamError("prompt", "is empty")
+            if not 0 <= request.params.max_tokens <= max_model_len - sequence.prompt_len:
+                raise ParamError("max_tokens", f"plus the prompt exceeds {max_model_len}")
+            check_exit_from(request.params, sequence.prompt_len)
+            sequence.request = replace(request, params=self._profile.limits.resolve(request.params))
+        except ParamError as error:
+            self._fail(sequence, str(error))
+            return
+        if request.namespace.epoch > self.kv_cache.epoch:  # it has overtaken the news of a reset
+            self.kv_cache.reset_prefix_cache(request.namespace.epoch)
+        if request.phase is Phase.IMPORT:
+            self._import(sequence)
+        else:
+            self._enqueue(sequence)
+
+    def _import(self, sequence: Sequence, is_again: bool = False) -> None:
+        """An import joins the waiting queue at its first offer, or it would only block others."""
+        self.queues.stop(sequence, Wait.OFFER)
+        self.leases.open_import(sequence, goes_first=is_again)
+
+    def _import_again(self, sequence: Sequence) -> None:
+        """Ask again after a revocation. The source then takes it first among its priority."""
+        self.kv_cache.free(sequence)
+        self._import(sequence, is_again=True)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self.queues.stop(sequence, Wait.ADMISSION)
+        self._scanned_version = None
+
+    def _fail(self, sequence: Sequence, why: str, how: FinishReason = FinishReason.ERROR) -> None:
+        if not sequence.is_export:  # an export answers to its importer alone
+            self.outputs.append(Output(sequence.request.id, finish_reason=how, error=why))
+        self._finish(sequence, why)
+
+    def _finish(self, sequence: Sequence, reason: str = "") -> None:
+        request = self.requests.pop(sequence.request.id).request
+        log.debug("%s %s", "gave up" if reason else "finished", request.id, extra=request.log_extra)
+        if lease := self.leases.of.get(sequence):
+            self.leases.cancel(lease, reason, Cause.PROMPT)
+        self.queues.stop(sequence, None)
+        self.kv_cache.swapped.pop(sequence, None)
+        self._scanned_version = None
+        if not sequence.num_tickets:
+            self.kv_cache.free(sequence)
+
+    # Admission and preemption.
+
+    def admit(self) -> bool:
+        """Let in those that fit, and return whether `preempt` has to be called.
+
+        The queue is scanned only after something has changed, which keeps steps fast.
+        """
+        if self.queues[Wait.PAGE]:
+            return True
+        return self._scanned_version != self.kv_cache.version and bool(self._scan())
+
+    def preempt(self) -> None:
+        """Make room. No batch may be in flight, since a victim could be in it."""
+        while blocked := self.queues[Wait.PAGE]:
+            self.queues.advance(sequence := min(blocked, key=lambda each: each.sort_key))
+            if sequence in blocked:
+                self._evict(self._preemption.victim_for_growth(sequence))
+        while victims := self._scan():
+            for victim in victims:
+                self._evict(victim)
+
+    def _scan(self) -> list[Victim]:
+        """Admit those that fit, and return the victims whose going would admit the next."""
+        for sequence, allocation, _ in self.admission.scan():
+            if sequence.request.is_resumed and allocation:
+                self.started.append(sequence.request.log_id)
+            if allocation:
+                self.kv_cache.allocate(sequence, allocation)
+            if allocation and sequence in self.leases.of and not sequence.is_export:
+                self.queues.stop(sequence, Wait.READS)
+                self.leases.receive(sequence, allocation)
+            else:
+                self._by_slot[sequence.view.slot] = sequence
+                params, loops = sequence.request.params, self._profile.limits.loops
+                self.queues.start(sequence, may_exit_early(self._settings, loops, params))
+        self._scanned_version = self.kv_cache.version
+        if not ((head := self.admission.head) and head.allocation):
+            return []
+        priority = head.sequence.request.priority
+        return self._preemption.victims_for_admission(priority, head.allocation)
+
+    def _evict(self, victim: Victim) -> None:
+        _, sequence, lease, _ = victim
+        if lease:
+            self.preemptions["revoke"] += 1
+            self.leases.cancel(lease, "its pages were needed for another request", Cause.REVOKED)
+            if sequence:
+                (self._finish if sequence.is_export else self._import_again)(sequence)
+            return
+        assert sequence and not sequence.num_tickets
+        sequence.suspend()
+        if sequence.has_stale_kv:
+            sequence.rewind()
+        elif self.kv_cache.swap_out(sequence):
+            self.preemptions["copy"] += 1
+        else:
+            sequence.rewind()
+            self.preemptions["replay"] += 1
+        self.kv_cache.free(sequence)
+        self._enqueue(sequence)
+
+    # Batches and their results.
 
     def schedule(self) -> Batch | None:
-        if not any(self.queues.values()):
+        if not (works := self._batcher.next_works()):
             return None
-        turn = next(t for t in self._turns if t == WAIT or any(self.queues[work] for work in t))
-        if turn == WAIT:
-            return None
-        works = tuple(work for work in turn if self.queues[work])
-        passes = self._passes(works)
-        sequences = {span.sequence for each in passes for span in each.spans}
-        for sequence in sequences:
-            sequence.num_tickets += 1
-        return Batch(works, passes, sequences)
+        passes = self._batcher.passes(works)
+        views, updates = {span.sequence for each in passes for span in each.spans}, {}
+        for view in views:
+            self._by_slot[view.slot].num_tickets += 1
+            if (tables := view.page_tables).updates:
+                updates[view.slot], tables.updates = tables.updates, []
+        return Batch(works, passes, views, updates)
 
-    def on_received(self, sequence: Sequence, stats: PrefillStats) -> None:
-        """Queue an import as if its prompt had just been computed here."""
-        sequence.transferred_tokens = sequence.prompt_len - sequence.num_computed
-        sequence.cached_tokens = stats.cached_tokens
-        sequence.prompt_logprobs = list(stats.prompt_logprobs)
-        sequence.started_at, sequence.computed_at = stats.started_at, stats.computed_at
-        sequence.num_computed, sequence.exit_depths = sequence.prompt_len, list(stats.exit_depths)
-        sequence.depth = stats.exit_depths[-1] if stats.exit_depths else self._loops
-        self.kv_cache.cache_full_pages(sequence, sequence.prompt_len)
-        self.admission.enqueue(sequence)
+    def update(self, batch: Batch, results: list[PassResult]) -> None:
+        """Apply a batch's results. Batches must come back in the order in which they were made."""
+        for done, result in zip(batch.passes, results, strict=True):
+            if result.gates:
+                self._on_gates([span for span in done.spans if span.gate], result.gates)
+            if done.purpose:
+                self._on_coda(done, result)
+        for view in batch.sequences:
+            sequence = self._by_slot[view.slot]
+            sequence.num_tickets -= 1
+            if sequence.state is None and not sequence.num_tickets:
+                self.kv_cache.free(sequence)
 
-    def finish(self, sequence: Sequence) -> None:
-        self.admission.remove(sequence)
-        sequence.status = RequestStatus.FINISHED
-        self.kv_cache.free(sequence)
+    def _on_gates(self, spans: list[Span], gates: list[float]) -> None:
+        for span, gate in zip(spans, gates, strict=True):
+            assert span.gate is not None
+            span.gate.observe(span.depth + 1, gate)
+        for slot in dict.fromkeys(span.sequence.slot for span in spans):
+            if (sequence := self._by_slot[slot]).state is Wait.GATE:
+                self.queues.advance(sequence)
 
-    def _passes(self, works: Turn) -> list[Pass]:
-        match works[0]:
-            case WorkKey.PROMPT_ATOMIC:
-                passes = self._start_chunks()
-                while self.queues[WorkKey.PROMPT_RECURRENT]:
-                    passes += self._loop((WorkKey.PROMPT_RECURRENT,))
-                return passes
-            case WorkKey.PROMPT_PRELUDE:
-                return self._start_chunks()
-            case WorkKey.PROMPT_RECURRENT | WorkKey.DECODE_RECURRENT:
-                return self._loop(works)
-            case WorkKey.DECODE_PRELUDE:
-                return self._start_tokens()
-            case WorkKey.DECODE_CODA:
-                return self._sample_tokens()
-
-    def _start_chunks(self) -> list[Pass]:
-        """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
-        prompts = self.queues[self.transitions.chunk_work]
-        streams = len(self.queues.running) - len(prompts) + self.queues.draft_rows()
-        room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
-        seconds, costs = self._time_for_chunks(prompts), self.cost_model.costs
-        for sequence in sorted(prompts, key=lambda each: each.sort_key):
-            sequence.started_at = sequence.started_at or time.time()
-            self.kv_cache.adopt_cached_pages(sequence)
-            row_s = costs.prompt(self._loops, sequence.num_computed, sequence.num_computed + 1)
-            limit = int(min(room - offset, max(1, seconds / row_s)))
-            if self._settings.kv_layout == "shared":
-                limit = 1  # with one plane, a token must finish its loops before the next attends
-            rule_for = partial(exit_rule_for, self._settings, sequence.request.params)
-            sequence.chunk = sequence.next_chunk(limit, offset, self._loops, rule_for)
-            sequence.depth = 0
-            spans.append(chunk_span(sequence, sequence.chunk))
-            self.queues.move(sequence, WorkKey.PROMPT_RECURRENT)
-            rows = sequence.chunk.stop - sequence.chunk.start
-            offset, seconds = offset + rows, seconds - rows * row_s
-            if offset == room or seconds < row_s:
-                break
-        return [Pass(Operation.PRELUDE, spans)]
-
-    def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
-        """Return the seconds that chunks may add to the streams' step under the gap target."""
-        target = self._settings.gap_target
-        if target is None or len(self.queues.running) == len(prompts):
-            return math.inf
-        lengths = [each.num_computed for each in self.queues.running if each not in prompts]
-        step_s = self.cost_model.costs.step(self._loops, len(lengths), sum(lengths))
-        return (target - 1) * step_s / self._settings.max_prompt_batches
-
-    def _start_tokens(self) -> list[Pass]:
-        sequences, spans = self._take(WorkKey.DECODE_PRELUDE), []
-        for sequence in sequences:
-            output, params = sequence.num_computed - sequence.exit_from, sequence.request.params
-            sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
-        drafting = self.speculator.draft(sequences)
-        for sequence in sequences:
-            position, known_drafts = sequence.num_computed, len(sequence.drafts)
-            spans.append(Span(sequence, position, position + 1 + known_drafts, 0))
-            if sequence.grammar and known_drafts < sequence.num_drafts:
-                self.queues.awaiting_token[sequence] = False
-        self.queues.move_all(sequences, WorkKey.DECODE_RECURRENT)
-        return [Pass(Operation.PRELUDE, spans), *drafting]
-
-    def _loop(self, works: Turn) -> list[Pass]:
-        streams = self._loop_tokens() if WorkKey.DECODE_RECURRENT in works else []
-        prompts, completed = self._loop_chunks() if WorkKey.PROMPT_RECURRENT in works else ([], [])
-        loop = [Pass(Operation.RECURRENT, streams + prompts)] if streams or prompts else []
-        return [*loop, Pass(Operation.CODA, completed, CodaPurpose.CHUNK)] if completed else loop
-
-    def _loop_tokens(self) -> list[Span]:
-        spans = []
-        for sequence in self._take(WorkKey.DECODE_RECURRENT):
-            start, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
-            gate = rule if rule and rule.needs_gate(depth + 1) else None
-            stop = start + 1 + sequence.num_drafts
-            spans.append(Span(sequence, start, stop, depth, None, NO_LOOPS, gate))
-            sequence.depth += 1
-            self.transitions.loop_or_exit(sequence)
-        return spans
-
-    def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
-        """Return the spans of this loop, and those of the chunks that need no further one."""
-        spans, completed = list[Span](), []
-        for sequence in self._take(WorkKey.PROMPT_RECURRENT):
-            chunk = sequence.chunk
-            assert chunk is not None
-            spans += chunk_loop_spans(sequence, chunk)
-            sequence.depth += 1
-            if all(rule.latest <= sequence.depth for *_, rule in chunk.runs):
-                completed.append(chunk_span(sequence, chunk))
-                sequence.complete_chunk()
-                self.transitions.resume(sequence)
+    def _on_coda(self, done: Pass, result: PassResult) -> None:
+        for span, tokens in zip(done.spans, result.tokens, strict=True):
+            sequence = self._by_slot[span.sequence.slot]
+            if sequence.state is None:
+                continue
+            if done.purpose is CodaPurpose.OUTPUT:
+                self._on_sampled(sequence, tokens)
+            elif done.purpose is CodaPurpose.DRAFT:
+                sequence.drafts += (
+                    token.id if token else 0 for token in tokens
+                )  # as on the device
             else:
-                self.transitions.loop_chunk(sequence)
-        return spans, completed
+                self._on_chunk(sequence, span, tokens)
+            if sequence.state is Wait.MASK or (len(tokens) > 1 and sequence.state is Wait.VERDICT):
+                self.queues.advance(sequence)
 
-    def _sample_tokens(self) -> list[Pass]:
-        spans = []
-        for sequence in self._take(WorkKey.DECODE_CODA):
-            start, depth = sequence.num_computed - 1, sequence.depth
-            stop, skipped = start + 1 + sequence.num_drafts, sequence.skipped_loops(depth)
-            spans.append(Span(sequence, start, stop, depth, None, skipped))
-            if sequence.grammar:
-                self.queues.awaiting_token[sequence] = False
-            if sequence.num_drafts:
-                self.queues.move(sequence, None)  # where it goes on depends on the result
-            else:  # its next token starts before this one is known; a stop ends it at collect
-                self.transitions.next_token(sequence)
-        return [Pass(Operation.CODA, spans, CodaPurpose.OUTPUT)]
+    def _on_chunk(self, sequence: Sequence, span: Span, scores: list[Token | None]) -> None:
+        if not all(scores):
+            self._fail(sequence, _NOT_FINITE)
+            return
+        sequence.prompt_logprobs[span.start :] = filter(None, scores)
+        if span.stop == sequence.prompt_len:
+            sequence.computed_at = time.time()
+        if sequence.is_export:
+            self.leases.offer(sequence, span.stop)
+        self.kv_cache.on_written(sequence, span.stop)
+        if span.stop == sequence.max_len:
+            if not sequence.is_export:
+                name, stats = sequence.request.id, sequence.prefill_stats
+                self.outputs.append(Output(name, None, FinishReason.LENGTH, prefill_stats=stats))
+            self._finish(sequence)
 
-    def _take(self, work: WorkKey) -> list[Sequence]:
-        """Return the first sequences of a queue, as many as fit in a batch with their drafts."""
-        sequences, room = [], self._budget
-        for sequence in self.queues[work]:
-            if (room := room - 1 - sequence.num_drafts) < 0:
-                break
-            sequences.append(sequence)
-        return sequences
+    def _on_sampled(self, sequence: Sequence, tokens: list[Token | None]) -> None:
+        # With one token, any drafts are those of its successor, which has started already.
+        is_round, request = len(tokens) > 1, sequence.request
+        tokens = self.speculator.verify(sequence.drafts if is_round else [], tokens)
+        if is_round:
+            sequence.end_round(accepted=len(tokens) - 1)
+        for token in tokens:
+            if token is None:
+                self._fail(sequence, (sequence.grammar and sequence.grammar.error) or _NOT_FINITE)
+                return
+            stats = sequence.prefill_stats if len(sequence.depths) == len(request.depths) else None
+            finish = sequence.append(token)
+            self.outputs.append(Output(request.id, token, finish, prefill_stats=stats))
+            self.kv_cache.on_written(sequence, len(sequence.tokens) - 1)
+            if finish:
+                self._finish(sequence)
+                return

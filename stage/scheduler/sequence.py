@@ -1,32 +1,39 @@
-"""A request inside an engine: where it is in its life, and what it needs next."""
+"""A request inside an engine: what it knows, how far it has come, and what it needs next."""
 
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from enum import Enum, IntEnum, auto
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
 from typing import Self
 
-from stage.api import Phase, PrefillStats, Request, Token
-from stage.cache.layout import pages_for
+from stage.api import FinishReason, Namespace, Phase, PrefillStats, Request, Token
+from stage.cache.page_tables import PageTables
 from stage.grammar import Grammar
 from stage.scheduler.exits import ExitRule
 
 
-class RequestStatus(Enum):
-    WAITING = auto()  # for an offer, for pages or for a slot
-    RECEIVING = auto()  # an import has its pages, and reads are filling them
-    ACTIVE = auto()  # it has a slot and runs
-    TRANSFERRING = auto()  # an export is computed, and its pages wait to be read
-    FINISHED = auto()
-
-
 class WorkKey(IntEnum):  # integers hash faster, and queues are looked up for every row
+    """The work that a running sequence is ready for."""
+
     PROMPT_ATOMIC = auto()  # a chunk of known tokens, through the prelude and every loop
     PROMPT_PRELUDE = auto()
     PROMPT_RECURRENT = auto()
     DECODE_PRELUDE = auto()
     DECODE_RECURRENT = auto()
     DECODE_CODA = auto()
+
+
+class Wait(IntEnum):
+    """The event that a sequence is blocked on. The first three come before it runs."""
+
+    OFFER = max(WorkKey) + 1  # an import's source has no pages ready yet
+    ADMISSION = auto()  # it is in the waiting queue, for pages or for a slot
+    READS = auto()  # an import has its pages, and reads are filling them
+    PAGE = auto()  # it cannot grow by its next token
+    GATE = auto()  # a gate has yet to say whether it loops again
+    MASK = auto()  # its grammar has yet to see a token or a draft that is still on the device
+    VERDICT = auto()  # where it goes on depends on how many of its drafts are accepted
+    LAST_RESULT = auto()  # all its work has been submitted
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,20 +59,46 @@ class Chunk:
         return [rule.latest for start, stop, rule in self.runs for _ in range(start, stop)]
 
 
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class SequenceView:
+    """All that the runner may read of a sequence, for as long as that stays in one slot.
+
+    The tokens, the drafts and the tables change between batches, so they must be read at submit.
+    """
+
+    request: Request
+    slot: int
+    prompt_len: int
+    tokens: "array[int]"
+    drafts: list[int]
+    page_tables: PageTables
+    grammar: Grammar | None = None
+    is_short: bool = False  # whether its KV is made with LongRoPE's short factors
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        is_wanted = self.request.params.prompt_logprobs is not None
+        return is_wanted and len(self.tokens) == self.prompt_len
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """Sequences compare by identity, so a late result cannot reach a new one with the same id."""
+    """Sequences compare by identity, so a late result cannot reach a new one with the same id.
+
+    Only its own methods move `num_computed`, and only `WorkQueues` changes its `state`.
+    """
 
     request: Request
     arrival: int
+    page_tables: PageTables = field(default_factory=PageTables)
     grammar: Grammar | None = None
     short_context: int = 0  # the most tokens that LongRoPE's short factors serve, or 0
-    status: RequestStatus = RequestStatus.WAITING
-    work: WorkKey | None = None
+    state: WorkKey | Wait | None = None  # None once it has finished
 
     # What is known, counted when results are collected.
     prompt_len: int = field(init=False)
     exit_from: int = field(init=False)  # the first token that may leave the loop early
+    max_len: int = field(init=False)  # of the prompt and all the outputs that this engine may make
     max_kv_len: int = field(init=False)  # the most tokens that will ever have KV
     tokens: "array[int]" = field(init=False)  # the prompt, then the outputs
     depths: list[int] = field(init=False)  # of each output
@@ -77,46 +110,49 @@ class Sequence:
     computed_at: float = 0.0
 
     # Progress, counted when work is submitted.
+    num_tokens: int = field(init=False)  # `tokens`, and those that are sampled but not collected
     num_computed: int = 0  # tokens that have left the loop
     depth: int = 0  # loops run on the newest token or chunk
     chunk: Chunk | None = None
     exit_rule: ExitRule | None = None  # of the generated token that is in the loop
     num_drafts: int = 0  # that go through the model with that token
     exit_depths: list[int] = field(default_factory=list)  # of the prompt, from `exit_from` on
+    num_tickets: int = 0  # the batches in flight that it is part of
 
     # What it holds.
-    page_table: list[int] = field(default_factory=list)
     slot: int | None = None
+    view: SequenceView = field(init=False)  # while it has a slot
     page_hashes: list[bytes] = field(default_factory=list)  # of the pages that it may share
     is_short: bool = field(init=False)  # whether its KV is made with LongRoPE's short factors
-    num_cached_pages: int = 0  # leading pages that came from the prefix cache or were given to it
-
-    # Who else may be touching its pages.
-    num_tickets: int = 0
-    lease: str | None = None
+    num_cached_pages: int = 0  # leading entries that came from the prefix cache or were given to it
+    oldest_needed: int = 0  # it holds no page that only tokens before this one use
 
     # What keeps it from waiting for ever.
+    goes_first: bool = field(init=False)  # among those of its priority
     times_bypassed: int = 0  # how often others were admitted ahead of it
     has_advanced: bool = False  # whether it has made a token since it last took a slot
 
     def __post_init__(self) -> None:
         request = self.request
         self.tokens = array("i", [*request.prompt, *request.outputs])
-        self.depths = list(request.depths)
-        self.is_short = len(self.tokens) <= self.short_context
-        self.prompt_len = self.max_kv_len = len(request.prompt)
-        exit_from = request.params.exit_from
+        self.depths, self.num_tokens = list(request.depths), len(self.tokens)
+        self.is_short, self.goes_first = len(self.tokens) <= self.short_context, request.is_resumed
+        self.prompt_len, exit_from = len(request.prompt), request.params.exit_from
         self.exit_from = self.prompt_len if exit_from is None else exit_from
-        if request.phase is not Phase.EXPORT:  # the last output is never fed back
-            self.max_kv_len += max(0, request.params.max_tokens - 1)
+        self.max_len = self.prompt_len + (0 if self.is_export else request.params.max_tokens)
+        self.max_kv_len = max(self.prompt_len, self.max_len - 1)  # the last output is not fed back
 
     @property
     def sort_key(self) -> tuple[int, bool, int]:
-        return self.request.priority, not self.request.is_resumed, self.arrival
+        return self.request.priority, not self.goes_first, self.arrival
 
     @property
-    def awaits_import(self) -> bool:
-        return self.lease is not None and self.request.phase is Phase.IMPORT
+    def blocked_on(self) -> Wait | None:
+        return self.state if isinstance(self.state, Wait) else None
+
+    @property
+    def is_export(self) -> bool:
+        return self.request.phase is Phase.EXPORT
 
     @property
     def has_stale_kv(self) -> bool:
@@ -124,13 +160,8 @@ class Sequence:
         return self.is_short and len(self.tokens) > self.short_context
 
     @property
-    def cache_salt(self) -> bytes:
-        """KV that was made with one set of LongRoPE's factors is of no use with the other."""
-        return self.request.cache_salt + (b"short factors" if self.is_short else b"")
-
-    @property
-    def prompt_pages(self) -> list[int]:
-        return self.page_table[: pages_for(self.prompt_len)]
+    def namespace(self) -> Namespace:
+        return replace(self.request.namespace, is_short=self.is_short)
 
     @property
     def prefill_len(self) -> int:
@@ -138,30 +169,86 @@ class Sequence:
         return max(self.prompt_len, len(self.tokens) - 1)
 
     @property
-    def needs_prompt_logprobs(self) -> bool:
-        return self.request.params.prompt_logprobs is not None and not self.depths
-
-    @property
     def prefill_stats(self) -> PrefillStats:
-        counts = self.cached_tokens or 0, self.transferred_tokens
-        times = self.started_at, self.computed_at
-        return PrefillStats(*counts, tuple(self.prompt_logprobs), *times, tuple(self.exit_depths))
+        return PrefillStats(
+            cached_tokens=self.cached_tokens or 0,
+            transferred_tokens=self.transferred_tokens,
+            prompt_logprobs=tuple(self.prompt_logprobs),
+            started_at=self.started_at,
+            computed_at=self.computed_at,
+            exit_depths=tuple(self.exit_depths),
+        )
 
-    def next_chunk(
+    def next_state(self) -> WorkKey | Wait:
+        """Return what a running sequence needs next. This follows from its progress alone."""
+        if rule := self.exit_rule:
+            if self.depth < rule.earliest:
+                return WorkKey.DECODE_RECURRENT
+            if self.depth < rule.latest:
+                return Wait.GATE
+            self.num_computed, self.exit_rule = self.num_computed + 1, None
+        elif chunk := self.chunk:
+            is_undecided = any(rule.is_undecided(self.depth) for *_, rule in chunk.runs)
+            return Wait.GATE if is_undecided else WorkKey.PROMPT_RECURRENT
+        if self.num_computed == self.num_tokens < self.max_len:
+            if self.grammar and (
+                len(self.tokens) < self.num_tokens or len(self.drafts) < self.num_drafts
+            ):
+                return Wait.MASK
+            return WorkKey.DECODE_CODA
+        if self.num_drafts:
+            return Wait.VERDICT
+        if self.num_computed == self.max_kv_len:
+            return Wait.LAST_RESULT
+        if self.num_computed < self.prompt_len or self.num_computed + 1 < self.num_tokens:
+            return WorkKey.PROMPT_PRELUDE
+        return WorkKey.DECODE_PRELUDE
+
+    def take_slot(self, slot: int) -> None:
+        self.slot, self.has_advanced = slot, False
+        self.view = SequenceView(
+            request=self.request,
+            slot=slot,
+            prompt_len=self.prompt_len,
+            tokens=self.tokens,
+            drafts=self.drafts,
+            page_tables=self.page_tables,
+            grammar=self.grammar,
+            is_short=self.is_short,
+        )
+
+    def skip_cached(self, tokens: int) -> None:
+        """Go on after a cache hit. Finding its own pages after a preemption saves nothing."""
+        saved = max(0, tokens - self.num_computed)
+        if self.cached_tokens is None or self.slot is not None:
+            self.cached_tokens = min(tokens, (self.cached_tokens or 0) + saved)
+        self.num_computed += saved
+
+    def skip_imported(self, stats: PrefillStats, loops: int) -> None:
+        """Go on as if the prompt had just been computed here."""
+        self.cached_tokens, self.prompt_logprobs = stats.cached_tokens, list(stats.prompt_logprobs)
+        self.started_at, self.computed_at = stats.started_at, stats.computed_at
+        self.num_computed, self.exit_depths = self.prompt_len, list(stats.exit_depths)
+        self.depth = stats.exit_depths[-1] if stats.exit_depths else loops
+
+    def start_chunk(
         self, max_tokens: int, offset: int, loops: int, rule_for: Callable[[int], ExitRule]
     ) -> Chunk:
         """Cut the next chunk. `rule_for` gives the rule for the output of an index."""
-        start = self.num_computed
+        start, self.depth = self.num_computed, 0
         if start < self.exit_from:
             stop = min(self.exit_from, start + max_tokens)
-            return Chunk(start, stop, offset, ((start, stop, ExitRule(loops, loops)),))
-        if start < self.prompt_len:
+            self.chunk = Chunk(start, stop, offset, ((start, stop, ExitRule(loops, loops)),))
+        elif start < self.prompt_len:
             positions = range(start, min(self.prompt_len, start + max_tokens))
-            return Chunk.of(start, offset, (rule_for(at - self.exit_from) for at in positions))
-        stop = min(self.prefill_len, start + max_tokens)
-        # The loops run on one output are recorded as the depth of the next.
-        depths = self.depths[start - self.prompt_len + 1 : stop - self.prompt_len + 1]
-        return Chunk.of(start, offset, (ExitRule(depth, depth) for depth in depths))
+            rules = (rule_for(at - self.exit_from) for at in positions)
+            self.chunk = Chunk.of(start, offset, rules)
+        else:
+            stop = min(self.prefill_len, start + max_tokens)
+            # The loops run on one output are recorded as the depth of the next.
+            depths = self.depths[start - self.prompt_len + 1 : stop - self.prompt_len + 1]
+            self.chunk = Chunk.of(start, offset, (ExitRule(depth, depth) for depth in depths))
+        return self.chunk
 
     def complete_chunk(self) -> None:
         chunk, self.chunk = self.chunk, None
@@ -170,12 +257,37 @@ class Sequence:
         if self.exit_from <= chunk.start < self.prompt_len:
             self.exit_depths[chunk.start - self.exit_from :] = chunk.depths
 
+    def end_round(self, accepted: int) -> None:
+        """Count the drafts that were accepted. The KV of the others is later overwritten."""
+        self.num_computed += accepted
+        self.num_tokens += accepted
+        self.num_drafts = 0
+        self.drafts.clear()
+
+    def append(self, token: Token) -> FinishReason | None:
+        """Add an output, and return the reason to finish if it is the last."""
+        self.tokens.append(token.id)
+        self.depths.append(token.depth)
+        self.has_advanced = True
+        if token.id in self.request.params.stop_token_ids:
+            return FinishReason.STOP
+        if self.grammar:
+            self.grammar.accept(token.id)
+            if self.grammar.is_complete:
+                return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) == self.max_len else None
+
+    def suspend(self) -> None:
+        """Give up the drafts and a half-done chunk, whose states a preemption does not keep."""
+        self.end_round(accepted=0)
+        if self.chunk:
+            self.chunk, self.depth = None, 0
+
     def rewind(self) -> None:
         """Forget all progress, so that every known token is computed again."""
         self.num_computed, self.depth, self.exit_rule = 0, 0, None
-
-    def drop_drafts(self) -> None:
-        self.drafts, self.num_drafts = [], 0
+        if self.has_stale_kv:
+            self.is_short, self.page_hashes = False, []
 
     def skipped_loops(self, depth: int) -> range:
         """Return the loops after `depth` that a later token of this request may still run."""

@@ -45,7 +45,7 @@ def test_every_case_under_every_policy_in_one_engine_that_must_preempt(name, pol
     for case, outputs in zip(cases, local.run(engine, requests), strict=True):
         assert [each.token.id for each in outputs] == case["token_ids"]
         assert [each.token.logprob for each in outputs] == pytest.approx(case["logprobs"], abs=1e-3)
-    assert sum(engine.scheduler.kv_cache.preemptions.values())
+    assert sum(engine.scheduler.preemptions.values())
 
 
 # The hand-off knows no policy, so each model and each policy meets it, but not in every pair.

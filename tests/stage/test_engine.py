@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stage.api import FinishReason
-from stage.scheduler.sequence import RequestStatus, WorkKey
+from stage.scheduler.sequence import Wait, WorkKey
 from tests.support.engines.simulation import POISON, World, request
 
 
@@ -112,7 +112,7 @@ def test_a_finished_import_passes_a_request_that_waits_for_its_pages(world):
     world.add_node("p")
     node = world.add_node("d", pages=4)
     (imported,) = add(node, request("a", 40, source="p"))
-    world.run_until(lambda: node.engine.requests["a"].status is RequestStatus.RECEIVING)
+    world.run_until(lambda: node.engine.requests["a"].blocked_on is Wait.READS)
     (urgent,) = add(node, request("b", 40, priority=-1))
     world.settle()
     world.assert_right(imported, urgent)
@@ -121,7 +121,7 @@ def test_a_finished_import_passes_a_request_that_waits_for_its_pages(world):
 def test_what_can_never_fit_is_refused_without_being_queued(world):
     node = world.add_node("w", pages=2)
     _, fits = add(node, request("a", 30, 3), request("b", 30, 2))
-    assert len(node.admission.waiting) == 1
+    assert len(node.queues.waiting) == 1
     world.settle()
     assert [(o.token, o.finish_reason) for o in world.outputs["a"]] == [(None, FinishReason.ERROR)]
     world.assert_right(fits)

@@ -4,26 +4,26 @@ from collections import Counter
 
 import pytest
 
-from stage.api import FinishReason
-from stage.engine import Engine
+from stage.api import PAGE_TOKENS, FinishReason
+from stage.cache.kinds import CacheKind, Full, Window
+from stage.cache.layout import pages_for
 from stage.scheduler import policy
 from stage.scheduler.kv_cache_manager import KVCacheManager
-from stage.scheduler.preemption import Preemptor
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.scheduler import Scheduler
-from stage.scheduler.sequence import WorkKey
+from stage.scheduler.sequence import Wait, WorkKey
 from tests.support.engines.machine import Machine
 
 pytestmark = pytest.mark.slow
 
 
-def explore(name, seeds=40):
+def explore(name, seeds=28, kinds=None):
     seen = Counter()
     for seed in range(seeds):
         short_context = (0, 17, 0, 32)[seed % 4]  # past which LongRoPE changes its factors
-        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context)
+        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context, kinds)
         try:
-            machine.run(moves=2000)
+            machine.run(moves=3000)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -34,29 +34,56 @@ def explore(name, seeds=40):
 @pytest.mark.parametrize("name", policy.POLICIES)
 def test_invariants_hold_in_any_order_of_events(name):
     seen = explore(name)
-    aborts = [f"abort while {status}" for status in ("WAITING", "RECEIVING", "ACTIVE")]
+    aborts = [("abort", wait) for wait in (Wait.OFFER, Wait.ADMISSION, Wait.READS, None)]
     endings = set(FinishReason) - {FinishReason.ABORT}  # an abort has no output
     faults = ["never", "twice", "late", "resumed"]
-    for case in [*aborts, *faults, *endings, "copy", "replay", "right", "wrong", "cache hit"]:
+    cache = ["copy", "replay", "revoke", "cache hit", "freed behind a window"]
+    for case in [*aborts, *faults, *endings, *Wait, *cache, "right", "wrong"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert min(seen["round with a grammar"], seen["chunk with a gate"], seen["outgrew"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
 
 
-def queue_twice(patch):
-    def move(self, sequence, work):
-        if (sequence.work, work) == (WorkKey.DECODE_CODA, WorkKey.DECODE_PRELUDE):
-            sequence.work = None  # and so it stays in its old queue too
-        original(self, sequence, work)
+class FirstPageAndBlock(CacheKind):
+    """A made-up kind: a token sees the first three, and those of its own block of 24."""
 
-    original = WorkQueues.move
-    patch.setattr(WorkQueues, "move", move)
+    def attend(self, known):
+        return [*known[:3], *known[(len(known) - 1) // 24 * 24 :]]
+
+    def entries_used(self, start, stop):
+        return [0, *range(max(1, start // 24 * 24 // PAGE_TOKENS), pages_for(stop))]
+
+    def entries_left_behind(self, before, now):
+        return sorted({*self.entries_used(before, now)} - {*self.entries_used(now, now + 1)})
+
+
+@pytest.mark.parametrize(
+    "kinds", [(FirstPageAndBlock(),), (Full(), FirstPageAndBlock(), Window(9))]
+)
+def test_the_scheduler_and_the_handoff_serve_a_kind_of_cache_that_they_do_not_know(kinds):
+    seen = explore("mixed", seeds=12, kinds=kinds)
+    for case in (FinishReason.LENGTH, "copy", "replay", "cache hit", "freed behind a window"):
+        assert seen[case] >= 3, f"the run hardly reached: {case}"
+
+
+def queue_twice(patch):
+    def advance(self, sequence):
+        before = sequence.state
+        original(self, sequence)
+        if (before, sequence.state) == (WorkKey.DECODE_CODA, WorkKey.DECODE_PRELUDE):
+            self[before][sequence] = None
+
+    original = WorkQueues.advance
+    patch.setattr(WorkQueues, "advance", advance)
 
 
 def leak_slots(patch):
-    patch.setattr(
-        KVCacheManager, "_free_slot", lambda self, sequence: setattr(sequence, "slot", None)
-    )
+    def free(self, sequence):
+        sequence.slot = None
+        original(self, sequence)
+
+    original = KVCacheManager.free
+    patch.setattr(KVCacheManager, "free", free)
 
 
 def let_prompts_run_on(patch):
@@ -68,34 +95,41 @@ def let_prompts_run_on(patch):
 
 
 def preempt_with_batches_in_flight(patch):
-    def preempt(self):
-        for victim in [s for s in self.queues.running if s.num_tickets and not s.lease][:1]:
-            self.admission.remove(victim)
-            self.admission.enqueue(victim)
-        return False
+    def admit(self):
+        for victim in [s for s in self.queues.running if s.num_tickets > 1][:1]:
+            self.queues.stop(victim, Wait.ADMISSION)
+            return False
+        return original(self)
 
-    patch.setattr(Preemptor, "must_preempt", preempt)
+    original = Scheduler.admit
+    patch.setattr(Scheduler, "admit", admit)
 
 
 def free_under_the_device(patch):
-    def finish(self, sequence):
+    def finish(self, sequence, *reason):
         tickets, sequence.num_tickets = sequence.num_tickets, 0
-        original(self, sequence)
+        original(self, sequence, *reason)
         sequence.num_tickets = tickets
 
-    original = Scheduler.finish
-    patch.setattr(Scheduler, "finish", finish)
+    original = Scheduler._finish
+    patch.setattr(Scheduler, "_finish", finish)
 
 
 def wait_for_offers(patch):
-    def admit(self):
-        if not any(
-            sequence.awaits_import and not sequence.page_table for sequence in self.leases.values()
-        ):
-            original(self)
+    original = Scheduler.admit
+    patch.setattr(Scheduler, "admit", lambda self: not self.queues[Wait.OFFER] and original(self))
 
-    original = Engine._admit
-    patch.setattr(Engine, "_admit", admit)
+
+def keep_pages_behind_windows(patch):
+    patch.setattr(Window, "entries_left_behind", Full.entries_left_behind)
+
+
+def cache_across_resets(patch):
+    def hashes(self, sequence):
+        return sequence.page_hashes or original(self, sequence)
+
+    original = KVCacheManager._hashes
+    patch.setattr(KVCacheManager, "_hashes", hashes)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +141,8 @@ def wait_for_offers(patch):
         (4, preempt_with_batches_in_flight),
         (5, free_under_the_device),
         (6, wait_for_offers),
+        (12, keep_pages_behind_windows),
+        (12, cache_across_resets),
     ],
 )
 def test_a_broken_invariant_is_noticed(monkeypatch, invariant, sabotage):

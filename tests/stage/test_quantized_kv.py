@@ -41,7 +41,7 @@ def test_an_early_exit_copies_scales_to_the_loops_that_it_skips(ouro, kind):
 
 def test_a_swapped_request_goes_on_with_the_same_output(ouro, kind):
     tokens, scheduler = generate(ouro, kind, EXITS, kv_tokens=64, swap_space=10, watermark=0)
-    assert scheduler.kv_cache.preemptions["copy"]
+    assert scheduler.preemptions["copy"]
     assert_same(tokens, generate(ouro, kind, EXITS)[0])
 
 

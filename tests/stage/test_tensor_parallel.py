@@ -81,7 +81,7 @@ def test_preemption_moves_the_pages_of_every_rank_and_leaves_no_copy(tmp_path, s
     settings = {"kv_tokens": 144, "swap_space": swap_space, "watermark": 0}
     params = EXITS | {"max_tokens": 40}
     stage = assert_like_one_rank(save_looped(tmp_path, "ouro"), 2, params, **settings)
-    assert stage.engine.scheduler.kv_cache.preemptions["copy" if swap_space else "replay"]
+    assert stage.engine.scheduler.preemptions["copy" if swap_space else "replay"]
     assert [secondary._copies for secondary in stage.secondaries] == [{}]
 
 
@@ -202,7 +202,7 @@ class TestTriton:
         def tokens(stage):
             engine = stage.create_engine(local.NoPeers())
             first, second = local.generate(engine, prompts, min_loops=1, **params)
-            assert engine.scheduler.kv_cache.preemptions["copy"]
+            assert engine.scheduler.preemptions["copy"]
             return first + second
 
         with group(folder, 2, on_gpu, **settings) as stage:

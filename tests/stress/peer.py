@@ -18,18 +18,18 @@ from pd.handoff.connector import NixlConnector
 from pd.handoff.group_reader import CODEC, GroupReader, SecondaryReader
 from pd.handoff.rank_reader import RankReader
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
-from stage.cache.layout import state_row
 from stage.collectives import Partition
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
-from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.scheduler import EngineProfile, Scheduler
+from stage.scheduler.sequence import Wait
 from stage.settings import StageSettings
 from transport.channel import wait
 from transport.pipe import Pipe, create_pipe
 
 PAGES, HEADS, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 2, 256, 32, 100
+STATUSES = {Wait.OFFER: "WAITING", Wait.ADMISSION: "WAITING", Wait.READS: "RECEIVING"}
 EXPIRED = "p ended the hand-off: the lease expired"
 
 
@@ -67,7 +67,7 @@ class Memory:
             positions = np.arange(start, stop)
             places = np.array(pages)[positions // PAGE_TOKENS], slice(None), positions % PAGE_TOKENS
             kv = pattern(prompt, start, stop, TOKEN_WORDS).reshape(len(positions), HEADS, -1)
-            kv, row = kv[:, self._heads], state_row(pages, len(prompt))
+            kv, row = kv[:, self._heads], pages[(len(prompt) - 1) // PAGE_TOKENS]
             state = ~pattern(prompt, 0, stop, ROW_WORDS)[-1]
             if is_prompt:
                 self.pages[places], self.rows[row] = kv, state
@@ -116,7 +116,7 @@ class PatternRunner:
         spans = [
             (
                 span.sequence.request.prompt,
-                span.sequence.page_table,
+                span.sequence.page_tables.pages,
                 span.start * is_prompt,
                 span.stop,
             )
@@ -136,9 +136,9 @@ class Peer:
         self.runner = PatternRunner(name, degree)
         self.connector = NixlConnector(name, address, self.runner.reader, settings)
         stage = StageSettings(max_num_batched_tokens=40)
-        self.scheduler = Scheduler(stage, EngineProfile(PAGES, loops=1), swapper=None)
-        limits = loop_limits(stage, loops=1, has_gate=False)
-        self.engine = Engine(self.scheduler, self.runner, self.connector, LONGEST + 1, limits)
+        profile = EngineProfile(PAGES, LONGEST + 1, loop_limits(stage, loops=1, has_gate=False))
+        self.scheduler = Scheduler(stage, profile, swapper=None, connector=self.connector)
+        self.engine = Engine(self.scheduler, self.runner, self.connector)
         self.random, self.seen, self.sources = random.Random(seed), Counter(), set()
         self.doomed = {}  # requests to abort, by the status in which to do it
 
@@ -157,7 +157,7 @@ class Peer:
         for name, status in list(self.doomed.items()):
             if name not in running:
                 del self.doomed[name]
-            elif running[name].status.name == status and rng.random() < 0.3:
+            elif STATUSES.get(running[name].blocked_on) == status and rng.random() < 0.3:
                 self.engine.abort(name)
                 self.seen[f"aborted while {status}"] += 1
         if self.engine.idle:
@@ -212,7 +212,7 @@ class Peer:
 
     def drain(self):
         self.sources.clear()
-        while self.engine.requests or self.engine.leases:
+        while self.engine.requests or self.scheduler.leases:
             self.step()
         return self.scheduler.kv_cache.pool.num_used + self.scheduler.kv_cache.slots.num_used
 

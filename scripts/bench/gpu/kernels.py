@@ -87,7 +87,7 @@ def token_rows(cuda: CudaRuntime, stage: Stage, rate: float) -> Iterator[list[st
     head = config.vocab_size * config.hidden_size
     layers = config.parameters - head * (1 if config.tie_embeddings else 2)
     element_bytes = 1 if stage.settings.quantization else stage.model.kernels.dtype.itemsize
-    weights = (layers * stage.profile.loops + head) * element_bytes
+    weights = (layers * stage.limits.loops + head) * element_bytes
     for streams in STREAMS:
         rounds = (token_seconds(cuda, engine, streams) for _ in range(ROUNDS))
         served, alone = zip(*rounds, strict=True)

@@ -1,6 +1,7 @@
 """The tuned CPU path: numba kernels around a tiled product, in vector registers or on AMX."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -31,7 +32,7 @@ class CpuKernels:
         self.dtype = dtype
         self._arena = memory.Arena()
         self._has_amx = amx.serves(dtype)
-        self._viewed: tuple[base.KVPool, list[layout.Pages]] | None = None
+        self._viewed: tuple[base.KVPool, list[list[layout.Pages]]] | None = None
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
@@ -73,7 +74,8 @@ class CpuKernels:
 
     def attention(self, pool: base.KVPool, metadata: Tensor, is_decode: bool) -> base.Attention:
         if self._viewed is None or self._viewed[0] is not pool:
-            self._viewed = pool, [layout.Pages.of(pool, self.dtype, each) for each in (False, True)]
+            view, groups = partial(layout.Pages.of, pool, self.dtype), range(len(pool.page_tables))
+            self._viewed = pool, [[view(amx, group) for group in groups] for amx in (False, True)]
         uses_amx = self._has_amx and not is_decode
         return attention.PagedAttention(self._viewed[1][uses_amx], metadata, uses_amx)
 

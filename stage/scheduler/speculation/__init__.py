@@ -9,7 +9,7 @@ from typing import Protocol
 
 from stage.api import Token
 from stage.scheduler.batch import Pass
-from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.cost_model import CostModel
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence
@@ -38,17 +38,15 @@ class Speculator:
     def __init__(
         self,
         settings: StageSettings,
-        profile: EngineProfile,
         queues: WorkQueues,
         kv_cache: KVCacheManager,
+        cost_model: CostModel,
     ) -> None:
         self.drafted = self.accepted = 0
         self.proposer: Proposer | None = None
         if settings.speculate:
-            is_shallow = settings.drafts_with_loops(profile.loops)
-            self.proposer = (
-                ShallowLoops(settings, profile) if is_shallow else PromptLookup(settings)
-            )
+            is_shallow = settings.drafts_with_loops(cost_model.loops)
+            self.proposer = (ShallowLoops if is_shallow else PromptLookup)(settings, cost_model)
         self._budget, self._queues, self._kv_cache = settings.token_budget, queues, kv_cache
 
     def draft(self, starting: list[Sequence]) -> list[Pass]:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from stage.scheduler.batch import Pass
+from stage.scheduler.cost_model import CostModel
 from stage.scheduler.sequence import Sequence
 from stage.settings import StageSettings
 
@@ -21,29 +22,32 @@ _DECAY = 0.95  # of the evidence about a length, whenever more arrives
 
 
 class PromptLookup:
-    def __init__(self, settings: StageSettings) -> None:
+    def __init__(self, settings: StageSettings, cost_model: CostModel) -> None:
         self._max_drafts = settings.speculate
-        self._ridge_rows = settings.ridge_rows or float("inf")
+        self._cost_model = cost_model
         self._matches = WeakKeyDictionary[Sequence, Match]()
 
     def plan(self, sequences: list[Sequence], streams: int, others: int) -> list[int]:
-        return [self._num_drafts(sequence, streams + others) for sequence in sequences]
+        costs, loops = self._cost_model.costs_of_drafts, self._cost_model.loops
+        step_s = costs.step(loops, streams + others, sum(each.num_computed for each in sequences))
+        step_rows = step_s / (loops * costs.row)
+        return [self._num_drafts(sequence, streams + others, step_rows) for sequence in sequences]
 
     def propose(self, sequences: list[Sequence]) -> list[Pass]:
         for sequence in sequences:
             if sequence.num_drafts:
                 first = _num_unread(sequence)
                 ahead = range(first, first + sequence.num_drafts)
-                sequence.drafts = list(map(self._matches[sequence].token, ahead))
+                sequence.drafts[:] = map(self._matches[sequence].token, ahead)
         return []
 
     def observe(self, drafted: int, accepted: int) -> None:
         """Do nothing, since a match learns from every token, whether it was drafted or not."""
 
-    def _num_drafts(self, sequence: Sequence, rows: int) -> int:
+    def _num_drafts(self, sequence: Sequence, rows: int, step_rows: float) -> int:
         """Add drafts for as long as each raises the batch's expected tokens a second.
 
-        A pass takes a time in proportion to its rows plus the ridge.
+        Without drafts, the step costs as much as `step_rows` drafts would add to it.
         """
         if not (match := self._matches.get(sequence)):
             room = min(sequence.max_kv_len - len(sequence.tokens), _OUTPUT_ROOM)
@@ -54,7 +58,7 @@ class PromptLookup:
             chance *= match.chance(ahead)
         for drafts in range(self._max_drafts):
             chance *= match.chance(unread + drafts)
-            if not chance or chance * (self._ridge_rows + rows + drafts) <= tokens:
+            if not chance or chance * (step_rows + drafts) <= tokens:
                 return drafts
             tokens += chance
         return self._max_drafts

@@ -1,7 +1,7 @@
 """Self-speculation: a looped model drafts with its first few loops, and verifies with the rest."""
 
 from stage.scheduler.batch import CodaPurpose, Operation, Pass, Span
-from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.cost_model import CostModel
 from stage.scheduler.sequence import Sequence
 from stage.settings import StageSettings
 
@@ -10,11 +10,10 @@ _DECAY = 0.99  # evidence fades with every token, so drafting that has stopped i
 
 
 class ShallowLoops:
-    def __init__(self, settings: StageSettings, profile: EngineProfile) -> None:
-        self._profile = profile
+    def __init__(self, settings: StageSettings, cost_model: CostModel) -> None:
+        self._cost_model = cost_model
         self._max_drafts = settings.speculate
-        self._draft_loops = settings.draft_loops or profile.loops // 2
-        self._ridge_rows = settings.ridge_rows or float("inf")
+        self._draft_loops = settings.draft_loops or cost_model.loops // 2
         self._hits = self._tries = 0.0
 
     def plan(self, sequences: list[Sequence], streams: int, others: int) -> list[int]:
@@ -24,13 +23,21 @@ class ShallowLoops:
         """
         hits, tries = self._hits + _PRIOR_ACCEPTANCE * _PRIOR_WEIGHT, self._tries + _PRIOR_WEIGHT
 
+        costs, loops = self._cost_model.costs_of_drafts, self._cost_model.loops
+        length = sum(each.num_computed for each in sequences) // max(1, len(sequences))
+
+        def step_s(loops: int, rows: int, sequences: int) -> float:
+            return costs.step(loops, rows, sequences * length) if rows else 0
+
         def speed(drafts: int) -> float:
             if not drafts:
-                return (streams + others) / self._cost(streams + others, 0)
+                return (streams + others) / step_s(loops, streams + others, streams + others)
             tokens = streams * sum((hits / tries) ** kept for kept in range(drafts + 1)) + others
-            return tokens / (self._cost(streams, drafts) + (self._cost(others, 0) if others else 0))
+            drafting_s = (drafts + 1) * step_s(self._draft_loops, streams, streams) - costs.coda
+            verifying_s = step_s(loops - self._draft_loops, streams * (drafts + 1), streams)
+            return tokens / (drafting_s + verifying_s + step_s(loops, others, others))
 
-        return [max(range(self._max_drafts + 1), key=speed)] * len(sequences)
+        return [max(range(self._max_drafts + 1), key=speed)] * len(sequences) if sequences else []
 
     def propose(self, sequences: list[Sequence]) -> list[Pass]:
         """Run each token and draft through the first loops, whose KV ignores the deeper ones.
@@ -57,13 +64,8 @@ class ShallowLoops:
         self._hits = self._hits * _DECAY + accepted
         self._tries = self._tries * _DECAY + min(accepted + 1, drafted)
 
-    def _cost(self, streams: int, drafts: int) -> float:
-        """Return a round's cost in one-row loops. Up to the ridge, more rows cost nothing."""
-        coda, deep_loops = self._profile.coda_cost, self._profile.loops - self._draft_loops
-        drafting = max(1, streams / self._ridge_rows)
-        drafting *= (drafts + 1) * self._draft_loops + drafts * coda
-        return drafting + max(1, streams * (drafts + 1) / self._ridge_rows) * (deep_loops + coda)
-
 
 def _rows(sequences: list[Sequence], step: int, depth: int) -> list[Span]:
-    return [Span(s, s.num_computed + step, s.num_computed + step + 1, depth) for s in sequences]
+    return [
+        Span(s.view, s.num_computed + step, s.num_computed + step + 1, depth) for s in sequences
+    ]

@@ -69,8 +69,9 @@ def test_each_router_answers_for_the_whole_server(server):
         assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
         assert server.count("prompt_tokens") == before + 80
         assert json.load(post(first, "/reset_prefix_cache")) == {"success": True}
-        again = json.load(post(second, "/v1/completions", **body))
-        assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        again = [json.load(post(second, "/v1/completions", **body))["usage"] for _ in range(3)]
+        cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in again]
+        assert (cached[0], cached[2]) == (0, 32)  # the second router has learned the new epoch
         for client in (first, second):
             listed = {
                 each["id"] for each in json.loads(get(client, "/internal/status"))["requests"]

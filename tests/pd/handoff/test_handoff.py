@@ -7,8 +7,8 @@ import pytest
 from pd.handoff.importer import Importer
 from pd.handoff.messages import Ack, Cancel, Commit, Gone, Offer
 from stage.api import FinishReason
-from stage.connector import Released
-from stage.scheduler.sequence import RequestStatus, WorkKey
+from stage.connector import Cause, Released
+from stage.scheduler.sequence import Wait, WorkKey
 from tests.support.engines.simulation import World, request
 
 
@@ -64,7 +64,7 @@ def test_full_pages_are_read_while_the_prompt_is_still_being_computed(world, dec
     start(decode, "a", 100)
     world.run_until(lambda: reading(decode, "pages"), reads=False)
     assert not sent(world, Commit)
-    assert sum(len(read.ours) for read in decode.reads) == sent(world, Offer)[-1].ready // 16
+    assert sum(len(read.ours) for read in decode.reads) == len(sent(world, Offer)[-1].pages)
 
 
 def test_the_exporter_polls_fast_only_while_an_offer_may_be_being_read(world, prefill, decode):
@@ -94,7 +94,8 @@ def test_nothing_is_offered_before_the_device_has_written_it(world, prefill, dec
 def test_a_committed_export_gives_up_its_slot_and_keeps_its_pages(world, prefill, decode):
     start(decode, "a", 40)
     world.run_until(lambda: sent(world, Commit), reads=False)
-    assert [s.status for s in prefill.engine.leases.values()] == [RequestStatus.TRANSFERRING]
+    assert not prefill.engine.requests
+    assert [len(lease.pinned) for lease in prefill.leases.values()] == [3]
     assert (prefill.kv_cache.slots.num_used, prefill.kv_cache.pool.num_used) == (0, 3)
 
 
@@ -110,13 +111,13 @@ def test_the_seal_is_read_only_after_every_other_read_and_acked_only_after_that(
     assert not sent(world, Ack)
 
 
-def read_stale_pages(world, prefill, decode, reads_before):
+def read_stale_pages(world, prefill, decode, reads_before, cause=Cause.LINK):
     """The lease expires, its word of that is lost, and another prompt takes the pages."""
     stale = start(decode, "a", 40)
     world.run_until(lambda: reading(decode, "rows"), reads=False)
     for read in decode.reads[:reads_before]:
         read.finish()
-    prefill.exporter.cancel("d/0", "the lease expired", final=False)
+    prefill.exporter.cancel("d/0", "the lease expired", cause)
     world.wires["p", "d"].clear()
     prefill.engine.add(other := request("b", 124))
     world.run_until(lambda: len(world.tokens("b")) == 4, reads=False)
@@ -134,6 +135,12 @@ def test_pages_reused_before_or_during_a_read_are_caught_by_the_seal(
     decode.engine.add(again := replace(stale, id="again"))
     world.settle()
     world.assert_right(again)
+
+
+def test_a_reader_that_is_ahead_of_the_news_learns_of_a_revocation_from_the_seal(
+    world, prefill, decode
+):
+    world.assert_right(read_stale_pages(world, prefill, decode, 1, Cause.REVOKED))
 
 
 def test_without_the_seal_check_stale_pages_give_wrong_tokens(world, prefill, decode, monkeypatch):
@@ -239,20 +246,22 @@ def test_aborts_at_any_moment_and_on_either_side_leave_nothing(sides):
         other = start(decode, "b", 20)
         for _ in range(moment):
             world.turn()
-        stages |= {s.status for node in (prefill, decode) for s in node.engine.requests.values()}
+        stages |= {
+            s.blocked_on for node in (prefill, decode) for s in node.engine.requests.values()
+        }
         for side in sides:
             world.nodes[side].engine.abort({"d": "a", "p": "d/0"}[side])
         before = world.tokens("a")
         world.settle()
         assert world.tokens("a") == before
         world.assert_right(other)
-    assert stages == set(RequestStatus) - {RequestStatus.FINISHED}
+    assert stages >= {Wait.OFFER, Wait.READS, None}
 
 
 def test_an_ack_after_expiry_frees_nothing_of_another_lease(world, prefill, decode):
     start(decode, "a", 40)
     world.run_until(lambda: sent(world, Commit), reads=False)
-    prefill.exporter.cancel("d/0", "the lease expired", final=False)
+    prefill.exporter.cancel("d/0", "the lease expired", Cause.LINK)
     world.settle()
     other = start(decode, "b", 40)
     world.run_until(lambda: len(sent(world, Commit)) == 2, reads=False)
@@ -355,7 +364,7 @@ def test_abandoned_leases_expire_on_time_behind_one_that_is_kept(world, prefill,
     for _ in range(12):
         world.now += 1
         world.turn(reads=False)
-    assert list(prefill.engine.leases) == ["d/0"]
+    assert list(prefill.leases) == ["d/0"]
     assert sent(world, Gone) == [Gone("s/0", "the lease expired")]
 
 
@@ -363,12 +372,12 @@ def test_ack_alone_does_not_free_pages_still_being_written(world, prefill, decod
     prefill.device.lazy = True
     start(decode, "a", 100)
     world.run_until(lambda: prefill.device.queue)
-    being_written = list(prefill.engine.leases["d/0"].page_table)
+    being_written = list(prefill.leases["d/0"].pages)
     world.deliver("d", "p", Ack("d/0"))
     prefill.engine.add(request("b", 4))
     prefill.step()
-    assert not prefill.engine.leases
-    (page,) = prefill.engine.requests["b"].page_table
+    assert not prefill.leases
+    (page,) = prefill.engine.requests["b"].page_tables.pages
     assert page not in being_written
 
 
@@ -395,7 +404,7 @@ def test_repeated_and_late_messages_do_no_harm(world, decode):
     world.assert_right(first, second)
 
 
-@pytest.mark.parametrize("change", [{"ready": 39}, {"ready": 41}, {"pages": (0, 1)}])
+@pytest.mark.parametrize("change", [{"tokens": 39}, {"tokens": 41}, {"pages": (0, 1)}])
 def test_a_commit_of_another_length_is_refused_though_its_seal_is_good(world, decode, change):
     deliver = world.deliver
     world.deliver = lambda a, b, m: deliver(a, b, replace(m, **change) if type(m) is Commit else m)

@@ -10,7 +10,7 @@ from router.fleet.index import WorkerIndex
 from router.fleet.load import WorkerLoad
 from router.fleet.placement import PairSelector
 from router.messages import WorkerInfo
-from router.supervision import Role
+from router.supervision import Booking, Role
 from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
 from stage.scheduler.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
@@ -238,3 +238,18 @@ def test_a_workers_guess_of_work_that_it_has_never_run_stays_out_of_the_prices(n
     )
     assert selector.step_costs.step(1, 1, 100) == pytest.approx(COSTS.step(1, 1, 100), rel=0.02)
     assert selector.prompt_costs == pytest.approx(workers["p"].stats.costs)
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_request_that_only_scores_its_prompt_runs_whole(adaptive):
+    prefill, decode = Cluster("p", "d", adaptive=adaptive).place(4000, outputs=0)
+    assert prefill == decode and (adaptive or prefill == "p")
+
+
+@pytest.mark.parametrize(("pages_used", "chosen"), [(100, "d0"), (999, "d1")])
+def test_a_decode_worker_without_free_pages_is_passed_over(pages_used, chosen):
+    cluster = Cluster("p", "d0", "d1", pages=1000)
+    assert [cluster.place(1000, streaming=True)[1] for _ in range(2)] == ["d0", "d1"]
+    cluster.workers["d1"].load.others = Booking(streams=1, context=500, streaming=1)
+    cluster.workers["d0"].stats = EngineStats(pages_used=pages_used)
+    assert cluster.place(4000)[1] == chosen

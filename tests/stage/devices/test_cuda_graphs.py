@@ -246,7 +246,7 @@ def test_the_triton_stage_sizes_its_pool_from_the_trial(tiny, no_launches):
         cuda.free_and_total = lambda: (2 * GIB, 2 * GIB)
         cuda.peak = lambda trial: trial() and peak
         stage = dry_run.load(tiny, cuda, kv_tokens=None, max_num_batched_tokens=2)
-        assert len(stage.buffers.kv.pages) == stage.profile.pages + 1
+        assert len(stage.buffers.kv.pages) == stage.profile.pages + 2
         return stage.profile.pages
 
     page_and_row = 2 * 2 * 2 * 16 * 16 * 4 + 64 * 4

@@ -1,7 +1,7 @@
 """Whole engines on the GPU path: Triton's kernels, buckets, graphs and results that come late."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -97,7 +97,7 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
         engine.abort(intruder)
     while engine.requests:
         step()
-    assert engine.scheduler.kv_cache.preemptions == {"copy": swap_space, "replay": 1 - swap_space}
+    assert +Counter(engine.scheduler.preemptions) == {"copy" if swap_space else "replay": 1}
 
     for number, case in enumerate(cases):
         outputs = results[str(number)]
@@ -172,8 +172,8 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     scheduler = engine.scheduler
     assert bool(scheduler.speculator.drafted) == ("speculate" in settings)
     assert seed or bool(scheduler.speculator.accepted) == ("speculate" in settings)
-    assert bool(scheduler.kv_cache.preemptions["copy"]) == (scene == "swapping")
-    assert bool(scheduler.kv_cache.preemptions["replay"]) == (scene == "replays")
+    assert bool(scheduler.preemptions["copy"]) == (scene == "swapping")
+    assert bool(scheduler.preemptions["replay"]) == (scene == "replays")
     assert not scheduler.kv_cache.pool.num_used
 
 
@@ -206,12 +206,12 @@ def test_triton_offers_only_pages_that_the_device_has_written(seed, tmp_path):
     )
     events, offered, shared = [], [], stage.buffers.transfer_regions
 
-    def offer(_, pages, ready):
-        offered.append(bool(shared["pages"][pages[: ready // 16]].isfinite().all()))
+    def offer(_, pages):
+        offered.append(bool(shared["pages"][pages].isfinite().all()))
 
-    def commit(lease, pages, _):
-        offer(lease, pages, 48)
-        offered.append(bool(shared["rows"][pages[-1]].isfinite().all()))
+    def commit(lease, pages, row, _):
+        offer(lease, pages)
+        offered.append(bool(shared["rows"][row].isfinite().all()))
 
     def poll():
         return [events.pop()] if events else []
@@ -220,7 +220,7 @@ def test_triton_offers_only_pages_that_the_device_has_written(seed, tmp_path):
     for tensor in shared.values():
         tensor.fill_(torch.nan)
     events.append(
-        Requested("a", Request("a", tuple(range(48)), SamplingParams(), phase=Phase.EXPORT))
+        Requested("a", "peer", Request("a", tuple(range(48)), SamplingParams(), phase=Phase.EXPORT))
     )
     while events or not engine.idle:
         engine.step()

@@ -107,7 +107,7 @@ def test_a_captured_loop_follows_new_states_spans_and_experts_through_torch_oper
 
     captured = kernels.capture(loop)
     pages, rotation = (6, *PageLayout(1, 1, 16, 4).shape), torch.rand(1, 96, 2, 8)
-    tables = torch.tensor([[2, 0, 5, 3, 1, 4]], dtype=torch.int32)
+    tables = torch.tensor([[[2, 0, 5, 3, 1, 4]]], dtype=torch.int32)
     ours, plain = (KVPool(torch.zeros(pages), tables, rotation, 1, (NO_WINDOW,)) for _ in range(2))
     start = 0
     for rows in [1, 3, 20, 20, 1, 9, 9, 3, 20, 9, 1]:  # a large size is recorded when it recurs

@@ -66,7 +66,7 @@ def test_preemption_changes_no_token(phi, mode, swap_space):
     folder, model = phi
     engine = start(folder, kv_tokens=96, swap_space=swap_space, watermark=0)
     assert_right(model, engine, [TEXT[n : n + 14] for n in range(5)], max_tokens=24)
-    assert engine.scheduler.kv_cache.preemptions[mode]
+    assert engine.scheduler.preemptions[mode]
 
 
 def test_drafts_stop_short_of_the_original_length(phi):

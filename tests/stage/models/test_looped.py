@@ -85,7 +85,7 @@ def test_preempted_requests_go_on_with_the_same_output(model, policy, mode, swap
     folder, cases = model
     engine = start(folder, policy=policy, kv_tokens=96, swap_space=swap_space, watermark=0)
     assert_runs(engine, cases)
-    evictions = engine.scheduler.kv_cache.preemptions
+    evictions = engine.scheduler.preemptions
     assert evictions[mode] == sum(evictions.values()) > 0
 
 
@@ -99,7 +99,7 @@ def test_a_request_may_be_preempted_for_priority_at_any_point_of_a_token(model, 
         """After each step, until it has been preempted once at this work, depth and position."""
         outputs = step()
         for sequence in list(engine.scheduler.queues.running):
-            point = sequence.request.id, sequence.work, sequence.depth, sequence.num_computed // 8
+            point = sequence.request.id, sequence.state, sequence.depth, sequence.num_computed // 8
             if sequence.request.priority == 0 and point not in works:
                 works.add(point)
                 engine.add(Request(f"urgent {next(urgent)}", (7,), SamplingParams(2), priority=-1))
@@ -108,7 +108,7 @@ def test_a_request_may_be_preempted_for_priority_at_any_point_of_a_token(model, 
     engine.step = interrupt
     assert_runs(engine, cases[-3:])
     assert {WorkKey.DECODE_RECURRENT, WorkKey.DECODE_CODA} <= {point[1] for point in works}
-    assert sum(engine.scheduler.kv_cache.preemptions.values()) > 10
+    assert sum(engine.scheduler.preemptions.values()) > 10
 
 
 @pytest.mark.parametrize("drafts", [1, 4])

@@ -40,7 +40,7 @@ def assert_scoring_repeats_generating(stage, prompt, threshold):
         assert [*stats.exit_depths, *(t.depth for t in rest[1:])] == [t.depth for t in reply[1:]]
     assert len(set(stats.exit_depths)) > 1
 
-    generating.reset_prefix_cache()
+    generating.scheduler.kv_cache.pool.clear_cache()
     (cold, right), (warm, tokens) = (run(each, text, plain) for each in (generating, scoring))
     assert (cold.cached_tokens, warm.cached_tokens) == (0, len(prompt) // 16 * 16)
     assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in right], abs=1e-3)

@@ -62,7 +62,7 @@ def test_drafts_and_preemption_change_no_masked_token(folder, plain, speculate, 
     settings = {"speculate": speculate, "ridge_rows": 1000, "swap_space": swap_space}
     results, scheduler = run(folder, kv_tokens=144, watermark=0, **settings)
     assert ids(results) == ids(plain)
-    assert scheduler.kv_cache.preemptions["copy" if swap_space else "replay"]
+    assert scheduler.preemptions["copy" if swap_space else "replay"]
 
 
 def test_drafts_under_a_grammar_are_kept_or_rolled_back(folder, plain):

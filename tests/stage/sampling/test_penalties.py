@@ -68,7 +68,7 @@ def test_speculation_and_replay_change_no_penalised_token(tmp_path, temperature)
     assert 0 < scheduler.speculator.accepted < scheduler.speculator.drafted
     replayed, scheduler = run(kv_tokens=112, swap_space=0, watermark=0)
     assert replayed == plain
-    assert scheduler.kv_cache.preemptions["replay"]
+    assert scheduler.preemptions["replay"]
 
 
 def test_a_slot_keeps_nothing_of_the_request_that_had_it_before(tiny):

@@ -13,10 +13,12 @@ TRUE = Costs(coda=2e-3, loop=9e-3, row=1e-3, kv_read=1e-6, attention=3e-7)
 
 
 def loop(*spans):
-    return Batch((), [Pass(Operation.RECURRENT, [Span(None, *each, 0) for each in spans])], set())
+    return Batch(
+        (), [Pass(Operation.RECURRENT, [Span(None, *each, 0) for each in spans])], set(), {}
+    )
 
 
-CODA = Batch((), [Pass(Operation.CODA, [], CodaPurpose.OUTPUT)], set())
+CODA = Batch((), [Pass(Operation.CODA, [], CodaPurpose.OUTPUT)], set(), {})
 
 
 def seconds(spans):

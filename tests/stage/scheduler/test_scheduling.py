@@ -8,10 +8,10 @@ import pytest
 from stage.api import SamplingParams
 from stage.cache.page_pool import PagePool
 from stage.scheduler.batch import Operation
-from stage.scheduler.cost_model import EngineProfile
+from stage.scheduler.cost_model import SMALL_MODEL, CostModel
 from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.policy import POLICIES
-from stage.scheduler.sequence import RequestStatus, WorkKey
+from stage.scheduler.sequence import Sequence, Wait, WorkKey
 from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from stage.settings import StageSettings
 from tests.support.engines.simulation import World, request
@@ -33,8 +33,8 @@ def loops_of(node):
     return [each.spans for each in passes if each.operation is Operation.RECURRENT]
 
 
-def status(node, name):
-    return node.engine.requests[name].status
+def is_waiting(node, name):
+    return node.engine.requests[name].blocked_on is Wait.ADMISSION
 
 
 # Policies.
@@ -171,12 +171,12 @@ def test_a_round_runs_each_loop_once_for_each_token():
 
 
 def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_later():
-    proposer = ShallowLoops(StageSettings(speculate=8, ridge_rows=16), EngineProfile(1, loops=4))
+    proposer = ShallowLoops(StageSettings(speculate=8), CostModel(SMALL_MODEL, 4, ridge_rows=16))
 
     def drafts(streams, others=0):
-        return proposer.plan([None], streams, others)[0]
+        return proposer.plan([Sequence(request("a", 1), 0)], streams, others)[0]
 
-    assert drafts(1) >= drafts(4) > drafts(16) == drafts(1, others=1) == 0
+    assert drafts(1) >= drafts(4) > drafts(16) > drafts(64) == drafts(1, others=1) == 0
     for _ in range(30):
         proposer.observe(drafted=1, accepted=0)
     assert drafts(1) == 0
@@ -196,7 +196,7 @@ def test_short_requests_pass_a_blocked_one_within_both_bounds(max_bypass, max_sc
     for name in "uvwxyz":
         add(node, name, 4)
     node.step()
-    assert status(node, "long") is RequestStatus.WAITING
+    assert is_waiting(node, "long")
     assert len(node.scheduler.queues.running) == 1 + passing
     world.settle()
 
@@ -212,7 +212,7 @@ def test_pages_are_taken_as_needed_above_a_watermark_or_all_at_once(settings, ru
     assert (len(node.scheduler.queues.running), node.kv_cache.pool.num_used) == (running, pages)
     world.settle()
     world.assert_right(*requests)
-    assert any(node.kv_cache.preemptions.values()) == (running > 1)
+    assert any(node.preemptions.values()) == (running > 1)
 
 
 @pytest.mark.parametrize(("priorities", "victim"), [((0, 0, 0), "large"), ((0, 0, 1), "small")])
@@ -222,8 +222,8 @@ def test_the_victim_is_of_the_lowest_priority_and_then_the_largest(priorities, v
         ["grower", "large", "small"], [28, 33, 2], priorities, strict=True
     ):
         add(node, name, length, 12, priority=priority)
-    world.run_until(lambda: node.admission.waiting and world.outputs)
-    assert node.admission.waiting.first().request.id == victim
+    world.run_until(lambda: node.queues.waiting and world.outputs)
+    assert node.queues.waiting[0].request.id == victim
 
 
 @pytest.mark.parametrize("limit", [{"pages": 3}, {"max_num_seqs": 1}], ids=["pages", "slots"])
@@ -248,7 +248,7 @@ def test_imports_with_no_slot_in_sight_leave_the_pages_to_those_that_run():
     requests = [add(node, name, 40, 60, source="p") for name in "abcdef"]
     world.settle()
     world.assert_right(*requests)
-    assert not any(node.kv_cache.preemptions.values())
+    assert not any(node.preemptions.values())
 
 
 def test_nobody_is_preempted_for_pages_that_others_would_still_hold():
@@ -260,17 +260,31 @@ def test_nobody_is_preempted_for_pages_that_others_would_still_hold():
     world.run_until(lambda: len(world.outputs) == 3)
     add(node, "large", 120)
     node.step()
-    assert status(node, "large") is RequestStatus.WAITING
-    assert not any(node.kv_cache.preemptions.values())
+    assert is_waiting(node, "large")
+    assert not any(node.preemptions.values())
 
 
-def test_an_export_is_under_a_lease_and_so_is_never_a_victim():
-    world, node = one_node(max_num_seqs=1, max_num_batched_tokens=4)
-    add(world.add_node("d"), "export", 60, source="w")
-    world.run_until(lambda: node.scheduler.queues.running)
-    add(node, "urgent", 4, priority=-1)
+def test_nobody_is_preempted_for_pages_that_are_the_waiting_requests_own_hits():
+    world, node = one_node(pages=16)
+    add(node, "urgent", 70, 9, priority=-1)
+    add(node, "a, low", 145, 14, priority=1)
+    world.run_until(lambda: len(world.outputs) == 2)
+    longer = add(node, "a, longer", 190)  # it hits 9 pages, lacks 2 more, and the victim frees 1
+    node.step()
+    assert is_waiting(node, "a, longer")
+    assert not any(node.preemptions.values())
     world.settle()
-    assert not any(node.kv_cache.preemptions.values())
+    world.assert_right(longer)
+
+
+def test_a_victim_that_later_ones_make_needless_is_spared():
+    world, node = one_node(pages=12)
+    add(node, "small", 4, 9, priority=2)
+    add(node, "large", 165, 9, priority=1)
+    world.run_until(lambda: len(world.outputs) == 2)
+    add(node, "urgent", 100)
+    node.step()
+    assert [each.request.id for each in node.queues.waiting] == ["large"]
 
 
 def test_a_half_done_chunk_is_rewound():
@@ -280,11 +294,7 @@ def test_a_half_done_chunk_is_rewound():
     world.run_until(lambda: (sequence.num_computed, sequence.depth) == (16, 2))
     add(node, "urgent", 4, priority=-1)
     node.step()
-    assert (sequence.status, sequence.num_computed, sequence.depth) == (
-        RequestStatus.WAITING,
-        16,
-        0,
-    )
+    assert (sequence.blocked_on, sequence.num_computed, sequence.depth) == (Wait.ADMISSION, 16, 0)
     world.settle()
     world.assert_right(slow)
 
@@ -310,15 +320,13 @@ def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
     for text in ([b"a", b"aa"], [b"b", b"bb"]):
         pages = pool.allocate(2)
         for prefix, page in zip(text, pages, strict=True):
-            pool.cache(prefix, page)
+            pool.cache(0, prefix, page)
         pool.free(pages)
     assert (pool.num_used, pool.num_free) == (0, 4)
-    pool.free(pool.allocate(2, pool.find_cached_prefix([b"a", b"aa"])))
+    pool.hold(hits := [pool.cached[0][b"a"], pool.cached[0][b"aa"]])
+    pool.free(hits)
     pool.allocate(1)
-    assert (
-        len(pool.find_cached_prefix([b"a", b"aa"])),
-        len(pool.find_cached_prefix([b"b", b"bb"])),
-    ) == (2, 1)
+    assert pool.cached[0].keys() == {b"a", b"aa", b"b"}
 
 
 @pytest.mark.parametrize(("enabled", "cached"), [(True, 16), (False, 0)])

@@ -110,7 +110,7 @@ class Paged:
         self.pools = [
             KVPool(
                 each.allocate_pages(shape, stored).view(torch.uint8).fill_(255).view(stored),
-                torch.full((5, pages), pages, dtype=torch.int32, device=each.device),
+                torch.full((1, 5, pages), pages, dtype=torch.int32, device=each.device),
                 table.to(each.device),
                 heads,
                 tuple({window, NO_WINDOW}),
@@ -131,7 +131,7 @@ class Paged:
         is_decode = len(qkv) == len(tables)
         for kernels, pool, padding in zip(self.kernels, self.pools, (self.padding, 0), strict=True):
             for slot, table in enumerate(tables):
-                pool.page_tables[slot, : len(table)] = torch.tensor(table)
+                pool.page_tables[0, slot, : len(table)] = torch.tensor(table)
             padded = torch.cat([qkv, qkv.new_ones(padding, self.width)]).to(kernels.device)
             built = kernels.build_attn_metadata(pool, packed, len(padded), is_decode)
             attend = kernels.attention(pool, torch.from_numpy(built).to(kernels.device), is_decode)

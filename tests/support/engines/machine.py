@@ -1,8 +1,8 @@
 """A seeded state machine over arrivals, aborts, transfers, faults and steps.
 
-It drives a prefill and a decode engine, and after every move checks these invariants:
+It drives two prefill and two decode engines, and after every move checks these invariants:
 
-1. A request has at most one pending work, and only while it is active.
+1. A request is in exactly one queue, and has work only while it runs.
 2. Every page is free, cached or held, and idle means that nothing is held. Slots likewise.
 3. Streams wait for a bounded number of prompt batches, and no request waits for ever.
 4. A request in a batch is not evicted.
@@ -13,23 +13,36 @@ It drives a prefill and a decode engine, and after every move checks these invar
 9. All that has arrived is read before a step, and shares a batch as far as it fits.
 10. What can never fit is refused before it is queued, and batches keep to their budget.
 11. A request that fails fails alone: all others get the right tokens, depths and scores.
+12. A sequence holds no page that it has left behind, and nothing from before a reset is cached.
 """
 
 import random
 from collections import Counter
 from dataclasses import replace
 
-from stage.api import PAGE_TOKENS, FinishReason, Phase, Request, SamplingParams
-from stage.scheduler.sequence import RequestStatus, WorkKey
-from tests.support.engines.simulation import POISON, VOCAB, AnyTokens, World
+from stage.api import (
+    PAGE_TOKENS,
+    FinishReason,
+    Namespace,
+    Phase,
+    Request,
+    SamplingParams,
+    prefix_hashes,
+)
+from stage.cache.kinds import Full, Window
+from stage.cache.page_tables import NO_PAGE
+from stage.scheduler.sequence import Wait, WorkKey
+from tests.support.engines.simulation import DENSE, POISON, VOCAB, AnyTokens, World, attend
 
 CHUNK_STARTS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_PRELUDE}
 CHUNK_LOOPS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_RECURRENT}
 STREAMING = set(WorkKey) - CHUNK_STARTS - CHUNK_LOOPS
+BEFORE_RUNNING = {Wait.OFFER, Wait.ADMISSION, Wait.READS}
+LAYOUTS = DENSE, DENSE, (Window(20),), (Full(), Window(5)), (Full(), Window(32), Window(32))
 
 
 class Machine:
-    def __init__(self, seed, policy, faults, short_context=0):
+    def __init__(self, seed, policy, faults, short_context=0, kinds=None):
         self.random = rng = random.Random(seed)
         loops = rng.choice([1, 2, 4, 4])
         mode = (
@@ -40,13 +53,14 @@ class Machine:
         self.world = World(
             loops,
             short_context,
+            kinds or rng.choice(LAYOUTS),
             policy=policy,
             exit_mode=mode,
             exit_trace=(2, 1, loops, loops, loops - 1) if mode == "trace" else (),
             speculate=rng.choice([0, 1, 3]) if mode != "trace" else 0,
             proposer=rng.choice(["auto", "lookup"]),
         )
-        self.prefill, self.decode = self.nodes = [
+        self.nodes = [
             self.world.add_node(
                 name,
                 pages=rng.randint(6, 10),
@@ -62,16 +76,19 @@ class Machine:
                 max_scan=rng.choice([2, 32]),
                 gap_target=rng.choice([None, None, 2]),
             )
-            for name in ("prefill", "decode")
+            for name in ("prefill 0", "prefill 1", "decode 0", "decode 1")
         ]
+        self.prefills, self.decodes, self.epoch = self.nodes[:2], self.nodes[2:], 0
         self.faults = faults
         self.texts = [[rng.randrange(VOCAB) for _ in range(300)] for _ in range(3)]
         self.live = {}  # by id: the request and its node
         self.seen, self.delayed = Counter(), []
         self.cached = {node: set() for node in self.nodes}  # as the router would know it
+        self.hashes = {}  # by epoch: all that may be cached in it
         self.waited = Counter()  # by stream: prompt batches since it last ran
         self.moves = {
-            self.arrive: 4,
+            self.arrive: 5,
+            self.reset: 0.2,
             self.abort: 0.5,
             self.step: 60,
             self.run_device: 15,
@@ -85,18 +102,19 @@ class Machine:
 
     def run(self, moves):
         for move in self.random.choices(list(self.moves), list(self.moves.values()), k=moves):
-            move(self.random.choice(self.nodes))
-            self.check()
-        for _ in range(10_000):
+            move(node := self.random.choice(self.nodes))
+            if move in (self.step, self.abort):  # only these move requests on, or free pages
+                self.check(node)
+        for turn in range(10_000):
             if self.world.is_empty() and not self.live:
                 break
             self.world.now += 0.05
             self.world.turn()
-            self.check()
+            self.check(self.nodes[turn % len(self.nodes)])
         assert not self.live, "invariant 3"
         assert self.world.is_empty(), "invariant 8"
         for node in self.nodes:
-            self.seen.update(node.kv_cache.preemptions)
+            self.seen.update(node.preemptions)
             speculation = node.scheduler.speculator
             self.seen.update(
                 right=speculation.accepted, wrong=speculation.drafted - speculation.accepted
@@ -106,7 +124,7 @@ class Machine:
 
     def arrive(self, node):
         rng, loops = self.random, self.world.loops
-        name = f"r{rng.randrange(10)}"  # so that ids come back while their old work is in flight
+        name = f"r{rng.randrange(20)}"  # so that ids come back while their old work is in flight
         if name in self.live:
             return
         prompt = rng.choice(self.texts)[: rng.choice([1, 14, 15, 16, 17, 30, 32, 45, 70, 300])]
@@ -126,11 +144,13 @@ class Machine:
             )
         if rng.random() < 0.25:
             params = replace(params, exit_from=rng.randrange(len(prompt)))
-        request = Request(name, tuple(prompt), params, priority=rng.choice([0, 0, 0, 0, -1, 1]))
+        priority, namespace = rng.choice([0, 0, 0, -1, 1, 1]), Namespace(epoch=self.epoch)
+        request = Request(name, tuple(prompt), params, priority, namespace=namespace)
         if rng.random() < 0.3 and prompt[0] != POISON:
             request = self.resumed(request)
         if rng.random() < 0.7:
-            request, node = replace(request, phase=Phase.IMPORT, source="prefill"), self.decode
+            source, node = rng.choice(self.prefills).name, rng.choice(self.decodes)
+            request = replace(request, phase=Phase.IMPORT, source=source)
         self.live[name] = request, node
         node.engine.add(request, AnyTokens() if params.seed % 3 == 0 else None)
 
@@ -144,31 +164,40 @@ class Machine:
         params = replace(request.params, prompt_logprobs=None)
         return replace(request, params=params, is_resumed=True, outputs=outputs, depths=depths)
 
+    def reset(self, node):
+        """The other nodes learn of it from the requests that they are sent."""
+        self.epoch += 1
+        node.kv_cache.reset_prefix_cache(self.epoch)
+
     def abort(self, node):
         mine = [name for name, (_, owner) in self.live.items() if owner is node]
         if running := [name for name in mine if name in node.engine.requests]:
             name = self.random.choice(running)
-            self.seen[f"abort while {node.engine.requests[name].status.name}"] += 1
+            self.seen["abort", node.engine.requests[name].blocked_on] += 1
             node.engine.abort(name)
             node.engine.abort(name)
             del self.live[name]
             self.world.outputs.pop(name, None)
 
     def step(self, node):
-        streams = [s for s in node.engine.requests.values() if s.work in STREAMING]
-        finished = {s for s in self.sequences(node) if s.status is RequestStatus.FINISHED}
+        streams = [s for s in node.engine.requests.values() if s.state in STREAMING]
+        finished = {s.view for s in self.sequences(node) if s.state is None}
         node.device.history.clear()
         node.step()  # which itself raises if invariant 7 is broken
         assert not node.events, "invariant 9"
         for batch in node.device.history:
             assert batch.sequences.isdisjoint(finished), "invariant 8"
             self.check_batch(node, batch, streams)
+        self.seen.update(s.blocked_on for s in node.engine.requests.values())
         if node.engine.idle:
-            head = node.admission.waiting.first()
-            assert not (head and node.admission.fits(head)), "invariant 6"
-            waiting = [s for s in node.engine.requests.values() if s.lease is None]
-            holds_nothing = not node.kv_cache.pool.num_used
-            assert not (node.scheduler.queues.running or (waiting and holds_nothing)), "invariant 6"
+            for first in node.queues.waiting[:1]:
+                is_import = first in node.leases.of and not first.is_export
+                fits = node.kv_cache.fits(node.kv_cache.plan(first, is_import))
+                may_be_over_share = first.is_export and node.kv_cache.pool.num_used
+                assert may_be_over_share or not (fits and node.kv_cache.slots.num_free), (
+                    "invariant 6"
+                )
+            assert not node.queues.running, "invariant 6"
 
     def run_device(self, node):
         node.device.run_one()
@@ -177,12 +206,13 @@ class Machine:
         node.transfer_thread()
 
     def deliver(self, node):
-        peer = self.decode if node is self.prefill else self.prefill
-        if wire := self.world.wires[peer.name, node.name]:
-            self.world.deliver(peer.name, node.name, wire.popleft())
+        wires = self.world.wires
+        if peers := [peer for peer in self.world.nodes if wires[peer, node.name]]:
+            peer = self.random.choice(peers)
+            self.world.deliver(peer, node.name, wires[peer, node.name].popleft())
 
     def finish_read(self, _, error=None):
-        if reads := [read for read in self.decode.reads if not read.done]:
+        if reads := [read for node in self.decodes for read in node.reads if not read.done]:
             self.random.choice(reads).finish(error)
 
     def fail_read(self, node):
@@ -209,12 +239,14 @@ class Machine:
     # Checks.
 
     def sequences(self, node):
-        in_flight = {s for batch, *_ in node.engine._in_flight for s in batch.sequences}
-        return {*node.engine.requests.values(), *node.engine.leases.values(), *in_flight}
+        by_slot = node.scheduler._by_slot
+        in_flight = (
+            by_slot[s.slot] for batch, *_ in node.engine._in_flight for s in batch.sequences
+        )
+        return {*node.engine.requests.values(), *in_flight}
 
-    def check(self):
-        for node in self.nodes:
-            self.check_accounts(node)
+    def check(self, node):
+        self.check_accounts(node)
         for name, outputs in list(self.world.outputs.items()):
             assert name in self.live, "invariant 5"
             if outputs[-1].finish_reason:
@@ -233,7 +265,7 @@ class Machine:
         assert max(rows) <= budget, "invariant 10"
         has_room = rows[0] < budget - budget // 2 and not settings.gap_target
         if CHUNK_STARTS.intersection(batch.works) and has_room:
-            assert node.scheduler.queues[batch.works[0]].keys() <= batch.sequences, "invariant 9"
+            assert {s.view for s in node.queues[batch.works[0]]} <= batch.sequences, "invariant 9"
 
         # A policy that runs chunks whole takes further batches only for a chunk's gates.
         is_whole = settings.policy.endswith("refill")
@@ -243,50 +275,71 @@ class Machine:
             # In one round, a queue gives at least one sequence its turn.
             rounds = settings.max_num_seqs if budget < 16 or settings.speculate else 1
             # A stream between tokens may wait for a whole token of the others.
-            between = stream.work is WorkKey.DECODE_PRELUDE
+            between = stream.state is WorkKey.DECODE_PRELUDE
             splits = self.world.loops + 1 if between else 1
-            if stream in batch.sequences or stream.work not in STREAMING:
+            if stream.view in batch.sequences or stream.state not in STREAMING:
                 del self.waited[stream]
             assert self.waited[stream] <= settings.max_prompt_batches * splits * rounds, (
                 "invariant 3"
             )
 
     def check_accounts(self, node):
-        sequences, pool = self.sequences(node), node.kv_cache.pool
-        queued = [(s, work) for work, line in node.scheduler.queues.items() for s in line]
-        assert Counter(queued) == Counter((s, s.work) for s in sequences if s.work), "invariant 1"
-        assert all(s.status is RequestStatus.ACTIVE for s, _ in queued), "invariant 1"
+        sequences, pool, queues = self.sequences(node), node.kv_cache.pool, node.queues
+        queued = [(s, state) for state, line in queues.items() for s in line]
+        assert Counter(queued) == Counter((s, s.state) for s in sequences if s.state), "invariant 1"
+        assert all((s in queues.running) != (state in BEFORE_RUNNING) for s, state in queued), (
+            "invariant 1"
+        )
+        assert queues.waiting == sorted(queues[Wait.ADMISSION], key=lambda s: s.sort_key)
 
         for batch, *_ in node.engine._in_flight:
-            for sequence in batch.sequences:
-                assert sequence.status is not RequestStatus.WAITING, "invariant 4"
-                assert sequence.page_table and sequence.slot is not None, "invariant 5"
+            for view in batch.sequences:
+                sequence = node.scheduler._by_slot[view.slot]
+                assert sequence.state not in BEFORE_RUNNING, "invariant 4"
+                assert sequence.view is view and sequence.slot is not None, "invariant 5"
 
-        holders = Counter(page for sequence in sequences for page in sequence.page_table)
-        private = [
-            page
-            for sequence in sequences
-            for page in sequence.page_table[sequence.num_cached_pages :]
-        ]
+        holders = Counter(page for sequence in sequences for page in sequence.page_tables.pages)
+        pinned = Counter(page for lease in node.leases.values() for page in lease.pinned)
+        assert holders + pinned == pool._ref_counts, "invariant 2"
+        assert pool.num_used + pool.num_free == pool.total, "invariant 2"
+        for sequence in (s for s in sequences if s.state not in (None, Wait.READS)):
+            tables, first = sequence.page_tables, sequence.num_computed // PAGE_TOKENS
+            unwritten = tables.cells(range(first, max(map(len, tables.by_group)))).values()
+            assert all(holders[p] == 1 and p not in pool._key_of for p in unwritten), "invariant 2"
+            self.check_left_behind(sequence)
         slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
-        assert holders == pool._ref_counts and pool.num_used + pool.num_free == pool.total, (
-            "invariant 2"
-        )
-        assert all(holders[page] == 1 and page not in pool._hash_of for page in private), (
-            "invariant 2"
-        )
-        self.cached[node] ^= pool.take_cache_events().keys()
-        assert self.cached[node] == pool._page_of.keys(), "invariant 2"
         assert len(slots) == len(set(slots)) == node.kv_cache.slots.num_used, "invariant 2"
-        in_host = sum(pages for _, pages in node.kv_cache.swapped.values())
+        in_host = sum(len(cells) for _, cells in node.kv_cache.swapped.values())
         assert in_host <= node.settings.swap_space * pool.total, "invariant 2"
+        for read in (read for read in node.reads if read.region != "seals"):
+            assert read.done or pinned.keys() >= set(read.ours), "invariant 2"
 
-        leased = {page for sequence in node.engine.leases.values() for page in sequence.page_table}
-        for read in node.reads:
-            assert read.done or leased.issuperset(read.ours), "invariant 2"
-        for sequence in node.admission.waiting.front(100):
+        self.cached[node] ^= (events := pool.take_cache_events()).keys()
+        assert self.cached[node] == pool.cached[0].keys(), "invariant 2"
+        if any(events.values()):
+            assert self.cached[node] <= self.hashes_of(node.kv_cache.epoch), "invariant 12"
+        for sequence in queues.waiting:
             assert sequence.max_kv_len <= pool.total * PAGE_TOKENS, "invariant 10"
             assert sequence.times_bypassed <= node.settings.max_bypass, "invariant 3"
+
+    def check_left_behind(self, sequence):
+        """Pages are freed once in 16 tokens, when results are collected."""
+        if sequence.num_tickets or sequence.slot is None:
+            return
+        oldest = max(0, min(sequence.num_computed, len(sequence.tokens) - 1) - PAGE_TOKENS)
+        for kind, table in zip(self.world.kinds, sequence.page_tables.by_group, strict=True):
+            used = {at // PAGE_TOKENS for at in attend(kind, range(oldest + 1))}
+            held = {at for at, page in enumerate(table[: oldest // PAGE_TOKENS]) if page != NO_PAGE}
+            assert held <= used, "invariant 12"
+            self.seen["freed behind a window"] += NO_PAGE in table
+
+    def hashes_of(self, epoch):
+        if epoch not in self.hashes:
+            roots = [Namespace(epoch=epoch, is_short=is_short).root for is_short in (False, True)]
+            texts = self.texts + [[POISON, *text[1:]] for text in self.texts]
+            chains = (prefix_hashes(text, root) for text in texts for root in roots)
+            self.hashes[epoch] = set().union(*chains)
+        return self.hashes[epoch]
 
     def check_result(self, request, outputs):
         last, is_poisoned = outputs[-1], request.prompt[0] == POISON

@@ -14,17 +14,19 @@ import numpy as np
 from pd.handoff.context import HandoffContext
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
+from pd.handoff.seals import SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
-from stage.cache.layout import state_row
+from stage.cache.groups import CacheGroups
+from stage.cache.kinds import Full, Window
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, Operation, PassResult
-from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.scheduler import EngineProfile, Scheduler
 from stage.settings import StageSettings
 
 VOCAB = 50
+DENSE = (Full(),)
 POISON = VOCAB  # a prompt that starts with it has non-finite logits
 
 
@@ -70,7 +72,14 @@ def embed(token, is_short):
     return token + 64 * is_short
 
 
-def expected(request, loops, settings, short_context=0):
+def attend(kind, known):
+    """What a layer of this kind reads for the last token. A made-up kind says so itself."""
+    if isinstance(kind, Full | Window):
+        return known[-getattr(kind, "size", len(known)) :]
+    return kind.attend(known)
+
+
+def expected(request, loops, settings, short_context=0, kinds=DENSE):
     """The fake model's scores, and outputs with their depths: no pages, batches or workers."""
     params, planes, scores, outputs = request.params, [[] for _ in range(loops)], [], []
 
@@ -79,7 +88,9 @@ def expected(request, loops, settings, short_context=0):
     def feed(token, output=None, depth=None):
         states = [embed(token, is_short)]
         for index, plane in enumerate(planes):
-            states.append(loop([*plane, states[-1]], index))
+            known = [*plane, states[-1]]
+            read = [each for kind in kinds for each in attend(kind, known)]
+            states.append(loop(read, index))
         gates = [gate(state) for state in states[1:]]
         depth = depth or (loops if output is None else exit_depth(settings, params, output, gates))
         fed.append((token, depth))
@@ -116,6 +127,8 @@ def request(name, prompt_len, max_tokens=4, source=None, priority=0, **params):
 class FakeTicket:
     device: "FakeDevice"
     batch: object
+    copies: dict  # of each sequence, as it was at submit
+    tables: np.ndarray  # likewise
     results: list | None = None
 
     def done(self):
@@ -137,12 +150,16 @@ class AnyTokens:
 
 
 class FakeDevice:
-    """Runs a batch only when told to, or when the engine waits for it."""
+    """Runs a batch only when told to, or when the engine waits for it.
 
-    def __init__(self, pages, loops, lazy):
-        self.pages = np.zeros((pages, loops, PAGE_TOKENS), np.int64)
+    Like a real one, it reads sequences only at submit, and knows page tables only by their updates.
+    """
+
+    def __init__(self, pages, loops, kinds, slots, lazy):
+        self.pages = np.zeros((pages + 1, loops, PAGE_TOKENS), np.int64)  # the last is `NO_PAGE`
         self.rows = np.zeros(pages, np.int64)
         self.queue, self.history, self.lazy = deque(), [], lazy
+        self._kinds, self._tables = kinds, np.zeros((min(slots, pages), len(kinds), pages), int)
         self._states, self._tokens = {}, {}
 
     def submit(self, batch):
@@ -151,7 +168,11 @@ class FakeDevice:
             for span in each.spans if each.purpose is CodaPurpose.OUTPUT else ():
                 known = len(span.sequence.tokens) + len(span.sequence.drafts)
                 assert known == span.stop or not span.sequence.grammar, "a mask came too early"
-        self.queue.append(ticket := FakeTicket(self, batch))
+        for slot, updates in batch.table_updates.items():
+            for group, first, pages in updates:
+                self._tables[slot, group, first : first + len(pages)] = pages
+        copies = {s: replace(s, tokens=s.tokens[:], drafts=s.drafts[:]) for s in batch.sequences}
+        self.queue.append(ticket := FakeTicket(self, batch, copies, self._tables.copy()))
         if not self.lazy:
             self.run_one()
         return ticket
@@ -159,69 +180,82 @@ class FakeDevice:
     def run_one(self):
         if self.queue:
             ticket = self.queue.popleft()
-            ticket.results = [self._run(each) for each in ticket.batch.passes]
+            ticket.results = [self._run(each, ticket) for each in ticket.batch.passes]
+
+    def pages_to_be_written(self):
+        return {
+            page
+            for ticket in self.queue
+            for each in ticket.batch.passes
+            for span in each.spans
+            for at in range(span.start, span.stop)
+            for page in ticket.tables[span.sequence.slot, :, at // PAGE_TOKENS].tolist()
+        }
 
     def swap_out(self, sequence, pages):
-        store, state_index = self._state_index(sequence, len(sequence.tokens) - 1)
-        return self.pages[sequence.page_table[:pages]], store[
-            state_index
-        ] if store is self.rows else store.get(state_index)
+        store, index = self._newest_state(sequence)
+        return self.pages[pages], store[index] if store is self.rows else store.get(index)
 
-    def swap_in(self, sequence, snapshot, cached):
-        pages, state = snapshot
-        self.pages[sequence.page_table[cached : len(pages)]] = pages[cached:]
-        store, state_index = self._state_index(sequence, len(sequence.tokens) - 1)
-        store[state_index] = state
+    def swap_in(self, sequence, snapshot, pages):
+        for page, copy in zip(pages, snapshot[0], strict=True):
+            if page is not None:
+                self.pages[page] = copy
+        store, index = self._newest_state(sequence)
+        store[index] = snapshot[1]
 
-    def _state_index(self, sequence, position, span=None):
-        if span and span.offset is not None:
-            return self._states, span.offset + position - span.start
-        if position < sequence.prompt_len:
-            return self.rows, state_row(sequence.page_table, sequence.prompt_len)
-        return self._states, (sequence.slot, position)
+    def _newest_state(self, sequence):
+        if len(sequence.tokens) == sequence.prompt_len <= sequence.page_tables.capacity:
+            return self.rows, sequence.page_tables.state_row(sequence.prompt_len)
+        return self._states, (sequence.slot, len(sequence.tokens) - 1)
 
-    def _run(self, current):
+    def _run(self, current, ticket):
         result = PassResult()
         for span in current.spans:
-            tokens = [self._row(current, span, at, result) for at in range(span.start, span.stop)]
+            sequence, tables = ticket.copies[span.sequence], ticket.tables[span.sequence.slot]
+            rows = range(span.start, span.stop)
+            tokens = [self._row(current, span, sequence, tables, at, result) for at in rows]
             if current.operation is Operation.CODA:
-                poisoned = span.sequence.tokens[0] == POISON
+                poisoned = sequence.tokens[0] == POISON
                 result.tokens.append([None if poisoned else token for token in tokens if token])
         for span in current.spans:
             for at, plane in product(range(span.start, span.stop), span.skipped):
-                planes = self.pages[
-                    span.sequence.page_table[at // PAGE_TOKENS], :, at % PAGE_TOKENS
-                ]
-                planes[plane] = planes[span.skipped.start - 1]
+                pages, token = (
+                    ticket.tables[span.sequence.slot, :, at // PAGE_TOKENS],
+                    at % PAGE_TOKENS,
+                )
+                self.pages[pages, plane, token] = self.pages[pages, span.skipped.start - 1, token]
         return result
 
-    def _row(self, current, span, at, result):
-        sequence = span.sequence
-        store, state_index = self._state_index(sequence, at, span)
+    def _row(self, current, span, sequence, tables, at, result):
+        entry, token = divmod(at, PAGE_TOKENS)
+        store, index = self._states, (sequence.slot, at)
+        if span.offset is not None:
+            index = span.offset + at - span.start
+        elif at < sequence.prompt_len:
+            store, index = self.rows, tables[0, entry]
         if current.operation is Operation.PRELUDE:
-            is_known = at < len(sequence.tokens)
             if span.offset is None and at > span.start:
-                store[state_index] = sequence.drafts[at - span.start - 1]
+                fed = sequence.drafts[at - span.start - 1]
             else:
-                store[state_index] = (
-                    sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
-                )
-            store[state_index] = embed(store[state_index], sequence.is_short)
+                is_known = at < len(sequence.tokens)
+                fed = sequence.tokens[at] if is_known else self._tokens[sequence.slot, at]
+            store[index] = embed(fed, sequence.is_short)
         elif current.operation is Operation.RECURRENT:
-            self.pages[sequence.page_table[at // PAGE_TOKENS], span.depth, at % PAGE_TOKENS] = (
-                store[state_index]
-            )
-            plane = self.pages[sequence.page_table, span.depth].ravel()[: at + 1].tolist()
-            store[state_index] = loop(plane, span.depth)
+            read = []
+            for group, (kind, table) in enumerate(zip(self._kinds, tables, strict=True)):
+                self.pages[table[entry], span.depth, token] = store[index] + group
+                plane = self.pages[table[: entry + 1], span.depth].ravel() - group
+                read += attend(kind, plane[: at + 1].tolist())
+            store[index] = loop(read, span.depth)
             if span.gate:
-                result.gates.append(gate(store[state_index]))
+                result.gates.append(gate(store[index]))
         elif current.purpose is not CodaPurpose.CHUNK:
-            token = self._tokens[sequence.slot, at + 1] = choose(int(store[state_index]))
-            return Token(token, span.depth, 0.0)
+            chosen = self._tokens[sequence.slot, at + 1] = choose(int(store[index]))
+            return Token(chosen, span.depth, 0.0)
         elif at + 1 == sequence.prompt_len:
-            self.rows[state_row(sequence.page_table, sequence.prompt_len)] = store[state_index]
+            self.rows[tables[0, entry]] = store[index]
         elif sequence.needs_prompt_logprobs:
-            return Token(sequence.tokens[at + 1], span.depth, gate(store[state_index]))
+            return Token(sequence.tokens[at + 1], span.depth, gate(store[index]))
         return None
 
 
@@ -248,22 +282,26 @@ class Node:
     quarantined_pages, transferred = 0, (0, 0.0)
 
     def __init__(self, world, name, pages, lazy, settings):
-        self.world, self.name = world, name
-        self.device = FakeDevice(pages, world.loops, lazy)
+        self.world, self.name, self.settings = world, name, replace(world.settings, **settings)
+        max_model_len, pages = pages * PAGE_TOKENS, pages * len(world.kinds)
+        self.device = FakeDevice(pages, world.loops, world.kinds, self.settings.max_num_seqs, lazy)
         self.seals = np.zeros(pages, np.int64)
         self.regions = {"pages": self.device.pages, "rows": self.device.rows, "seals": self.seals}
         self.events, self.calls, self.reads = [], deque(), []
+        seals = SealAllocator(self.seals)
         context = HandoffContext(
-            world.handoff, self._send, self.events.append, lambda: world.now, self.seals
+            world.handoff, self._send, self.events.append, lambda: world.now, seals
         )
         self.exporter, self.importer = Exporter(context), Importer(context, self._read)
-        self.settings = replace(world.settings, **settings)
-        profile = EngineProfile(pages, world.loops, short_context=world.short_context)
-        self.scheduler = Scheduler(self.settings, profile, self.device)
+        limits, groups = loop_limits(self.settings, world.loops, True), CacheGroups(world.kinds)
+        profile = EngineProfile(
+            pages, max_model_len, limits, groups, short_context=world.short_context
+        )
+        self.scheduler = Scheduler(self.settings, profile, self.device, self)
         self.scheduler.cost_model.observe = lambda *_: None  # real time would make runs differ
-        self.kv_cache, self.admission = self.scheduler.kv_cache, self.scheduler.admission
-        limits = loop_limits(self.settings, world.loops, has_gate=True)
-        self.engine = Engine(self.scheduler, self.device, self, pages * PAGE_TOKENS, limits)
+        self.kv_cache, self.queues = self.scheduler.kv_cache, self.scheduler.queues
+        self.leases, self.preemptions = self.scheduler.leases, self.scheduler.preemptions
+        self.engine = Engine(self.scheduler, self.device, self)
         self._leases = count()
 
     def step(self):
@@ -282,39 +320,40 @@ class Node:
         events, self.events[:] = list(self.events), []
         return events
 
-    def open(self, request):
+    def open(self, request, num_pages):
         lease = f"{self.name}/{next(self._leases)}"
-        self.calls.append((self.importer.open, lease, request))
+        self.calls.append((self.importer.open, lease, request, num_pages))
         return lease
 
-    def receive(self, lease, pages, cached):
-        self.calls.append((self.importer.receive, lease, tuple(pages), cached))
+    def receive(self, lease, pages, row):
+        self.calls.append((self.importer.receive, lease, tuple(pages), row))
 
-    def offer(self, lease, pages, ready):
-        self.calls.append((self.exporter.offer, lease, tuple(pages), ready))
+    def offer(self, lease, pages):
+        self.calls.append((self.exporter.offer, lease, tuple(pages)))
 
-    def commit(self, lease, pages, report):
-        self.calls.append((self.exporter.commit, lease, tuple(pages), report))
+    def commit(self, lease, pages, row, stats):
+        self.calls.append((self.exporter.commit, lease, tuple(pages), row, stats))
 
-    def cancel(self, lease, reason):
-        self.calls.extend([(self.exporter.cancel, lease, reason), (self.importer.cancel, lease)])
+    def cancel(self, lease, reason, cause):
+        self.calls.append((self.exporter.cancel, lease, reason, cause))
+        self.calls.append((self.importer.cancel, lease))
 
     def _send(self, peer, message):
         self.world.wires[self.name, peer].append(message)
         self.world.sent.append(message)
 
     def _read(self, peer, region, theirs, ours):
-        queued = (s for ticket in self.device.queue for s in ticket.batch.sequences)
-        writing = {page for s in queued for page in s.page_table[s.num_cached_pages :]}
-        assert writing.isdisjoint(ours), "a read was posted over the device's own work"
+        is_clear = region == "seals" or self.device.pages_to_be_written().isdisjoint(ours)
+        assert is_clear, "a read was posted over the device's own work"
         source = self.world.nodes[peer].regions[region]
         self.reads.append(FakeRead(region, source, list(theirs), self.regions[region], list(ours)))
         return self.reads[-1]
 
 
 class World:
-    def __init__(self, loops=2, short_context=0, **settings):
-        self.short_context = short_context
+    def __init__(self, loops=2, short_context=0, kinds=DENSE, **settings):
+        """`kinds` are those of the cache groups. A node's `pages` are counted for each group."""
+        self.short_context, self.kinds = short_context, kinds
         self.loops, self.handoff, self.now = loops, HandoffSettings(), 0.0
         self.settings = StageSettings(**settings)
         self.nodes, self.sent = {}, []
@@ -349,7 +388,7 @@ class World:
     def is_empty(self):
         return not any(
             node.engine.requests
-            or node.engine.leases
+            or node.leases
             or node.kv_cache.pool.num_used
             or node.kv_cache.slots.num_used
             for node in self.nodes.values()
@@ -363,7 +402,7 @@ class World:
         return [output.token.id for output in self.outputs[name] if output.token]
 
     def expected(self, request):
-        return expected(request, self.loops, self.settings, self.short_context)
+        return expected(request, self.loops, self.settings, self.short_context, self.kinds)
 
     def expected_tokens(self, request):
         return [token for token, _ in self.expected(request)[1]]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pdloop.bench import workload
 from stage.api import PAGE_TOKENS, max_cached_pages, prefix_hashes
+from stage.cache.groups import CacheGroups
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
 
@@ -22,10 +23,13 @@ def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
     pool, found = PagePool(pages), 0
     for request in load.requests:
         hashes, needed = prefix_hashes(list(request.prompt)), pages_for(len(request.prompt))
-        hits = pool.find_cached_prefix(hashes[: max_cached_pages(len(request.prompt))])
-        held = pool.allocate(needed, hits)
+        hit = CacheGroups().longest_hit(
+            hashes[: max_cached_pages(len(request.prompt))], pool.cached
+        )
+        pool.hold(hits := [pool.cached[0][prefix] for prefix in hashes[:hit]])
+        held = hits + pool.allocate(needed - hit)
         for prefix, page in zip(hashes, held, strict=False):
-            pool.cache(prefix, page)
+            pool.cache(0, prefix, page)
         pool.free(held)
         found += len(hits) * PAGE_TOKENS
     return found

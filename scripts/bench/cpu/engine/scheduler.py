@@ -15,9 +15,8 @@ from stage.api import Request, SamplingParams, Token
 from stage.cache.layout import pages_for
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
-from stage.scheduler.cost_model import EngineProfile
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.scheduler import EngineProfile, Scheduler
 from stage.settings import StageSettings
 
 RUNNING, LOOPS, STEPS, ROUNDS = 256, 4, 300, 15
@@ -57,8 +56,8 @@ def filled_engine(waiting: int, case: str) -> Engine:
     settings, nothing = StageSettings(**CASES[case]), Nothing()
     # With pages reserved, the pool has room for the streams and for no other request.
     pages = RUNNING * pages_for(PROMPT + OUTPUTS - 1) + SHARED // 16
-    scheduler = Scheduler(settings, EngineProfile(pages, LOOPS), nothing)
-    engine = Engine(scheduler, nothing, nothing, 10**6, loop_limits(settings, LOOPS, False))
+    profile = EngineProfile(pages, 10**6, loop_limits(settings, LOOPS, False))
+    engine = Engine(Scheduler(settings, profile, nothing, nothing), nothing, nothing)
     rng = random.Random(0)
     for number in range(RUNNING + waiting):
         while number == 1 and not engine.requests["0"].depths:  # the first caches the prefix

@@ -18,12 +18,12 @@ from stage.kernels.cpu.primitives.jit import array, entry, handle
 
 
 class PagedAttention(NamedTuple):
-    pages: Pages
+    pages: list[Pages]  # for each cache group
     metadata: Tensor
     uses_amx: bool
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
-        pages, rows = self.pages, qkv.shape[0]
+        pages, rows = self.pages[spec.cache_group], qkv.shape[0]
         out = torch.empty(rows, pages.heads * pages.head_dim, dtype=qkv.dtype)
         norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
         shared = handle(qkv), self.metadata.numpy(), layer, pages

@@ -20,7 +20,7 @@ POSITION, PLANE, SLOT, BLOCK_ROWS = range(4)
 
 
 class Pages(NamedTuple):
-    """A pool as kernels take it."""
+    """A pool as kernels take it, with the page tables of one cache group."""
 
     elements: Array  # [pages * shards, layers, heads, 2, all of one half's elements and scales]
     scales: Array | None  # float32 [pages * shards, layers, heads, 2, 16]
@@ -34,12 +34,12 @@ class Pages(NamedTuple):
     left: Array  # has the type in which queries and probabilities are multiplied
 
     @classmethod
-    def of(cls, pool: KVPool, dtype: torch.dtype, uses_amx: bool) -> "Pages":
+    def of(cls, pool: KVPool, dtype: torch.dtype, uses_amx: bool, group: int = 0) -> "Pages":
         left = dtype if uses_amx else left_type(dtype, pool.pages.dtype)
         return cls(
             array(pool.pages.flatten(-2).flatten(0, 1)),
             array(pool.scales.flatten(0, 1)) if pool.is_quantized else None,
-            array(pool.page_tables),
+            array(pool.page_tables[group]),
             array(pool.cos_sin_cache),
             pool.heads,
             pool.kv_heads,

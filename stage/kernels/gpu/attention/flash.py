@@ -23,13 +23,13 @@ class Batch(NamedTuple):
 
     query_starts: Tensor  # int32 [sequences + 1]
     lengths: Tensor  # int32 [sequences]: the tokens that each one's last row attends to
-    page_tables: Tensor
+    page_tables: Tensor  # int32 [cache groups, sequences, pages]
 
     @classmethod
     def of(cls, pool: KVPool, sequences: Tensor) -> "Batch":
         """Build the batch from that section of the attention metadata."""
         starts, lengths, planes, slots = sequences
-        tables = pool.page_tables.index_select(0, slots[:-1])
+        tables = pool.page_tables.index_select(1, slots[:-1])
         return cls(
             starts, lengths[:-1], planes[:-1, None].add(tables, alpha=pool.shards * pool.layers)
         )
@@ -66,7 +66,7 @@ def attend(pool: KVPool, batch: Batch, queries: Tensor, layer: int, spec: Attent
             keys,
             values,
             cache_seqlens=batch.lengths,
-            page_table=batch.page_tables,
+            page_table=batch.page_tables[spec.cache_group],
             cu_seqlens_q=batch.query_starts,
             max_seqlen_q=len(queries),
             softmax_scale=spec.scale,

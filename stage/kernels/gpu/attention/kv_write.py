@@ -34,12 +34,12 @@ class Rotation(NamedTuple):
         return cls(pool.cos_sin_cache[spec.rope_table], *(spec.qk_norm or (None, 0.0)))
 
 
-def pool_arguments(pool: KVPool) -> dict[str, object]:
+def pool_arguments(pool: KVPool, spec: AttentionSpec) -> dict[str, object]:
     return {
         "pages": _pages(pool),
         "layers": pool.layers,
-        "page_tables": pool.page_tables,
-        "max_pages": pool.page_tables.shape[1],
+        "page_tables": pool.page_tables[spec.cache_group],
+        "max_pages": pool.page_tables.shape[2],
         "HEADS": pool.heads,
         "KV_HEADS": pool.kv_heads,
         "SHARD_HEADS": pool.shard_heads,
@@ -158,7 +158,14 @@ def rotate_and_store(
     rows, block = len(qkv), max(1, jit.BLOCK_ELEMENTS // 2 // tiles.padded_dim(pool.head_dim))
     queries, rotation = qkv.new_empty(rows, pool.heads * pool.head_dim), Rotation.of(pool, spec)
     _rotate_and_store[(cdiv(rows * (pool.heads + pool.kv_heads), block),)](
-        queries, qkv, rotation, attn_metadata, rows, layer, **pool_arguments(pool), BLOCK=block
+        queries,
+        qkv,
+        rotation,
+        attn_metadata,
+        rows,
+        layer,
+        **pool_arguments(pool, spec),
+        BLOCK=block,
     )
     return queries
 

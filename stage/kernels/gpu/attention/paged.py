@@ -59,7 +59,7 @@ def attend(
             header=header + section,
             layer=layer,
             window=spec.window,
-            **kv_write.pool_arguments(pool),
+            **kv_write.pool_arguments(pool, spec),
             SCALE=math.log2(math.e) * spec.scale,
             IS_DECODE=plan.is_decode,
             IS_WIDE=section > 0,

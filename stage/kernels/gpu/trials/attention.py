@@ -130,7 +130,7 @@ def _pool(random: Random, shape: ModelShape, sequences: int, tokens: int) -> KVP
     layout = PageLayout(2, shape.kv_heads, shape.head_dim, 0, shape.page_shards)
     pages = random(sequences * count + 1, *layout.shape)
     order = [*np.random.default_rng(0).permutation(sequences * count), *[sequences * count] * count]
-    tables = torch.tensor(order, dtype=torch.int32).view(-1, count).to(pages.device)
+    tables = torch.tensor(order, dtype=torch.int32).view(1, -1, count).to(pages.device)
     angles = random(tokens, shape.head_dim // 2, dtype=torch.float32)
     rope = torch.stack([angles.cos(), angles.sin()], 1)[None]
     pool = KVPool(pages, tables, rope, shape.heads, shape.windows)

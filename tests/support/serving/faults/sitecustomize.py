@@ -60,7 +60,7 @@ def _inject(folder):
 
 def _is_midway(batch):
     waiting = (each for each in batch.sequences if each.request.params.seed == WAITS_MIDWAY)
-    return any(len(each.depths) - len(each.request.depths) >= 20 for each in waiting)
+    return any(len(s.tokens) - s.prompt_len - len(s.request.outputs) >= 20 for s in waiting)
 
 
 if "pd.worker.process" in sys.orig_argv:

@@ -1,0 +1,64 @@
+"""Divides a model's layers into cache groups, whose pages all have one size and share one pool."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from stage.cache.kinds import CacheKind, Full
+
+_MAX_PADDING = 0.1  # the share by which unused layers may enlarge the pages of a kind
+
+
+class LayerPlace(NamedTuple):
+    group: int
+    layer: int  # within the group's pages
+
+
+@dataclass(frozen=True)
+class CacheGroups:
+    """A group is some layers of one kind. A sequence has a page table for each group.
+
+    A kind with more layers than fit in a page has several groups. Those that keep every token come
+    first, since routers are told only what the first group has cached.
+    """
+
+    kinds: tuple[CacheKind, ...] = (Full(),)  # of each group
+    layers_per_page: int = 1
+    places: tuple[LayerPlace, ...] = (LayerPlace(0, 0),)  # of each layer
+
+    @classmethod
+    def of(cls, layers: Sequence[CacheKind]) -> Self:
+        """Group layers, given each one's kind, in the largest pages that waste little."""
+        counts = Counter(sorted(layers, key=lambda kind: kind != Full()))
+        size = max(
+            size
+            for size in range(1, min(counts.values()) + 1)
+            if all(-count % size < _MAX_PADDING * count for count in counts.values())
+        )
+        kinds = tuple(kind for kind, count in counts.items() for _ in range(0, count, size))
+        places = []
+        for index, kind in enumerate(layers):
+            group, layer = divmod(layers[:index].count(kind), size)
+            places.append(LayerPlace(kinds.index(kind) + group, layer))
+        return cls(kinds, size, tuple(places))
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def longest_hit(self, hashes: Sequence[bytes], cached: Sequence[Container[bytes]]) -> int:
+        """Return the longest prefix, in pages, that every group accepts."""
+        pages, offered = len(hashes), None
+        while pages != offered:
+            offered = pages
+            for kind, own in zip(self.kinds, cached, strict=True):
+                pages = kind.longest_hit(hashes, own, pages)
+        return pages
+
+    def cells_to_move(self, prompt_len: int) -> list[tuple[int, int]]:
+        """Return the (entry, group) of each page that a hand-off moves, in the order of writing."""
+        return sorted(
+            (entry, group)
+            for group, kind in enumerate(self.kinds)
+            for entry in kind.entries_to_move(prompt_len)
+        )

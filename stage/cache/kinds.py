@@ -1,0 +1,71 @@
+"""The kinds of cache that a layer can keep. All that depends on the kind is decided here.
+
+An *entry* is an index into a page table. Entry n is first used by token 16 n, and once a later
+token has no use for it, none after that has.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from stage.api import PAGE_TOKENS
+from stage.cache.layout import pages_for
+
+
+class CacheKind(ABC):
+    @abstractmethod
+    def entries_used(self, start: int, stop: int) -> Sequence[int]:
+        """Return the entries that the tokens `start` to `stop` read or write, in rising order."""
+
+    @abstractmethod
+    def entries_left_behind(self, before: int, now: int) -> Sequence[int]:
+        """Return the entries that may be freed once the oldest token to run has moved on so far."""
+
+    def longest_hit(self, hashes: Sequence[bytes], cached: Container[bytes], most: int) -> int:
+        """Return the longest prefix, of at most `most` pages, from which computing can go on."""
+        while True:
+            used = self.entries_used(most * PAGE_TOKENS, most * PAGE_TOKENS + 1)
+            lacking = next((at for at in used if at >= most or hashes[at] not in cached), most)
+            if lacking >= most:
+                return most
+            most = lacking  # since every length in between would use that entry too
+
+    def entries_to_move(self, prompt_len: int) -> Sequence[int]:
+        """Return the entries that a hand-off moves. The importer runs the last token's coda."""
+        return self.entries_used(prompt_len - 1, prompt_len)
+
+    def entries_to_hold(self, start: int, stop: int, chunk: int) -> Sequence[int]:
+        """Return the first entries that these tokens use, as many as any one chunk of them needs.
+
+        A sequence that holds these can go on by trading those that it leaves behind for new ones.
+        """
+        first = self.entries_used(start, min(stop, start + chunk))
+        last = self.entries_used(max(start, stop - chunk), stop)
+        return self.entries_used(start, stop)[: max(len(first), len(last)) + 1]
+
+
+@dataclass(frozen=True)
+class Full(CacheKind):
+    """A token attends to all that came before it."""
+
+    def entries_used(self, start: int, stop: int) -> range:
+        return range(pages_for(stop))
+
+    def entries_left_behind(self, before: int, now: int) -> range:
+        return range(0)
+
+
+@dataclass(frozen=True)
+class Window(CacheKind):
+    """A token attends to the last `size` tokens, its own included."""
+
+    size: int
+
+    def entries_used(self, start: int, stop: int) -> range:
+        return range(self._first_entry(start), pages_for(stop))
+
+    def entries_left_behind(self, before: int, now: int) -> range:
+        return range(self._first_entry(before), self._first_entry(now))
+
+    def _first_entry(self, position: int) -> int:
+        return max(0, position + 1 - self.size) // PAGE_TOKENS

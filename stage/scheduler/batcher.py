@@ -1,0 +1,168 @@
+"""Turns work queues into batches, under the token budget."""
+
+import math
+import time
+from collections.abc import Collection
+from functools import partial
+from itertools import chain, repeat
+
+from stage.scheduler.batch import (
+    NO_LOOPS,
+    CodaPurpose,
+    Operation,
+    Pass,
+    Span,
+    chunk_loop_spans,
+    chunk_span,
+)
+from stage.scheduler.cost_model import CostModel
+from stage.scheduler.exits import exit_rule_for
+from stage.scheduler.kv_cache_manager import KVCacheManager
+from stage.scheduler.policy import POLICIES, WAIT, Policy, Works
+from stage.scheduler.queues import WorkQueues
+from stage.scheduler.sequence import Sequence, WorkKey
+from stage.scheduler.speculation import Speculator
+from stage.settings import StageSettings
+
+
+class Batcher:
+    """The batcher counts all progress that needs no result as it makes the passes."""
+
+    def __init__(
+        self,
+        settings: StageSettings,
+        queues: WorkQueues,
+        kv_cache: KVCacheManager,
+        cost_model: CostModel,
+    ) -> None:
+        self.speculator = Speculator(settings, queues, kv_cache, cost_model)
+        self._settings, self._budget, self._loops = (
+            settings,
+            settings.token_budget,
+            cost_model.loops,
+        )
+        self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
+        policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
+        self._order = chain.from_iterable(map(one_round, repeat(policy)))
+
+    def next_works(self) -> Works:
+        """Return the queues that the policy runs next, or none if it waits for a result."""
+        queues = self._queues
+        if not queues.has_work:
+            return WAIT
+        works = next(each for each in self._order if each == WAIT or any(map(queues.get, each)))
+        return tuple(work for work in works if queues[work])
+
+    def passes(self, works: Works) -> list[Pass]:
+        match works[0]:
+            case WorkKey.PROMPT_ATOMIC:
+                passes = self._start_chunks()
+                while self._queues[WorkKey.PROMPT_RECURRENT]:
+                    passes += self._loop((WorkKey.PROMPT_RECURRENT,))
+                return passes
+            case WorkKey.PROMPT_PRELUDE:
+                return self._start_chunks()
+            case WorkKey.PROMPT_RECURRENT | WorkKey.DECODE_RECURRENT:
+                return self._loop(works)
+            case WorkKey.DECODE_PRELUDE:
+                return self._start_tokens()
+            case WorkKey.DECODE_CODA:
+                return self._sample_tokens()
+
+    def _start_chunks(self) -> list[Pass]:
+        """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
+        queues = self._queues
+        prompts = queues[queues.chunk_work]
+        streams = len(queues.running) - len(prompts) + queues.draft_rows()
+        room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
+        seconds, costs = self._time_for_chunks(prompts), self._cost_model.costs
+        for sequence in sorted(prompts, key=lambda each: each.sort_key):
+            sequence.started_at = sequence.started_at or time.time()
+            self._kv_cache.adopt_cached_pages(sequence)
+            start = sequence.num_computed
+            row_s = costs.prompt(self._loops, start, start + 1)
+            limit = int(min(room - offset, max(1, seconds / row_s)))
+            if self._settings.kv_layout == "shared":
+                limit = 1  # with one plane, a token must finish its loops before the next attends
+            if not self._kv_cache.grow(sequence, min(start + limit, sequence.prefill_len)):
+                limit = sequence.page_tables.capacity - start
+            rule_for = partial(exit_rule_for, self._settings, sequence.request.params)
+            chunk = sequence.start_chunk(limit, offset, self._loops, rule_for)
+            spans.append(chunk_span(sequence, chunk))
+            queues.advance(sequence)
+            offset, seconds = offset + chunk.stop - start, seconds - (chunk.stop - start) * row_s
+            if offset == room or seconds < row_s:
+                break
+        return [Pass(Operation.PRELUDE, spans)]
+
+    def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
+        """Return the seconds that chunks may add to the streams' step under the gap target."""
+        target, running = self._settings.gap_target, self._queues.running
+        if target is None or len(running) == len(prompts):
+            return math.inf
+        lengths = [each.num_computed for each in running if each not in prompts]
+        step_s = self._cost_model.costs.step(self._loops, len(lengths), sum(lengths))
+        return (target - 1) * step_s / self._settings.max_prompt_batches
+
+    def _start_tokens(self) -> list[Pass]:
+        sequences, spans = self._take(WorkKey.DECODE_PRELUDE), []
+        for sequence in sequences:
+            output, params = sequence.num_computed - sequence.exit_from, sequence.request.params
+            sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
+        drafting = self.speculator.draft(sequences)
+        for sequence in sequences:
+            position = sequence.num_computed
+            spans.append(Span(sequence.view, position, position + 1 + len(sequence.drafts), 0))
+            self._queues.advance(sequence)
+        return [Pass(Operation.PRELUDE, spans), *drafting]
+
+    def _loop(self, works: Works) -> list[Pass]:
+        streams = self._loop_tokens() if WorkKey.DECODE_RECURRENT in works else []
+        prompts, completed = self._loop_chunks() if WorkKey.PROMPT_RECURRENT in works else ([], [])
+        loop = [Pass(Operation.RECURRENT, streams + prompts)] if streams or prompts else []
+        return [*loop, Pass(Operation.CODA, completed, CodaPurpose.CHUNK)] if completed else loop
+
+    def _loop_tokens(self) -> list[Span]:
+        spans, advance = [], self._queues.advance
+        for sequence in self._take(WorkKey.DECODE_RECURRENT):
+            start, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
+            gate = rule if rule and rule.needs_gate(depth + 1) else None
+            stop = start + 1 + sequence.num_drafts
+            spans.append(Span(sequence.view, start, stop, depth, None, NO_LOOPS, gate))
+            sequence.depth += 1
+            advance(sequence)
+        return spans
+
+    def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
+        """Return the spans of this loop, and those of the chunks that need no further one."""
+        spans, completed = list[Span](), []
+        for sequence in self._take(WorkKey.PROMPT_RECURRENT):
+            chunk = sequence.chunk
+            assert chunk is not None
+            spans += chunk_loop_spans(sequence, chunk)
+            sequence.depth += 1
+            if all(rule.latest <= sequence.depth for *_, rule in chunk.runs):
+                completed.append(chunk_span(sequence, chunk))
+                sequence.complete_chunk()
+            self._queues.advance(sequence)
+        return spans, completed
+
+    def _sample_tokens(self) -> list[Pass]:
+        """A plain token's successor starts before that is known. A stop ends it at collect."""
+        spans = []
+        for sequence in self._take(WorkKey.DECODE_CODA):
+            start, depth = sequence.num_computed - 1, sequence.depth
+            stop, skipped = start + 1 + sequence.num_drafts, sequence.skipped_loops(depth)
+            spans.append(Span(sequence.view, start, stop, depth, None, skipped))
+            sequence.num_tokens += 1
+            self._queues.advance(sequence)
+        return [Pass(Operation.CODA, spans, CodaPurpose.OUTPUT)]
+
+    def _take(self, work: WorkKey) -> list[Sequence]:
+        """Return the first sequences of a queue, as many as fit in a batch with their drafts."""
+        sequences, room = [], self._budget
+        for sequence in self._queues[work]:
+            if (room := room - 1 - sequence.num_drafts) < 0:
+                break
+            sequences.append(sequence)
+        return sequences

@@ -1,0 +1,119 @@
+"""An engine's side of its hand-offs: the pages that each lease pins, and the calls about them."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from stage.api import PAGE_TOKENS
+from stage.cache.page_tables import Cell
+from stage.connector import Cause, Connector
+from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Lease:
+    """A lease has its own reference to each page that a peer or a read may touch.
+
+    So it can outlive its sequence, and two leases can pin one page.
+    """
+
+    name: str
+    importer: str | None  # the peer that reads an export; None for an import
+    priority: int
+    cells: list[Cell]  # of the pages that it moves
+    sequence: Sequence | None  # that computes it or waits for it, for as long as one does
+    pinned: list[int] = field(default_factory=list)
+    ended_by: Cause | None = None  # after that, it only waits to be released
+
+    @property
+    def pages(self) -> list[int]:
+        """The references that it and its sequence hold."""
+        return self.pinned + (self.sequence.page_tables.pages if self.sequence else [])
+
+
+class Leases(dict[str, Lease]):
+    """The leases that the connector has not released yet, by name."""
+
+    def __init__(self, connector: Connector, kv_cache: KVCacheManager) -> None:
+        super().__init__()
+        self.of: dict[Sequence, Lease] = {}
+        self._connector, self._kv_cache = connector, kv_cache
+        self._importers: Counter[str] = Counter()  # the exports of each peer that has any
+
+    def open_export(self, name: str, importer: str, sequence: Sequence) -> None:
+        cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
+        self._importers[importer] += 1
+        lease = Lease(name, importer, sequence.request.priority, cells, sequence)
+        self[name] = self.of[sequence] = lease
+
+    def open_import(self, sequence: Sequence, goes_first: bool) -> None:
+        cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
+        request = replace(sequence.request, is_resumed=goes_first or sequence.request.is_resumed)
+        name = self._connector.open(request, len(cells))
+        self[name] = self.of[sequence] = Lease(name, None, request.priority, cells, sequence)
+
+    def receive(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Have the pages of an import read, but for those that came from the prefix cache."""
+        lease, tables, tokens = self.of[sequence], sequence.page_tables, sequence.prompt_len
+        blank = {cell: tables[cell] for cell in lease.cells if allocation.is_blank(cell)}
+        self._pin(lease, list(blank.values()))
+        sequence.transferred_tokens = (
+            len({at for at, _ in blank}) * PAGE_TOKENS - -tokens % PAGE_TOKENS
+        )
+        self._connector.receive(
+            lease.name, [*map(blank.get, lease.cells)], tables.state_row(tokens)
+        )
+
+    def offer(self, sequence: Sequence, written: int) -> None:
+        """Offer the pages that the first `written` tokens of an export fill, or commit them all."""
+        lease, tables = self.of[sequence], sequence.page_tables
+        is_whole = written == sequence.prompt_len
+        ready = (
+            len(lease.cells) if is_whole else bisect_left(lease.cells, (written // PAGE_TOKENS,))
+        )
+        self._pin(lease, new := [tables[cell] for cell in lease.cells[len(lease.pinned) : ready]])
+        if is_whole:
+            row = tables.state_row(written)
+            self._connector.commit(lease.name, lease.pinned, row, sequence.prefill_stats)
+            self._detach(lease)
+        elif new:
+            self._connector.offer(lease.name, lease.pinned)
+
+    def cancel(self, lease: Lease, reason: str, cause: Cause) -> None:
+        lease.ended_by = cause
+        self._detach(lease)
+        self._connector.cancel(lease.name, reason, cause)
+
+    def release(self, name: str) -> None:
+        self._detach(lease := self.pop(name))
+        self._kv_cache.release(lease.pinned)
+        if lease.importer:
+            self._importers -= Counter([lease.importer])
+
+    def is_within_share(self, export: Lease, allocation: Allocation) -> bool:
+        """Return whether an export's peer may hold these pages beside those that it has.
+
+        A peer that is slow to read must not fill the pool. So each has an equal share, and one more
+        is kept for a newcomer. Its exports of lower priority do not count, and one always fits.
+        """
+        pool = self._kv_cache.pool
+        room = pool.total // (len(self._importers) + 1) - allocation.num_blank
+        if pool.num_used + len(allocation.cached_pages) <= room:
+            return True
+        held = {
+            page
+            for lease in self.values()
+            if lease.importer == export.importer and lease.priority <= export.priority
+            for page in lease.pages
+        }
+        return not held or len(held.union(allocation.cached_pages)) <= room
+
+    def _pin(self, lease: Lease, pages: list[int]) -> None:
+        self._kv_cache.pool.hold(pages)
+        lease.pinned += pages
+
+    def _detach(self, lease: Lease) -> None:
+        if lease.sequence:
+            del self.of[lease.sequence]
+            lease.sequence = None
