@@ -4,6 +4,7 @@ The price of a pair of workers is in seconds: how long the request waits, plus h
 others wait. The cheapest pair wins. The placement modes differ only in the pairs that they allow.
 """
 
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -150,7 +151,9 @@ class PairSelector:
         tokens = self._prompt_len - worker.load.cached_tokens(self._usable_prefixes)
         tokens += (load.streams - load.streaming) * load.context // load.streams  # those before it
         lacking = tokens * info.pages_per_token - (info.pages - used)
-        return max(0, lacking / used) * load.tokens_to_come / load.streaming * self._step_s(load)
+        to_end = max(0, math.ceil(lacking / used * load.streaming))
+        steps_between_ends = load.tokens_to_come / load.streaming**2
+        return to_end * steps_between_ends * self._step_s(load)
 
     def _prompt_s(self, worker: WorkerHandle) -> float:
         cached = worker.load.cached_tokens(self._usable_prefixes)
