@@ -156,9 +156,9 @@ class KVCacheManager:
 
     def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
         """Return the entries that a sequence holds in each group. They reach past `start`."""
-        is_reserved = self._settings.page_growth == "reserved"
-        stop = max(sequence.max_kv_len, start + 1) if is_reserved else len(sequence.tokens)
-        chunk = self._settings.token_budget
+        stop, chunk = len(sequence.tokens), self._settings.token_budget
+        if self._settings.page_growth == "reserved":  # then it never needs another page
+            stop = chunk = max(sequence.max_kv_len, start + 1)
         return [kind.entries_to_hold(start, stop, chunk) for kind in self.groups.kinds]
 
     def _pages_left(self, allocation: Allocation, freed: set[int]) -> int:
