@@ -17,18 +17,21 @@ SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7
 class CostModel:
     def __init__(self, guess: Costs, loops: int = 1, ridge_rows: float | None = None) -> None:
         self.costs, self.loops, self._ridge_rows = guess, loops, ridge_rows
+        self._coda_share = guess.coda / guess.loop
         self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
         self._history: deque[tuple[tuple[WorkKey, ...], StepRecord]] = deque(maxlen=_HISTORY)
 
     @property
     def costs_of_drafts(self) -> Costs:
-        """The costs by which drafts are planned. A row costs what `ridge_rows` says, if it is set.
+        """The costs by which drafts are planned, with a row and a coda as fixed shares of a loop.
 
-        Batches of streams alone differ too little in size to teach that.
+        Batches of streams differ too little in size to teach what a row costs. And a draft's coda
+        shares its batch, so it has none of the overhead that is learned with the others.
         """
-        costs = self.costs
-        return costs._replace(row=costs.loop / self._ridge_rows) if self._ridge_rows else costs
+        loop, row = self.costs.loop, self.costs.row
+        row = loop / self._ridge_rows if self._ridge_rows else row
+        return self.costs._replace(coda=loop * self._coda_share, row=row)
 
     @property
     def steps(self) -> list[StepRecord]:
