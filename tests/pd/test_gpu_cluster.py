@@ -54,9 +54,9 @@ def test_a_split_cluster_interpreted_by_the_lowest_triton_gives_the_expected_tok
     folder = checkpoints.shared(name)
     case = min(checkpoints.expected_cases(folder), key=lambda each: abs(len(each["prompt"]) - 17))
     paths = lowest_triton.folder(), ROOT / "tests/support/devices/interpreted", ROOT
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    variables = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     options = ["--dtype", "float32", "--kv-tokens", 256, "--max-num-seqs", 1, *cluster.PATIENT]
-    with cluster.serve(folder, *options, env=environment) as server:
+    with cluster.serve(folder, *options, variables=variables) as server:
         choice = server.complete(case["prompt"], max_tokens=4, **case["params"])
         assert choice["token_ids"] == case["token_ids"][:4]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(case["logprobs"][:4], abs=1e-3)

@@ -4,7 +4,6 @@ Peers are groups of unequal degrees. Each rank compares every byte that it impor
 the first wrong one.
 """
 
-import multiprocessing
 import os
 import signal
 import tempfile
@@ -18,6 +17,7 @@ import pytest
 from pd.handoff.settings import HandoffSettings
 from tests.stress import peer
 from tests.support.serving.cluster import until
+from tests.support.serving.forked import CONTEXT
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +25,6 @@ DEGREES = {"pa": 1, "pb": 4, "da": 2, "db": 1}  # two that export and two that i
 PLACES = tuple(DEGREES)
 EXPORTERS, IMPORTERS = PLACES[:2], PLACES[2:]
 UNANSWERED = "p has not answered for 0.4 s"
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([peer.__name__])  # so that a restart takes no time
 
 
 class Remote:

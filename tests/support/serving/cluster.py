@@ -23,6 +23,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from pd.host.resources import cpu_seconds
+from tests.support.serving import forked
 
 _SCRIPT = Path(sys.executable).with_name("pdloop")  # scripts/check_gpu.sh may run with none
 SERVE = [str(_SCRIPT), "serve"] if _SCRIPT.exists() else [sys.executable, "-m", "pdloop", "serve"]
@@ -216,15 +217,24 @@ class Server:
 
 
 @contextmanager
-def serve(*options, wait=True, prefix=(), verify=True, **popen):
-    """Ends with the leak check if the server still runs, and always with no process left."""
+def serve(*options, wait=True, verify=True, variables=None, prefix=(), **popen):
+    """Ends with the leak check if the server still runs, and always with no process left.
+
+    Its processes are forked with their imports done, and `variables` are then added to their
+    environment. With a prefix, a device or an option of `Popen`, they start as a user's do.
+    """
+    arguments = ["--port", "0", *map(str, options)]
+    if "--device" not in options:  # several clusters run at once, and a GPU fits one
+        arguments += ["--device", "cpu"]
+    environment = {**os.environ, **(variables or {})}
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as output:
-            command = [*prefix, *SERVE, "--port", "0", *map(str, options)]
-            if "--device" not in options:  # several clusters run at once, and a GPU fits one
-                command += ["--device", "cpu"]
-            process = subprocess.Popen(command, stdout=output, stderr=output, **popen)
+            if prefix or popen or "--device" in options:
+                popen = {"env": environment, "stdout": output, "stderr": output} | popen
+                process = subprocess.Popen([*prefix, *SERVE, *arguments], **popen)
+            else:
+                process = forked.Command(["serve", *arguments], log, environment)
         server, children = Server(process, log, verify), []
         try:
             if wait:

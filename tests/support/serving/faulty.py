@@ -17,7 +17,7 @@ def faulty(folder, files, *options, wait=True, **settings):
     environment = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": str(files), "TMPDIR": str(files)}
     options = "--dtype", "float32", "--kv-tokens", 8192, *options
     options += tuple(f"--set={key}={value}" for key, value in settings.items())
-    with serve(folder, *options, wait=wait, env=os.environ | environment) as server:
+    with serve(folder, *options, wait=wait, variables=environment) as server:
         server.files = files
         yield server
 

@@ -1,0 +1,176 @@
+"""Starts a cluster's processes as forks of one that has already imported what they need.
+
+Imports are nine tenths of the work of starting a tiny model. Each process is still a real child of
+its supervisor, with its own session, environment, descriptors and exit status. Only the `exec` is
+left out, so a test of what happens during imports needs a cluster that is started afresh.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+import runpy
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from pd.launchers.child import module_command
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "pdloop.cli.app",
+        "pd.cluster",
+        "pd.worker.rank",
+        "pd.worker.worker",
+        "pd.worker.collectives",
+        "stage.devices.cpu",
+        "router.app",
+        "pd.grammars.builders",
+        "transformers.tokenization_utils_tokenizers",
+    ]
+)
+_FORKED = list(
+    map(module_command, ["pd.worker.process", "pd.front.process", "pd.control.preflight"])
+)
+
+
+class Command:
+    """A `pdloop` command that writes to a log. It has the methods of `Popen` that tests use."""
+
+    def __init__(self, arguments, log, environment):
+        self._process = CONTEXT.Process(target=_run_command, args=(arguments, log, environment))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("pdloop", timeout)
+        return self.poll()
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _run_command(arguments, log, environment):
+    from pdloop.cli import main
+
+    gc.freeze()  # or each collection would copy the pages that this process shares
+    with log.open("a") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    _set_environment(environment)
+    warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)
+    subprocess.Popen, asyncio.create_subprocess_exec = _Popen, _create_subprocess
+    sys.argv = ["pdloop", *arguments]
+    main()
+
+
+def _set_environment(environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    tempfile.tempdir = None
+
+
+class _Popen(subprocess.Popen):
+    """A child that is one of ours runs its module at the moment when it would `exec`."""
+
+    def __init__(self, command, **options):
+        if list(command) in _FORKED:
+            environment, kept = dict(options.get("env") or os.environ), options.get("pass_fds", ())
+            options["preexec_fn"] = partial(_run_module, list(command), environment, kept)
+        super().__init__(command, **options)
+
+
+def _run_module(command, environment, descriptors):
+    status = 1
+    try:
+        gc.freeze()  # the supervisor's garbage must never close a descriptor that is ours by then
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        _close_inherited(kept={0, 1, 2, *descriptors})
+        sys.stdin, sys.stdout = open(0, closefd=False), open(1, "w", closefd=False)  # noqa: SIM115
+        subprocess.Popen, asyncio.create_subprocess_exec = _Popen.__base__, _CREATE_SUBPROCESS
+        _set_environment(environment)
+        if threads := os.environ.get("OMP_NUM_THREADS"):  # which torch reads only at import
+            sys.modules["torch"].set_num_threads(int(threads))
+        sys.orig_argv, sys.argv = command, command[-1:]
+        for module in ("sitecustomize", command[-1]):
+            sys.modules.pop(module, None)
+        site.execsitecustomize()
+        runpy.run_module(command[-1], run_name="__main__")
+        sys.stdout.flush()
+        status = 0
+    except SystemExit as ending:
+        status = ending.code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status if isinstance(status, int) else 1)
+
+
+def _close_inherited(kept):
+    """libuv makes a pipe for itself just after a fork, and aborts if that is gone."""
+    inherited = set(_open_files(os.getppid()).values())
+    for descriptor, file in _open_files("self").items():
+        if descriptor not in kept and (file in inherited or not file.startswith("pipe:")):
+            os.close(descriptor)
+
+
+def _open_files(process):
+    files = {}
+    for link in list(Path(f"/proc/{process}/fd").iterdir()):
+        with suppress(FileNotFoundError):
+            files[int(link.name)] = str(link.readlink())
+    return files
+
+
+_CREATE_SUBPROCESS = asyncio.create_subprocess_exec
+
+
+async def _create_subprocess(*command, **options):
+    if list(command) not in _FORKED:
+        return await _CREATE_SUBPROCESS(*command, **options)
+    return _AsyncProcess(_Popen(command, bufsize=0, **options))
+
+
+class _AsyncProcess:
+    """The part of `asyncio.subprocess.Process` that the supervisor uses."""
+
+    def __init__(self, process):
+        self.pid, self.stdin, self.kill = process.pid, process.stdin, process.kill
+        loop = asyncio.get_running_loop()
+        self._ended = loop.create_future()
+
+        def reap():
+            status = process.wait()
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._ended.set_result, status)
+
+        threading.Thread(target=reap, daemon=True).start()
+
+    async def wait(self):
+        return await asyncio.shield(self._ended)
