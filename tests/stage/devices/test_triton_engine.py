@@ -121,15 +121,8 @@ def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
 
 
-# The interpreter takes seconds for each run, so there the scenes share out the later seeds.
-RUNS = [
-    (scene, seed)
-    for number, scene in enumerate(SCENES)
-    for seed in (range(5) if gpu.IS_REAL else (0, 1 + number % 4))
-]
-
-
-@pytest.mark.parametrize(("scene", "seed"), RUNS)
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("scene", SCENES)
 def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
     """One request is aborted with work in flight, and another of the same id takes its place.
 

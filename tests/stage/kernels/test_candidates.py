@@ -12,7 +12,7 @@ import torch
 from stage.kernels.base import NO_WINDOW, LinearKind, ModelShape, Routing
 from stage.kernels.quantization import FP8
 from stage.kernels.reference import ReferenceKernels
-from tests.support.devices import gpu, libraries
+from tests.support.devices import gpu, libraries, replay
 from tests.support.devices.kernels import (
     TRITON_16_BITS,
     AttentionSpan,
@@ -207,6 +207,7 @@ def test_the_triton_grid_has_a_program_for_each_block_of_any_routing(sizes, monk
         found.append(expert.handle.data.item())
         return expert, *rest
 
+    monkeypatch.setattr(replay, "is_on", False)
     monkeypatch.setattr(expert_matmul, "_find_block", noted)
     assert_close(ours(x, logits), reference(x, logits))
     assert [found.count(expert) for expert in range(4)] == [2 * -(-size // 16) for size in sizes]
@@ -269,6 +270,7 @@ def test_a_wide_triton_tile_masks_only_the_blocks_at_its_edges(
         is_masked.append(is_seen is not None)
         return add_block(softmax, q, block, is_seen, *rest)
 
+    monkeypatch.setattr(replay, "is_on", False)
     monkeypatch.setattr(paged_kernel, "_add_block", noted)
     paged.assert_attends([AttentionSpan(512, 570, 0, range(36))])
     assert (is_masked.count(False), is_masked.count(True)) == (unmasked, masked)

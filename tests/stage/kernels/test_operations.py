@@ -18,7 +18,7 @@ from stage.kernels.base import (
     SamplingMetadata,
     SamplingTables,
 )
-from tests.support.devices import gpu
+from tests.support.devices import gpu, replay
 from tests.support.devices.kernels import (
     DTYPES,
     KINDS,
@@ -297,6 +297,7 @@ def test_triton_sampling_takes_few_passes_over_the_vocabulary(how, passes, monke
         loads.append(length == vocab)
         return load(values, ids, length)
 
+    monkeypatch.setattr(replay, "is_on", False)
     monkeypatch.setattr(sampling, "_load", counted)
     sample(tuned, 3 * torch.randn(20, vocab), [(*how, 0.0)] * 20)
     assert passes - 1.5 < sum(loads) * sampling.TILES[0].tokens / vocab / 20 <= passes

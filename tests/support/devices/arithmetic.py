@@ -54,10 +54,14 @@ def complete():
     def assembly(self, text, constraints, operands, types, is_pure, pack):
         assert (constraints, pack) == ("=r,r,r,r", 2)
         assert {each.dtype.name for each in operands} == {_FMA[text]}
+        return SimpleNamespace(get_result=lambda _: self.create_paired_fma(*operands))
+
+    def multiply_add(self, *operands):
         a, b, c = (_widened(each).data.astype(np.float64) for each in operands)
-        return SimpleNamespace(get_result=lambda _: _rounded(a * b + c, operands[0].dtype))
+        return _rounded(a * b + c, operands[0].dtype)
 
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.binary_op, builder.create_inline_asm = compute, assembly
+    builder.create_paired_fma = multiply_add
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
     builder.get_bf16 = lambda self, value: _rounded([value], tl.bfloat16)

@@ -22,12 +22,12 @@ from stage.devices.gpu import GpuDevice  # noqa: E402
 from stage.kernels.gpu.attention import tiles  # noqa: E402
 from stage.kernels.gpu.jit import next_power_of_2  # noqa: E402
 from stage.kernels.gpu.linear import CUBLAS, MatmulTile  # noqa: E402
-from tests.support.devices import arithmetic, interpreter, libraries  # noqa: E402
+from tests.support.devices import arithmetic, interpreter, libraries, replay  # noqa: E402
 
 if os.environ.get("TRITON_INTERPRET") == "1":
-    interpreter.hasten()
     arithmetic.complete()
-    target_info.cuda_capability_geq = lambda *wanted: wanted <= LateCuda.capability
+    interpreter.hasten()
+    target_info.cuda_capability_geq = replay.branching(lambda *least: least <= LateCuda.capability)
 if not IS_REAL:
     libraries.stand_in_for_torch()
 

@@ -1,12 +1,18 @@
 """Makes Triton's interpreter faster, by leaving out work that changes no result."""
 
+import sys
 from dataclasses import replace
+from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
+import triton.language as tl
 from triton.language import core, semantic
 from triton.language.extra.cuda import gdc
 from triton.runtime import interpreter
+
+from tests.support.devices import replay
 
 
 def hasten():
@@ -15,25 +21,91 @@ def hasten():
     builder.options = replace(builder.options, sanitize_overflow=False)
     # It runs one kernel at a time, so there is nothing to wait for. It could not run the assembly.
     gdc.gdc_wait = gdc.gdc_launch_dependents = lambda: None
-    _patch_the_language_once()
+    interpreter.TensorHandle.__init__ = _make_handle
     _remember_types()
-    _remember_broadcasts()
-    _remember_promotions()
-    interpreter.TensorHandle.__post_init__ = lambda self: None  # which only checks the interpreter
+    _reach_memory_through_numpy()
+    replay.install()
+    _replay_the_language()
+    _replay_kernels()
 
 
-def _patch_the_language_once():
-    patch, patched = interpreter._patch_lang, set()
+def _make_handle(handle, data, dtype):
+    """Triton's own would also check the interpreter."""
+    handle.data, handle.dtype, handle.attr = data, dtype, {}
+
+
+def _replay_the_language():
+    """Triton would patch its language again for each call of a kernel or a helper."""
+    patch, patch_attribute, patched = interpreter._patch_lang, interpreter._patch_attr, set()
+
+    def patch_operation(owner, name, *rest):
+        patch_attribute(owner, name, *rest)
+        setattr(owner, name, replay.replayed(getattr(owner, name)))
+
+    read_truth = replay.branching(lambda tensor: bool(tensor.handle.data))
+
+    def is_true(tensor):
+        """Triton's own code asks only whether an optional tensor was given."""
+        return sys._getframe(1).f_globals is vars(semantic) or read_truth(tensor)
 
     def patch_once(function):
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
+            core.tensor.__bool__ = is_true
             # Triton 3.6 converts a whole array here, which numpy 2.4 no longer allows.
-            core.tensor.__index__ = lambda self: int(self.handle.data.item())
+            core.tensor.__index__ = replay.branching(lambda self: int(self.handle.data.item()))
         return SimpleNamespace(restore=lambda: None)
 
-    interpreter._patch_lang = patch_once
+    interpreter._patch_lang, interpreter._patch_attr = patch_once, patch_operation
+
+
+def _replay_kernels():
+    """A launch would also read the kernel's signature again, and copy its tensors to the host."""
+    builder = interpreter.interpreter_builder
+
+    @cache
+    def prepared(kernel):
+        interpreter._patch_lang(kernel.fn)
+        function = kernel.rewrite()
+        constants = interpreter.GridExecutor(function, kernel.arg_names, None).constexprs
+        return replay.replayed(function), set(constants)
+
+    def launch(kernel, *args, grid, warmup, **kwargs):
+        program, constants = prepared(kernel)
+        given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        args = [
+            given[name] if name in constants else interpreter._implicit_cvt(given[name])
+            for name in kernel.arg_names
+        ]
+        builder.set_grid_dim(*(grid := (*grid, 1, 1)[:3]))
+        for builder.grid_idx in product(*map(range, grid)):
+            program(*args)
+
+    interpreter.InterpretedFunction.run = launch
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: prepared(self)[0](*a, **k)
+    tl.str_to_ty = cache(tl.str_to_ty)
+
+
+def _reach_memory_through_numpy():
+    """Triton's own loops take 30 ns for each element, masked or not."""
+
+    @cache
+    def memory(dtype):
+        """Return an array whose element `n` begins at the address `n + 1`."""
+        layout = {"shape": (2**56,), "strides": (1,), "typestr": dtype.str, "data": (1, False)}
+        return np.asarray(SimpleNamespace(__array_interface__=layout))
+
+    def load(pointers, mask, other, dtype):
+        values, mask = np.array(other, dtype), mask.astype(bool, copy=False)
+        values[mask] = memory(dtype)[pointers[mask].view(np.int64) - 1]
+        return values
+
+    def store(pointers, values, mask):
+        mask = mask.astype(bool, copy=False)
+        memory(values.dtype)[pointers[mask].view(np.int64) - 1] = values[mask]
+
+    interpreter._interpreter.load, interpreter._interpreter.store = load, store
 
 
 def _remember_types():
@@ -61,90 +133,3 @@ def _remember_types():
 
     core.block_type.__init__, core.tensor.__init__ = block_type, tensor
     interpreter._get_np_dtype = get_np_dtype
-
-
-def _remember_broadcasts():
-    """Triton derives the types for each pair of operands' types once, and numpy does the rest."""
-    slow, known = semantic.TritonSemantic.broadcast_impl_value, {}
-
-    def stretched(value, type, shape):
-        if shape is None:
-            return value
-        data = np.broadcast_to(value.handle.data, shape)
-        return core.tensor(interpreter.TensorHandle(data, value.handle.dtype), type)
-
-    def broadcast(self, left, right):
-        if hows := known.get(key := (left.type.name, right.type.name)):
-            return stretched(left, *hows[0]), stretched(right, *hows[1])
-        made = slow(self, left, right)
-        known[key] = [
-            (new.type, None if new is old else new.handle.data.shape)
-            for new, old in zip(made, (left, right), strict=True)
-        ]
-        return made
-
-    semantic.TritonSemantic.broadcast_impl_value = broadcast
-
-
-_OPERATORS = {
-    **dict.fromkeys(["add", "radd"], np.add),
-    **dict.fromkeys(["mul", "rmul"], np.multiply),
-    "sub": np.subtract,
-    "and": np.bitwise_and,
-    "mod": np.fmod,
-    "floordiv": lambda a, b: (a - np.fmod(a, b)) // b,  # which rounds as C does
-    "lt": np.less,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
-
-
-def _remember_promotions():
-    """Most time goes on deriving the type of a sum, a product or a comparison.
-
-    So Triton itself runs the first operation on each pair of integer, pointer or float32 types, and
-    numpy runs the later ones, with the type that Triton gave.
-    """
-    patch = interpreter._patch_lang
-
-    def shortcut(slow, operator):
-        known = {}
-
-        def run(left, right):
-            value = right.value if type(right) is core.constexpr else right
-            is_tensor = type(value) is core.tensor
-            if not (is_tensor or (type(value) is int and 0 <= value < 2**31)):
-                return slow(left, right)
-            key = left.type.name, value.type.name if is_tensor else None
-            if how := known.get(key):
-                a, b = left.handle.data, value.handle.data if is_tensor else value
-                result, dtype, handle_type, step = how
-                data = (
-                    a + np.multiply(b, step, dtype=np.int64).view(dtype) if step else operator(a, b)
-                )
-                return core.tensor(interpreter.TensorHandle(data, handle_type), result)
-            made = slow(left, right)
-            kinds = [each.dtype for each in (left, value)[left.dtype.is_ptr() : 1 + is_tensor]]
-            are_bools = len(kinds) == 2 and all(each.is_bool() for each in kinds)
-            are_floats = all(each.is_fp32() for each in kinds)
-            if are_bools or are_floats or all(each.is_int_signed() for each in kinds):
-                step = left.dtype.is_ptr() and left.dtype.element_ty.primitive_bitwidth // 8
-                known[key] = made.type, made.handle.data.dtype, made.handle.dtype, step
-                fast = run(left, right).handle.data
-                if fast.dtype != made.handle.data.dtype or not np.array_equal(
-                    fast, made.handle.data
-                ):
-                    known[key] = None
-            return made
-
-        return run
-
-    def patch_with_shortcuts(function):
-        scope = patch(function)
-        for name, operator in _OPERATORS.items():
-            method = getattr(core.tensor, f"__{name}__")
-            if method.__module__ != __name__:
-                setattr(core.tensor, f"__{name}__", shortcut(method, operator))
-        return scope
-
-    interpreter._patch_lang = patch_with_shortcuts
