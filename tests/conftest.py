@@ -22,15 +22,29 @@ from tests.support.serving import agents, cluster, faulty  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+DIVIDED = "tests/stage/kernels/test_triton_compiles.py"
+
 
 def pytest_addoption(parser):
     parser.addoption("--stress-seconds", type=float, help="how long each timed stress test runs")
     parser.addoption("--stress-seed", type=int, default=0, help="for the stress tests' choices")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A worker takes a whole file, whose tests may share a cluster, or one test of a long file."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return nodeid if nodeid.startswith(DIVIDED) else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def pytest_collection_modifyitems(items):
-    """With the longest file first and the router's short ones last, workers finish together."""
-    items.sort(key=lambda item: "test_triton_compiles" not in item.nodeid)
+    """With the longest tests first and the router's short ones last, workers finish together."""
+    items.sort(key=lambda item: not item.nodeid.startswith(DIVIDED))
     items.sort(key=lambda item: item.nodeid.startswith(("tests/router", "tests/transport")))
 
 
