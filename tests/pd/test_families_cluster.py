@@ -1,4 +1,4 @@
-"""Every family and kind of RoPE through a split cluster, against transformers."""
+"""One family for each layout of the cache through a split cluster, against transformers."""
 
 import json
 
@@ -6,14 +6,15 @@ import pytest
 
 from tests.support.models import families
 from tests.support.models.checkpoints import assert_greedy, edit_config
-from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, save_family
+from tests.support.models.families import LONG_PROMPTS, PROMPTS, save_family
 from tests.support.serving.cluster import at_once, serve
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, family):
+# Full attention, a window, both, and a context whose keys change with its length.
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text", "phi3"])
+def test_each_layout_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, family):
     """YaRN is turned on by a flag, and only the tokenizer names an end of the text."""
     model, options = save_family(tmp_path, family), ["--dtype", "float32", "--kv-tokens", 1024]
     if family == "qwen3":

@@ -48,9 +48,9 @@ def test_every_case_under_every_policy_in_one_engine_that_must_preempt(name, pol
     assert sum(engine.scheduler.preemptions.values())
 
 
-# The hand-off knows no policy, so each model and each policy meets it, but not in every pair.
+# test_split_engines.py has every pair of a model and a policy.
 @pytest.mark.parametrize(
-    ("name", "policy"), [*zip([*MODELS, MODELS[0]], POLICIES, strict=True), (MODELS[2], "mixed")]
+    ("name", "policy"), [*zip(MODELS, ["refill", "no-refill", "mixed"], strict=True)]
 )
 def test_every_case_cold_warm_and_preempted(name, policy):
     folder = checkpoints.shared(name)

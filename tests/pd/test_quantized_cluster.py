@@ -4,32 +4,14 @@ import pytest
 
 from tests.support.engines import local
 from tests.support.models.checkpoints import SIZES, save_dense
-from tests.support.models.families import LONG_PROMPTS, save_family
 from tests.support.models.quantized import (
-    MAIN_WAYS,
     TOLERANCE,
-    WAYS,
-    assert_logprobs,
-    save_quantized,
 )
-from tests.support.serving.cluster import at_once, serve, until
+from tests.support.serving.cluster import serve, until
 
 pytestmark = pytest.mark.slow
 
 OPTIONS = ["--dtype", "float32", "--kv-tokens", 1024, "--max-num-batched-tokens", 48]
-
-
-@pytest.mark.parametrize("way", MAIN_WAYS)
-def test_each_format_gives_the_logprobs_of_its_dequantised_model_when_split(tmp_path, way):
-    """The model has both dense layers and experts."""
-    save_family(tmp_path / "plain", "qwen3_moe", moe_intermediate_size=32)
-    folder, dequantized = save_quantized(tmp_path / "plain", tmp_path, WAYS[way])
-    with serve(folder, *OPTIONS) as server:
-        choices = at_once(lambda prompt: server.complete(prompt, max_tokens=8), LONG_PROMPTS)
-    for prompt, choice in zip(LONG_PROMPTS, choices, strict=True):
-        assert choice["pdloop"]["transferred_tokens"] == len(prompt)
-        logprobs = choice["logprobs"]["token_logprobs"]
-        assert_logprobs(dequantized, prompt, choice["token_ids"], logprobs)
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 import torch
 
-from stage.collectives import Partition
+from stage.collectives import SINGLE_RANK, Partition
 from tests.support.engines import local
 
 
@@ -56,11 +56,13 @@ class ThreadCollectives:
 
 @contextmanager
 def group(folder, degree, device=lambda rank: None, **settings):
-    """Yield rank 0's stage, whose `secondaries` are those of the other ranks."""
-    table, secondaries = _Table(degree), []
+    """Yield rank 0's stage, with the others' `secondaries` and the stages of all `ranks`."""
+    table, secondaries, stages = _Table(degree), [], [None] * degree
 
     def load(rank):
-        return local.load(folder, device(rank), ThreadCollectives(table, rank), **settings)
+        collectives = ThreadCollectives(table, rank) if degree > 1 else SINGLE_RANK
+        stages[rank] = local.load(folder, device(rank), collectives, **settings)
+        return stages[rank]
 
     def follow(rank):
         def next_message():
@@ -81,7 +83,7 @@ def group(folder, degree, device=lambda rank: None, **settings):
         try:
             with table.turn:
                 stage = load(0)
-                stage.secondaries = secondaries
+                stage.secondaries, stage.ranks = secondaries, stages
                 yield stage
         finally:
             table.barrier.abort()
