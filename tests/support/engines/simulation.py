@@ -194,7 +194,7 @@ class FakeDevice:
 
     def swap_out(self, sequence, pages):
         store, index = self._newest_state(sequence)
-        return self.pages[pages], store[index] if store is self.rows else store.get(index)
+        return self.pages[pages], store[index] if store is self.rows else store.get(index, -1)
 
     def swap_in(self, sequence, snapshot, pages):
         for page, copy in zip(pages, snapshot[0], strict=True):
