@@ -26,7 +26,10 @@ class WorkerInfo:
     caches_prefixes: bool = True
     address: str = ""  # to which routers connect
     short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
-    pages_per_token: float = 1 / PAGE_TOKENS  # in all cache groups together, if none is freed
+    max_import_pages: tuple[int, ...] = (2**31,)  # that any prompt needs in each cache group
+
+    def import_pages(self, tokens: int) -> float:
+        return sum(min(tokens / PAGE_TOKENS, most) for most in self.max_import_pages)
 
 
 def attempt_id(router: str, generation: str, number: int) -> str:
@@ -79,7 +82,7 @@ class GetSteps:
 class ResetPrefixCache:
     """A worker sends an `Answer` to this, once its cache is empty."""
 
-    epoch: int  # from now on, it caches only the pages of requests that have this one
+    epoch: int  # the least that the cache's epoch becomes; older requests are then not cached
 
 
 # From a worker.

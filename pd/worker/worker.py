@@ -17,7 +17,7 @@ from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import WatchedLoop
 from router import messages
 from router.text.grammars.vocabulary import load_vocabulary
-from stage.api import PAGE_TOKENS, EngineStats, Output
+from stage.api import EngineStats, Output
 from transport.channel import Channel, wait
 
 _REPORT_INTERVAL_S = 0.2
@@ -52,7 +52,7 @@ class Worker:
             pages=stage.profile.pages,
             max_model_len=stage.max_model_len,
             short_context=stage.profile.short_context,
-            pages_per_token=len(stage.profile.groups) / PAGE_TOKENS,
+            max_import_pages=stage.profile.groups.pages_to_move(stage.max_model_len),
             limits=stage.limits,
             vocab=vocab,
             costs=stage.profile.costs,

@@ -9,6 +9,8 @@ from itertools import chain
 from router.supervision import Booking
 from stage.api import PAGE_TOKENS
 
+_MIN_WINDOW_PAGES = 64  # a shorter run of cached pages is found for sure only at a prompt's start
+
 
 @dataclass(eq=False, slots=True)
 class LoadEstimate:
@@ -51,10 +53,14 @@ class WorkerLoad:
         return prefix not in self.cached and prefix not in self._soon_cached
 
     def cached_tokens(self, prefixes: Sequence[bytes]) -> int:
-        """Estimate the cache hit. Bisection works since a prefix outlives its continuations."""
-        if not prefixes or self.lacks(prefixes[0]):
-            return 0
-        return PAGE_TOKENS * bisect_left(prefixes, True, key=self.lacks)
+        """Estimate the cache hit as the end of the last run of cached pages.
+
+        If all of a model's layers have windows, that run need not start at the first page.
+        """
+        for start in reversed(range(0, len(prefixes), _MIN_WINDOW_PAGES)):
+            if not self.lacks(prefixes[start]):
+                return PAGE_TOKENS * bisect_left(prefixes, True, start, key=self.lacks)
+        return 0
 
     def backlog_s(self, now: float) -> float:
         if not self.prompts:

@@ -148,9 +148,9 @@ class PairSelector:
         load, info, used = self._load(worker), worker.info, worker.stats.pages_used
         if not (info and used and load.streaming):
             return 0.0
-        tokens = self._prompt_len - worker.load.cached_tokens(self._usable_prefixes)
-        tokens += (load.streams - load.streaming) * load.context // load.streams  # those before it
-        lacking = tokens * info.pages_per_token - (info.pages - used)
+        own = info.import_pages(self._prompt_len - worker.load.cached_tokens(self._usable_prefixes))
+        ahead = (load.streams - load.streaming) * info.import_pages(load.context // load.streams)
+        lacking = own + ahead - (info.pages - used)
         to_end = max(0, math.ceil(lacking / used * load.streaming))
         steps_between_ends = load.tokens_to_come / load.streaming**2
         return to_end * steps_between_ends * self._step_s(load)

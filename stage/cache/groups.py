@@ -55,6 +55,9 @@ class CacheGroups:
                 pages = kind.longest_hit(hashes, own, pages)
         return pages
 
+    def pages_to_move(self, prompt_len: int) -> tuple[int, ...]:
+        return tuple(len(kind.entries_to_move(prompt_len)) for kind in self.kinds)
+
     def cells_to_move(self, prompt_len: int) -> list[tuple[int, int]]:
         """Return the (entry, group) of each page that a hand-off moves, in the order of writing."""
         return sorted(

@@ -253,3 +253,21 @@ def test_a_decode_worker_without_free_pages_is_passed_over(pages_used, chosen):
     cluster.workers["d1"].load.others = Booking(streams=1, context=500, streaming=1)
     cluster.workers["d0"].stats = EngineStats(pages_used=pages_used)
     assert cluster.place(4000)[1] == chosen
+
+
+def test_pages_behind_a_window_are_not_counted_as_lacking():
+    cluster = Cluster("p", "d0", "d1", pages=1000, max_import_pages=(512, 8, 8, 8))
+    assert [cluster.place(1000, streaming=True)[1] for _ in range(2)] == ["d0", "d1"]
+    cluster.workers["d1"].load.others = Booking(streams=1, context=500, streaming=1)
+    cluster.workers["d0"].stats = EngineStats(pages_used=600)
+    assert cluster.place(4000)[1] == "d0"
+
+
+@pytest.mark.parametrize("length", [2048, 3000, 5000, 7777])
+def test_a_prompt_goes_to_the_worker_that_has_only_the_window_at_its_end(length):
+    cluster = Cluster("p0", "p1", "d")
+    text = cluster.text(length)
+    cluster.cache("p1", text)
+    cluster.cache("p1", text[:-2000], present=False)
+    assert cluster.workers["p1"].load.cached_tokens(prefix_hashes(text * 2)) == length // 16 * 16
+    assert cluster.place(text + cluster.text(100))[0] == "p1"
