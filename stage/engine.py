@@ -45,7 +45,8 @@ class Engine:
         batches = [batch for batch, _, _ in queued]
         if (latest := self._batch) and not (batches and batches[-1] is latest):
             batches.append(latest)  # a CPU is still running it inside `submit`
-        held = self.scheduler.kv_cache.pool.num_used * PAGE_TOKENS
+        kv_cache = self.scheduler.kv_cache
+        held = kv_cache.pool.num_used * PAGE_TOKENS / len(kv_cache.groups)
         swap_s = held * cost_model.loops * cost_model.costs.kv_read
         return max(sum(map(cost_model.predict, batches)), swap_s)
 

@@ -106,11 +106,11 @@ class Importer:
 
     def _handle_offer(self, entry: _Import, offer: Offer) -> None:
         last, pages = entry.offer, len(offer.pages)
-        tokens = offer.tokens if isinstance(offer, Commit) else entry.tokens
-        is_counted = (
-            pages == entry.num_pages if isinstance(offer, Commit) else pages < entry.num_pages
-        )
-        if tokens != entry.tokens or not is_counted:
+        if isinstance(offer, Commit):
+            tokens, is_expected = offer.tokens, pages == entry.num_pages
+        else:
+            tokens, is_expected = entry.tokens, pages < entry.num_pages
+        if tokens != entry.tokens or not is_expected:
             counts = f"{tokens} tokens in {pages} pages"
             self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
         elif last is None:

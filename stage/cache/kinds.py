@@ -1,7 +1,7 @@
 """The kinds of cache that a layer can keep. All that depends on the kind is decided here.
 
-An *entry* is an index into a page table. Entry n is first used by token 16 n, and once a later
-token has no use for it, none after that has.
+An *entry* is an index into a page table. Entry n is first used by token 16 n. Once a later
+token no longer uses it, no token after that one does.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ class CacheKind(ABC):
 
     @abstractmethod
     def entries_left_behind(self, before: int, now: int) -> Sequence[int]:
-        """Return the entries that may be freed once the oldest token to run has moved on so far."""
+        """Return the entries that the tokens from `before` on used, and none from `now` on does."""
 
     def longest_hit(self, hashes: Sequence[bytes], cached: Container[bytes], most: int) -> int:
         """Return the longest prefix, of at most `most` pages, from which computing can go on."""
@@ -35,9 +35,10 @@ class CacheKind(ABC):
         return self.entries_used(prompt_len - 1, prompt_len)
 
     def entries_to_hold(self, start: int, stop: int, chunk: int) -> Sequence[int]:
-        """Return the first entries that these tokens use, as many as any one chunk of them needs.
+        """Return the entries with which to start on the tokens `start` to `stop`.
 
-        A sequence that holds these can go on by trading those that it leaves behind for new ones.
+        They are as many as any chunk needs, and one more since chunks need not end with a page.
+        So a sequence can go on by trading the pages that it leaves behind for new ones.
         """
         first = self.entries_used(start, min(stop, start + chunk))
         last = self.entries_used(max(start, stop - chunk), stop)

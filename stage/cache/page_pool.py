@@ -41,11 +41,7 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         while self._uncached.num_free < count:
-            evicted, _ = self._evictable.popitem(last=False)
-            group, prefix_hash = self._key_of.pop(evicted)
-            del self.cached[group][prefix_hash]
-            self._note_change(group, prefix_hash)
-            self._uncached.free([evicted])
+            self._evict(next(iter(self._evictable)))
         pages = self._uncached.allocate(count)
         self._ref_counts.update(pages)
         return pages
@@ -60,7 +56,9 @@ class PagePool:
                 self._uncached.free([page])
 
     def cache(self, group: int, prefix_hash: bytes, page: int) -> None:
-        """Cache a held page that nobody will write to again."""
+        """Cache a held page that nobody will write to again. It replaces an unheld copy."""
+        if (older := self.cached[group].get(prefix_hash)) in self._evictable:
+            self._evict(older)
         if prefix_hash not in self.cached[group]:
             self.cached[group][prefix_hash], self._key_of[page] = page, (group, prefix_hash)
             self._note_change(group, prefix_hash)
@@ -77,6 +75,12 @@ class PagePool:
         """Return the prefixes that the first group has cached (True) or evicted (False) lately."""
         changed, self._changed = self._changed, set()
         return {prefix_hash: prefix_hash in self.cached[0] for prefix_hash in changed}
+
+    def _evict(self, page: int) -> None:
+        group, prefix_hash = self._key_of.pop(page)
+        del self._evictable[page], self.cached[group][prefix_hash]
+        self._note_change(group, prefix_hash)
+        self._uncached.free([page])
 
     def _note_change(self, group: int, prefix_hash: bytes) -> None:
         if group == 0:

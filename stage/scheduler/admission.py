@@ -35,7 +35,7 @@ class Admission:
         for candidate in candidates:
             if not self._fits(candidate):
                 self.head = candidate
-                # Exports that it has passed, since their peer held its share, stay behind it.
+                # Exports that were skipped for their peer's share must not overtake it later.
                 if candidate.sequence is not self._queues.waiting[0]:
                     self._queues.put_first(candidate.sequence)
                 yield from self._bypass(candidate, islice(candidates, self._settings.max_scan - 1))

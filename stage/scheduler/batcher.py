@@ -36,11 +36,8 @@ class Batcher:
         cost_model: CostModel,
     ) -> None:
         self.speculator = Speculator(settings, queues, kv_cache, cost_model)
-        self._settings, self._budget, self._loops = (
-            settings,
-            settings.token_budget,
-            cost_model.loops,
-        )
+        self._settings, self._budget = settings, settings.token_budget
+        self._loops = cost_model.loops
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
         policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
         self._order = chain.from_iterable(map(one_round, repeat(policy)))
@@ -148,7 +145,7 @@ class Batcher:
         return spans, completed
 
     def _sample_tokens(self) -> list[Pass]:
-        """A plain token's successor starts before that is known. A stop ends it at collect."""
+        """Sample tokens. Without drafts, the next one starts before this one has been read."""
         spans = []
         for sequence in self._take(WorkKey.DECODE_CODA):
             start, depth = sequence.num_computed - 1, sequence.depth

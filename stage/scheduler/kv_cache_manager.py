@@ -32,7 +32,7 @@ class Allocation:
 
     hit: int  # the leading pages that the prefix cache saves it from computing
     start: int  # the oldest token that would still go through the model
-    entries: list[abc.Sequence[int]]
+    entries: list[abc.Sequence[int]]  # of its page tables, that are given a page
     cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those entries
 
     @property
@@ -44,6 +44,7 @@ class Allocation:
         return sum(map(len, self.entries)) - sum(map(len, self.cached))
 
     def is_blank(self, cell: Cell) -> bool:
+        """Return whether a cell is given a page that has yet to be filled."""
         entry, group = cell
         return entry in self.entries[group] and entry not in self.cached[group]
 
@@ -97,8 +98,9 @@ class KVCacheManager:
         following = self._hashes(sequence)[sequence.num_computed // PAGE_TOKENS :][:1]
         if sequence.num_tickets or not (following and following[0] in self.pool.cached[0]):
             return  # with a batch in flight, the pages to be replaced may be in use
-        allocation, freed = self.plan(sequence), self.pool.freed_by(sequence.page_tables.pages)
-        if allocation.start > sequence.num_computed and self._pages_left(allocation, freed) >= 0:
+        if (allocation := self.plan(sequence)).start <= sequence.num_computed:
+            return
+        if self._pages_left(allocation, self.pool.freed_by(sequence.page_tables.pages)) >= 0:
             self._free_pages(sequence)
             self._fill_tables(sequence, allocation)
 
@@ -111,7 +113,7 @@ class KVCacheManager:
         return self._extend(sequence, [pages_for(tokens)] * len(self.groups))
 
     def on_written(self, sequence: Sequence, written: int) -> None:
-        """Cache the full pages of the first `written` tokens, and free those that are done with."""
+        """Cache the full pages of the first `written` tokens, and free any left behind."""
         oldest = min(written, len(sequence.tokens) - 1)
         if sequence.num_cached_pages < len(sequence.page_hashes):
             # An export's last page is final. Anywhere else, the first coda may still write to it.
@@ -120,8 +122,9 @@ class KVCacheManager:
             self._move_on(sequence, oldest)
 
     def reset_prefix_cache(self, epoch: int) -> None:
+        """Empty the cache. The epoch always rises, since a router may know only an older one."""
         self.pool.clear_cache()
-        self.epoch, self.version = max(self.epoch, epoch), self.version + 1
+        self.epoch, self.version = max(self.epoch + 1, epoch), self.version + 1
 
     def swap_out(self, sequence: Sequence) -> bool:
         """Copy the KV that is still of use to the host, and return whether there was room."""
@@ -155,7 +158,7 @@ class KVCacheManager:
         return sequence.page_hashes
 
     def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
-        """Return the entries that a sequence holds in each group. They reach past `start`."""
+        """Return the entries that a sequence holds in each group, to go on from `start`."""
         stop, chunk = len(sequence.tokens), self._settings.token_budget
         if self._settings.page_growth == "reserved":  # then it never needs another page
             stop = chunk = max(sequence.max_kv_len, start + 1)
@@ -197,18 +200,14 @@ class KVCacheManager:
 
     def _move_on(self, sequence: Sequence, oldest: int) -> None:
         """Trade the pages that are left behind for the next ones, before others can take them."""
-        tables, before, sequence.oldest_needed = (
-            sequence.page_tables,
-            sequence.oldest_needed,
-            oldest,
-        )
-        left = list[int]()
+        tables, left = sequence.page_tables, list[int]()
         for group, kind in enumerate(self.groups.kinds):
-            if entries := kind.entries_left_behind(before, oldest):
+            if entries := kind.entries_left_behind(sequence.oldest_needed, oldest):
                 left += (tables[entry, group] for entry in entries)
                 tables.write(group, dict.fromkeys(entries, NO_PAGE))
+        sequence.oldest_needed = oldest
         if left:
-            self.release(left)
+            self.pool.free(left)  # with no new version, or streams would force a scan at each step
             self._extend(sequence, [entries[-1] + 1 for entries in self._entries(sequence, oldest)])
 
     def _free_pages(self, sequence: Sequence) -> None:

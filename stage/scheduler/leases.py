@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from stage.api import PAGE_TOKENS
+from stage.cache.layout import pages_for
 from stage.cache.page_tables import Cell
 from stage.connector import Cause, Connector
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
@@ -22,7 +23,7 @@ class Lease:
     importer: str | None  # the peer that reads an export; None for an import
     priority: int
     cells: list[Cell]  # of the pages that it moves
-    sequence: Sequence | None  # that computes it or waits for it, for as long as one does
+    sequence: Sequence | None  # that computes or awaits its pages; None once it has stopped
     pinned: list[int] = field(default_factory=list)
     ended_by: Cause | None = None  # after that, it only waits to be released
 
@@ -39,15 +40,16 @@ class Leases(dict[str, Lease]):
         super().__init__()
         self.of: dict[Sequence, Lease] = {}
         self._connector, self._kv_cache = connector, kv_cache
-        self._importers: Counter[str] = Counter()  # the exports of each peer that has any
+        self._exports_by_peer: Counter[str] = Counter()  # only of peers that have any
 
     def open_export(self, name: str, importer: str, sequence: Sequence) -> None:
         cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
-        self._importers[importer] += 1
+        self._exports_by_peer[importer] += 1
         lease = Lease(name, importer, sequence.request.priority, cells, sequence)
         self[name] = self.of[sequence] = lease
 
     def open_import(self, sequence: Sequence, goes_first: bool) -> None:
+        """With `goes_first`, the source takes the prompt ahead of the others of its priority."""
         cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
         request = replace(sequence.request, is_resumed=goes_first or sequence.request.is_resumed)
         name = self._connector.open(request, len(cells))
@@ -58,20 +60,17 @@ class Leases(dict[str, Lease]):
         lease, tables, tokens = self.of[sequence], sequence.page_tables, sequence.prompt_len
         blank = {cell: tables[cell] for cell in lease.cells if allocation.is_blank(cell)}
         self._pin(lease, list(blank.values()))
-        sequence.transferred_tokens = (
-            len({at for at, _ in blank}) * PAGE_TOKENS - -tokens % PAGE_TOKENS
-        )
-        self._connector.receive(
-            lease.name, [*map(blank.get, lease.cells)], tables.state_row(tokens)
-        )
+        starts = {entry * PAGE_TOKENS for entry, _ in blank}
+        sequence.transferred_tokens = sum(min(PAGE_TOKENS, tokens - start) for start in starts)
+        targets = [blank.get(cell) for cell in lease.cells]
+        self._connector.receive(lease.name, targets, tables.state_row(tokens))
 
     def offer(self, sequence: Sequence, written: int) -> None:
         """Offer the pages that the first `written` tokens of an export fill, or commit them all."""
         lease, tables = self.of[sequence], sequence.page_tables
         is_whole = written == sequence.prompt_len
-        ready = (
-            len(lease.cells) if is_whole else bisect_left(lease.cells, (written // PAGE_TOKENS,))
-        )
+        entries = pages_for(written) if is_whole else written // PAGE_TOKENS
+        ready = bisect_left(lease.cells, (entries, 0))
         self._pin(lease, new := [tables[cell] for cell in lease.cells[len(lease.pinned) : ready]])
         if is_whole:
             row = tables.state_row(written)
@@ -89,7 +88,7 @@ class Leases(dict[str, Lease]):
         self._detach(lease := self.pop(name))
         self._kv_cache.release(lease.pinned)
         if lease.importer:
-            self._importers -= Counter([lease.importer])
+            self._exports_by_peer -= Counter([lease.importer])
 
     def is_within_share(self, export: Lease, allocation: Allocation) -> bool:
         """Return whether an export's peer may hold these pages beside those that it has.
@@ -98,7 +97,7 @@ class Leases(dict[str, Lease]):
         is kept for a newcomer. Its exports of lower priority do not count, and one always fits.
         """
         pool = self._kv_cache.pool
-        room = pool.total // (len(self._importers) + 1) - allocation.num_blank
+        room = pool.total // (len(self._exports_by_peer) + 1) - allocation.num_blank
         if pool.num_used + len(allocation.cached_pages) <= room:
             return True
         held = {

@@ -43,18 +43,19 @@ class Preemption:
             for lease in leases.values()
             if lease.priority > priority and not lease.ended_by and (pages := lease.pages)
         )
-        leaving = [each.pinned for each in leases.values() if each.ended_by is Cause.REVOKED]
+        revoked = [each.pinned for each in leases.values() if each.ended_by is Cause.REVOKED]
 
         def suffice(victims: list[Victim]) -> bool:
             has_slot = kv_cache.slots.num_free > 0 or any(each.sequence for each in victims)
-            dropped = chain(*leaving, *(each.pages for each in victims))
+            dropped = chain(*revoked, *(each.pages for each in victims))
             return has_slot and kv_cache.fits(allocation, dropped)
 
         if not (lower and suffice(lower)):
             return []
         lower.sort(key=self._rank, reverse=True)
-        victims = lower[: bisect_left(range(len(lower)), True, key=lambda n: suffice(lower[:n]))]
-        for spared in victims[-2::-1]:
+        needed = bisect_left(range(len(lower)), True, key=lambda count: suffice(lower[:count]))
+        victims = lower[:needed]
+        for spared in reversed(victims[:-1]):  # the last is needed, but may make others needless
             if suffice(rest := [each for each in victims if each is not spared]):
                 victims = rest
         return victims

@@ -82,6 +82,7 @@ class Scheduler:
         self._settings, self._profile, self._arrivals = settings, profile, count()
         self._by_slot: dict[int, Sequence] = {}  # the last to run in each
         self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
+        self._free_at_scan = 0  # pages
 
     # Arriving and leaving.
 
@@ -92,7 +93,7 @@ class Scheduler:
         prompt_len, short_context = len(request.prompt), self._profile.short_context
         # A peer would see only the prompt, and compute it with LongRoPE's short factors.
         is_outgrown = prompt_len <= short_context < prompt_len + len(request.outputs)
-        if is_outgrown or request.params.max_tokens == 0:
+        if is_outgrown or request.params.max_tokens == 0:  # one that only scores needs no KV moved
             request = replace(request, phase=Phase.WHOLE, source=None)
         self._accept(self._new_sequence(request, grammar))
 
@@ -122,7 +123,7 @@ class Scheduler:
                 self._enqueue(sequence)
             case events.Failed(cause=Cause.REVOKED):
                 self.leases.cancel(lease, event.reason, Cause.REVOKED)
-                self._import_again(sequence)
+                self._import(sequence, goes_first=True)
             case events.Failed(cause=Cause.LINK):
                 self._fail(sequence, event.reason, FinishReason.HANDOFF_FAILED)
             case events.Failed():
@@ -151,19 +152,15 @@ class Scheduler:
         if request.namespace.epoch > self.kv_cache.epoch:  # it has overtaken the news of a reset
             self.kv_cache.reset_prefix_cache(request.namespace.epoch)
         if request.phase is Phase.IMPORT:
-            self._import(sequence)
+            self._import(sequence, goes_first=False)
         else:
             self._enqueue(sequence)
 
-    def _import(self, sequence: Sequence, is_again: bool = False) -> None:
-        """An import joins the waiting queue at its first offer, or it would only block others."""
+    def _import(self, sequence: Sequence, goes_first: bool) -> None:
+        """Ask the source for the prompt. Queued before an offer, it would only block others."""
+        self.kv_cache.free(sequence)  # if it has been revoked
         self.queues.stop(sequence, Wait.OFFER)
-        self.leases.open_import(sequence, goes_first=is_again)
-
-    def _import_again(self, sequence: Sequence) -> None:
-        """Ask again after a revocation. The source then takes it first among its priority."""
-        self.kv_cache.free(sequence)
-        self._import(sequence, is_again=True)
+        self.leases.open_import(sequence, goes_first)
 
     def _enqueue(self, sequence: Sequence) -> None:
         self.queues.stop(sequence, Wait.ADMISSION)
@@ -194,7 +191,8 @@ class Scheduler:
         """
         if self.queues[Wait.PAGE]:
             return True
-        return self._scanned_version != self.kv_cache.version and bool(self._scan())
+        has_gained = self.kv_cache.pool.num_free > self._free_at_scan
+        return (has_gained or self._scanned_version != self.kv_cache.version) and bool(self._scan())
 
     def preempt(self) -> None:
         """Make room. No batch may be in flight, since a victim could be in it."""
@@ -208,11 +206,12 @@ class Scheduler:
 
     def _scan(self) -> list[Victim]:
         """Admit those that fit, and return the victims whose going would admit the next."""
+        kv_cache = self.kv_cache
         for sequence, allocation, _ in self.admission.scan():
-            if sequence.request.is_resumed and allocation:
-                self.started.append(sequence.request.log_id)
             if allocation:
-                self.kv_cache.allocate(sequence, allocation)
+                kv_cache.allocate(sequence, allocation)
+                if sequence.request.is_resumed:
+                    self.started.append(sequence.request.log_id)
             if allocation and sequence in self.leases.of and not sequence.is_export:
                 self.queues.stop(sequence, Wait.READS)
                 self.leases.receive(sequence, allocation)
@@ -220,7 +219,7 @@ class Scheduler:
                 self._by_slot[sequence.view.slot] = sequence
                 params, loops = sequence.request.params, self._profile.limits.loops
                 self.queues.start(sequence, may_exit_early(self._settings, loops, params))
-        self._scanned_version = self.kv_cache.version
+        self._scanned_version, self._free_at_scan = kv_cache.version, kv_cache.pool.num_free
         if not ((head := self.admission.head) and head.allocation):
             return []
         priority = head.sequence.request.priority
@@ -231,8 +230,10 @@ class Scheduler:
         if lease:
             self.preemptions["revoke"] += 1
             self.leases.cancel(lease, "its pages were needed for another request", Cause.REVOKED)
-            if sequence:
-                (self._finish if sequence.is_export else self._import_again)(sequence)
+            if sequence and sequence.is_export:
+                self._finish(sequence)
+            elif sequence:
+                self._import(sequence, goes_first=True)
             return
         assert sequence and not sequence.num_tickets
         sequence.suspend()
@@ -287,10 +288,8 @@ class Scheduler:
                 continue
             if done.purpose is CodaPurpose.OUTPUT:
                 self._on_sampled(sequence, tokens)
-            elif done.purpose is CodaPurpose.DRAFT:
-                sequence.drafts += (
-                    token.id if token else 0 for token in tokens
-                )  # as on the device
+            elif done.purpose is CodaPurpose.DRAFT:  # the device too takes 0 for a failed draft
+                sequence.drafts += (token.id if token else 0 for token in tokens)
             else:
                 self._on_chunk(sequence, span, tokens)
             if sequence.state is Wait.MASK or (len(tokens) > 1 and sequence.state is Wait.VERDICT):

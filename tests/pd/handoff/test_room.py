@@ -127,6 +127,16 @@ def test_nothing_from_before_a_reset_is_cached_after_it(moment):
     assert [world.outputs[each.id][0].prefill_stats.cached_tokens for each in new] == [0, 96]
 
 
+def test_a_reset_holds_though_its_router_has_not_heard_of_an_earlier_one():
+    world = World(1, max_num_batched_tokens=32)
+    node = world.add_node("w")
+    node.engine.add(replace(request("a", 100), namespace=Namespace(epoch=5)))
+    world.turn()
+    node.kv_cache.reset_prefix_cache(epoch=1)
+    world.settle()
+    assert not node.kv_cache.pool.cached[0]
+
+
 def test_a_request_that_only_scores_its_prompt_moves_no_kv():
     world = World()
     world.add_node("p")

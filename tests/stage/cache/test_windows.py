@@ -105,6 +105,56 @@ def test_prompts_run_side_by_side_that_would_not_fit_without_their_windows():
     assert not any(node.preemptions.values())
 
 
+def test_a_prompt_that_is_computed_again_for_want_of_its_window_is_cached_afresh():
+    world = World(1, kinds=MIXED, max_num_batched_tokens=32)
+    node, prompt = world.add_node("w", 32), request("a", 170)
+    pool = node.kv_cache.pool
+
+    def cached_tokens(name):
+        node.engine.add(replace(prompt, id=name))
+        world.settle()
+        return world.outputs[name][0].prefill_stats.cached_tokens
+
+    def evict(pages):
+        pool.free(pool.allocate(pool.total - sum(map(len, pool.cached)) + pages))
+
+    assert cached_tokens("first") == 0
+    evict(12)  # all pages of the window, which leaves most of the others
+    assert cached_tokens("second") == 0
+    evict(2)
+    assert cached_tokens("third") == 160
+
+
+def test_streams_that_only_trade_pages_do_not_have_the_waiting_queue_scanned():
+    world = World(1, kinds=(Window(32),))
+    node = world.add_node("w", 32)
+    for n in range(4):
+        node.engine.add(request(chr(97 + n), 48 + 4 * n, 300))
+    world.run_until(lambda: len(world.tokens("d")) == 40)
+    node.engine.add(request("z", 450))
+    with patch.object(node.kv_cache, "plan", wraps=node.kv_cache.plan) as plan:
+        world.run_until(lambda: len(world.tokens("d")) == 200)
+    assert node.queues.waiting and plan.call_count <= 4
+
+
+def test_a_waiting_prompt_takes_the_pages_that_a_window_has_left_behind():
+    world = World(1, kinds=(Window(32),), enable_prefix_caching=False)
+    node = world.add_node("w", 20)
+    for name in "ab":
+        node.engine.add(request(name, 200, 100))
+    world.run_until(lambda: world.tokens("b"))
+    assert len(world.tokens("a")) < 10
+
+
+def test_the_time_allowed_for_a_swap_does_not_grow_with_the_number_of_groups():
+    def allowed_s(groups):
+        node = World(1, kinds=(Full(),) * groups).add_node("w")
+        node.kv_cache.pool.allocate(8 * groups)
+        return node.engine.expected_step_s
+
+    assert allowed_s(4) == pytest.approx(allowed_s(1))
+
+
 def spoil_freed_pages(stage, engine):
     """Fill each page with NaN as it is given out again, which a read behind a window would show."""
     pool = engine.scheduler.kv_cache.pool
