@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 
 from stage.cache.id_allocator import IdAllocator
+from stage.cache.page_tables import NO_PAGE
 
 
 class PagePool:
@@ -57,7 +58,7 @@ class PagePool:
 
     def cache(self, group: int, prefix_hash: bytes, page: int) -> None:
         """Cache a held page that nobody will write to again. It replaces an unheld copy."""
-        if (older := self.cached[group].get(prefix_hash)) in self._evictable:
+        if (older := self.cached[group].get(prefix_hash, NO_PAGE)) in self._evictable:
             self._evict(older)
         if prefix_hash not in self.cached[group]:
             self.cached[group][prefix_hash], self._key_of[page] = page, (group, prefix_hash)
