@@ -232,8 +232,7 @@ def prefix_hashes(tokens: Sequence[int], parent: bytes = _DEFAULT_ROOT) -> list[
 
     The first page's parent is the root of a namespace, or else the last link of a chain to extend.
     """
-    hashes, pages = [], array("q", tokens)
-    for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-        parent = hashlib.sha256(parent + pages[stop - PAGE_TOKENS : stop].tobytes()).digest()
-        hashes.append(parent)
+    hashes, text, size = [], array("i", tokens).tobytes(), PAGE_TOKENS * array("i").itemsize
+    for stop in range(size, len(text) + 1, size):
+        hashes.append(parent := hashlib.sha256(parent + text[stop - size : stop]).digest())
     return hashes

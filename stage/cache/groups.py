@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import NamedTuple, Self
 
 from stage.cache.kinds import CacheKind, Full
@@ -60,8 +61,5 @@ class CacheGroups:
 
     def cells_to_move(self, prompt_len: int) -> list[tuple[int, int]]:
         """Return the (entry, group) of each page that a hand-off moves, in the order of writing."""
-        return sorted(
-            (entry, group)
-            for group, kind in enumerate(self.kinds)
-            for entry in kind.entries_to_move(prompt_len)
-        )
+        entries = (kind.entries_to_move(prompt_len) for kind in self.kinds)
+        return sorted(chain(*(zip(own, repeat(group)) for group, own in enumerate(entries))))

@@ -27,8 +27,8 @@ class PagePool:
     def num_used(self) -> int:
         return len(self._ref_counts)
 
-    def num_unheld(self, pages: Iterable[int]) -> int:
-        return sum(page not in self._ref_counts for page in pages)
+    def num_evictable(self, pages: Iterable[int]) -> int:
+        return len(self._evictable.keys() & pages)
 
     def freed_by(self, pages: Iterable[int]) -> set[int]:
         """Return the pages that would become free if these references were dropped."""
@@ -36,8 +36,8 @@ class PagePool:
 
     def hold(self, pages: Collection[int]) -> None:
         """Add a reference to pages that are cached or held already."""
-        for page in pages:
-            self._evictable.pop(page, None)
+        for page in self._evictable.keys() & pages:
+            del self._evictable[page]
         self._ref_counts.update(pages)
 
     def allocate(self, count: int) -> list[int]:
@@ -48,21 +48,26 @@ class PagePool:
         return pages
 
     def free(self, pages: Sequence[int]) -> None:
+        ref_counts = self._ref_counts
         for page in reversed(pages):  # so that a prefix outlives its continuations
-            if count := self._ref_counts.pop(page) - 1:
-                self._ref_counts[page] = count
+            if count := ref_counts.pop(page) - 1:
+                ref_counts[page] = count
             elif page in self._key_of:
                 self._evictable[page] = None
             else:
                 self._uncached.free([page])
 
-    def cache(self, group: int, prefix_hash: bytes, page: int) -> None:
-        """Cache a held page that nobody will write to again. It replaces an unheld copy."""
-        if (older := self.cached[group].get(prefix_hash, NO_PAGE)) in self._evictable:
-            self._evict(older)
-        if prefix_hash not in self.cached[group]:
-            self.cached[group][prefix_hash], self._key_of[page] = page, (group, prefix_hash)
-            self._note_change(group, prefix_hash)
+    def cache(self, group: int, hashes: Iterable[bytes], pages: Iterable[int]) -> None:
+        """Cache held pages that nobody will write to again. Each replaces an unheld copy."""
+        cached, changed = self.cached[group], set()
+        for prefix_hash, page in zip(hashes, pages, strict=True):
+            if page != NO_PAGE and (older := cached.get(prefix_hash, NO_PAGE)) in self._evictable:
+                self._evict(older)
+            if page != NO_PAGE and prefix_hash not in cached:
+                cached[prefix_hash], self._key_of[page] = page, (group, prefix_hash)
+                changed.add(prefix_hash)
+        if group == 0:
+            self._changed ^= changed
 
     def clear_cache(self) -> None:
         """Forget every cached prefix. A page that is held stays with those that hold it."""
@@ -80,9 +85,6 @@ class PagePool:
     def _evict(self, page: int) -> None:
         group, prefix_hash = self._key_of.pop(page)
         del self._evictable[page], self.cached[group][prefix_hash]
-        self._note_change(group, prefix_hash)
-        self._uncached.free([page])
-
-    def _note_change(self, group: int, prefix_hash: bytes) -> None:
         if group == 0:
             self._changed ^= {prefix_hash}
+        self._uncached.free([page])

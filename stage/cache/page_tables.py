@@ -1,7 +1,7 @@
 """A sequence's page tables, one for each cache group."""
 
 from collections.abc import Iterable, Mapping
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from stage.api import PAGE_TOKENS
@@ -35,8 +35,8 @@ class PageTables:
     @property
     def pages(self) -> list[int]:
         """All the pages that the tables hold, in the order of their tokens."""
-        rows = zip_longest(*self.by_group, fillvalue=NO_PAGE)
-        return [page for row in rows for page in row if page != NO_PAGE]
+        in_order = chain.from_iterable(zip_longest(*self.by_group, fillvalue=NO_PAGE))
+        return [page for page in in_order if page != NO_PAGE]
 
     def cells(self, entries: Iterable[int]) -> dict[Cell, int]:
         """Return the pages that these entries have in any table."""

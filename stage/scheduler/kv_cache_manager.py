@@ -11,7 +11,7 @@ from stage.cache.groups import CacheGroups
 from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
-from stage.cache.page_tables import NO_PAGE, Cell
+from stage.cache.page_tables import NO_PAGE, Cell, PageTables
 from stage.scheduler.sequence import Sequence, SequenceView
 from stage.settings import StageSettings
 
@@ -43,10 +43,13 @@ class Allocation:
     def num_blank(self) -> int:
         return sum(map(len, self.entries)) - sum(map(len, self.cached))
 
-    def is_blank(self, cell: Cell) -> bool:
-        """Return whether a cell is given a page that has yet to be filled."""
-        entry, group = cell
-        return entry in self.entries[group] and entry not in self.cached[group]
+    def targets(self, tables: PageTables, cells: list[Cell]) -> list[int | None]:
+        """Return the page to which each cell's KV must be brought, or None if it needs none."""
+        entries, cached, pages = self.entries, self.cached, tables.by_group
+        return [
+            pages[group][at] if at in entries[group] and at not in cached[group] else None
+            for at, group in cells
+        ]
 
 
 class KVCacheManager:
@@ -90,13 +93,13 @@ class KVCacheManager:
         sequence.take_slot(*self.slots.allocate(1))
         if sequence in self.swapped:
             snapshot, cells = self.swapped.pop(sequence)
-            pages = [sequence.page_tables[at] if allocation.is_blank(at) else None for at in cells]
+            pages = allocation.targets(sequence.page_tables, cells)
             self._swapper.swap_in(sequence.view, snapshot, pages)
 
     def adopt_cached_pages(self, sequence: Sequence) -> None:
         """Give a sequence the prefix pages that others have cached since it was admitted."""
-        following = self._hashes(sequence)[sequence.num_computed // PAGE_TOKENS :][:1]
-        if sequence.num_tickets or not (following and following[0] in self.pool.cached[0]):
+        hashes, entry = self._hashes(sequence), sequence.num_computed // PAGE_TOKENS
+        if sequence.num_tickets or entry >= len(hashes) or hashes[entry] not in self.pool.cached[0]:
             return  # with a batch in flight, the pages to be replaced may be in use
         if (allocation := self.plan(sequence)).start <= sequence.num_computed:
             return
@@ -167,7 +170,7 @@ class KVCacheManager:
     def _pages_left(self, allocation: Allocation, freed: set[int]) -> int:
         """Return how many pages stay free if `freed` become so, and the allocation is made."""
         cached = allocation.cached_pages
-        needed = allocation.num_blank + self.pool.num_unheld(cached)
+        needed = allocation.num_blank + self.pool.num_evictable(cached)
         return self.pool.num_free + len(freed.difference(cached)) - needed
 
     def _fill_tables(self, sequence: Sequence, allocation: Allocation) -> None:
@@ -191,12 +194,12 @@ class KVCacheManager:
         return fits
 
     def _cache_pages(self, sequence: Sequence, tokens: int) -> None:
-        hashes = self._hashes(sequence)
-        entries = range(sequence.num_cached_pages, min(len(hashes), tokens // PAGE_TOKENS))
-        for (entry, group), page in sequence.page_tables.cells(entries).items():
-            self.pool.cache(group, hashes[entry], page)
+        first = sequence.num_cached_pages
+        if hashes := self._hashes(sequence)[first : tokens // PAGE_TOKENS]:
+            sequence.num_cached_pages += len(hashes)
+            for group, table in enumerate(sequence.page_tables.by_group):
+                self.pool.cache(group, hashes, table[first : sequence.num_cached_pages])
             self.version += 1
-        sequence.num_cached_pages += len(entries)
 
     def _move_on(self, sequence: Sequence, oldest: int) -> None:
         """Trade the pages that are left behind for the next ones, before others can take them."""

@@ -58,20 +58,20 @@ class Leases(dict[str, Lease]):
     def receive(self, sequence: Sequence, allocation: Allocation) -> None:
         """Have the pages of an import read, but for those that came from the prefix cache."""
         lease, tables, tokens = self.of[sequence], sequence.page_tables, sequence.prompt_len
-        blank = {cell: tables[cell] for cell in lease.cells if allocation.is_blank(cell)}
-        self._pin(lease, list(blank.values()))
-        starts = {entry * PAGE_TOKENS for entry, _ in blank}
-        sequence.transferred_tokens = sum(min(PAGE_TOKENS, tokens - start) for start in starts)
-        targets = [blank.get(cell) for cell in lease.cells]
+        targets = allocation.targets(tables, lease.cells)
+        self._pin(lease, [page for page in targets if page is not None])
+        moved = {at for (at, _), page in zip(lease.cells, targets, strict=True) if page is not None}
+        in_last_page = (tokens - 1) % PAGE_TOKENS + 1
+        sequence.transferred_tokens = (len(moved) - 1) * PAGE_TOKENS + in_last_page
         self._connector.receive(lease.name, targets, tables.state_row(tokens))
 
     def offer(self, sequence: Sequence, written: int) -> None:
         """Offer the pages that the first `written` tokens of an export fill, or commit them all."""
         lease, tables = self.of[sequence], sequence.page_tables
         is_whole = written == sequence.prompt_len
-        entries = pages_for(written) if is_whole else written // PAGE_TOKENS
-        ready = bisect_left(lease.cells, (entries, 0))
-        self._pin(lease, new := [tables[cell] for cell in lease.cells[len(lease.pinned) : ready]])
+        ready = None if is_whole else bisect_left(lease.cells, (written // PAGE_TOKENS,))
+        new = [tables.by_group[group][at] for at, group in lease.cells[len(lease.pinned) : ready]]
+        self._pin(lease, new)
         if is_whole:
             row = tables.state_row(written)
             self._connector.commit(lease.name, lease.pinned, row, sequence.prefill_stats)

@@ -319,8 +319,7 @@ def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
     pool = PagePool(4)
     for text in ([b"a", b"aa"], [b"b", b"bb"]):
         pages = pool.allocate(2)
-        for prefix, page in zip(text, pages, strict=True):
-            pool.cache(0, prefix, page)
+        pool.cache(0, text, pages)
         pool.free(pages)
     assert (pool.num_used, pool.num_free) == (0, 4)
     pool.hold(hits := [pool.cached[0][b"a"], pool.cached[0][b"aa"]])

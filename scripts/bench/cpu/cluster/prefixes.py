@@ -28,8 +28,7 @@ def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
         )
         pool.hold(hits := [pool.cached[0][prefix] for prefix in hashes[:hit]])
         held = hits + pool.allocate(needed - hit)
-        for prefix, page in zip(hashes, held, strict=False):
-            pool.cache(0, prefix, page)
+        pool.cache(0, hashes, held[: len(hashes)])
         pool.free(held)
         found += len(hits) * PAGE_TOKENS
     return found

@@ -135,7 +135,8 @@ def main() -> None:
         return 2 * n * (layers + width * config.num_heads * n / 2)
 
     def step_bytes(tokens: int) -> float:
-        return (layers + head) * stored + tokens * stage.buffers.kv.pages[0].nbytes / PAGE_TOKENS
+        token_bytes = len(stage.profile.groups) * stage.buffers.kv.pages[0].nbytes / PAGE_TOKENS
+        return (layers + head) * stored + tokens * token_bytes
 
     cases = {  # the work, and its FLOPs or its bytes
         "prompt of 1,024 tokens": (lambda: prefill(engine, 1024), prompt_flops(1024), 0),
