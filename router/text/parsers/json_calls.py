@@ -81,7 +81,7 @@ class Mistral(ToolForm):
         yield from scanner.accept(ARGS)
         if calls.may_call(name) and (yield from scanner.peek()) == "{":
             calls.start_call(name)
-            yield from scanner.send(calls.add_arguments, scanner.skip_json())
+            yield from scanner.send(calls.add_arguments, scanner.skip_json(mends=True))
             calls.end_call()
 
 
@@ -105,7 +105,7 @@ def _read_call(scanner: Scanner, calls: CallWriter, needs_arguments: bool) -> Pa
             return False
         if key == "arguments" and "name" in fields and (yield from scanner.peek()) == "{":
             calls.start_call(fields["name"])
-            yield from scanner.send(calls.add_arguments, scanner.skip_json())
+            yield from scanner.send(calls.add_arguments, scanner.skip_json(mends=True))
             return (yield from _read_rest(scanner))
         fields[key] = text = yield from scanner.capture(scanner.skip_json())
         if (value := decode_json(text)) is NOT_JSON:

@@ -19,6 +19,8 @@ Sink = Callable[[str], object]
 NOT_JSON = object()
 _SPACE = re.compile(r"[ \t\r\n]*")
 _IN_STRING = re.compile(r'[^"\\]*')
+_ESCAPABLE = '"\\/bfnrtu'
+_CONTROL_ESCAPES = {code: msgspec.json.encode(chr(code)).decode()[1:-1] for code in range(32)}
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
 
 
@@ -89,13 +91,16 @@ class Scanner:
         self._advance(match.start())
         return match[0]
 
-    def skip_json(self) -> Parse[None]:
-        """Move past a JSON string, object or array. A `<` outside its strings ends a broken one."""
+    def skip_json(self, *, mends: bool = False) -> Parse[None]:
+        """Move past a JSON string, object or array. A `<` outside its strings ends a broken one.
+
+        With `mends`, the sink gets a string's line breaks and stray backslashes escaped.
+        """
         depth = 0
         while (character := (yield from self.peek())) not in ("", "<"):
             self._advance(self._at + 1)
             if character == '"':
-                yield from self._skip_string()
+                yield from self._skip_string(mends)
             depth += (character in "{[") - (character in "}]")
             if depth <= 0:
                 return
@@ -126,11 +131,16 @@ class Scanner:
         self._text, self._at, self.position = text, at, position
         return result, passed
 
-    def _skip_string(self) -> Parse[None]:
-        yield from self.skip(_IN_STRING)
-        while (yield from self.accept("\\")):
-            yield from self.accept((yield from self.peek()))
-            yield from self.skip(_IN_STRING)
+    def _skip_string(self, mends: bool) -> Parse[None]:
+        sink, escapes = self.sink, _CONTROL_ESCAPES if mends else {}
+        while True:
+            yield from self.send(lambda text: sink(text.translate(escapes)), self.skip(_IN_STRING))
+            if not (yield from self.accept("\\")):
+                break
+            if (escaped := (yield from self.peek())) in _ESCAPABLE:
+                yield from self.accept(escaped)
+            elif mends:
+                sink("\\")
         yield from self.accept('"')
 
     def _advance(self, to: int) -> None:

@@ -232,6 +232,13 @@ def test_broken_arguments_end_with_their_call_and_the_next_is_read():
     assert parse(broken + call("g"))[1:] == ("", [("f", '{"a": [oops'), ("g", "{}")])
 
 
+@pytest.mark.parametrize("form", [HERMES, MISTRAL, MISTRAL_ARGS, LLAMA])
+def test_line_breaks_and_stray_backslashes_in_arguments_arrive_as_valid_json(form):
+    script = "grep '\\d+' \\\n\tnotes.txt\n"
+    text = written(form, ("f", {"text": 'SCRIPT"\\'})).replace("SCRIPT", script)
+    assert decoded(parse(text, form)[2]) == [("f", {"text": script + '"\\'})]
+
+
 def test_the_tags_that_were_read_before_a_call_broke_do_not_become_text():
     text = written(XML, ("f", {"text": "a"})).replace("</function>", "<parameter=<oops")
     assert parse(text, XML)[1:] == ("<oops\n</tool_call>", [("f", '{"text": "a"')])
