@@ -115,8 +115,9 @@ class Engine:
         """Raise if an engine with nothing to run or wait for has leaked anything."""
         kv_cache = self.scheduler.kv_cache
         if self.requests or kv_cache.pool.num_used or kv_cache.slots.num_used or kv_cache.swapped:
+            waits = {each.blocked_on for each in self.requests.values()}
             raise RuntimeError(
-                f"the engine is stuck with {len(self.requests)} requests, "
+                f"the engine is stuck with {len(self.requests)} requests blocked on {waits}, "
                 f"{kv_cache.pool.num_used} pages, {kv_cache.slots.num_used} slots "
                 f"and {len(kv_cache.swapped)} host copies"
             )

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from stage.api import PAGE_TOKENS
-from stage.cache.layout import pages_for
 from stage.cache.page_tables import Cell
 from stage.connector import Cause, Connector
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
