@@ -18,16 +18,17 @@ from pd.control.preflight import preflight
 from pd.control.relay import Relay
 from pd.control.routers import Routers
 from pd.control.scaling import Scaler
-from pd.control.supervisor import Supervisor
+from pd.control.workers import Workers
 from pd.host import gpus
 from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import Assignment, Done, Role, Scale, Survey
+from router.supervision import Assignment, Done, Role, Scale, StoreQuery, Survey
 from router.text.chat_template import read_template
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
+from transport.rpc import RpcReply
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +95,16 @@ async def _run(
 ) -> None:
     signals, drain_s = _stop_signals(), config.cluster.drain_timeout_s
     members = Members(launcher.address, launcher.keys, config.router, progress)
-    supervisor = Supervisor(members, launcher, config)
-    scaler = Scaler(supervisor, members, drain_s)
+    workers = Workers(members, launcher, config)
+    scaler = Scaler(workers, members, drain_s)
     relay = Relay(members, partial(_describe, config, members, scaler, routers))
-    routers.supervise(assignment, relay, partial(_answer, relay, scaler), progress)
+    routers.supervise(assignment, members, relay, partial(_answer, relay, scaler))
     try:
-        supervisor.add(map(Role, config.cluster.roles))
+        workers.add(map(Role, config.cluster.roles))
         if await _wait_for_first(_started(members, routers, relay), signals.get()):
             return
         ready()
-        outcome = await _wait_for_first(supervisor.exhausted(), routers.exhausted(), signals.get())
+        outcome = await _wait_for_first(workers.exhausted(), routers.exhausted(), signals.get())
         if isinstance(outcome, SetupError):
             raise outcome
         if outcome == signal.SIGTERM:
@@ -112,12 +113,12 @@ async def _run(
         members.close()
         await routers.stop()  # first, so that streams are told why they end
         await scaler.stop()
-        await supervisor.stop()
+        await workers.stop()
 
 
 async def _started(members: Members, routers: Routers, relay: Relay) -> None:
     await asyncio.gather(members.started, routers.started)
-    await relay.survey(Survey())  # which each router answers after it has had the news
+    await relay.survey(Survey())  # a router answers this after it has read the update
 
 
 async def _drain(relay: Relay, seconds: float) -> None:
@@ -128,9 +129,11 @@ async def _drain(relay: Relay, seconds: float) -> None:
     await draining
 
 
-async def _answer(relay: Relay, scaler: Scaler, question: Survey | Scale) -> object:
+async def _answer(relay: Relay, scaler: Scaler, question: Survey | Scale | StoreQuery) -> RpcReply:
     if isinstance(question, Survey):
         return await relay.survey(question)
+    if not isinstance(question, Scale):
+        return await relay.query_store(question)
     try:
         await scaler.scale(question.counts)
     except (ValueError, SetupError) as error:

@@ -53,7 +53,7 @@ def create_loading_app(settings: RouterSettings, request_log: RequestLog) -> ASG
 def _assemble(
     routers: Sequence[APIRouter], settings: RouterSettings, request_log: RequestLog
 ) -> ASGIApp:
-    """The middleware goes around all of FastAPI, so that it sees the reply to a crash too."""
+    """Wrap all of FastAPI in the middleware, so that it sees the reply to a crash too."""
     routed = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         routed.add_exception_handler(kind, _handle_error)

@@ -8,11 +8,12 @@ from msgspec import Struct
 from stage.api import PAGE_TOKENS, Costs, LoopLimits, Output, Request, StepRecord
 from transport.codec import Codec
 from transport.memory import PeerInfo
+from transport.rpc import RpcReply, RpcRequest
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's account of itself. It is accepted only if `signature` matches the others'."""
+    """A worker describes itself with this. It may join only if `signature` matches the others'."""
 
     signature: dict[str, str]
     peer_info: PeerInfo
@@ -43,43 +44,36 @@ def router_of(attempt: str) -> str:
 # To a worker.
 
 
-@dataclass(frozen=True)
-class Subscribe:
-    """A router's first message. The worker answers with all its cached prefixes."""
+class Subscribe(Struct):
+    """A router sends this first, and the worker answers with all its cached prefixes."""
 
 
-@dataclass(frozen=True)
-class Submit:
+class Submit(Struct):
     """A Submit carries requests that arrived together, and so should share a batch."""
 
     requests: list[Request]
 
 
-@dataclass(frozen=True)
-class Abort:
+class Abort(Struct):
     request_id: str
 
 
-@dataclass(frozen=True)
-class AddPeer:
+class AddPeer(Struct):
     """A router sends this once, before its first request that imports from `peer`."""
 
     peer: str
     peer_info: PeerInfo
 
 
-@dataclass(frozen=True)
-class Ping:
+class Ping(Struct):
     """A worker sends this back, to show that it is still alive."""
 
 
-@dataclass(frozen=True)
-class GetSteps:
+class GetSteps(RpcRequest):
     """A worker sends an `Answer` to this, with its recent steps."""
 
 
-@dataclass(frozen=True)
-class ResetPrefixCache:
+class ResetPrefixCache(RpcRequest):
     """A worker sends an `Answer` to this, once its cache is empty."""
 
     epoch: int  # the least that the cache's epoch becomes; older requests are then not cached
@@ -89,7 +83,7 @@ class ResetPrefixCache:
 
 
 class StepReport(Struct, array_like=True, gc=False):
-    """All that one step has for one router."""
+    """A step report holds all that one step has for one router."""
 
     outputs: list[Output]
     # The prefixes that have entered the worker's cache (True) or have left it (False).
@@ -97,15 +91,13 @@ class StepReport(Struct, array_like=True, gc=False):
     epoch: int = 0  # of its prefix cache, from which a router learns of other routers' resets
 
 
-@dataclass(frozen=True)
-class Started:
+class Started(Struct):
     """A worker sends this before the first batch after resumed attempts have left its queue."""
 
     log_ids: list[str]  # since a prefill worker knows an attempt only by its lease
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(RpcReply):
     steps: tuple[StepRecord, ...] = ()
 
 

@@ -1,16 +1,22 @@
-"""The messages between a router and the supervisor, which alone decides who is in the cluster."""
+"""The messages between a router and the supervisor, which alone decides who is in the cluster.
+
+A router stops when the supervisor closes their link.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from operator import add
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from router.messages import WorkerInfo
 from router.seconds import Seconds
 from stage.api import EngineStats
 from transport.codec import Codec
 from transport.keys import CurveKeys
+from transport.rpc import RpcReply, RpcRequest
 
 Totals = dict[str, list[float]]  # for each counter or histogram, its cells
 
@@ -52,7 +58,7 @@ class Loss:
 
 
 class Booking(NamedTuple):
-    """The work that one or more routers have placed on a worker, as `WorkerLoad` counts it."""
+    """This is the work that some routers have placed on a worker, as `WorkerLoad` counts it."""
 
     streams: int = 0
     context: int = 0
@@ -77,9 +83,8 @@ def sum_totals(*parts: Totals) -> Totals:
 # To a router.
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """What a router needs to load the model's text and to reach its workers. This comes first."""
+class Assignment(Struct):
+    """This first message has what a router needs to load the tokenizer and to reach workers."""
 
     model: str
     folder: str
@@ -90,85 +95,71 @@ class Assignment:
     keys: CurveKeys | None
 
 
-@dataclass(frozen=True)
-class ClusterUpdate:
-    """The whole cluster. A router gets one when it has loaded the model, and after each change."""
+class ClusterUpdate(Struct):
+    """This describes the whole cluster. A router gets one once loaded, and after each change."""
 
     workers: list[WorkerStatus]
-    infos: dict[str, WorkerInfo]  # of the workers of which this router has not had one
+    infos: dict[str, WorkerInfo]  # only those that this router has not been sent yet
     worker_info: WorkerInfo | None  # the one with the smallest `max_model_len`
     is_in_service: bool
     num_failures: int
     is_draining: bool = False
-    description: dict[str, Any] = field(default_factory=dict)  # the settings and the routers
+    description: dict[str, Any] = {}  # the settings and the routers
 
 
-@dataclass(frozen=True)
-class LoadUpdate:
-    """What has changed, for each worker: its own statistics, and the other routers' bookings."""
+class LoadUpdate(Struct):
+    """This has the workers' statistics and the other routers' loads, where they have changed."""
 
     stats: dict[str, EngineStats]
     others: dict[str, Booking]
 
 
-@dataclass(frozen=True)
-class WaitUntilIdle:
-    """A call that returns `Done` once the router has answered all that it had accepted."""
+class WaitUntilIdle(RpcRequest):
+    """A router replies `Done` once it has answered all that it had accepted."""
 
 
-@dataclass(frozen=True)
-class Flush:
-    """A call that returns `Done` at once, and so after all that the router had sent before."""
+class Flush(RpcRequest):
+    """A router replies `Done` at once. All that it had sent before has then arrived too."""
 
 
-@dataclass(frozen=True)
-class Stop:
-    pass
+# From a router. A worker sends `FatalError` and `Heartbeat` too.
 
 
-# From a router.
-
-
-@dataclass(frozen=True)
-class Loaded:
+class Loaded(Struct):
     summary: str  # of the chat template, for the log
 
 
-@dataclass(frozen=True)
-class CannotStart:
+class FatalError(Struct):
+    """A router or a worker cannot start or cannot go on, and asks to be ended."""
+
     reason: str
 
 
-@dataclass(frozen=True)
-class Beat:
-    """A router's heartbeat. The supervisor keeps its counts, so that they outlast the router."""
+class Heartbeat(Struct):
+    """A router's heartbeat has its counts, which the supervisor keeps so that they outlast it."""
 
-    totals: Totals
-    seconds: Seconds
+    totals: Totals = {}
+    seconds: Seconds = {}
 
 
-@dataclass(frozen=True)
-class Bookings:
+class Bookings(Struct):
     workers: dict[str, Booking]  # those that have changed
 
 
-@dataclass(frozen=True)
-class WorkerUsed:
+class WorkerUsed(Struct):
     """A worker is getting its first request from this router, or has served its first token."""
 
     worker: str
     has_served: bool
 
 
-@dataclass(frozen=True)
-class WorkerUnreachable:
+class WorkerUnreachable(Struct):
     worker: str
     reason: str
 
 
-@dataclass(frozen=True)
-class Scale:
-    """A call that returns `Done` once the cluster has these counts of workers."""
+class Scale(RpcRequest):
+    """The supervisor replies `Done` once the cluster has these counts of workers."""
 
     counts: dict[Role, int]
 
@@ -176,8 +167,7 @@ class Scale:
 # Stored responses. A router sends the first four, and the others answer its queries.
 
 
-@dataclass(frozen=True)
-class StoreResponse:
+class StoreResponse(Struct):
     tenant: str
     id: str
     json: bytes
@@ -185,21 +175,18 @@ class StoreResponse:
     output: dict[str, bytes]  # by each item's id
 
 
-@dataclass(frozen=True)
-class FetchResponse:
+class FetchResponse(RpcRequest):
     tenant: str
     id: str
 
 
-@dataclass(frozen=True)
-class DeleteResponse:
+class DeleteResponse(RpcRequest):
     tenant: str
     id: str
 
 
-@dataclass(frozen=True)
-class FetchItems:
-    """A call for the history that ends with a response's output, and then for single items."""
+class FetchItems(RpcRequest):
+    """This asks for the history that ends with a response's output, and then for single items."""
 
     tenant: str
     previous_response_id: str | None
@@ -210,35 +197,30 @@ class FetchItems:
 StoreQuery = FetchResponse | DeleteResponse | FetchItems
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(RpcReply):
     parts: list[bytes]  # each is JSON
 
 
-@dataclass(frozen=True)
-class NotFound:
+class NotFound(RpcReply):
     id: str
     is_item: bool = False
 
 
-@dataclass(frozen=True)
-class TooLarge:
+class TooLarge(RpcReply):
     pass
 
 
 # Either way.
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(RpcRequest):
     """A router answers this call with its `Activity`, and the supervisor with that of all."""
 
     records: int = 0  # the most recent requests to list; with 0, no history is sent
 
 
-@dataclass(frozen=True)
-class Activity:
-    totals: Totals  # only from the supervisor; a router sends its own in a `Beat` just before
+class Activity(RpcReply):
+    totals: Totals  # only from the supervisor; a router sends its own in a `Heartbeat` just before
     waiting: int
     running: int
     histories: list[bytes]  # each router's, in the form of `History.dump`
@@ -246,16 +228,15 @@ class Activity:
     losses: Sequence[Loss] = ()  # only from the supervisor
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(RpcReply):
     error: str = ""
     is_callers_fault: bool = False
 
 
 CODEC = Codec(
-    1,
-    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Flush, Stop),
-    *(Loaded, CannotStart, Beat, Bookings, WorkerUsed, WorkerUnreachable, Scale),
+    2,
+    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Flush),
+    *(Loaded, FatalError, Heartbeat, Bookings, WorkerUsed, WorkerUnreachable, Scale),
     *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
     *(Survey, Activity, Done),
 )

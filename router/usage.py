@@ -1,4 +1,4 @@
-"""What the routers hold together, so that a limit is the whole server's."""
+"""The counts that all routers share, so that each limit holds for the whole server."""
 
 import mmap
 from enum import IntEnum
@@ -18,7 +18,7 @@ _ROW_CELLS = _IS_VACANT + 1
 
 
 class Usage:
-    """A table in shared memory. Each router writes only its own row, so there is no lock."""
+    """The counters lie in shared memory. Each router writes only its own row, so none locks."""
 
     def __init__(self, descriptor: int, row: int) -> None:
         self.descriptor, self._first = descriptor, row * _ROW_CELLS
@@ -45,7 +45,7 @@ class Usage:
         return min((amount for amount, is_vacant in rows if not is_vacant), default=0)
 
     def occupy(self) -> None:
-        """Show the other routers that this one takes connections."""
+        """Show the other routers that this one now takes connections."""
         self._cells[self._first + _IS_VACANT] = 0
 
     def clear(self, row: int) -> None:

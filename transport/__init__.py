@@ -1,1 +1,1 @@
-"""Bytes between processes: messages over ZeroMQ, and memory reads over NIXL."""
+"""Bytes between processes: messages over ZeroMQ or socket pairs, and memory reads over NIXL."""

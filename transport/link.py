@@ -1,21 +1,17 @@
-"""Messages and calls between two event loops that have inherited a pair of sockets."""
+"""An event loop's end of a pair of sockets. The other end is a `Link` too, or a `Pipe`."""
 
 import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from enum import IntEnum
-from itertools import count
-from struct import Struct
 from typing import Any, Self
 
 from transport.codec import Codec
+from transport.rpc import PendingCalls, RpcReply, RpcRequest
 
-_HEADER = Struct("!BQQ")  # a frame's kind, the number of its call, and its length
+Answerer = Callable[[Any], Awaitable[RpcReply]]  # takes a request, and returns its reply
 
-
-class _Kind(IntEnum):
-    MESSAGE, CALL, RETURN = range(3)
+_LENGTH_BYTES = 4  # before each message, as a `Pipe` writes them
 
 
 class Link:
@@ -25,13 +21,13 @@ class Link:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, codec: Codec
     ) -> None:
         self._reader, self._writer, self._codec = reader, writer, codec
-        self._numbers = count()
-        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._calls = PendingCalls()
         self._answering: set[asyncio.Task[None]] = set()
 
     @classmethod
     async def open(cls, end: socket.socket, codec: Codec) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=end), codec)
+        reader, writer = await asyncio.open_unix_connection(sock=end)
+        return cls(reader, writer, codec)
 
     @property
     def unsent_bytes(self) -> int:
@@ -39,54 +35,43 @@ class Link:
         return 0 if self._writer.is_closing() else self._writer.transport.get_write_buffer_size()
 
     def send(self, message: object) -> None:
-        self._write(_Kind.MESSAGE, 0, message)
+        if not self._writer.is_closing():
+            data = self._codec.encode(message)
+            self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 
-    async def call(self, question: object, timeout_s: float | None = None) -> Any:
-        """Return the peer's answer, or None if the link ends or the time runs out before that."""
+    async def call(self, request: RpcRequest, timeout_s: float | None = None) -> Any:
+        """Return the peer's reply, or None if the link ends or the time runs out before that."""
         if self._writer.is_closing():
             return None
-        number = next(self._numbers)
-        self._calls[number] = answer = asyncio.get_running_loop().create_future()
-        self._write(_Kind.CALL, number, question)
-        try:
-            await asyncio.wait([answer], timeout=timeout_s)
-        finally:
-            del self._calls[number]
-        return answer.result() if answer.done() and not answer.cancelled() else None
+        return await self._calls.call(self.send, request, timeout_s)
 
-    async def serve(
-        self, handle: Callable[[Any], None], answer: Callable[[Any], Awaitable[object]]
-    ) -> None:
-        """Pass on the peer's messages and calls, until either end closes the link."""
+    async def receive(self) -> object:
+        """Return the next message. Raise `EOFError` or `ConnectionError` if the link has ended."""
+        size = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+        return self._codec.decode(await self._reader.readexactly(size))
+
+    async def serve(self, handle: Callable[[Any], None], answer: Answerer) -> None:
+        """Pass on the peer's messages, requests and replies, until either end closes the link."""
+
+        async def reply(request: RpcRequest) -> None:
+            self.send((await answer(request)).to(request))
+
         try:
             with suppress(EOFError, ConnectionError):
                 while not self._writer.is_closing():
-                    kind, number, size = _HEADER.unpack(
-                        await self._reader.readexactly(_HEADER.size)
-                    )
-                    message = self._codec.decode(await self._reader.readexactly(size))
-                    if kind == _Kind.MESSAGE:
-                        handle(message)
-                    elif kind == _Kind.CALL:
-                        task = asyncio.create_task(self._return(number, answer, message))
-                        self._answering.add(task)
-                        task.add_done_callback(self._answering.discard)
-                    elif waiting := self._calls.get(number):
-                        waiting.set_result(message)
+                    match message := await self.receive():
+                        case RpcReply():
+                            self._calls.finish(message.call_id, message)
+                        case RpcRequest():
+                            self._answering.add(task := asyncio.create_task(reply(message)))
+                            task.add_done_callback(self._answering.discard)
+                        case _:
+                            handle(message)
         finally:
             self.close()
 
     def close(self) -> None:
         self._writer.transport.abort()
-        for pending in (*self._calls.values(), *self._answering):
-            pending.cancel()
-
-    async def _return(
-        self, number: int, answer: Callable[[Any], Awaitable[object]], question: object
-    ) -> None:
-        self._write(_Kind.RETURN, number, await answer(question))
-
-    def _write(self, kind: _Kind, number: int, message: object) -> None:
-        if not self._writer.is_closing():
-            data = self._codec.encode(message)
-            self._writer.write(_HEADER.pack(kind, number, len(data)) + data)
+        self._calls.finish_all()
+        for task in self._answering:
+            task.cancel()

@@ -1,4 +1,4 @@
-"""Ordered messages between two processes that have inherited a pair of sockets."""
+"""A blocking end of a pair of sockets. Each message follows its length, as on a `Link`."""
 
 import socket
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Pipe:
         self._connection.send_bytes(self._codec.encode(message))
 
     def receive(self, wait_s: float | None = 0) -> Iterator[object]:
-        """Wait so long for a message, or for ever if None, and yield all that have arrived."""
+        """Wait `wait_s` for a message, or for ever if None, and yield all that have arrived."""
         while self._connection.poll(wait_s):
             wait_s = 0
             yield self._codec.decode(self._connection.recv_bytes())

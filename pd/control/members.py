@@ -1,18 +1,20 @@
-"""The workers as the supervisor knows them: who has joined, and who is still alive."""
+"""The routers and workers as the supervisor knows them: who has joined, and who is alive."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Protocol
 
 from pd.control.losses import Losses
+from pd.launchers.base import Process
 from pd.worker import messages
 from pd.worker.messages import HEARTBEAT_INTERVAL_S, on_rank
 from router.messages import WorkerInfo
 from router.settings import RouterSettings
-from router.supervision import Role, WorkerState, WorkerStatus
+from router.supervision import FatalError, Role, WorkerState, WorkerStatus
 from stage.api import EngineStats, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
@@ -21,6 +23,7 @@ from transport.keys import CurveKeys
 log = logging.getLogger(__name__)
 
 _TICK_S = HEARTBEAT_INTERVAL_S / 2
+_RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
 
 
 class Progress(Protocol):
@@ -30,61 +33,80 @@ class Progress(Protocol):
 
 @dataclass
 class _Silence:
-    """How long a rank has sent nothing, and for how much of that it has used no CPU either."""
+    """This counts how long a rank has sent nothing, and how long it has used no CPU either."""
 
     seconds: float = 0.0
     idle_s: float = 0.0
     cpu_s: float | None = None
 
 
-@dataclass(eq=False)
-class Member(WorkerStatus):
-    info: WorkerInfo | None = None
+@dataclass(eq=False, kw_only=True)
+class Member:
+    """A member is one router or one worker, from its start until it is replaced."""
+
+    id: str = field(kw_only=False)
+    process: Process | None = None
+    pids: Sequence[int] = ()
+    failure: str = ""
     ready_at: float | None = None
-    has_spoken: bool = False
     has_had_requests: bool = False
     has_served: bool = False  # a request on it has produced a token
-    stats: EngineStats = field(default_factory=EngineStats)
     cpu_s: Callable[[int], float] = float  # of a rank; a constant where that cannot be read
     silences: dict[int, _Silence] = field(default_factory=dict)  # by rank
 
     @property
+    def has_recovered(self) -> bool:
+        if self.ready_at is None:
+            return False
+        return self.has_served or time.monotonic() - self.ready_at >= _RECOVERY_S
+
+    def fail(self, reason: str) -> None:
+        """Kill the member's process. Only the first reason is kept."""
+        self.failure = self.failure or reason
+        if self.process:
+            self.process.kill()
+
+
+@dataclass(eq=False)
+class WorkerMember(Member, WorkerStatus):
+    info: WorkerInfo | None = None
+    has_spoken: bool = False
+    stats: EngineStats = field(default_factory=EngineStats)
+
+    @property
     def status(self) -> WorkerStatus:
-        return WorkerStatus(*(getattr(self, each.name) for each in fields(WorkerStatus)))
+        return WorkerStatus(**{f.name: getattr(self, f.name) for f in fields(WorkerStatus)})
 
 
 class Members:
     def __init__(
         self, address: str, keys: CurveKeys | None, settings: RouterSettings, progress: Progress
     ) -> None:
-        self.workers: dict[str, Member] = {}
+        self.routers: set[Member] = set()  # those that are running
+        self.workers: dict[str, WorkerMember] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
-        self.on_change: list[Callable[[], None]] = []
-        self.on_stats: list[Callable[[Member], None]] = []
-        self.on_failure: list[Callable[[Member], None]] = []
+        # The relay sets these.
+        self.on_change: Callable[[], None] = lambda: None  # a worker's status has changed
+        self.on_failure: Callable[[], None] = lambda: None
+        self.on_stats: Callable[[WorkerMember], None] = lambda _: None
         self.num_failures, self.losses = 0, Losses()
         self.is_in_service = False  # true from the end of start-up until `close`
         # This resolves when every worker is warm, or raises SetupError if one fails before that.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._settings, self._progress = settings, progress
+        self.settings, self.progress = settings, progress
         self._channel = AsyncChannel(messages.SUPERVISOR, messages.CODEC, self._handle, keys)
         self.address = self._channel.bind(address)
         self._watchdog = asyncio.create_task(self._watch_heartbeats())
 
-    def add(self, name: str, role: Role) -> Member:
-        self.workers[name] = Member(name, role)
-        self.announce()
+    def add(self, name: str, role: Role) -> WorkerMember:
+        self.workers[name] = WorkerMember(name, role)
+        self.on_change()
         return self.workers[name]
 
     def remove(self, name: str) -> None:
         """Forget a worker that is down."""
         del self.workers[name]
-        self.announce()
-
-    def announce(self) -> None:
-        """Let the routers learn that a worker's status has changed."""
-        for notify in self.on_change:
-            notify()
+        self.on_change()
 
     def broadcast(self, message: object) -> None:
         for worker in self.workers.values():
@@ -98,18 +120,17 @@ class Members:
         worker = self.workers.get(name)
         if worker is None or worker.state is WorkerState.DOWN:
             return
-        worker.state, worker.failure = WorkerState.DOWN, reason
+        worker.state = WorkerState.DOWN
+        worker.fail(reason)
         idle = replace(worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
         self._set_stats(worker, idle)
         self.num_failures += not is_planned
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif self.is_in_service and not is_planned:
-            log.error("%s is down: %s", name, reason)
             self.losses.add(name, reason)
         self.broadcast(messages.PeerDown(name))
-        for notify in self.on_failure:
-            notify(worker)
+        self.on_failure()
 
     def close(self) -> None:
         self.is_in_service = False
@@ -123,8 +144,11 @@ class Members:
         """Count silence in ticks, so that a pause of this process or of the host blames nobody."""
         while True:
             await asyncio.sleep(_TICK_S)
+            for router in self.routers:
+                self._tick(router, 0, router.fail)
             for worker in self.workers.values():
-                is_silent = sum(self._tick(worker, rank) for rank in range(len(worker.pids))) > 0
+                ranks, give_up = range(len(worker.pids)), partial(self.mark_down, worker.id)
+                is_silent = sum(self._tick(worker, rank, give_up) for rank in ranks) > 0
                 if is_silent and worker.state is WorkerState.READY and self.is_in_service:
                     log.warning("%s is silent, so others will take its requests", worker.id)
                     self._set_state(worker, WorkerState.SILENT)
@@ -134,18 +158,18 @@ class Members:
                 is_starting = worker.state is WorkerState.STARTING and worker.has_spoken
                 if worker.is_loading != (is_starting and not is_silent):
                     worker.is_loading = not worker.is_loading
-                    self.announce()
+                    self.on_change()
 
-    def _tick(self, worker: Member, rank: int) -> bool:
-        """Return whether a rank is silent. One that still uses the CPU is only slow, for now."""
-        limit, patience = self._settings.worker_timeout_s, self._settings.worker_silence_s
-        silence = worker.silences.setdefault(rank, _Silence())
+    def _tick(self, member: Member, rank: int, give_up: Callable[[str], None]) -> bool:
+        """Count a tick, and return whether a rank is silent. One that uses the CPU is only slow."""
+        limit, patience = self.settings.worker_timeout_s, self.settings.worker_silence_s
+        silence = member.silences.setdefault(rank, _Silence())
         silence.seconds += _TICK_S
-        if silence.seconds > (limit := limit if worker.info else messages.start_timeout_s(limit)):
-            problem = f"it has been frozen or out of reach for {limit:g} s"
-            self.mark_down(worker.id, on_rank(rank, problem))
+        limit = limit if member.ready_at else messages.start_timeout_s(limit)
+        if silence.seconds > limit:
+            give_up(on_rank(rank, f"it has been frozen or out of reach for {limit:g} s"))
         if silence.seconds > patience / 2:
-            before, silence.cpu_s = silence.cpu_s, worker.cpu_s(rank)
+            before, silence.cpu_s = silence.cpu_s, member.cpu_s(rank)
             silence.idle_s = silence.idle_s + _TICK_S if silence.cpu_s == before else 0
         return silence.idle_s >= patience / 2
 
@@ -160,15 +184,15 @@ class Members:
             case EngineStats():
                 self._set_stats(worker, message)
             case messages.StartupStep(text, share) if not self.is_in_service:
-                self._progress(f"{name}: {text}", share)
+                self.progress(f"{name}: {text}", share)
             case WorkerInfo():
                 self._register(worker, message)
-            case messages.FatalError(reason):
+            case FatalError(reason):
                 self.mark_down(name, on_rank(rank, reason))
             case Unreadable(reason):
                 self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")
 
-    def _register(self, worker: Member, info: WorkerInfo) -> None:
+    def _register(self, worker: WorkerMember, info: WorkerInfo) -> None:
         first = self.worker_info or info
         for key, expected in first.signature.items():
             if (found := info.signature.get(key)) != expected:
@@ -184,11 +208,10 @@ class Members:
             self.is_in_service = True
             self.started.set_result(None)
 
-    def _set_state(self, worker: Member, state: WorkerState) -> None:
+    def _set_state(self, worker: WorkerMember, state: WorkerState) -> None:
         worker.state = state
-        self.announce()
+        self.on_change()
 
-    def _set_stats(self, worker: Member, stats: EngineStats) -> None:
+    def _set_stats(self, worker: WorkerMember, stats: EngineStats) -> None:
         worker.stats = stats
-        for notify in self.on_stats:
-            notify(worker)
+        self.on_stats(worker)

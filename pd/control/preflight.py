@@ -5,39 +5,46 @@ That needs torch, so it is done in a short process of its own, and the superviso
 
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from msgspec import Struct
 
 from pd.config import Config
-from pd.launchers.child import module_command
+from pd.host.child import ChildProcess, receive_spec
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint
 
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
+class _ModelToCheck(Struct):
+    folder: str
+    overrides: Mapping[str, Any]
+    headers: Headers | None
+    quantization: str | None
+    degrees: Sequence[int]
+
+
 def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -> None:
     """Raise `SetupError` if a worker would refuse the config, or weights with these headers."""
-    how = config.stage.quantization, config.cluster.degrees
-    fields = str(checkpoint.folder), checkpoint.overrides, headers, *how
-    request = msgspec.json.encode(fields)
-    ended = subprocess.run(module_command(__name__), input=request, stdout=subprocess.PIPE)
-    if ended.stdout:
-        raise SetupError(ended.stdout.decode())
+    folder, quantization = str(checkpoint.folder), config.stage.quantization
+    spec = _ModelToCheck(
+        folder, checkpoint.overrides, headers, quantization, config.cluster.degrees
+    )
+    with (child := ChildProcess(__name__, spec, stdout=subprocess.PIPE)).socket:
+        if refusal := child.communicate()[0]:
+            raise SetupError(refusal.decode())
 
 
 def _main() -> None:
+    spec = receive_spec(_ModelToCheck)
     from stage.weights import check_model
 
-    kind = tuple[str, dict[str, Any], Headers | None, str | None, list[int]]
-    folder, overrides, headers, quantization, degrees = msgspec.json.decode(
-        sys.stdin.buffer.read(), type=kind
-    )
     try:
-        check_model(Checkpoint(Path(folder), overrides), headers, quantization, degrees)
+        checkpoint = Checkpoint(Path(spec.folder), spec.overrides)
+        check_model(checkpoint, spec.headers, spec.quantization, spec.degrees)
     except SetupError as error:
         sys.stdout.buffer.write(str(error).encode())
 

@@ -1,4 +1,4 @@
-"""Keeps every router up to date with the workers and with the other routers."""
+"""The relay tells every router about the workers and the other routers, and keeps their state."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from pd.control.members import Member, Members
+from pd.control.members import Members, WorkerMember
+from pd.control.response_store import ResponseStore
 from pd.worker.messages import RouterDown
 from router import supervision
 from router.seconds import Seconds, sum_seconds
 from router.supervision import Activity, Booking, Survey, Totals, sum_totals
 from transport.link import Link
+from transport.rpc import RpcReply, RpcRequest
 
-_GATHER_S = 0.01  # news is held for so long, and then sent together
-_SURVEY_TIMEOUT_S = 1
+_GATHER_S = 0.01  # changes are gathered for this long, and then sent together
+_CALL_TIMEOUT_S = 1  # a frozen router holds up the metrics, or the 404 for a response, by so long
 _EXIT_GRACE_S = 1  # a worker whose link has broken has usually died, and its exit tells why
 
 
@@ -30,7 +32,8 @@ class _Subscriber:
 
 class Relay:
     def __init__(self, members: Members, describe: Callable[[], dict[str, Any]]) -> None:
-        self.is_draining, self.losses = False, members.losses
+        self.is_draining = False
+        self._responses = ResponseStore(members.settings.max_stored_bytes)
         self._members, self._describe = members, describe
         self._routers: dict[str, _Subscriber] = {}
         self._retired: Totals = {}  # of the routers that have ended
@@ -38,16 +41,14 @@ class Relay:
         self._has_changed = False
         self._stale_stats: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
-        members.on_change.append(self.announce)
-        members.on_stats.append(self._on_stats)
-        members.on_failure.append(self._on_failure)
+        members.on_change, members.on_failure = self.announce, self.announce_now
+        members.on_stats = self._on_stats
 
     def add(self, name: str, link: Link) -> None:
         workers = self._members.workers
         self._routers[name] = _Subscriber(link, stale_others=set(workers))
         self._stale_stats.update(workers)
-        self._has_changed = True
-        self.flush()
+        self.announce_now()
 
     def remove(self, name: str) -> None:
         if router := self._routers.pop(name, None):
@@ -61,26 +62,31 @@ class Relay:
         self._has_changed = True
         self._flush_soon()
 
+    def announce_now(self) -> None:
+        self._has_changed = True
+        self.flush()
+
     def handle(self, name: str, message: object) -> None:
         if not (router := self._routers.get(name)):
             return
         match message:
-            case supervision.Beat(totals, seconds):
+            case supervision.Heartbeat(totals, seconds):
                 router.totals, router.seconds = totals, seconds
             case supervision.Bookings(workers):
                 self._book(router, workers)
             case supervision.WorkerUsed(used, has_served) if used in self._members.workers:
                 self._members.workers[used].has_had_requests = True
                 self._members.workers[used].has_served |= has_served
+            case supervision.StoreResponse():
+                self._responses.add(message)
             case supervision.WorkerUnreachable(lost, reason):
                 later = asyncio.get_running_loop().call_later
                 later(_EXIT_GRACE_S, self._members.mark_down, lost, reason)
 
     async def survey(self, question: Survey) -> Activity:
-        """Add up all routers' activity. No total falls, since each has passed through here."""
+        """Add up all routers' activity. The totals are kept here, so a router's end lowers none."""
         self.flush()
-        calls = [r.link.call(question, _SURVEY_TIMEOUT_S) for r in self._routers.values()]
-        answers: list[Activity] = list(filter(None, await asyncio.gather(*calls)))
+        answers: list[Activity] = await self._call_all(question, _CALL_TIMEOUT_S)
         self.flush()
         return Activity(
             sum_totals(self._retired, *(router.totals for router in self._routers.values())),
@@ -88,14 +94,20 @@ class Relay:
             sum(answer.running for answer in answers),
             [history for answer in answers for history in answer.histories],
             sum_seconds(self._retired_seconds, *(each.seconds for each in self._routers.values())),
-            list(self.losses.recent),
+            list(self._members.losses.recent),
         )
 
     async def drain(self) -> None:
-        self.is_draining = self._has_changed = True
-        self.flush()
-        links = [router.link for router in self._routers.values()]
-        await asyncio.gather(*(link.call(supervision.WaitUntilIdle()) for link in links))
+        self.is_draining = True
+        self.announce_now()
+        await self._call_all(supervision.WaitUntilIdle())
+
+    async def query_store(self, query: supervision.StoreQuery) -> RpcReply:
+        if not isinstance(reply := self._responses.answer(query), supervision.NotFound):
+            return reply
+        # A router does not wait for a response to be stored, so it may still be on its way here.
+        await self._call_all(supervision.Flush(), _CALL_TIMEOUT_S)
+        return self._responses.answer(query)
 
     def flush(self) -> None:
         if self._timer:
@@ -113,16 +125,28 @@ class Relay:
         self._has_changed = False
         self._stale_stats.clear()
 
+    async def _call_all(self, request: RpcRequest, timeout_s: float | None = None) -> list[Any]:
+        """Return the replies of the routers that answer in time."""
+        calls = (router.link.call(request, timeout_s) for router in self._routers.values())
+        return list(filter(None, await asyncio.gather(*calls)))
+
     def _send_cluster(self) -> None:
-        members, description = self._members, self._describe()
-        statuses = [worker.status for worker in members.workers.values()]
+        members = self._members
         infos = {name: worker.info for name, worker in members.workers.items() if worker.info}
-        state = members.worker_info, members.is_in_service, members.num_failures, self.is_draining
+        update = supervision.ClusterUpdate(
+            workers=[worker.status for worker in members.workers.values()],
+            infos={},
+            worker_info=members.worker_info,
+            is_in_service=members.is_in_service,
+            num_failures=members.num_failures,
+            is_draining=self.is_draining,
+            description=self._describe(),
+        )
         for router in self._routers.values():
-            new = {name: infos[name] for name in infos.keys() - router.has_info_of}
+            update.infos = {name: infos[name] for name in infos.keys() - router.has_info_of}
             router.has_info_of = set(infos)
             router.bookings = {n: each for n, each in router.bookings.items() if n in infos}
-            router.link.send(supervision.ClusterUpdate(statuses, new, *state, description))
+            router.link.send(update)
 
     def _others(self, router: _Subscriber, worker: str) -> Booking:
         others = (each.bookings for each in self._routers.values() if each is not router)
@@ -135,13 +159,9 @@ class Relay:
                 other.stale_others.update(bookings)
         self._flush_soon()
 
-    def _on_stats(self, worker: Member) -> None:
+    def _on_stats(self, worker: WorkerMember) -> None:
         self._stale_stats.add(worker.id)
         self._flush_soon()
-
-    def _on_failure(self, _: Member) -> None:
-        self._has_changed = True
-        self.flush()
 
     def _flush_soon(self) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(_GATHER_S, self.flush)

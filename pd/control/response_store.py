@@ -101,7 +101,7 @@ class _TenantResponses:
 
 
 class ResponseStore:
-    """When it is full, the tenant that holds the most loses its least recently used response."""
+    """A full store drops the least recently used response of the tenant that holds the most."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes

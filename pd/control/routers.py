@@ -1,216 +1,149 @@
-"""Starts the routers, and replaces one that ends or freezes."""
+"""The routers' slots, and the supervisor's end of each router's link."""
 
 import asyncio
 import logging
-import os
-import socket
-import subprocess
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
-
-import msgspec
 
 from pd.config import Config
-from pd.control.members import Progress
+from pd.control.members import Member, Members
 from pd.control.relay import Relay
-from pd.control.response_store import ResponseStore
-from pd.control.supervisor import backoff_s
-from pd.front.spec import RouterSpec
-from pd.launchers.child import describe_exit, module_command
-from pd.worker.messages import HEARTBEAT_INTERVAL_S, start_timeout_s
+from pd.control.supervisor import ProcessSlot, Supervisor
+from pd.host.child import ChildProcess
+from pd.launchers.group import Group
+from pd.router.spec import RouterSpec
 from router import supervision
 from router.http.listener import Listener
 from router.usage import Usage
 from stage.api import SetupError
-from transport.link import Link
+from transport.link import Answerer, Link
 
 log = logging.getLogger(__name__)
 
-_COMMAND = module_command("pd.front.process")
 _STOP_S = 5  # for a router to send its clients their last events
-_FLUSH_S = 1  # a frozen router holds up the 404 for a response that is not stored by so long
-
-Answer = Callable[[Any], Awaitable[object]]  # takes a router's call, and returns its result
 
 
-class RouterProcess:
-    def __init__(self, name: str, spec: Callable[[str, int], RouterSpec]) -> None:
-        self.name, self.failure, self.silent_s = name, "", 0.0
-        self.is_loaded = False
-        self.link: Link | None = None
-        self.socket, theirs = socket.socketpair()
-        with theirs:
-            given = spec(name, theirs.fileno())
-            self.process = subprocess.Popen(
-                _COMMAND,
-                stdin=subprocess.PIPE,
-                pass_fds=[given.link, given.listener, given.usage],
-                start_new_session=True,  # Ctrl-C reaches the supervisor alone
-            )
-        assert self.process.stdin is not None
-        with suppress(BrokenPipeError), self.process.stdin as stdin:
-            stdin.write(msgspec.json.encode(given))
-
-    def kill(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        self.process.kill()
-
-    async def wait(self) -> None:
-        thread = ThreadPoolExecutor(1)
-        ended = thread.submit(self.process.wait)
-        thread.shutdown(wait=False)
-        code = await asyncio.wrap_future(ended)
-        self.failure = self.failure or describe_exit(code)
+@dataclass(eq=False)
+class RouterMember(Member):
+    process: Group | None = None
 
 
-class Routers:
+class Routers(Supervisor[RouterMember]):
     """The first routers start with this object, so that the port answers during a download."""
 
     def __init__(self, config: Config, listener: Listener) -> None:
-        self._config, self._listener = config, listener
+        super().__init__("router", config.cluster)
+        self._config, self._listener, self._numbers = config, listener, count()
         self._usage, self._began = Usage.create(config.cluster.routers), time.time()
-        self._responses = ResponseStore(config.router.max_stored_bytes)
-        self._numbers = count()
-        self._tasks: list[asyncio.Task[None]] = []
-        self._is_stopping = False
-        self._slots = [self._spawn(slot, is_first=True) for slot in range(config.cluster.routers)]
+        self.slots = [ProcessSlot(n, self._new_router()) for n in range(config.cluster.routers)]
+        for slot in self.slots:
+            self._spawn(slot)
 
     def supervise(
-        self, assignment: supervision.Assignment, relay: Relay, answer: Answer, progress: Progress
+        self, assignment: supervision.Assignment, members: Members, relay: Relay, answer: Answerer
     ) -> None:
-        self._assignment, self._relay, self._answer = assignment, relay, answer
-        self._progress = progress
+        self._assignment, self._members = assignment, members
+        self._relay, self._answer = relay, answer
         # This resolves when all have loaded the model, or raises SetupError if one fails before.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._tasks = [asyncio.create_task(self._keep(slot)) for slot in range(len(self._slots))]
+        for slot in self.slots:
+            slot.task = asyncio.create_task(self._keep_filled(slot))
 
     def describe(self) -> list[dict[str, object]]:
-        def state(router: RouterProcess) -> str:
+        def describe_one(router: RouterMember) -> dict[str, object]:
             serving = "draining" if self._relay.is_draining else "ready"
-            return "down" if router.failure else serving if router.is_loaded else "starting"
+            state = "down" if router.failure else serving if router.ready_at else "starting"
+            return {"id": router.id, "pid": router.pids[0] if router.pids else None, "state": state}
 
-        return [{"id": r.name, "pid": r.process.pid, "state": state(r)} for r in self._slots]
-
-    async def exhausted(self) -> SetupError:
-        """Wait until every router has been given up, and return the error to report."""
-        await asyncio.wait(self._tasks)
-        last = f"{self._slots[-1].name} failed because {self._slots[-1].failure}"
-        return SetupError(f"every router keeps failing, so the cluster has stopped; {last}")
+        return [describe_one(slot.member) for slot in self.slots]
 
     async def stop(self) -> None:
-        self._is_stopping = True
+        """Close every link, which tells a router to stop. Kill those that do not in time."""
         self.started.cancel()
-        for router, task in zip(self._slots, self._tasks, strict=True):
-            if router.link and router.is_loaded and not router.failure:
-                router.link.send(supervision.Stop())
-            else:
-                task.cancel()
-        await asyncio.wait(self._tasks, timeout=_STOP_S)
-        for task in self._tasks:
-            task.cancel()
-        self.close()
+        for slot in self.slots:
+            slot.task.cancel()
+        routers = (slot.member for slot in self.slots)
+        exits = [router.process.wait() for router in routers if router.process and router.ready_at]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*exits), _STOP_S)
+        await super().stop()
 
     def close(self) -> None:
-        for router in self._slots:
-            router.process.kill()
-            router.process.wait()
+        for slot in self.slots:
+            for child in slot.member.process.children if slot.member.process else ():
+                child.kill()
+                child.wait()
 
-    def _spawn(self, slot: int, is_first: bool = False) -> RouterProcess:
-        cluster = self._config.cluster
-        spec = partial(
-            RouterSpec,
-            supervisor=os.getpid(),
+    def _new_router(self) -> RouterMember:
+        return RouterMember(f"router-{next(self._numbers)}")
+
+    def _replace(self, slot: ProcessSlot[RouterMember]) -> None:
+        slot.member, slot.was_ready = self._new_router(), True
+        try:
+            self._spawn(slot)
+        except OSError as error:
+            slot.member.failure = f"no process could be started: {error}"
+        self._relay.announce()
+
+    def _spawn(self, slot: ProcessSlot[RouterMember]) -> None:
+        spec = RouterSpec(
+            name=slot.member.id,
             listener=self._listener.socket.fileno(),
             usage=self._usage.descriptor,
-            slot=slot,
-            routers=cluster.routers,
-            is_first=is_first,
+            slot=slot.number,
+            routers=len(self.slots),
+            is_first=not slot.was_ready,
             began=self._began,
             settings=self._config.router,
-            logs=cluster.logs,
+            logs=self._config.cluster.logs,
         )
-        return RouterProcess(f"router-{next(self._numbers)}", spec)
+        # In a session of its own, a router does not get the terminal's Ctrl-C.
+        child = ChildProcess(
+            "pd.router.process", spec, pass_fds=[spec.listener, spec.usage], start_new_session=True
+        )
+        slot.member.process, slot.member.pids = Group([child]), [child.pid]
 
-    async def _keep(self, slot: int) -> None:
-        """Replace a slot's router whenever it ends. Only failed starts are backed off."""
-        restarts = 0
-        while True:
-            if not (router := self._slots[slot]).failure:
-                await self._run(router, slot)
-            if self._is_stopping:
-                return
-            if not self.started.done():
-                self.started.set_exception(SetupError(router.failure))
-                return
-            log.error("%s is down: %s", router.name, router.failure)
-            self._relay.losses.add(router.name, router.failure)
-            restarts = 0 if router.is_loaded else restarts
-            if restarts == self._config.cluster.max_restarts:
-                log.error("giving up on a router after %d restarts that failed", restarts)
-                return
-            await asyncio.sleep(backoff_s(self._config.cluster, restarts))
-            restarts += 1
-            try:
-                self._slots[slot] = self._spawn(slot)
-                log.warning("starting %s in place of %s", self._slots[slot].name, router.name)
-                self._relay.losses.record_replacement(router.name, self._slots[slot].name)
-            except OSError as error:
-                router.is_loaded, router.failure = False, f"no process could be started: {error}"
-            self._relay.announce()
+    async def _run(self, slot: ProcessSlot[RouterMember]) -> bool:
+        """A failed router is replaced only once all the first ones have loaded the model."""
+        if (router := slot.member).process:
+            await self._serve(router, router.process)
+        self._usage.clear(slot.number)
+        self._relay.remove(router.id)
+        if not self.started.done():
+            self.started.set_exception(SetupError(router.failure))
+            return False
+        self._members.losses.add(router.id, router.failure)
+        return True
 
-    async def _run(self, router: RouterProcess, slot: int) -> None:
-        router.link = link = await Link.open(router.socket, supervision.CODEC)
+    async def _serve(self, router: RouterMember, process: Group) -> None:
+        link = await Link.open(process.children[0].socket, supervision.CODEC)
         link.send(self._assignment)
-        serving = asyncio.create_task(link.serve(partial(self._handle, router), self._answer_call))
-        watching = asyncio.create_task(self._watch_beats(router))
+        serving = asyncio.create_task(link.serve(partial(self._handle, router, link), self._answer))
+        self._members.routers.add(router)
         try:
-            await router.wait()
+            router.fail(await process.wait())
             await asyncio.wait([serving], timeout=1)  # for its last words
         finally:
-            serving.cancel()
-            watching.cancel()
-        self._usage.clear(slot)
-        self._relay.remove(router.name)
+            self._members.routers.remove(router)
+            link.close()
 
-    async def _watch_beats(self, router: RouterProcess) -> None:
-        timeout_s = self._config.router.worker_timeout_s
-        limits = {False: start_timeout_s(timeout_s), True: timeout_s}
-        while router.silent_s <= (limit := limits[router.is_loaded]):
-            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            router.silent_s += HEARTBEAT_INTERVAL_S
-        router.kill(f"it has been frozen for {limit:g} s")
-
-    def _handle(self, router: RouterProcess, message: object) -> None:
-        router.silent_s = 0
+    def _handle(self, router: RouterMember, link: Link, message: object) -> None:
+        router.silences.clear()
         match message:
             case supervision.Loaded(summary):
-                assert router.link is not None
-                router.is_loaded = True
-                self._relay.add(router.name, router.link)
+                # Loading counts as a recovery, so only a router that cannot start is backed off.
+                router.ready_at, router.has_served = time.monotonic(), True
+                self._relay.add(router.id, link)
                 if self.started.done():
-                    log.warning("%s is ready", router.name)
-                elif all(each.is_loaded for each in self._slots):
+                    log.warning("%s is ready", router.id)
+                elif all(slot.member.ready_at for slot in self.slots):
                     if summary:
-                        self._progress(summary)
+                        self._members.progress(summary)
                     self.started.set_result(None)
-            case supervision.CannotStart(reason):
-                router.kill(reason)
-            case supervision.StoreResponse():
-                self._responses.add(message)
+            case supervision.FatalError(reason):
+                router.fail(reason)
             case _:
-                self._relay.handle(router.name, message)
-
-    async def _answer_call(self, question: object) -> object:
-        if not isinstance(question, supervision.StoreQuery):
-            return await self._answer(question)
-        if not isinstance(answer := self._responses.answer(question), supervision.NotFound):
-            return answer
-        # A router does not wait for a response to be stored, so it may still be on its way here.
-        links = [router.link for router in self._slots if router.link and router.is_loaded]
-        await asyncio.gather(*(link.call(supervision.Flush(), _FLUSH_S) for link in links))
-        return self._responses.answer(question)
+                self._relay.handle(router.id, message)

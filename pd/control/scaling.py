@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from pd.control.members import Member, Members
-from pd.control.supervisor import Supervisor, WorkerSlot
+from pd.control.members import Members, WorkerMember
+from pd.control.workers import Workers, WorkerSlot
 from router.supervision import Role, WorkerState
 from stage.api import SetupError
 
@@ -37,13 +37,13 @@ def plan(
     for is_ready in (True, False):
         spare = []
         for slot in alive:
-            if (slot.worker.state is WorkerState.READY) == is_ready:
-                if missing[slot.worker.role]:
-                    missing[slot.worker.role] -= 1
+            if (slot.member.state is WorkerState.READY) == is_ready:
+                if missing[slot.member.role]:
+                    missing[slot.member.role] -= 1
                 else:
                     spare.append(slot)
         for slot in spare:
-            if roles := [r for r in missing.elements() if degree(r) == degree(slot.worker.role)]:
+            if roles := [r for r in missing.elements() if degree(r) == degree(slot.member.role)]:
                 missing[roles[0]] -= 1
                 changed[slot] = roles[0]
             else:
@@ -52,22 +52,22 @@ def plan(
 
 
 def _load(slot: WorkerSlot) -> int:
-    return slot.worker.stats.requests
+    return slot.member.stats.requests
 
 
-def _is_busy(worker: Member) -> bool:
+def _is_busy(worker: WorkerMember) -> bool:
     return bool(worker.stats.requests or worker.stats.pages_used or worker.stats.leases)
 
 
 class Scaler:
-    def __init__(self, supervisor: Supervisor, members: Members, drain_s: float) -> None:
-        self._supervisor, self._members, self._drain_s = supervisor, members, drain_s
+    def __init__(self, workers: Workers, members: Members, drain_s: float) -> None:
+        self._workers, self._members, self._drain_s = workers, members, drain_s
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def counts(self) -> dict[Role, int]:
-        roles = [slot.worker.role for slot in self._supervisor.slots]
+        roles = [slot.member.role for slot in self._workers.slots]
         return {role: roles.count(role) for role in Role}
 
     async def scale(self, changes: Mapping[Role, int]) -> None:
@@ -91,18 +91,18 @@ class Scaler:
                 raise ValueError("that would leave no worker; keep 1 or more of some role")
             _, changed, removed = await self._grow(wanted)
             for slot, role in changed.items():
-                log.warning("%s becomes a %s worker", slot.worker.id, role)
-                slot.worker.role = role
-            self._supervisor.reassign_slots()
+                log.warning("%s becomes a %s worker", slot.member.id, role)
+                slot.member.role = role
+            self._workers.reassign_slots()
             await self._retire(removed)
 
     async def _grow(self, wanted: Mapping[Role, int]) -> ScalingPlan:
         """Start all missing workers, or none. Return a fresh plan, since loads change meanwhile."""
         new: list[WorkerSlot] = []
         try:
-            while (latest := plan(self._supervisor.slots, wanted, self._supervisor.degree)).added:
-                new += (slots := self._supervisor.add(latest.added))
-                await _wait_until_ready([slot.worker for slot in slots])
+            while (latest := plan(self._workers.slots, wanted, self._workers.degree)).added:
+                new += (slots := self._workers.add(latest.added))
+                await _wait_until_ready([slot.member for slot in slots])
         except SetupError:
             await self._retire(new)
             raise
@@ -110,18 +110,18 @@ class Scaler:
 
     async def _retire(self, slots: list[WorkerSlot]) -> None:
         """Drain and remove the slots. The routers move their requests when they learn of it."""
-        leaving = [slot.worker for slot in slots if slot.worker.state is WorkerState.READY]
+        leaving = [slot.member for slot in slots if slot.member.state is WorkerState.READY]
         for worker in leaving:
             log.warning("%s is draining", worker.id)
             worker.state = WorkerState.DRAINING
-        self._members.announce()
+        self._members.on_change()
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
             await _wait_until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
-        await self._supervisor.remove(slots)
+        await self._workers.remove(slots)
 
 
-async def _wait_until_ready(workers: list[Member]) -> None:
+async def _wait_until_ready(workers: list[WorkerMember]) -> None:
     await _wait_until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
     if failed := next((worker for worker in workers if worker.failure), None):
         raise SetupError(f"{failed.id} could not start: {failed.failure}")

@@ -6,25 +6,53 @@ import logging
 import os
 import signal
 import time
-from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
+from typing import cast
 
 import msgspec
 
+from pd.host.child import ChildProcess
 from pd.host.resources import cpu_seconds
 from router.errors import ApiError, refusal
 from router.text.grammars.spec import GrammarSpec
+from transport.codec import Codec
+from transport.link import Link
 
 log = logging.getLogger(__name__)
 
 _PROCESSES = 2  # so that one slow grammar does not hold up the next
-_MAX_ANSWER_BYTES = 2**28
 _BYTES_PER_S = 1000  # a spec queues as if it had arrived a second later for each of these
 _TICK_S = 0.25
 _FROZEN_TICKS = 20  # a builder is frozen once it has used no CPU for this many in a row
 _GRACE_S = 0.25  # a cancelled build may go on this long, which costs less than a new process
+
+
+class BuilderSpec(msgspec.Struct):
+    folder: str
+    timeout_s: float
+
+
+class BuiltGrammar(msgspec.Struct):
+    text: str  # the grammar, or else why it is refused
+    is_refused: bool = False
+
+
+CODEC = Codec(1, bytes, BuiltGrammar)  # a builder is sent the JSON of a `GrammarSpec`
+
+
+@dataclass
+class _BuilderProcess:
+    """A builder has one request at a time, and is killed if its answer is not awaited."""
+
+    child: ChildProcess
+    link: Link
+
+    def kill(self) -> None:
+        self.child.kill()
+        self.link.close()
 
 
 class _LostError(Exception):
@@ -32,30 +60,26 @@ class _LostError(Exception):
 
 
 class BuilderPool:
-    """A process starts when it is first needed, and again when it is lost.
+    """A pool starts a builder when one is needed or lost. All end with the router."""
 
-    All end with the router.
-    """
-
-    def __init__(self, command: Sequence[str], timeout_s: float, niceness: int) -> None:
-        self._command, self._timeout_s, self._niceness = command, timeout_s, niceness
-        self._idle: list[Process] = []
+    def __init__(self, spec: BuilderSpec, niceness: int) -> None:
+        self._spec, self._niceness = spec, niceness
+        self._idle: list[_BuilderProcess] = []
         self._permits = _PROCESSES
         self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
         self._arrivals = count()
 
-    async def build(self, spec: bytes) -> bytes:
+    async def build(self, spec: bytes) -> BuiltGrammar:
         """Return a builder's answer. If that builder is lost, a new one tries once more."""
         async with self._permit(rank=time.monotonic() + len(spec) / _BYTES_PER_S):
-            self._idle = [process for process in self._idle if process.returncode is None]
+            self._idle = [process for process in self._idle if process.child.returncode is None]
+            process = self._idle.pop() if self._idle else await self._start()
             try:
-                return await self._ask(
-                    self._idle.pop() if self._idle else await self._start(), spec
-                )
+                return await self._ask(process, spec)
             except _LostError as error:
                 log.warning("%s, so it is replaced", error)
             while self._idle:  # they may have met the same fate
-                _kill(self._idle.pop())
+                self._idle.pop().kill()
             try:
                 return await self._ask(await self._start(), spec)
             except _LostError as error:
@@ -79,18 +103,16 @@ class BuilderPool:
                 self._permits -= 1
                 granted.set_result(None)
 
-    async def _start(self) -> Process:
-        process = await asyncio.create_subprocess_exec(
-            *self._command, stdin=PIPE, stdout=PIPE, limit=_MAX_ANSWER_BYTES
-        )
+    async def _start(self) -> _BuilderProcess:
+        child = ChildProcess("pd.grammars.builder_process", self._spec)
         with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + self._niceness)
-        return process
+            os.setpriority(os.PRIO_PROCESS, child.pid, os.nice(0) + self._niceness)
+        return _BuilderProcess(child, await Link.open(child.socket, CODEC))
 
-    async def _ask(self, process: Process, spec: bytes) -> bytes:
+    async def _ask(self, process: _BuilderProcess, spec: bytes) -> BuiltGrammar:
         exchange = asyncio.create_task(self._exchange(process, spec))
         try:
-            await _wait_unless_frozen(exchange, process.pid)
+            await _wait_unless_frozen(exchange, process.child.pid)
             return exchange.result()
         except asyncio.CancelledError:
             await asyncio.wait([exchange], timeout=_GRACE_S)
@@ -100,24 +122,23 @@ class BuilderPool:
                 self._idle.append(process)
             else:
                 exchange.cancel()
-                _kill(process)
+                process.kill()
 
-    async def _exchange(self, process: Process, spec: bytes) -> bytes:
-        assert process.stdin and process.stdout
-        with suppress(RuntimeError, ConnectionError):  # it has ended, and its status tells why
-            process.stdin.write(spec + b"\n")
-            if (line := await process.stdout.readline()).endswith(b"\n"):
-                return line
-        status, place = await process.wait(), msgspec.json.decode(spec, type=GrammarSpec).place
+    async def _exchange(self, process: _BuilderProcess, spec: bytes) -> BuiltGrammar:
+        with suppress(EOFError, ConnectionError):  # it has ended, and its status tells why
+            process.link.send(spec)
+            return cast(BuiltGrammar, await process.link.receive())
+        status = await process.child.ended()
+        place, limit = msgspec.json.decode(spec, type=GrammarSpec).place, self._spec.timeout_s
         if status == -signal.SIGPROF:
-            raise refusal(f"{place}: it takes over the limit of {self._timeout_s:g} s to compile")
+            raise refusal(f"{place}: it takes over the limit of {limit:g} s to compile")
         if status in (-signal.SIGSEGV, -signal.SIGABRT):
             raise refusal(f"{place}: its rules or references are nested too deeply")
         raise _LostError(f"the process that builds grammars ended with status {status}")
 
 
-async def _wait_unless_frozen(exchange: asyncio.Task[bytes], pid: int) -> None:
-    """Count in ticks and by CPU time, so that neither a pause nor a busy host blames a builder."""
+async def _wait_unless_frozen(exchange: asyncio.Task[BuiltGrammar], pid: int) -> None:
+    """Wait, or raise if the builder uses no CPU for long. A pause of the host counts one tick."""
     cpu_s, idle_ticks = None, 0
     while not (await asyncio.wait([exchange], timeout=_TICK_S))[0]:
         before, cpu_s = cpu_s, cpu_seconds(pid)
@@ -125,8 +146,3 @@ async def _wait_unless_frozen(exchange: asyncio.Task[bytes], pid: int) -> None:
         if idle_ticks == _FROZEN_TICKS:
             seconds = _FROZEN_TICKS * _TICK_S
             raise _LostError(f"the process that builds grammars has been frozen for {seconds:g} s")
-
-
-def _kill(process: Process) -> None:
-    with suppress(ProcessLookupError):
-        process.kill()

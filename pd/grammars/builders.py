@@ -2,15 +2,10 @@
 
 import asyncio
 import hashlib
-import os
 from collections import OrderedDict
 from dataclasses import dataclass
-from pathlib import Path
 
-import msgspec
-
-from pd.grammars.builder_pool import BuilderPool
-from pd.launchers.child import module_command
+from pd.grammars.builder_pool import BuilderPool, BuilderSpec, BuiltGrammar
 from router.errors import refusal
 
 _SMALL_BYTES = 2**14
@@ -23,7 +18,7 @@ _Key = tuple[str, bytes]  # a tenant, and a spec's digest
 
 @dataclass
 class _Build:
-    task: asyncio.Task[bytes]
+    task: asyncio.Task[BuiltGrammar]
     waiters: int = 0
 
 
@@ -33,27 +28,24 @@ class GrammarBuilders:
     Tenants share no grammar, or one could tell from the time what another has sent.
     """
 
-    def __init__(self, folder: Path, timeout_s: float) -> None:
-        module = module_command("pd.grammars.builder_process")
-        command = [*module, str(folder), str(timeout_s), str(os.getpid())]
-        self._small = BuilderPool(command, timeout_s, niceness=0)
-        self._large = BuilderPool(command, timeout_s, _LARGE_NICENESS)
+    def __init__(self, spec: BuilderSpec) -> None:
+        self._small = BuilderPool(spec, niceness=0)
+        self._large = BuilderPool(spec, _LARGE_NICENESS)
         self._builds: dict[_Key, _Build] = {}
-        self._answers = OrderedDict[_Key, bytes]()  # the least recently used first
+        self._answers = OrderedDict[_Key, BuiltGrammar]()  # the least recently used first
         self._cached_bytes = 0
 
     async def build(self, spec: bytes, tenant: str = "") -> str:
         key = tenant, hashlib.sha256(spec).digest()
-        if line := self._answers.get(key):
+        if built := self._answers.get(key):
             self._answers.move_to_end(key)
         else:
-            line = await self._join_build(key, spec)
-        answer = msgspec.json.decode(line, type=dict[str, str])
-        if "error" in answer:
-            raise refusal(answer["error"])
-        return answer["grammar"]
+            built = await self._join_build(key, spec)
+        if built.is_refused:
+            raise refusal(built.text)
+        return built.text
 
-    async def _join_build(self, key: _Key, spec: bytes) -> bytes:
+    async def _join_build(self, key: _Key, spec: bytes) -> BuiltGrammar:
         if key not in self._builds:
             self._builds[key] = _Build(asyncio.create_task(self._build_and_keep(key, spec)))
         build = self._builds[key]
@@ -65,10 +57,10 @@ class GrammarBuilders:
             if not build.waiters:
                 self._builds.pop(key).task.cancel()
 
-    async def _build_and_keep(self, key: _Key, spec: bytes) -> bytes:
-        line = await (self._small if len(spec) <= _SMALL_BYTES else self._large).build(spec)
-        self._answers[key] = line
-        self._cached_bytes += len(line)
+    async def _build_and_keep(self, key: _Key, spec: bytes) -> BuiltGrammar:
+        built = await (self._small if len(spec) <= _SMALL_BYTES else self._large).build(spec)
+        self._answers[key] = built
+        self._cached_bytes += len(built.text)
         while self._cached_bytes > _CACHE_BYTES or len(self._answers) > _CACHE_ENTRIES:
-            self._cached_bytes -= len(self._answers.popitem(last=False)[1])
-        return line
+            self._cached_bytes -= len(self._answers.popitem(last=False)[1].text)
+        return built

@@ -1,25 +1,11 @@
 """The interface between the supervisor and a launcher. A slot is numbered room for one worker."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
 from typing import Protocol
 
-from pd.logs import LogSettings
+from pd.worker.spec import LaunchRequest
 from router.supervision import Role
-from stage.settings import StageSettings
 from transport.keys import CurveKeys
-
-
-@dataclass(frozen=True)
-class LaunchRequest:
-    slot: int
-    name: str  # never reused
-    supervisor: str  # the supervisor's address
-    stage: StageSettings
-    waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
-    logs: LogSettings = field(default_factory=LogSettings)
-    degree: int = 1
-    role: Role = Role.BOTH
 
 
 class Process(Protocol):

@@ -5,16 +5,15 @@ import os
 import tempfile
 from collections.abc import Mapping, Set
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from pd.config import Config
 from pd.host import gpus, lending, resources
 from pd.host.lifetime import private_folder
-from pd.launchers import child
-from pd.launchers.base import LaunchRequest
-from pd.worker.spec import WorkerSpec
+from pd.launchers.group import Group, RankLaunch
+from pd.worker.spec import LaunchRequest, WorkerSpec
 from router.supervision import Role
 
 _POLL_INTERVAL_S = 1
@@ -30,7 +29,7 @@ class LocalLauncher:
         self._usable_gpus = gpus.visible(config.stage.device)
         self._allocations: lending.Allocations = {}
         self._gpus: dict[int, list[str]] = {}
-        self._running: dict[int, _Process] = {}
+        self._running: dict[int, Group] = {}
         self._watcher: asyncio.Task[None] | None = None
         parent = (
             tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
@@ -56,45 +55,35 @@ class LocalLauncher:
             self._watcher = asyncio.create_task(self._watch_for_crowding())
         return {slot for slot in lenders if roles[slot] is Role.PREFILL}
 
-    async def start(self, launch: LaunchRequest) -> "_Process":
+    async def start(self, launch: LaunchRequest) -> Group:
         ranks = [self._rank_launch(launch, rank) for rank in range(launch.degree)]
         # All workers are on this host, so UCX needs no interface but loopback.
-        group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": "lo"})
+        group = Group.spawn(ranks, {"UCX_NET_DEVICES": "lo"})
         self.idle_table.set_idle(launch.slot, idle=False)
-        self._running[launch.slot] = _Process(self, launch, group)
-        return self._running[launch.slot]
+        self._running[launch.slot], group.on_end = group, partial(self._release, launch, group)
+        return group
 
-    def _rank_launch(self, launch: LaunchRequest, rank: int) -> child.RankLaunch:
+    def _rank_launch(self, launch: LaunchRequest, rank: int) -> RankLaunch:
         allocation, names = self._allocations[launch.slot][rank], self._gpus.get(launch.slot)
         gpu = None
         if names:
             gpu = gpus.GpuShare(",".join(names), gpus.count_ranks(self._gpus)[names[rank]])
         share = resources.memory_share(self._memory, sum(map(len, self._allocations.values())))
         spec = WorkerSpec(
-            id=launch.name,
-            address=f"ipc://{self.socket_dir / launch.name}",
-            routers_address=f"ipc://{self.socket_dir / launch.name}.routers",
-            supervisor=launch.supervisor,
-            keys=None,
-            launcher=os.getpid(),
-            timeout_s=self._config.router.worker_timeout_s,
+            **vars(launch),
+            address=f"ipc://{self.socket_dir / launch.id}",
+            routers_address=f"ipc://{self.socket_dir / launch.id}.routers",
             folder=str(self._folder),
             cores=lending.CoreAssignment(self.idle_table.descriptor, allocation, rank),
             memory=min(share, resources.available_memory() // launch.degree),
-            gpu_sharers=gpu.sharers if gpu else 1,
-            stage=replace(launch.stage, device="cuda" if gpu else "cpu"),
-            handoff=self._config.handoff,
-            logs=launch.logs,
-            degrees=self._config.cluster.degrees,
-            role=launch.role,
         )
-        return child.RankLaunch(spec, allocation.own.threads, gpu)
+        return RankLaunch(spec, allocation.own.threads, gpu)
 
-    def release(self, launch: LaunchRequest) -> None:
-        if (running := self._running.get(launch.slot)) and running.launch is launch:
+    def _release(self, launch: LaunchRequest, group: Group) -> None:
+        if self._running.get(launch.slot) is group:
             del self._running[launch.slot]
             self.idle_table.set_idle(launch.slot, idle=True)
-        for name in (launch.name, f"{launch.name}.routers"):
+        for name in (launch.id, f"{launch.id}.routers"):
             (self.socket_dir / name).unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -107,26 +96,3 @@ class LocalLauncher:
             await asyncio.sleep(_POLL_INTERVAL_S)
             load = meter.read([pid for process in self._running.values() for pid in process.pids])
             self.idle_table.is_crowded = load > self._config.cluster.lend_below
-
-
-@dataclass(frozen=True)
-class _Process:
-    launcher: LocalLauncher
-    launch: LaunchRequest
-    group: child.Group
-    host: str = "localhost"
-
-    @property
-    def pids(self) -> list[int]:
-        return self.group.pids
-
-    def cpu_s(self, rank: int) -> float:
-        return resources.cpu_seconds(self.pids[rank])
-
-    def kill(self) -> None:
-        self.group.kill()
-
-    async def wait(self) -> str:
-        exit_reason = await self.group.wait()
-        self.launcher.release(self.launch)
-        return exit_reason

@@ -14,7 +14,7 @@ import msgspec
 from pd.config import ClusterSettings, Config
 from pd.host import network, resources
 from pd.launchers import ray_cluster
-from pd.launchers.base import LaunchRequest
+from pd.worker.spec import LaunchRequest
 from router.supervision import Role
 from stage.api import SetupError
 from transport.keys import CurveKeys
@@ -61,10 +61,8 @@ class RayLauncher:
     def _check_room(self, degrees: list[int]) -> None:
         reserved = [self._needs(degree) for degree in degrees]
         for name in self._needs(1):
-            wanted, total = (
-                sum(each[name] for each in reserved),
-                self._initial_resources.get(name, 0),
-            )
+            wanted = sum(each[name] for each in reserved)
+            total = self._initial_resources.get(name, 0)
             if round(wanted, 4) > total:
                 cure = "the degrees" if name == "GPU" and max(degrees) > 1 else _SETTINGS[name]
                 raise SetupError(
@@ -116,9 +114,6 @@ class RayLauncher:
             threads=threads,
             gpu_sharers=int(launch.degree / reserved["GPU"]) if "GPU" in reserved else 0,
             ranks=self._num_ranks,
-            timeout_s=self._config.router.worker_timeout_s,
-            handoff=self._config.handoff,
-            degrees=self._config.cluster.degrees,
         )
         return msgspec.json.encode(remote)
 
@@ -130,7 +125,7 @@ class RayLauncher:
                 message = shortage(self._needs(launch.degree), total, free, seconds)
                 if not launch.waits_for_resources:
                     raise SetupError(message)
-                log.error("%s goes on waiting: %s", launch.name, message)
+                log.error("%s goes on waiting: %s", launch.id, message)
             waiting.result()
         finally:
             waiting.cancel()

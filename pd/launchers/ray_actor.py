@@ -5,19 +5,16 @@ The worker is not an actor itself, so that Ray's threads and signal handlers can
 
 import asyncio
 import logging
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import ray
 
-from pd.handoff.settings import HandoffSettings
 from pd.host import gpus, network, resources
-from pd.launchers import child
-from pd.launchers.base import LaunchRequest
-from pd.worker.spec import WorkerSpec
+from pd.launchers.group import Group, RankLaunch
+from pd.worker.spec import LaunchRequest, WorkerSpec
 from stage.api import SetupError
 from stage.models.checkpoint import find_checkpoint
 from transport.keys import CurveKeys
@@ -40,9 +37,6 @@ class RemoteSpec:
     threads: int
     gpu_sharers: int  # 0 for a worker on the CPU
     ranks: int  # in the whole cluster
-    timeout_s: float
-    handoff: HandoffSettings
-    degrees: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -83,25 +77,15 @@ class WorkerActor:
         )
         available = resources.available_memory() // launch.degree
         spec = WorkerSpec(
-            id=launch.name,
+            **vars(launch),
             address=network.any_port(host),
             routers_address=network.any_port(host),
-            supervisor=launch.supervisor,
             keys=remote.keys,
-            launcher=os.getpid(),
-            timeout_s=remote.timeout_s,
             folder=str(checkpoint.folder),
-            cores=None,
             memory=min(memory_share(remote, _node_resources()), available),
-            gpu_sharers=remote.gpu_sharers or 1,
-            stage=replace(launch.stage, device="cuda" if remote.gpu_sharers else "cpu"),
-            handoff=remote.handoff,
-            logs=launch.logs,
-            degrees=remote.degrees,
-            role=launch.role,
         )
-        ranks = [child.RankLaunch(spec, remote.threads, gpu)] * launch.degree
-        self._group = await child.Group.spawn(ranks, {"UCX_NET_DEVICES": interface})
+        ranks = [RankLaunch(spec, remote.threads, gpu)] * launch.degree
+        self._group = Group.spawn(ranks, {"UCX_NET_DEVICES": interface})
         return StartResult(host, self._group.pids)
 
 
@@ -128,6 +112,6 @@ async def _wait_for_link(interface: str, launch: LaunchRequest) -> None:
         problem = f"the network interface {interface} has no link"
         if not launch.waits_for_resources:
             raise SetupError(problem)
-        log.error("%s is waiting: %s", launch.name, problem)
+        log.error("%s is waiting: %s", launch.id, problem)
     while not network.has_link(interface):
         await asyncio.sleep(_POLL_INTERVAL_S)

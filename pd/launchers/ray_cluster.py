@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from pd.host import gpus, resources
+from pd.host.child import module_command
 from pd.host.lifetime import private_folder
-from pd.launchers.child import module_command
 from stage.api import SetupError
 
 Result = TypeVar("Result")

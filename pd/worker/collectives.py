@@ -25,7 +25,7 @@ _POLL_INTERVAL_S = 0.005
 
 
 class TorchCollectives:
-    """Creating this joins the group, which waits for all its ranks."""
+    """The constructor joins the worker's group, and returns once all its ranks have."""
 
     def __init__(self, group: GroupSpec, on_gpu: bool) -> None:
         self.partition = Partition(group.rank, group.degree)

@@ -1,8 +1,9 @@
 """The messages between the supervisor and a worker."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from router.messages import WorkerInfo
+from router.supervision import FatalError, Heartbeat
 from stage.api import EngineStats
 from transport.codec import Codec
 
@@ -29,37 +30,22 @@ def start_timeout_s(timeout_s: float) -> float:
 # To a worker.
 
 
-@dataclass(frozen=True)
-class PeerDown:
+class PeerDown(Struct):
     peer: str
 
 
-@dataclass(frozen=True)
-class RouterDown:
+class RouterDown(Struct):
     """A router has ended, so its attempts are to be aborted."""
 
     router: str
 
 
-# From a worker, beside its `WorkerInfo` once it is warm, and its `EngineStats`.
+# From a worker, which also sends `Heartbeat`, `FatalError`, `EngineStats` and its `WorkerInfo`.
 
 
-@dataclass(frozen=True)
-class StartupStep:
+class StartupStep(Struct):
     text: str
     share: float | None = None  # of the compiling that is done
 
 
-@dataclass(frozen=True)
-class Heartbeat:
-    pass
-
-
-@dataclass(frozen=True)
-class FatalError:
-    """The worker cannot start or cannot go on, and asks to be ended."""
-
-    reason: str
-
-
-CODEC = Codec(11, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)
+CODEC = Codec(12, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)

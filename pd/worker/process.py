@@ -1,19 +1,17 @@
-"""A rank's process: `python -m pd.worker.process`, with its spec on standard input."""
+"""A rank's process, which a launcher starts with a `WorkerSpec`."""
 
 import gc
 import logging
-import sys
 import threading
 
-import msgspec
-
 from pd.handoff.messages import rank_name
+from pd.host.child import receive_spec
 from pd.host.lending import pin
-from pd.host.lifetime import die_with_parent
 from pd.logs import set_up_logging
-from pd.worker.messages import CODEC, HEARTBEAT_SUFFIX, SUPERVISOR, FatalError
+from pd.worker.messages import CODEC, HEARTBEAT_SUFFIX, SUPERVISOR
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
+from router.supervision import FatalError
 from stage.api import SetupError
 from transport.channel import Channel
 
@@ -21,8 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerSpec)
-    die_with_parent(spec.launcher)
+    spec = receive_spec(WorkerSpec)
     if spec.cores:
         pin([spec.cores.initial.own])
     name = rank_name(spec.id, spec.rank)

@@ -37,24 +37,34 @@ class GroupSpec:
         return [pipes[self.rank - 1][1]] if self.rank else [first for first, _ in pipes]
 
 
-@dataclass(frozen=True)
-class WorkerSpec:
+@dataclass(frozen=True, kw_only=True)
+class LaunchRequest:
+    """A launch request is the part of a worker's spec that the supervisor decides."""
+
+    slot: int
     id: str  # never reused
-    address: str  # the address that the worker binds for its peers
-    routers_address: str  # and the one for the routers
     supervisor: str  # the supervisor's address
-    keys: CurveKeys | None
-    launcher: int  # the pid of the process that the worker must not outlive
+    role: Role  # at its start, which sets the default size of its batches
+    degree: int
+    degrees: Sequence[int]  # of the cluster's roles, which decide how pages are laid out
     timeout_s: float  # a loop that makes no progress for this long counts as stuck
-    folder: str  # the checkpoint's folder
-    cores: CoreAssignment | None  # None if the worker is not pinned to cores
-    memory: int  # the bytes of host memory that this rank may use
-    gpu_sharers: int  # the number of ranks on this rank's GPU, itself included
     stage: StageSettings
     handoff: HandoffSettings
     logs: LogSettings
-    degrees: Sequence[int]  # of the cluster's roles, which decide how pages are laid out
-    role: Role  # at its start, which sets the default size of its batches
+    waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSpec(LaunchRequest):
+    """The launcher adds these fields, which depend on the host."""
+
+    address: str  # the address that the worker binds for its peers
+    routers_address: str  # and the one for the routers
+    folder: str  # the checkpoint's folder
+    memory: int  # the bytes of host memory that this rank may use
+    keys: CurveKeys | None = None
+    cores: CoreAssignment | None = None  # None if the worker is not pinned to cores
+    gpu_sharers: int = 1  # the number of ranks on this rank's GPU, itself included
     group: GroupSpec | None = None  # None at degree 1
 
     @property

@@ -12,14 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from pd.worker.messages import (
-    HEARTBEAT_INTERVAL_S,
-    SUPERVISOR,
-    FatalError,
-    Heartbeat,
-    start_timeout_s,
-)
+from pd.worker.messages import HEARTBEAT_INTERVAL_S, SUPERVISOR, start_timeout_s
 from pd.worker.spec import SUPERVISOR_LOST_STATUS
+from router.supervision import FatalError, Heartbeat
 from transport.channel import Channel
 
 
@@ -60,9 +55,8 @@ class WatchedLoop:
         # Time is counted in calls, so a pause of the whole host counts as one interval.
         (iterations, cpu_s), self._last = self._last, (self.iterations(), self.cpu_s())
         advanced, computed = self._last[0] != iterations, self._last[1] != cpu_s
-        if (
-            self.awaits_ranks()
-        ):  # another may be computing, and the supervisor names one that is frozen
+        # Another rank may be computing, and the supervisor names one that is frozen.
+        if self.awaits_ranks():
             computed, timeout_s = True, 2 * timeout_s
         self._in_step_s = 0 if advanced else self._in_step_s + HEARTBEAT_INTERVAL_S
         self._blocked_s = 0 if advanced or computed else self._blocked_s + HEARTBEAT_INTERVAL_S

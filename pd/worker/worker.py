@@ -4,8 +4,8 @@ import gc
 import threading
 import time
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pd.handoff.connector import NixlConnector
 from pd.handoff.group_reader import GroupReader
@@ -115,8 +115,10 @@ class Worker:
             case _:
                 raise RuntimeError(f"the supervisor sent {message}")
 
-    def _handle(self, router: str, message: object) -> None:
-        answer = partial(self._routers.channel.send, router)
+    def _handle(self, router: str, message: Any) -> None:
+        def answer(reply: messages.Answer) -> None:
+            self._routers.channel.send(router, reply.to(message))
+
         match message:
             case messages.Submit(requests):
                 for request in requests:
@@ -131,7 +133,7 @@ class Worker:
                 self._router_names.add(router)
                 self._routers.subscribe(router, self._kv_cache.pool.cached[0])
             case messages.Ping():
-                answer(message)
+                self._routers.channel.send(router, message)
             case messages.GetSteps():
                 answer(messages.Answer(tuple(self._engine.scheduler.cost_model.steps)))
             case messages.ResetPrefixCache(epoch):

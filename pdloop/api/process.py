@@ -6,38 +6,34 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
 BOOTSTRAP = str(Path(__file__).parents[2] / "pd" / "bootstrap.py")
 _COMMAND = sys.executable, "-P", BOOTSTRAP, "pdloop.api.server"
 _STOP_S = 20
+_ENDED = "the cluster ended while it was starting; standard error has the cause"
 
 
 class ServerProcess:
     """The server watches this process, and so cannot outlive it."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        request = json.dumps(settings, default=str).encode() + b"\n"
-        read_end, write_end = os.pipe()
-        with os.fdopen(read_end, "rb") as answer:
-            try:
-                self._process = subprocess.Popen(
-                    [*_COMMAND, str(write_end), str(os.getpid())],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[write_end],
-                    start_new_session=True,  # Ctrl-C interrupts a call, but not the cluster
-                )
-            finally:
-                os.close(write_end)
-            try:
-                assert self._process.stdin is not None
-                self._process.stdin.write(request)
-                self._process.stdin.flush()
-                self.url, self.api_key, self.certificate = _parse_answer(answer.readline())
-            except BaseException:
-                self.stop()
-                raise
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*_COMMAND, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C interrupts a call, but not the cluster
+            )
+        try:
+            with ours:
+                self.url, self.api_key, self.certificate = _start(ours, settings)
+        except BaseException:
+            self.stop()
+            raise
 
     def stop(self) -> None:
         with self._process:
@@ -48,10 +44,13 @@ class ServerProcess:
                 self._process.kill()
 
 
-def _parse_answer(answer: bytes) -> tuple[str, str | None, str | None]:
-    if not answer:
-        raise RuntimeError("the cluster ended while it was starting; standard error has the cause")
-    fields = json.loads(answer)
+def _start(server: Connection, settings: Mapping[str, Any]) -> tuple[str, str | None, str | None]:
+    """Exchange JSON with the server, since a user's module may have the name of `transport`."""
+    try:
+        server.send_bytes(json.dumps(settings, default=str).encode())
+        fields = json.loads(server.recv_bytes())
+    except (EOFError, ConnectionError):
+        raise RuntimeError(_ENDED) from None
     if "error" in fields:
         raise ValueError(fields["error"])
     return fields["url"], fields["api_key"], fields["certificate"]

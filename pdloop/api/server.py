@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from typing import Any, TextIO
+from multiprocessing.connection import Connection
 
 from pd import cluster, config
 from pd.logs import set_up_logging
@@ -22,19 +22,18 @@ _POLL_INTERVAL_S = 0.2
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # it may have been inherited as ignored
-    answer_file, owner = map(int, sys.argv[1:])
-    given = json.loads(sys.stdin.buffer.readline())
+    descriptor, owner = map(int, sys.argv[1:])
     threading.Thread(target=_stop_with, args=[owner], daemon=True).start()
-    with os.fdopen(answer_file, "w") as answer:
+    with Connection(descriptor) as caller:
         try:
-            _serve(given, answer)
+            _serve(caller)
         except SetupError as error:
-            print(json.dumps({"error": str(error)}), file=answer)
+            caller.send_bytes(json.dumps({"error": str(error)}).encode())
 
 
-def _serve(given: dict[str, Any], answer: TextIO) -> None:
+def _serve(caller: Connection) -> None:
     notes: list[str] = []
-    settings = config.load(None, given, [_QUIET], notes.append)
+    settings = config.load(None, json.loads(caller.recv_bytes()), [_QUIET], notes.append)
     set_up_logging(settings.cluster.logs)
     for note in notes:
         log.warning("%s", note)
@@ -45,7 +44,7 @@ def _serve(given: dict[str, Any], answer: TextIO) -> None:
             router = settings.router
             key = next(iter(router.api_keys), None)
             fields = {"url": url, "api_key": key, "certificate": router.ssl_certfile}
-            print(json.dumps(fields), file=answer, flush=True)
+            caller.send_bytes(json.dumps(fields).encode())
 
         cluster.serve(settings, progress.step, ready)
 

@@ -39,7 +39,8 @@ def sweep(
     checks.at_least(0, max_loss=loss)
     checks.at_least(1, max_tokens=max_tokens, streams=streams)
     checks.at_least(2, window=window, output_len=output_len)
-    wanted = _numbers("depths", depths, int), _numbers("thresholds", thresholds, float)
+    depth_list = _numbers("depths", depths, int)
+    threshold_list = _numbers("thresholds", thresholds, float)
     output = output or Path(f"sweep-{started:%Y%m%d-%H%M%S}.json")
     checks.writable(output)
     checks.image(plot := plot or output.with_suffix(".png"))
@@ -58,8 +59,8 @@ def sweep(
     texts = read_texts(file)
     with closing(BlockingClient(url := base_url(url), clean_key(api_key))) as client:
         server = Server(client)
-        settings, context = runner.choose_settings(server, *wanted), server.max_model_len
-        if output_len >= context:
+        settings = runner.choose_settings(server, depth_list, threshold_list)
+        if output_len >= (context := server.max_model_len):
             raise SetupError(f"--output-len must be below the context of {context} tokens")
         if not (windows := list(cut_windows(server, texts, min(window, context), max_tokens))):
             raise SetupError(f"{file} has nothing to score; that takes two tokens or more")

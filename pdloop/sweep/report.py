@@ -36,8 +36,8 @@ def plot(result: Result, path: Path) -> None:
             (line,) = axes.plot(speeds, perplexities, "o-", linewidth=1, label=name)
             style: dict[str, Any] = {"textcoords": "offset points", "color": line.get_color()}
             for row in rows:
-                ends = min(row.rounds), max(row.rounds)
-                axes.hlines(row.perplexity, *ends, color=line.get_color(), alpha=0.3)
+                low, high = min(row.rounds), max(row.rounds)
+                axes.hlines(row.perplexity, xmin=low, xmax=high, color=line.get_color(), alpha=0.3)
                 offset = (6, -12) if is_gated else (-12, 6)
                 axes.annotate(f"{getattr(row, name):g}", _point(row), offset, **style)
     limit = f"a loss of {_percent(result.max_loss)}"

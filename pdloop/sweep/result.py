@@ -53,7 +53,7 @@ class Result(Struct, frozen=True, kw_only=True):
 
     @property
     def best(self) -> Row:
-        """The fastest setting within `max_loss`. One that saves no loops is fast only by chance."""
+        """The fastest setting within `max_loss`, among those that save loops or run them all."""
         full, *rest = self.rows
         shallow = (row for row in rest if row.mean_depth <= full.mean_depth * (1 - _MIN_SAVING))
         allowed = [full, *(row for row in shallow if row.loss <= self.max_loss)]

@@ -69,7 +69,7 @@ def _score(
     with tqdm(desc="scoring", total=total, unit="token", mininterval=1) as bar:
         for window in windows:
             for setting in settings:
-                scores[setting] += server.score(*window, setting)
+                scores[setting] += server.score(window.place, window.tokens, window.first, setting)
                 bar.update(len(window.tokens))
     return scores
 

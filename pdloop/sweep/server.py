@@ -28,9 +28,8 @@ class Server:
         self.loops: int = card["loops"]
         self.has_gate: bool = card["has_exit_gate"]
         self.max_model_len: int = card["max_model_len"]
-        self.exit_mode: str = self._call("the settings", "/cluster")["settings"]["stage"][
-            "exit_mode"
-        ]
+        settings = self._call("the settings", "/cluster")["settings"]
+        self.exit_mode: str = settings["stage"]["exit_mode"]
         if self.loops == 1:
             raise SetupError(f"a sweep needs a looped model, and {self.model} has only one loop")
         if self.exit_mode == "trace":

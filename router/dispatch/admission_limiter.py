@@ -35,7 +35,7 @@ class Reservation:
 
 
 class AdmissionLimiter:
-    """The limits hold for all routers together. Its length is this router's own sequences."""
+    """The limits hold for all routers together. The length counts only this router's sequences."""
 
     def __init__(self, settings: RouterSettings, usage: Usage) -> None:
         self._usage, self._max_logprobs = usage, settings.max_prompt_logprobs
@@ -51,8 +51,8 @@ class AdmissionLimiter:
 
     def check_room(self) -> None:
         """Refuse if there is no room for even the smallest request."""
-        self._take(1, 1, 0)
-        self._add(-1, -1, 0)
+        self._take(sequences=1, tokens=1, logprobs=0)
+        self._add(sequences=-1, tokens=-1)
 
     def admit(self, reservation: Reservation) -> None:
         """Count a request's choices until `discard`, and its log-probs until `release`."""
@@ -66,7 +66,7 @@ class AdmissionLimiter:
     def discard(self, generation: Generation) -> None:
         if generation in self._waiting:
             self._waiting.remove(generation)
-            self._add(-1, -len(generation.request.prompt), 0)
+            self._add(sequences=-1, tokens=-len(generation.request.prompt))
 
     def recount(self, reservation: Reservation) -> ApiError | None:
         """Count what a reply has grown by. Return an error if it may grow no further.
@@ -76,7 +76,7 @@ class AdmissionLimiter:
         if reservation.is_streamed or (growth := reservation.held - reservation.logprobs) <= 0:
             return None
         reservation.logprobs += growth
-        self._add(0, 0, growth)
+        self._add(logprobs=growth)
         if reservation.logprobs > self._max_logprobs:
             return self._too_large(reservation)
         if (total := self._usage.total(Resource.LOGPROBS)) > 2 * self._max_logprobs:
@@ -84,7 +84,7 @@ class AdmissionLimiter:
         return None
 
     def release(self, reservation: Reservation) -> None:
-        self._add(0, 0, -reservation.logprobs)
+        self._add(logprobs=-reservation.logprobs)
         reservation.logprobs = 0
 
     def _too_large(self, reservation: Reservation) -> ApiError:
@@ -94,14 +94,15 @@ class AdmissionLimiter:
             400, f"{problem}; stream it, or lower max_tokens, n or logprobs", "logprobs"
         )
 
-    def _take(self, *amounts: int) -> None:
+    def _take(self, sequences: int, tokens: int, logprobs: int) -> None:
         """Add first and check then, so that two routers cannot both take the last of the room."""
-        self._add(*amounts)
+        self._add(sequences, tokens, logprobs)
+        amounts = sequences, tokens, logprobs
         for (resource, (limit, unit)), amount in zip(self._limits.items(), amounts, strict=True):
             if (total := self._usage.total(resource)) > limit:
-                self._add(*(-amount for amount in amounts))
+                self._add(-sequences, -tokens, -logprobs)
                 raise overloaded(f"{total - amount} {unit} are waiting, and the limit is {limit}")
 
-    def _add(self, *amounts: int) -> None:
-        for resource, amount in zip(self._limits, amounts, strict=True):
+    def _add(self, sequences: int = 0, tokens: int = 0, logprobs: int = 0) -> None:
+        for resource, amount in zip(self._limits, (sequences, tokens, logprobs), strict=True):
             self._usage.add(resource, amount)

@@ -55,11 +55,11 @@ class Dispatcher:
         self._gaps_s: list[float] = []
         self._idle = asyncio.Event()
         self._idle.set()
-        fleet.on_outputs.append(self._handle_outputs)
-        fleet.on_started.append(self._attempts.record_started)
-        fleet.on_change.append(self._use_workers)
-        fleet.on_leaving.append(self._migrate_from)
-        fleet.on_failure.append(self._resume_after_crash)
+        fleet.on_outputs = self._handle_outputs
+        fleet.on_started = self._attempts.record_started
+        fleet.on_change = self._use_workers
+        fleet.on_leaving = self._migrate_from
+        fleet.on_failure = self._resume_after_crash
 
     @property
     def has_workers(self) -> bool:

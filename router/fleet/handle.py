@@ -1,13 +1,12 @@
 """One worker, as a router knows it."""
 
-import asyncio
-from collections import deque
 from dataclasses import dataclass, field
 
 from router.fleet.load import WorkerLoad
-from router.messages import Answer, WorkerInfo
+from router.messages import WorkerInfo
 from router.supervision import WorkerState, WorkerStatus
 from stage.api import EngineStats
+from transport.rpc import PendingCalls
 
 
 @dataclass(eq=False)
@@ -19,7 +18,7 @@ class WorkerHandle(WorkerStatus):
     has_served: bool | None = None  # a token for this router; None until it is sent a request
     peers: set[str] = field(default_factory=set)  # the workers named to it in an `AddPeer`
     avoided_until: dict[str, float] = field(default_factory=dict)  # by peer whose link has failed
-    awaited: deque[asyncio.Future[Answer]] = field(default_factory=deque)  # oldest first
+    calls: PendingCalls = field(default_factory=PendingCalls)
 
     @property
     def pages(self) -> int:

@@ -1,4 +1,4 @@
-"""The work that has been sent to each worker. A router's count of its own never lags."""
+"""The work that has been sent to each worker. A router counts its own share as it sends it."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -42,8 +42,15 @@ class WorkerLoad:
         return chain(self.cached, self._soon_cached)
 
     def own(self, now: float) -> Booking:
-        streams = self.streams, self.context, self.prompt_share, len(self.streaming)
-        return Booking(*streams, self.tokens_to_come, len(self.prompts), self.backlog_s(now))
+        return Booking(
+            streams=self.streams,
+            context=self.context,
+            prompt_share=self.prompt_share,
+            streaming=len(self.streaming),
+            tokens_to_come=self.tokens_to_come,
+            prompts=len(self.prompts),
+            backlog_s=self.backlog_s(now),
+        )
 
     def apply_cache_events(self, events: Mapping[bytes, bool]) -> None:
         self.cached.difference_update(events)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import product
+from functools import partial
 from typing import Any
 
 from router import messages, supervision
@@ -15,16 +15,24 @@ from stage.api import Output
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
+from transport.rpc import RpcRequest
 
 _ANSWER_TIMEOUT_S = 10
-_GATHER_S = 0.01  # bookings are held for so long, and then sent together
+_GATHER_S = 0.01  # changes of load are gathered for this long, and then sent together
 
 
 class Fleet:
+    # The dispatcher sets these.
+    on_outputs: Callable[[list[Output]], None]
+    on_started: Callable[[WorkerHandle, list[str]], None]  # with the log ids
+    on_change: Callable[[], None]  # a worker has changed, or is confirmed alive
+    on_leaving: Callable[[WorkerHandle], None]  # it drains, or has a new role
+    on_failure: Callable[[WorkerHandle, str], None]  # with the reason
+
     def __init__(
         self, name: str, keys: CurveKeys | None, tell: Callable[[object], None], is_shared: bool
     ) -> None:
-        """`tell` reaches the supervisor. `is_shared` says that there are other routers."""
+        """`tell` sends a message to the supervisor. `is_shared` says that other routers exist."""
         self.name, self.is_shared = name, is_shared
         self.workers: dict[str, WorkerHandle] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
@@ -32,11 +40,6 @@ class Fleet:
         self.num_failures = 0
         self.cache_epoch = 0  # the highest that a reset has set, through any router
         self.is_in_service = False
-        self.on_outputs: list[Callable[[list[Output]], None]] = []
-        self.on_started: list[Callable[[WorkerHandle, list[str]], None]] = []  # with the log ids
-        self.on_change: list[Callable[[], None]] = []  # a worker has changed, or is confirmed alive
-        self.on_leaving: list[Callable[[WorkerHandle], None]] = []  # it drains, or has a new role
-        self.on_failure: list[Callable[[WorkerHandle, str], None]] = []  # with the reason
         self.ready, self.silent = WorkerIndex(), WorkerIndex()
         self._indexes = {WorkerState.READY: self.ready, WorkerState.SILENT: self.silent}
         self._tell, self._unpublished = tell, set[WorkerHandle]()
@@ -67,18 +70,17 @@ class Fleet:
         for worker, (role, state) in before.items():
             began_draining = worker.state is WorkerState.DRAINING and worker.state is not state
             if began_draining or worker.role is not role:
-                for leave in self.on_leaving:
-                    leave(worker)
-        self._notify_change()
+                self.on_leaving(worker)
+        self.on_change()
 
     def apply_load(self, update: LoadUpdate) -> None:
         for name, stats in update.stats.items():
             if worker := self.workers.get(name):
                 worker.stats = stats
         self.candidates.count_reports(len(update.stats))
-        for name, booking in update.others.items():
+        for name, load in update.others.items():
             if worker := self.workers.get(name):
-                worker.load.others = booking
+                worker.load.others = load
                 self._reindex(worker)
 
     def check_links(self) -> None:
@@ -110,16 +112,13 @@ class Fleet:
                 asyncio.get_running_loop().call_later(_GATHER_S, self._publish)
             self._unpublished.add(worker)
 
-    async def ask(self, question: object) -> dict[str, messages.Answer | None]:
+    async def ask(self, request: RpcRequest) -> dict[str, messages.Answer | None]:
         """Return the answer of each worker in use, or None if that does not come in time."""
-        answers = {}
-        for worker in (*self.ready, *self.silent):
-            answers[worker.id] = answer = asyncio.get_running_loop().create_future()
-            worker.awaited.append(answer)
-            self.send(worker, question)
-        if answers:
-            await asyncio.wait(answers.values(), timeout=_ANSWER_TIMEOUT_S)
-        return {name: each.result() if each.done() else None for name, each in answers.items()}
+        answers = {
+            worker.id: worker.calls.call(partial(self.send, worker), request, _ANSWER_TIMEOUT_S)
+            for worker in (*self.ready, *self.silent)
+        }
+        return {name: await answer for name, answer in answers.items()}
 
     def close(self) -> None:
         self._channel.close()
@@ -151,16 +150,15 @@ class Fleet:
             self._channel.disconnect(worker.id)
             worker.failure = reasons[worker]
             worker.load.cached.clear()
-            while worker.awaited:  # its steps and its cache are gone with it
-                worker.awaited.popleft().set_result(messages.Answer())
+            worker.calls.finish_all(messages.Answer())  # its steps and its cache are gone with it
         for other in self.workers.values():
             other.is_unconfirmed = other.is_connected
             self.send(other, messages.Ping())
             for worker in lost:
                 other.peers.discard(worker.id)
                 other.avoided_until.pop(worker.id, None)
-        for worker, notify in product(lost, self.on_failure):
-            notify(worker, worker.failure)
+        for worker in lost:
+            self.on_failure(worker, worker.failure)
 
     def _handle(self, name: str, message: object) -> None:
         worker = self.workers.get(name)
@@ -172,16 +170,14 @@ class Fleet:
                 if message.cache_events:
                     worker.load.apply_cache_events(message.cache_events)
                     self._reindex(worker, message.cache_events)
-                for notify in self.on_outputs:
-                    notify(message.outputs)
+                self.on_outputs(message.outputs)
             case messages.Started(log_ids):
-                for record in self.on_started:
-                    record(worker, log_ids)
+                self.on_started(worker, log_ids)
             case messages.Answer():
-                worker.awaited.popleft().set_result(message)
+                worker.calls.finish(message.call_id, message)
             case messages.Ping():
                 worker.is_unconfirmed = False
-                self._notify_change()
+                self.on_change()
             case Unreadable(reason):
                 self._report(name, f"it sent {reason}; install the same pdloop for every worker")
 
@@ -196,7 +192,3 @@ class Fleet:
     def _publish(self) -> None:
         now, workers, self._unpublished = time.monotonic(), self._unpublished, set()
         self._tell(supervision.Bookings({worker.id: worker.load.own(now) for worker in workers}))
-
-    def _notify_change(self) -> None:
-        for notify in self.on_change:
-            notify()

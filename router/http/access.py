@@ -34,7 +34,7 @@ _NOT_LOCAL = ApiError(
 
 
 class KeyMiddleware:
-    """Sets a request's `state.tenant` and `state.is_admin` from its key, or refuses it.
+    """This sets a request's `state.tenant` and `state.is_admin` from its key, or refuses it.
 
     Clients with no known key are together the tenant "".
     """

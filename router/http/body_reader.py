@@ -26,7 +26,7 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
-        """Yield the body. Only then does it hold a permit, so one that stalls holds none."""
+        """Yield the body. It takes a permit only once it has arrived, so a stalled one has none."""
         if (encoding := http.headers.get("content-encoding", "").lower()) not in ("", "identity"):
             message = f"the Content-Encoding {encoding[:40]!r} is not supported; send plain JSON"
             raise ApiError(415, message, headers={"Accept-Encoding": "identity"})

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from itertools import takewhile
-from typing import Any
 
 import httptools
 import msgspec
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from router.errors import ApiError
 from router.settings import RouterSettings
@@ -35,7 +36,6 @@ class ConnectionTable:
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}  # since when no request runs, the oldest first
         self.surplus: dict[Connection, float] = {}  # those past the limit, and since when
-        usage.occupy()
 
     @property
     def is_crowded(self) -> bool:
@@ -95,8 +95,10 @@ def _max_surplus(max_files: int) -> int:
 class Connection(HttpToolsProtocol):
     """A connection exists from the moment of `accept`, so its deadline covers TLS's handshake."""
 
-    def __init__(self, table: ConnectionTable, client: socket.socket, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self, table: ConnectionTable, client: socket.socket, config: Config, state: ServerState
+    ) -> None:
+        super().__init__(config, state, app_state={})
         self._table, self._socket, self._settings = table, client, table.settings
         self._refusal, self._is_refused = table.make_room(), False
         self._deadline: asyncio.TimerHandle | None = None
@@ -122,6 +124,13 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
         self.loop.call_later(_CLOSE_S, self.drop)
 
+    def close(self) -> None:
+        """End the connection once the rest of its reply has left."""
+        if self.transport:
+            self.transport.close()
+        else:
+            self.drop()
+
     def drop(self) -> None:
         """End the connection at any stage. Its transport then finds the end of the stream."""
         self.forget()
@@ -136,11 +145,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.forget()
-        self._unset_keepalive_if_required()
-        super().connection_lost(exc)
+        super().connection_lost(None)  # after an error, uvicorn would leave its timer running
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         unread = memoryview(data)
         while unread and not self._is_refused:
             if self._refusal and not data.startswith(_LIVENESS_PROBE):
@@ -155,8 +162,11 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        if self._deadline and self._deadline.when() > self.loop.time() + self._head_s:
-            self._begin_idling(self._head_s)
+        if (
+            self._deadline
+            and self._deadline.when() > self.loop.time() + self._settings.header_timeout_s
+        ):
+            self._begin_idling(self._settings.header_timeout_s)
 
     def on_headers_complete(self) -> None:
         self._allowance = self._settings.max_header_bytes
@@ -177,10 +187,6 @@ class Connection(HttpToolsProtocol):
         if not self.pipeline and self in self._table.open:
             self._begin_idling(self._settings.keep_alive_s)
         super().on_response_complete()
-
-    @property
-    def _head_s(self) -> float:
-        return self._settings.header_timeout_s
 
     def _parse(self, data: bytes | memoryview) -> None:
         while data:
@@ -222,7 +228,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.can_write_eof():
             self.transport.write_eof()
         self.flow.resume_reading()
-        self._begin_idling(self._head_s)
+        self._begin_idling(self._settings.header_timeout_s)
 
     def _begin_idling(self, seconds: float) -> None:
         self._end_idling()

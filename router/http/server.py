@@ -2,10 +2,10 @@
 
 import asyncio
 import socket
-from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.server import ServerState
 
 from router.http.connections import Connection, ConnectionTable, RecordRefusal
 from router.http.listener import Listener
@@ -16,54 +16,57 @@ _GRACE_S = 2  # the time for the last events to reach slow clients
 _ACCEPTS_AT_ONCE = 16  # a dropped connection keeps its descriptor until the loop has turned
 _ACCEPT_PAUSE_S = 0.1
 _DEFER_S = 0.005  # the head start of a router that is better placed for a connection
-
-
-class _Uvicorn(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()
+_POLL_INTERVAL_S = 0.02
+_NEVER_S = 10**8  # for uvicorn's timer, since each `Connection` has a deadline of its own
 
 
 class HttpServer:
-    """An HTTP server starts serving as soon as it is constructed.
+    """The server takes only the HTTP protocol from uvicorn.
 
     It accepts connections itself, since uvicorn learns of one too late to keep to a limit.
     """
 
     def __init__(
-        self,
-        app: ASGIApp,
-        listener: Listener,
-        settings: RouterSettings,
-        record: RecordRefusal,
-        usage: Usage,
+        self, listener: Listener, settings: RouterSettings, record: RecordRefusal, usage: Usage
     ) -> None:
         self._listener, self._table = listener, ConnectionTable(settings, record, usage)
-        config = uvicorn.Config(
-            app,
+        self._config = uvicorn.Config(
+            self._call_app,
             interface="asgi3",
-            lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=round(settings.keep_alive_s)
-            + 1,  # after a connection's own deadline
+            timeout_keep_alive=_NEVER_S,
         )
-        self._server, self._loop = _Uvicorn(config), asyncio.get_running_loop()
-        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        self._state, self._loop = ServerState(), asyncio.get_running_loop()
+        self._usage, self._is_accepting = usage, False
         self._opening: set[asyncio.Task[None]] = set()
-        self._loop.call_soon(self._resume_accepting)
+
+    def serve(self, app: ASGIApp) -> None:
+        """Accept connections, and from now on give all requests to `app`."""
+        self._app = app
+        if not self._is_accepting:
+            self._is_accepting = True
+            self._usage.occupy()
+            self._loop.call_soon(self._resume_accepting)
 
     async def stop(self) -> None:
-        self._server.should_exit = True
+        self._is_accepting = False
         self._loop.remove_reader(self._listener.socket.fileno())
-        await asyncio.wait([self._serving], timeout=_GRACE_S)
-        # A request that is still open sees this as an ordinary client disconnect.
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
-        await self._serving
+        deadline = self._loop.time() + _GRACE_S
+        while self._table.open or self._state.tasks:
+            for connection in list(self._table.idle):
+                connection.close()
+            if self._loop.time() > deadline:
+                for connection in list(self._table.open):
+                    connection.drop()  # its request sees an ordinary client disconnect
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    async def _call_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
     def _resume_accepting(self) -> None:
-        if not self._server.should_exit:
+        if self._is_accepting:
             self._loop.add_reader(self._listener.socket.fileno(), self._accept)
             self._accept(is_overdue=True)
 
@@ -84,10 +87,7 @@ class HttpServer:
             except OSError:  # the host is short of descriptors or memory, so clients have to wait
                 self._pause_accepting(_ACCEPT_PAUSE_S)
                 return
-            config, state = self._server.config, self._server.server_state
-            connection = Connection(
-                self._table, client, config=config, server_state=state, app_state={}
-            )
+            connection = Connection(self._table, client, self._config, self._state)
             self._opening.add(task := asyncio.create_task(self._open(connection, client)))
             task.add_done_callback(self._opening.discard)
 

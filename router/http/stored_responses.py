@@ -36,14 +36,16 @@ class StoredResponses:
         self._permits = asyncio.Semaphore(_MAX_QUERIES)
 
     def add(self, parsed: ParsedRequest, response: Json) -> None:
-        """Send a response to the store. This never waits: a query that misses waits for it."""
+        """Send a response to the store. This never waits, and a query that misses waits instead."""
         assert parsed.items_to_store is not None
         if self._supervisor.unsent_bytes > self._settings.max_stored_bytes:
             log.warning("%s is not stored, since the supervisor is not reading", response["id"])
             return
-        items = parsed.items_to_store, stored_output(response["output"])
+        output, json = stored_output(response["output"]), encode(response)
         self._supervisor.send(
-            StoreResponse(parsed.tenant, response["id"], encode(response), *items)
+            StoreResponse(
+                parsed.tenant, response["id"], json, input=parsed.items_to_store, output=output
+            )
         )
 
     async def get(self, tenant: str, response_id: str) -> bytes:
@@ -56,7 +58,8 @@ class StoredResponses:
     async def items(self, tenant: str, references: References, body_bytes: int) -> list[bytes]:
         """Return the previous response's whole history, and then each item that is named."""
         room = self._settings.max_body_bytes - body_bytes
-        return await self._ask(FetchItems(tenant, *references, room), "previous_response_id")
+        query = FetchItems(tenant, references.previous_response_id, references.item_ids, room)
+        return await self._ask(query, "previous_response_id")
 
     async def _ask(self, query: StoreQuery, param: str | None = None) -> list[bytes]:
         answer = None

@@ -90,7 +90,7 @@ _WORKER_COUNTERS: _WorkerMetrics = {
 
 
 class _Histogram:
-    """Its cells are a count for each bucket, and then the sum."""
+    """A histogram's cells are a count for each bucket, and then the sum."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds, self.cells = bounds, [0.0] * (len(bounds) + 2)

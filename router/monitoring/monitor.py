@@ -1,4 +1,4 @@
-"""Records what this router does, and gathers that from all routers for whoever asks."""
+"""The monitor records what this router does, and fetches the activity of all routers."""
 
 from router.errors import ApiError
 from router.http.service import Service
@@ -16,7 +16,7 @@ class Monitor:
         self._counts, self._history = metrics.Counts(), History()
         service.dispatcher.listeners += self._counts, self._history
 
-    def beat(self) -> Beat:
+    def heartbeat(self) -> Beat:
         self._service.dispatcher.report_tokens()
         totals = self._counts.totals(self._service.dispatcher, self._request_log)
         return Beat(totals, self._history.seconds)

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from email.utils import formatdate
 from typing import Any
 
 from starlette.routing import Route
@@ -27,7 +28,7 @@ class RequestLog:
         self.counts: Counter[tuple[str, int]] = Counter()  # by route and status
 
     def wrap(self, app: ASGIApp, routes: Sequence[Route]) -> ASGIApp:
-        """Return `app` with logging. It finds the id in `request.state.request_id`."""
+        """Return `app` with logging, and with a date and `request.state.request_id` in replies."""
         paths = {route.path_format for route in routes}
 
         def find_route(path: str) -> str:
@@ -42,8 +43,9 @@ class RequestLog:
             def send_with_id(message: Message) -> Any:
                 nonlocal status
                 if message["type"] == "http.response.start":
-                    status, header = message["status"], (b"x-request-id", request_id.encode())
-                    message["headers"] = [*message.get("headers", ()), header]
+                    status, date = message["status"], formatdate(usegmt=True)
+                    added = (b"date", date.encode()), (b"x-request-id", request_id.encode())
+                    message["headers"] = [*message.get("headers", ()), *added]
                 return send(message)
 
             try:

@@ -20,7 +20,7 @@ _HOLE = "\0"
 
 
 class ChoicesReply(Reply):
-    """A long choice is formatted in a thread, so as not to stall streams."""
+    """This reply formats a long choice in a thread, so as not to stall streams."""
 
     whole_object: str
     chunk_object: str

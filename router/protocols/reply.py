@@ -18,7 +18,7 @@ from router.text.tokenizer import Tokenizer
 
 
 class Usage(NamedTuple):
-    """A prompt counts once, however many choices it has."""
+    """Usage counts a request's tokens. A prompt counts once, however many choices it has."""
 
     prompt: int
     cached: int

@@ -31,7 +31,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class ChatOptions(NamedTuple):
-    """What replaces the model's own template, and the parsers that are found from it."""
+    """These options replace the model's own template, and the parsers detected from it."""
 
     template: str | None = None
     tool_call_parser: str | None = None

@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 
 class Table(IntEnum):
-    """The tables on a device that the host keeps up to date, and how each is written."""
+    """The host keeps these tables on the device up to date. Each has its way to be written."""
 
     PAGE_TABLES = auto()  # cells are assigned
     MASKS = auto()  # rows are assigned
@@ -43,7 +43,7 @@ class Table(IntEnum):
 
 
 class Write(NamedTuple):
-    """A change to a table. It is so small that it needs no graph."""
+    """A write changes a table. It is so small that it needs no graph."""
 
     table: Table
     indices: NDArray[np.int64]

@@ -34,6 +34,6 @@ class CpuDevice(ReferenceDevice):
         compile_all(DryRun(trial).missing, report)
 
     def set_threads(self, own: int, permits: Sequence[memoryview] = ()) -> None:
-        """torch waits for all its threads, wherever they are, so it gets them only for oneDNN."""
+        """Give torch the threads only for oneDNN, since it waits even for one with no core."""
         POOL.resize(own, permits)
         torch.set_num_threads(own + len(permits) if self._uses_onednn else 1)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class TuningCache:
-    """Maps each operation's name, which holds its shape, to the text of its best candidate."""
+    """The cache maps each operation's name, which holds its shape, to its best candidate."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._is_writable = path, True

@@ -116,5 +116,5 @@ class _SplitEmbedding:
 
 
 def _first_token(rank: int, width: int, vocab: int) -> int:
-    """If the vocabulary does not divide, the last rank is padded with the tokens before its own."""
+    """Return a rank's first token id. An uneven last share overlaps the one before it."""
     return min(rank * width, vocab - width)

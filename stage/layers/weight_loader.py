@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class WeightLoader(WeightReader):
-    """Builds a model's layers, which work alike whether their weights are quantised or split."""
+    """The loader builds layers, which work alike whether their weights are quantised or split."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class WeightLoader(WeightReader):
         inputs: int,
         bias: Tensor | None = None,
     ) -> Linear:
-        """Do likewise for q, k and v in one weight, and reorder each head of q and of k."""
+        """Build this rank's heads from one weight of q, k and v. Reorder each head of q and k."""
         counts, head_dim = (*heads, heads[1]), len(element_order)
         rows = self.ranks.head_rows(counts, head_dim)
         weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)

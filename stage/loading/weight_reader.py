@@ -35,7 +35,7 @@ class ParameterBytes(NamedTuple):
 
 
 class WeightReader:
-    """Reads a model's weights by their names.
+    """A weight reader finds a model's weights by their names.
 
     Each rank checksums its share of every tensor. The shares add up to one number at any degree.
     """
@@ -67,7 +67,7 @@ class WeightReader:
 
     @property
     def input_multiple(self) -> int:
-        """A rank's slice of a layer's inputs must be a multiple of this wide."""
+        """Return the number that must divide the width of a rank's slice of a layer's inputs."""
         schemes = self._format.schemes if self._format else ()
         return max(
             (8 // s.bits if s.block[1] == ALL else GROUP_MULTIPLE for s in schemes), default=1

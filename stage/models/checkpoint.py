@@ -79,7 +79,7 @@ class Checkpoint:
             )
 
     def check_no_adapter(self, model: str) -> None:
-        """transformers would apply an adapter, so the base model's answers would be wrong ones."""
+        """Refuse a folder with an adapter, which transformers would apply and pdloop would not."""
         if (self.folder / _ADAPTER_CONFIG).exists():
             raise SetupError(
                 f"the model {model} has an adapter ({_ADAPTER_CONFIG}), which is not supported; "

@@ -64,7 +64,7 @@ class Gemma3Text(Llama):
 
 
 class Gemma3(Gemma3Text):
-    """The text model inside a checkpoint that can also see images."""
+    """This is the text model of a checkpoint that can also see images."""
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
@@ -89,8 +89,7 @@ def _read_ropes(raw: RawConfig, config: ModelConfig) -> tuple[Rope, Rope]:
     full = {"rope_theta": raw.get("rope_theta", 1e6), **section(both, FULL)}
     sliding = {"rope_theta": raw.get("rope_local_base_freq"), **section(both, SLIDING)}
     full |= section(raw, "rope_scaling")
-    sizes = config.head_dim, config.max_positions
-    full_rope = read_rope(full, *sizes)
+    full_rope = read_rope(full, config.head_dim, context=config.max_positions)
     if (full.get("rope_type") or full.get("type")) == "linear":  # the stated context includes it
         full_rope = replace(full_rope, context=0)
-    return full_rope, read_rope(sliding, *sizes)
+    return full_rope, read_rope(sliding, config.head_dim, context=config.max_positions)

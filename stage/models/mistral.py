@@ -22,8 +22,10 @@ class MixtralLayer(LlamaLayer):
         assert config.experts is not None
         if not weights.has_matrix(f"{layer}.block_sparse_moe.gate"):  # as transformers 5 holds it
             return super().load_feed_forward(config, weights, layer)
-        name, sizes = f"{layer}.block_sparse_moe", (config.experts, config.hidden_size)
-        return load_experts(weights, name, *sizes, config.activation, ("w1", "w3", "w2"))
+        name, projections = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
+        return load_experts(
+            weights, name, config.experts, config.hidden_size, config.activation, projections
+        )
 
 
 class Mixtral(Llama):

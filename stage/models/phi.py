@@ -19,8 +19,14 @@ class Phi3Layer(LlamaLayer):
         return weights.split_fused_qkv(f"{name}.qkv_proj", heads, order, config.hidden_size)
 
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
-        how = config.intermediate_size, config.hidden_size, config.activation
-        return load_mlp(weights, f"{layer}.mlp", *how, projections=("gate_up_proj", "down_proj"))
+        return load_mlp(
+            weights,
+            f"{layer}.mlp",
+            width=config.intermediate_size,
+            hidden=config.hidden_size,
+            activation=config.activation,
+            projections=("gate_up_proj", "down_proj"),
+        )
 
 
 class Phi3(Llama):

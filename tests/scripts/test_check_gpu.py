@@ -44,7 +44,7 @@ import runpy, sys
 sys.modules |= dict.fromkeys(sys.argv[1].split())
 for file in ["tests/conftest.py", *sys.argv[2:]]:
     runpy.run_path(file)
-import pdloop.cli.app, pd.cluster, pd.front.process, pd.worker.process, pd.worker.worker
+import pdloop.cli.app, pd.cluster, pd.router.process, pd.worker.process, pd.worker.worker
 import pd.grammars.builder_process, router.app, stage.devices.gpu
 """
 SCRIPT = ROOT / "scripts/check_gpu.sh"

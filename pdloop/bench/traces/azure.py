@@ -31,8 +31,8 @@ def read(lines: list[str]) -> list[Row]:
             column.append(Cell(line, cells[index]))
     if not stamps:
         return []
-    lengths = _counts(COLUMNS[1], inputs), _counts(COLUMNS[2], outputs)
-    return [Row(*values) for values in zip(times.seconds(stamps), *lengths, strict=True)]
+    input_lens, output_lens = _counts(COLUMNS[1], inputs), _counts(COLUMNS[2], outputs)
+    return list(map(Row, times.seconds(stamps), input_lens, output_lens))
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:

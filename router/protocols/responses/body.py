@@ -281,9 +281,8 @@ class ResponsesBody(ConversationBody):
             raise ApiError(400, "input: it holds no message", "input")
         is_named = self.tool_choice.type in ("function", "custom")
         several = False if is_named else self.parallel_tool_calls
-        offer = offer_tools(
-            [*self._functions()], "parameters", *self.tool_choice.mode_and_names(), several
-        )
+        mode, names = self.tool_choice.mode_and_names()
+        offer = offer_tools([*self._functions()], "parameters", mode, names, several)
         effort = self.reasoning.effort
         return self._conversation(messages, param="input", tools=offer, reasoning_effort=effort)
 

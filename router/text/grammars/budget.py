@@ -14,7 +14,7 @@ _BUDGET = "%budget "
 
 @dataclass(frozen=True)
 class ThoughtBudget:
-    """A budget's state after some outputs. It never changes, so a draft needs no undoing."""
+    """This is what is left of a thought's budget. It is immutable, so drafts need no undoing."""
 
     markers: ThoughtMarkers
     tokens_left: int

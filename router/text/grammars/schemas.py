@@ -57,7 +57,7 @@ def rules_of(node: Json) -> Json:
 
 
 class Schema:
-    """A schema that has been rewritten in place, so that what fits it fits the client's too."""
+    """This is the client's schema, rewritten so that all text that fits it fits the original."""
 
     def __init__(self, root: Json, place: str, is_strict: bool) -> None:
         self.root, self.place, self.is_strict = root, place, is_strict

@@ -14,7 +14,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 @dataclass
 class _Trial:
-    """A trial is a call writer that only notes which tools a text would call."""
+    """A call finder is a call writer that only notes which tools a text would call."""
 
     names: list[str]
     tools: Mapping[str, Tool]
@@ -54,7 +54,7 @@ class AnswerParser:
         self._parse = self._read_answer()
 
     def push(self, text: str, is_last: bool, ends_turn: bool = False) -> list[Event]:
-        """Return the events of more text. It `ends_turn` if the model has stopped by itself."""
+        """Return the events of more text. `ends_turn` says that the model stopped by itself."""
         if not self.tools:
             return [TextDelta(text)] if text else []
         self.has_ended_turn = ends_turn

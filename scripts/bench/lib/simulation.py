@@ -12,10 +12,11 @@ from multiprocessing.queues import SimpleQueue
 import uvloop
 import zmq
 
-from pd.launchers.base import LaunchRequest
 from pd.worker import messages as control
+from pd.worker.spec import LaunchRequest
 from router import messages
 from router.messages import StepReport, WorkerInfo
+from router.supervision import Heartbeat
 from stage import api
 from stage.api import Costs, EngineStats, FinishReason, LoopLimits, Output, Request, Token
 from transport.channel import AsyncChannel
@@ -39,8 +40,8 @@ class SimulatedWorker:
         self._streams: dict[str, tuple[Request, int, api.PrefillStats | None]] = {}
         self._cache, self._routers = OrderedDict[bytes, None](), list[str]()
         self._reported = None
-        self._channel = AsyncChannel(launch.name, messages.CODEC, self._handle, keys)
-        self._control = AsyncChannel(launch.name, control.CODEC, lambda *_: None, keys)
+        self._channel = AsyncChannel(launch.id, messages.CODEC, self._handle, keys)
+        self._control = AsyncChannel(launch.id, control.CODEC, lambda *_: None, keys)
         self._control.connect(control.SUPERVISOR, launch.supervisor)
         self._control.send(control.SUPERVISOR, replace(INFO, address=self._channel.bind(ANY_PORT)))
 
@@ -90,7 +91,7 @@ class SimulatedWorker:
     def report(self, beats: bool) -> None:
         """Send heartbeats, and stats while busy, as often as a real worker does."""
         if beats:
-            self._control.send(control.SUPERVISOR, control.Heartbeat())
+            self._control.send(control.SUPERVISOR, Heartbeat())
         if self._streams or self._reported != 0:
             self._reported = len(self._streams)
             self._control.send(control.SUPERVISOR, EngineStats(self._reported, **MEASURED))
@@ -116,7 +117,7 @@ def run_workers(launches: SimpleQueue, keys: CurveKeys, step_s: float, cores: Se
 
     async def launch_all() -> None:
         while launch := await asyncio.to_thread(launches.get):
-            workers[launch.name] = SimulatedWorker(launch, keys, workers, busy)
+            workers[launch.id] = SimulatedWorker(launch, keys, workers, busy)
 
     async def run() -> None:
         await asyncio.gather(step(), report(), launch_all())

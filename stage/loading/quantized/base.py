@@ -22,7 +22,7 @@ Stored = Mapping[str, Tensor]  # a layer's tensors, by the keys of its `Part`s
 
 
 class Part(NamedTuple):
-    """One of the tensors that hold a layer. Its key is what follows the layer's name."""
+    """A part is one of the tensors that hold a layer. Its key follows the layer's name."""
 
     shapes: Mapping[str, Sequence[Shape]]  # those that it may have, for each safetensors type
     is_optional: bool = False
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """How one layer is quantised and stored."""
+    """A scheme says how one layer is quantised and stored."""
 
     bits: int
     block: tuple[int, int]  # the outputs and the inputs that share a scale
@@ -87,7 +87,7 @@ class Scheme(ABC):
 
 @dataclass(frozen=True)
 class Format:
-    """A checkpoint's format. The first pattern that matches a layer's name gives its scheme.
+    """A format gives each layer the scheme of the first pattern that matches its name.
 
     A layer that is stored as plain floats is loaded as such, whatever its scheme.
     """

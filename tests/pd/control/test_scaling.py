@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.control.members import Member
+from pd.control.members import WorkerMember
 from pd.control.scaling import plan
-from pd.control.supervisor import WorkerSlot
+from pd.control.supervisor import ProcessSlot
 from router.supervision import Role, WorkerState
 from stage.api import EngineStats
 from tests.support.serving import cluster
@@ -26,8 +26,8 @@ P, D, B = Role
 def slot(number, name):
     """Named by its role's letter and its streams. With `?` it is starting; with `!`, given up."""
     state = {"?": WorkerState.STARTING, "!": WorkerState.DOWN}.get(name[-1], WorkerState.READY)
-    worker = Member(name, {role[0]: role for role in Role}[name[0]], state=state)
-    worker.stats, made = EngineStats(int(name[1])), WorkerSlot(number, worker)
+    worker = WorkerMember(name, {role[0]: role for role in Role}[name[0]], state=state)
+    worker.stats, made = EngineStats(int(name[1])), ProcessSlot(number, worker)
     made.task = SimpleNamespace(done=lambda: state is WorkerState.DOWN)
     return made
 
@@ -55,8 +55,8 @@ def test_a_plan_starts_as_few_workers_as_it_can_and_keeps_the_busiest(
         lambda _: 1,
     )
     assert made.added == added
-    assert {each.worker.id: role for each, role in made.changed.items()} == changed
-    assert [each.worker.id for each in made.removed] == removed
+    assert {each.member.id: role for each, role in made.changed.items()} == changed
+    assert [each.member.id for each in made.removed] == removed
 
 
 def test_a_worker_keeps_its_degree_so_it_cannot_take_a_role_of_another():

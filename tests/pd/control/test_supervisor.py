@@ -7,6 +7,7 @@ import pytest
 
 from pd.config import ClusterSettings, Config
 from pd.control import supervisor
+from pd.control.workers import Workers
 from router.supervision import Role
 from tests.support.serving.scripted import eventually, play
 
@@ -24,7 +25,7 @@ class Launcher:
         return set()
 
     async def start(self, launch):
-        self._name, self._life = launch.name, self.lives.pop(0)
+        self._name, self._life = launch.id, self.lives.pop(0)
         assert launch.role is Role.PREFILL
         self.patience.append(launch.waits_for_resources)
         if self._life == "refused":
@@ -65,7 +66,7 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
 
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
-        task = supervisor.Supervisor(stand.members, launcher, config)
+        task = Workers(stand.members, launcher, config)
         task.add([Role.PREFILL])
         error = await asyncio.wait_for(task.exhausted(), 10)
         assert f"it was {lives[-1]}" in str(error)

@@ -11,29 +11,35 @@ import pytest
 import uvloop
 
 from pd.grammars import builder_pool, builders
+from pd.host import child
 from router.errors import ApiError
 from tests.support.serving.scripted import eventually
 
 # It notes each spec that it takes, and answers once no file has that spec's name.
 BUILDER = """
 import json, os, sys, time
-os.chdir(sys.argv[1])
-for line in sys.stdin:
-    name = json.loads(line)["form"]
+from pd.grammars.builder_pool import CODEC, BuilderSpec, BuiltGrammar
+from pd.host.child import receive_spec
+from transport.pipe import Pipe
+os.chdir(receive_spec(BuilderSpec).folder)
+pipe = Pipe(0, CODEC)
+while True:
+    name = json.loads(next(pipe.receive(None)))["form"]
     with open("taken", "a") as taken:
         print(name, os.getpid(), file=taken)
     while os.path.exists(name):
         time.sleep(0.002)
     if name == "fatal":
         sys.exit(3)
-    print(json.dumps({"grammar": name}), flush=True)
+    pipe.send(BuiltGrammar(name))
 """
 LARGE = 200_000
 
 
 class Bench:
     def __init__(self, folder):
-        self._folder, self._builders = folder, builders.GrammarBuilders(folder, 5)
+        self._folder = folder
+        self._builders = builders.GrammarBuilders(builder_pool.BuilderSpec(str(folder), 5))
         (folder / "taken").touch()
 
     def build(self, name, size=0, tenant="", hold=False):
@@ -59,12 +65,12 @@ class Bench:
     async def close(self):
         for process in [*self._builders._small._idle, *self._builders._large._idle]:
             process.kill()
-            await process.wait()
+            await process.child.ended()
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(builders, "module_command", lambda _: [sys.executable, "-Sc", BUILDER])
+    monkeypatch.setattr(child, "module_command", lambda _: [sys.executable, "-c", BUILDER])
 
     async def main(scenario):
         bench = Bench(tmp_path)
@@ -91,7 +97,7 @@ def test_equal_grammars_are_built_once_for_each_tenant_also_if_the_first_client_
 
 
 def test_the_grammar_that_was_used_longest_ago_leaves_the_cache(run, monkeypatch):
-    monkeypatch.setattr(builders, "_CACHE_BYTES", 2 * len('{"grammar": "a"}\n'))
+    monkeypatch.setattr(builders, "_CACHE_BYTES", 2 * len("a"))
 
     @run
     async def _(bench):

@@ -8,7 +8,6 @@ import threading
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -19,11 +18,10 @@ from pd.cluster import precompile
 from pd.config import ClusterSettings, Config
 from pd.handoff.rank_reader import RankReader
 from pd.host import gpus, resources
-from pd.launchers import ray_actor
-from pd.launchers.base import LaunchRequest
+from pd.launchers import group, ray_actor
 from pd.launchers.local import LocalLauncher
 from pd.worker.rank import Rank, SecondaryRank
-from pd.worker.spec import WorkerSpec
+from pd.worker.spec import LaunchRequest
 from router.supervision import Role
 from stage.api import SetupError
 from stage.collectives import Partition
@@ -40,17 +38,29 @@ def spawned(monkeypatch):
     """The visible GPUs and the spec of each rank that a launcher starts. No process is made."""
     started = []
 
-    async def spawn(*_, env, **__):
-        def write(line):
-            spec = msgspec.json.decode(line, type=WorkerSpec)
-            started.append((env.get("CUDA_VISIBLE_DEVICES"), spec))
-
-        return SimpleNamespace(pid=0, stdin=SimpleNamespace(write=write, close=lambda: None))
+    def spawn(_, spec, env, **__):
+        started.append((env.get("CUDA_VISIBLE_DEVICES"), spec))
+        return mock.Mock(pid=0)
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn)
+    monkeypatch.setattr(group, "ChildProcess", spawn)
     monkeypatch.setattr(resources, "available_memory", lambda: 2**36)
     return started
+
+
+def launch_request(slot, role, degree, stage):
+    return LaunchRequest(
+        slot=slot,
+        id=str(slot),
+        supervisor="nowhere",
+        role=role,
+        degree=degree,
+        degrees=[degree],
+        timeout_s=10,
+        stage=stage,
+        handoff=Config().handoff,
+        logs=Config().cluster.logs,
+    )
 
 
 def launch_here(roles, degree=1):
@@ -59,8 +69,7 @@ def launch_here(roles, degree=1):
         with closing(LocalLauncher(config, Path())) as launcher:
             launcher.assign_slots(dict(enumerate(roles)))
             for slot, role in enumerate(roles):
-                launch = LaunchRequest(slot, str(slot), "nowhere", config.stage, degree=degree)
-                await launcher.start(replace(launch, role=role))
+                await launcher.start(launch_request(slot, role, degree, config.stage))
 
     asyncio.run(start_all())
 
@@ -72,7 +81,7 @@ def launch_on_ray_node(monkeypatch, folder, gpu_ids, device="auto"):
     monkeypatch.setattr(ray_actor, "_node_resources", lambda: {"CPU": 8, "GPU": 8, "memory": 2**36})
     stage, degree = StageSettings(device=device), len(gpu_ids) or 1
     remote = ray_actor.RemoteSpec(
-        LaunchRequest(0, "0", "nowhere", stage, degree=degree, role=Role.PREFILL),
+        launch_request(0, Role.PREFILL, degree, stage),
         CurveKeys.generate(),
         model=str(folder),
         revision=None,
@@ -81,9 +90,6 @@ def launch_on_ray_node(monkeypatch, folder, gpu_ids, device="auto"):
         threads=1,
         gpu_sharers=int(bool(gpu_ids)),
         ranks=degree,
-        timeout_s=10,
-        handoff=Config().handoff,
-        degrees=[degree],
     )
     answer = asyncio.run(ray_actor.WorkerActor().start(msgspec.json.encode(remote)))
     return msgspec.json.decode(answer, type=ray_actor.StartResult)

@@ -9,11 +9,10 @@ from functools import partial
 
 import pytest
 
-from pd.worker.messages import Heartbeat
 from router.dispatch.attempts import Attempts
 from router.errors import ApiError
 from router.messages import Abort, Started, StepReport, Submit
-from router.supervision import Role, WorkerState
+from router.supervision import Heartbeat, Role, WorkerState
 from stage.api import FinishReason, Output, Phase, PrefillStats, Token
 from tests.support.serving.scripted import INFO, eventually, make
 
@@ -320,7 +319,7 @@ def test_a_request_that_kills_its_worker_after_some_tokens_gets_a_500_alone(run,
                     finish = (
                         FinishReason.LENGTH if each.num_outputs == 399 and each is not bad else None
                     )
-                    (notify,) = stand.fleet.on_outputs
+                    notify = stand.fleet.on_outputs
                     notify([Output(each.attempt, Token(5, 1, 0.0), finish, "", stats)])
             assert bad.finish_reason is FinishReason.ERROR
             assert kills == {1: 6, 10: 7, 100: 9}[survives]

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from pd.control import members
-from pd.worker.messages import Heartbeat
 from router.dispatch import pending_queue
 from router.errors import ApiError
 from router.messages import Abort
-from router.supervision import Role, WorkerState
+from router.supervision import Heartbeat, Role, WorkerState
 from stage.api import FinishReason
 from tests.support.serving.scripted import eventually
 

@@ -40,7 +40,8 @@ def serve_in_thread(listener, settings, usage):
     table, stopped = Future(), Future()
 
     async def serve():
-        server = HttpServer(echo, listener, settings, lambda status: f"id-{status}", usage)
+        server = HttpServer(listener, settings, lambda status: f"id-{status}", usage)
+        server.serve(echo)
         table.set_result(server._table)
         await asyncio.wrap_future(stopped)
         await server.stop()
@@ -216,7 +217,7 @@ def test_nobody_defers_to_a_missing_router_until_its_successor_takes_connections
     assert table.should_defer
     usage.clear(1)
     assert not table.should_defer
-    ConnectionTable(settings, None, Usage(usage.descriptor, 1))
+    Usage(usage.descriptor, 1).occupy()
     assert table.should_defer
 
 

@@ -9,11 +9,8 @@ from router.settings import RouterSettings
 @dataclass(frozen=True)
 class RouterSpec:
     name: str  # never reused
-    # These three are inherited file descriptors.
-    link: int
-    listener: int
-    usage: int
-    supervisor: int  # the pid of the process that the router must not outlive
+    listener: int  # an inherited file descriptor
+    usage: int  # likewise
     slot: int
     routers: int
     is_first: bool  # it starts with the cluster, and so answers probes while it loads

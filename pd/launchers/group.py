@@ -3,26 +3,18 @@
 import asyncio
 import os
 import signal
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import msgspec
-
+from pd.host.child import ChildProcess
 from pd.host.gpus import GpuShare
+from pd.host.resources import cpu_seconds
 from pd.worker.messages import on_rank
 from pd.worker.spec import SUPERVISOR_LOST_STATUS, GroupSpec, WorkerSpec
 from transport.pipe import create_pipe
 from transport.shared_file import create_shared_file
-
-_BOOTSTRAP = Path(__file__).parents[1] / "bootstrap.py"
-
-
-def module_command(module: str) -> list[str]:
-    return [sys.executable, "-P", str(_BOOTSTRAP), module]
 
 
 class RankLaunch(NamedTuple):
@@ -31,42 +23,48 @@ class RankLaunch(NamedTuple):
     gpu: GpuShare | None
 
 
+@dataclass
 class Group:
-    """A group is the processes of one worker. When any of them ends, the rest are killed."""
+    """A group is the `Process` of one worker or router. When any child ends, all are killed."""
 
-    def __init__(self) -> None:
-        self._processes: list[asyncio.subprocess.Process] = []
+    children: list[ChildProcess]
+    on_end: Callable[[], object] = bool
+    host: str = "localhost"
 
     @classmethod
-    async def spawn(cls, ranks: Sequence[RankLaunch], defaults: Mapping[str, str]) -> "Group":
-        group = cls()
+    def spawn(cls, ranks: Sequence[RankLaunch], defaults: Mapping[str, str]) -> "Group":
+        """Start a worker's ranks, with these defaults for their environment."""
+        group = cls([])
         with ExitStack() as inherited, ExitStack() as on_failure:
             on_failure.callback(group.kill)
             links = _create_links(len(ranks), inherited)
             for rank, (spec, threads, gpu) in enumerate(ranks):
                 spec = replace(spec, group=links and replace(links, rank=rank))
-                group._processes.append(await _spawn(spec, defaults, threads, gpu))
+                group.children.append(_spawn(spec, defaults, threads, gpu))
             on_failure.pop_all()
         return group
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
+        return [child.pid for child in self.children]
+
+    def cpu_s(self, rank: int) -> float:
+        return cpu_seconds(self.pids[rank])
 
     def kill(self) -> None:
         """Send SIGKILL, which also ends a frozen rank. A worker holds nothing worth saving."""
-        for process in self._processes:
-            with suppress(ProcessLookupError):
-                process.kill()
+        for child in self.children:
+            child.kill()
 
     async def wait(self) -> str:
         """Wait until all ranks have ended, and return how the first one did."""
-        exits = [asyncio.ensure_future(process.wait()) for process in self._processes]
+        exits = [asyncio.ensure_future(child.ended()) for child in self.children]
         ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
         rank = min(map(exits.index, ended))
         self.kill()
         codes = await asyncio.gather(*exits)
-        return on_rank(rank, describe_exit(codes[rank]))
+        self.on_end()
+        return on_rank(rank, _describe_exit(codes[rank]))
 
 
 def _create_links(degree: int, cleanup: ExitStack) -> GroupSpec | None:
@@ -83,30 +81,28 @@ def _create_links(degree: int, cleanup: ExitStack) -> GroupSpec | None:
     return GroupSpec(0, rendezvous, calls, reads)
 
 
-async def _spawn(
+def _spawn(
     spec: WorkerSpec, defaults: Mapping[str, str], threads: int, gpu: GpuShare | None
-) -> asyncio.subprocess.Process:
+) -> ChildProcess:
     """Start one rank. torch's threads do not spin, since the kernels need their cores."""
     descriptors = spec.group.descriptors if spec.group else []
     environment = {"OMP_WAIT_POLICY": "passive", **defaults, **os.environ}
     environment["OMP_NUM_THREADS"] = str(threads)
     if gpu:
         gpu.apply_to(environment)
-    process = await asyncio.create_subprocess_exec(
-        *module_command("pd.worker.process"),
-        stdin=asyncio.subprocess.PIPE,
+    stage = replace(spec.stage, device="cuda" if gpu else "cpu")
+    child = ChildProcess(
+        "pd.worker.process",
+        replace(spec, stage=stage, gpu_sharers=gpu.sharers if gpu else 1),
         env=environment,
         pass_fds=[*descriptors, spec.cores.idle_table] if spec.cores else descriptors,
         start_new_session=True,  # Ctrl-C reaches the launcher alone
     )
-    assert process.stdin is not None
-    with suppress(RuntimeError):  # the child has ended already, which `Group.wait` will report
-        process.stdin.write(msgspec.json.encode(spec) + b"\n")
-    process.stdin.close()
-    return process
+    child.socket.close()
+    return child
 
 
-def describe_exit(code: int) -> str:
+def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
         return "its process was killed, by a user or for lack of memory"
     if code == SUPERVISOR_LOST_STATUS:

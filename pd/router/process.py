@@ -1,64 +1,68 @@
-"""A router's process: `python -m pd.front.process`, with its spec on standard input."""
+"""A router's process, which the supervisor starts with a `RouterSpec`."""
 
 import asyncio
 import gc
 import logging
 import os
 import socket
-import sys
 from pathlib import Path
 
-import msgspec
 import uvloop
 
-from pd.front.spec import RouterSpec
+from pd.grammars.builder_pool import BuilderSpec
 from pd.grammars.builders import GrammarBuilders
-from pd.host.lifetime import die_with_parent
+from pd.host.child import receive_spec
 from pd.logs import set_up_logging
+from pd.router.spec import RouterSpec
 from pd.worker.messages import HEARTBEAT_INTERVAL_S
 from router import supervision
-from router.app import create_app
+from router.app import create_app, create_loading_app
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.workers import Fleet
-from router.front import Front
 from router.http.listener import Listener
+from router.http.server import HttpServer
 from router.http.service import ServedModel, Service
 from router.monitoring.monitor import Monitor
+from router.monitoring.request_log import RequestLog
 from router.protocols.generation_body import SamplingFields
 from router.supervision import Assignment
 from router.text.tokenizer import ChatOptions, Tokenizer
 from router.usage import Usage
 from stage.api import SetupError
 from transport.link import Link
+from transport.rpc import RpcReply
 
 
 class RouterLoop:
-    """Connects the parts of a router with each other, and with the supervisor."""
+    """This loop connects the parts of a router with each other, and with the supervisor."""
 
     def __init__(self, spec: RouterSpec, link: Link) -> None:
         self._spec, self._link, self._usage = spec, link, Usage(spec.usage, spec.slot)
-        self._assignment = asyncio.Future[Assignment]()
+        self._assignment, self._request_log = asyncio.Future[Assignment](), RequestLog()
 
     async def run(self) -> None:
         spec, link = self._spec, self._link
         serving = asyncio.create_task(link.serve(self._handle, self._answer))
         try:
-            self._front = Front(spec.settings, Listener(spec.settings, spec.listener), self._usage)
+            listener, request_log = Listener(spec.settings, spec.listener), self._request_log
+            self._http = HttpServer(
+                listener, spec.settings, request_log.record_refusal, self._usage
+            )
             if spec.is_first:  # a later one leaves connections to the others, or in the queue
-                self._front.start()
+                self._http.serve(create_loading_app(spec.settings, request_log))
             assignment = await self._assignment
             model = await asyncio.to_thread(self._load_model, assignment)
         except SetupError as error:
-            link.send(supervision.CannotStart(str(error)))
+            link.send(supervision.FatalError(str(error)))
             await serving
         else:
             await self._serve(model, assignment, until=serving)
-            await self._front.stop()
+            await self._http.stop()
 
     async def _serve(
         self, model: ServedModel, assignment: Assignment, until: asyncio.Task[None]
     ) -> None:
-        spec, link, request_log = self._spec, self._link, self._front.request_log
+        spec, link, request_log = self._spec, self._link, self._request_log
         self._fleet = fleet = Fleet(spec.name, assignment.keys, link.send, spec.routers > 1)
         self._dispatcher = dispatcher = Dispatcher(fleet, spec.settings, self._usage)
         service = Service(model, fleet, dispatcher, spec.settings, self._usage, link)
@@ -67,12 +71,11 @@ class RouterLoop:
         # Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles.
         gc.freeze()
         gc.set_threshold(10_000)
-        chats = (
-            model.tokenizer.chats if model.tokenizer and model.tokenizer.template.source else None
-        )
-        link.send(supervision.Loaded(chats.summary if chats else ""))
+        tokenizer = model.tokenizer
+        summary = tokenizer.chats.summary if tokenizer and tokenizer.template.source else ""
+        link.send(supervision.Loaded(summary))
         while not until.done():
-            self._beat()
+            self._send_heartbeat()
             await asyncio.wait([until], timeout=HEARTBEAT_INTERVAL_S)
         dispatcher.stop()  # first, so that streams get their error before the server stops
         fleet.close()
@@ -90,12 +93,14 @@ class RouterLoop:
             eos_token_ids=given.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
-            build_grammar=GrammarBuilders(Path(given.folder), settings.grammar_timeout_s).build,
+            build_grammar=GrammarBuilders(
+                BuilderSpec(given.folder, settings.grammar_timeout_s)
+            ).build,
             served_since=self._spec.began,
         )
 
-    def _beat(self) -> None:
-        self._link.send(self._monitor.beat())
+    def _send_heartbeat(self) -> None:
+        self._link.send(self._monitor.heartbeat())
         self._fleet.check_links()
 
     def _handle(self, message: object) -> None:
@@ -105,15 +110,13 @@ class RouterLoop:
             case supervision.ClusterUpdate():
                 self._dispatcher.is_draining = message.is_draining
                 self._fleet.apply(message)
-                self._front.start(self._app)
+                self._http.serve(self._app)
             case supervision.LoadUpdate():
                 self._fleet.apply_load(message)
-            case supervision.Stop():
-                self._link.close()
 
-    async def _answer(self, question: object) -> object:
+    async def _answer(self, question: object) -> RpcReply:
         if isinstance(question, supervision.Survey):
-            self._beat()
+            self._send_heartbeat()
             return self._monitor.own_activity(question.records)
         if isinstance(question, supervision.WaitUntilIdle):
             await self._dispatcher.wait_until_idle()
@@ -121,12 +124,11 @@ class RouterLoop:
 
 
 def main() -> None:
-    spec = msgspec.json.decode(sys.stdin.buffer.read(), type=RouterSpec)
-    die_with_parent(spec.supervisor)
+    spec = receive_spec(RouterSpec)
     set_up_logging(spec.logs)
 
     async def run() -> None:
-        link = await Link.open(socket.socket(fileno=spec.link), supervision.CODEC)
+        link = await Link.open(socket.socket(fileno=os.dup(0)), supervision.CODEC)
         await RouterLoop(spec, link).run()
         logging.shutdown()
         os._exit(0)  # the supervisor need not wait for threads, or for the libraries to unload
