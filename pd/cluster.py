@@ -24,7 +24,7 @@ from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import Assignment, Done, Role, Scale, StoreQuery, Survey
+from router.supervision import Assignment, Done, GetActivity, Role, Scale, StoreQuery
 from router.text.chat_template import read_template
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
@@ -118,20 +118,22 @@ async def _run(
 
 async def _started(members: Members, routers: Routers, relay: Relay) -> None:
     await asyncio.gather(members.started, routers.started)
-    await relay.survey(Survey())  # a router answers this after it has read the update
+    await relay.activity(GetActivity())  # a router answers this after it has read the update
 
 
 async def _drain(relay: Relay, seconds: float) -> None:
     draining = asyncio.ensure_future(relay.drain())
-    activity = await relay.survey(Survey())
+    activity = await relay.activity(GetActivity())
     if activity.waiting or activity.running:
         log.warning("draining for up to %g s; another signal stops at once", seconds)
     await draining
 
 
-async def _answer(relay: Relay, scaler: Scaler, question: Survey | Scale | StoreQuery) -> RpcReply:
-    if isinstance(question, Survey):
-        return await relay.survey(question)
+async def _answer(
+    relay: Relay, scaler: Scaler, question: GetActivity | Scale | StoreQuery
+) -> RpcReply:
+    if isinstance(question, GetActivity):
+        return await relay.activity(question)
     if not isinstance(question, Scale):
         return await relay.query_store(question)
     try:

@@ -57,7 +57,7 @@ class Loss:
     replacement: str | None = None
 
 
-class Booking(NamedTuple):
+class LoadTotals(NamedTuple):
     """This is the work that some routers have placed on a worker, as `WorkerLoad` counts it."""
 
     streams: int = 0
@@ -68,8 +68,8 @@ class Booking(NamedTuple):
     prompts: int = 0
     backlog_s: float = 0.0
 
-    def plus(self, other: "Booking") -> "Booking":
-        return Booking._make(map(add, self, other))
+    def plus(self, other: "LoadTotals") -> "LoadTotals":
+        return LoadTotals._make(map(add, self, other))
 
 
 def sum_totals(*parts: Totals) -> Totals:
@@ -111,7 +111,7 @@ class LoadUpdate(Struct):
     """This has the workers' statistics and the other routers' loads, where they have changed."""
 
     stats: dict[str, EngineStats]
-    others: dict[str, Booking]
+    others: dict[str, LoadTotals]
 
 
 class WaitUntilIdle(RpcRequest):
@@ -142,8 +142,8 @@ class Heartbeat(Struct):
     seconds: Seconds = {}
 
 
-class Bookings(Struct):
-    workers: dict[str, Booking]  # those that have changed
+class LoadReport(Struct):
+    workers: dict[str, LoadTotals]  # those that have changed
 
 
 class WorkerUsed(Struct):
@@ -213,7 +213,7 @@ class TooLarge(RpcReply):
 # Either way.
 
 
-class Survey(RpcRequest):
+class GetActivity(RpcRequest):
     """A router answers this call with its `Activity`, and the supervisor with that of all."""
 
     records: int = 0  # the most recent requests to list; with 0, no history is sent
@@ -236,7 +236,7 @@ class Done(RpcReply):
 CODEC = Codec(
     2,
     *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Flush),
-    *(Loaded, FatalError, Heartbeat, Bookings, WorkerUsed, WorkerUnreachable, Scale),
+    *(Loaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable, Scale),
     *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
-    *(Survey, Activity, Done),
+    *(GetActivity, Activity, Done),
 )

@@ -11,7 +11,7 @@ from pd.control.response_store import ResponseStore
 from pd.worker.messages import RouterDown
 from router import supervision
 from router.seconds import Seconds, sum_seconds
-from router.supervision import Activity, Booking, Survey, Totals, sum_totals
+from router.supervision import Activity, GetActivity, LoadTotals, Totals, sum_totals
 from transport.link import Link
 from transport.rpc import RpcReply, RpcRequest
 
@@ -25,9 +25,11 @@ class _Subscriber:
     link: Link
     totals: Totals = field(default_factory=dict)
     seconds: Seconds = field(default_factory=dict)
-    bookings: dict[str, Booking] = field(default_factory=dict)
+    loads: dict[str, LoadTotals] = field(default_factory=dict)
     has_info_of: set[str] = field(default_factory=set)
-    stale_others: set[str] = field(default_factory=set)  # workers that other routers have booked
+    stale_others: set[str] = field(
+        default_factory=set
+    )  # workers on which other routers changed their load
 
 
 class Relay:
@@ -54,7 +56,7 @@ class Relay:
         if router := self._routers.pop(name, None):
             self._retired = sum_totals(self._retired, router.totals)
             self._retired_seconds = sum_seconds(self._retired_seconds, router.seconds)
-            self._book(router, router.bookings)
+            self._record_loads(router, router.loads)
             self._members.broadcast(RouterDown(name))
         self.announce()
 
@@ -72,8 +74,8 @@ class Relay:
         match message:
             case supervision.Heartbeat(totals, seconds):
                 router.totals, router.seconds = totals, seconds
-            case supervision.Bookings(workers):
-                self._book(router, workers)
+            case supervision.LoadReport(workers):
+                self._record_loads(router, workers)
             case supervision.WorkerUsed(used, has_served) if used in self._members.workers:
                 self._members.workers[used].has_had_requests = True
                 self._members.workers[used].has_served |= has_served
@@ -83,7 +85,7 @@ class Relay:
                 later = asyncio.get_running_loop().call_later
                 later(_EXIT_GRACE_S, self._members.mark_down, lost, reason)
 
-    async def survey(self, question: Survey) -> Activity:
+    async def activity(self, question: GetActivity) -> Activity:
         """Add up all routers' activity. The totals are kept here, so a router's end lowers none."""
         self.flush()
         answers: list[Activity] = await self._call_all(question, _CALL_TIMEOUT_S)
@@ -145,18 +147,20 @@ class Relay:
         for router in self._routers.values():
             update.infos = {name: infos[name] for name in infos.keys() - router.has_info_of}
             router.has_info_of = set(infos)
-            router.bookings = {n: each for n, each in router.bookings.items() if n in infos}
+            router.loads = {n: each for n, each in router.loads.items() if n in infos}
             router.link.send(update)
 
-    def _others(self, router: _Subscriber, worker: str) -> Booking:
-        others = (each.bookings for each in self._routers.values() if each is not router)
-        return reduce(Booking.plus, (each[worker] for each in others if worker in each), Booking())
+    def _others(self, router: _Subscriber, worker: str) -> LoadTotals:
+        others = (each.loads for each in self._routers.values() if each is not router)
+        return reduce(
+            LoadTotals.plus, (each[worker] for each in others if worker in each), LoadTotals()
+        )
 
-    def _book(self, router: _Subscriber, bookings: dict[str, Booking]) -> None:
-        router.bookings |= bookings
+    def _record_loads(self, router: _Subscriber, loads: dict[str, LoadTotals]) -> None:
+        router.loads |= loads
         for other in self._routers.values():
             if other is not router:
-                other.stale_others.update(bookings)
+                other.stale_others.update(loads)
         self._flush_soon()
 
     def _on_stats(self, worker: WorkerMember) -> None:

@@ -13,11 +13,11 @@ from pd.control.members import Member, Members
 from pd.control.relay import Relay
 from pd.control.supervisor import ProcessSlot, Supervisor
 from pd.host.child import ChildProcess
-from pd.launchers.group import Group
+from pd.launchers.group import ProcessGroup
 from pd.router.spec import RouterSpec
 from router import supervision
+from router.counters import SharedCounters
 from router.http.listener import Listener
-from router.usage import Usage
 from stage.api import SetupError
 from transport.link import Answerer, Link
 
@@ -28,7 +28,7 @@ _STOP_S = 5  # for a router to send its clients their last events
 
 @dataclass(eq=False)
 class RouterMember(Member):
-    process: Group | None = None
+    process: ProcessGroup | None = None
 
 
 class Routers(Supervisor[RouterMember]):
@@ -37,7 +37,7 @@ class Routers(Supervisor[RouterMember]):
     def __init__(self, config: Config, listener: Listener) -> None:
         super().__init__("router", config.cluster)
         self._config, self._listener, self._numbers = config, listener, count()
-        self._usage, self._began = Usage.create(config.cluster.routers), time.time()
+        self._counters, self._began = SharedCounters.create(config.cluster.routers), time.time()
         self.slots = [ProcessSlot(n, self._new_router()) for n in range(config.cluster.routers)]
         for slot in self.slots:
             self._spawn(slot)
@@ -92,7 +92,7 @@ class Routers(Supervisor[RouterMember]):
         spec = RouterSpec(
             name=slot.member.id,
             listener=self._listener.socket.fileno(),
-            usage=self._usage.descriptor,
+            counters=self._counters.descriptor,
             slot=slot.number,
             routers=len(self.slots),
             is_first=not slot.was_ready,
@@ -102,15 +102,18 @@ class Routers(Supervisor[RouterMember]):
         )
         # In a session of its own, a router does not get the terminal's Ctrl-C.
         child = ChildProcess(
-            "pd.router.process", spec, pass_fds=[spec.listener, spec.usage], start_new_session=True
+            "pd.router.process",
+            spec,
+            pass_fds=[spec.listener, spec.counters],
+            start_new_session=True,
         )
-        slot.member.process, slot.member.pids = Group([child]), [child.pid]
+        slot.member.process, slot.member.pids = ProcessGroup([child]), [child.pid]
 
     async def _run(self, slot: ProcessSlot[RouterMember]) -> bool:
         """A failed router is replaced only once all the first ones have loaded the model."""
         if (router := slot.member).process:
             await self._serve(router, router.process)
-        self._usage.clear(slot.number)
+        self._counters.clear(slot.number)
         self._relay.remove(router.id)
         if not self.started.done():
             self.started.set_exception(SetupError(router.failure))
@@ -118,7 +121,7 @@ class Routers(Supervisor[RouterMember]):
         self._members.losses.add(router.id, router.failure)
         return True
 
-    async def _serve(self, router: RouterMember, process: Group) -> None:
+    async def _serve(self, router: RouterMember, process: ProcessGroup) -> None:
         link = await Link.open(process.children[0].socket, supervision.CODEC)
         link.send(self._assignment)
         serving = asyncio.create_task(link.serve(partial(self._handle, router, link), self._answer))

@@ -24,7 +24,7 @@ class RankLaunch(NamedTuple):
 
 
 @dataclass
-class Group:
+class ProcessGroup:
     """A group is the `Process` of one worker or router. When any child ends, all are killed."""
 
     children: list[ChildProcess]
@@ -32,7 +32,7 @@ class Group:
     host: str = "localhost"
 
     @classmethod
-    def spawn(cls, ranks: Sequence[RankLaunch], defaults: Mapping[str, str]) -> "Group":
+    def spawn(cls, ranks: Sequence[RankLaunch], defaults: Mapping[str, str]) -> "ProcessGroup":
         """Start a worker's ranks, with these defaults for their environment."""
         group = cls([])
         with ExitStack() as inherited, ExitStack() as on_failure:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pd.config import Config
 from pd.host import gpus, lending, resources
 from pd.host.lifetime import private_folder
-from pd.launchers.group import Group, RankLaunch
+from pd.launchers.group import ProcessGroup, RankLaunch
 from pd.worker.spec import LaunchRequest, WorkerSpec
 from router.supervision import Role
 
@@ -29,7 +29,7 @@ class LocalLauncher:
         self._usable_gpus = gpus.visible(config.stage.device)
         self._allocations: lending.Allocations = {}
         self._gpus: dict[int, list[str]] = {}
-        self._running: dict[int, Group] = {}
+        self._running: dict[int, ProcessGroup] = {}
         self._watcher: asyncio.Task[None] | None = None
         parent = (
             tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_FOLDER_LENGTH else "/tmp"
@@ -55,10 +55,10 @@ class LocalLauncher:
             self._watcher = asyncio.create_task(self._watch_for_crowding())
         return {slot for slot in lenders if roles[slot] is Role.PREFILL}
 
-    async def start(self, launch: LaunchRequest) -> Group:
+    async def start(self, launch: LaunchRequest) -> ProcessGroup:
         ranks = [self._rank_launch(launch, rank) for rank in range(launch.degree)]
         # All workers are on this host, so UCX needs no interface but loopback.
-        group = Group.spawn(ranks, {"UCX_NET_DEVICES": "lo"})
+        group = ProcessGroup.spawn(ranks, {"UCX_NET_DEVICES": "lo"})
         self.idle_table.set_idle(launch.slot, idle=False)
         self._running[launch.slot], group.on_end = group, partial(self._release, launch, group)
         return group
@@ -79,7 +79,7 @@ class LocalLauncher:
         )
         return RankLaunch(spec, allocation.own.threads, gpu)
 
-    def _release(self, launch: LaunchRequest, group: Group) -> None:
+    def _release(self, launch: LaunchRequest, group: ProcessGroup) -> None:
         if self._running.get(launch.slot) is group:
             del self._running[launch.slot]
             self.idle_table.set_idle(launch.slot, idle=True)

@@ -13,7 +13,7 @@ import msgspec
 import ray
 
 from pd.host import gpus, network, resources
-from pd.launchers.group import Group, RankLaunch
+from pd.launchers.group import ProcessGroup, RankLaunch
 from pd.worker.spec import LaunchRequest, WorkerSpec
 from stage.api import SetupError
 from stage.models.checkpoint import find_checkpoint
@@ -85,7 +85,7 @@ class WorkerActor:
             memory=min(memory_share(remote, _node_resources()), available),
         )
         ranks = [RankLaunch(spec, remote.threads, gpu)] * launch.degree
-        self._group = Group.spawn(ranks, {"UCX_NET_DEVICES": interface})
+        self._group = ProcessGroup.spawn(ranks, {"UCX_NET_DEVICES": interface})
         return StartResult(host, self._group.pids)
 
 

@@ -17,6 +17,7 @@ from pd.router.spec import RouterSpec
 from pd.worker.messages import HEARTBEAT_INTERVAL_S
 from router import supervision
 from router.app import create_app, create_loading_app
+from router.counters import SharedCounters
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.workers import Fleet
 from router.http.listener import Listener
@@ -26,8 +27,7 @@ from router.monitoring.monitor import Monitor
 from router.monitoring.request_log import RequestLog
 from router.protocols.generation_body import SamplingFields
 from router.supervision import Assignment
-from router.text.tokenizer import ChatOptions, Tokenizer
-from router.usage import Usage
+from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import SetupError
 from transport.link import Link
 from transport.rpc import RpcReply
@@ -37,7 +37,11 @@ class RouterLoop:
     """This loop connects the parts of a router with each other, and with the supervisor."""
 
     def __init__(self, spec: RouterSpec, link: Link) -> None:
-        self._spec, self._link, self._usage = spec, link, Usage(spec.usage, spec.slot)
+        self._spec, self._link, self._counters = (
+            spec,
+            link,
+            SharedCounters(spec.counters, spec.slot),
+        )
         self._assignment, self._request_log = asyncio.Future[Assignment](), RequestLog()
 
     async def run(self) -> None:
@@ -46,7 +50,7 @@ class RouterLoop:
         try:
             listener, request_log = Listener(spec.settings, spec.listener), self._request_log
             self._http = HttpServer(
-                listener, spec.settings, request_log.record_refusal, self._usage
+                listener, spec.settings, request_log.record_refusal, self._counters
             )
             if spec.is_first:  # a later one leaves connections to the others, or in the queue
                 self._http.serve(create_loading_app(spec.settings, request_log))
@@ -64,8 +68,8 @@ class RouterLoop:
     ) -> None:
         spec, link, request_log = self._spec, self._link, self._request_log
         self._fleet = fleet = Fleet(spec.name, assignment.keys, link.send, spec.routers > 1)
-        self._dispatcher = dispatcher = Dispatcher(fleet, spec.settings, self._usage)
-        service = Service(model, fleet, dispatcher, spec.settings, self._usage, link)
+        self._dispatcher = dispatcher = Dispatcher(fleet, spec.settings, self._counters)
+        service = Service(model, fleet, dispatcher, spec.settings, self._counters, link)
         self._monitor = Monitor(service, request_log)
         self._app = create_app(service, request_log, self._monitor)
         # Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles.
@@ -82,7 +86,7 @@ class RouterLoop:
 
     def _load_model(self, given: Assignment) -> ServedModel:
         settings = self._spec.settings
-        options = ChatOptions(
+        options = TemplateOptions(
             given.chat_template, settings.tool_call_parser, settings.reasoning_parser
         )
         tokenizer = Tokenizer.load(
@@ -115,7 +119,7 @@ class RouterLoop:
                 self._fleet.apply_load(message)
 
     async def _answer(self, question: object) -> RpcReply:
-        if isinstance(question, supervision.Survey):
+        if isinstance(question, supervision.GetActivity):
             self._send_heartbeat()
             return self._monitor.own_activity(question.records)
         if isinstance(question, supervision.WaitUntilIdle):

@@ -10,7 +10,7 @@ from router.settings import RouterSettings
 class RouterSpec:
     name: str  # never reused
     listener: int  # an inherited file descriptor
-    usage: int  # likewise
+    counters: int  # likewise
     slot: int
     routers: int
     is_first: bool  # it starts with the cluster, and so answers probes while it loads

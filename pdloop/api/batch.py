@@ -7,18 +7,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pdloop.api.requests import Request
+from pdloop.api.requests import HttpRequest
 from pdloop.api.results import BatchError, read_result
 from pdloop.client.blocking import BlockingClient
 
 _BAR_AFTER_S = 1
 
-_Send = Callable[[int, Request], Awaitable[None]]  # takes a request's index, and the request
+_Send = Callable[[int, HttpRequest], Awaitable[None]]  # takes a request's index, and the request
 
 
-class Batch:
+class RequestBatch:
     def __init__(
-        self, client: BlockingClient, requests: Sequence[Request], show_progress: bool
+        self, client: BlockingClient, requests: Sequence[HttpRequest], show_progress: bool
     ) -> None:
         self._client, self._requests, self._show_progress = client, requests, show_progress
         self._num_done = 0
@@ -26,7 +26,7 @@ class Batch:
     def check(self) -> None:
         """Raise for the first request that is found to be bad."""
 
-        async def send(number: int, request: Request) -> None:
+        async def send(number: int, request: HttpRequest) -> None:
             try:
                 await self._client.fetch(f"{request.path}/check", request.body)
             except (ValueError, RuntimeError) as error:
@@ -40,7 +40,7 @@ class Batch:
         replies: list[Any] = [None] * len(self._requests)
         errors: dict[int, Exception] = {}
 
-        async def send(number: int, request: Request) -> None:
+        async def send(number: int, request: HttpRequest) -> None:
             try:
                 replies[number] = await self._client.fetch(request.path, request.body)
             except (ValueError, RuntimeError) as error:

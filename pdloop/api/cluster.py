@@ -8,10 +8,10 @@ from contextlib import closing
 from typing import Any, Self, TypeVar, Unpack, cast
 
 from pdloop.api import requests
-from pdloop.api.batch import Batch
+from pdloop.api.batch import RequestBatch
 from pdloop.api.params import SamplingParams
 from pdloop.api.process import ServerProcess
-from pdloop.api.requests import Chat, ChatOptions, Params, Prompt, Request
+from pdloop.api.requests import Chat, ChatOptions, HttpRequest, Params, Prompt
 from pdloop.api.results import RequestOutput, read_result
 from pdloop.client.blocking import BlockingClient
 
@@ -93,18 +93,18 @@ class Cluster:
             if len(listed) != 1:
                 raise ValueError(f"stream takes one prompt, not {len(listed)}")
             (request,) = listed
-        Batch(self._client, [request], show_progress=False).check()
+        RequestBatch(self._client, [request], show_progress=False).check()
         return self._stream(request)
 
-    def _run(self, listed: list[Request], show_progress: bool) -> list[RequestOutput]:
-        batch = Batch(self._client, listed, show_progress)
+    def _run(self, listed: list[HttpRequest], show_progress: bool) -> list[RequestOutput]:
+        batch = RequestBatch(self._client, listed, show_progress)
         batch.check()
         return [
             read_result(request.text, reply["prompt_token_ids"], reply)
             for request, reply in zip(listed, batch.run(self._window), strict=True)
         ]
 
-    def _stream(self, request: Request) -> Iterator[RequestOutput]:
+    def _stream(self, request: HttpRequest) -> Iterator[RequestOutput]:
         tokens: list[int] = []
         with closing(self._client.events(request.path, request.body)) as events:
             for event in events:

@@ -25,13 +25,13 @@ class ChatOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     path: str
     body: dict[str, Any]
     text: str | None = None
 
 
-def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Request]:
+def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[HttpRequest]:
     listed = [prompts] if isinstance(prompts, str | Mapping) else _as_list(prompts, "prompts")
     if listed and isinstance(listed[0], Integral):
         listed = [listed]
@@ -42,7 +42,7 @@ def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Req
             prompt = given.get("prompt_token_ids", given.get("prompt"))
         text = prompt if isinstance(prompt, str) else None
         body["prompt"] = [_as_list(prompt, f"prompt {number}") if text is None else text]
-        requests.append(Request("/internal/generate", body, text))
+        requests.append(HttpRequest("/internal/generate", body, text))
     return requests
 
 
@@ -51,7 +51,7 @@ def from_chats(
     params: Params,
     options: ChatOptions,
     variables: Mapping[str, Any] | None = None,
-) -> list[Request]:
+) -> list[HttpRequest]:
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise TypeError(f"a chat has no option {name!r}; sampling fields go in SamplingParams")
     listed = _as_list(chats, "messages")
@@ -62,7 +62,7 @@ def from_chats(
     for messages, body in zip(listed, bodies, strict=True):
         logprobs = {"logprobs": body["logprobs"] is not None, "top_logprobs": body["logprobs"]}
         body |= {**logprobs, **options, "messages": messages, "chat_template_kwargs": variables}
-        requests.append(Request("/internal/chat", body))
+        requests.append(HttpRequest("/internal/chat", body))
     return requests
 
 

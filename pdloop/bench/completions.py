@@ -7,15 +7,15 @@ from contextlib import aclosing
 import msgspec
 
 from pdloop.bench.result import Failure
-from pdloop.bench.stream import Stream
-from pdloop.bench.workload import Request
+from pdloop.bench.stream import StreamedReply
+from pdloop.bench.workload import WorkloadRequest
 from pdloop.client.http import HttpClient, RequestError
 from stage.api import SetupError
 
 _MODELS_TIMEOUT_S = 30
 
 
-def encode(request: Request, model: str) -> bytes:
+def encode(request: WorkloadRequest, model: str) -> bytes:
     body = {"model": model, "prompt": request.prompt.tolist(), "max_tokens": request.output_len}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     return msgspec.json.encode(body | {"temperature": 0, "ignore_eos": True} | streamed)
@@ -37,7 +37,7 @@ async def first_model(client: HttpClient) -> str:
         raise SetupError(f"{url} lists no model; check the URL, or give --model") from None
 
 
-async def complete(client: HttpClient, body: bytes, stream: Stream) -> Failure | None:
+async def complete(client: HttpClient, body: bytes, stream: StreamedReply) -> Failure | None:
     try:
         async with aclosing(client.events("/v1/completions", body)) as events:
             async for data in events:

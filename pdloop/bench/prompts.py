@@ -15,12 +15,12 @@ ORDINARY_IDS = range(1_000, 20_000)
 
 
 @dataclass
-class _Block:
+class _PrefixNode:
     """A node in the tree of all prompts."""
 
     tokens: Tokens
     next_first_token: int  # counts up, so that continuations differ from their first token
-    children: dict[int, "_Block"] = field(default_factory=dict)
+    children: dict[int, "_PrefixNode"] = field(default_factory=dict)
 
 
 class PromptMaker:
@@ -46,10 +46,10 @@ class PromptMaker:
             parts.append(self._tokens_after(block, length - filled))
         return np.concatenate(parts)[:length]
 
-    def _block(self, tokens: Tokens) -> _Block:
-        return _Block(tokens, int(self._random.integers(len(self._ids))))
+    def _block(self, tokens: Tokens) -> _PrefixNode:
+        return _PrefixNode(tokens, int(self._random.integers(len(self._ids))))
 
-    def _tokens_after(self, block: _Block, count: int) -> Tokens:
+    def _tokens_after(self, block: _PrefixNode, count: int) -> Tokens:
         tokens = self._random.integers(self._ids.start, self._ids.stop, count, np.int32)
         tokens[:1] = self._ids[block.next_first_token % len(self._ids)]
         block.next_first_token += 1

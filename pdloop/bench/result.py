@@ -15,7 +15,7 @@ from stage.api import SetupError
 FORMAT, VERSION = "pdloop-bench", 1
 
 
-class Source(Struct, frozen=True, kw_only=True):
+class WorkloadSource(Struct, frozen=True, kw_only=True):
     """A workload's source is a fixed shape or a trace."""
 
     requests: int
@@ -35,7 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     url: str
     model: str
-    workload: Source
+    workload: WorkloadSource
     clients: int | None = None
     rate: float | None = None
     speed: float | None = None
@@ -71,7 +71,7 @@ class Percentiles(Struct, frozen=True):
     p99: float
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class RunSummary(Struct, frozen=True, kw_only=True):
     """Rates, latencies and token counts are those of the completed requests."""
 
     completed: int
@@ -97,7 +97,7 @@ class Result(Struct, frozen=True, kw_only=True):
     label: str
     started: str  # ISO 8601
     settings: Settings
-    summary: Summary
+    summary: RunSummary
     requests: list[Record]
 
     def save(self, path: Path) -> None:

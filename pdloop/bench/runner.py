@@ -17,7 +17,7 @@ from pdloop import checks
 from pdloop.bench.completions import complete, encode, first_model
 from pdloop.bench.progress import RunProgress
 from pdloop.bench.result import Record, Result, Settings
-from pdloop.bench.stream import Stream
+from pdloop.bench.stream import StreamedReply
 from pdloop.bench.summary import summarise
 from pdloop.bench.workload import Workload
 from pdloop.client.address import base_url, clean_key
@@ -129,7 +129,7 @@ class _Run:
                 group.create_task(self._send(index, due))
 
     async def _send(self, index: int, start: float) -> None:
-        request, stream = self._workload.requests[index], Stream()
+        request, stream = self._workload.requests[index], StreamedReply()
         self._progress.sent()
         failure = await complete(self._client, self._bodies[index], stream)
         end, times = time.perf_counter(), stream.token_times(request.output_len)

@@ -13,7 +13,7 @@ class _Details(Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(Struct):
+class _ReportedUsage(Struct):
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
@@ -23,26 +23,26 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
 
-class _Event(Struct):
+class _StreamEvent(Struct):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: _ReportedUsage | None = None
     error: Any = None
     object: str | None = None
 
 
-class _Chunk(NamedTuple):
+class _Arrival(NamedTuple):
     time: float
     has_text: bool
 
 
-_decode = msgspec.json.Decoder(_Event).decode
+_decode = msgspec.json.Decoder(_StreamEvent).decode
 
 
-class Stream:
+class StreamedReply:
     def __init__(self) -> None:
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
-        self._chunks: list[_Chunk] = []
+        self._chunks: list[_Arrival] = []
         self._is_finished = False
 
     def check_finished(self) -> None:
@@ -84,4 +84,4 @@ class Stream:
             # token, because that server also holds back chunks inside a character.
             is_report = self._is_finished and usage and not choice.text and self._chunks
             if not is_report:
-                self._chunks.append(_Chunk(now, bool(choice.text)))
+                self._chunks.append(_Arrival(now, bool(choice.text)))

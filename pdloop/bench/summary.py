@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from pdloop.bench.result import Percentiles, Record, Settings, Summary
+from pdloop.bench.result import Percentiles, Record, RunSummary, Settings
 
 
-def summarise(records: list[Record], settings: Settings) -> Summary:
+def summarise(records: list[Record], settings: Settings) -> RunSummary:
     completed = [record for record in records if not record.failure]
     failures = Counter(record.failure.cause for record in records if record.failure)
     duration_s = max((record.end_s for record in records), default=0.0)
@@ -19,7 +19,7 @@ def summarise(records: list[Record], settings: Settings) -> Summary:
     def per_second(count: int) -> float:
         return count / duration_s if count else 0.0
 
-    return Summary(
+    return RunSummary(
         completed=len(completed),
         failed=failures.total(),
         unfinished=settings.workload.requests - len(records),

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from pdloop import checks
 from pdloop.bench.prompts import PromptMaker, Tokens
-from pdloop.bench.result import Source
+from pdloop.bench.result import WorkloadSource
 from pdloop.bench.traces import read_trace
-from pdloop.bench.traces.rows import BLOCK_TOKENS, Row
+from pdloop.bench.traces.rows import BLOCK_TOKENS, TraceRow
 from stage.api import SetupError
 
 
 @dataclass(frozen=True)
-class Request:
+class WorkloadRequest:
     prompt: Tokens
     output_len: int
     time_s: float  # in the trace, after the earliest request
@@ -21,8 +21,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Workload:
-    source: Source
-    requests: list[Request]
+    source: WorkloadSource
+    requests: list[WorkloadRequest]
 
 
 def fixed(
@@ -34,14 +34,14 @@ def fixed(
     vocab_size: int | None = None,
 ) -> Workload:
     checks.at_least(1, input_len=input_len, output_len=output_len, requests=requests)
-    source = Source(
+    source = WorkloadSource(
         requests=requests,
         seed=_or_random(seed),
         vocab_size=vocab_size,
         input_len=input_len,
         output_len=output_len,
     )
-    return _build(source, [Row(0, input_len, output_len)] * requests)
+    return _build(source, [TraceRow(0, input_len, output_len)] * requests)
 
 
 def from_trace(
@@ -62,7 +62,7 @@ def from_trace(
     rows = read_trace(path)
     if skip >= len(rows):
         raise SetupError(f"--skip {skip} leaves none of the {len(rows)} requests in {path}")
-    chosen: list[Row] = []
+    chosen: list[TraceRow] = []
     left_out = 0
     for row in rows[skip:]:
         if len(chosen) == requests:
@@ -76,7 +76,7 @@ def from_trace(
         raise SetupError(f"--max-len {max_len} leaves out every request of {path}; try --shrink")
     if requests and len(chosen) < requests:
         raise SetupError(f"--requests is {requests}, but {path} has only {len(chosen)} to give")
-    source = Source(
+    source = WorkloadSource(
         requests=len(chosen),
         seed=_or_random(seed),
         vocab_size=vocab_size,
@@ -96,12 +96,14 @@ def _or_random(seed: int | None) -> int:
     return secrets.randbits(32) if seed is None else seed
 
 
-def _build(source: Source, rows: list[Row]) -> Workload:
+def _build(source: WorkloadSource, rows: list[TraceRow]) -> Workload:
     checks.at_least(4, vocab_size=source.vocab_size)
     prompts = PromptMaker(source.seed, source.vocab_size, source.shrink)
     origin = min(row.time_s for row in rows)
     requests = [
-        Request(prompts.make(row.input_len, row.hash_ids), row.output_len, row.time_s - origin)
+        WorkloadRequest(
+            prompts.make(row.input_len, row.hash_ids), row.output_len, row.time_s - origin
+        )
         for row in rows
     ]
     return Workload(source, requests)

@@ -160,13 +160,13 @@ def chat(
     api_key: Key = None,
 ) -> None:
     """Talk to a running server in the terminal."""
-    from pdloop.cli.chat import Conversation
+    from pdloop.cli.chat import TerminalChat
     from pdloop.client.blocking import BlockingClient
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with closing(BlockingClient(base_url(url), clean_key(api_key))) as client:
         fields = {"temperature": temperature, "max_tokens": max_tokens}
-        Conversation(client, system, fields | {"reasoning_effort": reasoning_effort}).run()
+        TerminalChat(client, system, fields | {"reasoning_effort": reasoning_effort}).run()
 
 
 @app.command()

@@ -16,7 +16,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HELP = "Ctrl-C stops a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves."
 
 
-class Conversation:
+class TerminalChat:
     def __init__(self, client: BlockingClient, system: str | None, fields: dict[str, Any]) -> None:
         self._client, self._fields = client, fields
         self._system_messages = [{"role": "system", "content": system}] if system else []

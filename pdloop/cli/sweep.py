@@ -51,7 +51,7 @@ def sweep(
 
     from pdloop.client.blocking import BlockingClient
     from pdloop.sweep import report, runner
-    from pdloop.sweep.result import Result
+    from pdloop.sweep.result import SweepResult
     from pdloop.sweep.server import Server
     from pdloop.sweep.texts import read_texts
     from pdloop.sweep.windows import cut_windows
@@ -65,7 +65,7 @@ def sweep(
         if not (windows := list(cut_windows(server, texts, min(window, context), max_tokens))):
             raise SetupError(f"{file} has nothing to score; that takes two tokens or more")
         rows = runner.measure(server, windows, settings, streams, output_len)
-    result = Result(
+    result = SweepResult(
         started=started.isoformat(timespec="seconds"),
         url=url,
         model=server.model,

@@ -5,12 +5,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pdloop.sweep.result import Result, Row
+from pdloop.sweep.result import SweepResult, SweepRow
 
 _HEADINGS = "perplexity", "loss", "agreement", "mean depth", "tokens/s", "spread", "speed-up"
 
 
-def report(result: Result) -> str:
+def report(result: SweepResult) -> str:
     lines = [_title(result), "", _line("setting", *_HEADINGS)]
     for row in result.rows:
         quality = f"{row.perplexity:.5g}", f"{row.loss:+.2%}", f"{row.agreement:.1%}"
@@ -19,7 +19,7 @@ def report(result: Result) -> str:
     return "\n".join([*lines, "", _advice(result)])
 
 
-def flags(result: Result, row: Row) -> str:
+def flags(result: SweepResult, row: SweepRow) -> str:
     """Return the flags that make a setting the server's default."""
     settings = {"max_loops": row.max_loops, "exit_threshold": f"{row.exit_threshold:g}"}
     if row.exit_threshold < 1:
@@ -27,7 +27,7 @@ def flags(result: Result, row: Row) -> str:
     return " ".join(f"--set stage.{name}={value}" for name, value in settings.items())
 
 
-def plot(result: Result, path: Path) -> None:
+def plot(result: SweepResult, path: Path) -> None:
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes, (full, *rest) = figure.add_subplot(), result.rows
     for name, is_gated in {"max_loops": False, "exit_threshold": True}.items():
@@ -55,7 +55,7 @@ def plot(result: Result, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def _advice(result: Result) -> str:
+def _advice(result: SweepResult) -> str:
     best, within = result.best, f"within a loss of {_percent(result.max_loss)}"
     if best is result.rows[0]:
         return f"No setting {within} is faster than the full depth."
@@ -66,7 +66,7 @@ def _advice(result: Result) -> str:
     return advice
 
 
-def _title(result: Result) -> str:
+def _title(result: SweepResult) -> str:
     streams = f"{result.streams} stream{'s' * (result.streams > 1)}"
     return f"{result.model} on {result.scored_tokens:,} tokens of {result.text}, with {streams}"
 
@@ -75,11 +75,11 @@ def _line(first: str, *cells: str) -> str:
     return f"{first:<20}" + "".join(f" {cell:>10}" for cell in cells)
 
 
-def _point(row: Row) -> tuple[float, float]:
+def _point(row: SweepRow) -> tuple[float, float]:
     return row.tokens_per_s, row.perplexity
 
 
-def _speed_up(result: Result, row: Row) -> float:
+def _speed_up(result: SweepResult, row: SweepRow) -> float:
     return row.tokens_per_s / result.rows[0].tokens_per_s
 
 

@@ -15,7 +15,7 @@ class Setting(NamedTuple):
     exit_threshold: float = 1.0
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class SweepRow(Struct, frozen=True, kw_only=True):
     max_loops: int
     exit_threshold: float
     perplexity: float
@@ -36,7 +36,7 @@ class Row(Struct, frozen=True, kw_only=True):
         return f"max_loops {self.max_loops}"
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class SweepResult(Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     started: str  # ISO 8601
@@ -49,10 +49,10 @@ class Result(Struct, frozen=True, kw_only=True):
     streams: int
     output_len: int
     max_loss: float
-    rows: list[Row]  # the first is the full depth
+    rows: list[SweepRow]  # the first is the full depth
 
     @property
-    def best(self) -> Row:
+    def best(self) -> SweepRow:
         """The fastest setting within `max_loss`, among those that save loops or run them all."""
         full, *rest = self.rows
         shallow = (row for row in rest if row.mean_depth <= full.mean_depth * (1 - _MIN_SAVING))

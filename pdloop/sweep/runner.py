@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 from tqdm import tqdm
 
-from pdloop.sweep.result import Row, Setting
+from pdloop.sweep.result import Setting, SweepRow
 from pdloop.sweep.server import Score, Server
 from pdloop.sweep.windows import Window
 from stage.api import SetupError
@@ -42,13 +42,13 @@ def choose_settings(
 
 def measure(
     server: Server, windows: list[Window], settings: list[Setting], streams: int, output_len: int
-) -> list[Row]:
+) -> list[SweepRow]:
     """Time first, since that is short and is what the server may refuse."""
     rates = _time(server, windows, settings, streams, output_len)
     scores = _score(server, windows, settings)
     full = scores[settings[0]]
     return [
-        Row(
+        SweepRow(
             **setting._asdict(),
             perplexity=_perplexity(scored),
             loss=_perplexity(scored) / _perplexity(full) - 1,

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from router.counters import Resource, SharedCounters
 from router.dispatch.generation import Generation
 from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
-from router.usage import Resource, Usage
 
 _OPEN_ENDED_TOKENS = 1024  # reserved for a choice that only the context limits
 
 
-class Reservation:
+class LogprobReservation:
     """A request's count against the limit on log-probs, which lasts until its reply is sent.
 
     A reply that is not streamed holds a log-prob for each token, and one for each alternative.
@@ -37,8 +37,8 @@ class Reservation:
 class AdmissionLimiter:
     """The limits hold for all routers together. The length counts only this router's sequences."""
 
-    def __init__(self, settings: RouterSettings, usage: Usage) -> None:
-        self._usage, self._max_logprobs = usage, settings.max_prompt_logprobs
+    def __init__(self, settings: RouterSettings, counters: SharedCounters) -> None:
+        self._counters, self._max_logprobs = counters, settings.max_prompt_logprobs
         self._waiting: set[Generation] = set()
         self._limits = {
             Resource.SEQUENCES: (settings.max_waiting, "sequences"),
@@ -54,7 +54,7 @@ class AdmissionLimiter:
         self._take(sequences=1, tokens=1, logprobs=0)
         self._add(sequences=-1, tokens=-1)
 
-    def admit(self, reservation: Reservation) -> None:
+    def admit(self, reservation: LogprobReservation) -> None:
         """Count a request's choices until `discard`, and its log-probs until `release`."""
         if reservation.logprobs > self._max_logprobs:
             raise self._too_large(reservation)
@@ -68,7 +68,7 @@ class AdmissionLimiter:
             self._waiting.remove(generation)
             self._add(sequences=-1, tokens=-len(generation.request.prompt))
 
-    def recount(self, reservation: Reservation) -> ApiError | None:
+    def recount(self, reservation: LogprobReservation) -> ApiError | None:
         """Count what a reply has grown by. Return an error if it may grow no further.
 
         Replies that together pass the limit keep new requests out, and are ended only at twice it.
@@ -79,15 +79,15 @@ class AdmissionLimiter:
         self._add(logprobs=growth)
         if reservation.logprobs > self._max_logprobs:
             return self._too_large(reservation)
-        if (total := self._usage.total(Resource.LOGPROBS)) > 2 * self._max_logprobs:
+        if (total := self._counters.total(Resource.LOGPROBS)) > 2 * self._max_logprobs:
             return overloaded(f"replies hold {total} log-probs; the limit is {self._max_logprobs}")
         return None
 
-    def release(self, reservation: Reservation) -> None:
+    def release(self, reservation: LogprobReservation) -> None:
         self._add(logprobs=-reservation.logprobs)
         reservation.logprobs = 0
 
-    def _too_large(self, reservation: Reservation) -> ApiError:
+    def _too_large(self, reservation: LogprobReservation) -> ApiError:
         problem = f"the reply takes {reservation.logprobs} log-probs, one for each token and"
         problem += f" alternative, but the limit is {self._max_logprobs}"
         return ApiError(
@@ -99,10 +99,10 @@ class AdmissionLimiter:
         self._add(sequences, tokens, logprobs)
         amounts = sequences, tokens, logprobs
         for (resource, (limit, unit)), amount in zip(self._limits.items(), amounts, strict=True):
-            if (total := self._usage.total(resource)) > limit:
+            if (total := self._counters.total(resource)) > limit:
                 self._add(-sequences, -tokens, -logprobs)
                 raise overloaded(f"{total - amount} {unit} are waiting, and the limit is {limit}")
 
     def _add(self, sequences: int = 0, tokens: int = 0, logprobs: int = 0) -> None:
         for resource, amount in zip(self._limits, (sequences, tokens, logprobs), strict=True):
-            self._usage.add(resource, amount)
+            self._counters.add(resource, amount)

@@ -80,8 +80,8 @@ class Attempts:
             generation.estimate = estimate = selector.estimate(pair)
             pair.prefill.load.add_prompt(estimate, now)
             pair.decode.load.add_stream(estimate)
-            fleet.record_booking(pair.prefill, estimate.prefixes)
-            fleet.record_booking(pair.decode)
+            fleet.record_load(pair.prefill, estimate.prefixes)
+            fleet.record_load(pair.decode)
             self.running[request.id] = generation, pair
             if request.is_resumed:
                 self._unstarted[request.id] = {pair.prefill, pair.decode}
@@ -95,7 +95,7 @@ class Attempts:
         """Mark the workers and their link as healthy, since a token has arrived."""
         self._unstarted.pop(generation.attempt, None)
         self._end_prompt(generation, pair)
-        self._fleet.record_booking(pair.decode)
+        self._fleet.record_load(pair.decode)
         for worker in (pair.prefill, pair.decode):
             self._fleet.record_use(worker, has_served=True)
         pair.decode.avoided_until.pop(pair.prefill.id, None)
@@ -113,7 +113,7 @@ class Attempts:
             self._end_prompt(generation, pair)
             self.clear_suspect(generation)
             pair.decode.load.end_stream(generation.estimate)
-            self._fleet.record_booking(pair.decode)
+            self._fleet.record_load(pair.decode)
             if abort:
                 self._fleet.send(pair.decode, Abort(generation.attempt))
 
@@ -147,4 +147,4 @@ class Attempts:
     def _end_prompt(self, generation: Generation, pair: WorkerPair) -> None:
         if (estimate := generation.estimate) in pair.prefill.load.prompts:
             pair.prefill.load.end_prompt(estimate, time.monotonic())
-            self._fleet.record_booking(pair.prefill, estimate.prefixes)
+            self._fleet.record_load(pair.prefill, estimate.prefixes)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from router.dispatch.admission_limiter import AdmissionLimiter, Reservation
+from router.counters import SharedCounters
+from router.dispatch.admission_limiter import AdmissionLimiter, LogprobReservation
 from router.dispatch.attempts import Attempts
 from router.dispatch.generation import Generation
 from router.dispatch.output_queue import OutputQueue
@@ -17,17 +18,16 @@ from router.fleet.handle import WorkerHandle
 from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet
 from router.settings import RouterSettings
-from router.usage import Usage
 from stage.api import GRAMMAR_ERROR, FinishReason, Output
 
 log = logging.getLogger(__name__)
 
 _STOPPING = "the cluster is stopping"
-_GATHER_S = 0.05  # tokens are shown to the listeners together, which is much cheaper
+_GATHER_S = 0.05  # tokens are shown to the observers together, which is much cheaper
 _RECOUNT_S = 1  # what replies hold is counted this often, so that a token costs nothing
 
 
-class Listener(Protocol):
+class RequestObserver(Protocol):
     def on_first_token(self, generation: Generation) -> None: ...
 
     def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
@@ -39,17 +39,17 @@ class Listener(Protocol):
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, settings: RouterSettings, usage: Usage) -> None:
-        self.limiter = AdmissionLimiter(settings, usage)
+    def __init__(self, fleet: Fleet, settings: RouterSettings, counters: SharedCounters) -> None:
+        self.limiter = AdmissionLimiter(settings, counters)
         self.unfinished: dict[Generation, OutputQueue] = {}  # accepted and not ended, oldest first
         self.resumes = self.failed_handoffs = 0
         self.is_draining = False
-        self.listeners: list[Listener] = []
+        self.observers: list[RequestObserver] = []
         self._fleet, self._settings = fleet, settings
         self._attempts = Attempts(fleet, settings)
         self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
         # The requests whose replies are not yet sent in full, by their first choice.
-        self._admitted: dict[Generation, tuple[OutputQueue, Reservation]] = {}
+        self._admitted: dict[Generation, tuple[OutputQueue, LogprobReservation]] = {}
         self._recount_timer: asyncio.TimerHandle | None = None
         self._depths: list[int] = []
         self._gaps_s: list[float] = []
@@ -82,7 +82,7 @@ class Dispatcher:
             self.check_accepting()
             assert self._fleet.worker_info is not None
             context = self._fleet.worker_info.max_model_len
-            self.limiter.admit(reservation := Reservation(generations, is_streamed, context))
+            self.limiter.admit(reservation := LogprobReservation(generations, is_streamed, context))
             outputs = OutputQueue(generations, self._enqueue)
             self._admitted[generations[0]] = outputs, reservation
             self.unfinished |= dict.fromkeys(generations, outputs)
@@ -106,8 +106,8 @@ class Dispatcher:
         """End an admitted request, and abort those of its choices that have not finished."""
         for generation in generations:
             self._finish(generation, FinishReason.ABORT)
-        for listener in self.listeners:
-            listener.on_request_end(generations)
+        for observer in self.observers:
+            observer.on_request_end(generations)
         self._pending.start_ready()
         self.withdraw(generations)
 
@@ -126,10 +126,10 @@ class Dispatcher:
         await self._idle.wait()
 
     def report_tokens(self) -> None:
-        """Show the listeners the tokens that they have not seen yet."""
+        """Show the observers the tokens that they have not seen yet."""
         depths, gaps_s, self._depths, self._gaps_s = self._depths, self._gaps_s, [], []
-        for listener in self.listeners if depths else ():
-            listener.on_tokens(depths, gaps_s)
+        for observer in self.observers if depths else ():
+            observer.on_tokens(depths, gaps_s)
 
     def stop(self) -> None:
         self.is_draining = True
@@ -203,8 +203,8 @@ class Dispatcher:
         else:
             self.limiter.discard(generation)
             self._enqueue(generation.followers)
-            for listener in self.listeners:
-                listener.on_first_token(generation)
+            for observer in self.observers:
+                observer.on_first_token(generation)
         if delta.finish_reason:
             self._finish(generation, delta.finish_reason)
         elif len(outputs.unread) >= self._settings.max_unread_tokens:
@@ -291,5 +291,5 @@ class Dispatcher:
         self._pending.discard(generation)
         self.limiter.discard(generation)
         del self.unfinished[generation]
-        for listener in self.listeners:
-            listener.on_finish(generation)
+        for observer in self.observers:
+            observer.on_finish(generation)

@@ -18,7 +18,7 @@ from router.fleet.workers import Fleet
 _RECHECK_S = 0.1
 
 
-class _Entry(NamedTuple):
+class _Pending(NamedTuple):
     rank: tuple[int, ...]
     added_at: float
     generation: Generation
@@ -36,9 +36,9 @@ class PendingQueue:
         """
         self._fleet, self._attempts = fleet, attempts
         self._wait_s, self._give_up = wait_s, give_up
-        self._suspects: list[_Entry] = []
-        self._others: list[_Entry] = []
-        self._places: dict[Generation, tuple[list[_Entry], _Entry]] = {}
+        self._suspects: list[_Pending] = []
+        self._others: list[_Pending] = []
+        self._places: dict[Generation, tuple[list[_Pending], _Pending]] = {}
         self._arrivals = count()
         self._outage_timer: asyncio.TimerHandle | None = None
         self._loading_at = 0.0  # when a worker was last seen to make progress with its start
@@ -54,7 +54,7 @@ class PendingQueue:
         suspicion = generation.suspicion
         rank = generation.request.priority, -suspicion.weight, next(self._arrivals)
         queue = self._suspects if suspicion.is_suspect else self._others
-        insort(queue, entry := _Entry(rank, time.monotonic(), generation))
+        insort(queue, entry := _Pending(rank, time.monotonic(), generation))
         self._places[generation] = queue, entry
 
     def discard(self, generation: Generation) -> None:

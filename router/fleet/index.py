@@ -27,7 +27,7 @@ class _Place(NamedTuple):
     worker: WorkerHandle
 
 
-class _Entry(NamedTuple):
+class _Places(NamedTuple):
     by_prompts: _Place
     by_streams: _Place
     prompt_share: float
@@ -36,7 +36,7 @@ class _Entry(NamedTuple):
 class WorkerIndex:
     def __init__(self, workers: Iterable[WorkerHandle] = ()) -> None:
         self.prompt_share = 0.0  # summed over all workers
-        self._entries: dict[WorkerHandle, _Entry] = {}
+        self._entries: dict[WorkerHandle, _Places] = {}
         self._by_prompts: dict[Role, list[_Place]] = {role: [] for role in Role}
         self._by_streams: dict[Role, list[_Place]] = {role: [] for role in Role}
         self._stale: set[WorkerHandle] = set()
@@ -145,7 +145,7 @@ class WorkerIndex:
 
     def _rank(self, worker: WorkerHandle, order: int) -> None:
         load, others = worker.load, worker.load.others
-        self._entries[worker] = entry = _Entry(
+        self._entries[worker] = entry = _Places(
             _Place(load.prompt_s + others.backlog_s, order, worker),
             _Place(load.context + others.context, order, worker),
             load.prompt_share + others.prompt_share,

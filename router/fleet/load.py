@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from router.supervision import Booking
+from router.supervision import LoadTotals
 from stage.api import PAGE_TOKENS
 
 _MIN_WINDOW_PAGES = 64  # a shorter run of cached pages is found for sure only at a prompt's start
@@ -26,7 +26,9 @@ class LoadEstimate:
 @dataclass(slots=True)
 class WorkerLoad:
     cached: set[bytes] = field(default_factory=set)  # prefix hashes, as the worker reports them
-    others: Booking = field(default_factory=Booking)  # of the other routers; the rest is this one's
+    others: LoadTotals = field(
+        default_factory=LoadTotals
+    )  # of the other routers; the rest is this one's
     streams: int = 0  # requests that decode here, whether or not they have begun
     context: int = 0  # summed over those requests
     prompt_share: float = 0.0  # summed over those requests
@@ -41,8 +43,8 @@ class WorkerLoad:
     def prefixes(self) -> Iterator[bytes]:
         return chain(self.cached, self._soon_cached)
 
-    def own(self, now: float) -> Booking:
-        return Booking(
+    def own(self, now: float) -> LoadTotals:
+        return LoadTotals(
             streams=self.streams,
             context=self.context,
             prompt_share=self.prompt_share,

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import IsEligible, WorkerIndex
 from router.fleet.load import LoadEstimate
-from router.supervision import Booking, Role
+from router.supervision import LoadTotals, Role
 from stage.api import Request, max_cached_pages
 
 _TYPICAL_REPLY = 256  # the tokens expected of a request that may stop by itself
@@ -46,7 +46,7 @@ class PairSelector:
     ) -> None:
         """With `shuffles`, ties fall at random, so that several routers do not all choose alike."""
         self._index, self._now, self._is_eligible = index, now, is_eligible
-        self._loads: dict[WorkerHandle, Booking] = {}
+        self._loads: dict[WorkerHandle, LoadTotals] = {}
         info = next(iter(index)).info
         assert info is not None
         self._loops, self._gap_target = info.limits.loops, info.gap_target
@@ -108,7 +108,7 @@ class PairSelector:
     def _by_load(self, role: Role) -> Iterator[WorkerHandle]:
         return filter(self._is_eligible, self._index.by_load(role))
 
-    def _load(self, worker: WorkerHandle) -> Booking:
+    def _load(self, worker: WorkerHandle) -> LoadTotals:
         if worker not in self._loads:
             self._loads[worker] = worker.load.own(self._now).plus(worker.load.others)
         return self._loads[worker]
@@ -159,5 +159,5 @@ class PairSelector:
         cached = worker.load.cached_tokens(self._usable_prefixes)
         return self.prompt_costs.prompt(self._loops, cached, self._prompt_len)
 
-    def _step_s(self, load: Booking) -> float:
+    def _step_s(self, load: LoadTotals) -> float:
         return self.step_costs.step(self._loops, load.streams, load.context)

@@ -104,7 +104,7 @@ class Fleet:
             worker.has_served = has_served
             self._tell(supervision.WorkerUsed(worker.id, has_served))
 
-    def record_booking(self, worker: WorkerHandle, prefixes: Sequence[bytes] = ()) -> None:
+    def record_load(self, worker: WorkerHandle, prefixes: Sequence[bytes] = ()) -> None:
         """Note that this router's load on a worker has changed, and with it these prefixes."""
         self._reindex(worker, prefixes)
         if self.is_shared:
@@ -191,4 +191,4 @@ class Fleet:
 
     def _publish(self) -> None:
         now, workers, self._unpublished = time.monotonic(), self._unpublished, set()
-        self._tell(supervision.Bookings({worker.id: worker.load.own(now) for worker in workers}))
+        self._tell(supervision.LoadReport({worker.id: worker.load.own(now) for worker in workers}))

@@ -8,9 +8,9 @@ from functools import partial
 
 from fastapi import Request
 
+from router.counters import Resource, SharedCounters
 from router.errors import ApiError, overloaded
 from router.settings import RouterSettings
-from router.usage import Resource, Usage
 
 _SMALL_BYTES = 2**15
 _LARGE_BYTES = 2**18
@@ -18,8 +18,8 @@ _MAX_PARSING = 2  # large bodies, since a parsed one takes several times its siz
 
 
 class BodyReader:
-    def __init__(self, settings: RouterSettings, usage: Usage) -> None:
-        self._settings, self._usage = settings, usage
+    def __init__(self, settings: RouterSettings, counters: SharedCounters) -> None:
+        self._settings, self._counters = settings, counters
         self._large_permits = asyncio.Semaphore(_MAX_PARSING)
         # These leave some of the event loop's threads free for small bodies.
         self._medium_permits = asyncio.Semaphore(min(max(2, (os.cpu_count() or 1) // 2), 16))
@@ -37,7 +37,7 @@ class BodyReader:
             async with self.permit(len(body)):
                 yield body
         finally:
-            self._usage.add(Resource.UPLOAD_BYTES, -len(body))
+            self._counters.add(Resource.UPLOAD_BYTES, -len(body))
             body.clear()  # an error's traceback would keep it alive
 
     def permit(self, size: int) -> AbstractAsyncContextManager[None]:
@@ -48,8 +48,8 @@ class BodyReader:
     def hold(self, size: int) -> Callable[[], None]:
         """Count bytes as those of a body that is being read, and return what releases them."""
         self._check_total(size, uncounted=size)
-        self._usage.add(Resource.UPLOAD_BYTES, size)
-        return partial(self._usage.add, Resource.UPLOAD_BYTES, -size)
+        self._counters.add(Resource.UPLOAD_BYTES, size)
+        return partial(self._counters.add, Resource.UPLOAD_BYTES, -size)
 
     async def _receive(self, http: Request, body: bytearray) -> None:
         seconds = self._settings.upload_timeout_s
@@ -57,7 +57,7 @@ class BodyReader:
             async with asyncio.timeout(seconds):
                 async for part in http.stream():
                     body += part
-                    self._usage.add(Resource.UPLOAD_BYTES, len(part))
+                    self._counters.add(Resource.UPLOAD_BYTES, len(part))
                     self._check_size(len(body))
                     self._check_total(len(body))
         except TimeoutError:
@@ -66,7 +66,7 @@ class BodyReader:
 
     def _check_total(self, size: int, uncounted: int = 0) -> None:
         limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
-        if size > _LARGE_BYTES and self._usage.total(Resource.UPLOAD_BYTES) + uncounted > limit:
+        if size > _LARGE_BYTES and self._counters.total(Resource.UPLOAD_BYTES) + uncounted > limit:
             raise overloaded(f"the bodies being read are over the limit of {limit} bytes")
 
     def _check_size(self, size: int) -> None:

@@ -15,9 +15,9 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from router.counters import Resource, SharedCounters
 from router.errors import ApiError
 from router.settings import RouterSettings
-from router.usage import Resource, Usage
 
 RecordRefusal = Callable[[int], str]  # takes the status, and returns the id that it was logged with
 
@@ -30,9 +30,9 @@ _LIVENESS_PROBE = b"GET /health/live "  # it is answered past the limit, as a bu
 
 class ConnectionTable:
     def __init__(
-        self, settings: RouterSettings, record_refusal: RecordRefusal, usage: Usage
+        self, settings: RouterSettings, record_refusal: RecordRefusal, counters: SharedCounters
     ) -> None:
-        self.settings, self.record_refusal, self._usage = settings, record_refusal, usage
+        self.settings, self.record_refusal, self._counters = settings, record_refusal, counters
         self.open: set[Connection] = set()
         self.idle: dict[Connection, float] = {}  # since when no request runs, the oldest first
         self.surplus: dict[Connection, float] = {}  # those past the limit, and since when
@@ -48,15 +48,18 @@ class ConnectionTable:
     @property
     def should_defer(self) -> bool:
         """Whether another router has fewer connections, or at the limit may have an idle one."""
-        own, total = self._usage.own(Resource.CONNECTIONS), self._usage.total(Resource.CONNECTIONS)
+        own, total = (
+            self._counters.own(Resource.CONNECTIONS),
+            self._counters.total(Resource.CONNECTIONS),
+        )
         if total >= self.settings.max_connections:
             return own < total and not self._longest_idle()
-        return own > self._usage.least(Resource.CONNECTIONS)
+        return own > self._counters.least(Resource.CONNECTIONS)
 
     def publish(self) -> None:
         """Let the other routers see how many connections this one has."""
         held = len(self.open) - len(self.surplus)
-        self._usage.add(Resource.CONNECTIONS, held - self._usage.own(Resource.CONNECTIONS))
+        self._counters.add(Resource.CONNECTIONS, held - self._counters.own(Resource.CONNECTIONS))
 
     def make_room(self) -> ApiError | None:
         """At the limit, end the connection that is idle the longest, or else return a refusal."""
@@ -74,9 +77,9 @@ class ConnectionTable:
     def _limit_reached(self, max_files: int) -> int | None:
         """Return the limit that is reached, if any: this router's descriptors, or the server's."""
         own_limit, limit = max(1, max_files * 3 // 4 - _FILES_KEPT), self.settings.max_connections
-        if self._usage.own(Resource.CONNECTIONS) >= own_limit:
+        if self._counters.own(Resource.CONNECTIONS) >= own_limit:
             return min(own_limit, limit)
-        return limit if self._usage.total(Resource.CONNECTIONS) >= limit else None
+        return limit if self._counters.total(Resource.CONNECTIONS) >= limit else None
 
     def _longest_idle(self) -> "Connection | None":
         latest = time.monotonic() - _MIN_IDLE_S

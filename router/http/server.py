@@ -7,10 +7,10 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.server import ServerState
 
+from router.counters import SharedCounters
 from router.http.connections import Connection, ConnectionTable, RecordRefusal
 from router.http.listener import Listener
 from router.settings import RouterSettings
-from router.usage import Usage
 
 _GRACE_S = 2  # the time for the last events to reach slow clients
 _ACCEPTS_AT_ONCE = 16  # a dropped connection keeps its descriptor until the loop has turned
@@ -27,9 +27,13 @@ class HttpServer:
     """
 
     def __init__(
-        self, listener: Listener, settings: RouterSettings, record: RecordRefusal, usage: Usage
+        self,
+        listener: Listener,
+        settings: RouterSettings,
+        record: RecordRefusal,
+        counters: SharedCounters,
     ) -> None:
-        self._listener, self._table = listener, ConnectionTable(settings, record, usage)
+        self._listener, self._table = listener, ConnectionTable(settings, record, counters)
         self._config = uvicorn.Config(
             self._call_app,
             interface="asgi3",
@@ -39,7 +43,7 @@ class HttpServer:
             timeout_keep_alive=_NEVER_S,
         )
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
-        self._usage, self._is_accepting = usage, False
+        self._counters, self._is_accepting = counters, False
         self._opening: set[asyncio.Task[None]] = set()
 
     def serve(self, app: ASGIApp) -> None:
@@ -47,7 +51,7 @@ class HttpServer:
         self._app = app
         if not self._is_accepting:
             self._is_accepting = True
-            self._usage.occupy()
+            self._counters.occupy()
             self._loop.call_soon(self._resume_accepting)
 
     async def stop(self) -> None:

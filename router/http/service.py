@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 
+from router.counters import SharedCounters
 from router.dispatch.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.fleet.workers import Fleet
@@ -22,7 +23,6 @@ from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body, References
 from router.settings import RouterSettings
 from router.text.tokenizer import Tokenizer
-from router.usage import Usage
 from transport.link import Link
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -61,11 +61,11 @@ class Service:
         fleet: Fleet,
         dispatcher: Dispatcher,
         settings: RouterSettings,
-        usage: Usage,
+        counters: SharedCounters,
         supervisor: Link,
     ) -> None:
         self.model, self.fleet, self.dispatcher, self.settings = model, fleet, dispatcher, settings
-        self.body_reader, self.supervisor = BodyReader(settings, usage), supervisor
+        self.body_reader, self.supervisor = BodyReader(settings, counters), supervisor
         self.stored_responses = StoredResponses(supervisor, settings)
 
     @property

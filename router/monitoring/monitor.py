@@ -5,21 +5,21 @@ from router.http.service import Service
 from router.monitoring import metrics
 from router.monitoring.history import History
 from router.monitoring.request_log import RequestLog
-from router.supervision import Activity, Beat, Survey
+from router.supervision import Activity, GetActivity, Heartbeat
 
-_SURVEY_TIMEOUT_S = 5
+_ACTIVITY_TIMEOUT_S = 5
 
 
 class Monitor:
     def __init__(self, service: Service, request_log: RequestLog) -> None:
         self._service, self._request_log = service, request_log
         self._counts, self._history = metrics.Counts(), History()
-        service.dispatcher.listeners += self._counts, self._history
+        service.dispatcher.observers += self._counts, self._history
 
-    def heartbeat(self) -> Beat:
+    def heartbeat(self) -> Heartbeat:
         self._service.dispatcher.report_tokens()
         totals = self._counts.totals(self._service.dispatcher, self._request_log)
-        return Beat(totals, self._history.seconds)
+        return Heartbeat(totals, self._history.seconds)
 
     def own_activity(self, records: int) -> Activity:
         dispatcher = self._service.dispatcher
@@ -27,10 +27,10 @@ class Monitor:
         waiting = len(dispatcher.limiter)
         return Activity({}, waiting, len(dispatcher.unfinished) - waiting, histories)
 
-    async def survey(self, records: int = 0) -> Activity:
+    async def activity(self, records: int = 0) -> Activity:
         """Return the activity of all routers, with so many of each one's recent requests."""
         activity: Activity | None = await self._service.supervisor.call(
-            Survey(records), _SURVEY_TIMEOUT_S
+            GetActivity(records), _ACTIVITY_TIMEOUT_S
         )
         if not activity:
             raise ApiError(503, "the supervisor does not answer")
@@ -38,4 +38,4 @@ class Monitor:
 
     async def render_metrics(self) -> bytes:
         model, fleet = self._service.model, self._service.fleet
-        return metrics.render(model.name, await self.survey(), fleet, model.served_since)
+        return metrics.render(model.name, await self.activity(), fleet, model.served_since)

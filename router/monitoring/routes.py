@@ -99,14 +99,14 @@ def create_routes(
     async def recent_steps() -> Response:
         answers = await fleet.ask(GetSteps())
         steps = {name: list(answer.steps) for name, answer in answers.items() if answer}
-        records = history.merge((await monitor.survey(history.MAX_RECORDS)).histories)
+        records = history.merge((await monitor.activity(history.MAX_RECORDS)).histories)
         events = await asyncio.to_thread(trace, steps, records)
         return json_response(events)
 
     @routes.get("/internal/status")
     async def status(http: Request) -> Response:
         tokenizer, info = service.model.tokenizer, fleet.worker_info
-        activity = await monitor.survey(history.PAGE_RECORDS)
+        activity = await monitor.activity(history.PAGE_RECORDS)
         tenant = None if http.state.is_admin else http.state.tenant
         losses = activity.losses
         if tenant is not None and set(service.settings.tenant_by_key.values()) - {tenant}:

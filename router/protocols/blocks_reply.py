@@ -17,7 +17,7 @@ from stage.api import FinishReason
 
 
 @dataclass
-class Block:
+class ReplyBlock:
     number: int
     first: Event  # whose type is the block's
     parts: list[str] = field(default_factory=list)
@@ -33,7 +33,7 @@ class BlocksReply(Reply):
 
     def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer | None) -> None:
         super().__init__(parsed, model, tokenizer)
-        self._blocks: list[Block] = []
+        self._blocks: list[ReplyBlock] = []
         self._has_begun = False
 
     async def whole(self, outputs: OutputQueue) -> AsyncIterator[bytes]:
@@ -53,13 +53,13 @@ class BlocksReply(Reply):
     def _begin(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _open(self, block: Block) -> Iterator[Json]: ...
+    def _open(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _extend(self, block: Block, text: str) -> Json: ...
+    def _extend(self, block: ReplyBlock, text: str) -> Json: ...
 
     @abstractmethod
-    def _close(self, block: Block) -> Iterator[Json]: ...
+    def _close(self, block: ReplyBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def _end(self) -> Iterator[Json]: ...
@@ -86,7 +86,7 @@ class BlocksReply(Reply):
             if not (blocks and _continues(blocks[-1], event)):
                 if blocks:
                     yield from self._close(blocks[-1])
-                blocks.append(Block(len(blocks), event))
+                blocks.append(ReplyBlock(len(blocks), event))
                 yield from self._open(blocks[-1])
             if not isinstance(event, CallStart):
                 blocks[-1].parts.append(event.text)
@@ -105,6 +105,6 @@ class BlocksReply(Reply):
         return self._generation.finish_reason is FinishReason.LENGTH
 
 
-def _continues(block: Block, event: Event) -> bool:
+def _continues(block: ReplyBlock, event: Event) -> bool:
     is_same_kind = type(event) is type(block.first) and not isinstance(event, CallStart)
     return is_same_kind or isinstance(event, ArgumentsDelta)

@@ -21,7 +21,7 @@ _UNFINISHED_ESCAPE = re.compile(rf"(?:{_HIGH})?(?:\\(?:u{_HEX}{{0,3}})?)?")
 _PIECE = re.compile(rf'[^"\\]+|{_HIGH}{_LOW}|\\u{_HEX}{{4}}|\\.|"', re.DOTALL)
 
 
-class Grammar(Object):
+class InputGrammar(Object):
     syntax: Literal["lark", "regex"]
     definition: str
 
@@ -30,7 +30,7 @@ class InputFormat(Object):
     """A chat nests the grammar's fields, and a response does not."""
 
     type: Literal["text", "grammar"]
-    grammar: Grammar | None = None
+    grammar: InputGrammar | None = None
     syntax: Literal["lark", "regex"] = "lark"
     definition: str | None = None
 

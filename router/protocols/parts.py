@@ -18,7 +18,7 @@ _TOOL_NEWS = {
 }
 
 
-class Part(BaseModel):
+class ContentPart(BaseModel):
     """This describes a part in the OpenAPI document."""
 
     type: str
@@ -85,5 +85,5 @@ def _describe(part: Json) -> str:
     return _BASE64.sub("...", json.dumps(fields, ensure_ascii=False))
 
 
-Parts = Annotated[list[Json], BeforeValidator(_as_parts, str | list[Part])]
-Text = Annotated[str, BeforeValidator(lambda content: text_of(content), str | list[Part])]
+Parts = Annotated[list[Json], BeforeValidator(_as_parts, str | list[ContentPart])]
+Text = Annotated[str, BeforeValidator(lambda content: text_of(content), str | list[ContentPart])]

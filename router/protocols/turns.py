@@ -28,7 +28,7 @@ class ResultFields(Object):
         return prefix + text_of(parts, is_from_tool=True)
 
 
-class Entry(Protocol):
+class TurnSource(Protocol):
     def add_to(self, turns: "Turns") -> None: ...
 
 
@@ -41,7 +41,7 @@ class Turns:
         self._num_calls = 0
         self._has_results = False  # since the latest reply
 
-    def read(self, entries: Iterable[Entry], param: str) -> list[Json]:
+    def read(self, entries: Iterable[TurnSource], param: str) -> list[Json]:
         """Add the entries of the body's field `param`, and return all turns."""
         for number, entry in enumerate(entries):
             try:

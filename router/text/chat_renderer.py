@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from router.errors import ApiError
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, Json, ToolOffer
-from router.text.history import Ability, History
+from router.text.history import Ability, MendedChat
 from router.text.markers import THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
@@ -80,7 +80,7 @@ class ChatRenderer:
             variables = {"enable_thinking": effort != "none"} | passed_on | variables
 
         def render(can: Ability, messages: list[Json], tools: Sequence[Json]) -> str:
-            history = History(messages, tools, form, can)
+            history = MendedChat(messages, tools, form, can)
             prompt = self._template.render(
                 history.turns,
                 add_generation_prompt=chat.add_generation_prompt,

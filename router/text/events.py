@@ -32,7 +32,7 @@ Event = ReasoningDelta | TextDelta | CallStart | ArgumentsDelta
 
 
 @dataclass
-class Call:
+class ParsedCall:
     start: CallStart | None = None  # None if it began before these events
     arguments: list[str] = field(default_factory=list)
 
@@ -40,12 +40,12 @@ class Call:
 class Fold(NamedTuple):
     reasoning: str
     text: str
-    calls: dict[int, Call]  # by number
+    calls: dict[int, ParsedCall]  # by number
 
 
 def fold(events: Iterable[Event]) -> Fold:
     """Join events: those of one token for a chunk, or all of them for a whole reply."""
-    reasoning, text, calls = list[str](), list[str](), dict[int, Call]()
+    reasoning, text, calls = list[str](), list[str](), dict[int, ParsedCall]()
     for event in events:
         match event:
             case TextDelta():
@@ -53,7 +53,7 @@ def fold(events: Iterable[Event]) -> Fold:
             case ReasoningDelta():
                 reasoning.append(event.text)
             case CallStart():
-                calls[event.number] = Call(event)
+                calls[event.number] = ParsedCall(event)
             case ArgumentsDelta():
-                calls.setdefault(event.number, Call()).arguments.append(event.text)
+                calls.setdefault(event.number, ParsedCall()).arguments.append(event.text)
     return Fold("".join(reasoning), "".join(text), calls)

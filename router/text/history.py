@@ -52,7 +52,7 @@ class Ability(Flag):
     EMPTY_ASSISTANT = auto()
 
 
-class History:
+class MendedChat:
     """A history is a chat's turns and tools, rewritten to need only the abilities in `can`."""
 
     def __init__(

@@ -30,7 +30,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class ChatOptions(NamedTuple):
+class TemplateOptions(NamedTuple):
     """These options replace the model's own template, and the parsers detected from it."""
 
     template: str | None = None
@@ -38,13 +38,13 @@ class ChatOptions(NamedTuple):
     reasoning_parser: str | None = None
 
 
-_DETECTED = ChatOptions()
+_DETECTED = TemplateOptions()
 
 
 class Tokenizer:
     """This class wraps a Hugging Face tokenizer. Encoding is slow, so do it off the event loop."""
 
-    def __init__(self, wrapped: Any, options: ChatOptions = _DETECTED) -> None:
+    def __init__(self, wrapped: Any, options: TemplateOptions = _DETECTED) -> None:
         self._wrapped = wrapped
         self._backend = wrapped.backend_tokenizer
         self._backend.no_truncation()
@@ -61,7 +61,9 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
 
     @classmethod
-    def load(cls, folder: Path, *, optional: bool, options: ChatOptions = _DETECTED) -> Self | None:
+    def load(
+        cls, folder: Path, *, optional: bool, options: TemplateOptions = _DETECTED
+    ) -> Self | None:
         if not (folder / "tokenizer.json").is_file():
             if optional:
                 return None

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from pdloop.cli.app import app
 from pdloop.sweep import report
-from pdloop.sweep.result import Result, Row
+from pdloop.sweep.result import SweepResult, SweepRow
 from pdloop.sweep.texts import Chat, Prompt, read_texts
 from pdloop.sweep.windows import cut_windows
 from stage.api import SetupError
@@ -141,7 +141,7 @@ def test_windows_fit_and_score_each_wanted_token_once(size, limit):
 def test_the_fastest_setting_within_the_loss_is_advised(max_loss, advice):
     same = {"perplexity": 9, "agreement": 1, "rounds": [9, 16]}
     rows = [
-        Row(
+        SweepRow(
             max_loops=depth,
             exit_threshold=threshold,
             mean_depth=mean,
@@ -158,5 +158,5 @@ def test_the_fastest_setting_within_the_loss_is_advised(max_loss, advice):
     ]
     names = dict.fromkeys(["started", "url", "model", "text"], "")
     counts = dict.fromkeys(["scored_tokens", "windows", "streams", "output_len"], 1)
-    result = Result(**names, **counts, exit_mode="convergence", max_loss=max_loss, rows=rows)
+    result = SweepResult(**names, **counts, exit_mode="convergence", max_loss=max_loss, rows=rows)
     assert advice in report.report(result)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pdloop import checks
 from pdloop.bench.traces import azure, mooncake
-from pdloop.bench.traces.rows import LineError, Row
+from pdloop.bench.traces.rows import LineError, TraceRow
 from stage.api import SetupError
 
 
-def read_trace(path: Path) -> list[Row]:
+def read_trace(path: Path) -> list[TraceRow]:
     data = checks.read(path)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise SetupError(f"{path} is a workbook or an archive; save it as CSV, or unpack it")

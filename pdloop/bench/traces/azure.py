@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from pdloop.bench.traces import times
-from pdloop.bench.traces.rows import Cell, LineError, Row, normalise
+from pdloop.bench.traces.rows import Cell, LineError, TraceRow, normalise
 
 COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _DELIMITERS = ",;\t|"
@@ -16,7 +16,7 @@ _UNGROUPED = re.compile(r"(\d{1,15})(?:[.,]0+)?")
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?[Ee]\+?0?\d")
 
 
-def read(lines: list[str]) -> list[Row]:
+def read(lines: list[str]) -> list[TraceRow]:
     if not any(map(str.strip, lines)):
         return []
     start, delimiter, header = _find_header(lines)
@@ -32,7 +32,7 @@ def read(lines: list[str]) -> list[Row]:
     if not stamps:
         return []
     input_lens, output_lens = _counts(COLUMNS[1], inputs), _counts(COLUMNS[2], outputs)
-    return list(map(Row, times.seconds(stamps), input_lens, output_lens))
+    return list(map(TraceRow, times.seconds(stamps), input_lens, output_lens))
 
 
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pdloop.bench.traces.rows import LineError, Row, normalise
+from pdloop.bench.traces.rows import LineError, TraceRow, normalise
 
 _Length = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -20,16 +20,18 @@ class _Line(msgspec.Struct):
 _FIELDS = {normalise(name): name for name in _Line.__struct_fields__}
 
 
-def read(lines: list[str]) -> list[Row]:
+def read(lines: list[str]) -> list[TraceRow]:
     below_title = dropwhile(lambda pair: not set(pair[1]) & set("{}"), enumerate(lines, 1))
     return [_row(number, line) for number, line in below_title if line.strip()]
 
 
-def _row(number: int, text: str) -> Row:
+def _row(number: int, text: str) -> TraceRow:
     try:
         raw = msgspec.json.decode(text.strip(), type=dict[str, Any])
         fields = {_FIELDS.get(normalise(name), name): value for name, value in raw.items()}
         line = msgspec.convert(fields, _Line, strict=False)
     except msgspec.DecodeError as error:
         raise LineError(number, f"not one request in Mooncake's format: {error}") from None
-    return Row(line.timestamp / 1000, line.input_length, line.output_length, line.hash_ids or ())
+    return TraceRow(
+        line.timestamp / 1000, line.input_length, line.output_length, line.hash_ids or ()
+    )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 BLOCK_TOKENS = 512  # the prompt tokens that one of Mooncake's hash ids stands for
 
 
-class Row(NamedTuple):
+class TraceRow(NamedTuple):
     time_s: float  # from any origin
     input_len: int
     output_len: int

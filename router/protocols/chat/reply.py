@@ -5,7 +5,7 @@ from functools import cached_property
 from router.dispatch.generation import Generation, OutputDelta
 from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
 from router.text.conversation import Json
-from router.text.events import Call
+from router.text.events import ParsedCall
 
 
 class ChatReply(ChoicesReply):
@@ -41,7 +41,7 @@ class ChatReply(ChoicesReply):
             content["logprobs"] = {"content": entries}
         return content
 
-    def _call(self, generation: Generation, number: int, call: Call) -> Json:
+    def _call(self, generation: Generation, number: int, call: ParsedCall) -> Json:
         """Return a call, or in a stream what is new of it. Its id and name come only once."""
         start, place = call.start, (generation.choice, number)
         if start and start.name in self.parsed.custom_tools:

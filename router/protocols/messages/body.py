@@ -74,7 +74,7 @@ def _block_tag(block: Any) -> str:
     return kind if kind in ("tool_use", "tool_result") else "part"
 
 
-Block = Annotated[
+ContentBlock = Annotated[
     Annotated[PartBlock, Tag("part")]
     | Annotated[ThinkingBlock, Tag("thinking")]
     | Annotated[ToolUseBlock, Tag("tool_use")]
@@ -96,9 +96,11 @@ def _without_billing_header(system: Any) -> Any:
     return system[1:] if is_header else system
 
 
-class Turn(ChatTurn):
+class MessageTurn(ChatTurn):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], MESSAGE_LIST, BeforeValidator(_as_blocks, str | list[Block])]
+    content: Annotated[
+        list[ContentBlock], MESSAGE_LIST, BeforeValidator(_as_blocks, str | list[ContentBlock])
+    ]
 
     def add_to(self, turns: Turns) -> None:
         """Add the turn. Results are turns of their own, which come before what the user says."""
@@ -124,25 +126,25 @@ class ToolChoice(Object):
     disable_parallel_tool_use: bool | None = None
 
 
-Format = Annotated[SchemaHolder, only_types("formats", "json_schema")]
+SchemaFormat = Annotated[SchemaHolder, only_types("formats", "json_schema")]
 
 
 class OutputConfig(Object):
-    format: Format | None = None
+    format: SchemaFormat | None = None
     effort: ReasoningEffort | None = None
 
 
 class CountTokensBody(ConversationBody):
     unsupported = UNSUPPORTED | CHAT_SPELLINGS | {"mcp_servers": ([],), "container": ()}
 
-    messages: Annotated[list[Turn], MESSAGE_LIST]
+    messages: Annotated[list[MessageTurn], MESSAGE_LIST]
     system: Annotated[Text, BeforeValidator(_without_billing_header)] = ""
     tools: Annotated[
         list[Annotated[ClientTool, only_types("tools", "custom", default="custom")]], TOOL_LIST
     ] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
-    older_format: Format | None = Field(None, alias="output_format")
+    older_format: SchemaFormat | None = Field(None, alias="output_format")
 
     def conversation(self) -> Conversation:
         messages = Turns(self.system).read(self.messages, "messages")

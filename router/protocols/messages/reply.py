@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from router.errors import ApiError
-from router.protocols.blocks_reply import Block, BlocksReply
+from router.protocols.blocks_reply import BlocksReply, ReplyBlock
 from router.protocols.messages.errors import error_body
 from router.protocols.tools import as_object
 from router.text.conversation import Json
@@ -26,16 +26,16 @@ class MessagesReply(BlocksReply):
     def _begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._message()}
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ReplyBlock) -> Iterator[Json]:
         start = {"type": "content_block_start", "index": block.number}
         yield start | {"content_block": _content(block)}
 
-    def _extend(self, block: Block, text: str) -> Json:
+    def _extend(self, block: ReplyBlock, text: str) -> Json:
         kind, field = _DELTAS[type(block.first)]
         delta = {"type": kind, field: text}
         return {"type": "content_block_delta", "index": block.number, "delta": delta}
 
-    def _close(self, block: Block) -> Iterator[Json]:
+    def _close(self, block: ReplyBlock) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.number}
 
     def _end(self) -> Iterator[Json]:
@@ -69,7 +69,7 @@ class MessagesReply(BlocksReply):
         return {"stop_reason": reason, "stop_sequence": generation.stops.matched}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ReplyBlock) -> Json:
     if isinstance(call := block.first, CallStart):
         arguments = as_object(block.text, may_be_cut=block.is_cut)
         return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}

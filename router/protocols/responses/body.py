@@ -159,31 +159,31 @@ class CustomTool(Custom):
     type: Literal["custom"]
 
 
-Member = Annotated[
+NamespacedTool = Annotated[
     FunctionTool | CustomTool,
     Field(discriminator="type"),
     only_types("tools", "function", "custom"),
 ]
 
 
-class Namespace(Object):
+class ToolNamespace(Object):
     """The model sees each tool of a namespace under the name `namespace.tool`."""
 
     type: Literal["namespace"]
     name: ToolName
     description: str = ""
-    tools: Annotated[list[Member], TOOL_LIST]
+    tools: Annotated[list[NamespacedTool], TOOL_LIST]
 
 
 AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace,
+    FunctionTool | CustomTool | ToolNamespace,
     Field(discriminator="type"),
     only_types("tools", "function", "custom", "namespace"),
 ]
 
 
-def _echo(tool: FunctionTool | CustomTool | Namespace) -> Json:
-    if isinstance(tool, Namespace):
+def _echo(tool: FunctionTool | CustomTool | ToolNamespace) -> Json:
+    if isinstance(tool, ToolNamespace):
         return tool.model_dump(exclude={"tools"}) | {"tools": list(map(_echo, tool.tools))}
     return tool.model_dump(exclude_unset=isinstance(tool, CustomTool))
 
@@ -308,7 +308,7 @@ class ResponsesBody(ConversationBody):
     def _members(self) -> Iterator[tuple[str, str, FunctionTool | CustomTool]]:
         """Yield each tool after its path within `tools` and the name that the model sees."""
         for number, tool in enumerate(self.tools):
-            if isinstance(tool, Namespace):
+            if isinstance(tool, ToolNamespace):
                 for index, member in enumerate(tool.tools):
                     yield f"{number}.tools.{index}", f"{tool.name}.{member.name}", member
             else:

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from router.errors import ApiError
-from router.protocols.blocks_reply import Block, BlocksReply
+from router.protocols.blocks_reply import BlocksReply, ReplyBlock
 from router.protocols.input_processor import ParsedRequest
 from router.text.conversation import Json
 from router.text.events import CallStart, ReasoningDelta
@@ -62,16 +62,16 @@ class ResponsesReply(BlocksReply):
         for kind in ("response.created", "response.in_progress"):
             yield {"type": kind, "response": self._response("in_progress")}
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ReplyBlock) -> Iterator[Json]:
         item = self._item(block, is_done=False)
         yield {"type": "response.output_item.added", "output_index": block.number, "item": item}
         if not isinstance(block.first, CallStart):
             yield self._event("response.content_part.added", block, part=_part(block))
 
-    def _extend(self, block: Block, text: str) -> Json:
+    def _extend(self, block: ReplyBlock, text: str) -> Json:
         return self._event(f"{self._kind(block).events}.delta", block, delta=text)
 
-    def _close(self, block: Block) -> Iterator[Json]:
+    def _close(self, block: ReplyBlock) -> Iterator[Json]:
         kind, item = self._kind(block), self._item(block, is_done=True)
         fields = {kind.field: block.text} | ({"name": item["name"]} if kind is _CALL else {})
         yield self._event(f"{kind.events}.done", block, **fields)
@@ -107,7 +107,7 @@ class ResponsesReply(BlocksReply):
             }
         )
 
-    def _item(self, block: Block, is_done: bool) -> Json:
+    def _item(self, block: ReplyBlock, is_done: bool) -> Json:
         status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"
         kind = self._kind(block)
         item = {"type": kind.type, "id": self._item_id(block), "status": status}
@@ -118,7 +118,7 @@ class ResponsesReply(BlocksReply):
             return {**item, "summary": [], "content": content}
         return {**item, "role": "assistant", "content": content}
 
-    def _kind(self, block: Block) -> ItemKind:
+    def _kind(self, block: ReplyBlock) -> ItemKind:
         if isinstance(call := block.first, CallStart):
             return _CUSTOM_CALL if call.name in self.parsed.custom_tools else _CALL
         return _THOUGHT if isinstance(block.first, ReasoningDelta) else _MESSAGE
@@ -133,10 +133,10 @@ class ResponsesReply(BlocksReply):
                 return {"namespace": space, "name": name.removeprefix(f"{space}.")}
         return {"name": name}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ReplyBlock) -> str:
         return f"{self._id(self._kind(block).id_prefix)}{block.number}"
 
-    def _event(self, kind: str, block: Block, **fields: object) -> Json:
+    def _event(self, kind: str, block: ReplyBlock, **fields: object) -> Json:
         event: Json = {"type": kind, "item_id": self._item_id(block), "output_index": block.number}
         if not isinstance(block.first, CallStart):
             event["content_index"] = 0
@@ -145,7 +145,7 @@ class ResponsesReply(BlocksReply):
         return event | fields
 
 
-def _part(block: Block) -> Json:
+def _part(block: ReplyBlock) -> Json:
     if isinstance(block.first, ReasoningDelta):
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

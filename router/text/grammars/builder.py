@@ -29,10 +29,10 @@ def build_grammar(spec: GrammarSpec, vocabulary: LLTokenizer) -> str:
     if spec.holds_thought:
         budget = ThoughtBudget(spec.markers, spec.thought_budget or 0, spec.thought is Thought.OPEN)
     is_free = budget and not spec.holds_answer
-    return pack("" if is_free else _Builder(spec, vocabulary).build(), budget)
+    return pack("" if is_free else _GrammarWriter(spec, vocabulary).build(), budget)
 
 
-class _Builder:
+class _GrammarWriter:
     def __init__(self, spec: GrammarSpec, vocabulary: LLTokenizer) -> None:
         self._spec, self._vocabulary = spec, vocabulary
         self._rules, self._checker = Rules(), Checker(vocabulary, spec.max_depth)

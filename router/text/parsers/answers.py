@@ -13,7 +13,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 @dataclass
-class _Trial:
+class _CallFinder:
     """A call finder is a call writer that only notes which tools a text would call."""
 
     names: list[str]
@@ -133,7 +133,7 @@ class AnswerParser:
 
         It counts if tags close it, or if it calls listed tools and is the whole answer.
         """
-        scanner, trial = self._scanner, _Trial([], self.tools, self.may_call)
+        scanner, trial = self._scanner, _CallFinder([], self.tools, self.may_call)
         is_first = not (self._text_end or self.num_calls)
 
         def read() -> Parse[bool]:

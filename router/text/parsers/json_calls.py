@@ -47,7 +47,7 @@ class Llama3Json(ToolForm):
             yield from scanner.accept(";")
 
 
-class Mistral(ToolForm):
+class MistralJson(ToolForm):
     """Mistral's models write a list of calls. This also reads the form of `MistralArgs`."""
 
     name = "mistral"
@@ -85,7 +85,7 @@ class Mistral(ToolForm):
             calls.end_call()
 
 
-class MistralArgs(Mistral):
+class MistralArgs(MistralJson):
     """Mistral's newer models write the marker before each call, and no object around it."""
 
     signature = r"\[TOOL_CALLS\]probe"

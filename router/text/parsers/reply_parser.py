@@ -5,13 +5,13 @@ from router.text.events import Event, ReasoningDelta
 from router.text.markers import THINK_TAGS, ThoughtMarkers
 from router.text.parsers.answers import AnswerParser
 from router.text.parsers.forms import ToolForm
-from router.text.parsers.json_calls import Hermes, Llama3Json, Mistral, MistralArgs
+from router.text.parsers.json_calls import Hermes, Llama3Json, MistralArgs, MistralJson
 from router.text.parsers.thoughts import Thought, ThoughtSplitter
 from router.text.parsers.xml_calls import Qwen3Xml
 
 __all__ = ["FORMS", "ReplyParser", "Thought"]
 
-FORMS = Hermes(), Qwen3Xml(), Mistral(), MistralArgs(), Llama3Json()
+FORMS = Hermes(), Qwen3Xml(), MistralJson(), MistralArgs(), Llama3Json()
 
 
 class ReplyParser:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from pdloop.bench.result import Summary
+from pdloop.bench.result import RunSummary
 from pdloop.bench.runner import run
 from pdloop.bench.workload import Workload, from_trace
 from pdloop.client.sse import SseParser
@@ -69,7 +69,7 @@ def azure_lengths(trace: Path, requests: int = 24, skip: int = 1000) -> Workload
     return from_trace(trace, skip=skip, requests=requests, max_len=4096)
 
 
-def measure(server: Server, load: Workload, clients: int) -> Summary:
+def measure(server: Server, load: Workload, clients: int) -> RunSummary:
     summary = run(server.url, load, clients=clients).summary
     if summary.completed != len(load.requests):
         sys.exit(f"only {summary.completed} requests completed; failures: {summary.failures}")

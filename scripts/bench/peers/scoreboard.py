@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pdloop.bench.result import Summary
+from pdloop.bench.result import RunSummary
 
 from lib.tables import markdown, spread
 from peers.loads import AZURE, LONG, POISSON, SHORT, first_row
@@ -17,7 +17,7 @@ class Figure:
     name: str
     digits: int
     load: str | None = None
-    read: Callable[[Summary], float | None] = lambda _: None
+    read: Callable[[RunSummary], float | None] = lambda _: None
 
 
 def _gap(title: str, load: str, rank: str) -> Figure:
@@ -89,7 +89,7 @@ class Scoreboard:
     def add_ready(self, system: str, number: int, seconds: float) -> None:
         self._values.setdefault((system, READY, number), seconds)
 
-    def add(self, system: str, number: int, load: str, summary: Summary) -> None:
+    def add(self, system: str, number: int, load: str, summary: RunSummary) -> None:
         flaws = [f"{count} failed ({cause})" for cause, count in summary.failures.items()]
         flaws += [f"{summary.short} shorter than asked"] if summary.short else []
         if flaws:

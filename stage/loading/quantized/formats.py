@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from stage.api import SetupError
 from stage.loading.fields import QUANTIZATION_FILES, RawConfig, section, unsupported
 from stage.loading.quantized import awq, compressed_tensors, fp8, gptq, modelopt
-from stage.loading.quantized.base import Format, one_of
+from stage.loading.quantized.base import CheckpointFormat, one_of
 
 # The keys are values of `quant_method`.
-_READERS: Mapping[str, Callable[[RawConfig], Format]] = {
+_READERS: Mapping[str, Callable[[RawConfig], CheckpointFormat]] = {
     "fp8": fp8.read_format,
     "modelopt": modelopt.read_format,
     "compressed-tensors": compressed_tensors.read_format,
@@ -17,7 +17,9 @@ _READERS: Mapping[str, Callable[[RawConfig], Format]] = {
 }
 
 
-def find_format(config: RawConfig, read_file: Callable[[str], RawConfig]) -> Format | None:
+def find_format(
+    config: RawConfig, read_file: Callable[[str], RawConfig]
+) -> CheckpointFormat | None:
     """Return the format, or None for plain weights. A file supplies what config.json leaves out."""
     config = {**section(config, "text_config"), **config}
     if value := config.get("quantization"):

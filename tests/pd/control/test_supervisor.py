@@ -1,14 +1,20 @@
-"""Restarts, with a launcher whose workers end when a test says so."""
+"""Restarts of workers and routers that end when a test says so."""
 
 import asyncio
+import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from pd.config import ClusterSettings, Config
 from pd.control import supervisor
+from pd.control.routers import Routers
 from pd.control.workers import Workers
-from router.supervision import Role
+from pd.host import child
+from router.http.listener import Listener
+from router.settings import RouterSettings
+from router.supervision import Assignment, Role
 from tests.support.serving.scripted import eventually, play
 
 
@@ -45,6 +51,19 @@ class Launcher:
         return f"it was {self._life}"
 
 
+@pytest.fixture
+def slept(monkeypatch):
+    """The pauses before restarts, which take no time."""
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(supervisor, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    return pauses
+
+
 @pytest.mark.parametrize(
     ("lives", "pauses"),
     [
@@ -53,17 +72,7 @@ class Launcher:
         (["used", "broken", "broken", *["used"] * 5, *["broken"] * 3], [0, 1, 2, *[0] * 5, 1, 2]),
     ],
 )
-def test_restarts_back_off_and_end_unless_a_worker_recovers(
-    tmp_path, monkeypatch, caplog, lives, pauses
-):
-    slept = []
-
-    async def sleep(seconds):
-        slept.append(seconds)
-        await asyncio.sleep(0)
-
-    monkeypatch.setattr(supervisor, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
-
+def test_restarts_back_off_and_end_unless_a_worker_recovers(tmp_path, slept, caplog, lives, pauses):
     async def scenario(stand):
         launcher, config = Launcher(stand, lives), Config(ClusterSettings(max_restarts=3))
         task = Workers(stand.members, launcher, config)
@@ -78,3 +87,35 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(
     assert slept == pauses
     assert "giving up after 3 restarts that failed" in caplog.text
     assert caplog.text.count("failed under requests") == lives.count("poisoned")
+
+
+# The first router loads and then ends, and its successors cannot start.
+ROUTER = """
+from pd.host.child import receive_spec
+from pd.router.spec import RouterSpec
+from router.supervision import CODEC, FatalError, Loaded
+from transport.pipe import Pipe
+is_first, pipe = receive_spec(RouterSpec).is_first, Pipe(0, CODEC)
+next(pipe.receive(None))
+pipe.send(Loaded("") if is_first else FatalError("it has no tokenizer"))
+next(pipe.receive(None))
+"""
+
+
+def test_a_router_is_replaced_at_once_and_only_failed_starts_back_off(tmp_path, monkeypatch, slept):
+    monkeypatch.setattr(child, "module_command", lambda _: [sys.executable, "-c", ROUTER])
+    config = Config(ClusterSettings(max_restarts=2), RouterSettings(port=0))
+    assignment = Assignment("", "", True, None, frozenset(), {}, None)
+
+    async def scenario(stand):
+        with closing(Listener(config.router)) as port, closing(Routers(config, port)) as routers:
+            routers.supervise(assignment, stand.members, stand.relay, None)
+            await routers.started
+            error = await routers.exhausted()
+            await routers.stop()
+        assert str(error).endswith("stopped; router-2 failed because it has no tokenizer")
+        losses = [(loss.id, loss.replacement) for loss in stand.members.losses.recent]
+        assert losses == [("router-0", "router-1"), ("router-1", "router-2"), ("router-2", None)]
+
+    play(scenario, tmp_path)
+    assert slept == [0, 1]

@@ -195,7 +195,9 @@ def test_a_batch_that_is_cut_short_by_closing_keeps_what_it_has(cluster, monkeyp
     real_fetch = client.fetch
     monkeypatch.setattr(client, "fetch", fetch)
     with pytest.raises(BatchError, match="prompt 1: the cluster has been closed") as raised:
-        batch.Batch(client, from_prompts(list("abc"), GREEDY), show_progress=False).run(window=1)
+        batch.RequestBatch(client, from_prompts(list("abc"), GREEDY), show_progress=False).run(
+            window=1
+        )
     assert raised.value.results == [*cluster.generate("a", GREEDY), None, None]
 
 

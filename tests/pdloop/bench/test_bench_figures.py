@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from pdloop.bench import plot, workload
 from pdloop.bench.report import report
-from pdloop.bench.result import Failure, Percentiles, Record, Settings, Source, load
+from pdloop.bench.result import Failure, Percentiles, Record, Settings, WorkloadSource, load
 from pdloop.bench.runner import arrivals
-from pdloop.bench.stream import Stream
+from pdloop.bench.stream import StreamedReply
 from pdloop.bench.summary import summarise
 from pdloop.client.http import RequestError
 from pdloop.client.sse import SseParser
@@ -22,7 +22,7 @@ CLOSING = event("", "length")
 
 
 def settings(requests, **fields):
-    source = Source(requests=requests, seed=0, input_len=10, output_len=3)
+    source = WorkloadSource(requests=requests, seed=0, input_len=10, output_len=3)
     return Settings(url="", model="", workload=source, timeout_s=1, **fields)
 
 
@@ -49,7 +49,7 @@ def record(**changes):
     ],
 )
 def test_only_chunks_that_hold_a_token_are_timed(events, times, tokens):
-    stream, parser = Stream(), SseParser()
+    stream, parser = StreamedReply(), SseParser()
     for now, data in enumerate(events):
         assert parser.feed(b": ping\r\n" + data[:9]) == []
         (parsed,) = parser.feed(data[9:].replace(b"\n", b"\r\n"))
@@ -62,7 +62,7 @@ def test_only_chunks_that_hold_a_token_are_timed(events, times, tokens):
 def test_an_error_in_a_field_of_its_own_keeps_its_message(line):
     (parsed,) = SseParser().feed(line + b"\r\n")
     with pytest.raises(RequestError, match=r"^out of memory$"):
-        Stream().add_event(parsed, 0)
+        StreamedReply().add_event(parsed, 0)
 
 
 def test_failed_requests_take_time_and_add_nothing_to_throughput():

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from router.counters import Resource
 from router.dispatch import admission_limiter, dispatcher
 from router.errors import ApiError
 from router.http.service import Service
-from router.usage import Resource
 from stage.api import FinishReason, SamplingParams
 from tests.support.serving.scripted import INFO, REQUEST, eventually, make
 
@@ -40,8 +40,8 @@ def test_the_logprobs_of_a_reply_that_is_not_streamed_are_reserved_until_it_is_s
         with stand.dispatcher.run(sized(2), is_streamed=False), stand.dispatcher.run(sized(3)):
             assert refusal(stand, sized(1)) == 429
             with stand.dispatcher.run(choices(50, max_tokens=100), is_streamed=False):
-                assert stand.usage.total(Resource.LOGPROBS) == 4200
-        assert stand.usage.total(Resource.LOGPROBS) == 0
+                assert stand.counters.total(Resource.LOGPROBS) == 4200
+        assert stand.counters.total(Resource.LOGPROBS) == 0
 
 
 def test_a_reply_that_only_the_context_limits_does_not_reserve_all_of_that(run, monkeypatch):
@@ -52,7 +52,7 @@ def test_a_reply_that_only_the_context_limits_does_not_reserve_all_of_that(run, 
         await stand.join("w")
         room = INFO.max_model_len - len(REQUEST.prompt)
         with stand.dispatcher.run(choices(1, max_tokens=room, logprobs=1), is_streamed=False):
-            assert stand.usage.total(Resource.LOGPROBS) == 20
+            assert stand.counters.total(Resource.LOGPROBS) == 20
 
 
 @pytest.mark.parametrize(("lengths", "status"), [([11, 1], 400), ([9, 6, 6], 429)])
@@ -72,7 +72,7 @@ def test_replies_count_as_they_grow_and_one_that_holds_too_much_ends(
         assert [error.status for queue in queues for error in queue.unread] == [status]
         for each in generations:
             stand.dispatcher.end([each])
-        assert stand.usage.total(Resource.LOGPROBS) == 0
+        assert stand.counters.total(Resource.LOGPROBS) == 0
 
 
 class GrammarWaiter:
@@ -83,7 +83,7 @@ class GrammarWaiter:
         self.grammar, self.message = asyncio.Future(), asyncio.Future()
         model = SimpleNamespace(build_grammar=lambda *_: self.grammar)
         self._service = Service(
-            model, stand.fleet, stand.dispatcher, stand.settings, stand.usage, None
+            model, stand.fleet, stand.dispatcher, stand.settings, stand.counters, None
         )
         self.task = asyncio.create_task(self._handle())
 

@@ -4,7 +4,7 @@ import random
 
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import WorkerIndex
-from router.supervision import Booking, Role
+from router.supervision import LoadTotals, Role
 from stage.api import prefix_hashes
 
 TEXTS = [prefix_hashes([0] * 32 + [number] * 64) for number in range(5)]
@@ -23,7 +23,7 @@ def test_it_finds_the_least_loaded_and_the_longest_prefix_after_any_changes():
             gone = [*worker.load.cached]
             events = dict.fromkeys(gone, False) | dict.fromkeys(text[: rng.randrange(7)], True)
             worker.load.apply_cache_events(events)
-            worker.load.others = Booking(context=rng.randrange(99), backlog_s=rng.random())
+            worker.load.others = LoadTotals(context=rng.randrange(99), backlog_s=rng.random())
             index.update(worker, events)
         if same_role := [each for each in index if each.role is worker.role]:
             shortlist = index.shortlist(worker.role, text, bool)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from router.errors import ApiError
-from router.supervision import Booking, WorkerState
+from router.supervision import LoadTotals, WorkerState
 from tests.support.serving.scripted import eventually, make
 
 
@@ -18,12 +18,12 @@ def test_a_router_avoids_the_worker_that_another_has_loaded_until_that_router_en
         with other.run([theirs := make()]):
             loaded = stand.fleet.workers[theirs.pair.decode.id]
             await eventually(lambda: loaded.load.others.streams == 1)
-            assert fleet.workers[loaded.id].load.others == Booking()
+            assert fleet.workers[loaded.id].load.others == LoadTotals()
             for _ in range(20):
                 with stand.run() as outputs:
                     assert outputs.generations[0].pair.decode is not loaded
             stand.relay.remove("S")
-            await eventually(lambda: loaded.load.others == Booking())
+            await eventually(lambda: loaded.load.others == LoadTotals())
 
 
 def test_several_routers_break_ties_at_random(run):
@@ -46,7 +46,7 @@ def test_the_limit_on_waiting_is_that_of_all_routers_and_a_dead_ones_share_is_fr
         with other.run([make("a"), make("b")]), stand.run("c"):
             with pytest.raises(ApiError, match="3 sequences are waiting, and the limit is 3"):
                 stand.dispatcher.limiter.check_room()
-            stand.usage.clear(1)
+            stand.counters.clear(1)
             stand.dispatcher.limiter.check_room()
 
 

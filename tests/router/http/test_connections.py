@@ -14,12 +14,12 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from router.counters import Resource, SharedCounters
 from router.http import connections
 from router.http.connections import _MIN_IDLE_S, ConnectionTable
 from router.http.listener import Listener
 from router.http.server import HttpServer
 from router.settings import RouterSettings
-from router.usage import Resource, Usage
 from tests.support.serving.cluster import until
 
 POST = b"POST / HTTP/1.1\r\nHost: x\r\n"
@@ -35,12 +35,12 @@ async def echo(scope, receive, send):
 
 
 @contextmanager
-def serve_in_thread(listener, settings, usage):
+def serve_in_thread(listener, settings, counters):
     """Yield the table of the server's connections."""
     table, stopped = Future(), Future()
 
     async def serve():
-        server = HttpServer(listener, settings, lambda status: f"id-{status}", usage)
+        server = HttpServer(listener, settings, lambda status: f"id-{status}", counters)
         server.serve(echo)
         table.set_result(server._table)
         await asyncio.wrap_future(stopped)
@@ -64,9 +64,11 @@ def echoing(routers=1, **given):
         ExitStack() as servers,
         ExitStack() as clients,
     ):
-        usage = Usage.create(routers).descriptor
+        counters = SharedCounters.create(routers).descriptor
         tables = [
-            servers.enter_context(serve_in_thread(listener, settings, Usage(usage, row)))
+            servers.enter_context(
+                serve_in_thread(listener, settings, SharedCounters(counters, row))
+            )
             for row in range(routers)
         ]
 
@@ -80,7 +82,7 @@ def echoing(routers=1, **given):
 
             def counts():
                 resting = sum(len(table.idle) for table in tables)
-                return Usage(usage, 0).total(Resource.CONNECTIONS) - resting, resting
+                return SharedCounters(counters, 0).total(Resource.CONNECTIONS) - resting, resting
 
             until(lambda: counts() == (busy, idle))
 
@@ -211,13 +213,13 @@ def test_in_a_burst_far_past_the_file_limit_each_is_served_or_gets_the_503(
 
 
 def test_nobody_defers_to_a_missing_router_until_its_successor_takes_connections():
-    usage, settings = Usage.create(2), RouterSettings()
-    table = ConnectionTable(settings, None, usage)
-    usage.add(Resource.CONNECTIONS, 1)
+    counters, settings = SharedCounters.create(2), RouterSettings()
+    table = ConnectionTable(settings, None, counters)
+    counters.add(Resource.CONNECTIONS, 1)
     assert table.should_defer
-    usage.clear(1)
+    counters.clear(1)
     assert not table.should_defer
-    Usage(usage.descriptor, 1).occupy()
+    SharedCounters(counters.descriptor, 1).occupy()
     assert table.should_defer
 
 
@@ -242,9 +244,9 @@ def test_two_routers_share_the_connections_and_their_limit():
 def test_the_emptier_router_accepts_first_but_at_the_limit_one_that_can_make_room(
     own, other, has_idle, defers
 ):
-    usage = Usage.create(2)
-    usage.add(Resource.CONNECTIONS, own)
-    Usage(usage.descriptor, 1).add(Resource.CONNECTIONS, other)
-    table = ConnectionTable(RouterSettings(max_connections=4), None, usage)
+    counters = SharedCounters.create(2)
+    counters.add(Resource.CONNECTIONS, own)
+    SharedCounters(counters.descriptor, 1).add(Resource.CONNECTIONS, other)
+    table = ConnectionTable(RouterSettings(max_connections=4), None, counters)
     table._longest_idle = lambda: has_idle
     assert table.should_defer == defers

@@ -13,11 +13,11 @@ import psutil
 import pytest
 from fastapi import Request
 
+from router.counters import SharedCounters
 from router.errors import ApiError
 from router.http.body_reader import BodyReader
 from router.monitoring.routes import OPEN_PATHS
 from router.settings import RouterSettings
-from router.usage import Usage
 from tests.support.serving.cluster import KEY, freeze, stopped, until
 from tests.support.serving.faulty import MIDWAY, holding
 from tests.support.serving.http import CHAT, COMPLETIONS, assert_refused, chat
@@ -166,7 +166,7 @@ def test_an_upload_that_stalls_gets_a_408(guarded):
 def test_the_bodies_being_read_are_bounded_together():
     async def scenario():
         reader = BodyReader(
-            RouterSettings(max_body_bytes=2**20, max_upload_bytes=2**20), Usage.create()
+            RouterSettings(max_body_bytes=2**20, max_upload_bytes=2**20), SharedCounters.create()
         )
 
         def read(size):

@@ -13,7 +13,7 @@ from router.protocols.prompts import PromptEncoder
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.tokenizing import TokenizeBody
 from router.settings import RouterSettings
-from router.text.tokenizer import ChatOptions, Tokenizer
+from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import LoopLimits
 
 NOTE = "[The image is left out, since this model reads only text.]"
@@ -184,7 +184,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_its_name(api, name):
     [{"enable_thinking": False}, {"reasoning_effort": "none"}, {"thinking": {"type": "disabled"}}],
 )
 def test_thinking_is_off_even_if_the_template_has_no_switch(tiny, off):
-    options = ChatOptions("{{ messages[0].content }}<think>")
+    options = TemplateOptions("{{ messages[0].content }}<think>")
     encoder = PromptEncoder(Tokenizer.load(tiny, optional=False, options=options), 2**20, 999)
     limits = LoopLimits(1, False, 1, 1, 1)
     processor = InputProcessor(encoder, frozenset(), {}, limits, RouterSettings(), 0, "", "")

@@ -13,7 +13,7 @@ from router.text.conversation import Conversation
 from router.text.events import fold
 from router.text.markers import MARKERS
 from router.text.parsers.reply_parser import ReplyParser, Thought
-from router.text.tokenizer import ChatOptions, Tokenizer
+from router.text.tokenizer import TemplateOptions, Tokenizer
 from tests.support import SHARED
 from tests.support.models.checkpoints import CHATML
 from tests.support.serving.agents import CLOCK, TOOLS, WEATHER, call
@@ -43,7 +43,7 @@ def load(tiny):
         if "{" not in name and not path.is_file():
             pytest.skip(f"the template {name} is not beside this clone")
         source = name if "{" in name else path.read_text()
-        return Tokenizer.load(tiny, optional=False, options=ChatOptions(source, *parsers))
+        return Tokenizer.load(tiny, optional=False, options=TemplateOptions(source, *parsers))
 
     return load
 

@@ -11,7 +11,7 @@ from router.protocols.generation_body import SamplingFields
 from router.text.chat_template import read_template
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
-from router.text.tokenizer import ChatOptions, Tokenizer
+from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import SetupError
 from tests.support.models.checkpoints import VOCAB, save_tokenizer
 
@@ -136,7 +136,7 @@ def test_a_template_is_given_as_itself_or_in_a_file_as_editors_save_it(tmp_path)
 )
 def test_a_bad_template_is_a_start_up_error(tiny, option, message):
     with pytest.raises(SetupError, match=message):
-        Tokenizer.load(tiny, optional=False, options=ChatOptions(read_template(option)))
+        Tokenizer.load(tiny, optional=False, options=TemplateOptions(read_template(option)))
 
 
 def test_a_bad_default_of_the_models_is_a_start_up_error():

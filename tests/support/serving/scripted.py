@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from pd.control.members import Members
 from pd.control.relay import Relay
 from pd.worker import messages
+from router.counters import SharedCounters
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.generation import Generation
 from router.fleet.workers import Fleet
@@ -23,7 +24,6 @@ from router.messages import (
 from router.settings import RouterSettings
 from router.supervision import ClusterUpdate, Role
 from router.text.detokenizer import Detokenizer
-from router.usage import Usage
 from stage.api import (
     Costs,
     LoopLimits,
@@ -102,7 +102,7 @@ class Stand:
     def __init__(self, folder, settings):
         self.members = Members(f"ipc://{folder}/s", None, settings, lambda *_: None)
         self.relay, self.settings = Relay(self.members, dict), settings
-        self.workers, self.fleets, self.usage = [], [], Usage.create(2)
+        self.workers, self.fleets, self.counters = [], [], SharedCounters.create(2)
         self.fleet, self.dispatcher = self.add_router("R")
 
     def add_router(self, name):
@@ -110,8 +110,8 @@ class Stand:
             (fleet.apply if isinstance(update, ClusterUpdate) else fleet.apply_load)(update)
 
         fleet = Fleet(name, None, lambda message: self.relay.handle(name, message), False)
-        usage = Usage(self.usage.descriptor, len(self.fleets))
-        dispatcher = Dispatcher(fleet, self.settings, usage)
+        counters = SharedCounters(self.counters.descriptor, len(self.fleets))
+        dispatcher = Dispatcher(fleet, self.settings, counters)
         self.fleets.append(fleet)
         for each in self.fleets:
             each.is_shared = len(self.fleets) > 1

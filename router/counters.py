@@ -17,7 +17,7 @@ _IS_VACANT = len(Resource)  # the last cell of a row, which is 1 while its route
 _ROW_CELLS = _IS_VACANT + 1
 
 
-class Usage:
+class SharedCounters:
     """The counters lie in shared memory. Each router writes only its own row, so none locks."""
 
     def __init__(self, descriptor: int, row: int) -> None:
@@ -26,7 +26,7 @@ class Usage:
 
     @classmethod
     def create(cls, routers: int = 1) -> Self:
-        return cls(create_shared_file("usage", routers * _ROW_CELLS * _CELL_BYTES), 0)
+        return cls(create_shared_file("counters", routers * _ROW_CELLS * _CELL_BYTES), 0)
 
     def add(self, resource: Resource, amount: int) -> None:
         self._cells[self._first + resource] += amount
