@@ -24,7 +24,7 @@ from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import Assignment, Done, GetActivity, Role, Scale, StoreQuery
+from router.supervision import Assignment, Done, GetActivity, Role, StoreQuery
 from router.text.chat_template import read_template
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
@@ -129,15 +129,13 @@ async def _drain(relay: Relay, seconds: float) -> None:
     await draining
 
 
-async def _answer(
-    relay: Relay, scaler: Scaler, question: GetActivity | Scale | StoreQuery
-) -> RpcReply:
-    if isinstance(question, GetActivity):
-        return await relay.activity(question)
-    if not isinstance(question, Scale):
-        return await relay.query_store(question)
+async def _answer(relay: Relay, scaler: Scaler, request: Any) -> RpcReply:
+    if isinstance(request, GetActivity):
+        return await relay.activity(request)
+    if isinstance(request, StoreQuery):
+        return await relay.query_store(request)
     try:
-        await scaler.scale(question.counts)
+        await scaler.scale(request.counts)
     except (ValueError, SetupError) as error:
         return Done(str(error), is_callers_fault=isinstance(error, ValueError))
     finally:

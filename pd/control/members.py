@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Protocol
 
-from pd.control.losses import Losses
 from pd.launchers.base import Process
 from pd.worker import messages
 from pd.worker.messages import HEARTBEAT_INTERVAL_S, on_rank
 from router.messages import WorkerInfo
 from router.settings import RouterSettings
-from router.supervision import FatalError, Role, WorkerState, WorkerStatus
+from router.supervision import FatalError, Loss, Role, WorkerState, WorkerStatus
 from stage.api import EngineStats, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
@@ -23,6 +23,7 @@ from transport.keys import CurveKeys
 log = logging.getLogger(__name__)
 
 _TICK_S = HEARTBEAT_INTERVAL_S / 2
+_MAX_LOSSES = 8
 _RECOVERY_S = 10  # a worker that stays ready this long has recovered, even if it got no request
 
 
@@ -48,6 +49,7 @@ class Member:
     process: Process | None = None
     pids: Sequence[int] = ()
     failure: str = ""
+    loss: Loss | None = None  # if it has failed in service
     ready_at: float | None = None
     has_had_requests: bool = False
     has_served: bool = False  # a request on it has produced a token
@@ -89,7 +91,8 @@ class Members:
         self.on_change: Callable[[], None] = lambda: None  # a worker's status has changed
         self.on_failure: Callable[[], None] = lambda: None
         self.on_stats: Callable[[WorkerMember], None] = lambda _: None
-        self.num_failures, self.losses = 0, Losses()
+        self.num_failures = 0
+        self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)  # for the status page, oldest first
         self.is_in_service = False  # true from the end of start-up until `close`
         # This resolves when every worker is warm, or raises SetupError if one fails before that.
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -128,9 +131,14 @@ class Members:
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif self.is_in_service and not is_planned:
-            self.losses.add(name, reason)
+            self.record_loss(worker)
         self.broadcast(messages.PeerDown(name))
         self.on_failure()
+
+    def record_loss(self, member: Member) -> None:
+        log.error("%s is down: %s", member.id, member.failure)
+        member.loss = Loss(member.id, time.monotonic(), member.failure)
+        self.losses.append(member.loss)
 
     def close(self) -> None:
         self.is_in_service = False

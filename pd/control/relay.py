@@ -96,7 +96,7 @@ class Relay:
             sum(answer.running for answer in answers),
             [history for answer in answers for history in answer.histories],
             sum_seconds(self._retired_seconds, *(each.seconds for each in self._routers.values())),
-            list(self._members.losses.recent),
+            list(self._members.losses),
         )
 
     async def drain(self) -> None:

@@ -101,12 +101,8 @@ class Routers(Supervisor[RouterMember]):
             logs=self._config.cluster.logs,
         )
         # In a session of its own, a router does not get the terminal's Ctrl-C.
-        child = ChildProcess(
-            "pd.router.process",
-            spec,
-            pass_fds=[spec.listener, spec.counters],
-            start_new_session=True,
-        )
+        files = spec.listener, spec.counters
+        child = ChildProcess("pd.router.process", spec, pass_fds=files, start_new_session=True)
         slot.member.process, slot.member.pids = ProcessGroup([child]), [child.pid]
 
     async def _run(self, slot: ProcessSlot[RouterMember]) -> bool:
@@ -118,7 +114,7 @@ class Routers(Supervisor[RouterMember]):
         if not self.started.done():
             self.started.set_exception(SetupError(router.failure))
             return False
-        self._members.losses.add(router.id, router.failure)
+        self._members.record_loss(router)
         return True
 
     async def _serve(self, router: RouterMember, process: ProcessGroup) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from pd.config import ClusterSettings
-from pd.control.members import Member, Members
+from pd.control.members import Member
 from stage.api import SetupError
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,6 @@ class ProcessSlot(Generic[MemberT]):
 
 class Supervisor(ABC, Generic[MemberT]):
     """A supervisor keeps slots filled with one kind of process."""
-
-    _members: Members
 
     def __init__(self, kind: str, settings: ClusterSettings) -> None:
         self.slots: list[ProcessSlot[MemberT]] = []
@@ -70,7 +68,8 @@ class Supervisor(ABC, Generic[MemberT]):
             restarts, failures = restarts + 1, failures + 1
             self._replace(slot)
             log.warning("starting %s in place of %s", slot.member.id, member.id)
-            self._members.losses.record_replacement(member.id, slot.member.id)
+            if member.loss:
+                member.loss.replacement = slot.member.id
         self._gave_up.set()
 
     async def _terminate(self, slots: list[ProcessSlot[MemberT]]) -> None:

@@ -37,23 +37,19 @@ class RouterLoop:
     """This loop connects the parts of a router with each other, and with the supervisor."""
 
     def __init__(self, spec: RouterSpec, link: Link) -> None:
-        self._spec, self._link, self._counters = (
-            spec,
-            link,
-            SharedCounters(spec.counters, spec.slot),
-        )
+        self._spec, self._link = spec, link
+        self._counters = SharedCounters(spec.counters, spec.slot)
         self._assignment, self._request_log = asyncio.Future[Assignment](), RequestLog()
 
     async def run(self) -> None:
-        spec, link = self._spec, self._link
+        spec, link, request_log = self._spec, self._link, self._request_log
+        settings = spec.settings
         serving = asyncio.create_task(link.serve(self._handle, self._answer))
         try:
-            listener, request_log = Listener(spec.settings, spec.listener), self._request_log
-            self._http = HttpServer(
-                listener, spec.settings, request_log.record_refusal, self._counters
-            )
+            listener = Listener(settings, spec.listener)
+            self._http = HttpServer(listener, settings, request_log.record_refusal, self._counters)
             if spec.is_first:  # a later one leaves connections to the others, or in the queue
-                self._http.serve(create_loading_app(spec.settings, request_log))
+                self._http.serve(create_loading_app(settings, request_log))
             assignment = await self._assignment
             model = await asyncio.to_thread(self._load_model, assignment)
         except SetupError as error:
@@ -92,14 +88,13 @@ class RouterLoop:
         tokenizer = Tokenizer.load(
             Path(given.folder), optional=given.may_lack_tokenizer, options=options
         )
+        grammars = GrammarBuilders(BuilderSpec(given.folder, settings.grammar_timeout_s))
         return ServedModel(
             names=settings.served_model_names or (given.model,),
             eos_token_ids=given.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
-            build_grammar=GrammarBuilders(
-                BuilderSpec(given.folder, settings.grammar_timeout_s)
-            ).build,
+            build_grammar=grammars.build,
             served_since=self._spec.began,
         )
 

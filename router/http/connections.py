@@ -48,10 +48,8 @@ class ConnectionTable:
     @property
     def should_defer(self) -> bool:
         """Whether another router has fewer connections, or at the limit may have an idle one."""
-        own, total = (
-            self._counters.own(Resource.CONNECTIONS),
-            self._counters.total(Resource.CONNECTIONS),
-        )
+        own = self._counters.own(Resource.CONNECTIONS)
+        total = self._counters.total(Resource.CONNECTIONS)
         if total >= self.settings.max_connections:
             return own < total and not self._longest_idle()
         return own > self._counters.least(Resource.CONNECTIONS)

@@ -42,6 +42,7 @@ class HttpServer:
             access_log=False,
             timeout_keep_alive=_NEVER_S,
         )
+        self._config.load()  # now, since its imports would fail once descriptors have run out
         self._state, self._loop = ServerState(), asyncio.get_running_loop()
         self._counters, self._is_accepting = counters, False
         self._opening: set[asyncio.Task[None]] = set()
@@ -63,7 +64,7 @@ class HttpServer:
                 connection.close()
             if self._loop.time() > deadline:
                 for connection in list(self._table.open):
-                    connection.drop()  # its request sees an ordinary client disconnect
+                    connection.transport.abort()  # its request sees an ordinary client disconnect
             await asyncio.sleep(_POLL_INTERVAL_S)
 
     async def _call_app(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,7 +11,7 @@ from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKN
 from stage.kernels.quantization import Weight, select_rows
 from stage.layers.fusion import build_linear, fused
 from stage.layers.tensor_parallel import TensorParallel
-from stage.loading.quantized.base import CheckpointFormat
+from stage.loading.quantized.base import QuantFormat
 from stage.loading.tensors import TensorSource
 from stage.loading.weight_reader import HEAD, WeightReader, release_freed_memory
 
@@ -25,7 +25,7 @@ class WeightLoader(WeightReader):
         self,
         source: TensorSource,
         kernels: Kernels,
-        stored_as: CheckpointFormat | None = None,
+        stored_as: QuantFormat | None = None,
         quantization: str | None = None,
         collectives: Collectives = SINGLE_RANK,
     ) -> None:

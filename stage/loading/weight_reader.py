@@ -13,7 +13,7 @@ from torch import Tensor
 from stage.api import SetupError
 from stage.collectives import Partition
 from stage.kernels.quantization import EIGHT_BIT_TYPES, GROUP_MULTIPLE, Weight, select_rows
-from stage.loading.quantized.base import ALL, CheckpointFormat
+from stage.loading.quantized.base import ALL, QuantFormat
 from stage.loading.quantized.rounding import imitate, round_weight
 from stage.loading.quantized.stored import StoredLayer
 from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
@@ -43,7 +43,7 @@ class WeightReader:
     def __init__(
         self,
         source: TensorSource,
-        stored_as: CheckpointFormat | None,
+        stored_as: QuantFormat | None,
         quantization: str | None,
         partition: Partition,
     ) -> None:

@@ -29,7 +29,7 @@ class ChatReply(ChoicesReply):
         if reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls:
-            message["tool_calls"] = [self._call(generation, *each) for each in calls.items()]
+            message["tool_calls"] = [self._call(generation, at, call) for at, call in calls.items()]
         content: Json = {"delta" if self.parsed.stream else "message": message, "logprobs": None}
         if generation.request.params.logprobs is not None:
             entries = [

@@ -63,5 +63,5 @@ def unpack(packed: str) -> tuple[str, ThoughtBudget | None]:
     if not packed.startswith(_BUDGET):
         return packed, None
     budget, _, grammar = packed.removeprefix(_BUDGET).partition("\n")
-    markers, tokens_left, is_open = json.loads(budget)
-    return grammar, ThoughtBudget(ThoughtMarkers(*markers), tokens_left, is_open)
+    (opening, closing), tokens_left, is_open = json.loads(budget)
+    return grammar, ThoughtBudget(ThoughtMarkers(opening, closing), tokens_left, is_open)

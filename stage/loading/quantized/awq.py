@@ -7,7 +7,7 @@ import torch
 from stage.kernels.quantization import QuantizedWeight
 from stage.loading.fields import RawConfig, require_off, unsupported
 from stage.loading.quantized import base
-from stage.loading.quantized.base import ANY_LAYER, CheckpointFormat, Part, Scheme, Stored
+from stage.loading.quantized.base import ANY_LAYER, Part, QuantFormat, Scheme, Stored
 from stage.loading.quantized.integers import integer_weight, unpack, words
 
 
@@ -31,13 +31,13 @@ class Awq(Scheme):
         return integer_weight(self, inputs, values, stored["scales"].T, zeros)
 
 
-def read_format(raw: RawConfig) -> CheckpointFormat:
+def read_format(raw: RawConfig) -> QuantFormat:
     raw = {"bits": raw.get("w_bit"), "group_size": raw.get("q_group_size"), **raw}
     for name in ("version", "format", "checkpoint_format"):
         base.one_of(raw, name, ["gemm"], "gemm")
     if raw.get("backend") == "llm-awq":  # it has a layout of its own, whatever `version` says
         raise unsupported("backend", raw["backend"])
     require_off(raw, "dynamic", "rotation", "adapter")
-    return CheckpointFormat(
+    return QuantFormat(
         "awq", [(ANY_LAYER, Awq(base.one_of(raw, "bits", [4]), base.read_group(raw)))]
     )

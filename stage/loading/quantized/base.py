@@ -86,7 +86,7 @@ class Scheme(ABC):
 
 
 @dataclass(frozen=True)
-class CheckpointFormat:
+class QuantFormat:
     """A format gives each layer the scheme of the first pattern that matches its name.
 
     A layer that is stored as plain floats is loaded as such, whatever its scheme.

@@ -10,7 +10,7 @@ from stage.api import SetupError
 from stage.kernels.quantization import QuantizedWeight
 from stage.loading.fields import RawConfig, flag, invalid, listed, require, require_off, section
 from stage.loading.quantized import base, integers
-from stage.loading.quantized.base import ALL, CheckpointFormat, Part, Scheme, Stored, one_of
+from stage.loading.quantized.base import ALL, Part, QuantFormat, Scheme, Stored, one_of
 from stage.loading.quantized.fp8 import Fp8
 
 _PACKED = "pack-quantized"
@@ -64,7 +64,7 @@ class Integers(Scheme):
         return signed.view(torch.uint8) + (1 << self.bits - 1)
 
 
-def read_format(raw: RawConfig) -> CheckpointFormat:
+def read_format(raw: RawConfig) -> QuantFormat:
     """Read the config. Of the targets, a name wins over an expression, and that over a class."""
     require_off(raw, "transform_config")
     if section(raw, "sparsity_config").get("format") != "dense":  # whose zeros are stored
@@ -78,7 +78,7 @@ def read_format(raw: RawConfig) -> CheckpointFormat:
     ranked = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
     ignored = [(_pattern("ignore", name), None) for name in _names(raw, "ignore")]
     rules = [(_pattern("targets", name), targets[name]) for name in ranked]
-    return CheckpointFormat("compressed-tensors", [*ignored, *rules])
+    return QuantFormat("compressed-tensors", [*ignored, *rules])
 
 
 def _read_scheme(group: RawConfig, is_packed: bool) -> Scheme:

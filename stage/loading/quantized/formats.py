@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from stage.api import SetupError
 from stage.loading.fields import QUANTIZATION_FILES, RawConfig, section, unsupported
 from stage.loading.quantized import awq, compressed_tensors, fp8, gptq, modelopt
-from stage.loading.quantized.base import CheckpointFormat, one_of
+from stage.loading.quantized.base import QuantFormat, one_of
 
 # The keys are values of `quant_method`.
-_READERS: Mapping[str, Callable[[RawConfig], CheckpointFormat]] = {
+_READERS: Mapping[str, Callable[[RawConfig], QuantFormat]] = {
     "fp8": fp8.read_format,
     "modelopt": modelopt.read_format,
     "compressed-tensors": compressed_tensors.read_format,
@@ -17,9 +17,7 @@ _READERS: Mapping[str, Callable[[RawConfig], CheckpointFormat]] = {
 }
 
 
-def find_format(
-    config: RawConfig, read_file: Callable[[str], RawConfig]
-) -> CheckpointFormat | None:
+def find_format(config: RawConfig, read_file: Callable[[str], RawConfig]) -> QuantFormat | None:
     """Return the format, or None for plain weights. A file supplies what config.json leaves out."""
     config = {**section(config, "text_config"), **config}
     if value := config.get("quantization"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stage.kernels.quantization import QuantizedWeight
 from stage.loading.fields import RawConfig, require
 from stage.loading.quantized import base
-from stage.loading.quantized.base import ALL, ANY_LAYER, CheckpointFormat, Part, Scheme, Stored
+from stage.loading.quantized.base import ALL, ANY_LAYER, Part, QuantFormat, Scheme, Stored
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Fp8(Scheme):
         return QuantizedWeight(weight, scales, size, allows_fp8_inputs=self.allows_fp8_inputs)
 
 
-def read_format(raw: RawConfig) -> CheckpointFormat:
+def read_format(raw: RawConfig) -> QuantFormat:
     """Read the config. Without blocks, only a scale's shape tells a tensor's from a channel's."""
     require(raw, "fmt", "e4m3")
     require(raw, "expert_dtype", "fp8")
     has_blocks = raw.get("weight_block_size") is not None
     block = base.read_block(raw, "weight_block_size") if has_blocks else (1, ALL)
     is_declared = raw.get("activation_scheme") in ("dynamic", "static")
-    return CheckpointFormat("fp8", [(ANY_LAYER, Fp8(8, block, allows_fp8_inputs=is_declared))])
+    return QuantFormat("fp8", [(ANY_LAYER, Fp8(8, block, allows_fp8_inputs=is_declared))])

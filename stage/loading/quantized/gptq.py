@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stage.kernels.quantization import QuantizedWeight
 from stage.loading.fields import RawConfig, require, require_off, section
 from stage.loading.quantized import base
-from stage.loading.quantized.base import ANY_LAYER, CheckpointFormat, Part, Scheme, Stored
+from stage.loading.quantized.base import ANY_LAYER, Part, QuantFormat, Scheme, Stored
 from stage.loading.quantized.integers import (
     as_bytes,
     group_index_part,
@@ -39,7 +39,7 @@ class Gptq(Scheme):
         return integer_weight(self, inputs, values, scales, zeros, stored.get("g_idx"))
 
 
-def read_format(raw: RawConfig) -> CheckpointFormat:
+def read_format(raw: RawConfig) -> QuantFormat:
     key = "checkpoint_format" if raw.get("checkpoint_format") else "format"
     name = base.one_of(raw, key, ["gptq", "gptq_v2"], "gptq")
     require(raw, "format", raw.get(key))
@@ -54,4 +54,4 @@ def read_format(raw: RawConfig) -> CheckpointFormat:
         pattern = base.read_pattern("dynamic", re.sub(r"^[+-]:", "", expression))
         is_skipped = expression.startswith("-:")
         rules.append((pattern, None if is_skipped else scheme(section(dynamic, expression))))
-    return CheckpointFormat(name, [*rules, (ANY_LAYER, scheme({}))])
+    return QuantFormat(name, [*rules, (ANY_LAYER, scheme({}))])

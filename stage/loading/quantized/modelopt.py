@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stage.loading.fields import RawConfig, section
-from stage.loading.quantized.base import ALL, ANY_LAYER, CheckpointFormat, one_of
+from stage.loading.quantized.base import ALL, ANY_LAYER, QuantFormat, one_of
 from stage.loading.quantized.fp8 import Fp8
 from stage.loading.tensors import Shape
 
@@ -17,11 +17,11 @@ class ModelOptFp8(Fp8):
         return [*super().grid_shapes(outputs, inputs), (rows, 1, groups, 1)]
 
 
-def read_format(raw: RawConfig) -> CheckpointFormat:
+def read_format(raw: RawConfig) -> QuantFormat:
     raw = {**section(raw, "quantization"), **raw}
     if raw.get("quant_algo") is None and raw.get("kv_cache_quant_algo"):
-        return CheckpointFormat("modelopt", [])
+        return QuantFormat("modelopt", [])
     algorithm = one_of(raw, "quant_algo", list(_BLOCKS))
     is_weight_only = algorithm.endswith("_wo")
     scheme = ModelOptFp8(8, _BLOCKS[algorithm], allows_fp8_inputs=not is_weight_only)
-    return CheckpointFormat("modelopt", [(ANY_LAYER, scheme)])
+    return QuantFormat("modelopt", [(ANY_LAYER, scheme)])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stage.api import SetupError
 from stage.kernels.quantization import FP8, Weight
-from stage.loading.quantized.base import CheckpointFormat, Part, Scheme
+from stage.loading.quantized.base import Part, QuantFormat, Scheme
 from stage.loading.tensors import Headers, Shape
 
 # Activations stay wide and KV gets its scales as it is written, so these are not needed.
@@ -34,9 +34,7 @@ class StoredLayer:
     outputs: int
     inputs: int
 
-    def read(
-        self, weights_format: CheckpointFormat, stored_name: str, has_bias: bool
-    ) -> list[Weight]:
+    def read(self, weights_format: QuantFormat, stored_name: str, has_bias: bool) -> list[Weight]:
         """Return the weight, or each expert's. From headers alone, they have no values."""
         with self._named():
             if not (scheme := weights_format.scheme(stored_name)):

@@ -114,7 +114,7 @@ def test_a_router_is_replaced_at_once_and_only_failed_starts_back_off(tmp_path, 
             error = await routers.exhausted()
             await routers.stop()
         assert str(error).endswith("stopped; router-2 failed because it has no tokenizer")
-        losses = [(loss.id, loss.replacement) for loss in stand.members.losses.recent]
+        losses = [(loss.id, loss.replacement) for loss in stand.members.losses]
         assert losses == [("router-0", "router-1"), ("router-1", "router-2"), ("router-2", None)]
 
     play(scenario, tmp_path)
