@@ -71,7 +71,7 @@ def test_a_benchmark_result_of_a_release_opens_whole_and_can_be_reported_and_plo
 
 @saved("sweep-*.json")
 def test_a_sweep_of_a_release_opens_whole_and_can_be_reported_and_plotted(path, tmp_path):
-    loaded = msgspec.json.decode(path.read_bytes(), type=sweep_result.Result)
+    loaded = msgspec.json.decode(path.read_bytes(), type=sweep_result.SweepResult)
     assert_holds(msgspec.to_builtins(loaded), json.loads(path.read_text()))
     assert loaded.format == sweep_result.FORMAT and loaded.version <= sweep_result.VERSION
     assert all(row.label in sweep_report.report(loaded) for row in loaded.rows)

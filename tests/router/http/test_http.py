@@ -1,5 +1,7 @@
 """The HTTP API, through a real socket and a real cluster."""
 
+from email.utils import parsedate_to_datetime
+
 import openai
 import pytest
 import transformers
@@ -280,3 +282,9 @@ def test_cluster_shows_the_resolved_settings_and_each_worker(server):
     for worker, role in zip(state["workers"], ["prefill", "decode"], strict=True):
         own = {"role": role, "id": worker["id"], "pid": worker["pid"], "host": "localhost"}
         assert worker == idle | own | {"pids": [worker["pid"]]}
+
+
+def test_every_reply_has_one_date(server):
+    for path in ("/health", "/no-such-route"):
+        (date,) = server.http.get(path).headers.get_list("date")
+        assert parsedate_to_datetime(date).tzname() == "UTC"
