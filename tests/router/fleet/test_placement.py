@@ -10,7 +10,7 @@ from router.fleet.index import WorkerIndex
 from router.fleet.load import WorkerLoad
 from router.fleet.placement import PairSelector
 from router.messages import WorkerInfo
-from router.supervision import Booking, Role
+from router.supervision import LoadTotals, Role
 from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
 from stage.scheduler.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
@@ -250,7 +250,7 @@ def test_a_request_that_only_scores_its_prompt_runs_whole(adaptive):
 def test_a_decode_worker_without_free_pages_is_passed_over(pages_used, chosen):
     cluster = Cluster("p", "d0", "d1", pages=1000)
     assert [cluster.place(1000, streaming=True)[1] for _ in range(2)] == ["d0", "d1"]
-    cluster.workers["d1"].load.others = Booking(streams=1, context=500, streaming=1)
+    cluster.workers["d1"].load.others = LoadTotals(streams=1, context=500, streaming=1)
     cluster.workers["d0"].stats = EngineStats(pages_used=pages_used)
     assert cluster.place(4000)[1] == chosen
 
@@ -258,7 +258,7 @@ def test_a_decode_worker_without_free_pages_is_passed_over(pages_used, chosen):
 def test_pages_behind_a_window_are_not_counted_as_lacking():
     cluster = Cluster("p", "d0", "d1", pages=1000, max_import_pages=(512, 8, 8, 8))
     assert [cluster.place(1000, streaming=True)[1] for _ in range(2)] == ["d0", "d1"]
-    cluster.workers["d1"].load.others = Booking(streams=1, context=500, streaming=1)
+    cluster.workers["d1"].load.others = LoadTotals(streams=1, context=500, streaming=1)
     cluster.workers["d0"].stats = EngineStats(pages_used=600)
     assert cluster.place(4000)[1] == "d0"
 
