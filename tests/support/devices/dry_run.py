@@ -197,8 +197,15 @@ def low_bit_candidates(names, cuda, dtype):
         try_candidates(cuda, kernels, shape._replace(kv_dtype=kv_dtype), operations, first)
 
 
-def describe(kernel):
+def spills_in_loops(kernel):
+    """Only loops that multiply on tensor cores count, so other kernels need no disassembly."""
+    if "mma" not in kernel.asm["ptx"]:
+        return 0
     code = MachineCode(kernel)
+    return code.spilled_bytes and sum(loop.spills for loop in code.loops)
+
+
+def describe(kernel):
     before_wait = kernel.asm["ttgir"].rpartition("griddepcontrol.wait")[0]
     return {
         "name": kernel.name,
@@ -210,7 +217,7 @@ def describe(kernel):
         "is_plain": constants(kernel).get("FORMAT", ...) is None,
         "early_float_loads": len(re.findall(r" tt\.load .*ptr<b?f\d+>", before_wait)),
         "early_copies": "cp.async" in kernel.asm["ptx"].rpartition("griddepcontrol.wait")[0],
-        "spills": code.spilled_bytes and sum(loop.spills for loop in code.loops),
+        "spills": spills_in_loops(kernel),
     }
 
 

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter faster, by leaving out work that changes no result."""
 
 import sys
+import threading
 from dataclasses import replace
 from functools import cache
 from itertools import product
@@ -62,7 +63,12 @@ def _replay_the_language():
 
 def _replay_kernels():
     """A launch would also read the kernel's signature again, and copy its tensors to the host."""
-    builder = interpreter.interpreter_builder
+    builder, lock = interpreter.interpreter_builder, threading.Lock()
+
+    def launch_alone(*args, **kwargs):
+        """The interpreter has one program id, and one line is recorded at a time."""
+        with lock:
+            launch(*args, **kwargs)
 
     @cache
     def prepared(kernel):
@@ -82,7 +88,7 @@ def _replay_kernels():
         for builder.grid_idx in product(*map(range, grid)):
             program(*args)
 
-    interpreter.InterpretedFunction.run = launch
+    interpreter.InterpretedFunction.run = launch_alone
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: prepared(self)[0](*a, **k)
     tl.str_to_ty = cache(tl.str_to_ty)
 
