@@ -5,7 +5,6 @@ its supervisor, with its own session, environment, descriptors and exit status. 
 left out, so a test of what happens during imports needs a cluster that is started afresh.
 """
 
-import asyncio
 import gc
 import multiprocessing
 import os
@@ -15,14 +14,13 @@ import site
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 import warnings
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from pd.launchers.child import module_command
+from pd.host.child import module_command
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -39,8 +37,9 @@ CONTEXT.set_forkserver_preload(
     ]
 )
 _FORKED = list(
-    map(module_command, ["pd.worker.process", "pd.front.process", "pd.control.preflight"])
+    map(module_command, ["pd.worker.process", "pd.router.process", "pd.control.preflight"])
 )
+_START_CHILD = subprocess.Popen.__init__
 
 
 class Command:
@@ -81,7 +80,7 @@ def _run_command(arguments, log, environment):
             os.dup2(output.fileno(), descriptor)
     _set_environment(environment)
     warnings.filterwarnings("ignore", ".* use of fork", DeprecationWarning)
-    subprocess.Popen, asyncio.create_subprocess_exec = _Popen, _create_subprocess
+    subprocess.Popen.__init__ = _start_child
     sys.argv = ["pdloop", *arguments]
     main()
 
@@ -93,14 +92,12 @@ def _set_environment(environment):
     tempfile.tempdir = None
 
 
-class _Popen(subprocess.Popen):
+def _start_child(child, command, **options):
     """A child that is one of ours runs its module at the moment when it would `exec`."""
-
-    def __init__(self, command, **options):
-        if list(command) in _FORKED:
-            environment, kept = dict(options.get("env") or os.environ), options.get("pass_fds", ())
-            options["preexec_fn"] = partial(_run_module, list(command), environment, kept)
-        super().__init__(command, **options)
+    if list(command)[:-1] in _FORKED:  # the last argument is its parent's id
+        environment, kept = dict(options.get("env") or os.environ), options.get("pass_fds", ())
+        options["preexec_fn"] = partial(_run_module, list(command), environment, kept)
+    _START_CHILD(child, command, **options)
 
 
 def _run_module(command, environment, descriptors):
@@ -113,15 +110,15 @@ def _run_module(command, environment, descriptors):
             signal.signal(number, signal.SIG_DFL)
         _close_inherited(kept={0, 1, 2, *descriptors})
         sys.stdin, sys.stdout = open(0, closefd=False), open(1, "w", closefd=False)  # noqa: SIM115
-        subprocess.Popen, asyncio.create_subprocess_exec = _Popen.__base__, _CREATE_SUBPROCESS
+        subprocess.Popen.__init__ = _START_CHILD
         _set_environment(environment)
         if threads := os.environ.get("OMP_NUM_THREADS"):  # which torch reads only at import
             sys.modules["torch"].set_num_threads(int(threads))
-        sys.orig_argv, sys.argv = command, command[-1:]
-        for module in ("sitecustomize", command[-1]):
+        sys.orig_argv, sys.argv = command, command[-2:]
+        for module in ("sitecustomize", command[-2]):
             sys.modules.pop(module, None)
         site.execsitecustomize()
-        runpy.run_module(command[-1], run_name="__main__")
+        runpy.run_module(command[-2], run_name="__main__")
         sys.stdout.flush()
         status = 0
     except SystemExit as ending:
@@ -146,31 +143,3 @@ def _open_files(process):
         with suppress(FileNotFoundError):
             files[int(link.name)] = str(link.readlink())
     return files
-
-
-_CREATE_SUBPROCESS = asyncio.create_subprocess_exec
-
-
-async def _create_subprocess(*command, **options):
-    if list(command) not in _FORKED:
-        return await _CREATE_SUBPROCESS(*command, **options)
-    return _AsyncProcess(_Popen(command, bufsize=0, **options))
-
-
-class _AsyncProcess:
-    """The part of `asyncio.subprocess.Process` that the supervisor uses."""
-
-    def __init__(self, process):
-        self.pid, self.stdin, self.kill = process.pid, process.stdin, process.kill
-        loop = asyncio.get_running_loop()
-        self._ended = loop.create_future()
-
-        def reap():
-            status = process.wait()
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._ended.set_result, status)
-
-        threading.Thread(target=reap, daemon=True).start()
-
-    async def wait(self):
-        return await asyncio.shield(self._ended)
