@@ -37,6 +37,7 @@ def server(tiny, tmp_path_factory):
     options = ["--api-key", KEY, "second", "--admin_key", "admin", "--model", tiny, "-tp", 1]
     options += ["--served-model-name", "one", "two", "--dtype", "float", "--kv-tokens", "1K"]
     options += ["--allowed-origins", json.dumps([ORIGIN]), "--trust-remote-code"]
+    options += ["--max-model-len", 1024]
     options += ["--ssl-certfile", certfile, "--ssl-keyfile", keyfile]
     options += ["--log-format", "json", "--log-level", "DEBUG"]
     options += ["--set", f"tenants={json.dumps({'team': {'keys': TEAM}})}"]

@@ -179,7 +179,11 @@ def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_pa
         cuda.seconds = lambda work: next(times)
     with caplog.at_level(logging.WARNING, "stage"):
         stage = local.load(
-            tmp_path, GpuDevice(cuda, 2**34, 1), max_num_batched_tokens=4, tuning_budget_s=None
+            tmp_path,
+            GpuDevice(cuda, 2**34, 1),
+            max_model_len=64,
+            max_num_batched_tokens=4,
+            tuning_budget_s=None,
         )
     assert caplog.messages == []
     (tokens,) = local.generate(stage.create_engine(local.NoPeers()), [[5, 6]], max_tokens=3)

@@ -96,6 +96,7 @@ def _start_child(child, command, **options):
     """A child that is one of ours runs its module at the moment when it would `exec`."""
     if list(command)[:-1] in _FORKED:  # the last argument is its parent's id
         environment, kept = dict(options.get("env") or os.environ), options.get("pass_fds", ())
+        options["restore_signals"] = False  # Python ignores SIGPIPE again as it starts
         options["preexec_fn"] = partial(_run_module, list(command), environment, kept)
     _START_CHILD(child, command, **options)
 
