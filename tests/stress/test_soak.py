@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from functools import partial
-from itertools import islice, pairwise, product
+from itertools import chain, islice, pairwise, product
 
 import httpx
 import psutil
@@ -17,7 +17,7 @@ import pytest
 
 from tests.support.models.checkpoints import VOCAB
 from tests.support.models.looped import save_looped
-from tests.support.serving.cluster import GREEDY, is_running, serve, until
+from tests.support.serving.cluster import GREEDY, at_once, is_running, serve, until
 from tests.support.serving.http import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
@@ -45,9 +45,14 @@ def clear_cases(server, rng):
 
     Log-probs do not show the ties that remain under a grammar.
     """
-    for kind in ["tool", "schema", "shallow", "gated", *["plain"] * 16] * CASES:
-        path, fields = make_case(rng, kind)
-        (choice,) = server.http.post(path, json=GREEDY | fields).json()["choices"]
+
+    def answer(case):
+        _, path, fields = case
+        return case, server.http.post(path, json=GREEDY | fields).json()["choices"]
+
+    kinds = ["tool", "schema", "shallow", "gated", *["plain"] * 16]
+    rounds = ([(kind, *make_case(rng, kind)) for kind in kinds] for _ in range(CASES))
+    for (kind, path, fields), (choice,) in chain.from_iterable(at_once(answer, r) for r in rounds):
         tops = choice["logprobs"]["top_logprobs"] if path == COMPLETIONS else []
         if all(a - b > MARGIN for *_, b, a in (sorted(top.values()) for top in tops)):
             body = json.dumps(GREEDY | fields | {"stream": True, "logprobs": None})
