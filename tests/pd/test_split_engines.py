@@ -1,11 +1,13 @@
 """The matrices of families, formats, policies and degrees, each behind the hand-off."""
 
-from itertools import product
+from itertools import count, product
+from unittest.mock import patch
 
 import pytest
 
 from stage.api import Request, SamplingParams
 from stage.scheduler.policy import POLICIES
+from stage.settings import StageSettings
 from tests.support.engines import local
 from tests.support.engines.pair import split
 from tests.support.models import checkpoints
@@ -45,6 +47,56 @@ def test_each_family_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, 
                 checkpoints.assert_greedy(model, prompt, ids, logprobs)
                 assert stats.cached_tokens == is_cached * cacheable(prompt)
                 assert stats.transferred_tokens
+
+
+@pytest.mark.parametrize(("number", "family"), list(enumerate(FAMILIES)), ids=list(FAMILIES))
+def test_each_family_gives_them_preempted_with_drafts_and_between_unequal_degrees(
+    tmp_path, number, family
+):
+    model = save_family(tmp_path, family)
+    with split(tmp_path, DEGREES[number % 2], **SMALL, max_num_seqs=1, speculate=3) as pair:
+        scheduler, (prompt, _) = pair.decode.scheduler, LONG_PROMPTS
+        ((right, *_),) = run(pair, [prompt], max_tokens=20)
+        scheduler.speculator.proposer = TwoRightDrafts(prompt + right)
+        for swap_share, mode in [(0, "replay"), (2, "copy")]:
+            with patch.object(StageSettings, "swap_share", swap_share):
+                ((ids, logprobs, *_),) = run_with_intruder(pair, [prompt])
+            checkpoints.assert_greedy(model, prompt, ids, logprobs)
+            assert scheduler.preemptions[mode]
+        assert 0 < scheduler.speculator.accepted < scheduler.speculator.drafted
+
+
+class TwoRightDrafts:
+    """A random model seldom repeats itself, so this proposer knows the text. Its third is wrong."""
+
+    def __init__(self, text):
+        self._text = text
+
+    def plan(self, sequences, streams, others):
+        return [3] * len(sequences)
+
+    def propose(self, sequences):
+        for each in sequences:
+            right = self._text[each.num_computed + 1 :][: each.num_drafts]
+            each.drafts[:] = [token ^ (n == 2) for n, token in enumerate(right)]
+        return []
+
+    def observe(self, drafted, accepted):
+        pass
+
+
+def run_with_intruder(pair, prompts):
+    """Every few tokens, a request of higher priority needs the only slot."""
+    step, tokens = pair.step, count(1)
+
+    def intruding():
+        outputs = step()
+        if any(next(tokens) % 9 == 0 for each in outputs if each.request_id.isdecimal()):
+            pair.add(Request(f"urgent {next(tokens)}", (5,), SamplingParams(1), priority=-1))
+        return outputs
+
+    with patch.object(pair, "step", intruding):
+        return run(pair, prompts, max_tokens=20)
 
 
 @pytest.mark.parametrize("way", MAIN_WAYS)
