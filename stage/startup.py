@@ -173,7 +173,7 @@ class Stage:
         )
         is_lowered = settings.max_model_len is None and self.max_model_len < config.max_positions
         if is_lowered and not partition.rank:
-            log.warning(
+            log.info(
                 "the KV pool holds %d tokens, so requests are limited to that and not to the "
                 "model's %d; raise --kv-tokens for longer ones",
                 self.max_model_len,

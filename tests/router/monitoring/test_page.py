@@ -203,7 +203,9 @@ def test_a_lost_worker_its_replacement_and_the_resume_are_shown(visit, fragile, 
     (survivor,) = [w["id"] for w in fragile.workers() if w["role"] != role]
     expect(row).to_contain_text(re.compile(f"^{survivor}.* 30 out"))
     when = r"after \d+ tokens" if role == "decode" else "before its first token"
-    note = re.compile(f"moved from {pair} {when}: {victim['id']} was lost")
+    # A decode worker may report the loss of its source before the router has heard of it.
+    why = f"{victim['id']} was lost" + "|the hand-off failed" * (role == "prefill")
+    note = re.compile(f"moved from {pair} {when}: ({why})")
     expect(row.locator(".interruption")).to_have_text(note)
     expect(row.locator(".track .interrupted")).to_be_visible()
     fragile.wait_until_whole()

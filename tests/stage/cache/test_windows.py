@@ -63,7 +63,7 @@ def test_a_chain_of_hashes_can_be_extended_from_its_last_link():
 
 def test_gemma_3_27b_holds_and_moves_under_a_quarter_of_a_long_prompt():
     groups, tokens = Gemma3Text.read_config(GEMMA_3_27B).cache_groups, 32_000
-    world = World(1, kinds=groups.kinds, max_num_batched_tokens=2048)
+    world = World(1, kinds=groups.kinds, max_num_batched_tokens=2048, max_num_seqs=1)
     prefill, decode = nodes = [world.add_node(name, pages_for(tokens) + 4) for name in "pd"]
     for node in nodes:  # only the pages matter here
         node.device._run = lambda each, _: PassResult(
@@ -214,5 +214,6 @@ def test_a_token_that_exits_early_fills_the_loops_that_it_skips_in_every_group(t
 
 @pytest.mark.parametrize(("max_model_len", "is_logged"), [(None, True), (64, False)])
 def test_the_log_says_when_a_small_pool_lowers_the_context(tiny, caplog, max_model_len, is_logged):
+    caplog.set_level("INFO")
     assert local.load(tiny, kv_tokens=64, max_model_len=max_model_len).max_model_len == 64
     assert ("the KV pool holds 64 tokens" in caplog.text) == is_logged

@@ -40,13 +40,13 @@ def assert_scoring_repeats_generating(stage, prompt, threshold):
         assert [*stats.exit_depths, *(t.depth for t in rest[1:])] == [t.depth for t in reply[1:]]
     assert len(set(stats.exit_depths)) > 1
 
-    generating.scheduler.kv_cache.pool.clear_cache()
-    (cold, right), (warm, tokens) = (run(each, text, plain) for each in (generating, scoring))
-    assert (cold.cached_tokens, warm.cached_tokens) == (0, len(prompt) // 16 * 16)
-    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in right], abs=1e-3)
+    warm, tokens = run(scoring, text, plain)
     # Nor does scoring take up the pages that this request has cached at full depth.
     again, _ = run(scoring, text, replace(params, prompt_logprobs=None))
     assert (again.cached_tokens, again.exit_depths) == (warm.cached_tokens, stats.exit_depths)
+    cold, right = run(stage.create_engine(local.NoPeers()), text, plain)  # it overwrites the pool
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, len(prompt) // 16 * 16)
+    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in right], abs=1e-3)
 
 
 @pytest.mark.parametrize("layout", ["last_exited", "shared"])
