@@ -120,14 +120,17 @@ class Batcher:
         return [*loop, Pass(Operation.CODA, completed, CodaPurpose.CHUNK)] if completed else loop
 
     def _loop_tokens(self) -> list[Span]:
-        spans, advance = [], self._queues.advance
-        for sequence in self._take(WorkKey.DECODE_RECURRENT):
+        """One that loops again keeps its place, unless others are waiting for their turn."""
+        spans, sequences = [], self._take(WorkKey.DECODE_RECURRENT)
+        others_wait = len(sequences) < len(self._queues[WorkKey.DECODE_RECURRENT])
+        for sequence in sequences:
             start, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
             gate = rule if rule and rule.needs_gate(depth + 1) else None
             stop = start + 1 + sequence.num_drafts
             spans.append(Span(sequence.view, start, stop, depth, None, NO_LOOPS, gate))
             sequence.depth += 1
-            advance(sequence)
+            if others_wait or not rule or sequence.depth >= rule.earliest:
+                self._queues.advance(sequence)
         return spans
 
     def _loop_chunks(self) -> tuple[list[Span], list[Span]]:
