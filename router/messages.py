@@ -28,6 +28,7 @@ class WorkerInfo:
     address: str = ""  # to which routers connect
     short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
     max_import_pages: tuple[int, ...] = (2**31,)  # that any prompt needs in each cache group
+    cache_epoch: int = 0  # with which it starts, since a disk keeps the epoch across restarts
 
     def import_pages(self, tokens: int) -> float:
         return sum(min(tokens / PAGE_TOKENS, most) for most in self.max_import_pages)
@@ -59,7 +60,7 @@ class Abort(Struct):
 
 
 class AddPeer(Struct):
-    """A router sends this once, before its first request that imports from `peer`."""
+    """A router sends this once, before its first request that imports or loads from `peer`."""
 
     peer: str
     peer_info: PeerInfo
@@ -89,6 +90,7 @@ class StepReport(Struct, array_like=True, gc=False):
     # The prefixes that have entered the worker's cache (True) or have left it (False).
     cache_events: dict[bytes, bool] = {}
     epoch: int = 0  # of its prefix cache, from which a router learns of other routers' resets
+    host_events: dict[bytes, bool] = {}  # as `cache_events`, for its host memory
 
 
 class Started(Struct):
@@ -102,7 +104,7 @@ class Answer(RpcReply):
 
 
 CODEC = Codec(
-    12,
+    13,
     *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
     *(StepReport, Started, Answer),
 )

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 PAGE_TOKENS = 16
+HASH_BYTES = 32
 MAX_LOGPROBS = 20  # alternatives for each token
 # A grammar's error begins with this. The fault is the request's, so a retry would meet it again.
 GRAMMAR_ERROR = "the grammar cannot go on"
@@ -110,6 +111,13 @@ class Phase(StrEnum):
     IMPORT = "import"  # start after the prompt
 
 
+class Holder(NamedTuple):
+    """A worker that has the first pages of a request cached, as far as the router knows."""
+
+    worker: str
+    pages: int
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     id: str
@@ -124,6 +132,9 @@ class Request:
     grammar: str | None = None  # the source of its `Grammar`, which the engine's owner compiles
     namespace: Namespace = Namespace()
     log_id: str = ""  # the X-Request-Id of the HTTP request that it is part of
+    page_hashes: bytes = b""  # of the prompt's first pages, joined, which the router has made
+    holder: Holder | None = None  # from which the worker that computes the prompt may load
+    source_keeps: bool = False  # whether an import's source, and not its importer, should cache it
 
     @property
     def log_extra(self) -> dict[str, object]:
@@ -141,6 +152,14 @@ class Token(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()  # (token, log-prob), likeliest first
 
 
+class LoadedTokens(NamedTuple):
+    """The cached tokens of a prompt that were first loaded into the pool, by their source."""
+
+    peer: int = 0
+    host: int = 0
+    disk: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class PrefillStats:
     """The record of where a prompt's KV came from, and when it was computed."""
@@ -151,6 +170,7 @@ class PrefillStats:
     started_at: float = field(default=0.0, compare=False)  # by that worker's wall clock
     computed_at: float = field(default=0.0, compare=False)
     exit_depths: tuple[int, ...] = ()  # the loops run on each prompt token from `exit_from` on
+    loaded_tokens: LoadedTokens = field(default_factory=LoadedTokens)  # among `cached_tokens`
 
 
 class FinishReason(StrEnum):
@@ -201,6 +221,11 @@ class Costs(NamedTuple):
         return loops * (stop - start) * (self.row + self.attention * (start + stop + 1) / 2)
 
 
+class TierUsage(NamedTuple):
+    used_bytes: int
+    max_bytes: int
+
+
 @dataclass(frozen=True)
 class EngineStats:
     """The gauges of an engine, and its counters since it started."""
@@ -217,6 +242,8 @@ class EngineStats:
     costs: Costs | None = None
     timed_steps: int = 0  # the batches behind `costs` that sampled tokens
     timed_chunks: int = 0  # and those that finished a chunk of a prompt
+    tiers: dict[str, TierUsage] = field(default_factory=dict)  # the pool, and host or disk if used
+    awaited_peers: tuple[str, ...] = ()  # from which waiting requests are still to load
 
 
 _DEFAULT_ROOT = Namespace().root

@@ -25,7 +25,7 @@ class Partition:
 
 
 class Collectives(Protocol):
-    """Every rank must make the same calls in the same order, except for `broadcast`."""
+    """Every rank must make the same calls in the same order, apart from those with messages."""
 
     @property
     def partition(self) -> Partition: ...
@@ -41,6 +41,12 @@ class Collectives(Protocol):
 
     def broadcast(self, message: object) -> None:
         """Send one of the messages of `stage.runner.ranks` from rank 0 to all the others."""
+
+    def report(self, message: object) -> None:
+        """Send one of those messages from another rank to rank 0. Any thread may call this."""
+
+    def take_reports(self) -> list[object]:
+        """Return the reports that have reached rank 0, without waiting."""
 
 
 class SingleRank:
@@ -59,6 +65,12 @@ class SingleRank:
 
     def broadcast(self, message: object) -> None:
         """Do nothing, since there is no other rank."""
+
+    def report(self, message: object) -> None:
+        """Do nothing, since this is rank 0."""
+
+    def take_reports(self) -> list[object]:
+        return []
 
 
 SINGLE_RANK = SingleRank()

@@ -2,7 +2,9 @@
 
 A *lease* names one hand-off on both sides, and its id is never reused. Both engines list the pages
 that it moves in the same order, and the connector knows no more about them than that. It may touch
-those that it has been given until exactly one `Received` or `Released` ends the lease.
+those that it has been given until exactly one `Received`, `Loaded` or `Released` ends the lease.
+
+A *load* is a hand-off of cached pages, which are asked for by name and have no hidden state.
 """
 
 from collections.abc import Sequence
@@ -31,6 +33,24 @@ class Requested:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """A peer wants to load these cached pages, each named by its group and its hash."""
+
+    lease: str
+    names: Sequence[tuple[int, bytes]]
+    priority: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A load has ended, and the pages that its peer had have arrived intact."""
+
+    lease: str
+    done: list[bool]  # for each page
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Offered:
     """An import's source has pages ready, so the import may now reserve its own."""
 
@@ -47,7 +67,7 @@ class Received:
 
 @dataclass(frozen=True)
 class Failed:
-    """An import will not arrive. Reads may write to its pages until it is `Released`."""
+    """An import or a load will not arrive. Reads may write to its pages until it is `Released`."""
 
     lease: str
     reason: str
@@ -61,7 +81,7 @@ class Released:
     lease: str
 
 
-ConnectorEvent = Requested | Offered | Received | Failed | Released
+ConnectorEvent = Requested | Wanted | Offered | Received | Loaded | Failed | Released
 
 
 class Connector(Protocol):
@@ -89,6 +109,14 @@ class Connector(Protocol):
 
     def commit(self, lease: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
         """Say that the device has written all pages of an export, and its hidden state."""
+
+    def load(
+        self, peer: str, names: Sequence[tuple[int, bytes]], pages: Sequence[int], priority: int
+    ) -> str:
+        """Ask a peer for cached pages, to be read into these, and return the lease."""
+
+    def lend(self, lease: str, pages: Sequence[int | None]) -> None:
+        """Say where the pages that a peer wants are. One that is None is not cached."""
 
     def cancel(self, lease: str, reason: str, cause: Cause) -> None:
         """End a lease early. An export's importer is told why."""

@@ -55,7 +55,7 @@ class Engine:
         return EngineStats(
             requests=len(self.requests),
             pages_used=scheduler.kv_cache.pool.num_used,
-            leases=len(scheduler.leases),
+            leases=len(scheduler.leases) + len(scheduler.loads),
             quarantined_pages=self._connector.quarantined_pages,
             preemptions=dict(scheduler.preemptions),
             drafted=scheduler.speculator.drafted,
@@ -65,12 +65,15 @@ class Engine:
             costs=scheduler.cost_model.costs,
             timed_steps=scheduler.cost_model.timed[CodaPurpose.OUTPUT],
             timed_chunks=scheduler.cost_model.timed[CodaPurpose.CHUNK],
+            tiers=scheduler.sources.usage,
+            awaited_peers=scheduler.sources.awaited_peers(self.requests.values()),
         )
 
     def step(self, before_batch: Callable[[], None] | None = None) -> list[Output]:
         scheduler = self.scheduler
         for event in self._connector.poll():
             scheduler.handle(event)
+        scheduler.follow_sources()
         if scheduler.admit():
             self._collect(keep=0)
             scheduler.preempt()
@@ -81,7 +84,7 @@ class Engine:
             submitted = time.perf_counter()
             self._in_flight.append((batch, self._runner.submit(batch), submitted))
         self.idle = not self._in_flight and not scheduler.queues[Wait.PAGE]
-        if self.idle and not scheduler.leases:
+        if self.idle and not (scheduler.leases or scheduler.sources.is_busy):
             self._check_empty()
         # With nothing to submit, the oldest result may free more work while the device has some.
         self._collect(keep=self._run_ahead() if batch else len(self._in_flight) - 1)

@@ -33,6 +33,13 @@ class StageSettings:
     swap_space: float | None = field(default=None, metadata={"ge": 0})  # likewise
     max_bypass: int = field(default=8, metadata={"ge": 0})
     max_scan: int = field(default=32, metadata={"ge": 1})
+    shortest_first: float = field(default=20, metadata={"ge": 0})  # times a prompt's own seconds
+
+    # The tiers of the prefix cache. Sizes are in GiB.
+    kv_offloading_size: float = field(default=0, metadata={"ge": 0, "le": 2**20})
+    kv_disk_path: str | None = field(default=None, metadata={"min_length": 1})
+    kv_disk_size: float = field(default=16, metadata={"gt": 0, "le": 2**30})
+    always_load: bool = False
 
     # Loops and early exit.
     loops: int | None = field(default=None, metadata={"ge": 1, "le": 1024})
@@ -59,6 +66,9 @@ class StageSettings:
         """The swap space as a share of the pool. A GPU recomputes KV faster than it swaps it."""
         default = 0 if self.device == "cuda" else 0.5
         return default if self.swap_space is None else self.swap_space
+
+    def swap_pages(self, pool_pages: int) -> int:
+        return int(self.swap_share * pool_pages)
 
     @property
     def max_rows(self) -> int:

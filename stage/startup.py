@@ -1,18 +1,18 @@
 """Loads a checkpoint, sizes the KV pool, captures graphs and warms an engine up."""
 
+import json
 import logging
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
 from stage.cache.layout import KVLayers, PageLayout, shard_heads
-from stage.cache.sizing import MemoryNeeds, resolve_max_model_len
+from stage.cache.sizing import MemoryNeeds, resolve_max_model_len, tier_bytes
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
 from stage.devices.base import Device, Stream
@@ -22,6 +22,7 @@ from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.layers.exit_gate import convergence_gate, random_gate
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.quantized.formats import find_format
+from stage.loading.weight_reader import CHECKSUMS
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
@@ -30,9 +31,14 @@ from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
 from stage.runner.ranks import Primary, Secondary
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.kv_cache_manager import Swapper
-from stage.scheduler.scheduler import EngineProfile, Scheduler
+from stage.scheduler.profile import EngineProfile
+from stage.scheduler.scheduler import Scheduler
+from stage.scheduler.sources.copier import CopyEnded
 from stage.settings import EXPERTS_TOKEN_BUDGET, StageSettings
+from stage.tiers.disk import DiskPages
+from stage.tiers.folder import EntryFolder
+from stage.tiers.group_copier import GroupCopier
+from stage.tiers.rank_copier import RankCopier
 from stage.weights import open_weights
 
 log = logging.getLogger(__name__)
@@ -81,26 +87,34 @@ class Stage:
 
         `report` gets the number of kernels that are compiled, and that of all to be compiled.
         """
-        runner = self.runner
-        swapper: Swapper = self.buffers
-        trial = 1, min(2, self.max_model_len - 1)
-        alone = partial(self._engine, connector, runner, swapper)  # it tells no other rank
-        self._device.compile(lambda: self._time_request(alone(), *trial), report)
+        runner, trial = self.runner, (1, min(2, self.max_model_len - 1))
+        copier = GroupCopier(self._create_copier, self.buffers.newest_state, self._collectives)
+
+        def engine(profile: EngineProfile | None = None, disk: DiskPages | None = None) -> Engine:
+            profile = profile or replace(self.profile, host_pages=0)
+            return Engine(
+                Scheduler(self.settings, profile, copier, connector, disk), runner, connector
+            )
+
+        # This first trial tells no other rank.
+        self._device.compile(lambda: self._time_request(engine(), *trial), report)
         if self._collectives.partition.degree > 1:
-            swapper = primary = Primary(self._programs, self._stream, self._collectives)
-            runner = ModelRunner(self._programs, primary)
-        engine = partial(self._engine, connector, runner, swapper)
+            runner = ModelRunner(
+                self._programs, Primary(self._programs, self._stream, self._collectives)
+            )
         self._time_request(engine(), *trial)
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             times = [self._time_request(engine(), length, 0) for length in (1, 1, rows, rows)]
             one, many = min(times[:2]), min(times[2:])
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
-        return engine()
+        return engine(self.profile, self._disk)
 
     def create_secondary(self) -> Secondary:
         """Return what any rank but the first runs in place of an engine."""
-        return Secondary(self._programs, self._stream)
+        return Secondary(
+            self._programs, self._stream, self._create_copier(self._collectives.report)
+        )
 
     def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
         device, ranks, partition = self._device, self._collectives, self._collectives.partition
@@ -130,6 +144,12 @@ class Stage:
             for heads in (config.num_kv_heads, own.num_kv_heads)
         )
         self._layers, self._layout = layers, layout
+        page_bytes = partition.degree * layout.page_bytes
+        host_bytes = tier_bytes("--kv-offloading-size", settings.kv_offloading_size, page_bytes)
+        folder = None
+        if settings.kv_disk_path:
+            disk_bytes = tier_bytes("--kv-disk-size", settings.kv_disk_size, page_bytes)
+            folder = EntryFolder(settings.kv_disk_path, disk_bytes)
         counts = config.layer_parameters, config.vocab_size * config.hidden_size
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
@@ -138,6 +158,7 @@ class Stage:
             narrow_weights=own.weight_bytes(narrow),
             page=len(groups) * layout.page_bytes,
             row=len(groups) * model_type.state_width(config) * torch.float32.itemsize,
+            offloaded=host_bytes // partition.degree,
         )
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
@@ -170,6 +191,8 @@ class Stage:
             groups=groups,
             costs=own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim),
             short_context=config.short_context_within(self.max_model_len),
+            page_bytes=page_bytes,
+            host_pages=host_bytes // page_bytes,
         )
         is_lowered = settings.max_model_len is None and self.max_model_len < config.max_positions
         if is_lowered and not partition.rank:
@@ -184,18 +207,26 @@ class Stage:
         for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
             log.warning("%s", warning)
         self.signature = self._signature(loader)
+        # Within LongRoPE's short context, no page's namespace says which factors it was made with.
+        meaning = self.signature | {
+            "config.json": json.dumps(checkpoint.config, sort_keys=True),
+            "is always short": str(self.max_model_len <= config.short_context),
+        }
+        self._disk = DiskPages(folder, meaning, self.whole_page, partition) if folder else None
 
     def _signature(self, loader: WeightLoader) -> dict[str, str]:
         """KV means the same to two engines, of whatever degrees, only if they agree on all this."""
         settings, config, page = self.settings, self.model.config, self.whole_page.shape
-        checksum = sum(each for (each,) in self._collectives.exchange([loader.checksum])) % 2**32
+        checksum = (
+            sum(each for (each,) in self._collectives.exchange([loader.checksum])) % CHECKSUMS
+        )
         return {
             "dtype": settings.dtype,
             "weight type": loader.weight_type,
             "KV type": settings.kv_cache_dtype,
             "loops": str(settings.loops),
             "page layout": f"{settings.device} {settings.kernels} {settings.kv_layout} {page}",
-            "weights fingerprint": f"{checksum:08x}",
+            "weights fingerprint": f"{checksum:016x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
         }
@@ -263,9 +294,11 @@ class Stage:
                     )
         return time.perf_counter() - began
 
-    def _engine(self, connector: Connector, runner: ModelRunner, swapper: Swapper) -> Engine:
-        scheduler = Scheduler(self.settings, self.profile, swapper, connector)
-        return Engine(scheduler, runner, connector)
+    def _create_copier(self, report: Callable[[CopyEnded], None]) -> RankCopier:
+        profile, buffers = self.profile, self.buffers
+        host_pages = profile.host_pages + self.settings.swap_pages(profile.pages)
+        pages, states = buffers.kv.pages, buffers.states
+        return RankCopier(self._device, pages, states, host_pages, self._disk, report)
 
 
 def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:

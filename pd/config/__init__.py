@@ -102,6 +102,7 @@ FLAGS = frozenset(
     | {"device", "dtype", "load_format", "max_model_len", "kv_tokens", "gpu_memory_utilization"}
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
+    | {"kv_offloading_size", "kv_disk_path", "kv_disk_size"}
 )
 LISTS = frozenset({"api_key", "served_model_name", "allowed_origins"})  # they take several values
 _TOP_LEVEL = FLAGS | {"tenants"}
@@ -147,6 +148,7 @@ def load(
                 "the cluster has no workers, since a count that is not given is 0 once another is; "
                 "set prefill, decode or both to 1 or more"
             )
+    _check_tiers(given)
     if given.get("placement") == "adaptive":
         given.setdefault("stage.gap_target", _ADAPTIVE_GAP_TARGET)
 
@@ -157,6 +159,18 @@ def load(
     config = Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
     keys.check_tenants(config.router)
     return config
+
+
+def _check_tiers(given: dict[str, Any]) -> None:
+    """Refuse a tier that would stay unused. Make the disk's path the same for every worker."""
+    if "kv_disk_size" in given and "kv_disk_path" not in given:
+        raise SetupError("--kv-disk-size needs --kv-disk-path; name a folder, or leave it out")
+    for name in ("kv_offloading_size", "kv_disk_path"):
+        if given.get(name) and given.get("enable_prefix_caching") is False:
+            problem = f"{as_flag(name)} needs the prefix cache"
+            raise SetupError(f"{problem}; leave it or --no-enable-prefix-caching out")
+    if path := given.get("kv_disk_path"):
+        given["kv_disk_path"] = str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
 def _read(file: Path) -> Mapping[str, Any]:

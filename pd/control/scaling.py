@@ -55,10 +55,6 @@ def _load(slot: WorkerSlot) -> int:
     return slot.member.stats.requests
 
 
-def _is_busy(worker: WorkerMember) -> bool:
-    return bool(worker.stats.requests or worker.stats.pages_used or worker.stats.leases)
-
-
 class Scaler:
     def __init__(self, workers: Workers, members: Members, drain_s: float) -> None:
         self._workers, self._members, self._drain_s = workers, members, drain_s
@@ -117,8 +113,14 @@ class Scaler:
         self._members.on_change()
         if leaving:
             await asyncio.sleep(_REPORT_LAG_S)
-            await _wait_until(lambda: not any(map(_is_busy, leaving)), self._drain_s)
+            await _wait_until(lambda: not any(map(self._is_needed, leaving)), self._drain_s)
         await self._workers.remove(slots)
+
+    def _is_needed(self, worker: WorkerMember) -> bool:
+        """Return whether a worker still has work, or pages that its streams will load elsewhere."""
+        others = (slot.member.stats.awaited_peers for slot in self._workers.slots)
+        has_work = worker.stats.requests or worker.stats.pages_used or worker.stats.leases
+        return bool(has_work) or any(worker.id in awaited for awaited in others)
 
 
 async def _wait_until_ready(workers: list[WorkerMember]) -> None:

@@ -12,10 +12,10 @@ from pd.handoff.exporter import Exporter
 from pd.handoff.group_reader import GroupReader
 from pd.handoff.importer import Importer
 from pd.handoff.messages import CODEC
-from pd.handoff.seals import SealAllocator
+from pd.handoff.seals import SEALS_PER_PAGE, SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import PrefillStats, Request
-from stage.connector import Cause, ConnectorEvent
+from stage.connector import Cause, ConnectorEvent, Released
 from transport.channel import Channel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
@@ -43,7 +43,7 @@ class NixlConnector:
         handler = _TransferHandler(name, address, reader, settings, keys, self.events)
         self._handler = handler
         self.peer_info = PeerInfo(handler.address, reader.agents)
-        self._max_stuck_pages = settings.max_quarantine * len(reader.seals)  # one for each page
+        self._max_stuck_pages = settings.max_quarantine * len(reader.seals) / SEALS_PER_PAGE
         self._lease_ids = (f"{name}/{number}" for number in count())
         self.thread = TransferThread(handler, [*handler.channels, *reader.pipes], reader.attach)
         self.thread.start()
@@ -88,6 +88,16 @@ class NixlConnector:
     def commit(self, lease: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
         self.thread.call(self._handler.exporter.commit, lease, tuple(pages), row, stats)
 
+    def load(
+        self, peer: str, names: Sequence[tuple[int, bytes]], pages: Sequence[int], priority: int
+    ) -> str:
+        lease = next(self._lease_ids)
+        self.thread.call(self._handler.load, lease, peer, tuple(names), tuple(pages), priority)
+        return lease
+
+    def lend(self, lease: str, pages: Sequence[int | None]) -> None:
+        self.thread.call(self._handler.exporter.lend, lease, tuple(pages))
+
     def cancel(self, lease: str, reason: str, cause: Cause) -> None:
         self.thread.call(self._handler.cancel, lease, reason, cause)
 
@@ -108,7 +118,7 @@ class _TransferHandler:
         self._exports, self._imports = Channel(name, CODEC, keys), Channel(name, CODEC, keys)
         self.channels = [self._exports, self._imports]
         self.address = self._exports.bind(address)
-        self._next_address_check = 0.0
+        self._next_address_check, self._peers, self._events = 0.0, set[str](), events
         context = HandoffContext(settings, self._exports.send, events.put, time.monotonic, seals)
         self.exporter = Exporter(context)
         self.importer = Importer(replace(context, send=self._imports.send), self.reader.read)
@@ -118,14 +128,30 @@ class _TransferHandler:
         return self.exporter.busy or self.importer.busy
 
     def add_peer(self, peer: str, peer_info: PeerInfo) -> None:
+        self._peers.add(peer)
         self._imports.connect(peer, peer_info.address)
         self.reader.add_peer(peer, peer_info.agents)
 
     def remove_peer(self, peer: str) -> None:
+        self._peers.discard(peer)
         self.exporter.remove_peer(peer)
         self.importer.remove_peer(peer)
         self._imports.disconnect(peer)
         self.reader.remove_peer(peer)
+
+    def load(
+        self,
+        lease: str,
+        peer: str,
+        names: Sequence[tuple[int, bytes]],
+        pages: Sequence[int],
+        priority: int,
+    ) -> None:
+        """A load from a peer that is down ends at once, so that its request computes instead."""
+        if peer in self._peers:
+            self.importer.load(lease, peer, names, pages, priority)
+        else:
+            self._events.put(Released(lease))
 
     def cancel(self, lease: str, reason: str, cause: Cause) -> None:
         self.exporter.cancel(lease, reason, cause)

@@ -1,13 +1,24 @@
-"""The prefill side of the hand-off, which holds a lease on each prompt until a peer has read it."""
+"""The side of a hand-off that has the pages, and holds them until a peer has read them."""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pd.handoff.context import HandoffContext
-from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
+from pd.handoff.messages import (
+    Ack,
+    Cancel,
+    Commit,
+    Export,
+    Fetched,
+    Gone,
+    Load,
+    Offer,
+    Renew,
+    Renewed,
+)
 from stage.api import Phase, PrefillStats
-from stage.connector import Cause, Released, Requested
+from stage.connector import Cause, Released, Requested, Wanted
 
 
 @dataclass
@@ -33,11 +44,13 @@ class Exporter:
     def handle(self, peer: str, message: object) -> None:
         match message:
             case Export(name, request) if name not in self._leases:
-                seal = 1 + secrets.randbits(62)
-                self._leases[name] = _Export(peer, len(request.prompt), seal, self._deadline())
+                self._open(name, peer, len(request.prompt))
                 # Two attempts at one request may overlap here, so the lease serves as request id.
                 export = replace(request, id=name, phase=Phase.EXPORT)
                 self._context.emit(Requested(name, peer, export))
+            case Load(name, names, priority) if name not in self._leases:
+                self._open(name, peer, tokens=0)
+                self._context.emit(Wanted(name, names, priority))
             case Renew(names):
                 for name in names:
                     self._renew(peer, name)
@@ -52,12 +65,17 @@ class Exporter:
         if lease := self._leases.get(name):
             self._send(lease, Offer(name, lease.seal, tuple(pages)))
 
-    def commit(self, name: str, pages: Sequence[int], row: int, stats: PrefillStats) -> None:
+    def commit(
+        self, name: str, pages: Sequence[int | None], row: int | None, stats: PrefillStats
+    ) -> None:
         if lease := self._leases.get(name):
             lease.seal_cell = cell = self._context.seals.allocate(lease.seal)
             self._send(
                 lease, Commit(name, lease.seal, tuple(pages), lease.tokens, row, cell, stats)
             )
+
+    def lend(self, name: str, pages: Sequence[int | None]) -> None:
+        self.commit(name, pages, None, PrefillStats())
 
     def cancel(self, name: str, reason: str, cause: Cause) -> None:
         if lease := self._leases.get(name):
@@ -72,6 +90,9 @@ class Exporter:
         now = self._context.clock()
         while (name := next(iter(self._leases), None)) and self._leases[name].expires <= now:
             self.cancel(name, "the lease expired", Cause.LINK)
+
+    def _open(self, name: str, peer: str, tokens: int) -> None:
+        self._leases[name] = _Export(peer, tokens, 1 + secrets.randbits(62), self._deadline())
 
     def _send(self, lease: _Export, offer: Offer) -> None:
         lease.offer = offer

@@ -1,4 +1,4 @@
-"""The decode side of the hand-off. It reads a prompt, and then the seal that proves it intact."""
+"""The side of a hand-off that reads pages, and then the seal that proves them intact."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,9 +6,20 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from pd.handoff.context import HandoffContext
-from pd.handoff.messages import Ack, Cancel, Commit, Export, Fetched, Gone, Offer, Renew, Renewed
+from pd.handoff.messages import (
+    Ack,
+    Cancel,
+    Commit,
+    Export,
+    Fetched,
+    Gone,
+    Load,
+    Offer,
+    Renew,
+    Renewed,
+)
 from stage.api import Request
-from stage.connector import Cause, Failed, Offered, Received, Released
+from stage.connector import Cause, Failed, Loaded, Offered, Received, Released
 from transport.memory import Read
 
 StartRead = Callable[[str, str, Sequence[int], Sequence[int]], Read]  # peer, region, src, dst
@@ -34,6 +45,7 @@ class _Import:
     offer: Offer | None = None  # the offer with the most pages so far
     pages: Sequence[int | None] = ()  # the local pages, once the engine has reserved them
     row: int = 0
+    loading_since: float | None = None  # if it is a load, whose pages are reserved from the start
     seal_cell: int | None = None  # into which the seal is read
     num_requested_pages: int = 0  # the leading pages whose read has started, if they need one
     reads: list[tuple[Read, float]] = field(default_factory=list)  # unfinished, with deadlines
@@ -65,6 +77,20 @@ class Importer:
         self._context.send(
             peer, Export(lease, replace(request, outputs=(), depths=(), grammar=None))
         )
+
+    def load(
+        self,
+        lease: str,
+        peer: str,
+        names: Sequence[tuple[int, bytes]],
+        pages: Sequence[int],
+        priority: int,
+    ) -> None:
+        now = self._context.clock()
+        self._imports[lease] = _Import(
+            lease, peer, 0, len(pages), now, pages=pages, loading_since=now
+        )
+        self._context.send(peer, Load(lease, tuple(names), priority))
 
     def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
         if entry := self._active(lease):
@@ -113,12 +139,12 @@ class Importer:
         if tokens != entry.tokens or not is_expected:
             counts = f"{tokens} tokens in {pages} pages"
             self._fail(entry, f"{entry.peer} offered {counts} for a prompt of {entry.tokens}")
-        elif last is None:
+        elif last is None and entry.loading_since is None:
             entry.offer = offer
             self._context.emit(Offered(entry.lease))
-        elif offer.seal != last.seal:
+        elif last and offer.seal != last.seal:
             self._fail(entry, f"{entry.peer} changed the seal during the hand-off")
-        elif pages > len(last.pages):
+        elif last is None or pages > len(last.pages):
             entry.offer = offer
             self._advance(entry)
 
@@ -130,7 +156,8 @@ class Importer:
         match entry.state, offer:
             case _State.READING_PAGES, Commit(row=row):
                 self._read_pages(entry, offer.pages)
-                self._read(entry, "rows", [row], [entry.row])
+                if row is not None:
+                    self._read(entry, "rows", [row], [entry.row])
                 entry.state = _State.READING_TAIL
             case _State.READING_PAGES, _:
                 self._read_pages(entry, offer.pages)
@@ -143,11 +170,11 @@ class Importer:
             case _State.READING_SEAL, Commit() as commit if not entry.reads:
                 self._check_seal(entry, commit, int(seals.cells[entry.seal_cell]))
 
-    def _read_pages(self, entry: _Import, remote: Sequence[int]) -> None:
+    def _read_pages(self, entry: _Import, remote: Sequence[int | None]) -> None:
         """Read in the order of the local pages, so that neighbours move as one descriptor."""
         start, entry.num_requested_pages = entry.num_requested_pages, len(remote)
         pairs = zip(entry.pages[start:], remote[start:], strict=False)
-        if wanted := sorted((ours, theirs) for ours, theirs in pairs if ours is not None):
+        if wanted := sorted((a, b) for a, b in pairs if a is not None and b is not None):
             targets, sources = zip(*wanted, strict=True)
             self._read(entry, "pages", sources, targets)
 
@@ -179,7 +206,13 @@ class Importer:
             return
         self._forget(entry)
         self._context.send(entry.peer, Ack(entry.lease))
-        self._context.emit(Received(entry.lease, commit.prefill_stats))
+        if entry.loading_since is None:
+            self._context.emit(Received(entry.lease, commit.prefill_stats))
+        else:
+            done = [page is not None for page in commit.pages]
+            self._context.emit(
+                Loaded(entry.lease, done, self._context.clock() - entry.loading_since)
+            )
 
     def _fail(self, entry: _Import, reason: str, cause: Cause = Cause.LINK) -> None:
         if entry.state is not _State.ABANDONED:

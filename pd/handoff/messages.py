@@ -16,6 +16,15 @@ class Export:
 
 
 @dataclass(frozen=True)
+class Load:
+    """The importer asks for cached pages by their groups and hashes. The answer comes at once."""
+
+    lease: str
+    names: tuple[tuple[int, bytes], ...]
+    priority: int
+
+
+@dataclass(frozen=True)
 class Renew:
     leases: tuple[str, ...]
 
@@ -47,7 +56,7 @@ class Offer:
 
     lease: str
     seal: int
-    pages: tuple[int, ...]
+    pages: tuple[int | None, ...]  # a page of a load is None if the exporter lacks it
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Commit(Offer):
     """A commit is the last offer. It says where the hidden state and the seal are."""
 
     tokens: int
-    row: int
+    row: int | None  # a load has no hidden state, and counts no tokens
     seal_cell: int
     prefill_stats: PrefillStats
 
@@ -79,4 +88,4 @@ def rank_name(worker: str, rank: int) -> str:
     return f"{worker}@{rank}" if rank else worker
 
 
-CODEC = Codec(9, Export, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)
+CODEC = Codec(10, Export, Load, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

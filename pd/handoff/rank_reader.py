@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pd.handoff.messages import rank_name
+from pd.handoff.seals import SEALS_PER_PAGE
 from stage.api import SetupError
 from stage.collectives import Partition
 from transport.memory import AgentInfo, Read, Region
@@ -62,7 +63,7 @@ class RankReader:
         self.attach = attach  # lets the calling thread use the device that holds the buffers
         self._partition, self._shards = partition, shards
         self.page_bytes: int = buffers["pages"][0].nbytes
-        self.seals = np.zeros(len(buffers["rows"]), np.int64)  # only those of rank 0 are used
+        self.seals = np.zeros(SEALS_PER_PAGE * len(buffers["rows"]), np.int64)  # rank 0's are used
         regions = {
             "pages": _region(buffers["pages"].flatten(0, 1)),
             "rows": _region(buffers["rows"]),

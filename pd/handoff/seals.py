@@ -5,6 +5,9 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
+# Each export, import and load has a page of its own, and an engine has at most one loan for each.
+SEALS_PER_PAGE = 2
+
 
 class SealAllocator:
     """The cell that has been free longest is taken first, so a late read seldom finds it reused."""
@@ -14,7 +17,7 @@ class SealAllocator:
         self._free = deque(range(len(cells)))
 
     def allocate(self, seal: int = 0) -> int:
-        """Return a cell. There is one for each page, and each lease has a page of its own."""
+        """Return a cell. They never run out, as `SEALS_PER_PAGE` explains."""
         self.cells[cell := self._free.popleft()] = seal
         return cell
 

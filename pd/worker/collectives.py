@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,7 @@ from stage.runner.ranks import MESSAGES
 from transport.codec import Codec
 from transport.pipe import Pipe
 
-CODEC = Codec(1, *MESSAGES)
+CODEC = Codec(2, *MESSAGES)
 
 # The heartbeats end a group that has a dead or frozen rank, so a collective never has to.
 _NEVER = timedelta(days=20)
@@ -31,6 +32,7 @@ class TorchCollectives:
         self.partition = Partition(group.rank, group.degree)
         self.is_waiting = False  # for the other ranks; any thread may read it
         self.pipes = [Pipe(end, CODEC) for end in group.own_ends(group.calls)]
+        self._reports = ThreadPoolExecutor(1, "reports")
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         store = distributed.FileStore(f"/proc/self/fd/{group.rendezvous}", group.degree)  # type: ignore[attr-defined]
         with _threads_that_never_preempt():
@@ -62,6 +64,12 @@ class TorchCollectives:
     def broadcast(self, message: object) -> None:
         for pipe in self.pipes:
             pipe.send(message)
+
+    def report(self, message: object) -> None:
+        self._reports.submit(self.pipes[0].send, message)  # rank 0 may itself be blocked in a send
+
+    def take_reports(self) -> list[object]:
+        return [message for pipe in self.pipes for message in pipe.receive()]
 
     def _call(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self.is_waiting = True

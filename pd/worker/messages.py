@@ -48,4 +48,4 @@ class StartupStep(Struct):
     share: float | None = None  # of the compiling that is done
 
 
-CODEC = Codec(12, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)
+CODEC = Codec(13, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)

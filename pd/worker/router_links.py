@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from router import messages
 from stage.api import Output
 from transport.channel import Channel
@@ -31,23 +33,25 @@ class RouterLinks:
             if router not in self._ended:
                 yield router, message
 
-    def subscribe(self, router: str, cached: Iterable[bytes]) -> None:
+    def subscribe(self, router: str, cached: Iterable[bytes], offloaded: Iterable[bytes]) -> None:
         self._subscribed.append(router)
-        self.channel.send(router, messages.StepReport([], dict.fromkeys(cached, True), self._epoch))
+        in_pool, in_host = dict.fromkeys(cached, True), dict.fromkeys(offloaded, True)
+        self.channel.send(router, messages.StepReport([], in_pool, self._epoch, in_host))
 
     def forget(self, router: str) -> None:
         self._ended.add(router)
         self._subscribed = [other for other in self._subscribed if other != router]
 
-    def report(self, outputs: list[Output], cache_events: dict[bytes, bool], epoch: int) -> None:
+    def report(self, step: messages.StepReport) -> None:
         """Send each router one message, with its own outputs and all the news of the cache."""
-        has_news, self._epoch = cache_events or epoch != self._epoch, epoch
-        if not (outputs or has_news):
+        has_news = step.cache_events or step.host_events or step.epoch != self._epoch
+        if not (step.outputs or has_news):
             return
+        self._epoch = step.epoch
         shares: dict[str, list[Output]] = {router: [] for router in self._subscribed}
-        for output in outputs:
+        for output in step.outputs:
             if (share := shares.get(messages.router_of(output.request_id))) is not None:
                 share.append(output)
         for router, share in shares.items():
             if share or has_news:
-                self.channel.send(router, messages.StepReport(share, cache_events, epoch))
+                self.channel.send(router, replace(step, outputs=share))

@@ -21,6 +21,7 @@ from stage.api import EngineStats, Output
 from transport.channel import Channel, wait
 
 _REPORT_INTERVAL_S = 0.2
+_COPY_POLL_S = 0.002  # the end of a copy wakes nobody
 _SEND_S = 0.005  # for a message to leave the process
 _SLOWDOWN = 50  # a step may take this many times its estimate, which at first assumes a fast core
 
@@ -39,7 +40,10 @@ class Worker:
         vocab = stage.model.config.vocab_size
         self._grammars = GrammarCompiler(load_vocabulary(Path(spec.folder)), vocab)
         self._routers = RouterLinks(spec.id, spec.routers_address, spec.keys)
-        self._kv_cache = self._engine.scheduler.kv_cache
+        self._kv_cache, self._sources = (
+            self._engine.scheduler.kv_cache,
+            self._engine.scheduler.sources,
+        )
         self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
@@ -59,6 +63,7 @@ class Worker:
             gap_target=stage.settings.gap_target,
             caches_prefixes=stage.settings.enable_prefix_caching,
             address=self._routers.address,
+            cache_epoch=self._kv_cache.epoch,
         )
         self._send(info)
 
@@ -89,7 +94,8 @@ class Worker:
                 if self._cores:
                     self._cores.lend()
                 mailboxes = self._connector.events, self._grammars.ready
-                wait([self._channel, self._routers.channel, *mailboxes], _REPORT_INTERVAL_S)
+                wait_s = _COPY_POLL_S if self._sources.is_copying else _REPORT_INTERVAL_S
+                wait([self._channel, self._routers.channel, *mailboxes], wait_s)
         return fatal_error
 
     def _before_batch(self) -> None:
@@ -131,13 +137,14 @@ class Worker:
                     self._connector.add_peer(peer, peer_info)
             case messages.Subscribe():
                 self._router_names.add(router)
-                self._routers.subscribe(router, self._kv_cache.pool.cached[0])
+                host = self._sources.host_pool
+                self._routers.subscribe(router, self._kv_cache.pool.cached[0], host.cached[0])
             case messages.Ping():
                 self._routers.channel.send(router, message)
             case messages.GetSteps():
                 answer(messages.Answer(tuple(self._engine.scheduler.cost_model.steps)))
             case messages.ResetPrefixCache(epoch):
-                self._kv_cache.reset_prefix_cache(epoch)
+                self._engine.scheduler.reset_prefix_cache(epoch)
                 self._report([])
                 answer(messages.Answer())
             case _:
@@ -148,14 +155,17 @@ class Worker:
         self._engine.abort(attempt)
 
     def _report(self, outputs: list[Output]) -> None:
-        self._routers.report(outputs, self._kv_cache.pool.take_cache_events(), self._kv_cache.epoch)
+        cached = self._kv_cache.pool.take_cache_events()
+        offloaded = self._sources.host_pool.take_cache_events()
+        self._routers.report(messages.StepReport(outputs, cached, self._kv_cache.epoch, offloaded))
 
     def _report_compiling(self, done: int, total: int) -> None:
         text = f"compiling kernels for this and later starts: {done} of {total}"
         self._send(StartupStep(text, done / total))
 
     def _report_stats(self) -> None:
-        if not self._engine.idle and time.monotonic() < self._next_report:
+        is_settled = self._engine.idle and not self._sources.is_copying
+        if not is_settled and time.monotonic() < self._next_report:
             return
         if (stats := self._engine.stats()) != self._reported:
             self._reported, self._next_report = stats, time.monotonic() + _REPORT_INTERVAL_S

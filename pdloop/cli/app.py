@@ -105,6 +105,13 @@ def serve(
     enable_prefix_caching: Annotated[
         bool | None, typer.Option(help="Reuse the KV of known prefixes.", show_default="on")
     ] = None,
+    kv_offloading_size: Annotated[
+        Text, flag("GIB", "Host memory in which each worker caches KV.", "0")
+    ] = None,
+    kv_disk_path: Annotated[Text, flag("DIR", "A folder in which workers cache KV.")] = None,
+    kv_disk_size: Annotated[
+        Text, flag("GIB", "The most that the folder holds.", _DEFAULTS["kv_disk_size"])
+    ] = None,
     served_model_name: Annotated[Texts, flag("NAME...", "The names in the API.", "MODEL")] = None,
     revision: Annotated[Text, flag("REF", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[Text, flag("FILE", "Jinja, or a file of it.", "the model's")] = None,

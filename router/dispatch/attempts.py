@@ -12,7 +12,7 @@ from router.fleet.placement import PairSelector, WorkerPair
 from router.fleet.workers import Fleet
 from router.messages import Abort, Submit
 from router.settings import RouterSettings
-from stage.api import Phase, Request
+from stage.api import Holder, Phase, Request
 
 
 class Attempts:
@@ -62,17 +62,22 @@ class Attempts:
             if not any(map(is_eligible, candidates)):
                 break
             request, prefixes = generation.next_attempt(fleet.name), generation.prefixes
+            last = generation.pair.decode if generation.pair and generation.tokens else None
             selector = PairSelector(
-                request, prefixes, candidates, now, is_eligible, fleet.is_shared
+                request, prefixes, candidates, now, is_eligible, fleet.is_shared, moves_from=last
             )
             pair = self._choose_pair(generation, selector, is_eligible)
             if generation.suspicion.is_suspect:
                 self._suspects[generation] = pair
             for worker in (pair.prefill, pair.decode):
                 fleet.record_use(worker, has_served=False)
+            if holder := selector.holder_for(pair.prefill):
+                fleet.add_peer(holder.worker, pair.prefill)
+                request = replace(request, holder=Holder(holder.worker.id, holder.pages))
             if pair.is_split:
-                self._fleet.add_peer(pair.prefill, pair.decode)
-                request = replace(request, phase=Phase.IMPORT, source=pair.prefill.id)
+                fleet.add_peer(pair.prefill, pair.decode)
+                source, keeps = pair.prefill.id, selector.keeper(pair) is pair.prefill
+                request = replace(request, phase=Phase.IMPORT, source=source, source_keeps=keeps)
                 if pair.prefill.id in pair.decode.avoided_until:
                     self.avoid_link(pair)  # others keep off a failed link while this one tests it
             generation.attempt, generation.pair = request.id, pair

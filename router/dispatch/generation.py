@@ -128,6 +128,7 @@ class Generation:
             is_resumed=self.attempts > 0,
             outputs=tuple(self.tokens),
             depths=tuple(self.depths),
+            page_hashes=b"".join(self.prefixes),
         )
 
     def record_interruption(self, cause: str) -> None:

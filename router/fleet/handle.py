@@ -14,6 +14,7 @@ class WorkerHandle(WorkerStatus):
     info: WorkerInfo | None = None
     stats: EngineStats = field(default_factory=EngineStats)
     load: WorkerLoad = field(default_factory=WorkerLoad)
+    offloaded: set[bytes] = field(default_factory=set)  # the prefix hashes in its host memory
     is_unconfirmed: bool = False  # it has not answered since another worker failed
     has_served: bool | None = None  # a token for this router; None until it is sent a request
     peers: set[str] = field(default_factory=set)  # the workers named to it in an `AddPeer`

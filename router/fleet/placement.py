@@ -9,15 +9,25 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import NamedTuple
 
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import IsEligible, WorkerIndex
 from router.fleet.load import LoadEstimate
-from router.supervision import LoadTotals, Role
-from stage.api import Request, max_cached_pages
+from router.fleet.prefixes import hit_pages, lacks_in
+from router.supervision import LoadTotals, Role, WorkerState
+from stage.api import PAGE_TOKENS, Request, max_cached_pages
 
 _TYPICAL_REPLY = 256  # the tokens expected of a request that may stop by itself
 _TRANSFER_TO_READ_RATIO = 4  # transferring KV takes about as long as reading it this many times
+_EVICTED_AND_NEEDED = 0.1  # the share of evicted tokens that are expected to be asked for again
+
+
+class Holding(NamedTuple):
+    """A worker, and the leading pages of a request that its pool has."""
+
+    worker: WorkerHandle
+    pages: int
 
 
 @dataclass(frozen=True)
@@ -43,8 +53,12 @@ class PairSelector:
         now: float,
         is_eligible: IsEligible = bool,
         shuffles: bool = False,
+        moves_from: WorkerHandle | None = None,
     ) -> None:
-        """With `shuffles`, ties fall at random, so that several routers do not all choose alike."""
+        """With `shuffles`, ties fall at random, so that several routers do not all choose alike.
+
+        `moves_from` is the worker that has made a stream's outputs so far.
+        """
         self._index, self._now, self._is_eligible = index, now, is_eligible
         self._loads: dict[WorkerHandle, LoadTotals] = {}
         info = next(iter(index)).info
@@ -64,6 +78,12 @@ class PairSelector:
         self._prefills, self._decodes = shortlists[Role.PREFILL], shortlists[Role.DECODE]
         self._workers = list(chain(*shortlists.values()))
         self.step_costs, self.prompt_costs = index.costs(info.costs)
+        self._moved = self._moved_pages(request, moves_from) if info.caches_prefixes else None
+        pools = (
+            Holding(each, hit_pages(self._usable_prefixes, lacks_in(each.load.cached)))
+            for each in self._workers
+        )
+        self._holder = self._moved or max(pools, key=lambda each: each.pages)
 
         self._num_outputs = params.max_tokens - len(request.outputs)
         if params.stop_token_ids:
@@ -80,6 +100,11 @@ class PairSelector:
         if not self._num_outputs:  # it only scores its prompt, so there is no KV to move
             workers = (self._prefills if not adaptive else []) or self._workers
             return WorkerPair(worker := min(workers, key=self._prompt_price), worker)
+        if self._moved:  # it has nothing to compute, so it goes straight to where it decodes
+            workers = [each for each in self._workers if each.role is not Role.PREFILL]
+            return min(
+                (WorkerPair(each, each) for each in workers or self._workers), key=self._price
+            )
         can_split = may_split and self._prefills
         pairs = list(islice(self._split_pairs(), len(decodes))) if can_split else []
         may_run_whole = adaptive or not pairs
@@ -94,6 +119,39 @@ class PairSelector:
         step_s = self.step_costs.step(self._loops, 1, self._context_len)
         share = prompt_s / (prompt_s + self._num_outputs * step_s)
         return LoadEstimate(self._prefixes, prompt_s, share, self._context_len, self._num_outputs)
+
+    def holder_for(self, worker: WorkerHandle) -> Holding | None:
+        """Return the peer whose pool has the most of the request, if a worker can load from it."""
+        peer = self._holder.worker
+        avoided_until = max(
+            worker.avoided_until.get(peer.id, 0), peer.avoided_until.get(worker.id, 0)
+        )
+        is_of_use = peer is not worker and self._holder.pages and avoided_until <= self._now
+        return self._holder if is_of_use else None
+
+    def keeper(self, pair: WorkerPair) -> WorkerHandle:
+        """Choose which of a pair keeps the prompt cached. The other gives its copy up first.
+
+        That is the one that has kept more of it. New prompts are divided by the sizes of the pools.
+        """
+        prefill, decode = pair.prefill, pair.decode
+        lead = prefill.load.cached_tokens(self._prefixes) - decode.load.cached_tokens(
+            self._prefixes
+        )
+        if not lead and self._prefixes:
+            lead = prefill.pages - int.from_bytes(self._prefixes[-1]) % (
+                prefill.pages + decode.pages
+            )
+        return prefill if lead > 0 else decode
+
+    def _moved_pages(self, request: Request, last: WorkerHandle | None) -> Holding | None:
+        """Return a stream's last worker, if that can still give it the KV of its prompt."""
+        if not last or last.state not in (WorkerState.READY, WorkerState.DRAINING):
+            return None
+        is_all_named = len(self._prefixes) == self._prompt_len // PAGE_TOKENS
+        if not (is_all_named and last.load.cached.issuperset(self._prefixes[-1:])):
+            return None
+        return Holding(last, max_cached_pages(self._prompt_len + len(request.outputs)))
 
     def _split_pairs(self) -> Iterator[WorkerPair]:
         """Pair each decode worker with the cheapest prefill worker that it does not avoid."""
@@ -117,15 +175,14 @@ class PairSelector:
         price = self._prompt_price(pair.prefill) + self._stream_price(pair.decode)
         if pair.is_split:
             moved = self._prompt_len - pair.decode.load.cached_tokens(self._usable_prefixes)
-            token_s = _TRANSFER_TO_READ_RATIO * self._loops * self.step_costs.kv_read
-            price += self._step_s(self._load(pair.decode)) + moved * token_s
+            price += self._transfer_s(moved, pair.decode) + self._eviction_price(pair.decode)
         return price
 
     def _prompt_price(self, worker: WorkerHandle) -> float:
         own_s, load = self._prompt_s(worker), self._load(worker)
         wait_s = load.backlog_s + own_s
         # While no worker is free, later prompts wait for whatever this one has to compute.
-        price = wait_s + own_s * self._shortest_queue
+        price = wait_s + own_s * self._shortest_queue + self._eviction_price(worker)
         if streams := load.streaming:
             step_s, steps = self._step_s(load), load.tokens_to_come / streams
             chunk_s = (self._gap_target - 1) * step_s if self._gap_target else own_s
@@ -155,9 +212,30 @@ class PairSelector:
         steps_between_ends = load.tokens_to_come / load.streaming**2
         return to_end * steps_between_ends * self._step_s(load)
 
+    def _eviction_price(self, worker: WorkerHandle) -> float:
+        """Estimate what others will compute again, since the request pushes their pages out."""
+        assert worker.info is not None
+        room = worker.pages // len(worker.info.max_import_pages) - len(worker.load.cached)
+        added = len(self._prefixes) * PAGE_TOKENS - worker.load.cached_tokens(self._prefixes)
+        evicted = max(0, added - max(0, room) * PAGE_TOKENS)
+        return _EVICTED_AND_NEEDED * self.prompt_costs.prompt(self._loops, 0, evicted)
+
     def _prompt_s(self, worker: WorkerHandle) -> float:
-        cached = worker.load.cached_tokens(self._usable_prefixes)
-        return self.prompt_costs.prompt(self._loops, cached, self._prompt_len)
+        """Estimate the time to compute what a worker lacks, or to load some of that first."""
+        offloaded = PAGE_TOKENS * hit_pages(self._usable_prefixes, lacks_in(worker.offloaded))
+        cached = max(worker.load.cached_tokens(self._usable_prefixes), offloaded)
+        seconds = self.prompt_costs.prompt(self._loops, cached, self._prompt_len)
+        if (holder := self.holder_for(worker)) and (held := holder.pages * PAGE_TOKENS) > cached:
+            rest_s = self.prompt_costs.prompt(
+                self._loops, min(held, self._prompt_len), self._prompt_len
+            )
+            return min(seconds, self._transfer_s(held - cached, holder.worker) + rest_s)
+        return seconds
+
+    def _transfer_s(self, tokens: int, peer: WorkerHandle) -> float:
+        """Estimate the time to move KV from or to a peer, which first has to end its step."""
+        token_s = _TRANSFER_TO_READ_RATIO * self._loops * self.step_costs.kv_read
+        return self._step_s(self._load(peer)) + tokens * token_s
 
     def _step_s(self, load: LoadTotals) -> float:
         return self.step_costs.step(self._loops, load.streams, load.context)

@@ -131,6 +131,7 @@ class Fleet:
             if worker.info and not worker.is_connected:
                 self._channel.connect(worker.id, worker.info.address)
                 self._channel.send(worker.id, messages.Subscribe())
+                self.cache_epoch = max(self.cache_epoch, worker.info.cache_epoch)
             self._move(worker, status.role, status.state)
         return worker
 
@@ -150,6 +151,7 @@ class Fleet:
             self._channel.disconnect(worker.id)
             worker.failure = reasons[worker]
             worker.load.cached.clear()
+            worker.offloaded.clear()
             worker.calls.finish_all(messages.Answer())  # its steps and its cache are gone with it
         for other in self.workers.values():
             other.is_unconfirmed = other.is_connected
@@ -170,6 +172,9 @@ class Fleet:
                 if message.cache_events:
                     worker.load.apply_cache_events(message.cache_events)
                     self._reindex(worker, message.cache_events)
+                if events := message.host_events:
+                    worker.offloaded.difference_update(events)
+                    worker.offloaded.update(filter(events.get, events))
                 self.on_outputs(message.outputs)
             case messages.Started(log_ids):
                 self.on_started(worker, log_ids)

@@ -102,6 +102,7 @@ class ChoicesReply(Reply):
                 "prefill": generation.pair.prefill.id,
                 "decode": generation.pair.decode.id,
                 "transferred_tokens": generation.prefill_stats.transferred_tokens,
+                "loaded_tokens": generation.prefill_stats.loaded_tokens._asdict(),
                 "resumes": generation.resumes,
                 "seed": generation.request.params.seed,
             }

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 class IdAllocator:
     """Hands out the lowest free ids, which keeps pages adjacent and touched memory small."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, first: int = 0) -> None:
         self.total = total
-        self._free_ids = list(range(total))
+        self._free_ids = list(range(first, first + total))
         self._held: set[int] = set()
 
     @property

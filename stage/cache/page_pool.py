@@ -1,34 +1,46 @@
 """Allocates KV pages, counts their references and keeps the prefix cache."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
+from stage.api import TierUsage
+from stage.cache.eviction import EvictionOrder, ReuseHistory
 from stage.cache.id_allocator import IdAllocator
-from stage.cache.page_tables import NO_PAGE
+
+PageName = tuple[int, bytes]  # a cache group, and the hash of the prefix that the page ends
 
 
 class PagePool:
-    """A cached page that nobody holds counts as free. The least recently used is evicted first."""
+    """A cached page that nobody holds counts as free."""
 
-    def __init__(self, total: int, groups: int = 1) -> None:
+    def __init__(self, total: int, groups: int, history: ReuseHistory) -> None:
         self.total = total
         self.cached: list[dict[bytes, int]] = [{} for _ in range(groups)]  # pages by their hashes
+        self.spare: set[int] = set()  # cached pages that another worker is meant to keep
+        self.tiers: list[Sequence[Container[bytes]]] = []  # what each has, in each group
         self._uncached = IdAllocator(total)
         self._ref_counts: Counter[int] = Counter()
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._key_of: dict[int, tuple[int, bytes]] = {}  # a cached page's group and hash
+        self._evictable = EvictionOrder(total, history)
+        self._name_of: dict[int, PageName] = {}
         self._changed: set[bytes] = set()  # since `take_cache_events`; a second change cancels one
 
     @property
     def num_free(self) -> int:
-        return self._uncached.num_free + len(self._evictable)
+        return self._uncached.num_free + len(self._evictable.pages)
 
     @property
     def num_used(self) -> int:
         return len(self._ref_counts)
 
+    def usage(self, page_bytes: int) -> TierUsage:
+        """Return the bytes of the pages that are held or cached, and those of all."""
+        return TierUsage(self._uncached.num_used * page_bytes, self.total * page_bytes)
+
+    def find(self, name: PageName) -> int | None:
+        return self.cached[name[0]].get(name[1])
+
     def num_evictable(self, pages: Iterable[int]) -> int:
-        return len(self._evictable.keys() & pages)
+        return len(self._evictable.pages.keys() & pages)
 
     def freed_by(self, pages: Iterable[int]) -> set[int]:
         """Return the pages that would become free if these references were dropped."""
@@ -36,46 +48,51 @@ class PagePool:
 
     def hold(self, pages: Collection[int]) -> None:
         """Add a reference to pages that are cached or held already."""
-        for page in self._evictable.keys() & pages:
-            del self._evictable[page]
+        evictable = self._evictable.pages
+        for page in evictable.keys() & pages:
+            del evictable[page]
         self._ref_counts.update(pages)
 
     def allocate(self, count: int) -> list[int]:
         while self._uncached.num_free < count:
-            self._evict(next(iter(self._evictable)))
+            self._evict(self._evictable.choose())
         pages = self._uncached.allocate(count)
         self._ref_counts.update(pages)
         return pages
 
     def free(self, pages: Sequence[int]) -> None:
-        ref_counts = self._ref_counts
+        ref_counts, tiers = self._ref_counts, self.tiers
         for page in reversed(pages):  # so that a prefix outlives its continuations
             if count := ref_counts.pop(page) - 1:
                 ref_counts[page] = count
-            elif page in self._key_of:
-                self._evictable[page] = None
+            elif name := self._name_of.get(page):
+                is_stored = bool(tiers) and any(name[1] in tier[name[0]] for tier in tiers)
+                self._evictable.add(page, is_spare=is_stored or page in self.spare)
             else:
                 self._uncached.free([page])
 
-    def cache(self, group: int, hashes: Iterable[bytes], pages: Iterable[int]) -> None:
+    def expect(self, pages: Sequence[int], interval: int | None) -> None:
+        """Say when the cached ones among these pages will be used again, if that is known."""
+        self.hold(pages)
+        self._evictable.expect(self._name_of.keys() & pages, interval)
+        self.free(pages)
+
+    def cache(self, pages: Mapping[PageName, int], is_spare: bool) -> None:
         """Cache held pages that nobody will write to again. Each replaces an unheld copy."""
-        cached, changed = self.cached[group], set()
-        for prefix_hash, page in zip(hashes, pages, strict=True):
-            if page != NO_PAGE and (older := cached.get(prefix_hash, NO_PAGE)) in self._evictable:
+        for name, page in pages.items():
+            group, prefix_hash = name
+            if (older := self.find(name)) is not None and older in self._evictable.pages:
                 self._evict(older)
-            if page != NO_PAGE and prefix_hash not in cached:
-                cached[prefix_hash], self._key_of[page] = page, (group, prefix_hash)
-                changed.add(prefix_hash)
-        if group == 0:
-            self._changed ^= changed
+            if prefix_hash not in self.cached[group]:
+                self.cached[group][prefix_hash], self._name_of[page] = page, name
+                self._record_change(name)
+                if is_spare:
+                    self.spare.add(page)
 
     def clear_cache(self) -> None:
         """Forget every cached prefix. A page that is held stays with those that hold it."""
-        self._uncached.free(list(self._evictable))
-        self._changed ^= self.cached[0].keys()
-        self._evictable.clear()
-        self._key_of.clear()
-        self.cached = [{} for _ in self.cached]
+        for page in list(self._name_of):
+            self._evict(page)
 
     def take_cache_events(self) -> dict[bytes, bool]:
         """Return the prefixes that the first group has cached (True) or evicted (False) lately."""
@@ -83,8 +100,14 @@ class PagePool:
         return {prefix_hash: prefix_hash in self.cached[0] for prefix_hash in changed}
 
     def _evict(self, page: int) -> None:
-        group, prefix_hash = self._key_of.pop(page)
-        del self._evictable[page], self.cached[group][prefix_hash]
-        if group == 0:
-            self._changed ^= {prefix_hash}
-        self._uncached.free([page])
+        group, prefix_hash = name = self._name_of.pop(page)
+        del self.cached[group][prefix_hash]
+        self._record_change(name)
+        self._evictable.forget(page)
+        self.spare.discard(page)
+        if page not in self._ref_counts:
+            self._uncached.free([page])
+
+    def _record_change(self, name: PageName) -> None:
+        if name[0] == 0:
+            self._changed ^= {name[1]}

@@ -21,6 +21,7 @@ class MemoryNeeds:
     narrow_weights: int  # if those that are stored in a narrower type stay in it
     page: int  # of 16 tokens, which take a page in each cache group
     row: int  # of the hidden states that go with those pages
+    offloaded: int = 0  # this rank's share of the host memory for cached pages
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class GpuMemory:
 def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageSettings:
     page_cost = round(needs.page * (1 + settings.swap_share))
     fixed = {"for weights": needs.narrow_weights, "to run": OVERHEAD}
+    fixed |= {"for --kv-offloading-size": needs.offloaded} if needs.offloaded else {}
     pool = "for KV and its swap space", page_cost, _DEFAULT_POOL // needs.page
     pages = _pages(settings, "memory", memory, fixed, *pool)
     return replace(settings, kv_tokens=pages * PAGE_TOKENS)
@@ -54,10 +56,11 @@ def fit_gpu(
             f"too little GPU memory: a worker needs {_gib(wanted)}, but other processes leave "
             f"{_gib(gpu.available)} of the GPU's {_gib(gpu.total)}; end them, or lower {lower}"
         )
-    if (swap := round(settings.swap_share * pages * needs.page)) > host:
+    if (copies := round(settings.swap_share * pages * needs.page) + needs.offloaded) > host:
+        lower = "--kv-offloading-size" if needs.offloaded else "stage.swap_space"
         raise SetupError(
-            f"too little memory: a worker needs {_gib(swap)} of the host's for swap space, "
-            f"but its share is {_gib(host)}; lower stage.swap_space"
+            f"too little memory: a worker needs {_gib(copies)} of the host's for copies of KV, "
+            f"but its share is {_gib(host)}; lower {lower}"
         )
     return replace(settings, kv_tokens=pages * PAGE_TOKENS)
 
@@ -80,6 +83,8 @@ def _pages(
         return pages
     tokens = fitting * PAGE_TOKENS
     cure = f"lower --kv-tokens to {tokens}" if tokens > 0 else "choose a smaller model"
+    if "for --kv-offloading-size" in fixed:
+        cure = f"lower --kv-offloading-size, {cure}"
     if settings.kv_tokens is None and settings.gpu_memory_utilization < 1:
         cure = f"raise --gpu-memory-utilization, {cure}"
     parts = ", ".join(f"{_gib(size)} {what}" for what, size in fixed.items())
@@ -87,6 +92,13 @@ def _pages(
         f"too little {kind}: a worker needs {parts} and {_gib(pages * page_cost)} {purpose}, "
         f"but its share is {_gib(share)}; {cure}, or start fewer workers"
     )
+
+
+def tier_bytes(flag: str, gib: float, page: int) -> int:
+    """Return the size of a tier, and refuse one that is too small to be of any use."""
+    if 0 < (size := gib * _GIB) < 2 * page:
+        raise SetupError(f"{flag} {gib:g} GiB is less than two pages of {page} bytes; raise it")
+    return int(size)
 
 
 def _gib(size: int) -> str:

@@ -115,3 +115,9 @@ class Device(Protocol):
 
     def attach(self) -> None:
         """Let the calling thread use the device's memory."""
+
+    def attach_for_copies(self) -> None:
+        """Let the calling thread copy from and to the device, without waiting for its batches."""
+
+    def host_memory(self, size: int) -> Tensor:
+        """Return bytes of the host that the device copies from and to at full speed."""

@@ -55,6 +55,11 @@ class CudaRuntime:
         torch.cuda.set_device(self.device)
         torch.cuda.synchronize(self.device)
 
+    def use_own_stream(self) -> None:
+        """Give the calling thread a stream that neither waits for the others nor holds them up."""
+        self.attach()
+        torch.cuda.set_stream(torch.cuda.Stream())
+
     def pinned(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 

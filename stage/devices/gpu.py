@@ -70,3 +70,9 @@ class GpuDevice:
 
     def attach(self) -> None:
         self._cuda.attach()
+
+    def attach_for_copies(self) -> None:
+        self._cuda.use_own_stream()
+
+    def host_memory(self, size: int) -> torch.Tensor:
+        return self._cuda.pinned(size)

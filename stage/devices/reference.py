@@ -52,6 +52,12 @@ class ReferenceDevice:
     def attach(self) -> None:
         """Do nothing, since every thread can already use host memory."""
 
+    def attach_for_copies(self) -> None:
+        """Do nothing, for the same reason."""
+
+    def host_memory(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
 
 class _SyncStream:
     """This stream runs each call at once, so it also serves as an event that is always complete."""

@@ -2,12 +2,12 @@
 
 import ctypes
 import re
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from stage.api import SetupError
@@ -19,6 +19,7 @@ from stage.loading.quantized.stored import StoredLayer
 from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
 
 HEAD = "lm_head"
+CHECKSUMS = 2**63  # the number of them, so that ranks can exchange one as an int64
 
 _PACKED = ".qweight", ".weight_packed"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
@@ -160,8 +161,9 @@ class WeightReader:
                 len(starts) * n // partition.degree for n in (partition.rank, partition.rank + 1)
             )
             for start in starts[first:stop]:
-                place = zlib.crc32(f"{name} {start}".encode())
-                self.checksum += zlib.crc32(content[start : start + _CHECKSUM_BLOCK], place)
+                place = xxhash.xxh3_64_intdigest(f"{name} {start}".encode())
+                block = xxhash.xxh3_64_intdigest(content[start : start + _CHECKSUM_BLOCK], place)
+                self.checksum = (self.checksum + block) % CHECKSUMS
         return tensor
 
 

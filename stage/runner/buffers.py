@@ -4,7 +4,6 @@ Since these stay on the device, a batch can be submitted before the one that it 
 read back.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,12 +18,6 @@ from stage.scheduler.sequence import SequenceView
 from stage.settings import StageSettings
 
 _ALIGNED_ENTRIES = 4  # Triton compiles a kernel again for a table that is not aligned to 16 bytes
-
-
-@dataclass(frozen=True)
-class HostCopy:
-    pages: Tensor
-    state: Tensor
 
 
 class Buffers:
@@ -88,28 +81,6 @@ class Buffers:
     def ring_indices(self, slots: Any, positions: Any) -> Any:
         """Return the state index of a generated token, or those of arrays of them."""
         return self._first_ring + slots * self._ring + positions % self._ring
-
-    # A swap has ended when its method returns. No ticket guards these pages, so a write that
-    # was still queued could land after an import has been read into them.
-
-    def swap_out(self, sequence: SequenceView, pages: list[int]) -> HostCopy:
-        return self.copy_to_host(pages, self.newest_state(sequence))
-
-    def swap_in(self, sequence: SequenceView, snapshot: object, pages: list[int | None]) -> None:
-        assert isinstance(snapshot, HostCopy)
-        self.copy_from_host(snapshot, pages, self.newest_state(sequence))
-
-    def copy_to_host(self, pages: list[int], state_index: int) -> HostCopy:
-        saved = torch.empty(len(pages), *self.kv.pages.shape[1:], dtype=self.kv.pages.dtype)
-        for copy, page in zip(saved, pages, strict=True):
-            copy.copy_(self.kv.pages[page])
-        return HostCopy(saved, self.states[state_index].to("cpu", copy=True))
-
-    def copy_from_host(self, saved: HostCopy, pages: list[int | None], state_index: int) -> None:
-        for copy, page in zip(saved.pages, pages, strict=True):
-            if page is not None:
-                self.kv.pages[page].copy_(copy)
-        self.states[state_index].copy_(saved.state)
 
     def newest_state(self, sequence: SequenceView) -> int:
         """Between batches, only the newest known token can have a state that is still needed."""

@@ -8,13 +8,16 @@ from typing import NamedTuple
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.leases import Leases
 from stage.scheduler.queues import WorkQueues
-from stage.scheduler.sequence import Sequence, Wait
+from stage.scheduler.sequence import Sequence, Wait, WorkKey
+from stage.scheduler.sources.loads import Loads
 from stage.settings import StageSettings
+
+_CHUNKS_AHEAD = 2  # a prompt is held back while those before it can fill this many batches
 
 
 class Candidate(NamedTuple):
     sequence: Sequence
-    allocation: Allocation | None  # None for a finished import, which has its pages and its slot
+    allocation: Allocation | None  # None after an import or a load, when it has its pages and slot
     importer: str | None  # of an export
 
 
@@ -26,12 +29,14 @@ class Admission:
     _kv_cache: KVCacheManager
     _queues: WorkQueues
     _leases: Leases
+    _loads: Loads
     head: Candidate | None = None  # the first that did not fit in the last scan
-    received: list[Sequence] = field(default_factory=list)  # finished imports that are waiting
+    is_holding_back: bool = False  # whether that scan left prompts for when others have advanced
+    received: list[Sequence] = field(default_factory=list)  # those whose reads have ended
 
     def scan(self) -> Iterator[Candidate]:
         """Yield those that may enter. Each must have been given its pages before the next."""
-        self.head, candidates = None, self._candidates()
+        self.head, self.is_holding_back, candidates = None, False, self._candidates()
         for candidate in candidates:
             if not self._fits(candidate):
                 self.head = candidate
@@ -56,11 +61,29 @@ class Admission:
             if sequence.slot is not None:
                 yield Candidate(sequence, None, None)
                 continue
-            allocation = self._kv_cache.plan(sequence, is_import=bool(lease and not importer))
+            if lease and not importer:
+                yield Candidate(sequence, self._kv_cache.plan_import(sequence), None)
+                continue
+            if not sequence.depths and (self.is_holding_back or self._would_only_wait(sequence)):
+                self.is_holding_back = True
+                continue
+            allocation = self._loads.plan(sequence)
             if lease and importer and not self._leases.is_within_share(lease, allocation):
                 full_peers.add(importer)
             else:
                 yield Candidate(sequence, allocation, importer)
+
+    def _would_only_wait(self, prompt: Sequence) -> bool:
+        """Return whether other prompts keep the device busy until a later scan.
+
+        Its pages would then only push conversations out of the cache, and keep short prompts out.
+        """
+        if self._settings.kv_layout == "shared":
+            return False  # a chunk has one token, so it takes many prompts to fill a batch
+        queues, key = self._queues, prompt.sort_key
+        prompts = (*queues[queues.chunk_work], *queues[WorkKey.PROMPT_RECURRENT])
+        ahead = sum(each.prefill_len - each.num_computed for each in prompts if each.sort_key < key)
+        return ahead >= _CHUNKS_AHEAD * self._settings.token_budget
 
     def _fits(self, candidate: Candidate) -> bool:
         kv_cache, allocation = self._kv_cache, candidate.allocation

@@ -20,7 +20,8 @@ from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
-from stage.scheduler.sequence import Sequence, WorkKey
+from stage.scheduler.sequence import Chunk, Sequence, WorkKey
+from stage.scheduler.sources.loads import Loads
 from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
 
@@ -34,10 +35,11 @@ class Batcher:
         queues: WorkQueues,
         kv_cache: KVCacheManager,
         cost_model: CostModel,
+        loads: Loads,
     ) -> None:
         self.speculator = Speculator(settings, queues, kv_cache, cost_model)
         self._settings, self._budget = settings, settings.token_budget
-        self._loops = cost_model.loops
+        self._loops, self._loads = cost_model.loops, loads
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
         policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
         self._order = chain.from_iterable(map(one_round, repeat(policy)))
@@ -72,25 +74,51 @@ class Batcher:
         prompts = queues[queues.chunk_work]
         streams = len(queues.running) - len(prompts) + queues.draft_rows()
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
-        seconds, costs = self._time_for_chunks(prompts), self._cost_model.costs
+        seconds, finishing_s = self._time_for_chunks(prompts), 0.0
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
             sequence.started_at = sequence.started_at or time.time()
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
-            row_s = costs.prompt(self._loops, start, start + 1)
-            limit = int(min(room - offset, max(1, seconds / row_s)))
-            if self._settings.kv_layout == "shared":
-                limit = 1  # with one plane, a token must finish its loops before the next attends
-            if not self._kv_cache.grow(sequence, min(start + limit, sequence.prefill_len)):
-                limit = sequence.page_tables.capacity - start
-            rule_for = partial(exit_rule_for, self._settings, sequence.request.params)
-            chunk = sequence.start_chunk(limit, offset, self._loops, rule_for)
+            row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
+            if start + min(room - offset, seconds / row_s) < sequence.prefill_len:
+                seconds = min(seconds, self._time_for_long_prompts(finishing_s))
+            chunk = self._cut(sequence, int(min(room - offset, max(1, seconds / row_s))), offset)
             spans.append(chunk_span(sequence, chunk))
-            queues.advance(sequence)
             offset, seconds = offset + chunk.stop - start, seconds - (chunk.stop - start) * row_s
+            if chunk.stop == sequence.prefill_len:
+                finishing_s += (chunk.stop - start) * row_s
             if offset == room or seconds < row_s:
                 break
         return [Pass(Operation.PRELUDE, spans)]
+
+    def _cut(self, sequence: Sequence, limit: int, offset: int) -> Chunk:
+        start = sequence.num_computed
+        if self._settings.kv_layout == "shared":
+            limit = 1  # with one plane, a token must finish its loops before the next attends
+        if not self._kv_cache.grow(sequence, min(start + limit, sequence.prefill_len)):
+            limit = sequence.page_tables.capacity - start
+        rule_for = partial(exit_rule_for, self._settings, sequence.request.params)
+        chunk = sequence.start_chunk(limit, offset, self._loops, rule_for)
+        self.set_due(sequence, chunk.stop)
+        self._queues.advance(sequence)
+        return chunk
+
+    def set_due(self, sequence: Sequence, start: int) -> None:
+        """Order a prompt by its arrival plus a multiple of the time that it needs from `start` on.
+
+        So short prompts go first, and a long one waits for later arrivals only for a bounded time.
+        """
+        stop = start if sequence.depths else sequence.prompt_len  # a stream must not stall
+        left_s = self._cost_model.costs.prompt(self._loops, start, stop)
+        sequence.due_at = sequence.arrived_at + self._settings.shortest_first * left_s
+
+    def _time_for_long_prompts(self, finishing_s: float) -> float:
+        """Return the seconds that a prompt may add to a batch in which it does not end.
+
+        It may about double the wait of the prompts that do end in it, or of one that is loading.
+        """
+        waited_s = min(finishing_s or math.inf, self._loads.shortest_wait_s)
+        return waited_s + self._cost_model.costs.step(self._loops, 0, 0)
 
     def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
         """Return the seconds that chunks may add to the streams' step under the gap target."""

@@ -3,27 +3,18 @@
 import math
 from bisect import bisect_left
 from collections import abc
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
-from stage.api import PAGE_TOKENS, max_cached_pages, prefix_hashes
-from stage.cache.groups import CacheGroups
+from stage.api import HASH_BYTES, PAGE_TOKENS, max_cached_pages, prefix_hashes
+from stage.cache.eviction import ReuseHistory
 from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
-from stage.cache.page_pool import PagePool
+from stage.cache.page_pool import PageName, PagePool
 from stage.cache.page_tables import NO_PAGE, Cell, PageTables
-from stage.scheduler.sequence import Sequence, SequenceView
+from stage.scheduler.profile import EngineProfile
+from stage.scheduler.sequence import Sequence, Wait
+from stage.scheduler.sources.copier import Copier, HostCopy
 from stage.settings import StageSettings
-
-
-class Swapper(Protocol):
-    """A swapper copies a sequence that has nothing in flight to host memory and back."""
-
-    def swap_out(self, sequence: SequenceView, pages: list[int]) -> object:
-        """Return a host copy of these pages and of the sequence's hidden state."""
-
-    def swap_in(self, sequence: SequenceView, snapshot: object, pages: list[int | None]) -> None:
-        """Restore a host copy into these pages and the slot. A page that is None is not needed."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +25,8 @@ class Allocation:
     start: int  # the oldest token that would still go through the model
     entries: list[abc.Sequence[int]]  # of its page tables, that are given a page
     cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those entries
+    loads: dict[str, list[Cell]] = field(default_factory=dict)  # that the hit needs, by source
+    local_hit: int = 0  # as it would be without those
 
     @property
     def cached_pages(self) -> list[int]:
@@ -43,7 +36,13 @@ class Allocation:
     def num_blank(self) -> int:
         return sum(map(len, self.entries)) - sum(map(len, self.cached))
 
-    def targets(self, tables: PageTables, cells: list[Cell]) -> list[int | None]:
+    @property
+    def cells_to_load(self) -> list[Cell]:
+        """The cells within the hit for which the pool has no page, in the order of their tokens."""
+        cells = ((at, group) for group, own in enumerate(self.entries) for at in own)
+        return sorted((at, g) for at, g in cells if at < self.hit and at not in self.cached[g])
+
+    def targets(self, tables: PageTables, cells: abc.Iterable[Cell]) -> list[int | None]:
         """Return the page to which each cell's KV must be brought, or None if it needs none."""
         entries, cached, pages = self.entries, self.cached, tables.by_group
         return [
@@ -53,32 +52,53 @@ class Allocation:
 
 
 class KVCacheManager:
-    def __init__(
-        self, settings: StageSettings, pages: int, groups: CacheGroups, swapper: Swapper
-    ) -> None:
-        self.groups, self.pool = groups, PagePool(pages, len(groups))
+    def __init__(self, settings: StageSettings, profile: EngineProfile, copier: Copier) -> None:
+        self.groups, self.history = profile.groups, ReuseHistory()
+        self.pool = PagePool(profile.pages, len(self.groups), self.history)
         self.slots = IdAllocator(settings.max_num_seqs)
-        self.swapped: dict[Sequence, tuple[object, list[Cell]]] = {}  # a host copy and what it has
+        self.swapped: dict[Sequence, dict[Cell, int]] = {}  # with their pages in host memory
         self.epoch = 0  # the prefix cache serves only requests of this epoch
         self.version = 0  # counts the events after which a blocked request might fit
-        self._settings = settings
-        self._swapper = swapper
-        self._watermark = math.ceil(settings.watermark * pages)
+        # This is told of the pages that a sequence has computed, as they are cached.
+        self.on_cached: abc.Callable[[Sequence, dict[PageName, int]], None] = lambda *_: None
+        self._settings, self._loops, self._copier = settings, profile.limits.loops, copier
+        # In host memory, the pages of preempted sequences follow those of the cache.
+        self._swap_space = IdAllocator(settings.swap_pages(profile.pages), profile.host_pages)
+        self._watermark = math.ceil(settings.watermark * profile.pages)
 
-    def plan(self, sequence: Sequence, is_import: bool = False) -> Allocation:
-        """Choose a sequence's pages. KV that is imported or swapped in needs no whole prefix."""
-        hashes, pool = self._hashes(sequence)[: max_cached_pages(sequence.prompt_len)], self.pool
+    def usable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """Return the hashes of the pages that a sequence may take from any cache."""
         if sequence.request.params.prompt_logprobs is not None and not sequence.depths:
-            hashes = []  # KV holds no logits
-        hit = 0 if is_import else self.groups.longest_hit(hashes, pool.cached)
+            return []  # KV holds no logits
+        return self._hashes(sequence)[: max_cached_pages(len(sequence.tokens))]
+
+    def plan(self, sequence: Sequence, hit: int | None = None) -> Allocation:
+        """Choose the pages with which a sequence goes on after its cache hit, or after this one."""
+        hashes = self.usable_hashes(sequence)
+        hit = self.groups.longest_hit(hashes, self.pool.cached) if hit is None else hit
         start = min(max(sequence.num_computed, hit * PAGE_TOKENS), len(sequence.tokens) - 1)
-        start = sequence.prompt_len - 1 if is_import else start
-        entries, reusable = self._entries(sequence, start), min(len(hashes), start // PAGE_TOKENS)
-        cached = [
-            {at: has[hashes[at]] for at in own[: bisect_left(own, reusable)] if hashes[at] in has}
-            for own, has in zip(entries, pool.cached, strict=True)
-        ]
-        return Allocation(hit, start, entries, cached)
+        return self._plan(sequence, hashes, hit, start)
+
+    def plan_import(self, sequence: Sequence) -> Allocation:
+        """Choose the pages of an import, which uses any that are cached, even after a gap."""
+        return self._plan(sequence, self.usable_hashes(sequence), 0, sequence.prompt_len - 1)
+
+    def on_arrival(self, sequence: Sequence) -> None:
+        """Note how long a conversation was away, and have its pages kept while it waits."""
+        hashes = self._hashes(sequence)
+        sequence.reuse_interval = self.history.interval(hashes)
+        cached = self.pool.cached
+        self.pool.expect([has[each] for each in hashes for has in cached if each in has], 0)
+
+    def on_finish(self, sequence: Sequence) -> dict[PageName, int]:
+        """Note when a sequence's conversation may be back, and return the pages that it cached."""
+        if not (named := self._named_pages(sequence, 0, sequence.num_cached_pages)):
+            return {}
+        self.pool.expect(list(named.values()), sequence.reuse_interval)
+        self.history.record(sequence.page_hashes[: sequence.num_cached_pages], len(named))
+        if not sequence.is_spare:
+            self.pool.spare.difference_update(named.values())
+        return named
 
     def fits(self, allocation: Allocation, dropped: abc.Iterable[int] = ()) -> bool:
         """Return whether there is room to admit it, once the references `dropped` are gone."""
@@ -91,10 +111,17 @@ class KVCacheManager:
         """Give a sequence its pages and a slot, and restore its host copy if it has one."""
         self._fill_tables(sequence, allocation)
         sequence.take_slot(*self.slots.allocate(1))
-        if sequence in self.swapped:
-            snapshot, cells = self.swapped.pop(sequence)
-            pages = allocation.targets(sequence.page_tables, cells)
-            self._swapper.swap_in(sequence.view, snapshot, pages)
+        if saved := self.swapped.get(sequence):
+            targets = allocation.targets(sequence.page_tables, saved)
+            pairs = zip(targets, saved.values(), strict=True)
+            wanted = {page: host_page for page, host_page in pairs if page is not None}
+            copy = HostCopy(is_load=True, pages=list(wanted), host_pages=list(wanted.values()))
+            self._copier.swap(copy, sequence.view, row=min(saved.values()))
+            self.drop_host_copy(sequence)
+
+    def skip_cached(self, sequence: Sequence, pages: int) -> None:
+        sequence.num_cached_pages = pages
+        sequence.skip_cached(pages * PAGE_TOKENS)
 
     def adopt_cached_pages(self, sequence: Sequence) -> None:
         """Give a sequence the prefix pages that others have cached since it was admitted."""
@@ -118,9 +145,10 @@ class KVCacheManager:
     def on_written(self, sequence: Sequence, written: int) -> None:
         """Cache the full pages of the first `written` tokens, and free any left behind."""
         oldest = min(written, len(sequence.tokens) - 1)
-        if sequence.num_cached_pages < len(sequence.page_hashes):
-            # An export's last page is final. Anywhere else, the first coda may still write to it.
-            self._cache_pages(sequence, written if sequence.is_export else oldest)
+        # An export's last page is final. Anywhere else, the first coda may still write to it.
+        full_pages = (written if sequence.is_export else oldest) // PAGE_TOKENS
+        if full_pages > sequence.num_cached_pages:
+            self._cache_pages(sequence, full_pages)
         if oldest // PAGE_TOKENS > sequence.oldest_needed // PAGE_TOKENS:
             self._move_on(sequence, oldest)
 
@@ -133,11 +161,15 @@ class KVCacheManager:
         """Copy the KV that is still of use to the host, and return whether there was room."""
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
         cells = sequence.page_tables.cells(range(written))
-        in_host = len(cells) + sum(len(saved) for _, saved in self.swapped.values())
-        if fits := in_host <= self._settings.swap_share * self.pool.total:
-            snapshot = self._swapper.swap_out(sequence.view, list(cells.values()))
-            self.swapped[sequence] = snapshot, list(cells)
+        if fits := len(cells) <= self._swap_space.num_free:
+            host_pages = self._swap_space.allocate(len(cells))
+            copy = HostCopy(is_load=False, pages=list(cells.values()), host_pages=host_pages)
+            self._copier.swap(copy, sequence.view, row=min(host_pages))
+            self.swapped[sequence] = dict(zip(cells, host_pages, strict=True))
         return fits
+
+    def drop_host_copy(self, sequence: Sequence) -> None:
+        self._swap_space.free(self.swapped.pop(sequence, {}).values())
 
     def free(self, sequence: Sequence) -> None:
         """Free the pages and the slot of a sequence that has no batch in flight."""
@@ -151,14 +183,35 @@ class KVCacheManager:
         self.version += 1
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
-        """Return the hashes of the pages that a sequence may share."""
-        is_current = sequence.request.namespace.epoch == self.epoch
-        if not (is_current and self._settings.enable_prefix_caching):
-            sequence.page_hashes = []
-        elif not sequence.page_hashes:
-            at_full_depth = sequence.request.prompt[: sequence.exit_from]
-            sequence.page_hashes = prefix_hashes(at_full_depth, sequence.namespace.root)
-        return sequence.page_hashes
+        """Return the hashes of the pages that a sequence may share, those of its outputs too."""
+        request, hashes = sequence.request, sequence.page_hashes
+        if request.namespace.epoch != self.epoch or not self._settings.enable_prefix_caching:
+            hashes.clear()
+        elif len(hashes) < (pages := sequence.full_depth_len(self._loops) // PAGE_TOKENS):
+            if not hashes and sequence.is_short == request.namespace.is_short:
+                given = request.page_hashes[: pages * HASH_BYTES]
+                hashes += (given[at : at + HASH_BYTES] for at in range(0, len(given), HASH_BYTES))
+            tokens = sequence.tokens[len(hashes) * PAGE_TOKENS : pages * PAGE_TOKENS]
+            hashes += prefix_hashes(tokens, hashes[-1] if hashes else sequence.namespace.root)
+        return hashes
+
+    def _named_pages(self, sequence: Sequence, first: int, stop: int) -> dict[PageName, int]:
+        """Return the pages of these entries that have a name, in the order of their tokens."""
+        tables = list(enumerate(sequence.page_tables.by_group))
+        return {
+            (group, prefix_hash): table[at]
+            for at, prefix_hash in enumerate(self._hashes(sequence)[first:stop], first)
+            for group, table in tables
+            if at < len(table) and table[at] != NO_PAGE
+        }
+
+    def _plan(self, sequence: Sequence, hashes: list[bytes], hit: int, start: int) -> Allocation:
+        entries, reusable = self._entries(sequence, start), min(len(hashes), start // PAGE_TOKENS)
+        cached = [
+            {at: has[hashes[at]] for at in own[: bisect_left(own, reusable)] if hashes[at] in has}
+            for own, has in zip(entries, self.pool.cached, strict=True)
+        ]
+        return Allocation(hit, start, entries, cached)
 
     def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
         """Return the entries that a sequence holds in each group, to go on from `start`."""
@@ -180,8 +233,9 @@ class KVCacheManager:
             entries = allocation.entries[group]
             pages = {entry: cached[entry] if entry in cached else next(blank) for entry in entries}
             sequence.page_tables.write(group, pages)
-        sequence.num_cached_pages, sequence.oldest_needed = allocation.hit, allocation.start
-        sequence.skip_cached(allocation.hit * PAGE_TOKENS)
+        sequence.num_cached_pages, sequence.oldest_needed = 0, allocation.start
+        if not allocation.loads:
+            self.skip_cached(sequence, allocation.hit)
 
     def _extend(self, sequence: Sequence, lengths: list[int]) -> bool:
         """Make each table at least so long, if there are pages enough for all."""
@@ -193,13 +247,15 @@ class KVCacheManager:
                 tables.write(group, dict(zip(entries, pages, strict=True)))
         return fits
 
-    def _cache_pages(self, sequence: Sequence, tokens: int) -> None:
-        first = sequence.num_cached_pages
-        if hashes := self._hashes(sequence)[first : tokens // PAGE_TOKENS]:
-            sequence.num_cached_pages += len(hashes)
-            for group, table in enumerate(sequence.page_tables.by_group):
-                self.pool.cache(group, hashes, table[first : sequence.num_cached_pages])
-            self.version += 1
+    def _cache_pages(self, sequence: Sequence, stop: int) -> None:
+        first, stop = sequence.num_cached_pages, min(stop, len(self._hashes(sequence)))
+        if stop > first:
+            named, sequence.num_cached_pages = self._named_pages(sequence, first, stop), stop
+            self.pool.cache(named, sequence.is_spare)
+            if sequence.blocked_on is not Wait.READS:
+                self.on_cached(sequence, named)
+            if first * PAGE_TOKENS < sequence.prompt_len:  # or streams would force many scans
+                self.version += 1
 
     def _move_on(self, sequence: Sequence, oldest: int) -> None:
         """Trade the pages that are left behind for the next ones, before others can take them."""

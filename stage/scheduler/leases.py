@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from stage.api import PAGE_TOKENS
 from stage.cache.page_tables import Cell
-from stage.connector import Cause, Connector
+from stage.connector import Cause, Connector, Wanted
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
 
@@ -19,7 +19,7 @@ class Lease:
     """
 
     name: str
-    importer: str | None  # the peer that reads an export; None for an import
+    importer: str | None  # the peer that reads an export; None for an import or a loan
     priority: int
     cells: list[Cell]  # of the pages that it moves
     sequence: Sequence | None  # that computes or awaits its pages; None once it has stopped
@@ -40,6 +40,7 @@ class Leases(dict[str, Lease]):
         self.of: dict[Sequence, Lease] = {}
         self._connector, self._kv_cache = connector, kv_cache
         self._exports_by_peer: Counter[str] = Counter()  # only of peers that have any
+        self._loans: set[str] = set()  # the leases of cached pages that a peer is loading
 
     def open_export(self, name: str, importer: str, sequence: Sequence) -> None:
         cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
@@ -53,6 +54,18 @@ class Leases(dict[str, Lease]):
         request = replace(sequence.request, is_resumed=goes_first or sequence.request.is_resumed)
         name = self._connector.open(request, len(cells))
         self[name] = self.of[sequence] = Lease(name, None, request.priority, cells, sequence)
+
+    def lend(self, wanted: Wanted) -> None:
+        """Pin the cached pages that a peer wants, or refuse at once, so that pools never wait."""
+        name, pool = wanted.lease, self._kv_cache.pool
+        pages = list(map(pool.find, wanted.names))
+        self[name] = lease = Lease(name, None, wanted.priority, [], None)
+        if pages.count(None) == len(pages) or len(self._loans) == pool.total:
+            self.cancel(lease, "it cannot lend any of those pages", Cause.PROMPT)
+            return
+        self._loans.add(name)
+        self._pin(lease, [page for page in pages if page is not None])
+        self._connector.lend(name, pages)
 
     def receive(self, sequence: Sequence, allocation: Allocation) -> None:
         """Have the pages of an import read, but for those that came from the prefix cache."""
@@ -86,6 +99,7 @@ class Leases(dict[str, Lease]):
     def release(self, name: str) -> None:
         self._detach(lease := self.pop(name))
         self._kv_cache.release(lease.pinned)
+        self._loans.discard(name)
         if lease.importer:
             self._exports_by_peer -= Counter([lease.importer])
 

@@ -1,7 +1,8 @@
 """The state machine of an engine's requests. Every event in a request's life is a method here.
 
-    add ─▶ OFFER ─▶ ADMISSION ─▶ READS ─▶ ADMISSION ─▶ running ─▶ finished      (an import)
-    add ────────────────────────────────▶ ADMISSION ─▶ running ─▶ finished      (any other)
+    add ─▶ OFFER ──▶ ADMISSION ─▶ READS ─▶ ADMISSION ─▶ running ─▶ finished     (an import)
+    add ─▶ LOOKUP ─▶ ADMISSION ─▶ READS ─▶ ADMISSION ─▶ running ─▶ finished     (one that loads)
+    add ─────────────────────────────────▶ ADMISSION ─▶ running ─▶ finished     (any other)
 
 A preemption leads back to ADMISSION, and a revoked import to OFFER. While a sequence runs,
 `Sequence.next_state` says what it needs. `Admission`, `Preemption` and the policy only choose.
@@ -9,14 +10,14 @@ A preemption leads back to ADMISSION, and a revoked import to OFFER. While a seq
 
 import logging
 import time
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 
 from stage import connector as events
 from stage.api import (
-    Costs,
+    PAGE_TOKENS,
     FinishReason,
-    LoopLimits,
     Output,
     ParamError,
     Phase,
@@ -24,21 +25,23 @@ from stage.api import (
     Token,
     check_exit_from,
 )
-from stage.cache.groups import CacheGroups
 from stage.cache.page_tables import PageTables
 from stage.connector import Cause, Connector
 from stage.grammar import Grammar
 from stage.scheduler.admission import Admission
 from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
 from stage.scheduler.batcher import Batcher
-from stage.scheduler.cost_model import SMALL_MODEL, CostModel
+from stage.scheduler.cost_model import CostModel
 from stage.scheduler.exits import may_exit_early
-from stage.scheduler.kv_cache_manager import KVCacheManager, Swapper
+from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.leases import Leases
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.preemption import Preemption, Victim
+from stage.scheduler.profile import EngineProfile
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence, Wait
+from stage.scheduler.sources.copier import Copier, Disk
+from stage.scheduler.sources.sources import Sources
 from stage.settings import StageSettings
 
 log = logging.getLogger(__name__)
@@ -47,39 +50,34 @@ _VERBS = {Phase.WHOLE: "run whole", Phase.EXPORT: "prefill", Phase.IMPORT: "deco
 _NOT_FINITE = "the model's logits are not finite"
 
 
-@dataclass(frozen=True)
-class EngineProfile:
-    """All that a scheduler knows of its model and its pool."""
-
-    pages: int
-    max_model_len: int
-    limits: LoopLimits
-    groups: CacheGroups = field(default_factory=CacheGroups)
-    costs: Costs = SMALL_MODEL  # a guess, until batches have been timed
-    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
-
-
 class Scheduler:
     def __init__(
         self,
         settings: StageSettings,
         profile: EngineProfile,
-        swapper: Swapper,
+        copier: Copier,
         connector: Connector,
+        disk: Disk | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.requests: dict[str, Sequence] = {}  # those not finished
         self.outputs: list[Output] = []  # the engine takes these after each step
         self.started: list[str] = []  # the log ids of resumed requests that have been admitted
         self.preemptions = {"copy": 0, "replay": 0, "revoke": 0}
-        self.kv_cache = kv_cache = KVCacheManager(settings, profile.pages, profile.groups, swapper)
+        self.kv_cache = kv_cache = KVCacheManager(settings, profile, copier)
         self.queues = queues = WorkQueues(POLICIES[settings.policy][1], kv_cache.grow)
         self.leases = Leases(connector, kv_cache)
         self.cost_model = CostModel(profile.costs, profile.limits.loops, settings.ridge_rows)
-        self.admission = Admission(settings, kv_cache, queues, self.leases)
+        self.sources = Sources(
+            settings, profile, kv_cache, self.cost_model, copier, connector, disk, clock
+        )
+        self.loads = self.sources.loads
+        self.admission = Admission(settings, kv_cache, queues, self.leases, self.loads)
         self._preemption = Preemption(kv_cache, queues, self.leases)
-        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model)
+        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model, self.loads)
         self.speculator = self._batcher.speculator
         self._settings, self._profile, self._arrivals = settings, profile, count()
+        self._clock = clock
         self._by_slot: dict[int, Sequence] = {}  # the last to run in each
         self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
         self._free_at_scan = 0  # pages
@@ -101,12 +99,33 @@ class Scheduler:
         if sequence := self.requests.get(request_id):
             self._finish(sequence, "the request was aborted")
 
+    def reset_prefix_cache(self, epoch: int) -> None:
+        self.kv_cache.reset_prefix_cache(epoch)
+        self.sources.reset()
+
     def handle(self, event: events.ConnectorEvent) -> None:
         if isinstance(event, events.Requested):
             export = self._new_sequence(event.request)
             self.leases.open_export(event.lease, event.peer, export)
             self._accept(export)
-            return
+        elif isinstance(event, events.Wanted):
+            self.leases.lend(event)
+        elif event.lease in self.loads:
+            self.sources.handle(event)
+        else:
+            self._on_handoff(event)
+
+    def follow_sources(self) -> None:
+        """Move on the sequences whose lookups or loads have ended."""
+        for sequence, start in self.sources.poll(is_in_need=bool(self.admission.head)):
+            if start is None:
+                self.kv_cache.free(sequence)
+            else:
+                self.kv_cache.skip_cached(sequence, start // PAGE_TOKENS)
+                self.admission.received.append(sequence)
+            self._enqueue(sequence)
+
+    def _on_handoff(self, event: events.ConnectorEvent) -> None:
         lease = self.leases[event.lease]
         sequence = lease.sequence
         if isinstance(event, events.Received | events.Released):
@@ -133,7 +152,8 @@ class Scheduler:
 
     def _new_sequence(self, request: Request, grammar: Grammar | None = None) -> Sequence:
         tables, short_context = PageTables(len(self._profile.groups)), self._profile.short_context
-        return Sequence(request, next(self._arrivals), tables, grammar, short_context)
+        arrival, now = next(self._arrivals), self._clock()
+        return Sequence(request, arrival, tables, grammar, short_context, arrived_at=now)
 
     def _accept(self, sequence: Sequence) -> None:
         request, max_model_len = sequence.request, self._profile.max_model_len
@@ -150,9 +170,12 @@ class Scheduler:
             self._fail(sequence, str(error))
             return
         if request.namespace.epoch > self.kv_cache.epoch:  # it has overtaken the news of a reset
-            self.kv_cache.reset_prefix_cache(request.namespace.epoch)
+            self.reset_prefix_cache(request.namespace.epoch)
+        self.kv_cache.on_arrival(sequence)
         if request.phase is Phase.IMPORT:
             self._import(sequence, goes_first=False)
+        elif self.loads.look_up(sequence):
+            self.queues.stop(sequence, Wait.LOOKUP)
         else:
             self._enqueue(sequence)
 
@@ -163,6 +186,11 @@ class Scheduler:
         self.leases.open_import(sequence, goes_first)
 
     def _enqueue(self, sequence: Sequence) -> None:
+        start = sequence.prompt_len  # for an import and a stream, which have no prompt to compute
+        if sequence.request.phase is not Phase.IMPORT and not sequence.depths:
+            is_planned = sequence.slot is not None
+            start = sequence.num_computed if is_planned else self.loads.plan(sequence).start
+        self._batcher.set_due(sequence, start)
         self.queues.stop(sequence, Wait.ADMISSION)
         self._scanned_version = None
 
@@ -177,7 +205,9 @@ class Scheduler:
         if lease := self.leases.of.get(sequence):
             self.leases.cancel(lease, reason, Cause.PROMPT)
         self.queues.stop(sequence, None)
-        self.kv_cache.swapped.pop(sequence, None)
+        self.loads.cancel(sequence)
+        self.sources.stores.start(sequence, self.kv_cache.on_finish(sequence), is_final=True)
+        self.kv_cache.drop_host_copy(sequence)
         self._scanned_version = None
         if not sequence.num_tickets:
             self.kv_cache.free(sequence)
@@ -198,7 +228,7 @@ class Scheduler:
         """Make room. No batch may be in flight, since a victim could be in it."""
         while blocked := self.queues[Wait.PAGE]:
             self.queues.advance(sequence := min(blocked, key=lambda each: each.sort_key))
-            if sequence in blocked:
+            if sequence in blocked and not self.sources.drop_stores():
                 self._evict(self._preemption.victim_for_growth(sequence))
         while victims := self._scan():
             for victim in victims:
@@ -212,7 +242,10 @@ class Scheduler:
                 kv_cache.allocate(sequence, allocation)
                 if sequence.request.is_resumed:
                     self.started.append(sequence.request.log_id)
-            if allocation and sequence in self.leases.of and not sequence.is_export:
+            if allocation and allocation.loads:
+                self.queues.stop(sequence, Wait.READS)
+                self.loads.start(sequence, allocation)
+            elif allocation and sequence in self.leases.of and not sequence.is_export:
                 self.queues.stop(sequence, Wait.READS)
                 self.leases.receive(sequence, allocation)
             else:
@@ -253,6 +286,8 @@ class Scheduler:
         if not (works := self._batcher.next_works()):
             return None
         passes = self._batcher.passes(works)
+        if self.admission.is_holding_back and passes and passes[-1].purpose is CodaPurpose.CHUNK:
+            self._scanned_version = None
         views, updates = {span.sequence for each in passes for span in each.spans}, {}
         for view in views:
             self._by_slot[view.slot].num_tickets += 1

@@ -1,12 +1,22 @@
 """A request inside an engine: what it knows, how far it has come, and what it needs next."""
 
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Self
 
-from stage.api import FinishReason, Namespace, Phase, PrefillStats, Request, Token
+from stage.api import (
+    PAGE_TOKENS,
+    FinishReason,
+    LoadedTokens,
+    Namespace,
+    Phase,
+    PrefillStats,
+    Request,
+    Token,
+)
 from stage.cache.page_tables import PageTables
 from stage.grammar import Grammar
 from stage.scheduler.exits import ExitRule
@@ -24,11 +34,12 @@ class WorkKey(IntEnum):  # integers hash faster, and queues are looked up for ev
 
 
 class Wait(IntEnum):
-    """The event that a sequence is blocked on. The first three come before it runs."""
+    """The event that a sequence is blocked on. The first four come before it runs."""
 
     OFFER = max(WorkKey) + 1  # an import's source has no pages ready yet
+    LOOKUP = auto()  # a disk has yet to say which of its pages it has
     ADMISSION = auto()  # it is in the waiting queue, for pages or for a slot
-    READS = auto()  # an import has its pages, and reads are filling them
+    READS = auto()  # it has its pages, and an import or loads are filling them
     PAGE = auto()  # it cannot grow by its next token
     GATE = auto()  # a gate has yet to say whether it loops again
     MASK = auto()  # its grammar has yet to see a token or a draft that is still on the device
@@ -106,6 +117,8 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)  # as far as they are known
     cached_tokens: int | None = None
     transferred_tokens: int = 0
+    loaded: dict[int, str] = field(default_factory=dict)  # the source of each entry that was loaded
+    loaded_tokens: LoadedTokens = field(default_factory=LoadedTokens)
     started_at: float = 0.0
     computed_at: float = 0.0
 
@@ -123,12 +136,17 @@ class Sequence:
     slot: int | None = None
     view: SequenceView = field(init=False)  # while it has a slot
     page_hashes: list[bytes] = field(default_factory=list)  # of the pages that it may share
+    _full_depth_len: int = field(init=False)
+    reuse_interval: int | None = None  # since its conversation's last turn, by `ReuseHistory`
+    spent_sources: set[str] = field(default_factory=set)  # from which it will not load again
     is_short: bool = field(init=False)  # whether its KV is made with LongRoPE's short factors
     num_cached_pages: int = 0  # leading entries that came from the prefix cache or were given to it
     oldest_needed: int = 0  # it holds no page that only tokens before this one use
 
     # What keeps it from waiting for ever.
     goes_first: bool = field(init=False)  # among those of its priority
+    arrived_at: float = 0.0
+    due_at: float = 0.0  # its arrival, plus a multiple of the time that its prompt still needs
     times_bypassed: int = 0  # how often others were admitted ahead of it
     has_advanced: bool = False  # whether it has made a token since it last took a slot
 
@@ -138,13 +156,13 @@ class Sequence:
         self.depths, self.num_tokens = list(request.depths), len(self.tokens)
         self.is_short, self.goes_first = len(self.tokens) <= self.short_context, request.is_resumed
         self.prompt_len, exit_from = len(request.prompt), request.params.exit_from
-        self.exit_from = self.prompt_len if exit_from is None else exit_from
+        self.exit_from = self._full_depth_len = self.prompt_len if exit_from is None else exit_from
         self.max_len = self.prompt_len + (0 if self.is_export else request.params.max_tokens)
         self.max_kv_len = max(self.prompt_len, self.max_len - 1)  # the last output is not fed back
 
     @property
-    def sort_key(self) -> tuple[int, bool, int]:
-        return self.request.priority, not self.goes_first, self.arrival
+    def sort_key(self) -> tuple[int, bool, float, int]:
+        return self.request.priority, not self.goes_first, self.due_at, self.arrival
 
     @property
     def blocked_on(self) -> Wait | None:
@@ -153,6 +171,11 @@ class Sequence:
     @property
     def is_export(self) -> bool:
         return self.request.phase is Phase.EXPORT
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether the other side of its hand-off is the one that should keep its pages cached."""
+        return self.request.phase is not Phase.WHOLE and self.request.source_keeps != self.is_export
 
     @property
     def has_stale_kv(self) -> bool:
@@ -177,7 +200,17 @@ class Sequence:
             started_at=self.started_at,
             computed_at=self.computed_at,
             exit_depths=tuple(self.exit_depths),
+            loaded_tokens=self.loaded_tokens,
         )
+
+    def full_depth_len(self, loops: int) -> int:
+        """Return how many of the leading tokens are known to go through every loop."""
+        # The loops run on one output are recorded as the depth of the next.
+        while 0 < (at := self._full_depth_len - self.prompt_len + 1) < len(self.depths):
+            if self.depths[at] < loops:
+                break
+            self._full_depth_len += 1
+        return self._full_depth_len
 
     def next_state(self) -> WorkKey | Wait:
         """Return what a running sequence needs next. This follows from its progress alone."""
@@ -220,14 +253,19 @@ class Sequence:
     def skip_cached(self, tokens: int) -> None:
         """Go on after a cache hit. Finding its own pages after a preemption saves nothing."""
         saved = max(0, tokens - self.num_computed)
-        if self.cached_tokens is None or self.slot is not None:
+        if self.cached_tokens is None or self.blocked_on not in (Wait.ADMISSION, Wait.READS):
             self.cached_tokens = min(tokens, (self.cached_tokens or 0) + saved)
+            entries = range(self.num_computed // PAGE_TOKENS, tokens // PAGE_TOKENS)
+            loaded = Counter(map(self.loaded.get, entries) if self.loaded else ())
+            sources = self.loaded_tokens._asdict().items()
+            self.loaded_tokens = LoadedTokens(*(n + PAGE_TOKENS * loaded[of] for of, n in sources))
         self.num_computed += saved
 
     def skip_imported(self, stats: PrefillStats, loops: int) -> None:
         """Go on as if the prompt had just been computed here."""
         self.cached_tokens, self.prompt_logprobs = stats.cached_tokens, list(stats.prompt_logprobs)
         self.started_at, self.computed_at = stats.started_at, stats.computed_at
+        self.loaded_tokens = stats.loaded_tokens
         self.num_computed, self.exit_depths = self.prompt_len, list(stats.exit_depths)
         self.depth = stats.exit_depths[-1] if stats.exit_depths else loops
 

@@ -7,7 +7,6 @@ import pytest
 
 from stage.api import Request, SamplingParams
 from stage.scheduler.policy import POLICIES
-from stage.settings import StageSettings
 from tests.support.engines import local
 from tests.support.engines.pair import split
 from tests.support.models import checkpoints
@@ -54,12 +53,13 @@ def test_each_family_gives_them_preempted_with_drafts_and_between_unequal_degree
     tmp_path, number, family
 ):
     model = save_family(tmp_path, family)
-    with split(tmp_path, DEGREES[number % 2], **SMALL, max_num_seqs=1, speculate=3) as pair:
+    urgent = {"max_num_seqs": 1, "speculate": 3}
+    with split(tmp_path, DEGREES[number % 2], **SMALL, **urgent, swap_space=2) as pair:
         scheduler, (prompt, _) = pair.decode.scheduler, LONG_PROMPTS
         ((right, *_),) = run(pair, [prompt], max_tokens=20)
         scheduler.speculator.proposer = TwoRightDrafts(prompt + right)
-        for swap_share, mode in [(0, "replay"), (2, "copy")]:
-            with patch.object(StageSettings, "swap_share", swap_share):
+        for swap_out, mode in [(lambda _: False, "replay"), (scheduler.kv_cache.swap_out, "copy")]:
+            with patch.object(scheduler.kv_cache, "swap_out", swap_out):
                 ((ids, logprobs, *_),) = run_with_intruder(pair, [prompt])
             checkpoints.assert_greedy(model, prompt, ids, logprobs)
             assert scheduler.preemptions[mode]

@@ -17,11 +17,11 @@ from tests.support.engines.machine import Machine
 pytestmark = pytest.mark.slow
 
 
-def explore(name, seeds=28, kinds=None):
+def explore(name, seeds=28, kinds=None, is_talk=False):
     seen = Counter()
     for seed in range(seeds):
         short_context = (0, 17, 0, 32)[seed % 4]  # past which LongRoPE changes its factors
-        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context, kinds)
+        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context, kinds, is_talk)
         try:
             machine.run(moves=3000)
         except Exception as error:
@@ -42,6 +42,13 @@ def test_invariants_hold_in_any_order_of_events(name):
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert min(seen["round with a grammar"], seen["chunk with a gate"], seen["outgrew"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
+
+
+def test_conversations_are_right_whatever_their_pages_are_loaded_from():
+    seen = explore("mixed", seeds=36, is_talk=True)
+    faults = ["a load was given up", "killed while it lends"]
+    for case in ["reply in the hit", "from peer", "from host", "from disk", *faults]:
+        assert seen[case] >= 3, f"the run hardly reached: {case}"
 
 
 class FirstPageAndBlock(CacheKind):

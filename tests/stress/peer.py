@@ -22,7 +22,8 @@ from stage.collectives import Partition
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import EngineProfile, Scheduler
+from stage.scheduler.profile import EngineProfile
+from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import Wait
 from stage.settings import StageSettings
 from transport.channel import wait
@@ -137,7 +138,7 @@ class Peer:
         self.connector = NixlConnector(name, address, self.runner.reader, settings)
         stage = StageSettings(max_num_batched_tokens=40)
         profile = EngineProfile(PAGES, LONGEST + 1, loop_limits(stage, loops=1, has_gate=False))
-        self.scheduler = Scheduler(stage, profile, swapper=None, connector=self.connector)
+        self.scheduler = Scheduler(stage, profile, copier=None, connector=self.connector)
         self.engine = Engine(self.scheduler, self.runner, self.connector)
         self.random, self.seen, self.sources = random.Random(seed), Counter(), set()
         self.doomed = {}  # requests to abort, by the status in which to do it

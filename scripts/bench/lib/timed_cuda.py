@@ -223,6 +223,9 @@ class TimedCollectives:
     def broadcast(self, message: object) -> None:
         self.cuda.spend((self.partition.degree - 1) * self.cuda.card.pipe_s)
 
+    def take_reports(self) -> list[object]:
+        return []
+
 
 def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -116,7 +116,7 @@ def test_nothing_from_before_a_reset_is_cached_after_it(moment):
     for node in (decode, prefill):
         for _ in range(moment):
             world.turn()
-        node.kv_cache.reset_prefix_cache(epoch=1)
+        node.scheduler.reset_prefix_cache(epoch=1)
     world.settle()
     assert not any(node.kv_cache.pool.cached[0] for node in (prefill, decode))
     new = [replace(old, id=name, namespace=Namespace(epoch=1)) for name in ("cold", "warm")]
@@ -132,7 +132,7 @@ def test_a_reset_holds_though_its_router_has_not_heard_of_an_earlier_one():
     node = world.add_node("w")
     node.engine.add(replace(request("a", 100), namespace=Namespace(epoch=5)))
     world.turn()
-    node.kv_cache.reset_prefix_cache(epoch=1)
+    node.scheduler.reset_prefix_cache(epoch=1)
     world.settle()
     assert not node.kv_cache.pool.cached[0]
 

@@ -8,9 +8,9 @@ import pytest
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import WorkerIndex
 from router.fleet.load import WorkerLoad
-from router.fleet.placement import PairSelector
+from router.fleet.placement import PairSelector, WorkerPair
 from router.messages import WorkerInfo
-from router.supervision import LoadTotals, Role
+from router.supervision import LoadTotals, Role, WorkerState
 from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
 from stage.scheduler.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
@@ -31,6 +31,11 @@ class Cluster:
 
     def text(self, length):
         return (next(self._texts),) * length
+
+    def selector(self, prompt, outputs=(), **options):
+        request = Request("r", prompt, SamplingParams(100), outputs=outputs)
+        index = WorkerIndex(self.workers.values())
+        return PairSelector(request, prefix_hashes(prompt), index, self.now, **options)
 
     def place(self, prompt, outputs=100, streaming=False, **params):
         prompt = self.text(prompt) if isinstance(prompt, int) else prompt
@@ -118,8 +123,57 @@ def test_a_popular_prefix_does_not_leave_another_worker_idle():
     shared = cluster.text(1600)
     cluster.cache("p0", shared)
     chosen = [cluster.place(shared + cluster.text(400))[0] for _ in range(20)]
-    assert chosen[:3] == ["p0"] * 3
+    assert chosen[:2] == ["p0", "p1"], "the second loads the prefix, and does not wait"
     assert chosen.count("p1") >= 7
+
+
+def test_a_worker_is_told_the_peer_whose_pool_has_the_most_unless_their_link_has_failed():
+    cluster = Cluster("p0", "p1", "d0")
+    p0, p1, d0 = cluster.workers.values()
+    text = cluster.text(1000)
+    cluster.cache("p0", text[:320])
+    cluster.cache("d0", text[:640])
+    assert cluster.selector(text).holder_for(p0) == (d0, 40)
+    assert cluster.selector(text).holder_for(d0) is None
+    assert cluster.selector(cluster.text(1000)).holder_for(p0) is None
+    d0.avoided_until["p1"] = 5
+    assert cluster.selector(text).holder_for(p1) is None
+
+
+def test_a_prompt_goes_to_the_worker_that_has_it_in_host_memory():
+    cluster = Cluster("p0", "p1", "d0")
+    cluster.workers["p1"].offloaded.update(prefix_hashes(known := cluster.text(640)))
+    assert cluster.place((*known, 0))[0] == "p1"
+
+
+def test_a_new_prefix_goes_where_it_evicts_least():
+    cluster = Cluster("b0", "b1", "b2", pages=500)
+    cluster.cache("b0", cluster.text(6000))
+    cluster.cache("b1", cluster.text(7000))
+    cluster.cache("b2", cluster.text(3000))
+    assert cluster.place(3000) == ("b2", "b2")
+
+
+def test_the_side_that_has_kept_a_prompt_keeps_it_and_new_ones_are_divided_by_pool_size():
+    cluster = Cluster("p0", "d0", pages=100)
+    pair = WorkerPair(*cluster.workers.values())
+    for holder in (pair.prefill, pair.decode):
+        cluster.cache(holder.id, known := cluster.text(64))
+        assert cluster.selector(known * 2).keeper(pair) is holder
+    pair.decode.info = replace(pair.decode.info, pages=300)
+    keepers = Counter(cluster.selector(cluster.text(32)).keeper(pair).id for _ in range(400))
+    assert 70 < keepers["p0"] < 130
+
+
+@pytest.mark.parametrize(("state", "moves"), [("draining", True), ("down", False)])
+def test_a_stream_goes_straight_to_a_decode_worker_if_its_last_one_can_give_it_its_kv(state, moves):
+    cluster = Cluster("p0", "d0", "d1")
+    cluster.cache("d1", prompt := cluster.text(160))
+    (last := cluster.workers.pop("d1")).state = WorkerState(state)
+    selector = cluster.selector(prompt, outputs=(1,) * 40, moves_from=last)
+    pair = selector.select(adaptive=False)
+    assert (pair.prefill.id, pair.decode.id) == ("d0" if moves else "p0", "d0")
+    assert selector.holder_for(pair.prefill) == ((last, 12) if moves else None)
 
 
 def test_a_short_cached_prefix_is_not_worth_a_long_wait():

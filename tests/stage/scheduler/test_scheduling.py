@@ -6,7 +6,6 @@ from itertools import pairwise
 import pytest
 
 from stage.api import SamplingParams
-from stage.cache.page_pool import PagePool
 from stage.scheduler.batch import Operation
 from stage.scheduler.cost_model import SMALL_MODEL, CostModel
 from stage.scheduler.exits import exit_rule_for
@@ -190,7 +189,7 @@ def test_drafts_get_fewer_as_they_fail_or_as_batches_grow_and_are_tried_again_la
 
 @pytest.mark.parametrize(("max_bypass", "max_scan", "passing"), [(0, 9, 0), (2, 9, 2), (9, 4, 3)])
 def test_short_requests_pass_a_blocked_one_within_both_bounds(max_bypass, max_scan, passing):
-    world, node = one_node(pages=10, max_bypass=max_bypass, max_scan=max_scan)
+    world, node = one_node(pages=10, max_bypass=max_bypass, max_scan=max_scan, shortest_first=0)
     add(node, "holder", 60)
     add(node, "long", 120)
     for name in "uvwxyz":
@@ -199,6 +198,34 @@ def test_short_requests_pass_a_blocked_one_within_both_bounds(max_bypass, max_sc
     assert is_waiting(node, "long")
     assert len(node.scheduler.queues.running) == 1 + passing
     world.settle()
+
+
+def test_a_short_prompt_goes_before_long_ones_and_is_not_slowed_by_their_chunks():
+    world, node = one_node(pages=200, loops=1, max_num_batched_tokens=256)
+    long = [add(node, name, 1000) for name in "ab"]
+    node.step()
+    assert is_waiting(node, "b"), "its pages would lie idle"
+    world.run_until(lambda: node.engine.requests["a"].num_computed)
+    node.device.history.clear()
+    short = add(node, "short", 20)
+    world.run_until(lambda: world.tokens("short"))
+    assert sum(span.stop - span.start for spans in loops_of(node) for span in spans) < 64
+    world.settle()
+    world.assert_right(*long, short)
+
+
+def test_a_long_prompt_waits_for_later_short_ones_only_for_a_multiple_of_its_own_time():
+    world, node = one_node(pages=200, loops=1, max_num_batched_tokens=32, shortest_first=5)
+    add(node, "long", 500)
+    limit_s = 5 * SMALL_MODEL.prompt(1, 0, 500)
+    for number in range(10_000):
+        if world.tokens("long"):
+            break
+        if len(node.engine.requests) < 5:
+            node.engine.add(replace(request(chr(200 + number), 32, 1), id=str(number)))
+        world.turn()
+        world.now += 0.01
+    assert 0.9 * limit_s < world.now < 1.3 * limit_s
 
 
 @pytest.mark.parametrize(
@@ -315,21 +342,8 @@ def test_outputs_of_mixed_depths_are_replayed_in_one_chunk():
 # The prefix cache.
 
 
-def test_the_least_recently_used_pages_go_first_and_a_prefix_outlives_its_end():
-    pool = PagePool(4)
-    for text in ([b"a", b"aa"], [b"b", b"bb"]):
-        pages = pool.allocate(2)
-        pool.cache(0, text, pages)
-        pool.free(pages)
-    assert (pool.num_used, pool.num_free) == (0, 4)
-    pool.hold(hits := [pool.cached[0][b"a"], pool.cached[0][b"aa"]])
-    pool.free(hits)
-    pool.allocate(1)
-    assert pool.cached[0].keys() == {b"a", b"aa", b"b"}
-
-
 @pytest.mark.parametrize(("enabled", "cached"), [(True, 16), (False, 0)])
-def test_the_cache_holds_prompts_only_and_can_be_turned_off(enabled, cached):
+def test_the_cache_holds_no_token_that_left_the_loop_early_and_can_be_turned_off(enabled, cached):
     world, node = one_node(enable_prefix_caching=enabled)
     first = add(node, "a", 20, 30, max_loops=1)
     world.settle()

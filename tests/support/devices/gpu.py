@@ -49,6 +49,9 @@ class LateCuda:
     def attach(self):
         pass
 
+    def use_own_stream(self):
+        pass
+
     def pinned(self, size):
         self.pins += 1
         return torch.zeros(size, dtype=torch.uint8)

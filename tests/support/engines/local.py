@@ -40,6 +40,12 @@ def run(engine, requests, folder=None):
     return [outputs[request.id] for request in requests]
 
 
+def settle(engine):
+    """Wait until all that is being copied to a tier has arrived."""
+    while engine.scheduler.sources.stores:
+        assert not engine.step()
+
+
 def generate(engine, prompts, **params):
     """Each prompt's tokens, all run at once. Greedy unless told otherwise."""
     params = SamplingParams(**{"temperature": 0} | params)

@@ -1,4 +1,4 @@
-"""A seeded state machine over arrivals, aborts, transfers, faults and steps.
+"""A seeded state machine over arrivals, aborts, transfers, loads, faults and steps.
 
 It drives two prefill and two decode engines, and after every move checks these invariants:
 
@@ -17,12 +17,13 @@ It drives two prefill and two decode engines, and after every move checks these 
 """
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from stage.api import (
     PAGE_TOKENS,
     FinishReason,
+    Holder,
     Namespace,
     Phase,
     Request,
@@ -37,13 +38,14 @@ from tests.support.engines.simulation import DENSE, POISON, VOCAB, AnyTokens, Wo
 CHUNK_STARTS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_PRELUDE}
 CHUNK_LOOPS = {WorkKey.PROMPT_ATOMIC, WorkKey.PROMPT_RECURRENT}
 STREAMING = set(WorkKey) - CHUNK_STARTS - CHUNK_LOOPS
-BEFORE_RUNNING = {Wait.OFFER, Wait.ADMISSION, Wait.READS}
+BEFORE_RUNNING = {Wait.OFFER, Wait.LOOKUP, Wait.ADMISSION, Wait.READS}
 LAYOUTS = DENSE, DENSE, (Window(20),), (Full(), Window(5)), (Full(), Window(32), Window(32))
 
 
 class Machine:
-    def __init__(self, seed, policy, faults, short_context=0, kinds=None):
-        self.random = rng = random.Random(seed)
+    def __init__(self, seed, policy, faults, short_context=0, kinds=None, is_talk=False):
+        """With `is_talk`, few requests run at once, and most of them continue a conversation."""
+        self.random, self.is_talk = (rng := random.Random(seed)), is_talk
         loops = rng.choice([1, 2, 4, 4])
         mode = (
             rng.choice(["gate", "gate", "delayed", "convergence", "random_lookahead", "trace"])
@@ -60,45 +62,53 @@ class Machine:
             speculate=rng.choice([0, 1, 3]) if mode != "trace" else 0,
             proposer=rng.choice(["auto", "lookup"]),
         )
-        self.nodes = [
-            self.world.add_node(
-                name,
-                pages=rng.randint(6, 10),
-                lazy=rng.random() < 0.7,
-                max_num_seqs=rng.randint(1, 6),
-                max_num_batched_tokens=rng.choice([3, 16, 40]),
-                max_prompt_batches=rng.choice([1, 1, 2]),
-                enable_prefix_caching=rng.random() < 0.8,
-                page_growth=rng.choice(["incremental"] * 3 + ["reserved"]),
-                swap_space=rng.choice([0, 0.4, 2]),
-                watermark=rng.choice([0, 0, 0.1]),
-                max_bypass=rng.choice([0, 2]),
-                max_scan=rng.choice([2, 32]),
-                gap_target=rng.choice([None, None, 2]),
-            )
-            for name in ("prefill 0", "prefill 1", "decode 0", "decode 1")
-        ]
-        self.prefills, self.decodes, self.epoch = self.nodes[:2], self.nodes[2:], 0
+        self.nodes = [self.new_node(n) for n in ("prefill 0", "prefill 1", "decode 0", "decode 1")]
+        self.epoch = 0
         self.faults = faults
         self.texts = [[rng.randrange(VOCAB) for _ in range(300)] for _ in range(3)]
         self.live = {}  # by id: the request and its node
         self.seen, self.delayed = Counter(), []
-        self.cached = {node: set() for node in self.nodes}  # as the router would know it
-        self.hashes = {}  # by epoch: all that may be cached in it
+        self.cached = defaultdict(set)  # by node, as the router would know it
+        self.hashes = defaultdict(set)  # by epoch: all that may be cached in it
+        self.conversations = []  # each prompt, its reply, and the node that made that
+        self.reply_starts = {}  # by id: where the last reply begins in the prompt
         self.waited = Counter()  # by stream: prompt batches since it last ran
         self.moves = {
             self.arrive: 5,
-            self.reset: 0.2,
+            self.reset: 0.02 if is_talk else 0.2,
             self.abort: 0.5,
             self.step: 60,
             self.run_device: 15,
             self.transfer_thread: 15,
             self.deliver: 15,
             self.finish_read: 12,
+            self.copy: 20,
         }
         if faults:
             self.moves |= {self.pass_time: 0.5, self.fail_read: 0.4, self.garble: 1}
-            self.moves |= {self.release: 0.7}
+            self.moves |= {self.release: 0.7, self.kill: 0.3 if is_talk else 0.05}
+            self.moves |= {self.fail_copy: 1, self.lose_entry: 0.5, self.hang_disk: 0.2}
+
+    def new_node(self, name):
+        rng = self.random
+        return self.world.add_node(
+            name,
+            pages=rng.randint(6, 10),
+            lazy=rng.random() < 0.7,
+            host_pages=rng.choice([0, 0, 3, 20]),
+            has_disk=rng.random() < 0.4,
+            always_load=rng.random() < 0.7,
+            max_num_seqs=rng.randint(1, 6),
+            max_num_batched_tokens=rng.choice([3, 16, 40]),
+            max_prompt_batches=rng.choice([1, 1, 2]),
+            enable_prefix_caching=rng.random() < 0.8 or self.is_talk,
+            page_growth=rng.choice(["incremental"] * 3 + ["reserved"]),
+            swap_space=rng.choice([0, 0.4, 2]),
+            watermark=rng.choice([0, 0, 0.1]),
+            max_bypass=rng.choice([0, 2]),
+            max_scan=rng.choice([2, 32]),
+            gap_target=rng.choice([None, None, 2]),
+        )
 
     def run(self, moves):
         for move in self.random.choices(list(self.moves), list(self.moves.values()), k=moves):
@@ -125,9 +135,16 @@ class Machine:
     def arrive(self, node):
         rng, loops = self.random, self.world.loops
         name = f"r{rng.randrange(20)}"  # so that ids come back while their old work is in flight
-        if name in self.live:
+        if name in self.live or (self.is_talk and len(self.live) >= 5):
             return
         prompt = rng.choice(self.texts)[: rng.choice([1, 14, 15, 16, 17, 30, 32, 45, 70, 300])]
+        holder = rng.choice(self.nodes).name
+        self.reply_starts.pop(name, None)
+        if self.conversations and rng.random() < (0.8 if self.is_talk else 0.2):
+            before, reply, holder = rng.choice(self.conversations[-6:])
+            self.reply_starts[name] = len(before)
+            prompt = [*before, *reply, *rng.choice(self.texts)[: rng.choice([1, 5, 20])]][:70]
+            prompt[rng.randrange(1, len(prompt))] *= rng.random() < 0.9  # a word may have changed
         if rng.random() < 0.05:
             prompt[0] = POISON
         params = SamplingParams(
@@ -136,7 +153,7 @@ class Machine:
             stop_token_ids=(0,),
             prompt_logprobs=rng.choice([None, None, None, 0]),
         )
-        if rng.random() < 0.6:
+        if rng.random() < (0.2 if self.is_talk else 0.6):
             most = rng.choice([loops, rng.randint(1, loops)])
             threshold = 1 if self.world.settings.exit_mode == "trace" else rng.uniform(0.2, 0.7)
             params = replace(
@@ -149,8 +166,15 @@ class Machine:
         if rng.random() < 0.3 and prompt[0] != POISON:
             request = self.resumed(request)
         if rng.random() < 0.7:
-            source, node = rng.choice(self.prefills).name, rng.choice(self.decodes)
+            source, node = rng.choice(self.nodes[:2]).name, rng.choice(self.nodes[2:])
             request = replace(request, phase=Phase.IMPORT, source=source)
+            request = replace(request, source_keeps=rng.random() < 0.5)
+        if holder != (request.source or node.name) and rng.random() < 0.7:
+            request = replace(request, holder=Holder(holder, rng.choice([1, 2, 3, 4, 9])))
+        text = [*prompt, *self.world.expected_tokens(request)] if len(prompt) < 300 else []
+        for is_short in (False, True):
+            root = replace(namespace, is_short=is_short).root
+            self.hashes[self.epoch].update(prefix_hashes(text, root))
         self.live[name] = request, node
         node.engine.add(request, AnyTokens() if params.seed % 3 == 0 else None)
 
@@ -167,7 +191,7 @@ class Machine:
     def reset(self, node):
         """The other nodes learn of it from the requests that they are sent."""
         self.epoch += 1
-        node.kv_cache.reset_prefix_cache(self.epoch)
+        node.scheduler.reset_prefix_cache(self.epoch)
 
     def abort(self, node):
         mine = [name for name, (_, owner) in self.live.items() if owner is node]
@@ -189,10 +213,14 @@ class Machine:
             assert batch.sequences.isdisjoint(finished), "invariant 8"
             self.check_batch(node, batch, streams)
         self.seen.update(s.blocked_on for s in node.engine.requests.values())
+        self.seen["a load was given up"] += any(
+            not e.sequence for e in node.scheduler.loads.values()
+        )
         if node.engine.idle:
             for first in node.queues.waiting[:1]:
                 is_import = first in node.leases.of and not first.is_export
-                fits = node.kv_cache.fits(node.kv_cache.plan(first, is_import))
+                plan = node.kv_cache.plan_import if is_import else node.scheduler.loads.plan
+                fits = node.kv_cache.fits(plan(first))
                 may_be_over_share = first.is_export and node.kv_cache.pool.num_used
                 assert may_be_over_share or not (fits and node.kv_cache.slots.num_free), (
                     "invariant 6"
@@ -207,16 +235,42 @@ class Machine:
 
     def deliver(self, node):
         wires = self.world.wires
-        if peers := [peer for peer in self.world.nodes if wires[peer, node.name]]:
+        if peers := [peer for (peer, to), wire in wires.items() if wire and to == node.name]:
             peer = self.random.choice(peers)
             self.world.deliver(peer, node.name, wires[peer, node.name].popleft())
 
     def finish_read(self, _, error=None):
-        if reads := [read for node in self.decodes for read in node.reads if not read.done]:
+        if reads := [read for node in self.nodes for read in node.reads if not read.done]:
             self.random.choice(reads).finish(error)
 
     def fail_read(self, node):
         self.finish_read(node, "injected")
+
+    def copy(self, node):
+        node.copier.run_some(self.random.choice)
+
+    def fail_copy(self, node):
+        node.copier.run_some(self.random.choice, fails=True)
+
+    def lose_entry(self, _):
+        if folder := self.world.folder:
+            del folder[self.random.choice(list(folder))]
+
+    def hang_disk(self, node):
+        if node.disk:
+            node.disk.is_hung = not node.disk.is_hung
+
+    def kill(self, node):
+        """Replace a node. Its peers may learn of that only from their timeouts."""
+        holders = (each.request.holder for n in self.nodes for each in n.scheduler.loads.waiting)
+        self.seen["killed while it lends"] += any(h and h.worker == node.name for h in holders)
+        self.world.kill(node.name)
+        self.nodes[self.nodes.index(node)] = self.new_node(f"{node.name}'")
+        if self.random.random() < 0.7:
+            self.world.announce_death(node.name)
+        for name in [name for name, (_, owner) in self.live.items() if owner is node]:
+            del self.live[name]
+            self.world.outputs.pop(name, None)
 
     def pass_time(self, _):
         self.world.now += self.random.choice([1, 11])
@@ -250,7 +304,7 @@ class Machine:
         for name, outputs in list(self.world.outputs.items()):
             assert name in self.live, "invariant 5"
             if outputs[-1].finish_reason:
-                self.check_result(self.live.pop(name)[0], outputs)
+                self.check_result(*self.live.pop(name), outputs)
                 del self.world.outputs[name]
 
     def check_batch(self, node, batch, streams):
@@ -299,25 +353,30 @@ class Machine:
                 assert sequence.view is view and sequence.slot is not None, "invariant 5"
 
         holders = Counter(page for sequence in sequences for page in sequence.page_tables.pages)
-        pinned = Counter(page for lease in node.leases.values() for page in lease.pinned)
+        sources = node.scheduler.sources
+        transfers = *node.leases.values(), *sources.loads.values(), *sources.stores.values()
+        pinned = Counter(page for each in transfers for page in each.pinned)
         assert holders + pinned == pool._ref_counts, "invariant 2"
         assert pool.num_used + pool.num_free == pool.total, "invariant 2"
         for sequence in (s for s in sequences if s.state not in (None, Wait.READS)):
             tables, first = sequence.page_tables, sequence.num_computed // PAGE_TOKENS
             unwritten = tables.cells(range(first, max(map(len, tables.by_group)))).values()
-            assert all(holders[p] == 1 and p not in pool._key_of for p in unwritten), "invariant 2"
+            assert all(holders[p] == 1 and p not in pool._name_of for p in unwritten), "invariant 2"
             self.check_left_behind(sequence)
         slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
         assert len(slots) == len(set(slots)) == node.kv_cache.slots.num_used, "invariant 2"
-        in_host = sum(len(cells) for _, cells in node.kv_cache.swapped.values())
+        in_host = sum(map(len, node.kv_cache.swapped.values()))
         assert in_host <= node.settings.swap_space * pool.total, "invariant 2"
         for read in (read for read in node.reads if read.region != "seals"):
             assert read.done or pinned.keys() >= set(read.ours), "invariant 2"
+        for copy, _ in node.copier.open.values():
+            assert pinned.keys() >= set(copy.pages), "invariant 2"
+        assert sources.stores or sources.loads or not sources.host_pool.num_used, "invariant 2"
 
         self.cached[node] ^= (events := pool.take_cache_events()).keys()
         assert self.cached[node] == pool.cached[0].keys(), "invariant 2"
         if any(events.values()):
-            assert self.cached[node] <= self.hashes_of(node.kv_cache.epoch), "invariant 12"
+            assert self.cached[node] <= self.hashes[node.kv_cache.epoch], "invariant 12"
         for sequence in queues.waiting:
             assert sequence.max_kv_len <= pool.total * PAGE_TOKENS, "invariant 10"
             assert sequence.times_bypassed <= node.settings.max_bypass, "invariant 3"
@@ -333,15 +392,7 @@ class Machine:
             assert held <= used, "invariant 12"
             self.seen["freed behind a window"] += NO_PAGE in table
 
-    def hashes_of(self, epoch):
-        if epoch not in self.hashes:
-            roots = [Namespace(epoch=epoch, is_short=is_short).root for is_short in (False, True)]
-            texts = self.texts + [[POISON, *text[1:]] for text in self.texts]
-            chains = (prefix_hashes(text, root) for text in texts for root in roots)
-            self.hashes[epoch] = set().union(*chains)
-        return self.hashes[epoch]
-
-    def check_result(self, request, outputs):
+    def check_result(self, request, node, outputs):
         last, is_poisoned = outputs[-1], request.prompt[0] == POISON
         self.seen[last.finish_reason] += 1
         if last.finish_reason is FinishReason.ERROR:
@@ -354,4 +405,13 @@ class Machine:
             assert last.finish_reason is (FinishReason.STOP if stopped else FinishReason.LENGTH)
             known = len(request.prompt) + len(request.outputs)
             self.seen["outgrew"] += known <= self.world.short_context < known + len(outputs) - 1
-            self.seen["cache hit"] += outputs[0].prefill_stats.cached_tokens > 0
+            stats = outputs[0].prefill_stats
+            self.seen["cache hit"] += stats.cached_tokens > 0
+            self.seen["reply in the hit"] += stats.cached_tokens > self.reply_starts.get(
+                request.id, 300
+            )
+            self.seen.update(f"from {of}" for of, n in stats.loaded_tokens._asdict().items() if n)
+            assert sum(stats.loaded_tokens) <= stats.cached_tokens
+            if request.prompt[0] != POISON:
+                reply = self.world.expected_tokens(request)
+                self.conversations.append((request.prompt, reply, node.name))

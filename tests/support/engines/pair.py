@@ -22,6 +22,7 @@ from pd.handoff.seals import SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import Phase
 from stage.collectives import Partition
+from tests.support.engines import local
 from tests.support.engines.ranks import group
 from transport.memory import AgentInfo, descriptors
 
@@ -61,7 +62,7 @@ class _Side:
         context = HandoffContext(HandoffSettings(), self._send, self._events.append, float, seals)
         self.exporter, self.importer = Exporter(context), Importer(context, self._read)
         self.receive, self.offer = self.importer.receive, self.exporter.offer
-        self.commit = self.exporter.commit
+        self.commit, self.lend = self.exporter.commit, self.exporter.lend
 
     def poll(self):
         events, self._events[:] = list(self._events), []
@@ -69,6 +70,10 @@ class _Side:
 
     def open(self, request, num_pages):
         self.importer.open(lease := f"{self.name}/{next(self._leases)}", request, num_pages)
+        return lease
+
+    def load(self, *arguments):
+        self.importer.load(lease := f"{self.name}/{next(self._leases)}", *arguments)
         return lease
 
     def cancel(self, lease, reason, cause):
@@ -89,8 +94,9 @@ class Pair:
     def __init__(self, prefill, decode):
         self._sides = source, target = _Side("prefill", prefill), _Side("decode", decode)
         self.prefill, self.decode = source.engine, target.engine
-        for reader in target.readers:
-            reader.add_peer("prefill", [each.agent_info for each in source.readers])
+        for own, peer in (self._sides, reversed(self._sides)):
+            for reader in own.readers:
+                reader.add_peer(peer.name, [each.agent_info for each in peer.readers])
 
     @property
     def requests(self):
@@ -120,4 +126,5 @@ def split(folder, degrees=(1, 1), **settings):
         for _ in range(2):  # for the last ack to arrive
             assert not pair.step()
         for engine in (pair.prefill, pair.decode):
+            local.settle(engine)
             assert not engine.scheduler.kv_cache.pool.num_used

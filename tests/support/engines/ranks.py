@@ -1,6 +1,7 @@
 """A group whose ranks are threads that take turns, so that it starts in no time."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -17,6 +18,7 @@ class _Table:
     def __init__(self, degree):
         self.turn, self.barrier = threading.Lock(), threading.Barrier(degree, timeout=600)
         self.offered, self.inboxes = [None] * degree, [SimpleQueue() for _ in range(degree - 1)]
+        self.reports = SimpleQueue()
 
     @contextmanager
     def waiting(self):
@@ -52,6 +54,14 @@ class ThreadCollectives:
     def broadcast(self, message):
         for inbox in self._table.inboxes:
             inbox.put(message)
+
+    def report(self, message):
+        self._table.reports.put(message)
+
+    def take_reports(self):
+        with self._table.waiting():
+            time.sleep(1e-4)  # so that the other ranks get a turn
+        return [self._table.reports.get() for _ in range(self._table.reports.qsize())]
 
 
 @contextmanager

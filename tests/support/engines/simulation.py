@@ -14,7 +14,7 @@ import numpy as np
 from pd.handoff.context import HandoffContext
 from pd.handoff.exporter import Exporter
 from pd.handoff.importer import Importer
-from pd.handoff.seals import SealAllocator
+from pd.handoff.seals import SEALS_PER_PAGE, SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.groups import CacheGroups
@@ -22,8 +22,10 @@ from stage.cache.kinds import Full, Window
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, Operation, PassResult
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import EngineProfile, Scheduler
+from stage.scheduler.profile import EngineProfile
+from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
+from tests.support.engines.fake_tiers import FakeCopier, FakeDisk
 
 VOCAB = 50
 DENSE = (Full(),)
@@ -192,18 +194,7 @@ class FakeDevice:
             for page in ticket.tables[span.sequence.slot, :, at // PAGE_TOKENS].tolist()
         }
 
-    def swap_out(self, sequence, pages):
-        store, index = self._newest_state(sequence)
-        return self.pages[pages], store[index] if store is self.rows else store.get(index, -1)
-
-    def swap_in(self, sequence, snapshot, pages):
-        for page, copy in zip(pages, snapshot[0], strict=True):
-            if page is not None:
-                self.pages[page] = copy
-        store, index = self._newest_state(sequence)
-        store[index] = snapshot[1]
-
-    def _newest_state(self, sequence):
+    def newest_state(self, sequence):
         if len(sequence.tokens) == sequence.prompt_len <= sequence.page_tables.capacity:
             return self.rows, sequence.page_tables.state_row(sequence.prompt_len)
         return self._states, (sequence.slot, len(sequence.tokens) - 1)
@@ -281,11 +272,11 @@ class Node:
 
     quarantined_pages, transferred = 0, (0, 0.0)
 
-    def __init__(self, world, name, pages, lazy, settings):
+    def __init__(self, world, name, pages, lazy, host_pages, has_disk, settings):
         self.world, self.name, self.settings = world, name, replace(world.settings, **settings)
         max_model_len, pages = pages * PAGE_TOKENS, pages * len(world.kinds)
         self.device = FakeDevice(pages, world.loops, world.kinds, self.settings.max_num_seqs, lazy)
-        self.seals = np.zeros(pages, np.int64)
+        self.seals = np.zeros(SEALS_PER_PAGE * pages, np.int64)
         self.regions = {"pages": self.device.pages, "rows": self.device.rows, "seals": self.seals}
         self.events, self.calls, self.reads = [], deque(), []
         seals = SealAllocator(self.seals)
@@ -295,9 +286,18 @@ class Node:
         self.exporter, self.importer = Exporter(context), Importer(context, self._read)
         limits, groups = loop_limits(self.settings, world.loops, True), CacheGroups(world.kinds)
         profile = EngineProfile(
-            pages, max_model_len, limits, groups, short_context=world.short_context
+            pages,
+            max_model_len,
+            limits,
+            groups,
+            short_context=world.short_context,
+            host_pages=host_pages * len(world.kinds),
         )
-        self.scheduler = Scheduler(self.settings, profile, self.device, self)
+        self.disk = FakeDisk(world.folder) if has_disk else None
+        self.copier = FakeCopier(self.device, self.disk)
+        self.scheduler = Scheduler(
+            self.settings, profile, self.copier, self, self.disk, clock=lambda: world.now
+        )
         self.scheduler.cost_model.observe = lambda *_: None  # real time would make runs differ
         self.kv_cache, self.queues = self.scheduler.kv_cache, self.scheduler.queues
         self.leases, self.preemptions = self.scheduler.leases, self.scheduler.preemptions
@@ -334,6 +334,14 @@ class Node:
     def commit(self, lease, pages, row, stats):
         self.calls.append((self.exporter.commit, lease, tuple(pages), row, stats))
 
+    def load(self, peer, names, pages, priority):
+        lease = f"{self.name}/{next(self._leases)}"
+        self.calls.append((self.importer.load, lease, peer, names, tuple(pages), priority))
+        return lease
+
+    def lend(self, lease, pages):
+        self.calls.append((self.exporter.lend, lease, tuple(pages)))
+
     def cancel(self, lease, reason, cause):
         self.calls.append((self.exporter.cancel, lease, reason, cause))
         self.calls.append((self.importer.cancel, lease))
@@ -345,7 +353,7 @@ class Node:
     def _read(self, peer, region, theirs, ours):
         is_clear = region == "seals" or self.device.pages_to_be_written().isdisjoint(ours)
         assert is_clear, "a read was posted over the device's own work"
-        source = self.world.nodes[peer].regions[region]
+        source = (self.world.nodes | self.world.dead)[peer].regions[region]
         self.reads.append(FakeRead(region, source, list(theirs), self.regions[region], list(ours)))
         return self.reads[-1]
 
@@ -356,16 +364,29 @@ class World:
         self.short_context, self.kinds = short_context, kinds
         self.loops, self.handoff, self.now = loops, HandoffSettings(), 0.0
         self.settings = StageSettings(**settings)
-        self.nodes, self.sent = {}, []
+        self.nodes, self.dead, self.sent = {}, {}, []
+        self.folder = {}  # which the nodes that have a disk share
         self.wires, self.outputs = defaultdict(deque), defaultdict(list)
 
-    def add_node(self, name, pages=16, lazy=False, **settings):
-        self.nodes[name] = Node(self, name, pages, lazy, settings)
+    def add_node(self, name, pages=16, lazy=False, host_pages=0, has_disk=False, **settings):
+        self.nodes[name] = Node(self, name, pages, lazy, host_pages, has_disk, settings)
         return self.nodes[name]
 
+    def kill(self, name):
+        """Its peers are not told. What they read from it afterwards is garbage."""
+        self.dead[name] = node = self.nodes.pop(name)
+        for region in node.regions.values():
+            region[:] = -2
+
+    def announce_death(self, name):
+        for node in self.nodes.values():
+            node.exporter.remove_peer(name)
+            node.importer.remove_peer(name)
+
     def deliver(self, sender, receiver, message):
-        self.nodes[receiver].exporter.handle(sender, message)
-        self.nodes[receiver].importer.handle(message)
+        if node := self.nodes.get(receiver):
+            node.exporter.handle(sender, message)
+            node.importer.handle(message)
 
     def turn(self, reads=True):
         """Everything moves on a little, and nothing goes wrong."""
@@ -374,6 +395,8 @@ class World:
             node.transfer_thread()
             for read in node.reads if reads else ():
                 read.finish()
+            while reads and node.copier.run_some():
+                pass
             for (sender, receiver), wire in list(self.wires.items()):
                 while wire:
                     self.deliver(sender, receiver, wire.popleft())
@@ -389,6 +412,7 @@ class World:
         return not any(
             node.engine.requests
             or node.leases
+            or node.scheduler.sources.is_busy
             or node.kv_cache.pool.num_used
             or node.kv_cache.slots.num_used
             for node in self.nodes.values()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pdloop.bench import workload
 from stage.api import PAGE_TOKENS, max_cached_pages, prefix_hashes
+from stage.cache.eviction import ReuseHistory
 from stage.cache.groups import CacheGroups
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PagePool
@@ -19,8 +20,8 @@ from lib.serving import measure, serve
 
 
 def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
-    """Count one cache's hits in the best case, where each request finds all earlier ones."""
-    pool, found = PagePool(pages), 0
+    """Count one LRU cache's hits in the best case, where each request finds all earlier ones."""
+    pool, found = PagePool(pages, 1, ReuseHistory()), 0
     for request in load.requests:
         hashes, needed = prefix_hashes(list(request.prompt)), pages_for(len(request.prompt))
         hit = CacheGroups().longest_hit(
@@ -28,7 +29,7 @@ def hits_of_one_cache(load: workload.Workload, pages: int) -> int:
         )
         pool.hold(hits := [pool.cached[0][prefix] for prefix in hashes[:hit]])
         held = hits + pool.allocate(needed - hit)
-        pool.cache(0, hashes, held[: len(hashes)])
+        pool.cache({(0, each): held[at] for at, each in enumerate(hashes)}, is_spare=False)
         pool.free(held)
         found += len(hits) * PAGE_TOKENS
     return found

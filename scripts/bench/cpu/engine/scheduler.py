@@ -16,7 +16,8 @@ from stage.cache.layout import pages_for
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.scheduler import EngineProfile, Scheduler
+from stage.scheduler.profile import EngineProfile
+from stage.scheduler.scheduler import Scheduler
 from stage.settings import StageSettings
 
 RUNNING, LOOPS, STEPS, ROUNDS = 256, 4, 300, 15

@@ -1,0 +1,19 @@
+"""All that a scheduler knows of its model and its memory."""
+
+from dataclasses import dataclass, field
+
+from stage.api import Costs, LoopLimits
+from stage.cache.groups import CacheGroups
+from stage.scheduler.cost_model import SMALL_MODEL
+
+
+@dataclass(frozen=True)
+class EngineProfile:
+    pages: int
+    max_model_len: int
+    limits: LoopLimits
+    groups: CacheGroups = field(default_factory=CacheGroups)
+    costs: Costs = SMALL_MODEL  # a guess, until batches have been timed
+    short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
+    page_bytes: int = 2**20  # on all ranks together
+    host_pages: int = 0  # that host memory caches

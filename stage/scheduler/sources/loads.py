@@ -1,0 +1,189 @@
+"""Plans and follows the loads that lengthen a sequence's cache hit.
+
+A sequence is admitted as if all that its sources claim will arrive. If some of it does not, the
+sequence gives its pages back and is planned again, so a failed or slow load is only a miss.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import NamedTuple
+
+from stage.api import PAGE_TOKENS
+from stage.cache.page_pool import PageName
+from stage.cache.page_tables import Cell
+from stage.scheduler.cost_model import CostModel
+from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.sequence import Sequence
+from stage.scheduler.sources.base import PageSource, Ticket
+from stage.scheduler.sources.tiers import DiskTier
+
+_MIN_PATIENCE_S = 2  # a load may take this long, or as long as computing its pages would
+_ALWAYS_PATIENCE_S = 10  # with `always_load`
+
+
+@dataclass(eq=False)
+class Load:
+    source: PageSource
+    sequence: Sequence | None  # that waits for it; None once that has stopped waiting
+    cells: list[Cell]
+    names: list[PageName]
+    pinned: list[int]
+    epoch: int
+
+
+@dataclass(eq=False)
+class _Waiter:
+    """A sequence's wait for a lookup, or for one load from each of its sources."""
+
+    began: float
+    deadline: float
+    start: int = 0  # where it goes on if all arrives
+    tickets: set[Ticket] = field(default_factory=set)
+    is_whole: bool = True  # whether all has arrived so far
+    lookup: tuple[Future[None], dict[PageName, None]] | None = None
+
+
+class Outcome(NamedTuple):
+    sequence: Sequence
+    start: int | None  # the token from which it can go on, or None if it has to be planned anew
+
+
+class Loads(dict[Ticket, Load]):
+    """The loads that may still write to their pages."""
+
+    def __init__(
+        self,
+        sources: list[PageSource],
+        kv_cache: KVCacheManager,
+        cost_model: CostModel,
+        clock: Callable[[], float],
+        always_load: bool,
+    ) -> None:
+        """`sources` are in the order in which they are preferred."""
+        super().__init__()
+        self.waiting: dict[Sequence, _Waiter] = {}
+        self._sources = {source.name: source for source in sources}
+        self._disk = next((each for each in sources if isinstance(each, DiskTier)), None)
+        self._kv_cache, self._cost_model = kv_cache, cost_model
+        self._clock, self._always_load = clock, always_load
+        self._min_patience_s = _ALWAYS_PATIENCE_S if always_load else _MIN_PATIENCE_S
+
+    @property
+    def shortest_wait_s(self) -> float:
+        """How long the latest of the waiting sequences has waited. It is infinite with none."""
+        began = (waiter.began for waiter in reversed(self.waiting.values()))
+        return self._clock() - next(began, -math.inf)
+
+    def look_up(self, sequence: Sequence) -> bool:
+        """Ask the disk about a new sequence's pages, and return whether that must be waited for."""
+        if not self._disk or self._disk.is_stuck:
+            return False
+        hashes, cached = self._kv_cache.usable_hashes(sequence), self._kv_cache.pool.cached
+        if self._kv_cache.groups.longest_hit(hashes, cached) == len(hashes):
+            return False
+        now, lookup = self._clock(), self._disk.look_up(hashes, cached)
+        self.waiting[sequence] = _Waiter(now, now + self._min_patience_s, lookup=lookup)
+        return True
+
+    def plan(self, sequence: Sequence) -> Allocation:
+        """Choose a sequence's pages, and load those that are sooner loaded than computed."""
+        local = best = self._kv_cache.plan(sequence)
+        most_saved_s, now = 0.0, self._clock()
+        for longer in self._longer_hits(sequence, local):
+            loads = longer.loads.items()
+            load_s = max(self._sources[name].cost.predict(len(cells), now) for name, cells in loads)
+            saved_s = self._compute_s(local.start, longer.start) - load_s
+            if self._always_load or saved_s > most_saved_s:
+                best, most_saved_s = longer, saved_s
+        return best
+
+    def start(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Start the loads of a sequence that has just been given these pages."""
+        now, kv_cache = self._clock(), self._kv_cache
+        compute_s = self._compute_s(allocation.local_hit * PAGE_TOKENS, allocation.start)
+        deadline = now + max(compute_s, self._min_patience_s)
+        self.waiting[sequence] = waiter = _Waiter(now, deadline, allocation.start)
+        for name, cells in allocation.loads.items():
+            names = [(group, sequence.page_hashes[at]) for at, group in cells]
+            kv_cache.pool.hold(pages := [sequence.page_tables[cell] for cell in cells])
+            source = self._sources[name]
+            waiter.tickets.add(ticket := source.load(sequence, names, pages))
+            self[ticket] = Load(source, sequence, cells, names, pages, kv_cache.epoch)
+
+    def end(self, ticket: Ticket, done: list[bool], seconds: float = 0) -> None:
+        """Cache the pages that have arrived, and let go of all."""
+        load, kv_cache = self[ticket], self._kv_cache
+        arrived = dict(compress(zip(load.names, load.pinned, strict=True), done))
+        if arrived and load.sequence:
+            load.source.cost.observe(len(arrived), seconds, self._clock())
+            load.sequence.loaded |= {at: load.source.name for at, _ in compress(load.cells, done)}
+        if load.epoch == kv_cache.epoch:
+            kv_cache.pool.cache(arrived, is_spare=bool(load.sequence and load.sequence.is_spare))
+        self.detach(ticket, is_whole=len(arrived) == len(load.pinned))
+        kv_cache.release(self.pop(ticket).pinned)
+
+    def detach(self, ticket: Ticket, is_whole: bool = False) -> None:
+        """Have a load's sequence stop waiting for it."""
+        load = self[ticket]
+        if sequence := load.sequence:
+            load.sequence, waiter = None, self.waiting[sequence]
+            waiter.tickets.remove(ticket)
+            if not is_whole:
+                waiter.is_whole = False
+                sequence.spent_sources.add(load.source.name)
+
+    def cancel(self, sequence: Sequence) -> None:
+        """End a sequence's wait, if it has one. Its loads keep their pages until they end."""
+        if waiter := self.waiting.get(sequence):
+            for ticket in sorted(waiter.tickets, key=str):
+                self.detach(ticket)
+                self[ticket].source.cancel(ticket)
+            del self.waiting[sequence]
+
+    def take_outcomes(self) -> Iterator[Outcome]:
+        """Yield the sequences that have nothing more to wait for, or have waited long enough."""
+        now = self._clock()
+        for sequence, waiter in list(self.waiting.items()):
+            is_over = waiter.lookup[0].done() if waiter.lookup else not waiter.tickets
+            if not is_over and now < waiter.deadline:
+                continue
+            if waiter.lookup and self._disk and is_over:
+                self._disk.learn(dict.fromkeys(waiter.lookup[1], True))
+            elif waiter.lookup and self._disk:
+                self._disk.overdue_lookup = waiter.lookup[0]
+            for late in (self[ticket] for ticket in waiter.tickets):
+                late.source.cost.observe(len(late.pinned), now - waiter.began, now)
+            self.cancel(sequence)
+            yield Outcome(sequence, waiter.start if waiter.is_whole and not waiter.lookup else None)
+
+    def _longer_hits(self, sequence: Sequence, local: Allocation) -> Iterator[Allocation]:
+        """Yield the hit that the first source makes possible, then the first two, and so on."""
+        kv_cache, spent = self._kv_cache, sequence.spent_sources
+        sources = (source for name, source in self._sources.items() if name not in spent)
+        claims = {source.name: has for source in sources if (has := source.claims(sequence))}
+        if not claims or sequence in kv_cache.swapped:
+            return
+        hashes, hit = kv_cache.usable_hashes(sequence), local.hit
+        lacking = [set(hashes).difference(cached) for cached in kv_cache.pool.cached]
+        providers = [dict[bytes, str]() for _ in lacking]
+        for name, has in claims.items():
+            found = [[each for each in own if each in has[at]] for at, own in enumerate(lacking)]
+            if not any(found):
+                continue
+            for group, own in enumerate(found):
+                lacking[group].difference_update(own)
+                providers[group] |= dict.fromkeys(own, name)
+            within_reach = [set(hashes) - own for own in lacking]
+            if (longest := kv_cache.groups.longest_hit(hashes, within_reach)) > hit:
+                allocation, hit = kv_cache.plan(sequence, longest), longest
+                loads = defaultdict[str, list[Cell]](list)
+                for at, group in allocation.cells_to_load:
+                    loads[providers[group][hashes[at]]].append((at, group))
+                yield replace(allocation, loads=loads, local_hit=local.hit)
+
+    def _compute_s(self, start: int, stop: int) -> float:
+        return self._cost_model.costs.prompt(self._cost_model.loops, start, stop)

@@ -1,0 +1,31 @@
+"""Another worker's pool as a source of pages."""
+
+from stage.cache.page_pool import PageName
+from stage.connector import Cause, Connector
+from stage.scheduler.sequence import Sequence
+from stage.scheduler.sources.base import LoadCost, PageSource, Ticket
+
+_BYTES_PER_S = 4e9
+
+
+class PeerSource(PageSource):
+    """It asks the worker that the router has named in a request, and only once."""
+
+    name = "peer"
+
+    def __init__(self, connector: Connector, groups: int, page_bytes: int) -> None:
+        self.cost = LoadCost(fixed_s=0.005, page_s=page_bytes / _BYTES_PER_S)
+        self._connector, self._groups = connector, groups
+
+    def claims(self, sequence: Sequence) -> list[set[bytes]] | None:
+        holder = sequence.request.holder
+        return [set(sequence.page_hashes[: holder.pages])] * self._groups if holder else None
+
+    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
+        request = sequence.request
+        assert request.holder is not None
+        sequence.spent_sources.add(self.name)
+        return self._connector.load(request.holder.worker, names, pages, request.priority)
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._connector.cancel(str(ticket), "the load was given up", Cause.LINK)

@@ -1,0 +1,54 @@
+"""Writes cached pages through to the tiers, and gives that up when a tier is too slow."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stage.cache.page_pool import PageName
+from stage.scheduler.kv_cache_manager import KVCacheManager
+from stage.scheduler.sequence import Sequence
+from stage.scheduler.sources.copier import CopyEnded
+from stage.scheduler.sources.tiers import Tier
+
+_PATIENCE_S = 30
+_PATIENCE_IN_NEED_S = 0.5  # while a request waits for pages
+
+
+class Store(NamedTuple):
+    tier: Tier
+    pinned: list[int]  # so that no page is reused while it is being copied
+    began: float
+
+
+class Stores(dict[int, Store]):
+    """The stores that have not ended, by their copies' numbers and oldest first."""
+
+    def __init__(
+        self, tiers: list[Tier], kv_cache: KVCacheManager, clock: Callable[[], float]
+    ) -> None:
+        super().__init__()
+        self._tiers, self._kv_cache, self._clock = tiers, kv_cache, clock
+        self._cancelled: set[int] = set()
+
+    def start(self, sequence: Sequence, pages: dict[PageName, int], is_final: bool = False) -> None:
+        for tier in self._tiers if pages else ():
+            if started := tier.store(sequence, pages, is_final):
+                number, read = started
+                self._kv_cache.pool.hold(read)
+                self[number] = Store(tier, read, self._clock())
+
+    def end(self, ended: CopyEnded) -> None:
+        store = self.pop(ended.number)
+        self._cancelled.discard(ended.number)
+        store.tier.on_ended(ended)
+        self._kv_cache.release(store.pinned)
+
+    def cancel_slow(self, is_in_need: bool) -> None:
+        self.cancel(self._clock() - (_PATIENCE_IN_NEED_S if is_in_need else _PATIENCE_S))
+
+    def cancel(self, begun_by: float) -> None:
+        for number, store in self.items():
+            if store.began > begun_by:
+                break
+            if number not in self._cancelled:
+                self._cancelled.add(number)
+                store.tier.cancel(number)
