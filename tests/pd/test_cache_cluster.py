@@ -79,4 +79,4 @@ def test_a_drained_workers_stream_takes_its_kv_along(tiny, cold, tmp_path):
         (choice,), (kept,) = joined(stream.result()), scaled.result()
         assert choice["token_ids"] == cold(body["prompt"], 100)
         assert choice["pdloop"]["decode"] == kept["id"]
-        until(lambda: server.count("kv_transfer_bytes", worker=kept["id"]))  # the reply's page
+        until(lambda: server.count("transfer_bytes", worker=kept["id"]))  # the reply's page
