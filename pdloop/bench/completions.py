@@ -18,6 +18,8 @@ _MODELS_TIMEOUT_S = 30
 def encode(request: WorkloadRequest, model: str) -> bytes:
     body = {"model": model, "prompt": request.prompt.tolist(), "max_tokens": request.output_len}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    if request.turn:
+        body["return_token_ids"] = True
     return msgspec.json.encode(body | {"temperature": 0, "ignore_eos": True} | streamed)
 
 

@@ -46,6 +46,10 @@ class PromptMaker:
             parts.append(self._tokens_after(block, length - filled))
         return np.concatenate(parts)[:length]
 
+    def unshared(self, length: int) -> Tokens:
+        """Return tokens that differ from all other prompts from their first one on."""
+        return self._tokens_after(self._root, length)
+
     def _block(self, tokens: Tokens) -> _PrefixNode:
         return _PrefixNode(tokens, int(self._random.integers(len(self._ids))))
 

@@ -16,7 +16,7 @@ FORMAT, VERSION = "pdloop-bench", 1
 
 
 class WorkloadSource(Struct, frozen=True, kw_only=True):
-    """A workload's source is a fixed shape or a trace."""
+    """A workload's source is a fixed shape, a trace or a folder of conversations."""
 
     requests: int
     seed: int
@@ -27,7 +27,10 @@ class WorkloadSource(Struct, frozen=True, kw_only=True):
     skip: int = 0
     max_len: int | None = None
     shrink: float = 1
-    left_out: int = 0  # for being over `max_len`
+    left_out: int = 0  # for being over `max_len` or `max_pause_s`, or under `turns`
+    conversations: tuple[str, ...] = ()  # the names of their files
+    turns: int | None = None
+    max_pause_s: float | None = None
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -49,6 +52,13 @@ class Failure(Struct, frozen=True):
     detail: str = ""
 
 
+class TurnRecord(Struct, frozen=True, kw_only=True):
+    conversation: int  # an index of `WorkloadSource.conversations`
+    number: int
+    ideal_tokens: int  # of the prompt, which a cache with no limit and no pages would compute
+    has_token_ids: bool  # if not, random tokens stood in for the reply in later prompts
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """A record describes one finished or failed request. Times count from the run's start."""
 
@@ -63,12 +73,26 @@ class Record(Struct, frozen=True, kw_only=True):
     has_usage: bool  # if not, `output_tokens` counts chunks
     cached_tokens: int | None = None
     failure: Failure | None = None
+    turn: TurnRecord | None = None  # of a turn that was sent
 
 
 class Percentiles(Struct, frozen=True):
     p50: float
     p90: float
     p99: float
+
+
+class TurnsSummary(Struct, frozen=True, kw_only=True):
+    first_ttft_ms: Percentiles | None
+    later_ttft_ms: Percentiles | None
+    ideal_tokens: int
+    computed_tokens: int | None  # unknown unless every turn came with a count of cached tokens
+    without_cached_tokens: int
+    without_token_ids: int
+
+    @property
+    def over_ideal(self) -> float | None:
+        return None if self.computed_tokens is None else self.computed_tokens / self.ideal_tokens
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
@@ -89,6 +113,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     gap_ms: Percentiles | None
     good: int | None  # within the limits, if any were given
     goodput_per_s: float | None
+    turns: TurnsSummary | None = None  # if any turn of a conversation completed
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -8,21 +8,26 @@ import threading
 import time
 from collections.abc import Coroutine
 from contextlib import ExitStack, aclosing, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import accumulate, pairwise
 
+import msgspec
 import uvloop
 
 from pdloop import checks
 from pdloop.bench.completions import complete, encode, first_model
+from pdloop.bench.history import History
 from pdloop.bench.progress import RunProgress
-from pdloop.bench.result import Record, Result, Settings
+from pdloop.bench.result import Failure, Record, Result, Settings, TurnRecord
 from pdloop.bench.stream import StreamedReply
 from pdloop.bench.summary import summarise
-from pdloop.bench.workload import Workload
+from pdloop.bench.workload import Workload, WorkloadRequest
 from pdloop.client.address import base_url, clean_key
 from pdloop.client.http import HttpClient
 from stage.api import SetupError
+
+_NOT_SENT = Failure("an earlier turn failed")
 
 
 def run(
@@ -40,7 +45,10 @@ def run(
     label: str | None = None,
     progress: bool = False,
 ) -> Result:
-    """Run a workload. With no pace given, a trace keeps its times and a fixed shape has one client.
+    """Run a workload. A client or an arrival is one request, or one whole conversation.
+
+    With no pace given, a trace keeps its times, a fixed shape has one client, and conversations
+    all begin at once.
 
     Ctrl-C ends the run and returns what finished; `summary.unfinished` counts the rest.
     """
@@ -51,7 +59,11 @@ def run(
     checks.positive(max_ttft_ms=max_ttft_ms, max_gap_ms=max_gap_ms)
     if speed and not workload.source.trace:
         raise SetupError("--speed needs --trace")
-    if not paces:
+    if conversations := workload.source.conversations:
+        if speed:
+            raise SetupError("--speed does not go with conversations, whose pauses --shrink sets")
+        clients = clients if paces else len(conversations)
+    elif not paces:
         clients, speed = (None, 1) if workload.source.trace else (1, None)
     root = base_url(url)
 
@@ -84,11 +96,12 @@ def run(
 
 
 def arrivals(workload: Workload, settings: Settings) -> list[float]:
-    """Return when each request is due, in seconds from the start."""
+    """Return when each request or conversation is due, in seconds from the start."""
+    firsts = [workload.requests[chain.start] for chain in workload.chains()]
     if settings.rate:
         draw = random.Random(workload.source.seed).expovariate
-        return list(accumulate((draw(settings.rate) for _ in workload.requests[1:]), initial=0.0))
-    return [request.time_s / (settings.speed or 1) for request in workload.requests]
+        return list(accumulate((draw(settings.rate) for _ in firsts[1:]), initial=0.0))
+    return [request.time_s / (settings.speed or 1) for request in firsts]
 
 
 class _Run:
@@ -98,8 +111,10 @@ class _Run:
         self._client = client
         self._workload = workload
         self._clients = settings.clients
+        self._model = settings.model
         self._progress = progress
-        self._bodies = [encode(request, settings.model) for request in workload.requests]
+        self._chains = workload.chains()
+        self._bodies = [encode(each, settings.model) for each in workload.requests if not each.turn]
         self._schedule = sorted((due, n) for n, due in enumerate(arrivals(workload, settings)))
         self._records: list[Record] = []
         self._origin = time.perf_counter()
@@ -109,31 +124,77 @@ class _Run:
         return sorted(self._records, key=lambda record: record.index)
 
     async def _closed_loop(self, clients: int) -> None:
-        waiting = iter(range(len(self._bodies)))
+        waiting = iter(range(len(self._chains)))
 
         async def one_client() -> None:
-            for index in waiting:
-                await self._send(index, time.perf_counter())
+            for chain in waiting:
+                await self._begin(chain, time.perf_counter())
 
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(clients, len(self._bodies))):
+            for _ in range(min(clients, len(self._chains))):
                 group.create_task(one_client())
 
     async def _timed(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for due_s, index in self._schedule:
-                due = self._origin + due_s
-                # Timers count whole milliseconds and may wake early.
-                while (early := due - time.perf_counter()) > 0:
-                    await asyncio.sleep(max(early, 0.001))
-                group.create_task(self._send(index, due))
+            for due_s, chain in self._schedule:
+                await _sleep_until(due := self._origin + due_s)
+                group.create_task(self._begin(chain, due))
 
-    async def _send(self, index: int, start: float) -> None:
-        request, stream = self._workload.requests[index], StreamedReply()
+    async def _begin(self, chain: int, start: float) -> None:
+        if self._workload.source.conversations:
+            await self._converse(chain, start)
+        else:
+            request = self._workload.requests[chain]
+            self._add(self._record(chain, request, start, *await self._send(self._bodies[chain])))
+
+    async def _converse(self, conversation: int, start: float) -> None:
+        """Send a conversation's turns. Those after a failed one fail too, for want of its reply."""
+        indices, requests = self._chains[conversation], self._workload.requests
+        turns = [turn for index in indices if (turn := requests[index].turn)]
+        history, ended = History(turns), start
+        for index, turn in zip(indices, turns, strict=True):
+            prompt, ideal_tokens = history.next_prompt(turn, requests[index].prompt)
+            request = replace(requests[index], prompt=prompt)
+            body = encode(request, self._model)
+            if turn.number:
+                await _sleep_until(ended + turn.pause_s)
+                start = time.perf_counter()
+            stream, failure = await self._send(body)
+            record, reply = self._record(index, request, start, stream, failure), stream.token_ids()
+            ended = self._origin + record.end_s
+            about = TurnRecord(
+                conversation=conversation,
+                number=turn.number,
+                ideal_tokens=ideal_tokens,
+                has_token_ids=reply is not None,
+            )
+            self._add(msgspec.structs.replace(record, turn=about))
+            if failure:
+                self._give_up(range(index + 1, indices.stop))
+                return
+            history.add(turn, prompt, reply, record.output_tokens)
+
+    def _give_up(self, indices: range) -> None:
+        for index in indices:
+            self._progress.sent()
+            request, now = self._workload.requests[index], time.perf_counter()
+            self._add(self._record(index, request, now, StreamedReply(), _NOT_SENT))
+
+    async def _send(self, body: bytes) -> tuple[StreamedReply, Failure | None]:
         self._progress.sent()
-        failure = await complete(self._client, self._bodies[index], stream)
+        stream = StreamedReply()
+        return stream, await complete(self._client, body, stream)
+
+    def _record(
+        self,
+        index: int,
+        request: WorkloadRequest,
+        start: float,
+        stream: StreamedReply,
+        failure: Failure | None,
+    ) -> Record:
         end, times = time.perf_counter(), stream.token_times(request.output_len)
-        record = Record(
+        return Record(
             index=index,
             input_len=len(request.prompt),
             output_len=request.output_len,
@@ -146,8 +207,16 @@ class _Run:
             cached_tokens=stream.cached_tokens,
             failure=failure,
         )
+
+    def _add(self, record: Record) -> None:
         self._records.append(record)
-        self._progress.ended(failed=failure is not None)
+        self._progress.ended(failed=record.failure is not None)
+
+
+async def _sleep_until(due: float) -> None:
+    # Timers count whole milliseconds and may wake early.
+    while (early := due - time.perf_counter()) > 0:
+        await asyncio.sleep(max(early, 0.001))
 
 
 def _ms(seconds: float) -> float:

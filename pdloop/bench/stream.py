@@ -1,6 +1,6 @@
 """Reading one streamed completion: when its tokens came, and whether it ended well. No I/O."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +21,7 @@ class _ReportedUsage(Struct):
 class _Choice(Struct):
     text: str | None = None
     finish_reason: str | None = None
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]] | None = None
 
 
 class _StreamEvent(Struct):
@@ -43,11 +44,17 @@ class StreamedReply:
         self.output_tokens: int | None = None
         self.cached_tokens: int | None = None
         self._chunks: list[_Arrival] = []
+        self._token_ids: list[int] = []
         self._is_finished = False
 
     def check_finished(self) -> None:
         if not self._is_finished:
             raise RequestError("no finish_reason", f"the reply had {len(self._chunks)} chunks")
+
+    def token_ids(self) -> list[int] | None:
+        """Return the reply's tokens, unless the server named none, or not as many as it counted."""
+        is_whole = self._token_ids and self.output_tokens in (None, len(self._token_ids))
+        return self._token_ids if is_whole else None
 
     def token_times(self, asked: int) -> list[float]:
         """Return the arrival times of the chunks that held tokens.
@@ -79,6 +86,7 @@ class StreamedReply:
             choice = event.choices[0]
             if choice.finish_reason in ("error", "abort"):
                 raise RequestError("error event", f"finish_reason is {choice.finish_reason!r}")
+            self._token_ids += choice.token_ids or ()
             self._is_finished = bool(choice.finish_reason)
             # llama.cpp closes with a chunk that only reports usage. Counting cannot tell it from a
             # token, because that server also holds back chunks inside a character.

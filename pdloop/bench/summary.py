@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from pdloop.bench.result import Percentiles, Record, RunSummary, Settings
+from pdloop.bench.result import Percentiles, Record, RunSummary, Settings, TurnsSummary
 
 
 def summarise(records: list[Record], settings: Settings) -> RunSummary:
@@ -31,11 +31,30 @@ def summarise(records: list[Record], settings: Settings) -> RunSummary:
         input_tokens=sum(record.input_len for record in completed),
         output_tokens=output_tokens,
         cached_tokens=sum(cached) if cached else None,
-        ttft_ms=_percentiles([r.ttft_ms for r in completed if r.ttft_ms is not None]),
+        ttft_ms=_first_tokens(completed),
         gap_ms=_percentiles([gap for record in completed for gap in record.gaps_ms]),
         good=good,
         goodput_per_s=None if good is None else per_second(good),
+        turns=_summarise_turns(completed),
     )
+
+
+def _summarise_turns(completed: list[Record]) -> TurnsSummary | None:
+    if not (turns := [(record, record.turn) for record in completed if record.turn]):
+        return None
+    computed = [r.input_len - r.cached_tokens for r, _ in turns if r.cached_tokens is not None]
+    return TurnsSummary(
+        first_ttft_ms=_first_tokens([record for record, turn in turns if not turn.number]),
+        later_ttft_ms=_first_tokens([record for record, turn in turns if turn.number]),
+        ideal_tokens=sum(turn.ideal_tokens for _, turn in turns),
+        computed_tokens=sum(computed) if len(computed) == len(turns) else None,
+        without_cached_tokens=len(turns) - len(computed),
+        without_token_ids=sum(not turn.has_token_ids for _, turn in turns),
+    )
+
+
+def _first_tokens(records: list[Record]) -> Percentiles | None:
+    return _percentiles([record.ttft_ms for record in records if record.ttft_ms is not None])
 
 
 def _is_good(record: Record, settings: Settings) -> bool:

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from pdloop import checks
@@ -13,16 +14,33 @@ from stage.api import SetupError
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A turn's prompt begins with `kept` tokens of the prompt and reply of the turn `base`."""
+
+    number: int  # within its conversation, from 0
+    base: int
+    kept: int
+    pause_s: float  # after the reply before it
+    stand_in: Tokens  # for its own reply, if the server names no tokens
+
+
+@dataclass(frozen=True)
 class WorkloadRequest:
-    prompt: Tokens
+    prompt: Tokens  # of a turn, only what follows the tokens that it keeps
     output_len: int
     time_s: float  # in the trace, after the earliest request
+    turn: Turn | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
     source: WorkloadSource
     requests: list[WorkloadRequest]
+
+    def chains(self) -> list[range]:
+        """Return the indices of each conversation's turns. Any other request is a chain of one."""
+        starts = [n for n, each in enumerate(self.requests) if not (each.turn and each.turn.number)]
+        return [range(*ends) for ends in pairwise([*starts, len(self.requests)])]
 
 
 def fixed(
@@ -36,7 +54,7 @@ def fixed(
     checks.at_least(1, input_len=input_len, output_len=output_len, requests=requests)
     source = WorkloadSource(
         requests=requests,
-        seed=_or_random(seed),
+        seed=seed_or_random(seed),
         vocab_size=vocab_size,
         input_len=input_len,
         output_len=output_len,
@@ -67,7 +85,7 @@ def from_trace(
     for row in rows[skip:]:
         if len(chosen) == requests:
             break
-        input_len, output_len = (max(1, round(n / shrink)) for n in (row.input_len, row.output_len))
+        input_len, output_len = shrunk(row.input_len, shrink), shrunk(row.output_len, shrink)
         if max_len and input_len + output_len > max_len:
             left_out += 1
         else:
@@ -78,7 +96,7 @@ def from_trace(
         raise SetupError(f"--requests is {requests}, but {path} has only {len(chosen)} to give")
     source = WorkloadSource(
         requests=len(chosen),
-        seed=_or_random(seed),
+        seed=seed_or_random(seed),
         vocab_size=vocab_size,
         trace=path.name,
         skip=skip,
@@ -89,7 +107,11 @@ def from_trace(
     return _build(source, chosen)
 
 
-def _or_random(seed: int | None) -> int:
+def shrunk(length: int, shrink: float) -> int:
+    return max(1, round(length / shrink))
+
+
+def seed_or_random(seed: int | None) -> int:
     """Pick a seed if none is given, since repeated prompts would measure the prefix cache."""
     if seed is not None and not 0 <= seed < 2**63:
         raise SetupError(f"--seed must be from 0 to 2**63 - 1, not {seed}")

@@ -1,7 +1,7 @@
 """The flags of `pdloop bench`. All heavy imports wait until it runs."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,9 +9,13 @@ from pdloop import checks
 from pdloop.cli.options import Float, Int, Key, Text, flag
 from stage.api import SetupError
 
+if TYPE_CHECKING:
+    from pdloop.bench.workload import Workload
+
 _SHAPE = {"input_len": 128, "output_len": 128, "requests": 32}
 _REQUESTS = f"{_SHAPE['requests']}, or the whole trace"
 _TRACE_ONLY = ("skip", "max_len", "shrink")
+_FOLDER_ONLY = ("conversations", "turns", "max_pause")
 _ANY_WORKLOAD = ("requests", "seed", "vocab_size")
 _RUN = ("clients", "rate", "speed", "model", "max_ttft_ms", "max_gap_ms", "timeout", "label")
 
@@ -25,10 +29,19 @@ def bench(
     input_len: Annotated[Int, flag("N", "Tokens in each prompt.", _SHAPE["input_len"])] = None,
     output_len: Annotated[Int, flag("N", "Tokens in each reply.", _SHAPE["output_len"])] = None,
     requests: Annotated[Int, flag("N", "Requests to send.", _REQUESTS)] = None,
-    trace: Annotated[Path | None, flag("FILE", "Azure CSV or Mooncake JSON Lines.")] = None,
-    skip: Annotated[Int, flag("N", "Pass over the trace's first N requests.", 0)] = None,
-    shrink: Annotated[Float, flag("F", "Divide the trace's lengths by F.", 1)] = None,
-    max_len: Annotated[Int, flag("N", "Leave out requests over N tokens, in plus out.")] = None,
+    trace: Annotated[
+        Path | None, flag("PATH", "Azure CSV, Mooncake JSON Lines, or a folder of conversations.")
+    ] = None,
+    conversations: Annotated[Int, flag("N", "Conversations to replay.", "all")] = None,
+    turns: Annotated[Int, flag("N", "Turns of each; shorter ones are left out.", "all")] = None,
+    skip: Annotated[Int, flag("N", "Pass over the first N requests or conversations.", 0)] = None,
+    shrink: Annotated[
+        Float, flag("F", "Divide lengths, and conversations' pauses, by F.", 1)
+    ] = None,
+    max_len: Annotated[Int, flag("N", "Leave out what is over N tokens, in plus out.")] = None,
+    max_pause: Annotated[
+        Float, flag("SECONDS", "Leave out conversations that pause longer.")
+    ] = None,
     clients: Annotated[Int, flag("N", "A closed loop of N clients.", "1 without a trace")] = None,
     rate: Annotated[Float, flag("R", "Poisson arrivals, R a second.")] = None,
     speed: Annotated[Float, flag("X", "Replay the trace X times as fast.", 1)] = None,
@@ -55,18 +68,17 @@ def bench(
     if trace:
         _refuse(flags, {"input_len", "output_len"}, "does not go with --trace, which has lengths")
     else:
-        _refuse(flags, {*_TRACE_ONLY, "speed"}, "needs --trace")
+        _refuse(flags, {*_TRACE_ONLY, *_FOLDER_ONLY, "speed"}, "needs --trace")
     if output:
         checks.writable(output)
         if trace and trace.resolve() == output.resolve():
             raise SetupError(f"--output would overwrite the trace {trace}")
+        if trace and trace.resolve() == output.resolve().parent:
+            raise SetupError(f"--output must lie outside {trace}, which is only for conversations")
 
-    from pdloop.bench import report, runner, workload
+    from pdloop.bench import report, runner
 
-    if trace:
-        load = workload.from_trace(trace, **_pick(flags, *_TRACE_ONLY, *_ANY_WORKLOAD))
-    else:
-        load = workload.fixed(**_SHAPE | _pick(flags, *_SHAPE, *_ANY_WORKLOAD))
+    load = _workload(trace, flags)
     result = runner.run(targets[0], load, api_key=api_key, progress=True, **_pick(flags, *_RUN))
     try:
         if output:
@@ -74,6 +86,19 @@ def bench(
     finally:  # neither a full disk nor a closed pipe may cost both the file and the report
         typer.echo(report.report(result))
     raise typer.Exit(130 if result.summary.unfinished else 1 if result.summary.failed else 0)
+
+
+def _workload(trace: Path | None, flags: dict[str, Any]) -> "Workload":
+    from pdloop.bench import conversations, workload
+
+    if not trace:
+        return workload.fixed(**_SHAPE | _pick(flags, *_SHAPE, *_ANY_WORKLOAD))
+    if trace.is_dir():
+        _refuse(flags, {"requests"}, "does not go with a folder; give --conversations and --turns")
+        chosen = _pick(flags, *_TRACE_ONLY, *_FOLDER_ONLY, *_ANY_WORKLOAD)
+        return conversations.from_folder(trace, **chosen)
+    _refuse(flags, set(_FOLDER_ONLY), f"needs a folder of conversations, and {trace} is not one")
+    return workload.from_trace(trace, **_pick(flags, *_TRACE_ONLY, *_ANY_WORKLOAD))
 
 
 def _plot(files: list[str], image: Path) -> None:

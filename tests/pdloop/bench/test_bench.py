@@ -9,22 +9,16 @@ import sys
 
 import pytest
 from aiohttp import web
-from typer.testing import CliRunner
 
 from pdloop.bench import workload
 from pdloop.bench.result import load
 from pdloop.bench.runner import run
-from pdloop.cli.app import app
 from stage.api import SetupError
 from tests.support import ROOT
 from tests.support.models.checkpoints import VOCAB
+from tests.support.serving.benchmarks import bench
 from tests.support.serving.cluster import until
 from tests.support.serving.fake_server import event, fake_server, healthy, send, sse, usage
-
-
-def bench(*options, **environment):
-    arguments = ["bench", *map(str, options)]
-    return CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False)
 
 
 @pytest.fixture
