@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,22 @@ from pdloop.bench.plot import points
 from pdloop.bench.result import load
 from stage.api import SetupError
 from tests.support import ROOT
-from tests.support.serving.fake_server import fake_server
+from tests.support.serving.benchmarks import growing, save, turn
+from tests.support.serving.fake_server import event, fake_server, send, usage
 
 sys.path.append(str(ROOT / "scripts/bench"))
 from lib.launching import Launched
-from peers import compare, loads, machine, schedule, systems
+from peers import (
+    compare,
+    conversation_sets,
+    conversations,
+    loads,
+    machine,
+    running,
+    schedule,
+    systems,
+)
+from peers.running import Journal
 from peers.scoreboard import Scoreboard
 
 SAVED = load(ROOT / "tests/compatibility/result-v1.json").summary  # of which one request failed
@@ -47,7 +59,7 @@ def plan(found, *options):
 
 
 def board_of(found, rates):
-    board = Scoreboard(found, rounds=3)
+    board = Scoreboard(found, rounds=(1, 2, 3))
     for name, values in rates.items():
         for number, rate in enumerate(values, 1):
             board.add(name, number, "azure", replace(SAVED, requests_per_s=rate, failures={}))
@@ -137,15 +149,15 @@ def test_systems_share_a_rounds_prompts_and_arrivals_at_a_share_of_vllms_best_ra
             yield Launched(server.url, 0, 1.0)
         prompts.append(sorted(tuple(body["prompt"]) for body in server.bodies))
 
-    monkeypatch.setattr(compare, "launch", launch)
+    monkeypatch.setattr(running, "launch", launch)
     folder.mkdir()
     chosen = ["--systems", "int8", "vllm", "--loads", "azure", "poisson-50"]
     turns = plan(found, *chosen, "--targets-only", "--rounds", "2", "--poisson-rounds", "1")
-    board = Scoreboard(found, 2)
-    compare.Comparison(board, folder, []).run(turns, {n: loads.make(trace, n) for n in (1, 2)})
+    board = Scoreboard(found, (1, 2))
+    compare.compare(Journal(board, folder, []), turns, {n: loads.make(trace, n) for n in (1, 2)})
 
     assert not board.problems
-    assert prompts[1] == prompts[2]
+    assert len(set(prompts[1]) - set(prompts[2])) == 1  # the warm-up
     assert len(set(prompts[1])) == 1 + 24 + 24
     assert [{len(prompt) for prompt in prompts[at]} for at in (0, 3)] == [{18, 128}, {21, 128}]
     best = max(load(path).summary.requests_per_s for path in folder.glob("*vllm*1-azure.json"))
@@ -162,8 +174,8 @@ def test_systems_share_a_rounds_prompts_and_arrivals_at_a_share_of_vllms_best_ra
 
 def test_a_system_that_fails_to_start_is_reported_with_its_last_words(tmp_path):
     system = systems.System("broken", "peer", [sys.executable, "-c", "exit('no such flag')"])
-    comparison = compare.Comparison(Scoreboard([system], 1), tmp_path, [])
-    comparison.run([schedule.Turn(system, 1, ())], {1: {}})
+    journal = Journal(Scoreboard([system], [1]), tmp_path, [])
+    compare.compare(journal, [schedule.Turn(system, 1, ())], {1: {}})
     report = (tmp_path / "report.md").read_text()
     assert "broken, round 1: ended with status 1: no such flag" in report
 
@@ -174,3 +186,101 @@ def test_the_report_admits_when_vllm_cannot_be_held_to_avx2():
     assert "AMD EPYC (family 25, model 17), with avx2, fma." in plain
     assert "could not be held" not in plain
     assert "could not be held" in wide
+
+
+@pytest.fixture
+def talkers(found, tmp_path):
+    return conversations.find_systems(tmp_path / "bin/python", "model", "float32")
+
+
+@pytest.fixture
+def talks(tmp_path, monkeypatch):
+    """Sets are two conversations of two turns here. Each of 04.json's turns is twice as long."""
+    for name, value in {"CONVERSATIONS": 2, "TURNS": 2, "SHRINK": 2, "HELD_TOKENS": 132}.items():
+        monkeypatch.setattr(conversation_sets, name, value)
+    usual = [growing(2)] * 4
+    save(tmp_path / "talks", *usual, [turn([1, 2]), turn([1, 2, 3, 4])], *usual[:3])
+    return tmp_path / "talks"
+
+
+def launches(talkers, *options):
+    args = conversations.parse(["--trace", "t", "--output", "o", *options])
+    return conversations.plan(talkers, args, token_bytes=10)
+
+
+def value_of(flag, system):
+    return system.command[system.command.index(flag) + 1]
+
+
+def test_sets_share_no_conversation_and_all_fit_one_size_of_pool(talks):
+    sets = conversation_sets.make(talks, [1, 2, 3])
+    assert [each.source.conversations[0] for each in sets.values()] == [
+        "00.json",
+        "02.json",
+        "05.json",
+    ]
+    with pytest.raises(SetupError, match="gives 3 sets, so there is no set 4"):
+        conversation_sets.make(talks, [4])
+
+
+def test_vllm_starts_once_for_each_load_and_a_disk_serves_one_set(talkers):
+    planned = launches(talkers, "--systems", "split", "defaults", "--sets", "1", "3")
+    assert [(each.system.name, each.load, each.sets, each.disk_gib) for each in planned] == [
+        (SPLIT, "ample", (1, 3), 0),
+        (DEFAULTS, "ample", (1, 3), 0),
+        (SPLIT, "scarce", (1,), 4),
+        (SPLIT, "scarce", (3,), 4),
+        (DEFAULTS, "scarce", (1, 3), 0),
+    ]
+
+
+@pytest.mark.parametrize(("load", "share"), [("ample", 2), ("scarce", 0.5)])
+def test_both_systems_can_hold_the_same_tokens_and_any_turn(talkers, load, share):
+    chosen = launches(talkers, "--systems", "split", "defaults", "--sets", "1", "--loads", load)
+    ours, theirs = (each.system for each in chosen)
+    tokens = conversation_sets.HELD_TOKENS * share
+    assert 2 * value_of("--kv-tokens", ours) == tokens >= 2 * systems.CONTEXT
+    assert value_of("--kv-cache-memory-bytes", theirs) == (tokens + 32) * 10
+    assert not theirs.environment["VLLM_CPU_KVCACHE_SPACE"]
+
+
+def test_each_set_meets_an_empty_cache_and_is_reported_as_it_ends(
+    talkers, talks, tmp_path, monkeypatch
+):
+    events, disks, folder = [], [], tmp_path / "results"
+
+    async def reply(request, body, _):
+        events.extend(["turn"] * ("return_token_ids" in body))
+        details = {"prompt_tokens_details": {"cached_tokens": 0}}
+        return await send(request, event(finish="length"), usage(body["max_tokens"], **details))
+
+    @contextmanager
+    def launch(command, *_):
+        events.append("launch")
+        if "--kv-disk-path" in command:
+            disks.append(Path(command[command.index("--kv-disk-path") + 1]))
+            assert not any(disks[-1].iterdir())
+        with fake_server(reply) as server:
+            yield Launched(server.url, 0, 1.0)
+
+    def post(_, path):
+        events.append(path)
+        assert f"| ample: computed over the ideal | {SPLIT} | at most 1.06 | 1.500 |  |" in report()
+        return {"success": True}
+
+    def report():
+        return (folder / "report.md").read_text()
+
+    monkeypatch.setattr(running, "launch", launch)
+    monkeypatch.setattr(conversations, "post", post)
+    folder.mkdir()
+    journal = Journal(Scoreboard(talkers, [1, 2], conversation_sets.SHEET), folder, [])
+    planned = launches(talkers, "--systems", "split", "--sets", "1", "2")
+    sets = conversation_sets.make(talks, [1, 2])
+    journal.take_all(planned, partial(conversations.take, journal, sets))
+
+    one = ["turn"] * 4
+    assert events == ["launch", *one, "/reset_prefix_cache", *one, *["launch", *one] * 2]
+    assert len(set(disks)) == 2 and not any(disk.exists() for disk in disks)
+    assert report().count("| at most 1.06 | 1.500 | 1.500 | missed |") == 2
+    assert not journal.board.problems

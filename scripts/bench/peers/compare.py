@@ -7,11 +7,7 @@ Run it on a quiet machine; docs/benchmarking.md tells how to install the peers:
 """
 
 import argparse
-import os
-import re
-import signal
 import sys
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,65 +19,35 @@ from stage.api import SetupError
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import SMOLLM
-from lib.launching import LaunchError, launch
-from peers import loads, machine, schedule, systems
-from peers.loads import AZURE, LOADS, POISSON, WARM_UP, Workloads
+from peers import loads, running, schedule, systems
+from peers.loads import AZURE, LOADS, POISSON, Workloads
+from peers.running import Journal
 from peers.schedule import Turn
 from peers.scoreboard import Scoreboard
 from peers.systems import LLAMA_BF16, LLAMA_Q8, System
 
 
-class Comparison:
-    def __init__(self, board: Scoreboard, folder: Path, notes: list[str]) -> None:
-        self.board = board
-        self._folder = folder
-        self._notes = notes
-        self._azure: list[Result] = []
-        self._began = time.monotonic()
+def compare(journal: Journal, turns: list[Turn], rounds: dict[int, Workloads]) -> None:
+    board, azure = journal.board, list[Result]()
 
-    def run(self, turns: list[Turn], rounds: dict[int, Workloads]) -> None:
-        """Take the turns. The report is rewritten after each, so that a killed run leaves one."""
-        for done, turn in enumerate(turns):
-            self._write_report(f"The run is unfinished: {done} of {len(turns)} turns were taken.")
-            try:
-                self._take(turn, done + 1, rounds[turn.round])
-            except (LaunchError, SetupError) as error:
-                self.board.problems.append(f"{turn}: {error}")
-                self._say(f"{turn}: {error}")
-            except KeyboardInterrupt:
-                self.board.problems.append(f"The run was interrupted in the turn of {turn}.")
-                break
-        print(self._write_report(), end="")
-        if any(result.summary.gap_ms for result in self._azure):
-            plot(as_rounds_of_one_load(self._azure), self._folder / "azure.png")
-
-    def _take(self, turn: Turn, count: int, workloads: Workloads) -> None:
-        system = turn.system
-        stem = re.sub(r"\W+", "-", f"{count:02} {turn}").lower()
-        self._say(f"{turn}: starting")
-        with launch(system.command, self._folder / f"{stem}.log", system.environment) as server:
-            self._say(f"{turn}: ready after {server.ready_s:.1f} s")
-            if causes := loads.send(server.url, WARM_UP, workloads, system.name).summary.failures:
-                self.board.problems.append(f"{turn}: the warm-up failed ({', '.join(causes)})")
+    def take(turn: Turn, stem: str) -> None:
+        name = turn.system.name
+        with journal.serve(turn.system, turn, stem) as server:
             if turn.round:
-                self.board.add_ready(system.name, turn.round, server.ready_s)
+                board.add_ready(name, turn.round, server.ready_s)
             for load in turn.loads:
-                capacity = self.board.capacity(turn.round)
-                result = loads.send(server.url, load, workloads, system.name, capacity)
-                result.save(self._folder / f"{stem}-{load}.json")
-                self.board.add(system.name, turn.round, load, result.summary)
+                capacity = board.capacity(turn.round)
+                result = loads.send(server.url, load, rounds[turn.round], name, capacity)
+                result.save(journal.folder / f"{stem}-{load}.json")
+                board.add(name, turn.round, load, result.summary)
                 if load == AZURE:
-                    self._azure.append(result)
+                    azure.append(result)
                 took, failed = result.summary.duration_s, result.summary.failed
-                self._say(f"{turn}: {load} took {took:.1f} s, {failed} failed")
+                journal.say(f"{turn}: {load} took {took:.1f} s, {failed} failed")
 
-    def _write_report(self, *warnings: str) -> str:
-        text = "\n\n".join([*warnings, *self._notes, self.board.render()]) + "\n"
-        (self._folder / "report.md").write_text(text)
-        return text
-
-    def _say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self._began:6.0f} s] {text}", file=sys.stderr)
+    journal.take_all(turns, take)
+    if any(result.summary.gap_ms for result in azure):
+        plot(as_rounds_of_one_load(azure), journal.folder / "azure.png")
 
 
 def as_rounds_of_one_load(results: list[Result]) -> list[Result]:
@@ -146,25 +112,10 @@ def plan(found: list[System], args: argparse.Namespace) -> list[Turn]:
     return turns
 
 
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SetupError(f"cannot make {folder}: {error.strerror}") from None
-    if any(folder.iterdir()):
-        raise SetupError(f"{folder} is not empty, and figures of two runs must not be mixed")
-    checks.writable(folder / "report.md")
-
-
 def main() -> int:
     args = parse()
     checks.at_least(1, rounds=args.rounds)
     checks.at_least(0, poisson_rounds=args.poisson_rounds)
-    if not os.sched_getaffinity(0) >= systems.CORES:
-        raise SetupError("the comparison needs cores 0 and 1")
-    os.sched_setaffinity(0, systems.CORES)  # every server inherits it
-    if args.avx2:
-        os.environ.update(machine.AVX2_SETTINGS)
     found, missing = find_systems(args)
     turns = plan(found, args)
     missing += schedule.left_out(found, turns, args.rounds)
@@ -173,21 +124,10 @@ def main() -> int:
     else:
         launched = {turn.system.name: turn.system for turn in turns}.values()
         turns = [Turn(system, 0, ()) for system in launched] + turns
-    rounds = {number: loads.make(args.trace, number) for number in range(args.rounds + 1)}
-    make_folder(args.output)
-    cpu = machine.describe(Path("/proc/cpuinfo").read_text(), args.avx2)
-    notes = [f"The model is {args.model}. {cpu}"]
-    if missing:
-        notes.append("\n".join(f"- {note}" for note in missing))
-    print(*notes, sep="\n", file=sys.stderr)
-
-    # The servers have sessions of their own, so only this script's clean-up ends them.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    board = Scoreboard(found, args.rounds)
-    Comparison(board, args.output, notes).run(turns, rounds)
+    numbers = range(1, args.rounds + 1)
+    rounds = {number: loads.make(args.trace, number) for number in numbers}
+    board = Scoreboard(found, numbers)
+    compare(running.begin(board, args.output, args.model, args.avx2, missing), turns, rounds)
     return 1 if board.problems else 0
 
 

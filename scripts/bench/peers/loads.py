@@ -9,7 +9,6 @@ from stage.api import SetupError
 
 from lib.serving import azure_lengths
 
-WARM_UP = "warm-up"
 AZURE, SHORT, LONG = CLOSED = ("azure", "short", "long")
 POISSON = {"poisson-50": 0.5, "poisson-90": 0.9}  # shares of vLLM's capacity
 LOADS = (*CLOSED, *POISSON)
@@ -19,14 +18,13 @@ Workloads = dict[str, Workload]
 
 def first_row(round_number: int) -> int:
     """Return where a round's stretch of the trace begins."""
-    return 1000 + 300 * max(round_number - 1, 0)
+    return 1000 + 300 * (round_number - 1)
 
 
 def make(trace: Path, round_number: int) -> Workloads:
     """Return a round's workloads. Each has its own prompts, so that none finds another's cached."""
     skip = first_row(round_number)
     return {
-        WARM_UP: fixed(128, 16, 1),
         SHORT: fixed(128, 128, 2),
         LONG: fixed(2048, 4, 2),
         **{load: azure_lengths(trace, skip=skip) for load in (AZURE, *POISSON)},

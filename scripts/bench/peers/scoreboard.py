@@ -1,7 +1,8 @@
-"""The figures of compare.py over its rounds, and how they stand against the targets."""
+"""The figures of a comparison over its rounds, and how they stand against the targets."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from pdloop.bench.result import RunSummary
 
@@ -9,7 +10,7 @@ from lib.tables import markdown, spread
 from peers.loads import AZURE, LONG, POISSON, SHORT, first_row
 from peers.systems import LLAMA_BF16, LLAMA_Q8, SPLIT, SPLIT_INT8, VLLM, System
 
-STRETCHES = 3  # on which a target must be met
+ROUNDS = 3  # on which a target must be met
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Figure:
     read: Callable[[RunSummary], float | None] = lambda _: None
 
 
-def _gap(title: str, load: str, rank: str) -> Figure:
+def gap(title: str, load: str, rank: str) -> Figure:
     name = f"{title}: gap {rank}, ms"
     return Figure(name, 1, load, lambda s: s.gap_ms and getattr(s.gap_ms, rank))
 
@@ -32,8 +33,8 @@ def _first_token(title: str, load: str, rank: str) -> Figure:
 
 RANKS = ("p50", "p99")
 RATE = Figure("Azure: requests/s", 3, AZURE, lambda summary: summary.requests_per_s)
-GAP_P50, GAP_P99 = (_gap("Azure", AZURE, rank) for rank in RANKS)
-SOLO_GAP = _gap("128 in, 128 out", SHORT, "p50")
+GAP_P50, GAP_P99 = (gap("Azure", AZURE, rank) for rank in RANKS)
+SOLO_GAP = gap("128 in, 128 out", SHORT, "p50")
 SOLO_FIRST_TOKEN = _first_token("2,048 in", LONG, "p50")
 READY = Figure("ready, s", 1)
 POISSON_FIRST_TOKENS = [
@@ -52,7 +53,7 @@ TABLES = (
 class Target:
     figure: Figure
     system: str
-    peer: str  # a family, of which each round's best setting counts
+    peer: str | None  # a family, whose best setting counts; with none, the figure is a ratio itself
     ratio: float
     is_floor: bool = False
 
@@ -78,11 +79,28 @@ TARGETS = (
 )
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """A sheet says what a comparison reports, and what its rounds are called."""
+
+    targets: Sequence[Target]
+    tables: Sequence[Sequence[Figure]]
+    heading: Callable[[int], str]  # of a round's column
+    one: str  # what each round has of its own
+    many: str
+
+
+SHEET = Sheet(
+    TARGETS, TABLES, lambda n: f"from row {first_row(n):,}", "stretch of the trace", "stretches"
+)
+
+
 class Scoreboard:
-    def __init__(self, systems: list[System], rounds: int) -> None:
+    def __init__(self, systems: list[System], rounds: Sequence[int], sheet: Sheet = SHEET) -> None:
         self.problems: list[str] = []
         self._systems = systems
-        self._rounds = range(1, rounds + 1)
+        self._rounds = rounds
+        self._sheet = sheet
         self._values: dict[tuple[str, Figure, int], float] = {}  # by system, figure and round
         self._flawed: set[tuple[str, str]] = set()  # systems and loads
 
@@ -95,8 +113,8 @@ class Scoreboard:
         if flaws:
             self.problems.append(f"{system}, round {number}, {load}: {', '.join(flaws)}")
             self._flawed.add((system, load))
-        for figure in (figure for table in TABLES for figure in table if figure.load == load):
-            if value := figure.read(summary):
+        for figure in chain(*self._sheet.tables):
+            if figure.load == load and (value := figure.read(summary)):
                 self._values[system, figure, number] = value
 
     def capacity(self, number: int) -> float:
@@ -104,19 +122,19 @@ class Scoreboard:
         return max(self._of_family(VLLM, RATE, number).values(), default=0)
 
     def render(self) -> str:
-        stretches = [f"from row {first_row(number):,}" for number in self._rounds]
-        header = ["figure", "system", "target", *stretches, "verdict"]
+        sheet = self._sheet
+        header = ["figure", "system", "target", *map(sheet.heading, self._rounds), "verdict"]
         parts = [
-            "Each round has its own stretch of the trace. A ratio is followed by the system's "
+            f"Each round has its own {sheet.one}. A ratio is followed by the system's "
             "figure, and by that of the best peer setting in the same round.",
-            markdown(header, map(self._judge, TARGETS)),
+            markdown(header, map(self._judge, sheet.targets)),
             "The figures below are medians of the rounds (lowest to highest).",
-            *map(self._table, TABLES),
+            *map(self._table, sheet.tables),
             "\n".join(f"- {problem}" for problem in self.problems),
         ]
         return "\n\n".join(filter(None, parts))
 
-    def _of_family(self, family: str, figure: Figure, number: int) -> dict[str, float]:
+    def _of_family(self, family: str | None, figure: Figure, number: int) -> dict[str, float]:
         keys = ((each.name, figure, number) for each in self._systems if each.family == family)
         return {key[0]: self._values[key] for key in keys if key in self._values}
 
@@ -140,6 +158,10 @@ class Scoreboard:
         figure, cells, ratios = target.figure, [], {}
         for number in self._rounds:
             ours = self._values.get((target.system, figure, number))
+            if ours and not target.peer:
+                ratios[number] = ours
+                cells.append(f"{ours:.{figure.digits}f}")
+                continue
             rivals = self._of_family(target.peer, figure, number)
             if not (ours and rivals):
                 cells.append("")
@@ -154,11 +176,11 @@ class Scoreboard:
     def _verdict(self, target: Target, ratios: dict[int, float]) -> str:
         if not ratios:
             return "not measured"
-        stretches = max(STRETCHES, len(self._rounds))
+        wanted = max(ROUNDS, len(self._rounds))
         if not all(map(target.is_met_by, ratios.values())):
             verdict = "missed"
-        elif len(ratios) < stretches:
-            verdict = f"holds on the {len(ratios)} of {stretches} stretches measured"
+        elif len(ratios) < wanted:
+            verdict = f"holds on the {len(ratios)} of {wanted} {self._sheet.many} measured"
         else:
             verdict = "met"
         figure, needed = target.figure, [s.name for s in self._systems if target.needs(s)]

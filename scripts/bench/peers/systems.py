@@ -10,7 +10,8 @@ from stage.api import SetupError
 from peers.loads import AZURE, CLOSED, LOADS, LONG, POISSON
 
 CORES = {0, 1}
-SPLIT, SPLIT_INT8 = "pdloop split", "pdloop split int8"
+CONTEXT = 4096  # vLLM's limit on prompt plus output
+SPLIT, SPLIT_INT8, ADAPTIVE = "pdloop split", "pdloop split int8", "pdloop adaptive"
 PDLOOP, VLLM, LLAMA_BF16, LLAMA_Q8 = "pdloop", "vLLM", "llama.cpp bf16", "llama.cpp Q8_0"
 
 
@@ -29,7 +30,7 @@ def pdloop(model: str) -> list[System]:
     return [
         System(SPLIT, PDLOOP, serve),
         System(SPLIT_INT8, PDLOOP, [*serve, "--quantization", "int8", "--kv-cache-dtype", "int8"]),
-        System("pdloop adaptive", PDLOOP, [*serve, "--placement", "adaptive"], (AZURE,)),
+        System(ADAPTIVE, PDLOOP, [*serve, "--placement", "adaptive"], (AZURE,)),
     ]
 
 
@@ -51,7 +52,7 @@ def vllm(python: Path, model: str, dtype: str) -> list[System]:
         "VLLM_USE_AOT_COMPILE": "0",  # else it fails to load its cache, and compiles at each start
     }
     serve: list[object] = [python.absolute(), "-m", "vllm.entrypoints.openai.api_server"]
-    serve += ["--model", model, "--dtype", dtype, "--max-model-len", 4096]
+    serve += ["--model", model, "--dtype", dtype, "--max-model-len", CONTEXT]
     small = [*serve, "--max-num-batched-tokens", 48, "--max-num-seqs", 16]
     return [
         System("vLLM defaults", VLLM, serve, LOADS, environment),
