@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Collection
 from functools import partial
 from itertools import chain, repeat
+from statistics import median_high
 
 from stage.scheduler.batch import (
     NO_LOOPS,
@@ -25,6 +27,9 @@ from stage.scheduler.sources.loads import Loads
 from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
 
+_MIN_ROWS = 16  # below which no chunk is cut for the sake of other prompts
+_RECENT_PROMPTS = 15
+
 
 class Batcher:
     """The batcher counts all progress that needs no result as it makes the passes."""
@@ -41,6 +46,7 @@ class Batcher:
         self._settings, self._budget = settings, settings.token_budget
         self._loops, self._loads = cost_model.loops, loads
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
+        self._recent_prompts = deque[int](maxlen=_RECENT_PROMPTS)  # the tokens that each computed
         policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
         self._order = chain.from_iterable(map(one_round, repeat(policy)))
 
@@ -74,22 +80,37 @@ class Batcher:
         prompts = queues[queues.chunk_work]
         streams = len(queues.running) - len(prompts) + queues.draft_rows()
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
-        seconds, finishing_s = self._time_for_chunks(prompts), 0.0
+        seconds, has_ended_one = self._time_for_chunks(prompts), False
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
-            sequence.started_at = sequence.started_at or time.time()
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
+            if not sequence.started_at:
+                sequence.started_at = time.time()
+                self._recent_prompts.append(sequence.prefill_len - start)
+            room = min(room, self._room_with(sequence.prefill_len - start, has_ended_one))
+            if room <= offset:
+                break
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
-            if start + min(room - offset, seconds / row_s) < sequence.prefill_len:
-                seconds = min(seconds, self._time_for_long_prompts(finishing_s))
             chunk = self._cut(sequence, int(min(room - offset, max(1, seconds / row_s))), offset)
             spans.append(chunk_span(sequence, chunk))
             offset, seconds = offset + chunk.stop - start, seconds - (chunk.stop - start) * row_s
-            if chunk.stop == sequence.prefill_len:
-                finishing_s += (chunk.stop - start) * row_s
+            has_ended_one |= chunk.stop == sequence.prefill_len
             if offset == room or seconds < row_s:
                 break
         return [Pass(Operation.PRELUDE, spans)]
+
+    def _room_with(self, tokens_left: int, has_ended_one: bool) -> int:
+        """Return the most rows of a batch that takes a chunk from a prompt of this length.
+
+        A prompt that is longer than the usual one would keep that waiting. So its chunks are about
+        as long as the usual prompt, and tiny while another ends in the batch or has pages loaded.
+        """
+        usual = max(median_high(self._recent_prompts), self._budget // 4, _MIN_ROWS)
+        if tokens_left <= usual:
+            return self._budget
+        if has_ended_one or self._loads.waiting:
+            return max(self._budget // 16, _MIN_ROWS)
+        return self._budget if usual >= self._budget else 2 ** (usual.bit_length() - 1)
 
     def _cut(self, sequence: Sequence, limit: int, offset: int) -> Chunk:
         start = sequence.num_computed
@@ -111,14 +132,6 @@ class Batcher:
         stop = start if sequence.depths else sequence.prompt_len  # a stream must not stall
         left_s = self._cost_model.costs.prompt(self._loops, start, stop)
         sequence.due_at = sequence.arrived_at + self._settings.shortest_first * left_s
-
-    def _time_for_long_prompts(self, finishing_s: float) -> float:
-        """Return the seconds that a prompt may add to a batch in which it does not end.
-
-        It may about double the wait of the prompts that do end in it, or of one that is loading.
-        """
-        waited_s = min(finishing_s or math.inf, self._loads.shortest_wait_s)
-        return waited_s + self._cost_model.costs.step(self._loops, 0, 0)
 
     def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
         """Return the seconds that chunks may add to the streams' step under the gap target."""

@@ -4,7 +4,6 @@ A sequence is admitted as if all that its sources claim will arrive. If some of 
 sequence gives its pages back and is planned again, so a failed or slow load is only a miss.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -71,12 +70,6 @@ class Loads(dict[Ticket, Load]):
         self._kv_cache, self._cost_model = kv_cache, cost_model
         self._clock, self._always_load = clock, always_load
         self._min_patience_s = _ALWAYS_PATIENCE_S if always_load else _MIN_PATIENCE_S
-
-    @property
-    def shortest_wait_s(self) -> float:
-        """How long the latest of the waiting sequences has waited. It is infinite with none."""
-        began = (waiter.began for waiter in reversed(self.waiting.values()))
-        return self._clock() - next(began, -math.inf)
 
     def look_up(self, sequence: Sequence) -> bool:
         """Ask the disk about a new sequence's pages, and return whether that must be waited for."""

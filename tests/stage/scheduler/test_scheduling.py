@@ -209,7 +209,13 @@ def test_a_short_prompt_goes_before_long_ones_and_is_not_slowed_by_their_chunks(
     node.device.history.clear()
     short = add(node, "short", 20)
     world.run_until(lambda: world.tokens("short"))
-    assert sum(span.stop - span.start for spans in loops_of(node) for span in spans) < 64
+    assert sum(span.stop - span.start for spans in loops_of(node) for span in spans) == 20
+    for name in "uvw":
+        add(node, name, 20, 1)
+        world.run_until(lambda name=name: world.tokens(name))
+    node.device.history.clear()
+    world.run_until(lambda: loops_of(node))
+    assert [span.stop - span.start for span in loops_of(node)[0]] == [64], "short ones are usual"
     world.settle()
     world.assert_right(*long, short)
 

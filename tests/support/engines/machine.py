@@ -317,7 +317,8 @@ class Machine:
             rounds = (s.sequence for s in spans if s.stop - s.start > 1)
             self.seen["round with a grammar"] += any(each.grammar for each in rounds)
         assert max(rows) <= budget, "invariant 10"
-        has_room = rows[0] < budget - budget // 2 and not settings.gap_target
+        # Beyond 16 rows, a long prompt may be left out for the sake of shorter ones.
+        has_room = rows[0] < min(16, budget - budget // 2) and not settings.gap_target
         if CHUNK_STARTS.intersection(batch.works) and has_room:
             assert {s.view for s in node.queues[batch.works[0]]} <= batch.sequences, "invariant 9"
 
