@@ -46,7 +46,7 @@ class Batcher:
         self._settings, self._budget = settings, settings.token_budget
         self._loops, self._loads = cost_model.loops, loads
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
-        self._recent_prompts = deque[int](maxlen=_RECENT_PROMPTS)  # the tokens that each computed
+        self._recent_prompts = deque([self._budget], _RECENT_PROMPTS)  # their uncached lengths
         policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
         self._order = chain.from_iterable(map(one_round, repeat(policy)))
 
@@ -80,35 +80,42 @@ class Batcher:
         prompts = queues[queues.chunk_work]
         streams = len(queues.running) - len(prompts) + queues.draft_rows()
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
-        seconds, has_ended_one = self._time_for_chunks(prompts), False
+        seconds, ending = self._time_for_chunks(prompts), list[int]()
+        # Prompts that arrive together share a batch if they all fit in it.
+        lengths = (math.inf if s.started_at else s.prefill_len - s.num_computed for s in prompts)
+        all_fit = len(prompts) > 1 and sum(lengths) <= room
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
             if not sequence.started_at:
                 sequence.started_at = time.time()
                 self._recent_prompts.append(sequence.prefill_len - start)
-            room = min(room, self._room_with(sequence.prefill_len - start, has_ended_one))
+            if not all_fit:
+                room = min(room, self._room_with(sequence.prefill_len - start, ending))
             if room <= offset:
                 break
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
             chunk = self._cut(sequence, int(min(room - offset, max(1, seconds / row_s))), offset)
             spans.append(chunk_span(sequence, chunk))
             offset, seconds = offset + chunk.stop - start, seconds - (chunk.stop - start) * row_s
-            has_ended_one |= chunk.stop == sequence.prefill_len
+            if chunk.stop == sequence.prefill_len:
+                ending.append(chunk.stop - (sequence.cached_tokens or 0))
             if offset == room or seconds < row_s:
                 break
         return [Pass(Operation.PRELUDE, spans)]
 
-    def _room_with(self, tokens_left: int, has_ended_one: bool) -> int:
+    def _room_with(self, tokens_left: int, ending: list[int]) -> int:
         """Return the most rows of a batch that takes a chunk from a prompt of this length.
 
         A prompt that is longer than the usual one would keep that waiting. So its chunks are about
         as long as the usual prompt, and tiny while another ends in the batch or has pages loaded.
+        `ending` has the uncached lengths of those that do end in it.
         """
-        usual = max(median_high(self._recent_prompts), self._budget // 4, _MIN_ROWS)
+        usual = min(ending, default=median_high(self._recent_prompts))
+        usual = max(usual, self._budget // 4, _MIN_ROWS)
         if tokens_left <= usual:
             return self._budget
-        if has_ended_one or self._loads.waiting:
+        if ending or self._loads.waiting:
             return max(self._budget // 16, _MIN_ROWS)
         return self._budget if usual >= self._budget else 2 ** (usual.bit_length() - 1)
 

@@ -26,12 +26,17 @@ def spans(batch):
 
 def test_requests_that_arrive_together_share_a_batch_within_the_budget(world):
     node = world.add_node("w", max_num_batched_tokens=32)
-    requests = add(node, request("a", 10), request("b", 40), request("c", 5))
+    requests = add(node, request("a", 10), request("b", 17), request("c", 5))
     world.settle()
     prompts = [
         spans(batch) for batch in node.device.history if WorkKey.PROMPT_ATOMIC in batch.works
     ]
-    assert prompts == [[("a", 0, 10), ("b", 0, 22)], [("b", 22, 40), ("c", 0, 5)]]
+    assert prompts == [[("c", 0, 5), ("a", 0, 10), ("b", 0, 17)]]
+    node.device.history.clear()
+    requests += add(node, request("d", 40), request("e", 40))
+    world.settle()
+    prompts = [spans(b) for b in node.device.history if WorkKey.PROMPT_ATOMIC in b.works]
+    assert all(sum(stop - start for _, start, stop in each) <= 32 for each in prompts)
     world.assert_right(*requests)
 
 

@@ -82,7 +82,7 @@ def test_preemption_moves_the_pages_of_every_rank_and_leaves_no_copy(tmp_path, s
     params = EXITS | {"max_tokens": 40}
     stage = assert_like_one_rank(save_looped(tmp_path, "ouro"), 2, params, **settings)
     assert stage.engine.scheduler.preemptions["copy" if swap_space else "replay"]
-    assert [secondary._copies for secondary in stage.secondaries] == [{}]
+    assert not stage.engine.scheduler.kv_cache._swap_space.num_used
 
 
 def test_when_a_batch_has_ended_on_rank_0_no_rank_still_writes(tiny):

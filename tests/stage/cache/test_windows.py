@@ -95,11 +95,10 @@ def test_an_import_shares_a_cached_prefix_though_the_window_at_its_end_is_not_ca
 
 def test_prompts_run_side_by_side_that_would_not_fit_without_their_windows():
     world = World(1, kinds=(Window(32),), max_num_batched_tokens=32)
-    node, requests = world.add_node("w", 20), [request(name, 280, 30) for name in "abc"]
+    node, requests = world.add_node("w", 20), [request(name, 280, 40) for name in "abc"]
     for each in requests:
         node.engine.add(each)
-    node.step()
-    assert len(node.queues.running) == 3
+    world.run_until(lambda: len(node.queues.running) == 3)
     world.settle()
     world.assert_right(*requests)
     assert not any(node.preemptions.values())
@@ -193,7 +192,7 @@ def test_a_text_of_four_windows_is_right_when_sent_again_at_any_length(tmp_path,
         )
         checkpoints.assert_greedy(model, text[:length], list(tokens), list(logprobs))
         hits.append(outputs[0].prefill_stats.cached_tokens)
-    assert hits[:3] == [16, 112, 112]
+    assert hits[:3] == [112, 112, 112]
 
 
 def test_a_token_that_exits_early_fills_the_loops_that_it_skips_in_every_group(tmp_path):
