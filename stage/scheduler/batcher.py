@@ -46,7 +46,8 @@ class Batcher:
         self._settings, self._budget = settings, settings.token_budget
         self._loops, self._loads = cost_model.loops, loads
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
-        self._recent_prompts = deque([self._budget], _RECENT_PROMPTS)  # their uncached lengths
+        # The priority and the uncached length of each.
+        self._recent_prompts = deque[tuple[int, int]](maxlen=_RECENT_PROMPTS)
         policy, (one_round, _) = Policy(queues, settings, self._loops), POLICIES[settings.policy]
         self._order = chain.from_iterable(map(one_round, repeat(policy)))
 
@@ -89,9 +90,11 @@ class Batcher:
             start = sequence.num_computed
             if not sequence.started_at:
                 sequence.started_at = time.time()
-                self._recent_prompts.append(sequence.prefill_len - start)
+                self._recent_prompts.append(
+                    (sequence.request.priority, sequence.prefill_len - start)
+                )
             if not all_fit:
-                room = min(room, self._room_with(sequence.prefill_len - start, ending))
+                room = min(room, self._room_with(sequence, ending))
             if room <= offset:
                 break
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
@@ -104,18 +107,20 @@ class Batcher:
                 break
         return [Pass(Operation.PRELUDE, spans)]
 
-    def _room_with(self, tokens_left: int, ending: list[int]) -> int:
-        """Return the most rows of a batch that takes a chunk from a prompt of this length.
+    def _room_with(self, prompt: Sequence, ending: list[int]) -> int:
+        """Return the most rows of a batch that takes a chunk from this prompt.
 
         A prompt that is longer than the usual one would keep that waiting. So its chunks are about
         as long as the usual prompt, and tiny while another ends in the batch or has pages loaded.
-        `ending` has the uncached lengths of those that do end in it.
+        `ending` has the uncached lengths of those that end. Lower priorities do not count.
         """
-        usual = min(ending, default=median_high(self._recent_prompts))
+        own = prompt.request.priority
+        recent = [length for priority, length in self._recent_prompts if priority <= own]
+        usual = min(ending, default=median_high(recent or [self._budget]))
         usual = max(usual, self._budget // 4, _MIN_ROWS)
-        if tokens_left <= usual:
+        if prompt.prefill_len - prompt.num_computed <= usual:
             return self._budget
-        if ending or self._loads.waiting:
+        if ending or any(each.request.priority <= own for each in self._loads.waiting):
             return max(self._budget // 16, _MIN_ROWS)
         return self._budget if usual >= self._budget else 2 ** (usual.bit_length() - 1)
 
