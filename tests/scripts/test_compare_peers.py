@@ -241,7 +241,7 @@ def test_both_systems_can_hold_the_same_tokens_and_any_turn(talkers, load, share
     tokens = conversation_sets.HELD_TOKENS * share
     assert 2 * value_of("--kv-tokens", ours) == tokens >= 2 * systems.CONTEXT
     assert value_of("--kv-cache-memory-bytes", theirs) == (tokens + 32) * 10
-    assert not theirs.environment["VLLM_CPU_KVCACHE_SPACE"]
+    assert "VLLM_CPU_KVCACHE_SPACE" not in theirs.environment
 
 
 def test_each_set_meets_an_empty_cache_and_is_reported_as_it_ends(

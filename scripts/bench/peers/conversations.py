@@ -101,14 +101,12 @@ def with_memory(system: System, tokens: int, token_bytes: int) -> System:
         return replace(system, command=[*system.command, "--kv-tokens", tokens // 2])
     size = (tokens + VLLM_BLOCK) * token_bytes  # vLLM keeps one block empty
     flags = ["--block-size", VLLM_BLOCK, "--kv-cache-memory-bytes", size]
-    environment = {
-        "VLLM_CPU_KVCACHE_SPACE": "",  # else it overrides the flag
-        "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
-    }
+    environment = system.environment | {"VLLM_SERVER_DEV_MODE": "1"}  # for /reset_prefix_cache
+    del environment["VLLM_CPU_KVCACHE_SPACE"]  # which would override the flag
     return replace(
         system,
         command=[*system.command, *flags, "--enable-prompt-tokens-details"],
-        environment=system.environment | environment,
+        environment=environment,
     )
 
 
