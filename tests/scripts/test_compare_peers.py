@@ -128,6 +128,13 @@ def test_targets_only_launches_each_system_once_for_what_targets_need(found):
     ]
 
 
+def test_one_poisson_load_can_run_with_only_the_closed_loop_that_sets_its_rate(found):
+    chosen = ["--systems", "split", "defaults", "--loads", "azure", "poisson-90", "--rounds", "1"]
+    assert [(turn.system.name, turn.loads) for turn in plan(found, *chosen)] == [
+        (name, ("azure", "poisson-90")) for name in (DEFAULTS, SPLIT, "pdloop split int8")
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [(["--systems", "sglang"], "'sglang'"), (["--loads", "poisson-50"], "need vLLM's azure load")],
