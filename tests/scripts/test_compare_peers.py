@@ -128,6 +128,13 @@ def test_targets_only_launches_each_system_once_for_what_targets_need(found):
     ]
 
 
+def test_one_poisson_load_can_run_with_only_the_closed_loop_that_sets_its_rate(found):
+    chosen = ["--systems", "split", "defaults", "--loads", "azure", "poisson-90", "--rounds", "1"]
+    assert [(turn.system.name, turn.loads) for turn in plan(found, *chosen)] == [
+        (name, ("azure", "poisson-90")) for name in (DEFAULTS, SPLIT, "pdloop split int8")
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [(["--systems", "sglang"], "'sglang'"), (["--loads", "poisson-50"], "need vLLM's azure load")],
@@ -241,7 +248,7 @@ def test_both_systems_can_hold_the_same_tokens_and_any_turn(talkers, load, share
     tokens = conversation_sets.HELD_TOKENS * share
     assert 2 * value_of("--kv-tokens", ours) == tokens >= 2 * systems.CONTEXT
     assert value_of("--kv-cache-memory-bytes", theirs) == (tokens + 32) * 10
-    assert not theirs.environment["VLLM_CPU_KVCACHE_SPACE"]
+    assert "VLLM_CPU_KVCACHE_SPACE" not in theirs.environment
 
 
 def test_each_set_meets_an_empty_cache_and_is_reported_as_it_ends(
