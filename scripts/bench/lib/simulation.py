@@ -27,7 +27,7 @@ COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, kv_read=5e-8, attention=1e-9)  # r
 MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 PAGES = 2**13
-INFO = WorkerInfo({}, PeerInfo("", ()), {}, PAGES, 8192, LIMITS, 49152, COSTS)
+INFO = WorkerInfo({}, PeerInfo("", ()), {}, PAGES, PAGES * api.PAGE_TOKENS, LIMITS, 49152, COSTS)
 REPORT_EVERY_S = 0.2
 ANY_PORT = "tcp://127.0.0.1:*"
 
@@ -51,7 +51,7 @@ class SimulatedWorker:
                 self._routers.append(router)
             case messages.Submit(requests):
                 for request in requests:
-                    hashes = api.prefix_hashes(request.prompt)
+                    hashes = api.prefix_hashes(request.prompt, request.namespace.root)
                     pages = self._peers.get(request.source, self).compute(hashes)
                     self.compute(hashes)
                     stats = api.PrefillStats(pages * api.PAGE_TOKENS)
