@@ -61,6 +61,7 @@ class RouterSettings:
     max_body_values: int = field(default=2**19, metadata={"ge": 1})
     max_upload_bytes: int = field(default=2**29, metadata={"ge": 1})  # of all bodies being read
     max_stored_bytes: int = field(default=2**28, metadata={"ge": 0})  # of all stored responses
+    prompt_cache_bytes: int = field(default=2**28, metadata={"ge": 0})  # for each router
     upload_timeout_s: float = field(default=30, metadata={"gt": 0})
     max_sequences: int = field(default=1024, metadata={"ge": 1})  # per request
     max_waiting: int = field(default=4096, metadata={"ge": 1})

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -16,7 +16,7 @@ _MIN_WINDOW_PAGES = 64  # a shorter run of cached pages is found for sure only a
 class LoadEstimate:
     """A load estimate is what placement predicts that one attempt will cost."""
 
-    prefixes: Sequence[bytes]
+    prefixes: Sequence[bytes]  # while the prompt waits, only those past its worker's cached ones
     prompt_s: float
     prompt_share: float  # `prompt_s` as a share of the time that the request would take alone
     context: int  # the context length halfway through the outputs
@@ -38,6 +38,8 @@ class WorkerLoad:
     prompt_s: float = 0.0  # summed over `prompts`
     _oldest_since: float = 0.0  # when the first of `prompts` became the first
     _soon_cached: Counter[bytes] = field(default_factory=Counter)  # the prefix hashes of `prompts`
+    # The cached prefixes with which prompts begin. They are not counted, as they are very many.
+    _heads: dict[LoadEstimate, Sequence[bytes]] = field(default_factory=dict)
 
     @property
     def prefixes(self) -> Iterator[bytes]:
@@ -57,19 +59,16 @@ class WorkerLoad:
     def apply_cache_events(self, events: Mapping[bytes, bool]) -> None:
         self.cached.difference_update(events)
         self.cached.update(prefix for prefix, is_cached in events.items() if is_cached)
+        # A chain is evicted from its end. The prompts that began with it will cache it again.
+        for estimate in [each for each, head in self._heads.items() if head[-1] not in self.cached]:
+            self._soon_cached.update(head := self._heads.pop(estimate))
+            estimate.prefixes = [*head, *estimate.prefixes]
 
     def lacks(self, prefix: bytes) -> bool:
         return prefix not in self.cached and prefix not in self._soon_cached
 
     def cached_tokens(self, prefixes: Sequence[bytes]) -> int:
-        """Estimate the cache hit as the end of the last run of cached pages.
-
-        If all of a model's layers have windows, that run need not start at the first page.
-        """
-        for start in reversed(range(0, len(prefixes), _MIN_WINDOW_PAGES)):
-            if not self.lacks(prefixes[start]):
-                return PAGE_TOKENS * bisect_left(prefixes, True, start, key=self.lacks)
-        return 0
+        return PAGE_TOKENS * _hit_pages(prefixes, self.lacks)
 
     def backlog_s(self, now: float) -> float:
         if not self.prompts:
@@ -81,12 +80,16 @@ class WorkerLoad:
             self._oldest_since = now
         self.prompts[estimate] = None
         self.prompt_s += estimate.prompt_s
+        prefixes = estimate.prefixes
+        if pages := _hit_pages(prefixes, lambda prefix: prefix not in self.cached):
+            self._heads[estimate], estimate.prefixes = prefixes[:pages], prefixes[pages:]
         self._soon_cached.update(estimate.prefixes)
 
     def end_prompt(self, estimate: LoadEstimate, now: float) -> None:
         if estimate is next(iter(self.prompts)):
             self._oldest_since = now
         del self.prompts[estimate]
+        self._heads.pop(estimate, None)
         self.prompt_s = self.prompt_s - estimate.prompt_s if self.prompts else 0.0
         for prefix in estimate.prefixes:
             if left := self._soon_cached.pop(prefix) - 1:
@@ -112,3 +115,14 @@ class WorkerLoad:
         if estimate in self.streaming:
             self.streaming.remove(estimate)
             self.tokens_to_come -= estimate.outputs
+
+
+def _hit_pages(prefixes: Sequence[bytes], lacks: Callable[[bytes], bool]) -> int:
+    """Estimate a cache hit as the end of the last run of cached pages.
+
+    If all of a model's layers have windows, that run need not start at the first page.
+    """
+    for start in reversed(range(0, len(prefixes), _MIN_WINDOW_PAGES)):
+        if not lacks(prefixes[start]):
+            return bisect_left(prefixes, True, start, key=lacks)
+    return 0

@@ -22,6 +22,7 @@ from router.protocols.json_text import limit_values
 from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body, References
 from router.settings import RouterSettings
+from router.text.prompt_cache import PromptCache
 from router.text.tokenizer import Tokenizer
 from transport.link import Link
 
@@ -67,6 +68,7 @@ class Service:
         self.model, self.fleet, self.dispatcher, self.settings = model, fleet, dispatcher, settings
         self.body_reader, self.supervisor = BodyReader(settings, counters), supervisor
         self.stored_responses = StoredResponses(supervisor, settings)
+        self._prompts = PromptCache(settings.prompt_cache_bytes)
 
     @property
     def worker_info(self) -> WorkerInfo:
@@ -78,7 +80,7 @@ class Service:
     @property
     def encoder(self) -> PromptEncoder:
         info = self.worker_info
-        return PromptEncoder(self.model.tokenizer, info.vocab, info.max_model_len)
+        return PromptEncoder(self.model.tokenizer, info.vocab, info.max_model_len, self._prompts)
 
     async def parse(
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]

@@ -20,15 +20,16 @@ from router.text.conversation import Json
 from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
 from router.text.parsers.reply_parser import ReplyParser, Thought
+from router.text.prompt_cache import Prompt, salt_of
 from router.text.stop_strings import StopStrings
 from stage.api import (
+    PAGE_TOKENS,
     LoopLimits,
     Namespace,
     ParamError,
     Request,
     SamplingParams,
     check_exit_from,
-    prefix_hashes,
 )
 
 _SEED_BITS = 53  # a JavaScript client must be able to hold a seed and send it back
@@ -73,19 +74,21 @@ class InputProcessor:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
         parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt), spec), 0
         params = replace(self._sampling_params(body, self.eos_token_ids), logprobs=body.logprobs)
+        salt = salt_of(self.tenant, body.cache_salt)
         for number, given in enumerate(body.prompt):
             try:
-                prompt = given
                 if isinstance(given, str):
-                    prompt = self.encoder.encode(given, body.add_special_tokens, "prompt")
+                    prompt = self.encoder.encode(given, body.add_special_tokens, salt, "prompt")
+                else:
+                    prompt = self.encoder.cache.from_ids(given, salt)
                 prompt_params = self._fit_to_prompt(params, prompt, body.max_tokens, "prompt")
             except ApiError as error:
                 if len(body.prompt) > 1:
                     error.add_place(f"prompt {number}")
                 raise
-            self._check_total_tokens(tokens := tokens + len(prompt) * body.n, "prompt")
+            self._check_total_tokens(tokens := tokens + len(prompt.tokens) * body.n, "prompt")
             echo = self._token_texts(given, body.add_special_tokens) if body.echo else ()
-            self._add_choices(parsed, body, tuple(prompt), prompt_params, context=prompt, echo=echo)
+            self._add_choices(parsed, body, prompt, prompt_params, prompt.tokens, echo=echo)
         return self._check_logprobs(parsed)
 
     def chat(self, body: ConversationBody) -> ParsedRequest:
@@ -110,17 +113,18 @@ class InputProcessor:
             )
             raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
-        prompt = self.encoder.encode(text, body.add_special_tokens, chat.param)
-        max_tokens = self.encoder.cut_to_room(prompt, body.output_limit())
+        salt = salt_of(self.tenant, body.cache_salt)
+        prompt = self.encoder.encode(text, body.add_special_tokens, salt, chat.param)
+        max_tokens = self.encoder.cut_to_room(prompt.tokens, body.output_limit())
         params = self._fit_to_prompt(params, prompt, max_tokens, chat.param)
-        self._check_total_tokens(len(prompt) * body.n, "n")
-        context = prompt if chat.continue_final_message else ()
+        self._check_total_tokens(len(prompt.tokens) * body.n, "n")
+        context = prompt.tokens if chat.continue_final_message else ()
         if not (chat.splits_reasoning or spec.holds_answer):  # a thought fits no schema
             thought = Thought.NONE
         is_plain = thought is Thought.NONE and not tools.declarations
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
         self._add_choices(
-            parsed, body, tuple(prompt), params, context, create_parser=None if is_plain else parser
+            parsed, body, prompt, params, context, create_parser=None if is_plain else parser
         )
         return self._check_logprobs(parsed)
 
@@ -205,14 +209,14 @@ class InputProcessor:
             raise ApiError(400, str(error), error.param) from None
 
     def _fit_to_prompt(
-        self, params: SamplingParams, prompt: list[int], max_tokens: int | None, param: str
+        self, params: SamplingParams, prompt: Prompt, max_tokens: int | None, param: str
     ) -> SamplingParams:
         limit = self.encoder.check(prompt, max_tokens, param)
         if params.min_tokens > limit:
             message = f"min_tokens is {params.min_tokens}, but max_tokens is {limit}"
             raise ApiError(400, message, "min_tokens")
         try:
-            check_exit_from(params, len(prompt))
+            check_exit_from(params, len(prompt.tokens))
         except ParamError as error:
             raise ApiError(400, str(error), error.param) from None
         return replace(params, max_tokens=limit)
@@ -221,7 +225,7 @@ class InputProcessor:
         self,
         parsed: ParsedRequest,
         body: GenerationBody,
-        prompt: tuple[int, ...],
+        prompt: Prompt,
         params: SamplingParams,
         context: Sequence[int],
         echo: Sequence[str] = (),
@@ -238,9 +242,11 @@ class InputProcessor:
             named = tokenizer.special_tokens_in("".join(stops)) if stops else {}
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
-        salt = hashlib.sha256(msgspec.json.encode([self.tenant, body.cache_salt])).digest()
-        namespace = Namespace(salt, self.cache_epoch, is_short=len(prompt) <= self.short_context)
-        prefixes = prefix_hashes(prompt[: params.exit_from], namespace.root)
+        salt, tokens = salt_of(self.tenant, body.cache_salt), prompt.tokens
+        namespace = Namespace(salt, self.cache_epoch, is_short=len(tokens) <= self.short_context)
+        prefixes = self.encoder.cache.page_hashes(prompt, namespace.root)
+        if params.exit_from is not None:
+            del prefixes[params.exit_from // PAGE_TOKENS :]
         priority = self.settings.limit_priority(self.tenant, body.priority)
         request = partial(Request, priority=priority, namespace=namespace, log_id=self.log_id)
         params = replace(params, seed=seed)
@@ -248,7 +254,7 @@ class InputProcessor:
             if index:
                 params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                request(f"{parsed.id}-{first + index}", prompt, params),
+                request(f"{parsed.id}-{first + index}", tokens, params),
                 prefixes,
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),

@@ -3,9 +3,9 @@
 import codecs
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import from_json
@@ -23,6 +23,17 @@ _NOT_MARKS = bytes(set(range(256)) - set(b'"[{]},0123456789el'))
 class _Budget:
     limit: int
     used: int = 0
+    uncounted: list[tuple[bytes, bool]] = field(default_factory=list)
+    uncounted_bytes: int = 0
+
+    def charge(self, data: bytes, has_token_ids: bool) -> None:
+        """Count only once the limit is within reach. No text has more values than bytes."""
+        self.uncounted.append((data, has_token_ids))
+        self.uncounted_bytes += len(data)
+        while self.uncounted and self.used + self.uncounted_bytes > self.limit:
+            data, has_token_ids = self.uncounted.pop()
+            self.uncounted_bytes -= len(data)
+            _count_values(data, self, has_token_ids)
 
 
 _budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
@@ -47,7 +58,10 @@ def parse_json(
     """
     data = text.encode() if isinstance(text, str) else bytes(text).removeprefix(codecs.BOM_UTF8)
     if budget := _budget.get():
-        _count_values(data, budget, has_token_ids)
+        budget.charge(data, has_token_ids)
+    if not may_be_cut:
+        with suppress(ValueError):  # half of a pair is an error, and too rare to search for first
+            return from_json(data, allow_inf_nan=False)
     if b"\\ud" in data or b"\\uD" in data:
         # With escaped backslashes spelled by their code, each backslash begins an escape.
         data = _HALF_PAIR.sub("\ufffd".encode(), data.replace(b"\\\\", b"\\u005c"))

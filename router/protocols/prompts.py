@@ -1,11 +1,12 @@
 """Turning clients' text and messages into valid token ids."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.errors import ApiError, ContextLengthError
 from router.text.chat_renderer import RenderedChat
 from router.text.conversation import Conversation
+from router.text.prompt_cache import Prompt, PromptCache
 from router.text.tokenizer import Tokenizer
 
 _LEAST_ROOM = 1 / 8  # of the context
@@ -18,6 +19,7 @@ class PromptEncoder:
     tokenizer: Tokenizer | None
     vocab: int
     max_model_len: int
+    cache: PromptCache = field(default_factory=lambda: PromptCache(0))
 
     def require_tokenizer(self, param: str | None) -> Tokenizer:
         if self.tokenizer is None:
@@ -31,11 +33,12 @@ class PromptEncoder:
             error.param = chat.param if error.param == "messages" else error.param
             raise
 
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
-        tokenizer = self.require_tokenizer(param)
-        if tokenizer.surely_exceeds(text, self.max_model_len):
-            raise ContextLengthError(self.max_model_len, None, None, param)
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    def encode(self, text: str, add_special_tokens: bool, salt: bytes, param: str) -> Prompt:
+        tokenizer, limit = self.require_tokenizer(param), self.max_model_len
+        prompt = self.cache.encode(tokenizer, text, salt, limit, add_special_tokens)
+        if prompt is None:
+            raise ContextLengthError(limit, None, None, param)
+        return prompt
 
     def cut_to_room(self, prompt: Collection[int], max_tokens: int | None) -> int | None:
         """Cut a conversation's cap to the room left, since agents send one cap with every turn.
@@ -47,15 +50,15 @@ class PromptEncoder:
             return max_tokens
         return min(max_tokens, room)
 
-    def check(self, prompt: Collection[int], max_tokens: int | None, param: str) -> int:
+    def check(self, prompt: Prompt, max_tokens: int | None, param: str) -> int:
         """Check that a prompt is valid and fits, and return how many tokens may be generated."""
-        room = self.max_model_len - len(prompt)
-        if not prompt:
+        room = self.max_model_len - len(prompt.tokens)
+        if not prompt.tokens:
             raise ApiError(400, "the prompt is empty; send at least one token", param)
         if room < (1 if max_tokens is None else max_tokens):
             blamed = "max_tokens" if room > 0 else param
-            raise ContextLengthError(self.max_model_len, len(prompt), max_tokens, blamed)
-        self.check_ids(prompt, param)
+            raise ContextLengthError(self.max_model_len, len(prompt.tokens), max_tokens, blamed)
+        self.check_ids(prompt.extremes, param)
         return room if max_tokens is None else max_tokens
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:

@@ -14,7 +14,7 @@ from router.text.history import Ability, MendedChat
 from router.text.markers import THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.reply_parser import FORMS, Thought
-from router.text.probes import PROBE_TOOLS, find_abilities, keeps_texts, sample
+from router.text.probes import PROBE_TOOLS, find_abilities, keeps_texts, sample, shows_texts
 
 # Probes cannot foresee every chat. If a template refuses one or drops some of its text, the chat
 # is mended again as if the template lacked each of these sets of abilities in turn.
@@ -27,6 +27,10 @@ _RETREATS = (
     ~Ability.TURNS,
     ~Ability(0),
 )
+# Rendering a chat a second time, with tags, is costly. Of a long chat whose prompt shows all its
+# texts, only so many first turns are rendered with tags, to check the tools and calls' arguments.
+_TAGGED_TURNS = 8
+_LONG_CHAT = 2 * _TAGGED_TURNS
 
 
 class RenderedChat(NamedTuple):
@@ -93,11 +97,17 @@ class ChatRenderer:
         messages, tools = chat.messages, chat.tools.declarations
         if not self._writes_turns:  # the probes failed, so nothing is mended
             return render(~Ability(0), messages, tools)
-        refusals = list[ApiError]()
+        refusals, start = list[ApiError](), messages[:_TAGGED_TURNS]
         for can in dict.fromkeys(abilities & ~given_up for given_up in _RETREATS):
+            mended, prompt = partial(render, can), ""
+            with suppress(ApiError):
+                if len(messages) > _LONG_CHAT and keeps_texts(mended, start, tools):
+                    prompt = mended(messages, tools)
             try:
-                if keeps_texts(partial(render, can), messages, tools):
-                    return render(can, messages, tools)
+                if (prompt and shows_texts(prompt, messages)) or keeps_texts(
+                    mended, messages, tools
+                ):
+                    return prompt or mended(messages, tools)
             except ApiError as refusal:
                 refusals.append(refusal)
         problem = "the chat template leaves out a part of this conversation"

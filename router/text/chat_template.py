@@ -2,13 +2,17 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from router.errors import ApiError
+from router.text.sandbox import compile_template
 from stage.api import SetupError
+
+_THOUGHT_FIELDS = "reasoning_content", "thinking", "reasoning"  # the first that a turn has counts
 
 
 def read_template(option: str) -> str:
@@ -30,7 +34,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, override: str | None) -> None:
         self.source = override or tokenizer.chat_template
         self._apply = tokenizer.apply_chat_template
-        self._override = override
+        self._override, self._choose = override, tokenizer.get_chat_template
+        self._compile, self._special_tokens = cache(compile_template), tokenizer.special_tokens_map
         # Through these, a client could replace the template or change what rendering returns.
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         if override:
@@ -66,7 +71,18 @@ class ChatTemplate:
             raise ApiError(400, f"the chat template refused: {error}", "messages") from None
 
     def _render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
-        return str(self._apply(messages, chat_template=self._override, tokenize=False, **options))
+        """Render as `apply_chat_template` does, but without its two deep copies of the chat."""
+        messages = [
+            turn if turn.keys().isdisjoint(_THOUGHT_FIELDS) else _with_thought_aliases(turn)
+            for turn in messages
+        ]
+        source = self._choose(self._override, options.get("tools"))
+        template, continues = self._compile(source), options.pop("continue_final_message", False)
+        if continues or not (template and messages):
+            options |= {"continue_final_message": continues, "tokenize": False}
+            return str(self._apply(messages, chat_template=source, **options))
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+        return template.render(self._special_tokens | defaults | options, messages=messages)
 
     def _takes(self, tools: list[Any] | None) -> bool:
         try:
@@ -83,3 +99,9 @@ class ChatTemplate:
             raise SetupError(f"--chat-template is not valid Jinja: {problem}") from None
         except Exception:  # a valid template may reject this sample chat and accept others
             return
+
+
+def _with_thought_aliases(turn: dict[str, Any]) -> dict[str, Any]:
+    """Give a turn's thought the names under which templates look for it."""
+    thought = next(turn[name] for name in _THOUGHT_FIELDS if name in turn)
+    return {"thinking": thought, **turn, "reasoning_content": thought}

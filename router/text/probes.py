@@ -42,6 +42,7 @@ _SAMPLES = {
     Ability.EMPTY_ASSISTANT: ["user empty user"],
 }
 _TAG = re.compile(r"text-(\d+)-tag")
+_SOUGHT = 64  # characters of a text, since a search for all of it is slow to set up
 
 
 def sample(names: str) -> list[Json]:
@@ -88,3 +89,19 @@ def keeps_texts(
     of_turns = [number for number in found if number >= len(tools)]
     is_whole = set(found).issuperset(range(next(numbers)))
     return is_whole and (not in_order or of_turns == sorted(of_turns))
+
+
+def shows_texts(prompt: str, turns: list[Json]) -> bool:
+    """Tell whether a prompt has every turn's text and the names of its calls, whole and in order.
+
+    This takes no rendering, but it misses a text that the template has changed or moved.
+    """
+    at = 0
+    for turn in turns:
+        names = [call["function"]["name"] for call in turn.get("tool_calls") or ()]
+        for text in turn["content"].strip(), *names:
+            at = prompt.find(text[:_SOUGHT], at)
+            if at < 0 or not prompt.startswith(text, at):
+                return False
+            at += len(text)
+    return True

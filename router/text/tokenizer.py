@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from router.errors import ApiError
+from router.text.borders import Borders
 from router.text.chat_renderer import ChatRenderer
 from router.text.chat_template import ChatTemplate
 from router.text.detokenizer import INCOMPLETE
@@ -57,6 +58,7 @@ class Tokenizer:
         self.eos = frozenset({wrapped.eos_token_id} - {None})
         self.end_of_turn = self._find_end_of_turn()
         self._anchor = self.encode(".", add_special_tokens=False)
+        self.borders, self.wrapping = Borders(self._backend), self._find_wrapping()
         self.known_texts = defaultdict[object, dict[int, str]](dict)  # for each way to decode
         self.token_bytes = cache(self._token_bytes)
 
@@ -69,6 +71,7 @@ class Tokenizer:
                 return None
             raise SetupError(f"{folder} has no tokenizer.json; add the model's tokenizer files")
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # other cores are the workers'
         from transformers import PreTrainedTokenizerFast  # takes a second
 
         try:
@@ -97,6 +100,10 @@ class Tokenizer:
         # Unlike the backend's `encode`, this releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def surely_exceeds(self, text: str, max_tokens: int) -> bool:
         """Tell from a text's start if it is too long. Encoding it all takes 100 times its size."""
@@ -141,6 +148,14 @@ class Tokenizer:
             if _BYTE_OF.keys() >= set(name):
                 return bytes(map(_BYTE_OF.__getitem__, name))
         return text.encode()
+
+    def _find_wrapping(self) -> tuple[Sequence[int], Sequence[int]] | None:
+        """Find the special tokens that go before and after a text, or None if that is not clear."""
+        added, whole = (self.encode(text, add_special_tokens=True) for text in ("", "."))
+        splits = [(added[:at], added[at:]) for at in range(len(added) + 1)]
+        found = [(head, tail) for head, tail in splits if head + self._anchor + tail == whole]
+        is_once = 0 < len(self._anchor) == len({*self._anchor})  # a post-processor may repeat it
+        return found[0] if is_once and len(found) == 1 else None
 
     def _find_end_of_turn(self) -> frozenset[int]:
         """Find the tokens that end a chat reply. Some templates use a token other than EOS."""

@@ -13,6 +13,7 @@ import pytest
 import transformers
 
 from router.errors import ApiError
+from router.text import chat_renderer
 from router.text.chat_renderer import ChatRenderer
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, ToolOffer
@@ -55,7 +56,7 @@ def prompt(renderer, turns, tools=(), **options):
     return renderer.render(Conversation(turns, tools=ToolOffer(tools), **options)).text
 
 
-def random_chat(rng):
+def random_chat(rng, steps=(1, 6)):
     """Return turns in any order and tools. Each text is a word of its own."""
     words = (f"w{number}w" for number in count())
     turns = [turn("system", next(words)) for _ in range(rng.choice([0, 1, 1, 2]))]
@@ -63,7 +64,7 @@ def random_chat(rng):
     for kind in rng.choices(
         ["user", "assistant", "call", "system", "developer", "tool", "empty"],
         [5, 5, 6, 2, 1, 0.5, 0.5],
-        k=rng.randint(1, 6),
+        k=rng.randint(*steps),
     ):
         if kind == "call":
             text, calls = rng.choice(["", next(words)]), rng.choice([1, 1, 2])
@@ -174,6 +175,32 @@ def test_a_loss_that_no_probe_has_shown_is_mended_even_if_the_text_occurs_elsewh
     assert prompt(renderer, turns) == "a\n\na;b;a;b;a;b;"
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_long_chat_is_mended_as_if_all_of_it_had_been_tagged(load, name, monkeypatch):
+    renderer = load(name)[1]
+    chats = [random_chat(random.Random(f"{name} {seed}"), (17, 24)) for seed in range(4)]
+    quick = [prompt(renderer, *chat) for chat in chats]
+    monkeypatch.setattr(chat_renderer, "_LONG_CHAT", 10**6)
+    assert quick == [prompt(renderer, *chat) for chat in chats]
+
+
+@pytest.mark.parametrize("kept", ["loop.revindex < 20", "loop.index != 15"])
+def test_a_loss_that_only_a_long_chat_shows_is_mended(load, kept):
+    source = "{% for m in messages %}{{ m.content if KEPT }};{% endfor %}".replace("KEPT", kept)
+    turns = [turn("user", "a"), turn("assistant", "b")] * 15
+    assert prompt(load(source)[1], turns).count(": ") == len(turns)
+
+
+def test_a_long_chat_is_rendered_once(load, monkeypatch):
+    template, renderer = load("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+    lengths, render = [], template.render
+    monkeypatch.setattr(
+        template, "render", lambda turns, **k: lengths.append(len(turns)) or render(turns, **k)
+    )
+    prompt(renderer, [turn("user", "a"), turn("assistant", "b")] * 50)
+    assert lengths == [8, 100]
+
+
 def test_a_template_that_writes_only_one_turn_gets_the_whole_chat_in_it(load):
     turns = [turn("user", "a"), turn("assistant", "b"), turn("user", "c")]
     text = prompt(load("{{ messages[-1].content }}")[1], turns)
@@ -195,3 +222,49 @@ def test_a_reply_that_mentions_the_end_of_a_thought_is_kept_whole(load, name):
     for thought in ("<think>Hm.</think>", "Hm.\n</think>\n\n"):  # these are left to the template
         turns = [turn("user", "How?"), turn("assistant", thought + "So."), turn("user", "Why?")]
         assert prompt(renderer, turns) == template.render(turns)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_template_renders_as_transformers_renders_it(load, tiny, name):
+    template = load(name)[0]
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template
+    for seed in range(20):
+        rng = random.Random(f"{name} {seed}")
+        turns, tools = random_chat(rng)
+        thought = rng.choice([{}, {"reasoning_content": "Hm.", "thinking": "Hm."}])
+        turns = [each | thought if each["role"] == "assistant" else each for each in turns]
+        variables = rng.choice([{}, {"enable_thinking": False}, {"eos_token": "!"}])
+        options = {
+            "add_generation_prompt": rng.random() < 0.8,
+            "tools": tools or template._no_tools,
+        }
+        try:
+            expected = theirs(
+                turns, chat_template=template.source, tokenize=False, **options, **variables
+            )
+        except Exception as error:
+            with pytest.raises(ApiError, match=re.escape(str(error))):
+                template.render(turns, **options | {"tools": tools}, variables=variables)
+        else:
+            ours = template.render(turns, **options | {"tools": tools}, variables=variables)
+            assert ours == expected, seed
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "messages.append(1)",
+        "messages[0].pop('role')",
+        "messages[0].update(role='system')",
+        "messages[0].__class__.__name__",
+        "messages[0].role.__class__.__name__",
+        "'{0.__class__.__name__}'.format(messages)",
+        "'{a.__class__.__name__}'.format_map({'a': messages})",
+        "namespace(a=1).__class__.__name__",
+    ],
+)
+def test_a_template_stays_in_its_sandbox_however_often_it_runs(load, expression):
+    template = load("{{ " + expression + " }}")[0]
+    for _ in range(2):
+        with pytest.raises(ApiError, match="unsafe"):
+            template.render([turn("user", "a")])

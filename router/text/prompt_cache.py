@@ -1,0 +1,122 @@
+"""The tokens and page hashes of earlier prompts' pieces, so a turn pays only for what is new."""
+
+import hashlib
+import marshal
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import msgspec
+
+from router.text.tokenizer import Tokenizer
+from stage.api import PAGE_TOKENS, prefix_hashes
+
+_IDS_IN_PIECE = 64 * PAGE_TOKENS  # of a prompt that is sent as token ids
+_ENTRY_BYTES = 512  # for an entry's key, its small objects and its place in the table
+_HASH_BYTES = 88  # a `bytes` of 32, and the pointer to it
+
+
+class Piece(NamedTuple):
+    number: int  # no other piece ever has it, so it stands for the piece's tokens
+    length: int
+    extremes: tuple[int, ...]  # its lowest and highest id
+    tokens: tuple[int, ...]  # empty if the client sends them as ids
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    pieces: Sequence[Piece]
+
+    @property
+    def extremes(self) -> list[int]:
+        """A few of its ids, among which are the lowest and the highest."""
+        return [token for piece in self.pieces for token in piece.extremes]
+
+
+def salt_of(tenant: str, cache_salt: str | None) -> bytes:
+    """Return what keeps cached things apart. Prompts with different salts share nothing."""
+    return hashlib.sha256(msgspec.json.encode([tenant, cache_salt])).digest()
+
+
+class PromptCache:
+    """Threads may share a prompt cache. When it is full, it drops the least recently used."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.used_bytes, self._max_bytes = 0, max_bytes
+        self._entries = OrderedDict[Hashable, tuple[Any, int]]()  # each with its size
+        self._lock, self._numbers = threading.Lock(), count()
+        self._ids: dict[int, int] = {}  # one object for each id, so that a token takes 8 bytes
+
+    def encode(
+        self, tokenizer: Tokenizer, text: str, salt: bytes, limit: int, add_special_tokens: bool
+    ) -> Prompt | None:
+        """Tokenize a text, or return None if what is new in it surely has over `limit` tokens."""
+        if tokenizer.wrapping is None:
+            if tokenizer.surely_exceeds(text, limit):
+                return None
+            return self.from_ids(tokenizer.encode(text, add_special_tokens=add_special_tokens), salt)
+        texts = tokenizer.borders.cut(text)
+        pieces = [self._get((salt, each)) for each in texts]
+        new = [each for each, piece in zip(texts, pieces, strict=True) if not piece]
+        if tokenizer.surely_exceeds("".join(new), limit):
+            return None
+        made = {}
+        for each, ids in zip(new, tokenizer.encode_each(new), strict=True):
+            piece = self._piece(ids, tuple(map(self._ids.setdefault, ids, ids)))
+            made.setdefault(each, piece)
+            self._put((salt, each), piece, sys.getsizeof(each) + sys.getsizeof(piece.tokens))
+        pieces = [piece or made[each] for each, piece in zip(texts, pieces, strict=True)]
+        before, after = tokenizer.wrapping if add_special_tokens else ((), ())
+        tokens = list(before)
+        for piece in pieces:
+            tokens += piece.tokens
+        tokens += after
+        pieces = [*self._cut_ids(before, salt), *pieces, *self._cut_ids(after, salt)]
+        return Prompt(tuple(tokens), pieces)
+
+    def from_ids(self, ids: Sequence[int], salt: bytes) -> Prompt:
+        return Prompt(tuple(ids), self._cut_ids(ids, salt))
+
+    def page_hashes(self, prompt: Prompt, root: bytes) -> list[bytes]:
+        """Return the prompt's `prefix_hashes`. A root covers its salt, so it keeps them apart."""
+        hashes, tokens, stop = [root], prompt.tokens, 0
+        for piece in prompt.pieces:
+            start, border, stop = stop - stop % PAGE_TOKENS, stop, stop + piece.length
+            key = hashes[-1], tokens[start:border], piece.number
+            if (more := self._get(key)) is None:
+                more = tuple(prefix_hashes(tokens[start:stop], hashes[-1]))
+                self._put(key, more, len(more) * _HASH_BYTES)
+            hashes += more
+        return hashes[1:]
+
+    def _cut_ids(self, ids: Sequence[int], salt: bytes) -> list[Piece]:
+        pieces = []
+        for start in range(0, len(ids), _IDS_IN_PIECE):
+            part = ids[start : start + _IDS_IN_PIECE]
+            packed = marshal.dumps(part, 2)  # the quickest way to bytes; they are never loaded
+            if not (piece := self._get((salt, packed))):
+                self._put((salt, packed), piece := self._piece(part, ()), len(packed))
+            pieces.append(piece)
+        return pieces
+
+    def _piece(self, ids: Sequence[int], kept: tuple[int, ...]) -> Piece:
+        return Piece(next(self._numbers), len(ids), (min(ids), max(ids)) if ids else (), kept)
+
+    def _get(self, key: Hashable) -> Any:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                return entry[0]
+        return None
+
+    def _put(self, key: Hashable, value: object, size: int) -> None:
+        size += _ENTRY_BYTES
+        with self._lock:
+            if size <= self._max_bytes and key not in self._entries:
+                self._entries[key] = value, size
+                self.used_bytes += size
+            while self.used_bytes > self._max_bytes:
+                self.used_bytes -= self._entries.popitem(last=False)[1][1]
