@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from pydantic_core import from_json
 
 from router.errors import ApiError
@@ -17,6 +18,7 @@ _HALF_PAIR = re.compile(rb"%s(?!%s)|%s(?<!%s%s)" % (_HIGH, _LOW, _LOW, _HIGH, _L
 # A number, true, false or null is the only value that ends in a digit, an e or an l.
 _MARKS = bytes.maketrans(b"123456789el]}{", b"00000000000,,[")
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[{]},0123456789el'))
+_SAFE_DEPTH = 100  # `from_json` refuses twice this nesting, but msgspec has no limit of its own
 
 
 @dataclass
@@ -60,7 +62,10 @@ def parse_json(
     if budget := _budget.get():
         budget.charge(data, has_token_ids)
     if not may_be_cut:
-        with suppress(ValueError):  # half of a pair is an error, and too rare to search for first
+        # Half of a pair is an error here. It is too rare to search for first.
+        with suppress(ValueError, msgspec.DecodeError):
+            if has_token_ids and data.count(b"[") + data.count(b"{") < _SAFE_DEPTH:
+                return msgspec.json.decode(data)  # which reads numbers twice as fast
             return from_json(data, allow_inf_nan=False)
     if b"\\ud" in data or b"\\uD" in data:
         # With escaped backslashes spelled by their code, each backslash begins an escape.

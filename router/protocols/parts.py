@@ -53,9 +53,9 @@ def text_of(content: Any, *, is_from_tool: bool = False) -> str:
 
 def _read(part: Json, is_from_tool: bool = False) -> str | None:
     """Return the text that a part holds, or None if it holds something else."""
+    if part["type"] in _TEXT_TYPES and isinstance(text := part.get("text"), str):
+        return text  # nearly every part, and a pattern takes several times as long
     match part:
-        case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
-            return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "search_result", "content": content}:

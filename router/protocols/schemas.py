@@ -71,7 +71,11 @@ class Object(BaseModel):
     @classmethod
     def _null_means_the_default(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            return {name: whole(value) for name, value in data.items() if value is not None}
+            return {
+                name: whole(value) if type(value) is float else value
+                for name, value in data.items()
+                if value is not None
+            }
         return data
 
 

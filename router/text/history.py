@@ -182,6 +182,8 @@ def _quote_markers(turn: Json) -> Json:
 
 
 def _join(turns: list[Json], separator: str) -> Json:
+    if len(turns) == 1:
+        return turns[0]
     joined = dict(turns[0])
     for key in ("content", "reasoning_content"):
         if texts := [turn[key] for turn in turns if turn.get(key) and isinstance(turn[key], str)]:

@@ -57,19 +57,21 @@ class PromptCache:
         if tokenizer.wrapping is None:
             if tokenizer.surely_exceeds(text, limit):
                 return None
-            return self.from_ids(tokenizer.encode(text, add_special_tokens=add_special_tokens), salt)
+            return self.from_ids(
+                tokenizer.encode(text, add_special_tokens=add_special_tokens), salt
+            )
         texts = tokenizer.borders.cut(text)
         pieces = [self._get((salt, each)) for each in texts]
         new = [each for each, piece in zip(texts, pieces, strict=True) if not piece]
         if tokenizer.surely_exceeds("".join(new), limit):
             return None
-        made = {}
+        made: dict[str, Piece] = {}
         for each, ids in zip(new, tokenizer.encode_each(new), strict=True):
             piece = self._piece(ids, tuple(map(self._ids.setdefault, ids, ids)))
             made.setdefault(each, piece)
             self._put((salt, each), piece, sys.getsizeof(each) + sys.getsizeof(piece.tokens))
         pieces = [piece or made[each] for each, piece in zip(texts, pieces, strict=True)]
-        before, after = tokenizer.wrapping if add_special_tokens else ((), ())
+        before, after = tokenizer.wrapping if add_special_tokens else ([], [])
         tokens = list(before)
         for piece in pieces:
             tokens += piece.tokens
@@ -77,7 +79,7 @@ class PromptCache:
         pieces = [*self._cut_ids(before, salt), *pieces, *self._cut_ids(after, salt)]
         return Prompt(tuple(tokens), pieces)
 
-    def from_ids(self, ids: Sequence[int], salt: bytes) -> Prompt:
+    def from_ids(self, ids: list[int], salt: bytes) -> Prompt:
         return Prompt(tuple(ids), self._cut_ids(ids, salt))
 
     def page_hashes(self, prompt: Prompt, root: bytes) -> list[bytes]:
@@ -92,7 +94,7 @@ class PromptCache:
             hashes += more
         return hashes[1:]
 
-    def _cut_ids(self, ids: Sequence[int], salt: bytes) -> list[Piece]:
+    def _cut_ids(self, ids: list[int], salt: bytes) -> list[Piece]:
         pieces = []
         for start in range(0, len(ids), _IDS_IN_PIECE):
             part = ids[start : start + _IDS_IN_PIECE]

@@ -149,7 +149,7 @@ class Tokenizer:
                 return bytes(map(_BYTE_OF.__getitem__, name))
         return text.encode()
 
-    def _find_wrapping(self) -> tuple[Sequence[int], Sequence[int]] | None:
+    def _find_wrapping(self) -> tuple[list[int], list[int]] | None:
         """Find the special tokens that go before and after a text, or None if that is not clear."""
         added, whole = (self.encode(text, add_special_tokens=True) for text in ("", "."))
         splits = [(added[:at], added[at:]) for at in range(len(added) + 1)]

@@ -74,7 +74,7 @@ class Message(ChatTurn, ResultFields):
     content: Parts
     tool_calls: list[
         Annotated[PastCall | PastCustomCall, _function_or_custom("calls", PastCall, PastCustomCall)]
-    ] = Field([], fail_fast=True)
+    ] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str = ""
     function_call: Json | None = None
 

@@ -1,24 +1,27 @@
 """The body of a completion."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
+import msgspec
 from pydantic import BeforeValidator, Field
 
 from router.errors import ApiError
 from router.protocols.generation_body import GenerationBody, NumLogprobs, Scoring
 from router.protocols.schemas import whole_numbers
 
-_Prompts = str | list[int] | list[str | list[int]]
+_PromptList = list[str | list[int]]
+_Prompts = str | list[int] | _PromptList
 
 
-def _as_prompt_list(given: Any) -> list[str | list[int]]:
+def _as_prompt_list(given: Any) -> _PromptList:
     is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
-    prompts = list(map(whole_numbers, given if is_batch else [given]))
-    for prompt in prompts:
-        is_tokens = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
-        if not (is_tokens or isinstance(prompt, str)):
-            raise ValueError("it should be a string, a list of token ids, or a list of those")
-    return prompts
+    prompts = given if is_batch else [given]
+    with suppress(msgspec.ValidationError):  # a search for points is slow, and seldom needed
+        return msgspec.convert(prompts, _PromptList)
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(list(map(whole_numbers, prompts)), _PromptList)
+    raise ValueError("it should be a string, a list of token ids, or a list of those")
 
 
 class CompletionBody(GenerationBody):

@@ -32,6 +32,7 @@ def count(value, has_token_ids):
 def test_half_of_a_pair_reads_as_the_replacement_character_and_all_else_as_itself(text):
     expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     assert parse_json(json.dumps(text)) == expected
+    assert parse_json(json.dumps(text), has_token_ids=True) == expected
 
 
 @given(VALUES, st.booleans())
@@ -41,6 +42,21 @@ def test_exactly_the_values_and_keys_count_against_the_limit(value, has_token_id
         assert parse_json(text, has_token_ids=has_token_ids) == [value]
     with limit_values(values), pytest.raises(ApiError, match=f"limit of {values} "):
         parse_json(text, has_token_ids=has_token_ids)
+
+
+def test_the_limit_holds_for_all_texts_of_a_body_together():
+    with limit_values(30):
+        for _ in range(10):
+            parse_json("[1, 2]")
+        with pytest.raises(ApiError, match="limit of 30 "):
+            parse_json("[]")
+
+
+@pytest.mark.parametrize("text", ["[" * 300 + "]" * 300, "[NaN]", "[1,]"], ids=len)
+def test_what_is_refused_is_also_refused_beside_token_ids(text):
+    for has_token_ids in False, True:
+        with pytest.raises(ValueError, match="line 1"):
+            parse_json(text, has_token_ids=has_token_ids)
 
 
 def test_a_byte_order_mark_is_skipped():

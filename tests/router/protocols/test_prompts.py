@@ -29,6 +29,21 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tiny):
     assert len(ids(server, "x" * 20000)) == 20000  # a client may count what would not fit
 
 
+def test_later_turns_have_the_ids_of_a_cold_prompt(server):
+    messages = []
+    for number in range(4):  # /tokenize keeps nothing
+        messages.append({"role": "user", "content": f"{number} é<|im_end|> and so on" * 20})
+        rendered(server, messages=messages)
+        messages.append({"role": "assistant", "content": "So."})
+
+
+@pytest.mark.parametrize("token", [-1, VOCAB, 10**30])
+def test_a_bad_id_in_a_remembered_piece_is_refused_each_time(server, token):
+    for _ in range(2):
+        refused = server.http.post("/v1/completions", json={"prompt": [token] + [1] * 2000})
+        assert_refused(refused, 400, "prompt", "vocabulary")
+
+
 def test_tokenizer_info_has_the_special_tokens_and_the_template(server):
     info = server.http.get("/tokenizer_info").json()
     assert (info["eos_token"], info["chat_template"]) == ("<|endoftext|>", CHATML)

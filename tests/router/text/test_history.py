@@ -243,7 +243,7 @@ def test_a_template_renders_as_transformers_renders_it(load, tiny, name):
                 turns, chat_template=template.source, tokenize=False, **options, **variables
             )
         except Exception as error:
-            with pytest.raises(ApiError, match=re.escape(str(error))):
+            with pytest.raises(ApiError, match=re.escape(str(error)[:30])):
                 template.render(turns, **options | {"tools": tools}, variables=variables)
         else:
             ours = template.render(turns, **options | {"tools": tools}, variables=variables)

@@ -92,6 +92,7 @@ def make_tokenizer(kind, rng, oddness=0.0, names=NAMES[:3], wrapping="$A", **opt
         flags = {
             f: rng.random() < oddness for f in ("lstrip", "rstrip", "single_word", "normalized")
         }
+        flags["normalized"] &= not name.isspace()  # tokenizers crashes if it is stripped to nothing
         backend.add_tokens([AddedToken(name, special=rng.random() < 0.7, **flags)])
     backend.post_processor = processors.TemplateProcessing(
         wrapping, special_tokens=[("B", 1), ("E", 2)]

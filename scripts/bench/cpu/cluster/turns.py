@@ -9,7 +9,7 @@ import random
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
@@ -168,24 +168,25 @@ class Agent:
         tokens = usage.get("prompt_tokens") or usage["input_tokens"]
         return Turn(tokens + usage.get("cache_read_input_tokens", 0), cpu_ms)
 
-    def later_turns(self, tokens: int, steps: int, turns: int) -> tuple[Turn, list[Turn]]:
+    def converse(self, tokens: int, steps: int, turns: int) -> Iterator[Turn]:
         """Send a new chat, and then turns whose middle one has about so many tokens and steps."""
         writer, is_long, old = self._writer, tokens == LONG, steps - (turns + 1) // 2
         bare = self.send(writer.chat(is_long, steps, 0)).tokens
         new = NEW - (self.send(writer.chat(is_long, steps + 1, 0)).tokens - bare)
         chat = writer.chat(is_long, old, max(0, tokens - bare - (steps - old) * new) // old)
-        cold, later = self.send(chat), []
+        yield self.send(chat)
         for number in range(old, old + turns):
             chat.steps.append(writer.step(number, new))
-            later.append(self.send(chat))
-        return cold, later
+            yield self.send(chat)
 
 
 def measure(agent: Agent, steps: list[int], turns: int) -> list[list[str]]:
-    short = [agent.later_turns(SHORT, 2, 1)[1][0] for _ in range(turns)]
+    """Let short and long turns alternate, so that a drift of speed affects both alike."""
     rows = []
     for count in steps:
-        cold, long = agent.later_turns(LONG, count, turns)
+        cold = next(later := agent.converse(LONG, count, turns))
+        pairs = [([*agent.converse(SHORT, 2, 1)][-1], turn) for turn in later]
+        short, long = zip(*pairs, strict=True)
         (few, short_ms), (many, long_ms) = (zip(*each, strict=True) for each in (short, long))
         sizes = f"{median(few):,.0f}, {median(many):,.0f}"
         times = spread(short_ms), spread(long_ms), f"{median(long_ms) / median(short_ms):.1f}"
