@@ -31,6 +31,7 @@ NAMES = [
     "\n\n",
     "a b",
 ]
+FLAGS = "lstrip", "rstrip", "single_word", "normalized"
 WORDS = [
     *["a", "b", "ab", "x", "the", "It", "'s", "12", "3456", "_", ".", "é", "e\u0301", "\u0301"],
     *[
@@ -82,16 +83,14 @@ def text_of(rng, length):
     return "".join(rng.choice(NAMES if rng.random() < 0.2 else WORDS) for _ in range(length))
 
 
-def make_tokenizer(kind, rng, oddness=0.0, names=NAMES[:3], wrapping="$A", **options):
+def make_tokenizer(kind, rng, oddness=0.0, names=NAMES[:3], wrapping="$A", always="", **options):
     """Train a small tokenizer. Each flag of each added token is set with a chance of `oddness`."""
     backend = tokenizers.Tokenizer(models.BPE(unk_token="?"))
     backend.normalizer, backend.pre_tokenizer = KINDS[kind]
     trainer = trainers.BpeTrainer(vocab_size=300, special_tokens=["?"], show_progress=False)
     backend.train_from_iterator([text_of(rng, 20) for _ in range(60)], trainer)
     for name in names:
-        flags = {
-            f: rng.random() < oddness for f in ("lstrip", "rstrip", "single_word", "normalized")
-        }
+        flags = {flag: flag == always or rng.random() < oddness for flag in FLAGS}
         flags["normalized"] &= not name.isspace()  # tokenizers crashes if it is stripped to nothing
         backend.add_tokens([AddedToken(name, special=rng.random() < 0.7, **flags)])
     backend.post_processor = processors.TemplateProcessing(
@@ -164,6 +163,9 @@ def test_a_growing_or_edited_text_has_the_ids_and_hashes_of_a_cold_one(kind, sho
             most_pieces = max(most_pieces, len(tokenizer.borders.cut(text)))
             send(cache, tokenizer, list(prompt.tokens))
     assert most_pieces > 10
+    for flag in "", *FLAGS:  # alone, so that no other oddity hides it
+        tokenizer = make_tokenizer(kind, rng, names=["<s>", "[I]", "the"], always=flag)
+        send(PromptCache(0), tokenizer, text_of(rng, 2000))
 
 
 @pytest.mark.parametrize("separator", ["<|a|>", ""])
