@@ -88,6 +88,15 @@ class RouterSettings:
             tenants.setdefault(self.admin_key, _ADMIN_TENANT)
         return tenants
 
+    def cache_owner(self, tenant: str) -> str:
+        """Return what names a tenant's cached pages, also on a disk that outlives these settings.
+
+        A name that goes by a key's position could later be another key's, so the key stands in.
+        """
+        if not UNNAMED_TENANT.fullmatch(tenant):
+            return tenant
+        return next(f"\0{key}" for key, its in self.tenant_by_key.items() if its == tenant)
+
     def limit_priority(self, tenant: str, priority: int) -> int:
         """Hold a priority to its tenant's `min_priority`, so that it cannot starve the others."""
         named = (self.tenants or {}).get(tenant)

@@ -12,7 +12,7 @@ from router.fleet.placement import PairSelector, WorkerPair
 from router.fleet.workers import Fleet
 from router.messages import Abort, Submit
 from router.settings import RouterSettings
-from stage.api import Holder, Phase, Request
+from stage.api import PAGE_TOKENS, Holder, Phase, Request
 
 
 class Attempts:
@@ -71,6 +71,8 @@ class Attempts:
                 self._suspects[generation] = pair
             for worker in (pair.prefill, pair.decode):
                 fleet.record_use(worker, has_served=False)
+                if 2 * worker.load.cached_tokens(prefixes) < len(prefixes) * PAGE_TOKENS:
+                    candidates.put_last(worker)
             if holder := selector.holder_for(pair.prefill):
                 fleet.add_peer(holder.worker, pair.prefill)
                 request = replace(request, holder=Holder(holder.worker.id, holder.pages))

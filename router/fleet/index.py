@@ -77,6 +77,11 @@ class WorkerIndex:
         self._stale.add(worker)
         self._index_prefixes(worker, prefixes, worker.load.lacks)
 
+    def put_last(self, worker: WorkerHandle) -> None:
+        """Have a worker lose the next ties, so that new prefixes go to equal workers in turn."""
+        self._unrank(worker)
+        self._rank(worker, next(self._orders))
+
     def count_reports(self, reports: int) -> None:
         self._new_reports += reports
         if self._new_reports >= len(self) * _REPORTS_PER_MEAN:

@@ -1,15 +1,13 @@
 """The work that has been sent to each worker. A router counts its own share as it sends it."""
 
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+from router.fleet.prefixes import hit_pages, lacks_in
 from router.supervision import LoadTotals
 from stage.api import PAGE_TOKENS
-
-_MIN_WINDOW_PAGES = 64  # a shorter run of cached pages is found for sure only at a prompt's start
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +66,7 @@ class WorkerLoad:
         return prefix not in self.cached and prefix not in self._soon_cached
 
     def cached_tokens(self, prefixes: Sequence[bytes]) -> int:
-        return PAGE_TOKENS * _hit_pages(prefixes, self.lacks)
+        return PAGE_TOKENS * hit_pages(prefixes, self.lacks)
 
     def backlog_s(self, now: float) -> float:
         if not self.prompts:
@@ -81,7 +79,7 @@ class WorkerLoad:
         self.prompts[estimate] = None
         self.prompt_s += estimate.prompt_s
         prefixes = estimate.prefixes
-        if pages := _hit_pages(prefixes, lambda prefix: prefix not in self.cached):
+        if pages := hit_pages(prefixes, lacks_in(self.cached)):
             self._heads[estimate], estimate.prefixes = prefixes[:pages], prefixes[pages:]
         self._soon_cached.update(estimate.prefixes)
 
@@ -115,14 +113,3 @@ class WorkerLoad:
         if estimate in self.streaming:
             self.streaming.remove(estimate)
             self.tokens_to_come -= estimate.outputs
-
-
-def _hit_pages(prefixes: Sequence[bytes], lacks: Callable[[bytes], bool]) -> int:
-    """Estimate a cache hit as the end of the last run of cached pages.
-
-    If all of a model's layers have windows, that run need not start at the first page.
-    """
-    for start in reversed(range(0, len(prefixes), _MIN_WINDOW_PAGES)):
-        if not lacks(prefixes[start]):
-            return bisect_left(prefixes, True, start, key=lacks)
-    return 0

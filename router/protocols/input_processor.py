@@ -74,7 +74,7 @@ class InputProcessor:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
         parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt), spec), 0
         params = replace(self._sampling_params(body, self.eos_token_ids), logprobs=body.logprobs)
-        salt = salt_of(self.tenant, body.cache_salt)
+        salt = self._salt(body)
         for number, given in enumerate(body.prompt):
             try:
                 if isinstance(given, str):
@@ -113,7 +113,7 @@ class InputProcessor:
             )
             raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
-        salt = salt_of(self.tenant, body.cache_salt)
+        salt = self._salt(body)
         prompt = self.encoder.encode(text, body.add_special_tokens, salt, chat.param)
         max_tokens = self.encoder.cut_to_room(prompt.tokens, body.output_limit())
         params = self._fit_to_prompt(params, prompt, max_tokens, chat.param)
@@ -127,6 +127,9 @@ class InputProcessor:
             parsed, body, prompt, params, context, create_parser=None if is_plain else parser
         )
         return self._check_logprobs(parsed)
+
+    def _salt(self, body: GenerationBody) -> bytes:
+        return salt_of(self.settings.cache_owner(self.tenant), body.cache_salt)
 
     def _parsed_request(
         self, kind: str, body: GenerationBody, prompts: int, spec: GrammarSpec
@@ -242,7 +245,7 @@ class InputProcessor:
             named = tokenizer.special_tokens_in("".join(stops)) if stops else {}
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
-        salt, tokens = salt_of(self.tenant, body.cache_salt), prompt.tokens
+        salt, tokens = self._salt(body), prompt.tokens
         namespace = Namespace(salt, self.cache_epoch, is_short=len(tokens) <= self.short_context)
         prefixes = self.encoder.cache.page_hashes(prompt, namespace.root)
         if params.exit_from is not None:

@@ -36,9 +36,9 @@ class Prompt(NamedTuple):
         return [token for piece in self.pieces for token in piece.extremes]
 
 
-def salt_of(tenant: str, cache_salt: str | None) -> bytes:
+def salt_of(owner: str, cache_salt: str | None) -> bytes:
     """Return what keeps cached things apart. Prompts with different salts share nothing."""
-    return hashlib.sha256(msgspec.json.encode([tenant, cache_salt])).digest()
+    return hashlib.sha256(msgspec.json.encode([owner, cache_salt])).digest()
 
 
 class PromptCache:

@@ -80,3 +80,19 @@ def test_a_drained_workers_stream_takes_its_kv_along(tiny, cold, tmp_path):
         assert choice["token_ids"] == cold(body["prompt"], 100)
         assert choice["pdloop"]["decode"] == kept["id"]
         until(lambda: server.count("transfer_bytes", worker=kept["id"]))  # the reply's page
+
+
+def test_conversations_in_turn_spread_over_the_workers_and_a_new_key_finds_none(
+    tiny, cold, tmp_path
+):
+    options = *OPTIONS, "--kv-tokens", 800, "--kv-disk-path", tmp_path
+    with cluster.serve(tiny, *options, "--both", 3, "--api-key", cluster.KEY) as server:
+        texts = [turn(server, cold, text(seed, 290), 4)[0] for seed in range(4)]
+        assert [turn(server, cold, [*each, 7], 4)[1:] for each in texts] == [(288, {})] * 4
+    with cluster.serve(tiny, *options, "--both", 1, "--api-key", "new", cluster.KEY) as server:
+        body = {"prompt": texts[0], "max_tokens": 1}
+        reply = server.http.post(
+            "/v1/completions", json=body, headers={"Authorization": "Bearer new"}
+        )
+        assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert turn(server, cold, texts[0], 1)[1:] == (288, {"disk": 288})
