@@ -36,7 +36,7 @@ class AnswerParser:
 
     def __init__(self, form: ToolForm, offer: ToolOffer, has_format: bool) -> None:
         forced = [replace(tool, is_strict=True) for tool in offer.callable if offer.must_call]
-        self.tools = {tool.name: tool for tool in forced or offer.callable}
+        self.tools: Mapping[str, Tool] = {tool.name: tool for tool in forced or offer.callable}
         self._listed = {each["function"]["name"] for each in offer.declarations}
         self._form, self._offer, self._has_format = form, offer, has_format
         starts = filter(None, (form.marker, *form.unmarked_starts))

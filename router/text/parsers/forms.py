@@ -17,12 +17,8 @@ class CallWriter(Protocol):
     to, and whatever is still held when `ToolForm.read` returns becomes text.
     """
 
-    @property
-    def tools(self) -> Mapping[str, Tool]: ...
-
-    @property
-    def has_ended_turn(self) -> bool:
-        """Whether the model has ended its reply by itself, so that no limit has cut it short."""
+    tools: Mapping[str, Tool]
+    has_ended_turn: bool  # the model has ended its reply by itself, so no limit has cut it short
 
     def may_call(self, name: str, /) -> bool: ...
 

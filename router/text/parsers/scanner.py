@@ -56,16 +56,17 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
-    def accept(self, literal: str, *, or_cut: bool = False) -> Parse[bool]:
-        """Move past `literal` if it is next, or with `or_cut` if the text ends inside it."""
-        while (found := self._text[self._at : self._at + len(literal)]) != literal:
-            if not literal.startswith(found) or (self._has_all and not or_cut):
-                return False
-            if self._has_all:
-                break
-            yield
-        self._advance(self._at + len(found))
-        return True
+    def accept(self, *literals: str, or_cut: bool = False) -> Parse[bool]:
+        """Move past one of `literals` if it is next, or with `or_cut` if the text ends in it."""
+        for literal in literals:
+            while literal.startswith(found := self._text[self._at : self._at + len(literal)]):
+                if found == literal or (self._has_all and or_cut):
+                    self._advance(self._at + len(found))
+                    return True
+                if self._has_all:
+                    break
+                yield
+        return False
 
     def skip(self, run: re.Pattern[str] = _SPACE) -> Parse[None]:
         """Move past a run of characters of one class, by default white space."""

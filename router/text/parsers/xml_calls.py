@@ -15,6 +15,7 @@ from router.text.parsers.scanner import NOT_JSON, Parse, Scanner, Sink, decode_j
 PARAMETER, END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 _FUNCTION = "<function="
 _NEXT_TAGS = PARAMETER, _END_FUNCTION, END_TOOL_CALL
+_AFTER_CALL = END_TOOL_CALL, TOOL_CALL, _FUNCTION  # what may follow a call's closing tag
 _NAME = re.compile(r"[^<>\n]*")
 
 
@@ -71,26 +72,14 @@ def _read_next_tag(scanner: Scanner) -> Parse[str]:
     for tag in _NEXT_TAGS:
         if (yield from scanner.accept(tag)):
             return tag
-    for tag in _NEXT_TAGS:
-        if (yield from scanner.accept(tag, or_cut=True)):
-            break
+    yield from scanner.accept(*_NEXT_TAGS, or_cut=True)
     return ""
 
 
 def _is_at_next_call(scanner: Scanner) -> Parse[bool]:
     """Tell whether another call begins here, which ends one that has left its closing tags out."""
-    for tag in (TOOL_CALL, _FUNCTION):
-        if (yield from scanner.look_ahead(scanner.accept(tag)))[0]:
-            return True
-    return False
-
-
-def _is_end_of_call(scanner: Scanner) -> Parse[bool]:
-    """Tell whether the text goes on as it may after a call's closing tag."""
-    for tag in (END_TOOL_CALL, TOOL_CALL, _FUNCTION):
-        if (yield from scanner.accept(tag, or_cut=True)):
-            return True
-    return False
+    is_at_call, _ = yield from scanner.look_ahead(scanner.accept(TOOL_CALL, _FUNCTION))
+    return is_at_call
 
 
 class _Parameters:
@@ -157,7 +146,7 @@ class _Parameters:
                 following or not (yield from _is_at_next_call(scanner))
             ):
                 return bool(following) or not (yield from scanner.peek())
-        elif not (yield from _is_end_of_call(scanner)):
+        elif not (yield from scanner.accept(*_AFTER_CALL, or_cut=True)):
             return False
         # The call seems to end with a tag left out, unless the value's own closing tag is to come.
         if scanner.position <= self._next_closing:
