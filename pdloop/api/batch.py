@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pdloop.api.requests import HttpRequest
-from pdloop.api.results import BatchError, read_result
+from pdloop.api.results import BatchError, RequestOutput, read_result
 from pdloop.client.blocking import BlockingClient
 
 _BAR_AFTER_S = 1
@@ -35,28 +35,25 @@ class RequestBatch:
 
         self._send_all("checking", send, window=4)
 
-    def run(self, window: int) -> list[Any]:
-        """Return each request's reply. If any fails, the others go on, and then this raises."""
-        replies: list[Any] = [None] * len(self._requests)
+    def run(self, window: int) -> list[RequestOutput]:
+        """Return each request's result. If any fails, the others go on, and then this raises."""
+        results: list[Any] = [None] * len(self._requests)
         errors: dict[int, Exception] = {}
 
         async def send(number: int, request: HttpRequest) -> None:
             try:
-                replies[number] = await self._client.fetch(request.path, request.body)
+                reply = await self._client.fetch(request.path, request.body)
+                results[number] = read_result(request.text, reply["prompt_token_ids"], reply)
             except (ValueError, RuntimeError) as error:
                 errors[number] = error
 
         try:
             self._send_all("generating", send, window)
         except RuntimeError as closed:
-            errors = {at: errors.get(at, closed) for at, reply in enumerate(replies) if not reply}
-        if not errors:
-            return replies
-        results = [
-            read_result(request.text, reply["prompt_token_ids"], reply) if reply else None
-            for request, reply in zip(self._requests, replies, strict=True)
-        ]
-        raise BatchError(results, dict(sorted(errors.items())))
+            errors = {at: errors.get(at, closed) for at, done in enumerate(results) if not done}
+        if errors:
+            raise BatchError(results, dict(sorted(errors.items())))
+        return results
 
     def _send_all(self, title: str, send: _Send, window: int) -> None:
         """Send all requests. The caller's thread draws the bar, so notebooks show it in place."""

@@ -30,7 +30,7 @@ class Cluster:
         self.url = server.url
         self._client = client = BlockingClient(server.url, server.api_key, server.certificate)
         self._close = weakref.finalize(self, _stop, client, server, os.getpid())
-        running = client.call(client.fetch("/cluster"))
+        running = client.request("/cluster")
         slots = running["settings"]["max_num_seqs"] * len(running["workers"])
         self._window = min(slots, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
@@ -99,10 +99,7 @@ class Cluster:
     def _run(self, listed: list[HttpRequest], show_progress: bool) -> list[RequestOutput]:
         batch = RequestBatch(self._client, listed, show_progress)
         batch.check()
-        return [
-            read_result(request.text, reply["prompt_token_ids"], reply)
-            for request, reply in zip(listed, batch.run(self._window), strict=True)
-        ]
+        return batch.run(self._window)
 
     def _stream(self, request: HttpRequest) -> Iterator[RequestOutput]:
         tokens: list[int] = []

@@ -84,21 +84,16 @@ def _bodies(params: Params, count: int, has_tools: bool = False) -> list[dict[st
         raise ValueError("params must be a SamplingParams, or a list with one for each prompt")
     if len(listed) != count:
         raise ValueError(f"there are {count} prompts but {len(listed)} params; give one or {count}")
-    names, always = [field.name for field in fields(SamplingParams)], {"return_token_ids": True}
-    return [
-        {name: getattr(each, name) for name in names}
-        | {"response_format": _response_format(each.response_format)}
-        | {"max_tokens": _max_tokens(each, has_tools)}
-        | always
-        for each in listed
-    ]
+    return [_body(each, has_tools) for each in listed]
 
 
-def _max_tokens(params: SamplingParams, has_tools: bool) -> int | None:
-    if not isinstance(params.max_tokens, DefaultLimit):
-        return params.max_tokens
-    must_be_whole = has_tools or params.response_format or params.structured_outputs
-    return None if must_be_whole else int(params.max_tokens)
+def _body(params: SamplingParams, has_tools: bool) -> dict[str, Any]:
+    body = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    if isinstance(params.max_tokens, DefaultLimit):
+        must_be_whole = has_tools or params.response_format or params.structured_outputs
+        body["max_tokens"] = None if must_be_whole else int(params.max_tokens)
+    body["response_format"] = _response_format(params.response_format)
+    return body | {"return_token_ids": True}
 
 
 def _response_format(given: Any) -> Any:

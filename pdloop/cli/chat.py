@@ -39,7 +39,7 @@ class TerminalChat:
 
     def _greet(self) -> None:
         try:
-            model = self._client.call(self._client.fetch("/v1/models"))["data"][0]["id"]
+            model = self._client.request("/v1/models")["data"][0]["id"]
         except (ValueError, RuntimeError, LookupError, TypeError) as error:
             advice = "check the URL and --api-key, or start a server with `pdloop serve`"
             raise SetupError(

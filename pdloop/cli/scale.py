@@ -16,7 +16,7 @@ def scale_cluster(url: str, api_key: str | None, **counts: int | None) -> None:
         raise SetupError("nothing to change; give --prefill N, --decode N or --both N")
     with closing(BlockingClient(url, api_key)) as client, Console(stderr=True).status("scaling"):
         try:
-            workers = client.call(client.fetch("/cluster/scale", counts))["workers"]
+            workers = client.request("/cluster/scale", counts)["workers"]
         except (ValueError, RuntimeError) as error:
             raise SetupError(str(error)) from None
     table = Table(*_COLUMNS, box=None, pad_edge=False)

@@ -30,7 +30,7 @@ class BlockingClient:
         async def open_client() -> HttpClient:
             return HttpClient(url, api_key, certificate=certificate)
 
-        self._http = self.call(open_client())
+        self._http = self.start(open_client()).result()
 
     def close(self) -> None:
         with self._lock:
@@ -58,8 +58,8 @@ class BlockingClient:
         except CancelledError:
             raise RuntimeError(_CLOSED) from None
 
-    def call(self, work: Coroutine[Any, Any, Result]) -> Result:
-        future = self.start(work)
+    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        future = self.start(self.fetch(path, body))
         try:
             return self.result(future)
         finally:

@@ -74,7 +74,7 @@ class Server:
 
     def _call(self, place: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
         with _blaming(place):
-            return self._client.call(self._client.fetch(path, body))
+            return self._client.request(path, body)
 
 
 @contextmanager
