@@ -22,17 +22,13 @@ class LayerAttention:
         return Full() if self.window == NO_WINDOW else Window(self.window)
 
 
-def read_sliding(raw: RawConfig, default: Sequence[bool], is_free: bool = True) -> list[bool]:
-    """Return whether each layer has a window. Unless `is_free`, only the default is accepted."""
+def read_windows(raw: RawConfig, sliding: Sequence[bool], is_free: bool) -> list[int]:
+    """Return each layer's window. Unless `is_free`, `layer_types` must agree with `sliding`."""
+    default = [SLIDING if is_sliding else FULL for is_sliding in sliding]
     if (kinds := listed(raw, "layer_types")) is None:
-        return list(default)
+        kinds = default
     if len(kinds) != len(default):
         raise invalid("layer_types", kinds, f"a list of {len(default)} items, one for each layer")
-    sliding = [kind == SLIDING for kind in kinds]
-    if any(kind not in (FULL, SLIDING) for kind in kinds) or not (is_free or sliding == default):
+    if any(kind not in (FULL, SLIDING) for kind in kinds) or not (is_free or kinds == default):
         raise unsupported("layer_types", kinds)
-    return sliding
-
-
-def read_windows(raw: RawConfig, sliding: Sequence[bool]) -> list[int]:
-    return [size(raw, "sliding_window") if is_sliding else NO_WINDOW for is_sliding in sliding]
+    return [size(raw, "sliding_window") if kind == SLIDING else NO_WINDOW for kind in kinds]

@@ -45,8 +45,8 @@ def load_mlp(
     width: int,
     hidden: int,
     activation: LinearKind,
+    projections: tuple[str, ...],
     bias: bool = False,
-    projections: tuple[str, ...] = PROJECTIONS,
 ) -> Linear:
     """Build an MLP, split by its width. With two projections, the first holds both gate and up."""
     *gate_up, down = (f"{name}.{each}" for each in projections)

@@ -12,7 +12,7 @@ from stage.kernels.quantization import Weight, select_rows
 from stage.layers.fusion import build_linear, fused
 from stage.layers.tensor_parallel import TensorParallel
 from stage.loading.quantized.base import QuantFormat
-from stage.loading.tensors import TensorSource
+from stage.loading.tensors import Headers, TensorSource
 from stage.loading.weight_reader import HEAD, WeightReader, release_freed_memory
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ class WeightLoader(WeightReader):
 
     def finish(self) -> None:
         """Refuse any tensor that the model has not read, and free what loading left behind."""
-        self._source.check_all_used()
+        if isinstance(self._source, Headers):
+            self._source.check_all_used()
         release_freed_memory()
 
     def norm(self, name: str, width: int, eps: float, offset: float = 0) -> Norm:

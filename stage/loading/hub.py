@@ -25,12 +25,14 @@ class HubModel:
     name: str
     revision: str | None
 
-    def fetch_small_files(self, names: Sequence[str]) -> Path:
+    def fetch(self, revision: str | None, names: Sequence[str]) -> Path:
         """Fetch those of these files that exist. The folder is named after its commit."""
-        return self._fetch(self.revision, names)
-
-    def fetch_files(self, commit: str, names: Sequence[str]) -> None:
-        self._fetch(commit, names)
+        options: dict[str, Any] = {"revision": revision, "tqdm_class": _BarIfSlow}
+        try:
+            patterns = list(map(glob.escape, names))
+            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
+        except Exception as error:  # the hub's client passes on its HTTP library's errors too
+            raise SetupError(self._explain(error)) from None
 
     def read_headers(self, commit: str, names: Sequence[str]) -> Headers | None:
         """Read the start of each weight file, or return None if the hub does not allow that."""
@@ -39,14 +41,6 @@ class HubModel:
             tensors = (each for file in files for each in file.tensors.items())
             return {name: (info.dtype, tuple(info.shape)) for name, info in tensors}
         return None
-
-    def _fetch(self, revision: str | None, names: Sequence[str]) -> Path:
-        options: dict[str, Any] = {"revision": revision, "tqdm_class": _BarIfSlow}
-        try:
-            patterns = list(map(glob.escape, names))
-            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
-        except Exception as error:  # the hub's client passes on its HTTP library's errors too
-            raise SetupError(self._explain(error)) from None
 
     def _explain(self, error: BaseException) -> str:
         causes = [error]

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,15 +17,6 @@ Shape = tuple[int, ...]
 Rename = Callable[[str], str | None]  # to the name that the family reads, or None to skip a tensor
 
 FLOAT_TYPES = "F64", "F32", "BF16", "F16"
-
-
-class TensorSource(Protocol):
-    def has(self, name: str) -> bool:
-        """Tell whether an optional tensor is there."""
-
-    def read(self, name: str, shape: Shape) -> Tensor: ...
-
-    def check_all_used(self) -> None: ...
 
 
 class Headers:
@@ -135,5 +126,5 @@ class RandomWeights:
         bound = (3 / shape[-1]) ** 0.5  # so that a matmul's output has its input's variance
         return torch.empty(shape).uniform_(-bound, bound, generator=generator).to(self._dtype)
 
-    def check_all_used(self) -> None:
-        """Do nothing, since a weight is made only when it is asked for."""
+
+TensorSource = Headers | RandomWeights

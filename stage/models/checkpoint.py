@@ -110,7 +110,7 @@ def find_checkpoint(
 
         hub = HubModel(model, revision)
     checkpoint = Checkpoint(
-        hub.fetch_small_files(_SMALL_FILES) if hub else path.resolve(), overrides or {}
+        hub.fetch(revision, _SMALL_FILES) if hub else path.resolve(), overrides or {}
     )
     checkpoint.check_no_adapter(model)
     if not (checkpoint.folder / "config.json").is_file():
@@ -123,7 +123,7 @@ def find_checkpoint(
             preflight(checkpoint, None)
             if headers := hub.read_headers(commit, names):
                 preflight(checkpoint, headers)
-        hub.fetch_files(commit, names)
+        hub.fetch(commit, names)
     if weights and (missing := checkpoint.missing_weight_files()):
         raise SetupError(
             f"the model {model} has no {missing[0]}; "

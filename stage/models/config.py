@@ -9,7 +9,7 @@ from stage.api import Costs, SetupError
 from stage.cache.groups import CacheGroups
 from stage.collectives import Partition
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
-from stage.layers.attention import LayerAttention, read_sliding, read_windows
+from stage.layers.attention import LayerAttention, read_windows
 from stage.layers.mlp import ExpertsConfig, read_activation
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
@@ -80,8 +80,7 @@ class ModelConfig:
 
     def with_windows(self, raw: RawConfig, sliding: Sequence[bool], is_free: bool = True) -> Self:
         """Give a window to the layers that `layer_types` names, or else to these."""
-        windows = read_windows(raw, read_sliding(raw, sliding, is_free))
-        pairs = zip(self.attention, windows, strict=True)
+        pairs = zip(self.attention, read_windows(raw, sliding, is_free), strict=True)
         return replace(self, attention=tuple(replace(each, window=w) for each, w in pairs))
 
     def with_one_window(self, raw: RawConfig, is_free: bool = False) -> Self:

@@ -23,9 +23,7 @@ class HuginnBlock:
         heads, head_dim = config.num_heads, config.head_dim
         self.norms = [weights.norm(f"{name}.norm_{n}", hidden, config.eps) for n in (1, 2, 3, 4)]
         self.o_proj = weights.split_by_input(f"{name}.attn.proj", hidden, hidden)
-        self.mlp = load_mlp(
-            weights, f"{name}.mlp", ffn, hidden, config.activation, projections=("fc", "proj")
-        )
+        self.mlp = load_mlp(weights, f"{name}.mlp", ffn, hidden, config.activation, ("fc", "proj"))
         self.spec = config.attention_spec(0)
 
         # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike

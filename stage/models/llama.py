@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch, Linear, Norm
-from stage.layers.mlp import load_experts, load_mlp
+from stage.layers.mlp import PROJECTIONS, load_experts, load_mlp
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig
 from stage.models.base import Model
@@ -18,6 +18,7 @@ class LlamaLayer:
     # The norms before the two branches, and those on their outputs if the family has any.
     input_norms: ClassVar[tuple[str, ...]] = "input_layernorm", "post_attention_layernorm"
     output_norms: ClassVar[tuple[str | None, ...]] = None, None
+    mlp_projections: ClassVar[tuple[str, ...]] = PROJECTIONS
 
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index, self.kv_layer = index, config.cache_groups.places[index].layer
@@ -46,8 +47,8 @@ class LlamaLayer:
         name, hidden, experts = f"{layer}.mlp", config.hidden_size, config.experts
         if experts and self.index in experts.layers:
             return load_experts(weights, name, experts, hidden, config.activation)
-        width = config.intermediate_size
-        return load_mlp(weights, name, width, hidden, config.activation, config.mlp_bias)
+        width, bias = config.intermediate_size, config.mlp_bias
+        return load_mlp(weights, name, width, hidden, config.activation, self.mlp_projections, bias)
 
     def attend(self, x: Tensor, attention: Attention) -> Branch:
         attended = attention(self.qkv_proj(x), self.kv_layer, self.spec)

@@ -1,7 +1,6 @@
 """Phi-3 and Phi-4: Llama with fused projections, and RoPE that may turn only part of a head."""
 
 from stage.kernels.base import Linear
-from stage.layers.mlp import load_mlp
 from stage.layers.rope import rope_fields
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, require_off
@@ -13,20 +12,12 @@ _DEFAULTS |= {"original_max_position_embeddings": 4096}
 
 
 class Phi3Layer(LlamaLayer):
+    mlp_projections = "gate_up_proj", "down_proj"
+
     def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
         order = config.attention[self.index].rope.element_order(config.head_dim)
         heads = config.num_heads, config.num_kv_heads
         return weights.split_fused_qkv(f"{name}.qkv_proj", heads, order, config.hidden_size)
-
-    def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
-        return load_mlp(
-            weights,
-            f"{layer}.mlp",
-            width=config.intermediate_size,
-            hidden=config.hidden_size,
-            activation=config.activation,
-            projections=("gate_up_proj", "down_proj"),
-        )
 
 
 class Phi3(Llama):

@@ -1,8 +1,7 @@
 """Checks and reads the tensors that hold one quantised layer."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -36,7 +35,7 @@ class StoredLayer:
 
     def read(self, weights_format: QuantFormat, stored_name: str, has_bias: bool) -> list[Weight]:
         """Return the weight, or each expert's. From headers alone, they have no values."""
-        with self._named():
+        try:
             if not (scheme := weights_format.scheme(stored_name)):
                 raise SetupError(
                     "it is quantised, but the config ignores it or has no target for it"
@@ -54,6 +53,11 @@ class StoredLayer:
                 return [self._decode(scheme, stored)]
             experts = zip(*stored.values(), strict=True)
             return [self._decode(scheme, dict(zip(stored, each, strict=True))) for each in experts]
+        except SetupError as error:
+            raise SetupError(
+                f"the layer {self.name} cannot be loaded: {error}; "
+                "check that config.json belongs to these weights, or choose another checkpoint"
+            ) from None
 
     def _decode(self, scheme: Scheme, stored: dict[str, Tensor]) -> Weight:
         if any(tensor.is_meta for tensor in stored.values()):
@@ -93,13 +97,3 @@ class StoredLayer:
             tensor = self.read_tensor(name)
             if not tensor.is_meta and tensor.float().any():
                 raise SetupError(f"its {key} is not zero, but the config says that it has none")
-
-    @contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
-        except SetupError as error:
-            raise SetupError(
-                f"the layer {self.name} cannot be loaded: {error}; "
-                "check that config.json belongs to these weights, or choose another checkpoint"
-            ) from None
