@@ -76,11 +76,9 @@ class Channel:
             ends = set()
             while monitor.poll(0):
                 ends.add(monitor.recv_multipart()[1].decode())
-            return (
-                [peer for peer, address in self._addresses.items() if address in ends]
-                if ends
-                else []
-            )
+            if not ends:
+                return []
+            return [peer for peer, address in self._addresses.items() if address in ends]
 
         return broken
 

@@ -27,9 +27,8 @@ class _Subscriber:
     seconds: Seconds = field(default_factory=dict)
     loads: dict[str, LoadTotals] = field(default_factory=dict)
     has_info_of: set[str] = field(default_factory=set)
-    stale_others: set[str] = field(
-        default_factory=set
-    )  # workers on which other routers changed their load
+    # The workers on which other routers have changed their load.
+    stale_others: set[str] = field(default_factory=set)
 
 
 class Relay:

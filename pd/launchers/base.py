@@ -11,12 +11,11 @@ from transport.keys import CurveKeys
 class Process(Protocol):
     """This stands for all the ranks of a worker, which end together."""
 
+    host: str
+
     @property
     def pids(self) -> Sequence[int]:
         """The pid of each rank."""
-
-    @property
-    def host(self) -> str: ...
 
     def cpu_s(self, rank: int) -> float:
         """Return the CPU time that a rank has used, or 0 if that cannot be read from here."""

@@ -81,7 +81,8 @@ class RayLauncher:
             try:
                 await self._thread.call(self._check_own_node)
                 await self._wait_for_resources(await self._thread.call(reservation.reserve), launch)
-                answer = await reservation.start(self._remote_spec(launch))
+                start = partial(reservation.start, self._remote_spec(launch))
+                answer = await (await self._thread.call(start))
             except self._ray.exceptions.RayError as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 hint = "; install pdloop on every node" if "No module named" in cause else ""
@@ -189,10 +190,6 @@ class _Reservation:
         self._group: Any = None
         self._actor: Any = None
 
-    async def start(self, remote: bytes) -> bytes:
-        answer: bytes = await (await self._thread.call(lambda: self._start(remote)))
-        return answer
-
     def cpu_s(self, rank: int) -> float:
         return 0.0
 
@@ -214,7 +211,8 @@ class _Reservation:
         self._group = self._ray.util.placement_group([dict(self._needed)], strategy="STRICT_PACK")
         return self._group.ready()
 
-    def _start(self, remote: bytes) -> Any:
+    def start(self, remote: bytes) -> Any:
+        """Start the actor and its worker. Return a future of the `StartResult`."""
         from pd.launchers.ray_actor import RemoteWorkerActor
 
         group = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group)

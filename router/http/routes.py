@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -21,6 +20,7 @@ from router.protocols.reply import Reply
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.responses.reply import ResponsesReply
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from router.text.conversation import Json
 
 
 def generation_routes(service: Service) -> APIRouter:
@@ -73,7 +73,7 @@ def stored_response_routes(service: Service) -> APIRouter:
 def model_routes(service: Service) -> APIRouter:
     routes, created = APIRouter(), int(service.model.served_since)
 
-    def model_card(name: str) -> dict[str, Any]:
+    def model_card(name: str) -> Json:
         info = service.worker_info
         card = {"id": name, "object": "model", "created": created, "owned_by": "pdloop"}
         loops = {"loops": info.limits.loops, "has_exit_gate": info.limits.has_gate}
@@ -88,20 +88,15 @@ def model_routes(service: Service) -> APIRouter:
         service.check_name(model)
         return json_response(model_card(model))
 
-    @routes.post("/tokenize")
-    async def tokenize(http: Request) -> Response:
-        result = await service.read(http, TokenizeBody, Tokenizing(service.encoder).tokenize)
-        return json_response(result)
+    def add(path: str, schema: type[BodyT], method: Callable[[Tokenizing, BodyT], Json]) -> None:
+        @routes.post(path)
+        async def answer(http: Request) -> Response:
+            process = partial(method, Tokenizing(service.encoder))
+            return json_response(await service.read(http, schema, process))
 
-    @routes.post("/v1/messages/count_tokens")
-    async def count_tokens(http: Request) -> Response:
-        result = await service.read(http, CountTokensBody, Tokenizing(service.encoder).count)
-        return json_response(result)
-
-    @routes.post("/detokenize")
-    async def detokenize(http: Request) -> Response:
-        result = await service.read(http, DetokenizeBody, Tokenizing(service.encoder).detokenize)
-        return json_response(result)
+    add("/tokenize", TokenizeBody, Tokenizing.tokenize)
+    add("/v1/messages/count_tokens", CountTokensBody, Tokenizing.count)
+    add("/detokenize", DetokenizeBody, Tokenizing.detokenize)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

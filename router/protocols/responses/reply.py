@@ -91,21 +91,19 @@ class ResponsesReply(BlocksReply):
 
     def _response(self, status: str) -> Json:
         params = self._generation.request.params
-        sampling = {"temperature": params.temperature, "top_p": params.top_p}
-        return (
-            sampling
-            | self.parsed.echoed_fields
-            | {
-                "id": self._id("resp"),
-                "object": "response",
-                "created_at": self._created,
-                "model": self._model,
-                "status": status,
-                "store": self._store is not None,
-                "output": [],
-                **dict.fromkeys(["error", "incomplete_details", "usage"]),
-            }
-        )
+        return {
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            **self.parsed.echoed_fields,
+            "id": self._id("resp"),
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model,
+            "status": status,
+            "store": self._store is not None,
+            "output": [],
+            **dict.fromkeys(["error", "incomplete_details", "usage"]),
+        }
 
     def _item(self, block: ReplyBlock, is_done: bool) -> Json:
         status = "incomplete" if block.is_cut else "completed" if is_done else "in_progress"

@@ -45,7 +45,7 @@ class Arguments:
     def as_tags(self, plain: Collection[str]) -> str:
         """Return the rule for tags. The parameters named in `plain` are strings without quotes."""
         self._rules.add(_TEXT)
-        shapes = shapes_of(self._schema.root, self._schema.root) or ()
+        shapes = shapes_of(self._schema.root, self._schema.root)
         options = [rule for shape in shapes if (rule := self._tags(shape, plain))]
         if not options:
             raise self._no_list()
@@ -135,7 +135,7 @@ class Arguments:
 
     def _object(self, node: Json) -> str:
         options = []
-        for shape in shapes_of(node, self._schema.root) or ():
+        for shape in shapes_of(node, self._schema.root):
             if (members := shape.members()) is None:
                 continue
             is_closed = False in shape.others or (shape.has_list and not shape.others)

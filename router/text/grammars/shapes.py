@@ -53,12 +53,12 @@ class Shape:
         return members if members.keys() >= {*self.required} else None
 
 
-def shapes_of(node: Any, root: Json) -> list[Shape] | None:
-    """Return the shapes of a schema that has compiled, or None if they are too many."""
+def shapes_of(node: Any, root: Json) -> list[Shape]:
+    """Return the shapes of a schema that has compiled, or none if they are too many."""
     try:
         return [Shape(nodes) for nodes in _expand(node, root)]
     except (OverflowError, RecursionError):
-        return None
+        return []
 
 
 def _expand(node: Any, root: Json) -> list[tuple[Json, ...]]:
