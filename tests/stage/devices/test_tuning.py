@@ -209,7 +209,7 @@ def test_every_triton_candidate_passes_the_first_start_and_the_model_runs(tmp_pa
     "operation",
     ["decode attention", "prompt attention", "norm", "sampling", "KV copy", "SiLU-gated matmul"],
 )
-def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypatch):
+def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypatch, caplog):
     cuda = gpu.cuda()
     kernels = gpu.device(cuda).kernels(torch.float16)
     layers = (
@@ -228,12 +228,17 @@ def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypat
     kernels.sample = lambda logits, how, tables: sample(
         logits, how._replace(key=how.key + 1), tables
     )
-    kernels.attention = lambda *given: lambda qkv, layer, norms: attention(*given)(qkv, layer)
-    kernels.copy_kv = lambda *_: None
+
+    def without_norms(given, qkv, layer, spec):
+        return attention(*given)(qkv, layer, spec._replace(qk_norm=None))
+
+    kernels.attention = lambda *given: partial(without_norms, given)
+    kernels.copy_kv = lambda *_, **__: None
     every = trials.for_model(kernels, ModelShape(1, 1, 16, True, 99))
     *_, trial = (each for each in every if each.operation.startswith(operation))
     with pytest.raises(SetupError, match=f"no kernel for the {operation}"):
         Tuner(cuda, kernels).tune([trial], budget_s=0)
+    assert all("differs from the reference" in message for message in caplog.messages)
     del layers
 
 
