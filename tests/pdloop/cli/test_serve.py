@@ -29,12 +29,11 @@ SMALL = ["--dtype", "float32", "--kv-tokens", 8192]
 
 def last_words(*options, **environment):
     """The one line with which a start fails, after any lines of progress."""
-    command = [*SERVE, "--port", "0", *map(str, options)]
-    ended = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    lines = [line for line in (ended.stdout + ended.stderr).splitlines() if line[:1] != "["]
-    assert ended.returncode == 1
-    assert len(lines) == 1, ended.stderr
-    return lines[0]
+    afresh = {"env": os.environ | environment} if environment else {}  # imports may read it
+    with serve(*options, wait=False, **afresh) as server:
+        assert server.process.wait(240) == 1
+        (line,) = (line for line in server.log.splitlines() if line[:1] != "[")
+    return line
 
 
 def test_an_unknown_architecture_names_the_known_ones(tiny, tmp_path):
@@ -109,7 +108,7 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(tiny, key, is_warned
         or subprocess.run([*alone, "true"], capture_output=True).returncode
     ):
         pytest.skip("this user may not make network namespaces")
-    too_large = ["--kv-tokens", str(2**34)]  # so that it ends by itself
+    too_large = ["--both", "1", "--kv-tokens", str(2**34)]  # so that it ends by itself
     command = [*alone, *SERVE, str(tiny), "--host", "0.0.0.0", *too_large, *key]
     said = subprocess.run(command, capture_output=True, text=True).stderr
     assert "too little memory" in said

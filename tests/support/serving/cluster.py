@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 import anthropic
@@ -34,11 +35,11 @@ PATIENT += ["--set", "router.worker_silence_s=300"]
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0}
 
 
-def until(condition, seconds=30):
+def until(condition, seconds=30, pause_s=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return result
 
 
@@ -119,9 +120,15 @@ class Server:
             limits=httpx.Limits(),
             verify=self._verify,
         )
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
         self.model = self.http.get("/v1/models").json()["data"][0]["id"]
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=KEY, max_retries=0)
 
     def workers(self, role=None):
         workers = self.http.get("/cluster").json()["workers"]
@@ -150,8 +157,9 @@ class Server:
 
     def wait_until_whole(self):
         """Until every failure has been noticed, and every slot has a warm worker again."""
-        until(lambda: self.count("worker_failures") == self._killed, seconds=60)
-        until(lambda: all(worker["state"] == "ready" for worker in self.workers()), seconds=120)
+        seldom = partial(until, pause_s=0.1)  # since each look takes CPU from the worker's start
+        seldom(lambda: self.count("worker_failures") == self._killed, seconds=60)
+        seldom(lambda: all(worker["state"] == "ready" for worker in self.workers()), seconds=120)
 
     def count(self, name, **labels):
         return self.sample(f"{name}_total", **labels)

@@ -32,6 +32,8 @@ CONTEXT.set_forkserver_preload(
         "pd.worker.collectives",
         "stage.devices.cpu",
         "router.app",
+        "router.http.server",
+        "pydantic.v1",  # which FastAPI imports for its first route with a parameter
         "pd.grammars.builders",
         "transformers.tokenization_utils_tokenizers",
     ]
