@@ -34,6 +34,8 @@ class Row:
 
 
 _NONE, _OFF = (), ("false",)
+_TIERS = "--kv-offloading-size caches KV in host memory, and --kv-disk-path on a disk"
+_WEIGHTS_STAY = "weights stay on the device; --quantization makes them smaller"
 ROWS = (
     Row("trust_remote_code! code_revision", ANY, "no code from a checkpoint is ever run"),
     Row(
@@ -66,9 +68,20 @@ ROWS = (
         "pdloop chooses its own kernels, graphs and steps",
     ),
     Row("block_size prefix_caching_hash_algo", ANY, "a page has 16 tokens, and a SHA-256 hash"),
-    Row("swap_space", ANY, "--set stage.swap_space gives it as a share of the KV pool"),
+    Row(
+        "swap_space",
+        ANY,
+        "--set stage.swap_space gives it as a share of the KV pool, "
+        "and --kv-offloading-size caches prefixes in host memory",
+    ),
+    Row("disable_hybrid_kv_cache_manager!", ANY, "every tier of the cache works with windows"),
     Row("seed", ANY, "a request's own seed makes it repeatable"),
-    Row("scheduling_policy", ANY, "requests run by their priority, and then in order of arrival"),
+    Row(
+        "scheduling_policy",
+        ANY,
+        "requests run by their priority, and then short prompts first; "
+        "--set stage.shortest_first=0 keeps the order of arrival",
+    ),
     Row("max_logprobs", tuple(map(str, range(21))), "a request may ask for up to 20"),
     Row("guided_decoding_backend", ANY, "llguidance makes all structured output"),
     Row("chat_template_content_format", ANY, "a template gets each content as one string"),
@@ -86,7 +99,12 @@ ROWS = (
     Row("api_server_count", ("1",), "--routers N starts several routers"),
     Row("distributed_executor_backend", ("mp", "uni"), "--ray auto starts workers through Ray"),
     Row("nnodes", ("1",), "--ray auto spreads the workers over a Ray cluster"),
-    Row("kv_transfer_config", _NONE, "--prefill N and --decode N set up the transfers of KV"),
+    Row(
+        "kv_transfer_config",
+        _NONE,
+        f"--prefill N and --decode N set up the transfers of KV; {_TIERS}",
+    ),
+    Row("kv_offloading_backend", ("native",), _TIERS),
     Row(
         "speculative_config speculative_model num_speculative_tokens",
         _NONE,
@@ -94,7 +112,9 @@ ROWS = (
     ),
     Row("rope_scaling rope_theta", _NONE, "--hf-overrides takes it as a key of config.json"),
     Row("kv_cache_memory_bytes num_gpu_blocks_override", _NONE, "--kv-tokens sizes the KV pool"),
-    Row("cpu_offload_gb", ("0",), "weights stay on the device; --quantization makes them smaller"),
+    Row("cpu_offload_gb offload_group_size", ("0",), _WEIGHTS_STAY),
+    Row("offload_backend", ("auto",), _WEIGHTS_STAY),
+    Row("cpu_offload_params offload_num_in_group offload_prefetch_step", _NONE, _WEIGHTS_STAY),
     Row("task runner convert", ("auto", "generate", "none"), "pdloop only generates text"),
     Row("model_impl", ("auto", "vllm"), "each family has one implementation"),
     Row(

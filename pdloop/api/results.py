@@ -33,6 +33,8 @@ class CompletionOutput:
     finish_reason: str | None  # "stop", "length" or "tool_calls"; None within a stream
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # The cached tokens that came from a "peer", the "host" or the "disk"; None within a stream.
+    loaded_tokens: dict[str, int] | None = field(default=None, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -60,11 +62,14 @@ class RequestOutput:
     # These have an entry for each prompt token, if it was scored. That of the first is None.
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     prompt_exit_depths: list[int | None] | None = None
+    num_cached_tokens: int | None = field(default=None, compare=False)  # None in a stream
 
 
 def read_result(prompt: str | None, tokens: list[int], reply: Any) -> RequestOutput:
-    choices = reply["choices"]
+    choices = [choice | choice.get("pdloop", {}) for choice in reply["choices"]]
     fields = {"prompt": prompt, "prompt_token_ids": tokens, "outputs": choices}
+    if usage := reply.get("usage"):
+        fields["num_cached_tokens"] = usage["prompt_tokens_details"]["cached_tokens"]
     return msgspec.convert(choices[0] | fields, RequestOutput, str_keys=True)
 
 

@@ -233,7 +233,7 @@ components:
                    loops: *count, has_exit_gate: {type: boolean}}
     Worker:
       type: object
-      required: [id, role, host, pid, pids, state, requests, pages_used, pages_total, leases]
+      required: [id, role, host, pid, pids, state, requests, pages_used, pages_total, leases, tiers]
       properties:
         id: *text
         role: {enum: [prefill, decode, both]}
@@ -245,6 +245,14 @@ components:
         pages_used: *count
         pages_total: *count
         leases: *count
+        tiers:
+          description: How full each tier of its cache is. Workers share a disk.
+          type: object
+          propertyNames: {enum: [pool, host, disk]}
+          additionalProperties:
+            type: object
+            required: [used_bytes, max_bytes]
+            properties: {used_bytes: *count, max_bytes: *count}
     Usage:
       type: object
       required: [prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details]
@@ -257,9 +265,18 @@ components:
     Run:
       description: How a choice ran.
       type: object
-      required: [prefill, decode, transferred_tokens, resumes, seed]
+      required: [prefill, decode, transferred_tokens, loaded_tokens, resumes, seed]
       properties:
-        {prefill: *text, decode: *text, transferred_tokens: *count, resumes: *count, seed: {type: integer}}
+        prefill: *text
+        decode: *text
+        transferred_tokens: *count
+        loaded_tokens:
+          description: The cached tokens that were first loaded into the pool, by their source.
+          type: object
+          required: [peer, host, disk]
+          properties: {peer: *count, host: *count, disk: *count}
+        resumes: *count
+        seed: {type: integer}
     Completion:
       type: object
       required: &envelope_fields [id, object, created, model, choices, usage]

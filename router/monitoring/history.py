@@ -27,6 +27,7 @@ class RequestRecord:
     decode: str | None
     prompt_tokens: int
     cached_tokens: int
+    loaded_tokens: dict[str, int]
     outputs: int
     resumes: int
     interruptions: Sequence[Interruption]
@@ -46,6 +47,7 @@ class RequestRecord:
             decode=pair.decode.id if pair else None,
             prompt_tokens=len(generation.request.prompt),
             cached_tokens=generation.prefill_stats.cached_tokens,
+            loaded_tokens=generation.prefill_stats.loaded_tokens._asdict(),
             outputs=generation.num_outputs,
             resumes=generation.resumes,
             interruptions=generation.interruptions,

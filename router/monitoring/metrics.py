@@ -5,6 +5,7 @@ are plain numbers, which the supervisor adds up.
 """
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from router.fleet.handle import WorkerHandle
 from router.fleet.workers import Fleet
 from router.monitoring.request_log import RequestLog
 from router.supervision import Activity, Totals, WorkerState
-from stage.api import FinishReason
+from stage.api import FinishReason, LoadedTokens, TierUsage
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,6 +31,9 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _LOOPS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64]
 
 _COMPLETE = FinishReason.STOP, FinishReason.LENGTH
+# Where a prompt token's KV may come from, each with vLLM's coarser name for that source.
+_ORIGINS = {"computed": "local_compute", "pool": "local_cache_hit"}
+_ORIGINS |= dict.fromkeys(LoadedTokens._fields, "external_kv_transfer")
 _HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
     "time_to_first_token_seconds": ("From arrival to the first token.", _SECONDS),
     "inter_token_latency_seconds": ("Between two tokens of a stream.", _SECONDS),
@@ -64,6 +68,7 @@ _COUNTERS = {
 _LABELLED_COUNTERS = {
     "request_success": ("Sequences that have finished.", ["finished_reason"]),
     "http_requests": ("HTTP requests.", ["route", "status"]),
+    "prompt_tokens_by_source": ("Prompt tokens by where their KV came from.", ["source", "origin"]),
 }
 _WorkerMetrics = dict[str, tuple[str, Callable[[WorkerHandle], float]]]  # name: help, getter
 _WORKER_GAUGES: _WorkerMetrics = {
@@ -86,6 +91,10 @@ _WORKER_COUNTERS: _WorkerMetrics = {
     "spec_decode_num_accepted_tokens": ("Drafts accepted.", lambda worker: worker.stats.accepted),
     "transfer_bytes": ("KV read from other workers.", lambda worker: worker.stats.transfer_bytes),
     "transfer_seconds": ("Time spent on KV transfers.", lambda worker: worker.stats.transfer_s),
+}
+_TIER_GAUGES = {  # in the order of `TierUsage`
+    "kv_tier_used_bytes": "KV that is held or cached in a tier. Workers share a disk.",
+    "kv_tier_max_bytes": "The size of a tier. Workers share a disk.",
 }
 
 
@@ -112,7 +121,7 @@ class Counts:
 
     def __init__(self) -> None:
         self._histograms = {name: _Histogram(bounds) for name, (_, bounds) in _HISTOGRAMS.items()}
-        self._prompt_tokens = self._hits = 0
+        self._prompt_tokens = Counter[str]()  # by origin
         self._finish_reasons = dict.fromkeys(["stop", "length", "abort", "error"], 0)
 
     def on_first_token(self, generation: Generation) -> None:
@@ -125,8 +134,10 @@ class Counts:
         if generation.pair and generation.pair.is_split:
             self._observe(request_transfer_time_seconds=intervals["transfer"])
         if not generation.is_follower:
-            self._prompt_tokens += len(generation.request.prompt)
-            self._hits += generation.prefill_stats.cached_tokens
+            stats, tokens = generation.prefill_stats, self._prompt_tokens
+            tokens["computed"] += len(generation.request.prompt) - stats.cached_tokens
+            tokens["pool"] += stats.cached_tokens - sum(stats.loaded_tokens)
+            tokens.update(stats.loaded_tokens._asdict())
 
     def on_tokens(self, depths: Sequence[int], gaps_s: Sequence[float]) -> None:
         self._histograms["exit_depth"].observe_all(depths)
@@ -153,14 +164,16 @@ class Counts:
             self._observe(request_max_num_generation_tokens=longest)
 
     def totals(self, dispatcher: Dispatcher, request_log: RequestLog) -> Totals:
+        prompt_tokens = self._prompt_tokens.total()
         counts = {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "generation_tokens": sum(self._histograms["exit_depth"].cells[:-1]),
-            "prefix_cache_queries": self._prompt_tokens,
-            "prefix_cache_hits": self._hits,
+            "prefix_cache_queries": prompt_tokens,
+            "prefix_cache_hits": prompt_tokens - self._prompt_tokens["computed"],
             "resumes": dispatcher.resumes,
             "handoff_failures": dispatcher.failed_handoffs,
         }
+        counts |= {_origin_key(origin): self._prompt_tokens[origin] for origin in _ORIGINS}
         counts |= {f"request_success {why}": n for why, n in self._finish_reasons.items()}
         counts |= {
             f"http_requests {r} {status}": n for (r, status), n in request_log.counts.items()
@@ -171,6 +184,19 @@ class Counts:
     def _observe(self, **values: float) -> None:
         for name, value in values.items():
             self._histograms[name].observe(value)
+
+
+def prompt_tokens_by_origin(totals: Totals) -> dict[str, int]:
+    return {origin: int(totals.get(_origin_key(origin), [0])[0]) for origin in _ORIGINS}
+
+
+def _origin_key(origin: str) -> str:
+    return f"prompt_tokens_by_source {_ORIGINS[origin]} {origin}"
+
+
+def tiers_of(worker: WorkerHandle) -> dict[str, TierUsage]:
+    """Return how full a worker's tiers are. What it last reported is void once it is down."""
+    return {} if worker.state is WorkerState.DOWN else worker.stats.tiers
 
 
 def render(model: str, activity: Activity, fleet: Fleet, began: float) -> bytes:
@@ -220,6 +246,12 @@ def _workers(model: str, fleet: Fleet) -> Iterator[Metric]:
             for labels, worker in workers:
                 family.add_metric(labels, read(worker))
             yield family
+    for place, (name, text) in enumerate(_TIER_GAUGES.items()):
+        family = _family(GaugeMetricFamily, name, text, "worker", "role", "tier")
+        for labels, worker in workers:
+            for tier, usage in tiers_of(worker).items():
+                family.add_metric([*labels, tier], usage[place])
+        yield family
     text = "Requests preempted to make room."
     family = _family(CounterMetricFamily, "num_preemptions", text, "worker", "role", "mode")
     for labels, worker in workers:

@@ -22,7 +22,7 @@ from router.monitoring.monitor import Monitor
 from router.monitoring.trace import trace
 from router.supervision import WorkerState
 
-_SCRIPTS = "page", "server", "dom", "workers", "losses", "plots", "timeline", "playground"
+_SCRIPTS = "page", "server", "dom", "workers", "losses", "cache", "plots", "timeline", "playground"
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/static/page.css": ("page.css", "text/css"),
@@ -125,6 +125,7 @@ def create_routes(
                 "workers": describe_workers(service),
                 "routers": fleet.description["routers"],
                 "losses": losses,
+                "prompt_tokens": metrics.prompt_tokens_by_origin(activity.totals),
                 "seconds": history.series(activity.seconds),
                 "requests": history.merge(activity.histories, history.PAGE_RECORDS, tenant),
             }
@@ -149,4 +150,5 @@ def _describe(worker: WorkerHandle, is_draining: bool) -> dict[str, Any]:
         "pages_used": worker.stats.pages_used,
         "pages_total": worker.pages,
         "leases": worker.stats.leases,
+        "tiers": {name: usage._asdict() for name, usage in metrics.tiers_of(worker).items()},
     }

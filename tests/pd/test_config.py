@@ -232,6 +232,46 @@ def test_memory_utilization_bounds_a_pool_that_is_given_no_size(load):
         pool_bytes(gpu_memory_utilization=0.25)
 
 
+@pytest.mark.parametrize("path", ["kv", "~/kv"])
+def test_tiers_are_keys_of_a_file_and_the_folder_is_made_absolute(
+    load, path, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    loaded = load(f"kv_offloading_size: 0.5\nkv-disk-path: {path}\nkv_disk_size: 2")
+    assert (loaded.stage.kv_offloading_size, loaded.stage.kv_disk_size) == (0.5, 2)
+    assert loaded.stage.kv_disk_path == str(tmp_path / "kv")
+    assert load(yaml.safe_dump(loaded.describe())) == loaded
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_disk_size: 2", "^--kv-disk-size needs --kv-disk-path"),
+        ("kv_disk_size: 2\nkv_disk_path: null", "^--kv-disk-size needs --kv-disk-path"),
+        (
+            "kv_disk_path: kv\nenable_prefix_caching: false",
+            "^--kv-disk-path needs the prefix cache",
+        ),
+        (
+            "kv_offloading_size: 1\nno-enable-prefix-caching: true",
+            "^--kv-offloading-size needs the",
+        ),
+        ("kv_offloading_size: -1", "^kv_offloading_size in .* cannot be .*equal to 0"),
+        ("kv_offloading_size: 4GiB", "^kv_offloading_size in .* cannot be '4GiB'"),
+        ("kv_disk_path: kv\nkv_disk_size: 0", "^kv_disk_size in .* cannot be .*greater than 0"),
+        ("kv_disk_path: ''", "^kv_disk_path in .* cannot be ''"),
+    ],
+)
+def test_a_tier_that_could_not_be_used_is_refused_by_name(load, text, message):
+    with pytest.raises(SetupError, match=message):
+        load(text)
+
+
+def test_no_host_memory_needs_no_prefix_cache(load):
+    assert load("kv_offloading_size: 0", enable_prefix_caching=False).stage.kv_offloading_size == 0
+
+
 def test_set_needs_a_value(load):
     with pytest.raises(SetupError, match="has no value"):
         load("", "port")

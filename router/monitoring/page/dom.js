@@ -20,6 +20,12 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 
 export const workerNames = ({ prefill, decode }) => [...new Set([prefill, decode])].join(" → ");
 
+export function bytes(number) {
+  const power = Math.min(4, Math.floor(Math.log2(number || 1) / 10));
+  const size = number / 1024 ** power;
+  return `${size.toFixed(power && size < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
 export function duration(seconds) {
   if (seconds >= 7200) return `${count(seconds / 3600)} h`;
   if (seconds >= 120) return `${count(seconds / 60)} min`;

@@ -1,5 +1,6 @@
 // This module polls the cluster's status once a second, and passes it to each part of the page.
 
+import { showCache } from "./cache.js";
 import { byId, count } from "./dom.js";
 import { showLosses } from "./losses.js";
 import { setUpPlayground } from "./playground.js";
@@ -37,6 +38,7 @@ function show(status) {
   summarise(parts.filter(Boolean).join(" · "), Boolean(status.problem) || !members.every(isReady));
   showWorkers(status.workers, status.routers);
   showLosses(status);
+  showCache(status.prompt_tokens, status.workers);
   showPlots(status.seconds);
   showTimeline(status.requests, status.now);
   setUpPlayground(status);

@@ -41,7 +41,9 @@ function row(request, first, share) {
     return bar(interval, end - seconds, seconds);
   });
   const marks = request.interruptions.map((interruption) => bar("interrupted", interruption.after_s, 0));
-  const cached = request.cached_tokens ? ` (${count(request.cached_tokens)} cached)` : "";
+  const loaded = Object.entries(request.loaded_tokens).filter(([, tokens]) => tokens);
+  const sources = loaded.map(([source, tokens]) => `, ${count(tokens)} from ${source}`).join("");
+  const cached = request.cached_tokens ? ` (${count(request.cached_tokens)} cached${sources})` : "";
   const state = request.finish_reason ?? openState(request);
   const node = element(
     "div",

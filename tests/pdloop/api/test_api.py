@@ -31,12 +31,14 @@ ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
-    """Started inside an event loop, with room for only a few waiting requests."""
+def cluster(tiny, tmp_path_factory):
+    """Started inside an event loop, with every tier, and room for only a few waiting requests."""
+    tiers = {"kv_offloading_size": 0.25, "kv_disk_size": 0.5, "stage": {"always_load": True}}
+    tiers["kv_disk_path"] = tmp_path_factory.mktemp("kv")
 
     async def start():
         return Cluster(
-            tiny, dtype="float32", kv_tokens=8192, api_key="k", router={"max_waiting": 12}
+            tiny, dtype="float32", kv_tokens=8192, api_key="k", router={"max_waiting": 12}, **tiers
         )
 
     with asyncio.run(start()) as running:
@@ -68,6 +70,25 @@ def test_results_come_in_order_and_equal_those_of_the_http_api(cluster, server):
             assert getattr(output, name) == expected[name]
     assert cluster.generate([4, 5], params[1]) == [results[1]]
     assert cluster.generate([]) == []
+
+
+def test_tiers_are_keywords_and_a_result_tells_what_was_cached_and_loaded(cluster):
+    prompt = list(range(100, 140))
+    (cold,) = cluster.generate(
+        prompt, SamplingParams(temperature=0, ignore_eos=True, max_tokens=40)
+    )
+    assert cold.num_cached_tokens == 0
+    assert cold.outputs[0].loaded_tokens == {"peer": 0, "host": 0, "disk": 0}
+    prompt += cold.outputs[0].token_ids
+    (loaded,), (warm,) = cluster.generate(prompt, GREEDY), cluster.generate(prompt, GREEDY)
+    assert (loaded.num_cached_tokens, sum(loaded.outputs[0].loaded_tokens.values())) == (64, 32)
+    assert loaded == warm and not any(warm.outputs[0].loaded_tokens.values())
+    *_, middle, last = (part.outputs[0].loaded_tokens for part in cluster.stream(prompt, GREEDY))
+    assert (middle, last) == (None, warm.outputs[0].loaded_tokens)
+    headers = {"Authorization": "Bearer k"}
+    state = httpx.get(f"{cluster.url}/cluster", headers=headers, trust_env=False).json()
+    tiers = state["workers"][0]["tiers"]
+    assert (tiers["host"]["max_bytes"], tiers["disk"]["max_bytes"]) == (2**28, 2**29)
 
 
 def test_logprobs_are_keyed_by_token_as_in_vllm(cluster, server):

@@ -59,6 +59,12 @@ def parse(monkeypatch):
         ),
         ("m --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --seed 0", {}, 3),
         ("m -tp 4 --prefill_tp=2", {"tensor_parallel_size": 4, "prefill_tp": 2}, 0),
+        (
+            "m --kv-offloading-size 4.5 --kv-offloading-backend native --cpu-offload-gb 0 "
+            "--disable-hybrid-kv-cache-manager --kv-disk-path /kv --kv_disk_size=100",
+            {"kv_offloading_size": 4.5, "kv_disk_path": "/kv", "kv_disk_size": 100},
+            3,
+        ),
         ("--api-key k m", {"api_key": "k"}, 0),
         ("--api-key a --api-key b m", {"api_key": ["a", "b"]}, 0),
         ("m --api-key a b --port 1", {"api_key": ["a", "b"], "port": 1}, 0),
@@ -103,7 +109,11 @@ def test_a_command_line_means_what_it_does_in_vllm(parse, caplog, line, settings
         ("m --api-key --port 8000", "--api-key needs a value"),
         ("m --served-model-name --trust_remote_code", "--served-model-name needs a value"),
         ("m --pipeline-parallel 1", "the nearest is --pipeline-parallel-size,"),
-        ("m --kv-offloading-size 4", "nothing like it"),
+        ("m --numa-bind", "nothing like it"),
+        ("m --kv-offloading-backend lmcache", "as 'lmcache': --kv-offloading-size.*--kv-disk-path"),
+        ("m --kv-transfer-config '{}'", "--prefill N.*--kv-offloading-size.*--kv-disk-path"),
+        ("m --cpu-offload-gb 4", "--cpu-offload-gb is not supported as '4': weights stay"),
+        ("m --offload-backend uva", "--offload-backend is not supported as 'uva': weights stay"),
     ],
 )
 def test_any_other_flag_is_refused_with_our_nearest_equivalent(parse, line, message):

@@ -33,6 +33,7 @@ def test_a_streamed_completion_joins_to_the_whole_one(server):
     assert (last.choices, last.usage) == ([], whole.usage)
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (6, 46)
     handoff = {"prefill": "prefill-0", "decode": "decode-1", "transferred_tokens": 6}
+    handoff["loaded_tokens"] = {"peer": 0, "host": 0, "disk": 0}
     assert parts[-1].pdloop == choice.pdloop == handoff | {"resumes": 0, "seed": 3}
 
 
@@ -281,6 +282,7 @@ def test_cluster_shows_the_resolved_settings_and_each_worker(server):
     idle = {"state": "ready", "requests": 0, "pages_used": 0, "pages_total": 512, "leases": 0}
     for worker, role in zip(state["workers"], ["prefill", "decode"], strict=True):
         own = {"role": role, "id": worker["id"], "pid": worker["pid"], "host": "localhost"}
+        assert worker.pop("tiers").keys() == {"pool"}
         assert worker == idle | own | {"pids": [worker["pid"]]}
 
 

@@ -1,12 +1,13 @@
 """Metrics and traces of real clusters."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from functools import partial
 from itertools import pairwise
 
 import pytest
 
-from tests.support.serving.cluster import stopped, until
+from tests.support.serving.cluster import serve, stopped, until
 from tests.support.serving.http import ids
 
 
@@ -58,6 +59,66 @@ def test_gauges_show_a_running_stream_on_its_worker(server):
             until(lambda: server.sample("num_requests_running", model_name="tiny") == 1)
             assert 0 < server.sample("kv_cache_usage_perc", role="decode") < 1
             assert (server.sample("kv_pages"), server.sample("worker_up")) == (1024, 2)
+
+
+@pytest.mark.slow
+def test_metrics_the_log_and_the_status_agree_with_replies_on_where_tokens_came_from(
+    tiny, tmp_path
+):
+    options = "--kv-tokens", 256, "--kv-offloading-size", 2**-7, "--kv-disk-path", tmp_path
+    with serve(tiny, *options, "--routers", 2, "--set", "stage.always_load=true") as server:
+        server.http.headers["Connection"] = "close"  # so that either router may answer
+        expected, loads = Counter(), {}
+
+        def turn(prompt, max_tokens, n=1):
+            reply = server.post(prompt, max_tokens=max_tokens, n=n).json()
+            loads[reply["id"]] = loaded = reply["choices"][0]["pdloop"]["loaded_tokens"]
+            cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+            pool = cached - sum(loaded.values())
+            expected.update(loaded, computed=len(prompt) - cached, pool=pool)
+            return [*prompt, *reply["choices"][0]["token_ids"], 7]
+
+        second = turn(turn([*range(3, 103)], 40), 20)
+        turn([*range(252, 2, -1)], 6)  # which fills both pools
+        turn(second, 4, n=2)
+        assert len(+expected) == 5
+        counted = partial(server.count, "prompt_tokens_by_source")
+        assert {origin: counted(origin=origin) for origin in expected} == expected
+        sources = "local_compute", "local_cache_hit", "external_kv_transfer"
+        coarse = [
+            expected["computed"],
+            expected["pool"],
+            sum(map(Counter, loads.values()), Counter()).total(),
+        ]
+        assert [counted(source=source) for source in sources] == coarse
+        assert server.count("prefix_cache_hits") == sum(coarse[1:])
+        status = server.http.get("/internal/status").json()
+        assert status["prompt_tokens"] == expected
+        listed = {each["id"]: each["loaded_tokens"] for each in status["requests"]}
+        for name, loaded in loads.items():
+            line = until(lambda name=name: re.search(f"reply_id={name} .*\n", server.log))[0]
+            logged = {of: int(n) for of, n in re.findall(r"loaded_tokens_(\w+)=(\d+)", line)}
+            assert (logged, listed[f"{name}-0"]) == (+Counter(loaded), loaded)
+
+        def gauges(worker, tier):
+            samples = server.samples(worker=worker["id"], tier=tier)
+            return {name: samples[f"kv_tier_{name}"] for name in ("used_bytes", "max_bytes")}
+
+        def are_settled():
+            workers, stored = (
+                server.workers(),
+                sum(f.stat().st_size for f in tmp_path.rglob("*.kv")),
+            )
+            agree = all(
+                gauges(w, tier) == usage for w in workers for tier, usage in w["tiers"].items()
+            )
+            return agree and max(w["tiers"]["disk"]["used_bytes"] for w in workers) == stored
+
+        until(are_settled)
+        for tiers in (worker["tiers"] for worker in server.workers()):
+            assert (tiers["host"]["max_bytes"], tiers["disk"]["max_bytes"]) == (2**23, 2**34)
+            assert 0 < tiers["pool"]["used_bytes"] <= tiers["pool"]["max_bytes"]
+            assert tiers["pool"]["max_bytes"] < tiers["host"]["used_bytes"]
 
 
 @pytest.mark.slow

@@ -52,12 +52,14 @@ def visit(browser):
 
 @pytest.fixture(scope="module")
 def fragile_cluster(browser, tiny, tmp_path_factory):
-    """It has two routers and three tenants. `at_start` is what its page said before it served."""
+    """It has two routers, three tenants and every tier. `at_start` is its page's first summary."""
     files = tmp_path_factory.mktemp("f")
     (hold := files / "hold start").touch()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--port", port, "--routers", 2, "--api-key", KEY, "other", "--admin-key", "admin"]
+    options += ["--kv-offloading-size", 2**-7, "--kv-disk-path", files / "kv"]
+    options += ["--set", "stage.always_load=true"]
     with faulty(tiny, files, *options, *PATIENT, wait=False) as running:
         with browser.new_page() as page:
             until((files / "held").exists, seconds=120)
@@ -200,6 +202,7 @@ def test_a_lost_worker_its_replacement_and_the_resume_are_shown(visit, fragile, 
         expect(loss).to_contain_text(f"{victim['id']} was lost.")
         (replacement,) = fragile.workers(role)
         expect(loss).to_contain_text(f"{replacement['id']} took its place, and is starting.")
+        expect(page.locator("#tiers")).not_to_contain_text(victim["id"])
     (survivor,) = [w["id"] for w in fragile.workers() if w["role"] != role]
     expect(row).to_contain_text(re.compile(f"^{survivor}.* 30 out"))
     when = r"after \d+ tokens" if role == "decode" else "before its first token"
@@ -215,6 +218,41 @@ def test_a_lost_worker_its_replacement_and_the_resume_are_shown(visit, fragile, 
     assert not other["requests"] and admin["requests"][-1]["interruptions"]
     assert "its process was killed" in admin["losses"][-1]["reason"]
     assert other["losses"] == [each | {"reason": ""} for each in admin["losses"]]
+
+
+def test_the_page_shows_where_all_routers_prompts_came_from_and_the_disk_once(visit, fragile):
+    page, prompt = log_in(visit(fragile)), [*range(50, 90)]
+    fragile.complete([*prompt, *fragile.complete(prompt, max_tokens=40)["token_ids"]])
+    expect(page.locator(".request").last).to_contain_text("80 in (64 cached, 32 from peer), 16 out")
+    origins = "computed", "pool", "peer", "host", "disk"
+    tokens = [int(fragile.count("prompt_tokens_by_source", origin=each)) for each in origins]
+    labels = [
+        re.compile(rf"^{each} {n:,} \(\d+%\)$") for each, n in zip(origins, tokens, strict=True)
+    ]
+    expect(page.locator("#origins span")).to_have_text(labels)
+    widths = page.locator("#origins-bar div").evaluate_all("all => all.map(d => d.offsetWidth)")
+    assert widths == pytest.approx([n * sum(widths) / sum(tokens) for n in tokens], abs=2)
+    names = [worker["id"] for worker in fragile.workers()]
+    rows = [rf"{name} pool[\d.]+ [KM]iB of " for name in names]
+    rows += [rf"{name} host[\d.]+ [KM]iB of 8.0 MiB" for name in names]
+    rows += [r"disk[\d.]+ [KM]iB of 16.0 GiB"]
+    expect(page.locator(".tier")).to_have_text([re.compile(f"^{row}") for row in rows])
+
+
+def test_a_disk_is_shown_for_each_host_and_is_never_summed(visit, server):
+    def spread(status):
+        disks = [("a", 3), ("a", 2), ("b", 1)]
+        status["workers"] = [
+            status["workers"][0]
+            | {"host": host, "tiers": {"disk": {"used_bytes": gib * 2**30, "max_bytes": 2**32}}}
+            for host, gib in disks
+        ]
+
+    change_status(page := visit(server), spread)
+    rows = ["disk of a3.0 GiB of 4.0 GiB", "disk of b1.0 GiB of 4.0 GiB"]
+    expect(page.locator(".tier")).to_have_text(rows)
+    widths = page.locator(".tier .from-disk").evaluate_all("all => all.map(d => d.style.width)")
+    assert widths == ["75%", "25%"]
 
 
 def test_the_plots_keep_their_past_when_routers_are_lost(visit, fragile):
@@ -318,10 +356,14 @@ def test_every_part_fits_a_narrow_screen(visit, guarded):
         long = "w" * 80
         status.update(model=long, running=10**6, waiting=10**6)
         status["losses"] = [{"id": "decode-9", "at": 0, "reason": long, "replacement": "decode-10"}]
+        status["prompt_tokens"] = dict.fromkeys(status["prompt_tokens"], 10**12)
         for worker in status["workers"]:
+            usage = {"used_bytes": 10**12, "max_bytes": 10**12}
+            worker.update(host=long + worker["id"], tiers=dict.fromkeys(["pool", "disk"], usage))
             worker.update(requests=1000, leases=1000, pages_used=10**6, pages_total=10**6)
         for request in status["requests"]:
             request.update(prompt_tokens=10**6, cached_tokens=10**6, outputs=10**5)
+            request["loaded_tokens"] = dict.fromkeys(request["loaded_tokens"], 10**5)
             moved = {"after_s": 0, "outputs": 5, "prefill": "prefill-10", "decode": "decode-11"}
             request["interruptions"] = [moved | {"cause": "decode-11 was lost"}]
 
