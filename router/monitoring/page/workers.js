@@ -21,7 +21,7 @@ function row(worker) {
     worker.state === "ready"
       ? element("span", "faint", `${plural(worker.requests, "request")} · ${plural(worker.leases, "lease")}`)
       : element("span", "problem", worker.state);
-  const pages = element("span", "faint", `${count(worker.pages_used)} of ${plural(worker.pages_total, "page")}`);
+  const pages = element("span", "faint", `${count(worker.pages_used)} of ${plural(worker.pages_total, "page")} held`);
   const ranks = worker.pids.length > 1 ? ` · ${plural(worker.pids.length, "rank")}` : "";
   const width = `${(100 * worker.pages_used) / (worker.pages_total || 1)}%`;
   return element(
