@@ -163,7 +163,8 @@ def load(
 
 def _check_tiers(given: dict[str, Any]) -> None:
     """Refuse a tier that would stay unused. Make the disk's path the same for every worker."""
-    if "kv_disk_size" in given and "kv_disk_path" not in given:
+    is_sized = given.get("kv_disk_size", StageSettings.kv_disk_size) != StageSettings.kv_disk_size
+    if is_sized and "kv_disk_path" not in given:
         raise SetupError("--kv-disk-size needs --kv-disk-path; name a folder, or leave it out")
     for name in ("kv_offloading_size", "kv_disk_path"):
         if given.get(name) and given.get("enable_prefix_caching") is False:

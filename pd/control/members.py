@@ -126,7 +126,7 @@ class Members:
         worker.state = WorkerState.DOWN
         worker.fail(reason)
         idle = replace(worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
-        self._set_stats(worker, idle)
+        self._set_stats(worker, replace(idle, tiers={}, awaited_peers=()))
         self.num_failures += not is_planned
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))

@@ -20,7 +20,7 @@ from router.fleet.handle import WorkerHandle
 from router.fleet.workers import Fleet
 from router.monitoring.request_log import RequestLog
 from router.supervision import Activity, Totals, WorkerState
-from stage.api import FinishReason, LoadedTokens, TierUsage
+from stage.api import FinishReason, LoadedTokens
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -194,11 +194,6 @@ def _origin_key(origin: str) -> str:
     return f"prompt_tokens_by_source {_ORIGINS[origin]} {origin}"
 
 
-def tiers_of(worker: WorkerHandle) -> dict[str, TierUsage]:
-    """Return how full a worker's tiers are. What it last reported is void once it is down."""
-    return {} if worker.state is WorkerState.DOWN else worker.stats.tiers
-
-
 def render(model: str, activity: Activity, fleet: Fleet, began: float) -> bytes:
     totals = activity.totals | {"worker_failures": [float(fleet.num_failures)]}
     families = [*_counted(model, totals, began), *_gauges(model, activity), *_workers(model, fleet)]
@@ -249,7 +244,7 @@ def _workers(model: str, fleet: Fleet) -> Iterator[Metric]:
     for place, (name, text) in enumerate(_TIER_GAUGES.items()):
         family = _family(GaugeMetricFamily, name, text, "worker", "role", "tier")
         for labels, worker in workers:
-            for tier, usage in tiers_of(worker).items():
+            for tier, usage in worker.stats.tiers.items():
                 family.add_metric([*labels, tier], usage[place])
         yield family
     text = "Requests preempted to make room."

@@ -150,5 +150,5 @@ def _describe(worker: WorkerHandle, is_draining: bool) -> dict[str, Any]:
         "pages_used": worker.stats.pages_used,
         "pages_total": worker.pages,
         "leases": worker.stats.leases,
-        "tiers": {name: usage._asdict() for name, usage in metrics.tiers_of(worker).items()},
+        "tiers": {name: usage._asdict() for name, usage in worker.stats.tiers.items()},
     }

@@ -10,6 +10,7 @@ from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.leases import Lease, Leases
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence
+from stage.scheduler.sources.stores import Stores
 
 
 class Victim(NamedTuple):
@@ -26,6 +27,7 @@ class Preemption:
     _kv_cache: KVCacheManager
     _queues: WorkQueues
     _leases: Leases
+    _stores: Stores
 
     def victim_for_growth(self, growing: Sequence) -> Victim:
         """Choose among the running sequences. Growth revokes no lease but the sequence's own."""
@@ -43,11 +45,12 @@ class Preemption:
             for lease in leases.values()
             if lease.priority > priority and not lease.ended_by and (pages := lease.pages)
         )
-        revoked = [each.pinned for each in leases.values() if each.ended_by is Cause.REVOKED]
+        ending = [each.pinned for each in leases.values() if each.ended_by is Cause.REVOKED]
+        ending += (each.pinned for each in self._stores.values())
 
         def suffice(victims: list[Victim]) -> bool:
             has_slot = kv_cache.slots.num_free > 0 or any(each.sequence for each in victims)
-            dropped = chain(*revoked, *(each.pages for each in victims))
+            dropped = chain(*ending, *(each.pages for each in victims))
             return has_slot and kv_cache.fits(allocation, dropped)
 
         if not (lower and suffice(lower)):

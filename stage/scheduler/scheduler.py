@@ -73,7 +73,7 @@ class Scheduler:
         )
         self.loads = self.sources.loads
         self.admission = Admission(settings, kv_cache, queues, self.leases, self.loads)
-        self._preemption = Preemption(kv_cache, queues, self.leases)
+        self._preemption = Preemption(kv_cache, queues, self.leases, self.sources.stores)
         self._batcher = Batcher(settings, queues, kv_cache, self.cost_model, self.loads)
         self.speculator = self._batcher.speculator
         self._settings, self._profile, self._arrivals = settings, profile, count()

@@ -58,8 +58,8 @@ class Sources:
 
     def awaited_peers(self, sequences: Iterable[Sequence]) -> tuple[str, ...]:
         """Return the peers from which these sequences may still load."""
-        waiting = (each for each in sequences if each.blocked_on in (Wait.LOOKUP, Wait.ADMISSION))
-        holders = (each.request.holder for each in waiting if not each.spent_sources)
+        waits = Wait.LOOKUP, Wait.ADMISSION, Wait.READS
+        holders = (each.request.holder for each in sequences if each.blocked_on in waits)
         return tuple(sorted({holder.worker for holder in holders if holder}))
 
     def handle(self, event: events.ConnectorEvent) -> None:

@@ -40,7 +40,7 @@ class Stores(dict[int, Store]):
         store = self.pop(ended.number)
         self._cancelled.discard(ended.number)
         store.tier.on_ended(ended)
-        self._kv_cache.release(store.pinned)
+        self._kv_cache.pool.free(store.pinned)  # with no new version, or each would force a scan
 
     def cancel_slow(self, is_in_need: bool) -> None:
         self.cancel(self._clock() - (_PATIENCE_IN_NEED_S if is_in_need else _PATIENCE_S))
