@@ -9,10 +9,13 @@ Time is counted in the pages that requests have used, so it follows the traffic 
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
-from itertools import count
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import count, groupby
+from typing import NamedTuple
 
 _MAX_REMEMBERED = 2**16  # hashes
+_MAX_LISTED = 3  # times the pool's size, in pages that runs list
 _GRACE = 2  # a page is overdue after this many of its conversation's intervals
 _FIRST_GRACE = 3  # and after this many times the pool's size, if it has never come back
 
@@ -41,40 +44,60 @@ class ReuseHistory:
         return None
 
 
+class _Expectation(NamedTuple):
+    due: float  # infinite if that is unknown
+    overdue: int
+
+
+@dataclass(eq=False, slots=True)
+class _Run:
+    """Pages of one chain that were freed together and are worth the same. The last goes first."""
+
+    pages: list[int]
+
+
 class EvictionOrder:
-    """The cached pages that nobody holds. Among equals, the one that was added first goes first."""
+    """The cached pages that nobody holds. Among equals, the run that was added first goes first.
+
+    A turn may free thousands of pages, so the work is done for runs and not for each page.
+    """
 
     def __init__(self, capacity: int, history: ReuseHistory) -> None:
-        self.pages: dict[int, int] = {}  # each with the number of its entries in the heaps
+        self.pages: dict[int, _Run] = {}  # a run may also list pages that have left it since
         self._capacity, self._history, self._numbers = capacity, history, count()
-        self._expected: dict[int, tuple[float, int]] = {}  # when a page is due, and when overdue
-        self._by_overdue: list[tuple[int, int, int]] = []
-        self._by_worth: list[tuple[bool, float, int, int]] = []
+        self._expected: dict[int, _Expectation] = {}
+        self._by_overdue: list[tuple[tuple[float, ...], _Run]] = []
+        self._by_worth: list[tuple[tuple[float, ...], _Run]] = []
+        self._num_listed = 0
 
-    def expect(self, pages: Iterable[int], interval: int | None) -> None:
-        """Say when held pages will be used again, or with None that this is unknown.
+    def expect(self, pages: list[int], interval: int | None) -> None:
+        """Say when pages will be used again, or with None that this is unknown.
 
         A page is not overdue before a pool's worth of others has been used, as without this order.
         One that other conversations continue stays for as long as they expected it to.
         """
-        now, expected = self._history.now, self._expected
-        for page in pages:
-            due, overdue = expected.get(page, (math.inf, 0))
+        now = self._history.now
+        for old, run in groupby(pages, self._expected.get):
+            due, overdue = old or (math.inf, 0)
             if interval is None:
-                expected[page] = due, max(overdue, now + _FIRST_GRACE * self._capacity)
+                new = _Expectation(due, max(overdue, now + _FIRST_GRACE * self._capacity))
             else:
                 limit = now + max(self._capacity, _GRACE * interval)
-                expected[page] = now + interval, max(overdue if due < math.inf else 0, limit)
+                new = _Expectation(now + interval, max(overdue if due < math.inf else 0, limit))
+            self._expected |= dict.fromkeys(run, new)
 
-    def add(self, page: int, is_spare: bool) -> None:
-        """Add a page. It is spare if another worker or a tier holds it too."""
-        due, overdue = self._expected.get(page) or (math.inf, self._history.now + self._capacity)
-        self.pages[page] = number = next(self._numbers)
-        heapq.heappush(self._by_overdue, (overdue, number, page))
-        heapq.heappush(self._by_worth, (not is_spare, -due, number, page))
-        if max(len(self._by_overdue), len(self._by_worth)) > 2 * self._capacity:
-            self._by_overdue = sorted(filter(self._is_current, self._by_overdue))
-            self._by_worth = sorted(filter(self._is_current, self._by_worth))
+    def add(self, pages: list[int], spare: Container[int]) -> None:
+        """Add a chain's pages, or move them. One is spare if another worker or a tier has it."""
+        for is_spare, alike in groupby(reversed(pages), spare.__contains__):
+            for expected, members in groupby(alike, self._expected.get):
+                due, overdue = expected or (math.inf, self._history.now + self._capacity)
+                run, number = _Run(list(members)[::-1]), next(self._numbers)
+                self.pages |= dict.fromkeys(run.pages, run)
+                heapq.heappush(self._by_overdue, ((overdue, number), run))
+                heapq.heappush(self._by_worth, ((not is_spare, -due, number), run))
+        self._num_listed += len(pages)
+        if self._num_listed > _MAX_LISTED * self._capacity:
+            self._compact()
 
     def forget(self, page: int) -> None:
         """Drop all that is known of a page that leaves the cache."""
@@ -83,13 +106,24 @@ class EvictionOrder:
 
     def choose(self) -> int:
         """Return the page that is most overdue, or else a spare one, or else the one due last."""
-        while not self._is_current(self._by_overdue[0]):
-            heapq.heappop(self._by_overdue)
-        while not self._is_current(self._by_worth[0]):
-            heapq.heappop(self._by_worth)
-        overdue, _, page = self._by_overdue[0]
+        (overdue, _), page = self._first(self._by_overdue)
         in_use = self._capacity - len(self.pages)  # by requests that have not been counted yet
-        return page if overdue <= self._history.now + in_use else self._by_worth[0][-1]
+        return page if overdue <= self._history.now + in_use else self._first(self._by_worth)[1]
 
-    def _is_current(self, entry: tuple[int, int, int] | tuple[bool, float, int, int]) -> bool:
-        return self.pages.get(entry[-1]) == entry[-2]
+    def _first(self, heap: list[tuple[tuple[float, ...], _Run]]) -> tuple[tuple[float, ...], int]:
+        while True:
+            key, run = heap[0]
+            if not run.pages:
+                heapq.heappop(heap)
+            elif self.pages.get(run.pages[-1]) is run:
+                return key, run.pages[-1]
+            else:
+                run.pages.pop()
+
+    def _compact(self) -> None:
+        live = set(self.pages.values())
+        for run in live:
+            run.pages = [page for page in run.pages if self.pages.get(page) is run]
+        self._by_overdue = sorted(each for each in self._by_overdue if each[1] in live)
+        self._by_worth = sorted(each for each in self._by_worth if each[1] in live)
+        self._num_listed = len(self.pages)

@@ -1,7 +1,8 @@
 """Allocates KV pages, counts their references and keeps the prefix cache."""
 
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
+from itertools import filterfalse
 
 from stage.api import TierUsage
 from stage.cache.eviction import EvictionOrder, ReuseHistory
@@ -17,7 +18,7 @@ class PagePool:
         self.total = total
         self.cached: list[dict[bytes, int]] = [{} for _ in range(groups)]  # pages by their hashes
         self.spare: set[int] = set()  # cached pages that another worker is meant to keep
-        self.tiers: list[Sequence[Container[bytes]]] = []  # what each has, in each group
+        self._stored: set[int] = set()
         self._uncached = IdAllocator(total)
         self._ref_counts: Counter[int] = Counter()
         self._evictable = EvictionOrder(total, history)
@@ -60,22 +61,26 @@ class PagePool:
         self._ref_counts.update(pages)
         return pages
 
-    def free(self, pages: Sequence[int]) -> None:
-        ref_counts, tiers = self._ref_counts, self.tiers
-        for page in reversed(pages):  # so that a prefix outlives its continuations
+    def free(self, pages: Iterable[int]) -> None:
+        """Drop a reference to each page. They are in the order of their tokens."""
+        ref_counts, unheld = self._ref_counts, list[int]()
+        for page in pages:
             if count := ref_counts.pop(page) - 1:
                 ref_counts[page] = count
-            elif name := self._name_of.get(page):
-                is_stored = bool(tiers) and any(name[1] in tier[name[0]] for tier in tiers)
-                self._evictable.add(page, is_spare=is_stored or page in self.spare)
             else:
-                self._uncached.free([page])
+                unheld.append(page)
+        if unheld:
+            self._uncached.free(filterfalse(self._name_of.__contains__, unheld))
+            self._release(list(filter(self._name_of.__contains__, unheld)))
 
-    def expect(self, pages: Sequence[int], interval: int | None) -> None:
+    def expect(self, pages: Iterable[int], interval: int | None) -> None:
         """Say when the cached ones among these pages will be used again, if that is known."""
-        self.hold(pages)
-        self._evictable.expect(self._name_of.keys() & pages, interval)
-        self.free(pages)
+        self._evictable.expect(cached := list(filter(self._name_of.__contains__, pages)), interval)
+        self._release(list(filter(self._evictable.pages.__contains__, cached)))
+
+    def mark_stored(self, pages: Iterable[int]) -> None:
+        """Note that a tier has these pages too."""
+        self._stored.update(filter(self._name_of.__contains__, pages))
 
     def cache(self, pages: Mapping[PageName, int], is_spare: bool) -> None:
         """Cache held pages that nobody will write to again. Each replaces an unheld copy."""
@@ -99,12 +104,17 @@ class PagePool:
         changed, self._changed = self._changed, set()
         return {prefix_hash: prefix_hash in self.cached[0] for prefix_hash in changed}
 
+    def _release(self, pages: list[int]) -> None:
+        spare = self.spare.intersection(pages) | self._stored.intersection(pages)
+        self._evictable.add(pages, spare)
+
     def _evict(self, page: int) -> None:
         group, prefix_hash = name = self._name_of.pop(page)
         del self.cached[group][prefix_hash]
         self._record_change(name)
         self._evictable.forget(page)
         self.spare.discard(page)
+        self._stored.discard(page)
         if page not in self._ref_counts:
             self._uncached.free([page])
 

@@ -90,15 +90,24 @@ class KVCacheManager:
         cached = self.pool.cached
         self.pool.expect([has[each] for each in hashes for has in cached if each in has], 0)
 
-    def on_finish(self, sequence: Sequence) -> dict[PageName, int]:
-        """Note when a sequence's conversation may be back, and return the pages that it cached."""
-        if not (named := self._named_pages(sequence, 0, sequence.num_cached_pages)):
-            return {}
-        self.pool.expect(list(named.values()), sequence.reuse_interval)
-        self.history.record(sequence.page_hashes[: sequence.num_cached_pages], len(named))
-        if not sequence.is_spare:
-            self.pool.spare.difference_update(named.values())
-        return named
+    def on_finish(self, sequence: Sequence) -> None:
+        """Note when a sequence's conversation may be back."""
+        hashes, pages = self._hashes(sequence), sequence.page_tables.pages
+        if pages and (hashes := hashes[: sequence.num_cached_pages]):
+            self.pool.expect(pages, sequence.reuse_interval)
+            self.history.record(hashes, len(pages))
+            if not sequence.is_spare:
+                self.pool.spare.difference_update(pages)
+
+    def named_pages(self, sequence: Sequence, first: int, stop: int) -> dict[PageName, int]:
+        """Return the pages of these entries that have a name, in the order of their tokens."""
+        tables = list(enumerate(sequence.page_tables.by_group))
+        return {
+            (group, prefix_hash): table[at]
+            for at, prefix_hash in enumerate(self._hashes(sequence)[first:stop], first)
+            for group, table in tables
+            if at < len(table) and table[at] != NO_PAGE
+        }
 
     def fits(self, allocation: Allocation, dropped: abc.Iterable[int] = ()) -> bool:
         """Return whether there is room to admit it, once the references `dropped` are gone."""
@@ -195,16 +204,6 @@ class KVCacheManager:
             hashes += prefix_hashes(tokens, hashes[-1] if hashes else sequence.namespace.root)
         return hashes
 
-    def _named_pages(self, sequence: Sequence, first: int, stop: int) -> dict[PageName, int]:
-        """Return the pages of these entries that have a name, in the order of their tokens."""
-        tables = list(enumerate(sequence.page_tables.by_group))
-        return {
-            (group, prefix_hash): table[at]
-            for at, prefix_hash in enumerate(self._hashes(sequence)[first:stop], first)
-            for group, table in tables
-            if at < len(table) and table[at] != NO_PAGE
-        }
-
     def _plan(self, sequence: Sequence, hashes: list[bytes], hit: int, start: int) -> Allocation:
         entries, reusable = self._entries(sequence, start), min(len(hashes), start // PAGE_TOKENS)
         cached = [
@@ -250,7 +249,7 @@ class KVCacheManager:
     def _cache_pages(self, sequence: Sequence, stop: int) -> None:
         first, stop = sequence.num_cached_pages, min(stop, len(self._hashes(sequence)))
         if stop > first:
-            named, sequence.num_cached_pages = self._named_pages(sequence, first, stop), stop
+            named, sequence.num_cached_pages = self.named_pages(sequence, first, stop), stop
             self.pool.cache(named, sequence.is_spare)
             if sequence.blocked_on is not Wait.READS:
                 self.on_cached(sequence, named)

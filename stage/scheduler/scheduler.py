@@ -206,7 +206,8 @@ class Scheduler:
             self.leases.cancel(lease, reason, Cause.PROMPT)
         self.queues.stop(sequence, None)
         self.loads.cancel(sequence)
-        self.sources.stores.start(sequence, self.kv_cache.on_finish(sequence), is_final=True)
+        self.kv_cache.on_finish(sequence)
+        self.sources.stores.on_finish(sequence)
         self.kv_cache.drop_host_copy(sequence)
         self._scanned_version = None
         if not sequence.num_tickets:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import compress
 
 from stage import connector as events
 from stage.api import TierUsage
@@ -40,7 +41,6 @@ class Sources:
         self.stores = Stores(self._tiers, kv_cache, clock)
         self._kv_cache, self._copier, self._page_bytes = kv_cache, copier, page_bytes
         kv_cache.on_cached, kv_cache.epoch = self.stores.start, disk.epoch if disk else 0
-        kv_cache.pool.tiers = [tier.has for tier in self._tiers]
 
     @property
     def is_busy(self) -> bool:
@@ -99,4 +99,6 @@ class Sources:
             tier = self.loads[ended.number].source
             assert isinstance(tier, Tier)
             tier.on_ended(ended)
+            pages = list(compress(self.loads[ended.number].pinned, ended.done))
             self.loads.end(ended.number, ended.done, ended.seconds)
+            self._kv_cache.pool.mark_stored(pages)

@@ -1,6 +1,7 @@
 """Writes cached pages through to the tiers, and gives that up when a tier is too slow."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 from stage.cache.page_pool import PageName
@@ -36,10 +37,16 @@ class Stores(dict[int, Store]):
                 self._kv_cache.pool.hold(read)
                 self[number] = Store(tier, read, self._clock())
 
+    def on_finish(self, sequence: Sequence) -> None:
+        if self._tiers:
+            pages = self._kv_cache.named_pages(sequence, 0, sequence.num_cached_pages)
+            self.start(sequence, pages, is_final=True)
+
     def end(self, ended: CopyEnded) -> None:
         store = self.pop(ended.number)
         self._cancelled.discard(ended.number)
         store.tier.on_ended(ended)
+        self._kv_cache.pool.mark_stored(compress(store.pinned, ended.done))
         self._kv_cache.pool.free(store.pinned)  # with no new version, or each would force a scan
 
     def cancel_slow(self, is_in_need: bool) -> None:

@@ -22,8 +22,6 @@ _MAX_KNOWN = 2**20  # of a disk's entries, in each cache group
 
 
 class Tier(PageSource):
-    has: Items[Mapping[bytes, object]]  # in each cache group
-
     def __init__(self, copier: Copier, page_s: float) -> None:
         self.cost, self._copier = LoadCost(_FIXED_S, page_s), copier
 
@@ -47,9 +45,6 @@ class Tier(PageSource):
     def reset(self, epoch: int) -> None:
         """Forget all pages, also those of the copies that have not ended."""
 
-    def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
-        return self.has
-
     def cancel(self, ticket: Ticket) -> None:
         self._copier.cancel(int(ticket))
 
@@ -70,13 +65,15 @@ class HostTier(Tier):
     ) -> None:
         super().__init__(copier, page_bytes / _HOST_BYTES_PER_S)
         self.pool, self._page_bytes = PagePool(pages, groups, history), page_bytes
-        self.has = self.pool.cached
         self._copies: dict[int, _HostCopy] = {}
         self._on_their_way: set[PageName] = set()
 
     @property
     def usage(self) -> TierUsage:
         return self.pool.usage(self._page_bytes)
+
+    def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
+        return self.pool.cached
 
     def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
         self.pool.hold(held := [self.pool.cached[group][each] for group, each in names])
@@ -143,7 +140,7 @@ class DiskTier(Tier):
     def __init__(self, copier: Copier, disk: Disk, groups: CacheGroups, page_bytes: int) -> None:
         super().__init__(copier, page_bytes / _DISK_BYTES_PER_S)
         self._known: list[dict[bytes, None]] = [{} for _ in groups.kinds]  # when last looked at
-        self.has, self._disk, self._groups = self._known, disk, groups
+        self._disk, self._groups = disk, groups
         self._copies: dict[int, DiskCopy] = {}
         self.overdue_lookup: Future[None] | None = None
 
@@ -157,7 +154,7 @@ class DiskTier(Tier):
         return TierUsage(self._disk.used_bytes, self._disk.max_bytes)
 
     def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
-        return () if self.is_stuck else self.has
+        return () if self.is_stuck else self._known
 
     def look_up(
         self, hashes: list[bytes], cached: Items[Container[bytes]]
