@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 CLIENTS, CASES, LEAVERS = 48, 60, 0.1
 ROLES = "prefill", "decode", "both", "router"
+TIER_GIB = 2**-8  # so small that what the tiers hold cannot pass for growth
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5
 MAX_GROWTH = {"MB": 16, "descriptors": 4}
 BITS = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 2, "maxItems": 4}
@@ -64,7 +65,7 @@ def clear_cases(server, rng):
             )
 
 
-def stream(connection, path, body):
+def stream(connection, path, body, seen):
     connection.request("POST", path, body)
     response = connection.getresponse()
     assert response.status == 200, response.read()
@@ -72,6 +73,8 @@ def stream(connection, path, body):
         if line.startswith(b"data: {"):
             assert b'"choices"' in line, line
             (choice,) = json.loads(line[6:])["choices"]
+            loaded = choice.get("pdloop", {}).get("loaded_tokens", {})
+            seen.update({f"tokens from {source}": n for source, n in loaded.items()})
             yield from zip(choice["token_ids"], choice["exit_depths"], strict=True)
         elif line.startswith(b"data: [DONE]"):
             response.read()
@@ -89,7 +92,7 @@ def client(server, cases, doomed, seen, rng, stop):
             (kind, path, body, expected), own = rng.choice(cases), connection.sock.getsockname()
             wanted = rng.randrange(len(expected)) + 1 if rng.random() < LEAVERS else None
             try:
-                tokens = list(islice(stream(connection, path, body), wanted))
+                tokens = list(islice(stream(connection, path, body, seen), wanted))
                 assert tokens == expected[:wanted], "a wrong token"
                 seen.update(
                     {"requests": 1, kind: 1, "left early": bool(wanted), "tokens": len(tokens)}
@@ -142,6 +145,8 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
     options += ["--prefill", 2, "--decode", 2, "--both", 1, "--prefill-tp", 1, "--decode-tp", 1]
     options += ["-tp", 2, "--set", "stage.ridge_rows=99", "--set", "stage.proposer=lookup"]
     options += ["--log-level", "warning", "--set", "router.worker_timeout_s=4"]
+    options += ["--kv-offloading-size", TIER_GIB, "--kv-disk-size", TIER_GIB]
+    options += ["--kv-disk-path", tmp_path / "disk", "--set", "stage.always_load=true"]
     with serve(save_looped(tmp_path, "ouro"), *options) as server:
         cases = list(islice(clear_cases(server, rng), CASES))
         spared = {role: server.workers(role)[0]["pid"] for role in ("prefill", "decode")}
@@ -158,6 +163,7 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         totals["drafts kept by the living"] = server.count("spec_decode_num_accepted_tokens")
     print(dict(totals), *marks, sep="\n")
     assert totals["resumes"]  # the count outlives the routers that were lost
+    assert totals["tokens from peer"] and totals["tokens from disk"]
     for before, after in pairwise(marks):
         for name, (unit, most) in product(watched, MAX_GROWTH.items()):
             assert after[name][unit] - before[name][unit] <= most, (name, unit)

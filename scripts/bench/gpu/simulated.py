@@ -1,14 +1,16 @@
 """Measure how long a SIMULATED H100 waits for this host in steady decoding. It needs no GPU.
 
 On a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json] [--experts] [--ranks]
+With --tiers, it measures beside the real threads that copy pages to host memory and a real disk.
 """
 
 import argparse
 import gc
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
-from itertools import product
+from itertools import count, islice, product
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -18,14 +20,16 @@ from stage.engine import Engine
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import EXPERTS_SHAPE, LLAMA_70B_SHAPE, LLAMA_SHAPE, OURO_SHAPE
+from lib.copying import Figures, beside_copies
 from lib.decoding import decode, steady
-from lib.tables import markdown
+from lib.tables import markdown, spread
 from lib.timed_cuda import Card, TimedCuda, simulated_stage
 
 MODELS = {"Ouro-1.4B": (OURO_SHAPE, (1, 64)), "Llama-8B": (LLAMA_SHAPE, (1, 256))}
 WITH_EXPERTS = {"Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256))}
 WITH_RANKS = {f"Llama-70B, {n} ranks": (LLAMA_70B_SHAPE, (1, 256), n) for n in (4, 8)}
 CONTEXT, ROUNDS, TOKENS = 256, 3, 16
+TIERS = {"kv_offloading_size": 32, "kv_disk_size": 4, "always_load": True}
 
 
 def one_round(cuda: TimedCuda, engine: Engine) -> tuple[float, float, float]:
@@ -57,14 +61,56 @@ def measure(
             yield case | dict(zip(names, figures, strict=True))
 
 
+def measure_tiers(card: Card, model: str, folder: Path, counts: tuple[int, ...]) -> Iterator[dict]:
+    """Each figure has a value for each round, since the real threads make rounds differ."""
+    cuda, seeds = TimedCuda(card), count()
+    with (
+        tempfile.TemporaryDirectory() as disk,
+        simulated_stage(folder, cuda, max_model_len=1024, kv_disk_path=disk, **TIERS) as stage,
+    ):
+        engine = stage.create_engine(SimpleNamespace(poll=list))
+        gc.freeze()
+        for wanted, loads in product(counts, (False, True)):
+            streams = min(wanted, stage.settings.max_num_seqs - loads)  # a load needs a slot too
+            rounds = [
+                beside_copies(cuda, engine, streams, CONTEXT, loads, seed)
+                for seed in islice(seeds, ROUNDS)
+            ]
+            figures = dict(zip(Figures._fields, zip(*rounds, strict=True), strict=True))
+            yield {"model": model, "streams": streams, "loads": loads} | figures
+
+
+def tiers_table(rows: list[dict]) -> str:
+    header = ["model", "streams", "loads", "device idle, %"]
+    header += [f"{way} {tier}, GB/s" for way, tier in product(("to", "from"), ("host", "disk"))]
+    cells = [
+        [model, str(streams), ("no", "yes")[loads], spread([100 * each for each in idle])]
+        + [f"{median(rate):.2f}" for rate in rates]
+        for model, streams, loads, idle, *rates in map(dict.values, rows)
+    ]
+    return markdown(header, cells)
+
+
+def table(rows: list[dict]) -> str:
+    header = ["model", "streams", "penalty", "host, ms a token", "device, ms", "device idle"]
+    cells = [
+        [model, str(streams), ("no", "yes")[penalty], f"{host:.2f}", f"{busy:.2f}", f"{idle:.1%}"]
+        for model, streams, penalty, host, busy, idle in map(dict.values, rows)
+    ]
+    return markdown(header, cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
     parser.add_argument("--experts", action="store_true", help="add a mixture of experts")
-    parser.add_argument("--ranks", action="store_true", help="add groups of several cards")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--ranks", action="store_true", help="add groups of several cards")
+    either.add_argument("--tiers", action="store_true", help="store and load pages meanwhile")
     args, card = parser.parse_args(), Card()
     models = MODELS | (WITH_EXPERTS if args.experts else {}) | (WITH_RANKS if args.ranks else {})
-    rows = [row for model, how in models.items() for row in measure(card, model, *how)]
+    rows_of, table_of = (measure_tiers, tiers_table) if args.tiers else (measure, table)
+    rows = [row for model, how in models.items() for row in rows_of(card, model, *how)]
     if args.json:
         print(json.dumps(rows, indent=2))
         return
@@ -72,12 +118,7 @@ def main() -> None:
         f"SIMULATED {card.name}: {card.bytes_per_s / 1e12:g} TB/s, {card.flops / 1e12:g} TFLOP/s, "
         f"{card.kernel_s * 1e6:g} µs between kernels; about {CONTEXT} tokens of context\n"
     )
-    header = ["model", "streams", "penalty", "host, ms a token", "device, ms", "device idle"]
-    cells = [
-        [model, str(streams), ("no", "yes")[penalty], f"{host:.2f}", f"{busy:.2f}", f"{idle:.1%}"]
-        for model, streams, penalty, host, busy, idle in map(dict.values, rows)
-    ]
-    print(markdown(header, cells))
+    print(table_of(rows))
 
 
 if __name__ == "__main__":

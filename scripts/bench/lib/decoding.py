@@ -9,9 +9,11 @@ from stage.engine import Engine
 
 
 @contextmanager
-def steady(engine: Engine, streams: int, context: int, params: SamplingParams) -> Iterator[None]:
+def steady(
+    engine: Engine, streams: int, context: int, params: SamplingParams, seed: int = 0
+) -> Iterator[None]:
     """Start streams of about `context` tokens, and enter once they all decode side by side."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     for stream in range(streams):  # of different lengths, so that they reach new pages in turn
         prompt = tuple(rng.choices(range(256), k=max(1, context - stream % 16)))
         engine.add(Request(str(stream), prompt, params))

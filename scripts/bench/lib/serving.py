@@ -32,9 +32,14 @@ class Server(Launched):
 
 
 @contextmanager
-def serve(*options: object) -> Iterator[Server]:
+def serve(*options: object, checkout: Path | None = None) -> Iterator[Server]:
+    """Start a cluster, from the code of another checkout if one is given."""
+    environment = {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
     command = [sys.executable, "-m", "pdloop", "serve", *options]
-    with tempfile.NamedTemporaryFile() as log, launch(command, Path(log.name)) as server:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        launch(command, Path(log.name), environment) as server,
+    ):
         cluster = json.loads(get(server, "/cluster"))
         yield Server(
             *astuple(server), cluster["settings"], cluster["workers"], cluster["routers"][0]["pid"]

@@ -3,8 +3,10 @@
 It stands in for `CudaRuntime`, on tensors that have no values. Each kernel takes as long as its
 bytes or its arithmetic would on a stated card. The host's time is real, except inside a launch,
 where stated costs replace those of the simulation. Waiting for an event moves the clock forward.
+Other threads run by the real clock, so beside them the engine's thread has to wait for real.
 """
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +16,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
@@ -44,6 +48,8 @@ class Card:
     processors: int = 132
     link_bytes_per_s: float = 3.7e11  # to the other cards of a group, in each direction
     collective_s: float = 15e-6  # however small it is
+    pcie_bytes_per_s: float = 5e10  # to the host, in each direction
+    pcie_s: float = 10e-6  # for a copy, however small it is
     # What the host spends in the driver.
     torch_call_s: float = 8e-6
     triton_launch_s: float = 25e-6
@@ -60,6 +66,21 @@ class Kernel(NamedTuple):
     link_s: float = 0  # of a collective
 
 
+class TimedLink(TorchFunctionMode):
+    """In this mode, a copy between the host and the device blocks for as long as PCIe would."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self._card, self._directions = card, (threading.Lock(), threading.Lock())
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.copy_ or args[0].is_meta == args[1].is_meta:
+            return function(*args, **kwargs or {})
+        with self._directions[args[0].is_meta]:
+            time.sleep(self._card.pcie_s + args[0].nbytes / self._card.pcie_bytes_per_s)
+        return args[0]
+
+
 class TimedCuda(TorchDispatchMode):
     device = torch.device("meta")
     capability = 9, 0
@@ -70,6 +91,7 @@ class TimedCuda(TorchDispatchMode):
         self.busy_s = self.waited_s = self.free_at = 0.0  # by the simulated clock
         self.kernels: list[Kernel] = []  # of the latest launch
         self.context = self.pairs = 0  # of the latest attention metadata
+        self._link, self._is_beside_threads = TimedLink(card), False
         self._offset_s = 0.0  # from the real clock to the simulated one
         self._driver_s = 0.0  # of the current launch
         self._chosen_share = 0.0  # of the experts, by the latest routing
@@ -82,10 +104,20 @@ class TimedCuda(TorchDispatchMode):
         """Count time as the host's without taking it."""
         self._offset_s += seconds
 
+    @contextmanager
+    def beside_threads(self) -> Iterator[None]:
+        """Sleep through waits, and count the time that other threads take away from a launch."""
+        self._is_beside_threads = True
+        yield
+        self._is_beside_threads = False
+
     # What `CudaRuntime` offers.
 
+    def use_own_stream(self) -> None:
+        self._link.__enter__()  # for the life of the calling thread
+
     def pinned(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.uint8)
+        return torch.from_numpy(np.zeros(size, np.uint8))  # which takes no memory until written
 
     def free_and_total(self) -> tuple[int, int]:
         return 80 * 2**30, 80 * 2**30
@@ -100,14 +132,13 @@ class TimedCuda(TorchDispatchMode):
         return None
 
     def launch(self, work: Callable[[], None]) -> None:
-        began = self.now()
-        self._trace(work)
-        seconds = sum(map(self._seconds, self.kernels))
-        queued = began + self._driver_s
+        with self.off_the_clock():
+            self._trace(work)
+            seconds = sum(map(self._seconds, self.kernels))
+        self.spend(self._driver_s)
         # The first kernel could start sooner, but to count the device as idle is the safe side.
-        self.free_at = max(self.free_at, queued) + seconds
+        self.free_at = max(self.free_at, self.now()) + seconds
         self.busy_s += seconds
-        self.spend(queued - self.now())
 
     def capture(self, work: Work, pool: None) -> Work:
         outputs, kernels = self._trace(work), self.kernels
@@ -125,7 +156,10 @@ class TimedCuda(TorchDispatchMode):
 
         def synchronize() -> None:
             wait_s = max(0, done_at - self.now())
-            self.spend(wait_s)
+            if not self._is_beside_threads:
+                self.spend(wait_s)
+            elif wait_s:
+                time.sleep(wait_s)
             self.waited_s += wait_s
 
         return SimpleNamespace(query=lambda: self.now() >= done_at, synchronize=synchronize)
@@ -199,9 +233,11 @@ class TimedCuda(TorchDispatchMode):
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        began = self.now()
+        """Beside other threads, a wait for the interpreter's lock or for a core still counts."""
+        clock = time.thread_time if self._is_beside_threads else time.perf_counter
+        began = clock()
         yield
-        self.spend(began - self.now())
+        self.spend(began - clock())
 
 
 @dataclass(frozen=True)
@@ -274,4 +310,4 @@ def simulated_stage(
     ):
         chosen = StageSettings(load_format="dummy", **settings)
         ranks = TimedCollectives(cuda, Partition(0, degree))
-        yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**34, 1), ranks)
+        yield Stage(Checkpoint(folder), chosen, GpuDevice(cuda, 2**38, 1), ranks)

@@ -1,12 +1,13 @@
 """The hand-off's rules, with each order of events forced."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
 from pd.handoff.importer import Importer
-from pd.handoff.messages import Ack, Cancel, Commit, Gone, Offer
-from stage.api import FinishReason
+from pd.handoff.messages import Ack, Cancel, Commit, Gone, Load, Offer
+from stage.api import FinishReason, Holder
 from stage.connector import Cause, Released
 from stage.scheduler.sequence import Wait, WorkKey
 from tests.support.engines.simulation import World, request
@@ -433,3 +434,72 @@ def test_full_pools_do_not_wait_on_each_other(world, prefill):
     requests = [start(decoders[i % 2], chr(97 + i), 30 + 7 * i, 20) for i in range(10)]
     world.settle()
     world.assert_right(*requests)
+
+
+def borrow(world, prefill, decode):
+    """`p` starts to load the three pages that `d` has cached."""
+    decode.engine.add(request("a", 49, 1))
+    world.settle()
+    world.outputs.clear()
+    prefill.engine.add(loading := replace(request("a", 60), holder=Holder("d", 3)))
+    return loading
+
+
+def assert_loaded(world, loading, tokens):
+    world.settle()
+    world.assert_right(loading)
+    assert world.outputs[loading.id][0].prefill_stats.loaded_tokens.peer == tokens
+
+
+def test_a_load_takes_three_messages_and_reads_no_hidden_state(world, prefill, decode):
+    loading = borrow(world, prefill, decode)
+    world.run_until(lambda: prefill.reads, reads=False)
+    assert [(read.region, len(read.ours)) for read in prefill.reads] == [("pages", 3)]
+    assert (decode.kv_cache.slots.num_used, decode.kv_cache.pool.num_used) == (0, 3)
+    assert_loaded(world, loading, 48)
+    assert [type(each) for each in world.sent] == [Load, Commit, Ack]
+
+
+def test_a_peer_with_none_of_the_pages_refuses_and_pins_nothing(world, prefill, decode):
+    loading = borrow(world, prefill, decode)
+    decode.kv_cache.pool.clear_cache()
+    world.run_until(lambda: sent(world, Gone), reads=False)
+    assert not (sent(world, Commit) or decode.seals.any() or decode.kv_cache.pool.num_used)
+    assert_loaded(world, loading, 0)
+
+
+def test_a_repeated_load_pins_once_and_a_late_one_expires(world, prefill, decode):
+    loading = borrow(world, prefill, decode)
+    world.run_until(lambda: prefill.reads, reads=False)
+    (load,) = sent(world, Load)
+    world.deliver("p", "d", load)
+    assert_loaded(world, loading, 48)
+    world.deliver("p", "d", load)
+    world.run_until(lambda: decode.kv_cache.pool.num_used == 3)
+    world.now += world.handoff.lease_timeout_s
+    world.settle()
+    assert sent(world, Gone) == [Gone(load.lease, "the lease expired")]
+
+
+@pytest.mark.parametrize("change", [{"tokens": 48}, {"pages": (0, 1)}, {"pages": (0, 1, 2, 3)}])
+def test_a_loan_of_another_length_is_only_a_miss(world, prefill, decode, change):
+    loading, deliver = borrow(world, prefill, decode), world.deliver
+    world.deliver = lambda a, b, m: deliver(a, b, replace(m, **change) if type(m) is Commit else m)
+    assert_loaded(world, loading, 0)
+    assert sent(world, Cancel) and not sent(world, Ack)
+
+
+@pytest.mark.parametrize("checks_seal", [True, False])
+def test_only_the_seal_catches_lent_pages_that_were_reused(
+    world, prefill, decode, monkeypatch, checks_seal
+):
+    if not checks_seal:
+        check = Importer._check_seal
+        monkeypatch.setattr(Importer, "_check_seal", lambda i, e, c, _: check(i, e, c, c.seal))
+    loading = borrow(world, prefill, decode)
+    world.run_until(lambda: prefill.reads, reads=False)
+    decode.exporter.remove_peer("p")  # which says nothing to it
+    decode.engine.add(request("b", 124))
+    world.run_until(lambda: len(world.tokens("b")) == 4, reads=False)
+    with nullcontext() if checks_seal else pytest.raises(AssertionError, match="wrong"):
+        assert_loaded(world, loading, 0)

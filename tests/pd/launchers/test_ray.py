@@ -63,7 +63,7 @@ def nodes():
 @pytest.fixture(scope="module")
 def server(nodes, tiny):
     settings = {"cluster.worker_cpus": 0.5, "cluster.placement_timeout_s": 5}
-    settings |= {"cluster.restart_backoff_s": 0.1}
+    settings |= {"cluster.restart_backoff_s": 0.1, "stage.always_load": "true"}
     settings |= {"router.worker_timeout_s": 4, "router.avoid_link_s": 0.5}
     settings |= {"router.worker_silence_s": 3}  # after a short cut, TCP may wait a second to resend
     options = [f"--set={key}={value}" for key, value in settings.items()]
@@ -79,6 +79,13 @@ def test_kv_crosses_the_link_and_gives_the_tokens_of_one_host(nodes, server, exp
     crossed = nodes[0].counters()[towards_decode]["bytes"] - before
     assert 200 * PAGE_BYTES < crossed < 400 * PAGE_BYTES
     assert [server.complete(each, **SAMPLING)["token_ids"] for each in PROMPTS] == expected
+
+
+def test_a_next_turn_loads_the_replys_pages_back_over_the_link(server):
+    prompt = [9] * 32
+    turn = [*prompt, *server.complete(prompt, max_tokens=49)["token_ids"]]
+    loaded = server.complete(turn, max_tokens=1)["pdloop"]["loaded_tokens"]
+    assert loaded == {"peer": 48, "host": 0, "disk": 0}
 
 
 def test_a_short_cut_of_the_link_only_pauses_streams(nodes, server, expected):
