@@ -3,8 +3,10 @@
 import json
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from stage.api import SamplingParams
 from tests.support import ROOT
@@ -85,3 +87,12 @@ def test_a_group_halves_the_reading_of_weights_and_pays_for_two_collectives_a_la
 
     weight_bytes = 2 * 2048 * (4 * 2048 + 3 * 5632)
     assert layer_s(2, 1) - layer_s(1, 1) == pytest.approx(2 - weight_bytes / 2 / 1e9, abs=0.001)
+
+
+def test_beside_threads_a_copy_takes_real_time_and_a_held_up_launch_counts():
+    cuda = timed_cuda.TimedCuda(timed_cuda.Card(pcie_bytes_per_s=1e4))
+    page, staged = torch.empty(500, dtype=torch.uint8, device=cuda.device), cuda.pinned(500)
+    with ThreadPoolExecutor(1, initializer=cuda.use_own_stream) as thread, cuda.beside_threads():
+        began = cuda.now()
+        cuda.launch(lambda: thread.submit(staged.copy_, page).result())
+        assert cuda.free_at - began > 0.04

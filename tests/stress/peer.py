@@ -36,8 +36,8 @@ PAGES, HEADS, TOKEN_WORDS, ROW_WORDS, LONGEST = 24, 2, 256, 32, 100
 STATUSES = {Wait.OFFER: "WAITING", Wait.ADMISSION: "WAITING", Wait.READS: "RECEIVING"}
 EXPIRED = "p ended the hand-off: the lease expired"
 OTHER_SIDE = {"p": "d", "d": "p"}
-# Prompts begin with part of one of these. A pool has room for about half of them.
-STEMS = [random.Random(seed).choices(range(1000), k=LONGEST) for seed in range(12)]
+# Prompts begin with part of one of these. A pool is too small to keep them all.
+STEMS = [random.Random(seed).choices(range(1000), k=LONGEST) for seed in range(8)]
 
 
 def pattern(prompt, start, stop, words):
@@ -173,7 +173,7 @@ class Peer:
         assert self.connector.fatal_error is None
         rng, running = self.random, self.engine.requests
         while self.sources and len(running) < 12:
-            name = self._request(rng.choice(self.sources), is_import=rng.random() < 0.8)
+            name = self._request(rng.choice(self.sources), is_import=rng.random() < 0.65)
             if rng.random() < 0.3:
                 self.doomed[name] = rng.choice(["WAITING", "RECEIVING"])
         for output in self.engine.step():
@@ -208,7 +208,7 @@ class Peer:
 
     def _request(self, source, is_import):
         rng, length = self.random, self.random.randint(1, LONGEST)
-        shared = rng.choice(STEMS)[: rng.choice([0, rng.randint(0, length), length])]
+        shared = rng.choice(STEMS)[: max(0, length - rng.choice([0, 5, 20, 60]))]
         prompt = *shared, *rng.choices(range(1000), k=length - len(shared))
         worker, lender = self.name, source
         if is_import:

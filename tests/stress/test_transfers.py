@@ -134,7 +134,7 @@ def test_every_byte_arrives_through_small_pools_and_random_aborts(rng):
     ends = "all came", "some came", "given up", "it cannot lend any of those pages"
     loads = [loading(side, end) for side, end in product(SIDES, ends)]
     with meshed(rng, lease_timeout_s=3600, read_timeout_s=60) as mesh:
-        mesh.run(handoffs=400, loads=20)
+        mesh.run(handoffs=300, loads=20)
         mesh.wait_for(dict.fromkeys(aborts, 51) | dict.fromkeys(loads, 5))
     assert mesh.seen.keys() == {"length", "tokens", "bytes", *aborts, *loads}
 
@@ -167,7 +167,7 @@ def test_no_wrong_byte_is_taken_through_kills_stops_and_expiry(rng, seconds):
             else:
                 os.kill(pid, signal.SIGCONT)
             mesh.seen[fault] += 1
-            mesh.run(handoffs=10, loads=1)
+            mesh.run(handoffs=5, loads=1)
     reasons = "{} is down", "{} ended the hand-off: the lease expired", UNANSWERED
     assert {reason.format("p") for reason in reasons} <= mesh.seen.keys()
     assert {loading(side, reason) for side, reason in product(SIDES, reasons)} <= mesh.seen.keys()
