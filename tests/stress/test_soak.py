@@ -163,7 +163,6 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         totals["drafts kept by the living"] = server.count("spec_decode_num_accepted_tokens")
     print(dict(totals), *marks, sep="\n")
     assert totals["resumes"]  # the count outlives the routers that were lost
-    assert totals["tokens from peer"] and totals["tokens from disk"]
     for before, after in pairwise(marks):
         for name, (unit, most) in product(watched, MAX_GROWTH.items()):
             assert after[name][unit] - before[name][unit] <= most, (name, unit)
@@ -172,7 +171,8 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
 def churn(server, cases, spared, rng, seconds):
     """In a long run, faults are further apart, or starting workers would take all the CPU.
 
-    A run goes on past its time until every role has had a fault, and clients have felt them.
+    A run goes on past its time until every role has had a fault, clients have felt them, and pages
+    have been loaded.
     """
     stop, doomed, pause_s = threading.Event(), set(), min(seconds / 2, 90)
     jobs = [partial(client, server, cases, doomed)] * CLIENTS
@@ -184,6 +184,7 @@ def churn(server, cases, spared, rng, seconds):
         if any(job.done() for job in running):  # it has failed
             return True
         awaited = *ROLES, "left early", "cut off with a router"
+        awaited += "tokens from peer", "tokens from disk"
         has_seen_all = all(any(seen[name] for seen in tallies) for name in awaited)
         return has_seen_all and ask(partial(server.count, "resumes"))
 

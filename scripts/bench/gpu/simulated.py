@@ -20,7 +20,7 @@ from stage.engine import Engine
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import EXPERTS_SHAPE, LLAMA_70B_SHAPE, LLAMA_SHAPE, OURO_SHAPE
-from lib.copying import Figures, beside_copies
+from lib.copying import COPIES, Figures, beside_copies
 from lib.decoding import decode, steady
 from lib.tables import markdown, spread
 from lib.timed_cuda import Card, TimedCuda, simulated_stage
@@ -70,23 +70,23 @@ def measure_tiers(card: Card, model: str, folder: Path, counts: tuple[int, ...])
     ):
         engine = stage.create_engine(SimpleNamespace(poll=list))
         gc.freeze()
-        for wanted, loads in product(counts, (False, True)):
-            streams = min(wanted, stage.settings.max_num_seqs - loads)  # a load needs a slot too
+        for wanted, copies in product(counts, COPIES):
+            streams = min(wanted, stage.settings.max_num_seqs - 1)  # a load needs a slot too
             rounds = [
-                beside_copies(cuda, engine, streams, CONTEXT, loads, seed)
+                beside_copies(cuda, engine, streams, CONTEXT, copies, seed)
                 for seed in islice(seeds, ROUNDS)
             ]
             figures = dict(zip(Figures._fields, zip(*rounds, strict=True), strict=True))
-            yield {"model": model, "streams": streams, "loads": loads} | figures
+            yield {"model": model, "streams": streams, "copies": copies} | figures
 
 
 def tiers_table(rows: list[dict]) -> str:
-    header = ["model", "streams", "loads", "device idle, %"]
+    header = ["model", "streams", "copies", "device idle, %"]
     header += [f"{way} {tier}, GB/s" for way, tier in product(("to", "from"), ("host", "disk"))]
     cells = [
-        [model, str(streams), ("no", "yes")[loads], spread([100 * each for each in idle])]
+        [model, str(streams), copies, spread([100 * each for each in idle])]
         + [f"{median(rate):.2f}" for rate in rates]
-        for model, streams, loads, idle, *rates in map(dict.values, rows)
+        for model, streams, copies, idle, *rates in map(dict.values, rows)
     ]
     return markdown(header, cells)
 

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -16,6 +17,7 @@ from lib.timed_cuda import TimedCuda
 
 TOKENS = 96  # of each stream, in a round
 LOADED_TOKENS = 512  # of each request that loads
+COPIES = "none", "stores", "stores and loads"  # the first shows what this host does without them
 
 
 class Figures(NamedTuple):
@@ -29,13 +31,14 @@ class Figures(NamedTuple):
 
 
 def beside_copies(
-    cuda: TimedCuda, engine: Engine, streams: int, context: int, loads: bool, seed: int
+    cuda: TimedCuda, engine: Engine, streams: int, context: int, copies: str, seed: int
 ) -> Figures:
-    """Run a round. With `loads`, one request after another loads its prompt from either tier.
+    """Run a round. With loads, one request after another loads its prompt from either tier.
 
     Each round needs a seed of its own, since a tier does not store what it has.
     """
-    sources, pool = engine.scheduler.sources, engine.scheduler.kv_cache.pool
+    stores, loads = copies != "none", "loads" in copies
+    sources, kv_cache = engine.scheduler.sources, engine.scheduler.kv_cache
     prompt = tuple(random.Random(seed).choices(range(256, 512), k=LOADED_TOKENS + 1))
     loader, loaded = Request("loader", prompt, SamplingParams(1)), Counter[str]()
     if loads:
@@ -44,7 +47,7 @@ def beside_copies(
     def add_loader() -> None:
         """The end of a load from the disk stores the prompt in host memory for the next."""
         with cuda.off_the_clock():
-            pool.clear_cache()
+            kv_cache.pool.clear_cache()
             if loaded["host"] >= loaded["disk"]:
                 sources.host_pool.clear_cache()
         engine.add(loader)
@@ -57,7 +60,11 @@ def beside_copies(
 
     with steady(engine, streams, context - TOKENS // 2, SamplingParams(512, top_p=0.9), seed):
         sources.drop_stores()  # of the prompts, so that all that is counted began in the round
-        with cuda.beside_threads(), mock.patch.object(sources.stores, "end", count_store):
+        with (
+            cuda.beside_threads(),
+            mock.patch.object(sources.stores, "end", count_store),
+            nullcontext() if stores else mock.patch.object(kv_cache, "on_cached", lambda *_: None),
+        ):
             busy_s, began, left = cuda.busy_s, cuda.free_at, TOKENS * streams
             while left > 0 or loader.id in engine.requests:
                 if loads and loader.id not in engine.requests:
@@ -70,10 +77,10 @@ def beside_copies(
     sources.drop_stores()
     # A store that was dropped may still be writing a page. This one has to wait for it.
     _run_and_store(engine, replace(loader, prompt=prompt[: PAGE_TOKENS + 1]))
-    page_gb = sources.usage["pool"].max_bytes / pool.total / 1e9
+    page_gb = sources.usage["pool"].max_bytes / kv_cache.pool.total / 1e9
     pages = [stored[tier] for tier in ("host", "disk")]
     pages += [loaded[tier] // PAGE_TOKENS for tier in ("host", "disk")]
-    assert all(pages[: 4 if loads else 2]), f"a tier was left out: {stored}, {loaded}"
+    assert list(map(bool, pages)) == [stores, stores, loads, loads], (copies, stored, loaded)
     return Figures(max(0, 1 - busy_s / seconds), *(n * page_gb / seconds for n in pages))
 
 
