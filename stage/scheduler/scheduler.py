@@ -303,6 +303,7 @@ class Scheduler:
                 self._on_gates([span for span in done.spans if span.gate], result.gates)
             if done.purpose:
                 self._on_coda(done, result)
+        self.sources.stores.flush()
         for view in batch.sequences:
             sequence = self._by_slot[view.slot]
             sequence.num_tickets -= 1

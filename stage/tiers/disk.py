@@ -36,6 +36,7 @@ class DiskPages:
             partition.of(whole_page.shards),
         )
         self._shard_bytes = whole_page.page_bytes // whole_page.shards
+        self.publish = folder.publish
         self._lookups = ThreadPoolExecutor(1, "disk lookups")
         if not partition.rank:  # the limit may be lower than it was, and the count may be stale
             folder.sweep(folder.max_bytes)

@@ -8,11 +8,11 @@ import logging
 import os
 import re
 import secrets
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import EDQUOT, ENOSPC
+from itertools import count
 from pathlib import Path
 
 import xxhash
@@ -24,17 +24,24 @@ log = logging.getLogger(__name__)
 _SUBFOLDER = "pdloop-kv"
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")
 _CHECKSUM_BYTES, _NUMBER_BYTES = 16, 8
+_MAX_DRAFTS = 16
 _KEPT_SHARE = 0.9  # of the limit, after a sweep
 
 
 class EntryFolder:
-    """An entry's time of modification says how long it should stay. The oldest go first."""
+    """An entry's time of modification says how long it should stay. The oldest go first.
+
+    Files are found through the open folder, so a path that changes hands later misleads nobody.
+    Only one thread may write.
+    """
 
     def __init__(self, given: str, max_bytes: int) -> None:
         self.max_bytes, self.used_bytes = max_bytes, 0  # as of this process's last write
         self._path, self._is_failing = Path(given, _SUBFOLDER), False
+        self._drafts: list[tuple[str, bytes, int]] = []  # each one's file, key and size
+        self._draft_suffixes = (f"{number:016x}.tmp" for number in count(secrets.randbits(63)))
         try:
-            self._create()
+            self._folder = self._open_folder()
             tempfile.TemporaryFile(dir=self._path).close()
         except OSError as error:
             raise SetupError(
@@ -43,46 +50,60 @@ class EntryFolder:
             ) from None
 
     def has(self, key: bytes, size: int) -> bool:
-        try:
-            return self._file(key).stat().st_size == _CHECKSUM_BYTES + size
-        except OSError:
-            return False
+        return self._size(_entry(key)) == _CHECKSUM_BYTES + size
 
     def touch(self, key: bytes, size: int, stamp_ns: int) -> bool:
         """Mark an entry as used, and return whether it is there."""
-        with suppress(OSError):
-            os.utime(self._file(key), ns=(stamp_ns, stamp_ns))
+        try:
+            os.utime(_entry(key), ns=(stamp_ns, stamp_ns), dir_fd=self._folder)
+        except OSError:
+            return False
         return self.has(key, size)
 
     def read(self, key: bytes, target: memoryview) -> bool:
         """Fill `target`, and return whether it holds the entry. A spoiled entry is removed."""
         checksum = bytearray(_CHECKSUM_BYTES)
-        with suppress(OSError), self._file(key).open("rb", buffering=0) as file:
-            size = os.readv(file.fileno(), [checksum, target])
+        with suppress(OSError), self._open(_entry(key), os.O_RDONLY) as file:
+            size = os.readv(file, [checksum, target])
             if size == len(checksum) + len(target) and checksum == _checksum(key, target):
                 return True
-            self._file(key).unlink()
+            self._remove(_entry(key))
         return False
 
     def write(self, key: bytes, content: memoryview, stamp_ns: int) -> bool:
-        """Add an entry, which appears whole or not at all, and return whether it did."""
-        draft = self._path / f"{key.hex()}.{secrets.token_hex(8)}.tmp"
+        """Write the draft of an entry, and return whether that worked. `publish` completes it."""
+        draft, size = f"{key.hex()}.{next(self._draft_suffixes)}", _CHECKSUM_BYTES + len(content)
         try:
-            self._create()
-            with open(draft, "xb", opener=_private) as file:
-                file.writelines((_checksum(key, content), content))
-            os.utime(draft, ns=(stamp_ns, stamp_ns))
-            self._add(draft, self._file(key), _CHECKSUM_BYTES + len(content))
+            with self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                if os.writev(file, [_checksum(key, content), content]) < size:
+                    raise OSError(ENOSPC, os.strerror(ENOSPC))
+                os.utime(file, ns=(stamp_ns, stamp_ns))
         except OSError as error:
-            if not self._is_failing:
-                log.warning("cannot write to %s (%s), so hits are lost", self._path, error.strerror)
-            self._is_failing = True
-            with suppress(OSError):
-                draft.unlink()
-            if error.errno in (ENOSPC, EDQUOT):  # so that new conversations still find room
-                self.sweep(int(self.used_bytes * _KEPT_SHARE))
+            self._remove(draft)
+            self._recover(error)
             return False
+        self._drafts.append((draft, key, size))
+        if len(self._drafts) >= min(_MAX_DRAFTS, (1 - _KEPT_SHARE) * self.max_bytes / size):
+            self.publish()
         return True
+
+    def publish(self) -> None:
+        """Have the drafts appear, each whole or not at all, and keep the folder to its limit."""
+        drafts, self._drafts, folder = self._drafts, [], self._folder
+        if not drafts:
+            return
+        try:
+            with self._number("usage") as usage:
+                for draft, key, size in drafts:
+                    usage[0] = max(0, usage[0] + size - self._size(_entry(key)))
+                    os.replace(draft, _entry(key), src_dir_fd=folder, dst_dir_fd=folder)
+                if usage[0] > self.max_bytes:
+                    usage[0] = self._remove_oldest(int(self.max_bytes * _KEPT_SHARE))
+                self.used_bytes = usage[0]
+        except OSError as error:
+            for draft, _, _ in drafts:
+                self._remove(draft)
+            self._recover(error)
 
     def sweep(self, max_bytes: int) -> None:
         """Count the entries, and remove the oldest until the rest fit in so many bytes."""
@@ -95,60 +116,82 @@ class EntryFolder:
             epoch = recorded[0] = max(recorded[0], epoch)
         return epoch
 
-    def _create(self) -> None:
-        """Make the folder, also after a cleaner has removed it, and check that it is private."""
-        if not self._path.parent.is_dir():
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    def _open_folder(self) -> int:
+        """Make the folder if it is missing, and check that it is private."""
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if self._path.parent.stat().st_uid != os.getuid():
             raise PermissionError(0, "it belongs to another user")
         self._path.mkdir(0o700, exist_ok=True)
-        if (found := self._path.lstat()).st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        if self._path.is_symlink() or self._path.stat().st_uid != os.getuid():
             raise PermissionError(0, f"its {_SUBFOLDER} is a link, or belongs to another user")
-        if found.st_mode & 0o077:
-            self._path.chmod(0o700)
+        self._path.chmod(0o700)
+        return os.open(self._path, os.O_DIRECTORY | os.O_NOFOLLOW)
 
-    def _file(self, key: bytes) -> Path:
-        return self._path / f"{key.hex()}.kv"
+    def _recover(self, error: OSError) -> None:
+        """Make room on a full disk, so that new conversations get some. Warn only once."""
+        if not self._is_failing:
+            log.warning("cannot write to %s (%s), so hits are lost", self._path, error.strerror)
+        self._is_failing = True
+        if error.errno in (ENOSPC, EDQUOT):
+            self.publish()
+            self.sweep(int(self.used_bytes * _KEPT_SHARE))
 
-    def _add(self, draft: Path, file: Path, size: int) -> None:
-        with self._number("usage") as usage:
-            with suppress(FileNotFoundError):
-                size -= file.stat().st_size
-            draft.replace(file)
-            usage[0] = max(0, usage[0] + size)
-            if usage[0] > self.max_bytes:
-                usage[0] = self._remove_oldest(int(self.max_bytes * _KEPT_SHARE))
-            self.used_bytes = usage[0]
+    @contextmanager
+    def _open(self, name: str, flags: int) -> Iterator[int]:
+        """Open a file. If it is to be made, so is the folder, should that have been removed."""
+        try:
+            file = os.open(name, flags, 0o600, dir_fd=self._folder)
+        except FileNotFoundError:
+            if not flags & os.O_CREAT:
+                raise
+            os.dup2(new := self._open_folder(), self._folder, inheritable=False)
+            os.close(new)
+            file = os.open(name, flags, 0o600, dir_fd=self._folder)
+        try:
+            yield file
+        finally:
+            os.close(file)
+
+    def _size(self, name: str) -> int:
+        try:
+            return os.stat(name, dir_fd=self._folder).st_size
+        except OSError:
+            return 0
+
+    def _remove(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(name, dir_fd=self._folder)
 
     def _remove_oldest(self, max_bytes: int) -> int:
         """Return the bytes of the entries that stay."""
         entries = []
-        for file in self._path.iterdir():
+        for name in filter(_OWN_FILE.fullmatch, os.listdir(self._folder)):  # noqa: PTH208
             with suppress(FileNotFoundError):
-                if _OWN_FILE.fullmatch(file.name) and stat.S_ISREG((found := file.lstat()).st_mode):
-                    entries.append((found.st_mtime_ns, found.st_size, file))
+                found = os.lstat(name, dir_fd=self._folder)
+                entries.append((found.st_mtime_ns, found.st_size, name))
         total = sum(size for _, size, _ in entries)
-        for _, size, file in sorted(entries):
+        for _, size, name in sorted(entries):
             if total <= max_bytes:
                 break
-            file.unlink(missing_ok=True)
+            self._remove(name)
             total -= size
         return total
 
     @contextmanager
     def _number(self, name: str) -> Iterator[list[int]]:
         """Lock a file of one number, and yield that in a list to be changed. A spoiled one is 0."""
-        with open(_private(self._path / name, os.O_RDWR | os.O_CREAT), "r+b", 0) as file:
+        with self._open(name, os.O_RDWR | os.O_CREAT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read(_NUMBER_BYTES)
+            stored = os.read(file, _CHECKSUM_BYTES + _NUMBER_BYTES)
+            checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
             number = [int.from_bytes(content) if checksum == _checksum(b"", content) else 0]
             yield number
             content = number[0].to_bytes(_NUMBER_BYTES)
-            os.pwrite(file.fileno(), _checksum(b"", content) + content, 0)
+            os.pwrite(file, _checksum(b"", content) + content, 0)
 
 
-def _private(path: str | Path, flags: int) -> int:
-    return os.open(path, flags | os.O_CLOEXEC, 0o600)
+def _entry(key: bytes) -> str:
+    return f"{key.hex()}.kv"
 
 
 def _checksum(key: bytes, content: bytes | memoryview) -> bytes:

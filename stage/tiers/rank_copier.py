@@ -105,10 +105,12 @@ class RankCopier:
         for index, (page, name) in enumerate(zip(copy.pages, copy.names, strict=True)):
             stamp_ns = now_ns - 1000 * index  # so that a chain's end is removed before its start
             if job.has_ended:
-                return
+                break
             if copy.is_load:
                 job.done[index] = disk.read(name, staged) and job.move(self._pages[page], staged)
             elif not copy.overwrites and disk.touch(name, stamp_ns):
                 job.done[index] = True
             elif job.move(staged, self._pages[page]):
                 job.done[index] = disk.write(name, staged, stamp_ns)
+        if not copy.is_load:
+            disk.publish()

@@ -40,7 +40,7 @@ class Sources:
         self.loads = Loads(by_speed, kv_cache, cost_model, clock, settings.always_load)
         self.stores = Stores(self._tiers, kv_cache, clock)
         self._kv_cache, self._copier, self._page_bytes = kv_cache, copier, page_bytes
-        kv_cache.on_cached, kv_cache.epoch = self.stores.start, disk.epoch if disk else 0
+        kv_cache.on_cached, kv_cache.epoch = self.stores.on_cached, disk.epoch if disk else 0
 
     @property
     def is_busy(self) -> bool:

@@ -1,5 +1,6 @@
 """Writes cached pages through to the tiers, and gives that up when a tier is too slow."""
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import compress
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from stage.scheduler.sources.tiers import Tier
 
 _PATIENCE_S = 30
 _PATIENCE_IN_NEED_S = 0.5  # while a request waits for pages
+_MAX_BACKLOG = 32  # stores, beyond which a tier gets a sequence's pages only when that ends
 
 
 class Store(NamedTuple):
@@ -29,22 +31,33 @@ class Stores(dict[int, Store]):
         super().__init__()
         self._tiers, self._kv_cache, self._clock = tiers, kv_cache, clock
         self._cancelled: set[int] = set()
+        self._backlogs: Counter[Tier] = Counter()
+        self._of_streams: list[tuple[PageName, int]] = []
 
-    def start(self, sequence: Sequence, pages: dict[PageName, int], is_final: bool = False) -> None:
-        for tier in self._tiers if pages else ():
-            if started := tier.store(sequence, pages, is_final):
-                number, read = started
-                self._kv_cache.pool.hold(read)
-                self[number] = Store(tier, read, self._clock())
+    def on_cached(self, sequence: Sequence, pages: dict[PageName, int]) -> None:
+        """Store a prompt's new pages at once, and those of all streams together, at `flush`."""
+        if self._tiers and sequence.depths:
+            self._kv_cache.pool.hold(pages.values())
+            self._of_streams += pages.items()
+        else:
+            self._start(pages, sequence.reuse_interval, is_final=False)
+
+    def flush(self) -> None:
+        if named := self._of_streams:
+            self._of_streams = []
+            self._start(dict(named), None, is_final=False)
+            self._kv_cache.pool.free(page for _, page in named)
 
     def on_finish(self, sequence: Sequence) -> None:
         if self._tiers:
+            self.flush()
             pages = self._kv_cache.named_pages(sequence, 0, sequence.num_cached_pages)
-            self.start(sequence, pages, is_final=True)
+            self._start(pages, sequence.reuse_interval, is_final=True)
 
     def end(self, ended: CopyEnded) -> None:
         store = self.pop(ended.number)
         self._cancelled.discard(ended.number)
+        self._backlogs[store.tier] -= 1
         store.tier.on_ended(ended)
         self._kv_cache.pool.mark_stored(compress(store.pinned, ended.done))
         self._kv_cache.pool.free(store.pinned)  # with no new version, or each would force a scan
@@ -59,3 +72,14 @@ class Stores(dict[int, Store]):
             if number not in self._cancelled:
                 self._cancelled.add(number)
                 store.tier.cancel(number)
+
+    def _start(
+        self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
+    ) -> None:
+        for tier in self._tiers if pages else ():
+            is_behind = not is_final and self._backlogs[tier] >= _MAX_BACKLOG
+            if not is_behind and (started := tier.store(pages, reuse_interval, is_final)):
+                number, read = started
+                self._kv_cache.pool.hold(read)
+                self[number] = Store(tier, read, self._clock())
+                self._backlogs[tier] += 1

@@ -31,7 +31,7 @@ class Tier(PageSource):
 
     @abstractmethod
     def store(
-        self, sequence: Sequence, pages: dict[PageName, int], is_final: bool
+        self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
     ) -> tuple[int, list[int]] | None:
         """Start storing cached pages, and return the copy and the pages that it reads, if any.
 
@@ -82,19 +82,19 @@ class HostTier(Tier):
         return number
 
     def store(
-        self, sequence: Sequence, pages: dict[PageName, int], is_final: bool
+        self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
     ) -> tuple[int, list[int]] | None:
         pool, found = self.pool, {name: self.pool.find(name) for name in pages}
         pool.hold(present := [page for page in found.values() if page is not None])
         absent = (n for n, page in found.items() if page is None and n not in self._on_their_way)
         names = list(islice(absent, pool.num_free))
         held, read = pool.allocate(len(names)), [pages[name] for name in names]
-        pool.expect(present, sequence.reuse_interval)
+        pool.expect(present, reuse_interval)
         pool.free(present)
         if not names:
             return None
         number = self._copier.start(HostCopy(is_load=False, pages=read, host_pages=held))
-        self._copies[number] = _HostCopy(held, names, sequence.reuse_interval)
+        self._copies[number] = _HostCopy(held, names, reuse_interval)
         self._on_their_way.update(names)
         return number, read
 
@@ -185,7 +185,7 @@ class DiskTier(Tier):
         return number
 
     def store(
-        self, sequence: Sequence, pages: dict[PageName, int], is_final: bool
+        self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
     ) -> tuple[int, list[int]] | None:
         copy = DiskCopy(False, list(pages.values()), list(pages), overwrites=not is_final)
         self._copies[number := self._copier.start(copy)] = copy

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,9 @@ def key(number):
 
 
 def write(folder, number):
-    return folder.write(key(number), memoryview(bytes([number]) * SIZE), stamp_ns=number * 10**9)
+    is_written = folder.write(key(number), memoryview(bytes([number]) * SIZE), number * 10**9)
+    folder.publish()
+    return is_written
 
 
 def read(folder, number):
@@ -80,7 +83,8 @@ def test_a_full_disk_drops_the_write_warns_once_and_makes_room(tmp_path, monkeyp
 
 def test_a_folder_that_was_removed_is_made_again(tmp_path):
     folder = EntryFolder(str(tmp_path / "kv"), 10**6)
-    (tmp_path / "kv").rename(tmp_path / "gone")
+    assert write(folder, 1)
+    shutil.rmtree(tmp_path / "kv")
     assert not read(folder, 1) and write(folder, 1) and read(folder, 1)
 
 
