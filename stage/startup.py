@@ -63,7 +63,10 @@ class Stage:
         collectives: Collectives = SINGLE_RANK,
         peer_degrees: Iterable[int] = (),
         is_prefill: bool = False,
+        joins_late: bool = False,
     ) -> None:
+        """With `joins_late`, the cluster already serves, so the start does not depend on a disk."""
+        self._joins_late = joins_late
         self._device, self._collectives, self._is_prefill = device, collectives, is_prefill
         self._degrees = collectives.partition.degree, *peer_degrees
         try:
@@ -150,6 +153,8 @@ class Stage:
         if settings.kv_disk_path:
             disk_bytes = tier_bytes("--kv-disk-size", settings.kv_disk_size, page_bytes)
             folder = EntryFolder(settings.kv_disk_path, disk_bytes)
+            if not self._joins_late:
+                folder.check()
         counts = config.layer_parameters, config.vocab_size * config.hidden_size
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
@@ -213,6 +218,8 @@ class Stage:
             "is always short": str(self.max_model_len <= config.short_context),
         }
         self._disk = DiskPages(folder, meaning, self.whole_page, partition) if folder else None
+        if self._disk and not (self._joins_late or partition.rank):
+            self._disk.resume()
 
     def _signature(self, loader: WeightLoader) -> dict[str, str]:
         """KV means the same to two engines, of whatever degrees, only if they agree on all this."""

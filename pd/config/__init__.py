@@ -149,6 +149,8 @@ def load(
                 "set prefill, decode or both to 1 or more"
             )
     _check_tiers(given)
+    if path := given.get("kv_disk_path"):  # so that it means the same to every worker
+        given["kv_disk_path"] = str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
     if given.get("placement") == "adaptive":
         given.setdefault("stage.gap_target", _ADAPTIVE_GAP_TARGET)
 
@@ -162,7 +164,7 @@ def load(
 
 
 def _check_tiers(given: dict[str, Any]) -> None:
-    """Refuse a tier that would stay unused. Make the disk's path the same for every worker."""
+    """Refuse a tier that would stay unused."""
     is_sized = given.get("kv_disk_size", StageSettings.kv_disk_size) != StageSettings.kv_disk_size
     if is_sized and "kv_disk_path" not in given:
         raise SetupError("--kv-disk-size needs --kv-disk-path; name a folder, or leave it out")
@@ -170,8 +172,6 @@ def _check_tiers(given: dict[str, Any]) -> None:
         if given.get(name) and given.get("enable_prefix_caching") is False:
             problem = f"{as_flag(name)} needs the prefix cache"
             raise SetupError(f"{problem}; leave it or --no-enable-prefix-caching out")
-    if path := given.get("kv_disk_path"):
-        given["kv_disk_path"] = str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
 def _read(file: Path) -> Mapping[str, Any]:

@@ -84,6 +84,7 @@ class Workers(Supervisor[WorkerMember]):
             stage=stage,
             handoff=config.handoff,
             logs=config.cluster.logs,
+            joins_late=self._members.is_in_service,
             waits_for_resources=slot.was_ready,
         )
         try:

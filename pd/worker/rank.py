@@ -33,7 +33,9 @@ class Rank:
         collectives = self.collectives or SINGLE_RANK
         checkpoint = Checkpoint(Path(spec.folder))
         is_prefill = spec.role is Role.PREFILL
-        stage = Stage(checkpoint, spec.stage, device, collectives, spec.degrees, is_prefill)
+        stage = Stage(
+            checkpoint, spec.stage, device, collectives, spec.degrees, is_prefill, spec.joins_late
+        )
         self.stage = stage
         regions, shards = stage.buffers.transfer_regions, stage.whole_page.shards
         self.reader = RankReader(spec.id, regions, collectives.partition, shards, device.attach)

@@ -51,6 +51,7 @@ class LaunchRequest:
     stage: StageSettings
     handoff: HandoffSettings
     logs: LogSettings
+    joins_late: bool = False  # the cluster is already in service
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
 
 

@@ -132,16 +132,14 @@ class PairSelector:
     def keeper(self, pair: WorkerPair) -> WorkerHandle:
         """Choose which of a pair keeps the prompt cached. The other gives its copy up first.
 
-        That is the one that has kept more of it. New prompts are divided by the sizes of the pools.
+        That is the one that has clearly more of it. Otherwise a page's hash decides, in proportion
+        to the pools. The page stays the same until the prompt has doubled, and so does the choice.
         """
-        prefill, decode = pair.prefill, pair.decode
-        lead = prefill.load.cached_tokens(self._prefixes) - decode.load.cached_tokens(
-            self._prefixes
-        )
-        if not lead and self._prefixes:
-            lead = prefill.pages - int.from_bytes(self._prefixes[-1]) % (
-                prefill.pages + decode.pages
-            )
+        prefill, decode, prefixes = pair.prefill, pair.decode, self._prefixes
+        lead = prefill.load.cached_tokens(prefixes) - decode.load.cached_tokens(prefixes)
+        if prefixes and abs(lead) <= self._prompt_len // 2:
+            deciding = prefixes[2 ** (len(prefixes).bit_length() - 1) - 1]
+            lead = prefill.pages - int.from_bytes(deciding) % (prefill.pages + decode.pages)
         return prefill if lead > 0 else decode
 
     def _moved_pages(self, request: Request, last: WorkerHandle | None) -> Holding | None:

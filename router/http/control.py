@@ -1,5 +1,6 @@
 """The routes that change a running cluster. The scaling itself is done by the supervisor."""
 
+import time
 from collections.abc import Callable
 from typing import Annotated
 
@@ -47,7 +48,8 @@ def create_routes(service: Service, status: Callable[[], object]) -> APIRouter:
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
         service.dispatcher.check_accepting()
-        service.fleet.cache_epoch += 1
+        # By the clock, so that no earlier cluster has left pages of this epoch on a disk.
+        service.fleet.cache_epoch = max(service.fleet.cache_epoch + 1, time.time_ns() // 1000)
         answers = await service.fleet.ask(ResetPrefixCache(service.fleet.cache_epoch))
         if silent := [name for name, answer in answers.items() if answer is None]:
             raise ApiError(503, f"{', '.join(silent)} did not answer in time; send this again")

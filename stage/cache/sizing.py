@@ -83,10 +83,10 @@ def _pages(
         return pages
     tokens = fitting * PAGE_TOKENS
     cure = f"lower --kv-tokens to {tokens}" if tokens > 0 else "choose a smaller model"
-    if "for --kv-offloading-size" in fixed:
-        cure = f"lower --kv-offloading-size, {cure}"
     if settings.kv_tokens is None and settings.gpu_memory_utilization < 1:
         cure = f"raise --gpu-memory-utilization, {cure}"
+    if "for --kv-offloading-size" in fixed:
+        cure = f"lower --kv-offloading-size, {cure}"
     parts = ", ".join(f"{_gib(size)} {what}" for what, size in fixed.items())
     raise SetupError(
         f"too little {kind}: a worker needs {parts} and {_gib(pages * page_cost)} {purpose}, "

@@ -67,11 +67,23 @@ class Admission:
             if not sequence.depths and (self.is_holding_back or self._would_only_wait(sequence)):
                 self.is_holding_back = True
                 continue
-            allocation = self._loads.plan(sequence)
-            if lease and importer and not self._leases.is_within_share(lease, allocation):
+            allocation = self._kv_cache.plan(sequence)
+            if lease and not self._leases.is_within_share(lease, allocation):
                 full_peers.add(importer)
-            else:
-                yield Candidate(sequence, allocation, importer)
+            elif with_loads := self._with_loads(sequence, allocation):
+                yield Candidate(sequence, with_loads, importer)
+
+    def _with_loads(self, sequence: Sequence, local: Allocation) -> Allocation | None:
+        """Add the loads that pay. Return None if it should wait for another sequence's instead.
+
+        Planning them is costly, so that is not done for a sequence that has to wait anyway.
+        """
+        if not self._has_room(local):
+            return local
+        longer = self._loads.lengthen(sequence, local)
+        if self._loads.overlaps(sequence, longer):
+            return None
+        return longer if longer is local or self._has_room(longer) else local
 
     def _would_only_wait(self, prompt: Sequence) -> bool:
         """Return whether other prompts keep the device busy until a later scan.
@@ -86,8 +98,10 @@ class Admission:
         return ahead >= _CHUNKS_AHEAD * self._settings.token_budget
 
     def _fits(self, candidate: Candidate) -> bool:
-        kv_cache, allocation = self._kv_cache, candidate.allocation
-        return not allocation or (kv_cache.slots.num_free > 0 and kv_cache.fits(allocation))
+        return not candidate.allocation or self._has_room(candidate.allocation)
+
+    def _has_room(self, allocation: Allocation) -> bool:
+        return self._kv_cache.slots.num_free > 0 and self._kv_cache.fits(allocation)
 
     def _bypass(self, head: Candidate, others: Iterable[Candidate]) -> Iterator[Candidate]:
         """Let others of its priority pass a blocked head. `max_bypass` bounds how often."""

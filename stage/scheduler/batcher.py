@@ -83,20 +83,16 @@ class Batcher:
         room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
         seconds, ending = self._time_for_chunks(prompts), list[int]()
         # Prompts that arrive together share a batch if they all fit in it.
-        lengths = (math.inf if s.started_at else s.prefill_len - s.num_computed for s in prompts)
-        all_fit = len(prompts) > 1 and sum(lengths) <= room
+        are_new = len(prompts) > 1 and not any(each.started_at for each in prompts)
+        all_fit = are_new and sum(each.prefill_len - each.num_computed for each in prompts) <= room
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
-            if not sequence.started_at:
-                sequence.started_at = time.time()
-                self._recent_prompts.append(
-                    (sequence.request.priority, sequence.prefill_len - start)
-                )
-            if not all_fit:
-                room = min(room, self._room_with(sequence, ending))
-            if room <= offset:
+            if not all_fit and (room := min(room, self._room_with(sequence, ending))) <= offset:
                 break
+            if not sequence.started_at:
+                sequence.started_at, length = time.time(), sequence.prefill_len - start
+                self._recent_prompts.append((sequence.request.priority, length))
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
             chunk = self._cut(sequence, int(min(room - offset, max(1, seconds / row_s))), offset)
             spans.append(chunk_span(sequence, chunk))

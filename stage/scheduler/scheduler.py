@@ -117,7 +117,10 @@ class Scheduler:
 
     def follow_sources(self) -> None:
         """Move on the sequences whose lookups or loads have ended."""
-        for sequence, start in self.sources.poll(is_in_need=bool(self.admission.head)):
+        if not self.sources.is_busy:
+            return
+        lacks_pages = bool(self.admission.head and self.kv_cache.slots.num_free)
+        for sequence, start in self.sources.poll(lacks_pages):
             if start is None:
                 self.kv_cache.free(sequence)
             else:
@@ -186,10 +189,12 @@ class Scheduler:
         self.leases.open_import(sequence, goes_first)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        start = sequence.prompt_len  # for an import and a stream, which have no prompt to compute
-        if sequence.request.phase is not Phase.IMPORT and not sequence.depths:
-            is_planned = sequence.slot is not None
-            start = sequence.num_computed if is_planned else self.loads.plan(sequence).start
+        if sequence.request.phase is Phase.IMPORT or sequence.depths:
+            start = sequence.prompt_len  # it has no prompt to compute
+        elif sequence.slot is None:
+            start = self.loads.lengthen(sequence, self.kv_cache.plan(sequence)).start
+        else:
+            start = sequence.num_computed
         self._batcher.set_due(sequence, start)
         self.queues.stop(sequence, Wait.ADMISSION)
         self._scanned_version = None

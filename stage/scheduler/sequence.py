@@ -175,7 +175,9 @@ class Sequence:
     @property
     def is_spare(self) -> bool:
         """Whether the other side of its hand-off is the one that should keep its pages cached."""
-        return self.request.phase is not Phase.WHOLE and self.request.source_keeps != self.is_export
+        if self.is_export:
+            return not self.request.source_keeps
+        return self.request.phase is Phase.IMPORT and self.request.source_keeps
 
     @property
     def has_stale_kv(self) -> bool:

@@ -29,7 +29,7 @@ class DiskPages:
         partition: Partition,
     ) -> None:
         """`meaning` holds all that decides a page's bytes, apart from its name."""
-        self._folder, self.max_bytes, self.epoch = folder, folder.max_bytes, folder.raise_epoch(0)
+        self._folder, self.max_bytes, self.epoch = folder, folder.max_bytes, 0
         self._root = hashlib.sha256(json.dumps([_FORMAT_VERSION, meaning], sort_keys=True).encode())
         self._all_shards, self._own_shards = (
             range(whole_page.shards),
@@ -38,8 +38,11 @@ class DiskPages:
         self._shard_bytes = whole_page.page_bytes // whole_page.shards
         self.publish = folder.publish
         self._lookups = ThreadPoolExecutor(1, "disk lookups")
-        if not partition.rank:  # the limit may be lower than it was, and the count may be stale
-            folder.sweep(folder.max_bytes)
+
+    def resume(self) -> None:
+        """Take over what an earlier cluster has left. Its limit may have been a higher one."""
+        self.epoch = self._folder.raise_epoch(0)
+        self._folder.sweep(self.max_bytes)
 
     @property
     def used_bytes(self) -> int:

@@ -9,6 +9,8 @@ import os
 import re
 import secrets
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import EDQUOT, ENOSPC
@@ -25,6 +27,8 @@ _SUBFOLDER = "pdloop-kv"
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")
 _CHECKSUM_BYTES, _NUMBER_BYTES = 16, 8
 _MAX_DRAFTS = 16
+_BLOCK_BYTES = 4096
+_WARNING_INTERVAL_S = 600
 _KEPT_SHARE = 0.9  # of the limit, after a sweep
 
 
@@ -37,15 +41,19 @@ class EntryFolder:
 
     def __init__(self, given: str, max_bytes: int) -> None:
         self.max_bytes, self.used_bytes = max_bytes, 0  # as of this process's last write
-        self._path, self._is_failing = Path(given, _SUBFOLDER), False
+        self._path, self._descriptor = Path(given, _SUBFOLDER), -1  # it is opened when needed
+        self._opening, self._next_warning = threading.Lock(), 0.0
         self._drafts: list[tuple[str, bytes, int]] = []  # each one's file, key and size
         self._draft_suffixes = (f"{number:016x}.tmp" for number in count(secrets.randbits(63)))
+
+    def check(self) -> None:
+        """Raise `SetupError` unless the folder can be used."""
         try:
-            self._folder = self._open_folder()
+            self._open_folder()
             tempfile.TemporaryFile(dir=self._path).close()
         except OSError as error:
             raise SetupError(
-                f"--kv-disk-path {given} cannot be used ({error.strerror}); "
+                f"--kv-disk-path {self._path.parent} cannot be used ({error.strerror}); "
                 "name a folder of your own that you can write to"
             ) from None
 
@@ -89,13 +97,13 @@ class EntryFolder:
 
     def publish(self) -> None:
         """Have the drafts appear, each whole or not at all, and keep the folder to its limit."""
-        drafts, self._drafts, folder = self._drafts, [], self._folder
+        drafts, self._drafts, folder = self._drafts, [], self._descriptor
         if not drafts:
             return
         try:
             with self._number("usage") as usage:
                 for draft, key, size in drafts:
-                    usage[0] = max(0, usage[0] + size - self._size(_entry(key)))
+                    usage[0] = max(0, usage[0] + _stored(size) - _stored(self._size(_entry(key))))
                     os.replace(draft, _entry(key), src_dir_fd=folder, dst_dir_fd=folder)
                 if usage[0] > self.max_bytes:
                     usage[0] = self._remove_oldest(int(self.max_bytes * _KEPT_SHARE))
@@ -116,8 +124,14 @@ class EntryFolder:
             epoch = recorded[0] = max(recorded[0], epoch)
         return epoch
 
-    def _open_folder(self) -> int:
-        """Make the folder if it is missing, and check that it is private."""
+    @property
+    def _folder(self) -> int:
+        if self._descriptor < 0:
+            self._open_folder()
+        return self._descriptor
+
+    def _open_folder(self) -> None:
+        """Make the folder if it is missing, check that it is private, and open it."""
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if self._path.parent.stat().st_uid != os.getuid():
             raise PermissionError(0, "it belongs to another user")
@@ -125,13 +139,19 @@ class EntryFolder:
         if self._path.is_symlink() or self._path.stat().st_uid != os.getuid():
             raise PermissionError(0, f"its {_SUBFOLDER} is a link, or belongs to another user")
         self._path.chmod(0o700)
-        return os.open(self._path, os.O_DIRECTORY | os.O_NOFOLLOW)
+        with self._opening:
+            opened = os.open(self._path, os.O_DIRECTORY | os.O_NOFOLLOW)
+            if self._descriptor < 0:
+                self._descriptor = opened
+            else:  # other threads may be using the old number
+                os.dup2(opened, self._descriptor, inheritable=False)
+                os.close(opened)
 
     def _recover(self, error: OSError) -> None:
-        """Make room on a full disk, so that new conversations get some. Warn only once."""
-        if not self._is_failing:
+        """Make room on a full disk, so that new conversations get some."""
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _WARNING_INTERVAL_S
             log.warning("cannot write to %s (%s), so hits are lost", self._path, error.strerror)
-        self._is_failing = True
         if error.errno in (ENOSPC, EDQUOT):
             self.publish()
             self.sweep(int(self.used_bytes * _KEPT_SHARE))
@@ -144,8 +164,7 @@ class EntryFolder:
         except FileNotFoundError:
             if not flags & os.O_CREAT:
                 raise
-            os.dup2(new := self._open_folder(), self._folder, inheritable=False)
-            os.close(new)
+            self._open_folder()
             file = os.open(name, flags, 0o600, dir_fd=self._folder)
         try:
             yield file
@@ -168,7 +187,7 @@ class EntryFolder:
         for name in filter(_OWN_FILE.fullmatch, os.listdir(self._folder)):  # noqa: PTH208
             with suppress(FileNotFoundError):
                 found = os.lstat(name, dir_fd=self._folder)
-                entries.append((found.st_mtime_ns, found.st_size, name))
+                entries.append((found.st_mtime_ns, _stored(found.st_size), name))
         total = sum(size for _, size, _ in entries)
         for _, size, name in sorted(entries):
             if total <= max_bytes:
@@ -188,6 +207,11 @@ class EntryFolder:
             yield number
             content = number[0].to_bytes(_NUMBER_BYTES)
             os.pwrite(file, _checksum(b"", content) + content, 0)
+
+
+def _stored(size: int) -> int:
+    """Return the room that a file takes, in whole blocks."""
+    return size + -size % _BLOCK_BYTES
 
 
 def _entry(key: bytes) -> str:

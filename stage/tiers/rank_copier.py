@@ -25,7 +25,7 @@ _BLOCK_BYTES = 2**28  # torch rounds pinned memory up to a power of two, so it i
 
 @dataclass(eq=False)
 class _Job:
-    number: int
+    copy: HostCopy | DiskCopy
     done: list[bool]
     began: float = field(default_factory=time.perf_counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -65,10 +65,10 @@ class RankCopier:
         )
 
     def start(self, number: int, copy: HostCopy | DiskCopy) -> None:
-        self._jobs[number] = job = _Job(number, [False] * len(copy.pages))
+        self._jobs[number] = _Job(copy, [False] * len(copy.pages))
         is_host = isinstance(copy, HostCopy)
         thread = self._host_thread if is_host else self._disk_threads[copy.is_load]
-        thread.submit(self._run, job, copy)
+        thread.submit(self._run, number)
 
     def end(self, number: int) -> None:
         """End a copy where it stands, unless it has ended."""
@@ -78,16 +78,19 @@ class RankCopier:
             self._report(CopyEnded(number, list(job.done), time.perf_counter() - job.began))
 
     @torch.inference_mode()
-    def _run(self, job: _Job, copy: HostCopy | DiskCopy) -> None:
+    def _run(self, number: int) -> None:
+        """Only a number is queued, so that cancelled copies take no memory behind a hung disk."""
+        if not (job := self._jobs.get(number)):
+            return
         try:
-            if isinstance(copy, HostCopy):
-                self._with_host(job, copy)
+            if isinstance(job.copy, HostCopy):
+                self._with_host(job, job.copy)
             else:
-                self._with_disk(job, copy)
+                self._with_disk(job, job.copy)
         except Exception:
             log.exception("a copy of KV pages failed")
         finally:
-            self.end(job.number)
+            self.end(number)
 
     def _with_host(self, job: _Job, copy: HostCopy) -> None:
         if copy.state and copy.is_load:

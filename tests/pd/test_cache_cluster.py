@@ -1,6 +1,7 @@
 """A real cluster computes each token of a conversation once."""
 
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -96,3 +97,9 @@ def test_conversations_in_turn_spread_over_the_workers_and_a_new_key_finds_none(
         )
         assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
         assert turn(server, cold, texts[0], 1)[1:] == (288, {"disk": 288})
+
+        shutil.rmtree(tmp_path)
+        tmp_path.touch()  # a disk that has failed keeps no worker from being replaced
+        server.kill(*server.workers())
+        server.wait_until_whole()
+        assert turn(server, cold, texts[0], 1)[1:] == (0, {})

@@ -59,7 +59,7 @@ def beside_copies(
         end_store(ended)
 
     with steady(engine, streams, context - TOKENS // 2, SamplingParams(512, top_p=0.9), seed):
-        sources.drop_stores()  # of the prompts, so that all that is counted began in the round
+        end_stores(engine)  # of the prompts, so that all that is counted began in the round
         with (
             cuda.beside_threads(),
             mock.patch.object(sources.stores, "end", count_store),
@@ -74,7 +74,7 @@ def beside_copies(
                     if stats := output.prefill_stats:
                         loaded.update(stats.loaded_tokens._asdict())
             busy_s, seconds = cuda.busy_s - busy_s, cuda.free_at - began
-    sources.drop_stores()
+    end_stores(engine)
     # A store that was dropped may still be writing a page. This one has to wait for it.
     _run_and_store(engine, replace(loader, prompt=prompt[: PAGE_TOKENS + 1]))
     page_gb = sources.usage["pool"].max_bytes / kv_cache.pool.total / 1e9
@@ -89,3 +89,11 @@ def _run_and_store(engine: Engine, request: Request) -> None:
     while engine.requests or not engine.idle or engine.scheduler.sources.is_busy:
         engine.step()
         time.sleep(0.001)
+
+
+def end_stores(engine: Engine) -> None:
+    stores = engine.scheduler.sources.stores
+    for number, store in stores.items():
+        store.tier.cancel(number)
+    while stores:
+        engine.scheduler.follow_sources()

@@ -6,7 +6,6 @@ sequence gives its pages back and is planned again, so a failed or slow load is 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from stage.scheduler.cost_model import CostModel
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.sources.base import PageSource, Ticket
-from stage.scheduler.sources.tiers import DiskTier
+from stage.scheduler.sources.tiers import DiskTier, Lookup
 
 _MIN_PATIENCE_S = 2  # a load may take this long, or as long as computing its pages would
 _ALWAYS_PATIENCE_S = 10  # with `always_load`
@@ -43,7 +42,11 @@ class _Waiter:
     start: int = 0  # where it goes on if all arrives
     tickets: set[Ticket] = field(default_factory=set)
     is_whole: bool = True  # whether all has arrived so far
-    lookup: tuple[Future[None], dict[PageName, None]] | None = None
+    lookup: Lookup | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.lookup.search.done() if self.lookup else not self.tickets
 
 
 class Outcome(NamedTuple):
@@ -73,7 +76,7 @@ class Loads(dict[Ticket, Load]):
 
     def look_up(self, sequence: Sequence) -> bool:
         """Ask the disk about a new sequence's pages, and return whether that must be waited for."""
-        if not self._disk or self._disk.is_stuck:
+        if not self._disk or self._disk.is_avoided:
             return False
         hashes, cached = self._kv_cache.usable_hashes(sequence), self._kv_cache.pool.cached
         if self._kv_cache.groups.longest_hit(hashes, cached) == len(hashes):
@@ -82,10 +85,9 @@ class Loads(dict[Ticket, Load]):
         self.waiting[sequence] = _Waiter(now, now + self._min_patience_s, lookup=lookup)
         return True
 
-    def plan(self, sequence: Sequence) -> Allocation:
-        """Choose a sequence's pages, and load those that are sooner loaded than computed."""
-        local = best = self._kv_cache.plan(sequence)
-        most_saved_s, now = 0.0, self._clock()
+    def lengthen(self, sequence: Sequence, local: Allocation) -> Allocation:
+        """Lengthen a sequence's hit by the pages that are sooner loaded than computed."""
+        best, most_saved_s, now = local, 0.0, self._clock()
         for longer in self._longer_hits(sequence, local):
             loads = longer.loads.items()
             load_s = max(self._sources[name].cost.predict(len(cells), now) for name, cells in loads)
@@ -93,6 +95,12 @@ class Loads(dict[Ticket, Load]):
             if self._always_load or saved_s > most_saved_s:
                 best, most_saved_s = longer, saved_s
         return best
+
+    def overlaps(self, sequence: Sequence, allocation: Allocation) -> bool:
+        """Return whether these loads begin with a page that is on its way for another sequence."""
+        firsts = (cells[0] for cells in allocation.loads.values())
+        names = [(group, sequence.page_hashes[at]) for at, group in firsts]
+        return any(name in load.names for load in self.values() if load.sequence for name in names)
 
     def start(self, sequence: Sequence, allocation: Allocation) -> None:
         """Start the loads of a sequence that has just been given these pages."""
@@ -141,17 +149,21 @@ class Loads(dict[Ticket, Load]):
         """Yield the sequences that have nothing more to wait for, or have waited long enough."""
         now = self._clock()
         for sequence, waiter in list(self.waiting.items()):
-            is_over = waiter.lookup[0].done() if waiter.lookup else not waiter.tickets
-            if not is_over and now < waiter.deadline:
-                continue
-            if waiter.lookup and self._disk and is_over:
-                self._disk.learn(dict.fromkeys(waiter.lookup[1], True))
+            if not waiter.is_over:
+                if now < waiter.deadline:
+                    continue
+                self._blame(waiter, now)
             elif waiter.lookup and self._disk:
-                self._disk.overdue_lookup = waiter.lookup[0]
-            for late in (self[ticket] for ticket in waiter.tickets):
-                late.source.cost.observe(len(late.pinned), now - waiter.began, now)
+                self._disk.learn(waiter.lookup)
             self.cancel(sequence)
             yield Outcome(sequence, waiter.start if waiter.is_whole and not waiter.lookup else None)
+
+    def _blame(self, late: _Waiter, now: float) -> None:
+        loads = [self[ticket] for ticket in late.tickets]
+        for load in loads:
+            load.source.cost.observe(len(load.pinned), now - late.began, now)
+        if self._disk and (late.lookup or any(load.source is self._disk for load in loads)):
+            self._disk.avoid()
 
     def _longer_hits(self, sequence: Sequence, local: Allocation) -> Iterator[Allocation]:
         """Yield the hit that the first source makes possible, then the first two, and so on."""

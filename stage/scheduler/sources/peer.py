@@ -1,5 +1,6 @@
 """Another worker's pool as a source of pages."""
 
+from stage.api import Phase
 from stage.cache.page_pool import PageName
 from stage.connector import Cause, Connector
 from stage.scheduler.sequence import Sequence
@@ -18,8 +19,10 @@ class PeerSource(PageSource):
         self._connector, self._groups = connector, groups
 
     def claims(self, sequence: Sequence) -> list[set[bytes]] | None:
-        holder = sequence.request.holder
-        return [set(sequence.page_hashes[: holder.pages])] * self._groups if holder else None
+        request = sequence.request
+        if not request.holder or request.phase is Phase.IMPORT:  # whose holder is its source's
+            return None
+        return [set(sequence.page_hashes[: request.holder.pages])] * self._groups
 
     def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
         request = sequence.request

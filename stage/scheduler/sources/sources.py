@@ -1,6 +1,5 @@
 """An engine's sources of pages, with the loads from them and the stores into them."""
 
-import math
 from collections.abc import Callable, Iterable
 from itertools import compress
 
@@ -34,7 +33,7 @@ class Sources:
         groups, page_bytes = profile.groups, profile.page_bytes
         host = HostTier(copier, profile.host_pages, page_bytes, len(groups), kv_cache.history)
         near: list[Tier] = [host] if profile.host_pages else []
-        far: list[Tier] = [DiskTier(copier, disk, groups, page_bytes)] if disk else []
+        far: list[Tier] = [DiskTier(copier, disk, groups, page_bytes, clock)] if disk else []
         by_speed = [*near, PeerSource(connector, len(groups), page_bytes), *far]
         self.host_pool, self._tiers = host.pool, near + far
         self.loads = Loads(by_speed, kv_cache, cost_model, clock, settings.always_load)
@@ -72,20 +71,17 @@ class Sources:
             case events.Released(lease):
                 self.loads.end(lease, [])
 
-    def poll(self, is_in_need: bool) -> Iterable[Outcome]:
-        """Return the waits that are over. `is_in_need` says that a request waits for pages."""
-        if not self.is_busy:
-            return ()
-        self.stores.cancel_slow(is_in_need)
+    def poll(self, lacks_pages: bool) -> Iterable[Outcome]:
+        """Return the waits that are over. `lacks_pages` says that a request waits for pages."""
+        self.stores.cancel_slow(lacks_pages)
         self._apply(self._copier.poll() if self._tiers else [])
         return self.loads.take_outcomes()
 
     def drop_stores(self) -> bool:
-        """Give up all stores, so that their pages are free now. Return whether there were any."""
-        if has_any := bool(self.stores):
-            self.stores.cancel(begun_by=math.inf)
-            self._apply(self._copier.poll(wait_for=list(self.stores)))
-        return has_any
+        """Free the pages that only stores hold, and return whether there were any."""
+        if cancelled := self.stores.cancel_pinning():
+            self._apply(self._copier.poll(wait_for=cancelled))
+        return bool(cancelled)
 
     def reset(self) -> None:
         for tier in self._tiers:

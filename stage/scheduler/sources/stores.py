@@ -1,8 +1,9 @@
 """Writes cached pages through to the tiers, and gives that up when a tier is too slow."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
-from itertools import compress
+from itertools import chain, compress, takewhile
 from typing import NamedTuple
 
 from stage.cache.page_pool import PageName
@@ -62,21 +63,36 @@ class Stores(dict[int, Store]):
         self._kv_cache.pool.mark_stored(compress(store.pinned, ended.done))
         self._kv_cache.pool.free(store.pinned)  # with no new version, or each would force a scan
 
-    def cancel_slow(self, is_in_need: bool) -> None:
-        self.cancel(self._clock() - (_PATIENCE_IN_NEED_S if is_in_need else _PATIENCE_S))
+    def cancel_slow(self, lacks_pages: bool) -> None:
+        """`lacks_pages` says that a request is waiting for pages."""
+        now = self._clock()
+        self._cancel(self._begun_by(now - _PATIENCE_S))
+        if lacks_pages:
+            self.cancel_pinning(now - _PATIENCE_IN_NEED_S)
 
-    def cancel(self, begun_by: float) -> None:
-        for number, store in self.items():
-            if store.began > begun_by:
-                break
+    def cancel_pinning(self, begun_by: float = math.inf) -> list[int]:
+        """Cancel and return the stores that pin pages which nobody else holds."""
+        if not (old := self._begun_by(begun_by)):
+            return []
+        freed = self._kv_cache.pool.freed_by(chain(*(each.pinned for each in self.values())))
+        self._cancel(pinning := [each for each in old if not freed.isdisjoint(self[each].pinned)])
+        return pinning
+
+    def _begun_by(self, time: float) -> list[int]:
+        return list(takewhile(lambda number: self[number].began <= time, self))
+
+    def _cancel(self, numbers: list[int]) -> None:
+        for number in numbers:
             if number not in self._cancelled:
                 self._cancelled.add(number)
-                store.tier.cancel(number)
+                self[number].tier.cancel(number)
 
     def _start(
         self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
     ) -> None:
-        for tier in self._tiers if pages else ():
+        if not pages:
+            return
+        for tier in self._tiers:
             is_behind = not is_final and self._backlogs[tier] >= _MAX_BACKLOG
             if not is_behind and (started := tier.store(pages, reuse_interval, is_final)):
                 number, read = started

@@ -1,11 +1,13 @@
 """Host memory and a disk as sources of pages. A tier also stores what the pool caches."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress, islice
+from operator import not_
 from typing import NamedTuple
 
 from stage.api import TierUsage
@@ -18,6 +20,7 @@ from stage.scheduler.sources.copier import Copier, CopyEnded, Disk, DiskCopy, Ho
 
 _HOST_BYTES_PER_S, _DISK_BYTES_PER_S = 8e9, 1e9
 _FIXED_S = 0.001
+_AVOID_S, _MARK_INTERVAL_S = 30, 60
 _MAX_KNOWN = 2**20  # of a disk's entries, in each cache group
 
 
@@ -132,34 +135,48 @@ class _Asking:
         return is_there
 
 
+class Lookup(NamedTuple):
+    search: Future[None]
+    found: dict[PageName, None]
+
+
 class DiskTier(Tier):
     """Other workers write to the folder too, so the tier has to look up what is there."""
 
     name = "disk"
 
-    def __init__(self, copier: Copier, disk: Disk, groups: CacheGroups, page_bytes: int) -> None:
+    def __init__(
+        self,
+        copier: Copier,
+        disk: Disk,
+        groups: CacheGroups,
+        page_bytes: int,
+        clock: Callable[[], float],
+    ) -> None:
         super().__init__(copier, page_bytes / _DISK_BYTES_PER_S)
-        self._known: list[dict[bytes, None]] = [{} for _ in groups.kinds]  # when last looked at
-        self._disk, self._groups = disk, groups
+        self._disk, self._groups, self._clock = disk, groups, clock
+        # The entries that were there, each with the time at which this worker marked it as used.
+        self._known: list[dict[bytes, float]] = [{} for _ in groups.kinds]
         self._copies: dict[int, DiskCopy] = {}
-        self.overdue_lookup: Future[None] | None = None
-
-    @property
-    def is_stuck(self) -> bool:
-        """Whether the disk still owes an overdue answer. Until then, nobody waits for it."""
-        return bool(self.overdue_lookup and not self.overdue_lookup.done())
+        self._avoided_until = -math.inf
 
     @property
     def usage(self) -> TierUsage:
         return TierUsage(self._disk.used_bytes, self._disk.max_bytes)
 
-    def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
-        return () if self.is_stuck else self._known
+    @property
+    def is_avoided(self) -> bool:
+        return self._clock() < self._avoided_until
 
-    def look_up(
-        self, hashes: list[bytes], cached: Items[Container[bytes]]
-    ) -> tuple[Future[None], dict[PageName, None]]:
-        """Start a search for the pages that would lengthen a hit. Return it, and its finds."""
+    def avoid(self) -> None:
+        """Have no request wait for the disk for a while, since one has waited in vain."""
+        self._avoided_until = self._clock() + _AVOID_S
+
+    def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
+        return () if self.is_avoided else self._known
+
+    def look_up(self, hashes: list[bytes], cached: Items[Container[bytes]]) -> Lookup:
+        """Start a search for the pages that would lengthen a hit."""
         found = dict[PageName, None]()
 
         def search(is_on_disk: Callable[[PageName], bool]) -> None:
@@ -167,17 +184,10 @@ class DiskTier(Tier):
             asking = [_Asking(group, each, is_on_disk, found) for group, each in at_hand]
             self._groups.longest_hit(hashes, asking)
 
-        return self._disk.look_up(search), found
+        return Lookup(self._disk.look_up(search), found)
 
-    def learn(self, entries: Mapping[PageName, bool]) -> None:
-        """Note for each of these pages whether the disk has it."""
-        for (group, prefix_hash), is_there in entries.items():
-            self._known[group].pop(prefix_hash, None)
-            if is_there:
-                self._known[group][prefix_hash] = None
-        for known in self._known:
-            for oldest in list(islice(known, len(known) // 8)) if len(known) > _MAX_KNOWN else ():
-                del known[oldest]
+    def learn(self, lookup: Lookup) -> None:
+        self._remember(lookup.found, marked_at=-math.inf)
 
     def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
         copy = DiskCopy(is_load=True, pages=pages, names=names)
@@ -187,15 +197,23 @@ class DiskTier(Tier):
     def store(
         self, pages: dict[PageName, int], reuse_interval: int | None, is_final: bool
     ) -> tuple[int, list[int]] | None:
+        if is_final:  # marking every entry at every turn would crowd out the writes
+            known, stale = self._known, self._clock() - _MARK_INTERVAL_S
+            pages = {n: page for n, page in pages.items() if known[n[0]].get(n[1], stale) <= stale}
+        if not pages:
+            return None
         copy = DiskCopy(False, list(pages.values()), list(pages), overwrites=not is_final)
         self._copies[number := self._copier.start(copy)] = copy
         return number, copy.pages
 
     def on_ended(self, ended: CopyEnded) -> None:
-        """A store that was given up says nothing of the entries that it did not reach."""
-        if copy := self._copies.pop(ended.number, None):
-            entries = zip(copy.names, ended.done, strict=True)
-            self.learn({name: is_done for name, is_done in entries if is_done or copy.is_load})
+        if not (copy := self._copies.pop(ended.number, None)):
+            return
+        if not copy.is_load:
+            self._remember(compress(copy.names, ended.done), marked_at=self._clock())
+            return
+        for group, prefix_hash in compress(copy.names, map(not_, ended.done)):
+            self._known[group].pop(prefix_hash, None)
 
     def reset(self, epoch: int) -> None:
         """Old entries are left to age, since no page of the new epoch has one of their names."""
@@ -203,3 +221,12 @@ class DiskTier(Tier):
         self._copies.clear()
         for known in self._known:
             known.clear()
+
+    def _remember(self, names: Iterable[PageName], marked_at: float) -> None:
+        for group, prefix_hash in names:
+            self._known[group].pop(prefix_hash, None)
+            self._known[group][prefix_hash] = marked_at
+        for known in self._known:
+            if len(known) > _MAX_KNOWN:
+                for oldest in list(islice(known, _MAX_KNOWN // 8)):
+                    del known[oldest]

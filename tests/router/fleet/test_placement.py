@@ -159,10 +159,15 @@ def test_the_side_that_has_kept_a_prompt_keeps_it_and_new_ones_are_divided_by_po
     pair = WorkerPair(*cluster.workers.values())
     for holder in (pair.prefill, pair.decode):
         cluster.cache(holder.id, known := cluster.text(64))
-        assert cluster.selector(known * 2).keeper(pair) is holder
+        assert cluster.selector(known + known[:20]).keeper(pair) is holder
     pair.decode.info = replace(pair.decode.info, pages=300)
     keepers = Counter(cluster.selector(cluster.text(32)).keeper(pair).id for _ in range(400))
     assert 70 < keepers["p0"] < 130
+    for text in (cluster.text(500) for _ in range(20)):  # decode's reply changes no choice
+        first = cluster.selector(text[:260]).keeper(pair)
+        cluster.cache("p0", text[:260])
+        cluster.cache("d0", text[:400])
+        assert cluster.selector(text).keeper(pair) is first
 
 
 @pytest.mark.parametrize(("state", "moves"), [("draining", True), ("down", False)])

@@ -185,6 +185,34 @@ def test_a_stream_that_needs_a_page_takes_it_from_a_store_and_not_from_another_s
     assert not any(node.preemptions.values())
 
 
+def test_requests_that_share_a_prefix_load_it_once():
+    world = World()
+    node = world.add_node("w", 200, has_disk=True)
+    run(world, node, first := request("a", 330, 1))
+    flush(world, node)
+    requests = [replace(first, id=str(n), prompt=(*first.prompt, n)) for n in range(6)]
+    run(world, node, *requests)
+    stats = [world.outputs[each.id][0].prefill_stats for each in requests]
+    assert [each.cached_tokens for each in stats] == [320] * 6
+    assert sum(each.loaded_tokens.disk for each in stats) == 320
+
+
+@pytest.mark.parametrize("lacks", ["a slot", "pages that a stream holds"])
+def test_a_slow_store_goes_on_if_giving_it_up_would_let_nobody_in(lacks):
+    world = World(watermark=0)
+    node = world.add_node("w", 16, has_disk=True, max_num_seqs=1 if lacks == "a slot" else 2)
+    node.engine.add(request("a", 100, 100))
+    world.run_until(lambda: node.queues.running)
+    node.disk.is_hung = True
+    world.run_until(lambda: world.tokens("a"))
+    node.engine.add(request("b", 200))
+    stores = set(node.scheduler.sources.stores)
+    for _ in range(5):
+        world.turn()
+        world.now += 1
+    assert stores and stores <= node.scheduler.sources.stores.keys()
+
+
 def test_an_import_is_not_written_to_the_disk_again():
     world = World()
     world.add_node("p", 16, has_disk=True)

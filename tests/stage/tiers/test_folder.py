@@ -11,7 +11,7 @@ from stage.api import SetupError
 from stage.tiers.folder import EntryFolder
 
 SIZE = 1000
-ENTRY = SIZE + 16
+ENTRY = 4096
 
 
 def key(number):
@@ -107,4 +107,4 @@ def test_a_folder_that_is_not_ours_to_write_to_is_refused(tmp_path, monkeypatch,
     if case == "owner":
         monkeypatch.setattr(os, "getuid", lambda: path.stat().st_uid + 1)
     with pytest.raises(SetupError, match=f"--kv-disk-path {path} cannot be used .*{cause}"):
-        EntryFolder(str(path), 10**6)
+        EntryFolder(str(path), 10**6).check()

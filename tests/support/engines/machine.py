@@ -219,12 +219,10 @@ class Machine:
         if node.engine.idle:
             for first in node.queues.waiting[:1]:
                 is_import = first in node.leases.of and not first.is_export
-                plan = node.kv_cache.plan_import if is_import else node.scheduler.loads.plan
+                plan = node.kv_cache.plan_import if is_import else node.kv_cache.plan
                 fits = node.kv_cache.fits(plan(first))
-                may_be_over_share = first.is_export and node.kv_cache.pool.num_used
-                assert may_be_over_share or not (fits and node.kv_cache.slots.num_free), (
-                    "invariant 6"
-                )
+                may_wait = (first.is_export and node.kv_cache.pool.num_used) or node.scheduler.loads
+                assert may_wait or not (fits and node.kv_cache.slots.num_free), "invariant 6"
             assert not node.queues.running, "invariant 6"
 
     def run_device(self, node):
