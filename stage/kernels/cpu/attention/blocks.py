@@ -25,7 +25,7 @@ from stage.kernels.cpu.primitives.jit import Array, as_index, helper, inline
 from stage.kernels.cpu.primitives.operands import COLUMNS
 from stage.kernels.cpu.primitives.products import LANES
 from stage.kernels.cpu.primitives.simd import address, aligned, location, pointer
-from stage.kernels.cpu.primitives.softmax import exp, exp_for
+from stage.kernels.cpu.primitives.softmax import LOG2_E, exp2, exp2_for
 from stage.kernels.cpu.primitives.vector import encode, keep, load, store
 
 assert PAGE_TOKENS == LANES
@@ -33,7 +33,7 @@ assert PAGE_TOKENS == LANES
 CHUNK = vector.WIDE
 CHUNK_PAGES = CHUNK // PAGE_TOKENS
 _NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
-_SLACK = float32(4)  # by which a score may exceed the maximum before the sums are rescaled
+_SLACK = float32(6)  # by which a score may exceed the maximum before the sums are rescaled
 
 
 class Block(NamedTuple):
@@ -201,7 +201,8 @@ def prepare_chunk(own: Scratch, side: int, pages: Pages, scales: Any, tokens: in
 
 @inline
 def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -> None:
-    """Turn a tile's scores into weights for the values."""
+    """Turn a tile's scores into weights for the values. The softmax is computed in base 2."""
+    scale = float32(scale * LOG2_E)
     for row in range(tile.height):
         stop = tile.visible + own.rows[tile.in_head + row]
         _weigh(own, out, pages.scales, tile.first + row, row, stop - tile.window, stop, scale)
@@ -234,10 +235,10 @@ def _weigh(
         scores = keep(scores, start, stop, float32(-np.inf))
     if vector.any_above(scores, own.maxima[query] + _SLACK):
         top, sums = vector.largest(scores), address(own.sums, (query,))
-        correction, own.maxima[query] = exp(own.maxima[query] - top), top
+        correction, own.maxima[query] = exp2(own.maxima[query] - top), top
         for at in range(0, own.sums.shape[1], LANES):
             store(sums, at, at + LANES, load(sums, at, at + LANES, LANES) * correction)
-    weights, totals = exp_for(out, scores - own.maxima[query]), _totals(own, query)
+    weights, totals = exp2_for(out, scores - own.maxima[query]), _totals(own, query)
     store(totals, 0, CHUNK, load(totals, 0, CHUNK, CHUNK) + weights)
     if scales is not None:
         weights = weights * load(address(own.scales, (VALUES,)), 0, CHUNK, CHUNK)

@@ -16,12 +16,14 @@ from stage.kernels.cpu.memory import Arena
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, array
 from stage.kernels.cpu.primitives.operands import COLUMNS
-from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD, interleaved, left_type
+from stage.kernels.cpu.primitives.products import FOUR_INT8, INPUTS_PER_WORD, TWO_INT16, interleaved, left_type
+from stage.kernels.cpu.primitives.vector import WIDE
 from stage.kernels.quantization import QuantizedWeight, Weight
 
-# Integer activations have a scale for this many inputs. One for all of a token's costs 3% in
-# perplexity, since a few of them are far larger than the rest.
-_ACTIVATION_GROUP = 64
+# The most inputs for which integer activations have one scale. In int8, one for all of a token's
+# costs 3% in perplexity, since a few are far larger than the rest. In int16, the limit is that
+# their products with weights of up to 128 must add up in 32 bits.
+_LONGEST_STRETCH = {FOUR_INT8: 64, TWO_INT16: 512}
 _PACKED_AT_ONCE = 2**22  # elements, so that packing needs little memory
 
 
@@ -38,6 +40,16 @@ class PanelArrays(NamedTuple):
     stretch_rows: int  # the rows that are summed before a scale applies
     stretch_words: int  # the elements of the left operand that they multiply
     group_stretches: int
+
+
+def _integer_stretch(weight: QuantizedWeight, left: torch.dtype) -> int:
+    """Return the longest stretch that divides a group, since each costs a stop to scale the sums."""
+    inputs, longest = weight.shape[1], _LONGEST_STRETCH[left]
+    if left == TWO_INT16 and weight.bits == 8 and weight.zeros is not None:
+        longest //= 2  # such a weight may be 255 from its zero point
+    group = weight.group_size if weight.group_size < inputs else inputs + -inputs % WIDE
+    step = math.gcd(group, WIDE)
+    return max(length for length in range(step, longest + 1, step) if group % length == 0)
 
 
 class Panels:
@@ -67,7 +79,8 @@ class Panels:
         groups = -(-self.inputs // self._group)
         self.stretch = self._group if groups > 1 else self.inputs + -self.inputs % amx.STEP
         if self.left in INPUTS_PER_WORD:
-            self.stretch = math.gcd(_ACTIVATION_GROUP, self._group if groups > 1 else 0)
+            assert isinstance(like, QuantizedWeight)
+            self.stretch = _integer_stretch(like, self.left)
         self.depth = self.inputs + -self.inputs % self.stretch
         self._stretch_rows, panels = self.stretch // row_inputs, count * self.each
         self._values = arena.allocate((panels, self.depth // row_inputs, COLUMNS, steps), stored)

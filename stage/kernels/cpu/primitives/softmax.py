@@ -9,18 +9,18 @@ from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, inline
 from stage.kernels.cpu.primitives.simd import ROUNDER, from_bits, is_bfloat16, to_bits
 from stage.kernels.cpu.primitives.vector import Vector, as_exponent, at_least, at_most
 
-_LOG2_E = float32(np.log2(np.e))
+LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
 _LN2_LOW = float32(np.log(2) - 355 / 512)
 _BIASED_ROUNDER = ROUNDER + float32(127)  # this also adds the bias of a float32's exponent
-_UNDERFLOW, _OVERFLOW = float32(-88), float32(80)
+_UNDERFLOW, _OVERFLOW = float32(-88), float32(115)  # for e^x, and for 2^x
 
 
 @inline
 def exp(x: Any) -> Any:
     """Return e^x for x <= 80, within two units in the last place."""
     x = at_least(x, _UNDERFLOW)
-    rounded = x * _LOG2_E + _BIASED_ROUNDER
+    rounded = x * LOG2_E + _BIASED_ROUNDER
     exponent = rounded - _BIASED_ROUNDER
     rest = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
     series = float32(1 / 5040) * rest + float32(1 / 720)
@@ -31,26 +31,41 @@ def exp(x: Any) -> Any:
 
 
 @inline
-def rough_exp2(x: Any) -> Any:
-    """Return 2^x for x <= 127, within a twentieth of bfloat16's rounding, at half `exp`'s cost."""
-    x = at_least(x, float32(-127))
-    rounded = x + _BIASED_ROUNDER
-    rest = x - (rounded - _BIASED_ROUNDER)
-    series = (float32(0.05500893) * rest + float32(0.24221096)) * rest + float32(0.69328293)
-    return (series * rest + float32(1)) * as_exponent(rounded)
+def exp2(x: Any) -> Any:
+    """Return 2^x for x <= 127, within two units in the last place, in half of `exp`'s products."""
+    power, rest = _split(x)
+    series = (float32(0.00132647271) * rest + float32(0.00967151382)) * rest + float32(0.0555073375)
+    series = (series * rest + float32(0.240222421)) * rest + float32(0.693146978)
+    return (series * rest + float32(1)) * power
 
 
 @inline
-def exp_for(out: Array | Pointer, x: Any) -> Any:
-    """Return e^x for x <= 80, only as precisely as the element type of `out` needs."""
-    return rough_exp2(x * _LOG2_E) if is_bfloat16(out) else exp(x)
+def rough_exp2(x: Any) -> Any:
+    """Return 2^x for x <= 127, within a twentieth of bfloat16's rounding."""
+    power, rest = _split(x)
+    series = (float32(0.05500893) * rest + float32(0.24221096)) * rest + float32(0.69328293)
+    return (series * rest + float32(1)) * power
+
+
+@inline
+def _split(x: Any) -> tuple[Any, Any]:
+    """Return 2^n and x - n, for the integer n that is nearest to x."""
+    x = at_least(x, float32(-127))
+    rounded = x + _BIASED_ROUNDER
+    return as_exponent(rounded), x - (rounded - _BIASED_ROUNDER)
+
+
+@inline
+def exp2_for(out: Array | Pointer, x: Any) -> Any:
+    """Return 2^x for x <= 127, only as precisely as the element type of `out` needs."""
+    return rough_exp2(x) if is_bfloat16(out) else exp2(x)
 
 
 @inline
 def gated(out: Pointer, gate: Vector, up: Vector, curve: tuple[float, float]) -> Vector:
     """Return activation(gate) * up, for one of `GATE_CURVES`."""
-    exponent = gate * (float32(-curve[0]) - float32(curve[1]) * gate * gate)
-    return gate / (float32(1) + exp_for(out, at_most(exponent, _OVERFLOW))) * up
+    exponent = gate * (float32(-curve[0] * LOG2_E) - float32(curve[1] * LOG2_E) * gate * gate)
+    return gate / (float32(1) + exp2_for(out, at_most(exponent, _OVERFLOW))) * up
 
 
 @inline
