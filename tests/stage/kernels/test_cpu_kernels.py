@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import numba
 import numpy as np
@@ -17,10 +18,12 @@ from stage.kernels.cpu.attention import PagedAttention
 from stage.kernels.cpu.graph import POOL, GraphMemory
 from stage.kernels.cpu.primitives import operands, simd
 from stage.kernels.cpu.primitives.jit import array
-from stage.kernels.cpu.primitives.softmax import exp, rough_exp2
+from stage.kernels.cpu.primitives.softmax import exp, exp2, rough_exp2
+from stage.kernels.quantization import QuantizedWeight
 from stage.kernels.reference import ReferenceKernels
 from tests.stage.kernels import test_low_bits, test_operations
 from tests.stage.kernels.test_operations import DTYPES, assert_close
+from tests.support.devices.kernels import AttentionSpan, Paged
 from tests.support.devices.low_bits import random_weight
 
 pytestmark = pytest.mark.slow
@@ -64,6 +67,26 @@ def test_a_row_does_not_depend_on_its_place_in_a_tile_of_low_bit_weights(name):
     )
     x = torch.randn(23, 298)
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("inputs", [512, 576, 2048])
+def test_the_largest_integer_products_do_not_overflow_their_sums(inputs, has_zeros):
+    values = torch.tensor([[0], [255]], dtype=torch.uint8).repeat(1, inputs)
+    scales = torch.ones(2, 1, dtype=torch.float16 if has_zeros else torch.float32)
+    weight = QuantizedWeight(values, scales, inputs, 8, ~values[:, :1] if has_zeros else None)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, inputs)
+    multiply = CpuKernels(torch.float32).linear(weight, None, LinearKind.PLAIN)
+    assert_close(multiply(x), x @ weight.dequantize().T)
+
+
+@pytest.mark.parametrize("kv_dtype", [None, torch.int8], ids=str)
+def test_a_row_of_attention_does_not_depend_on_its_chunk(kv_dtype):
+    whole, pieces = (Paged("numba", 6, 2, 24, pages=10, kv_dtype=kv_dtype) for _ in range(2))
+    span = AttentionSpan(0, 150, 0, list(range(10)))
+    qkv, bounds = whole.random_rows([span]), pairwise([0, 1, 2, 61, 67, 68, 127, 128, 129, 150])
+    rows = [pieces.attend([span._replace(start=a, stop=b)], qkv[a:b])[0] for a, b in bounds]
+    assert torch.equal(torch.cat(rows), whole.attend([span], qkv)[0])
 
 
 @pytest.mark.parametrize(("copies", "is_recorded"), [(1, True), (2**14, False)])
@@ -153,6 +176,13 @@ def test_exp_is_accurate_to_float32():
     x = -np.geomspace(1e-6, 86, 2000, dtype=np.float32)
     ours = list(map(numba.njit(lambda value: exp(value)), x))
     np.testing.assert_allclose(ours, np.exp(x.astype(float)), rtol=2**-22)
+
+
+def test_exp2_is_accurate_to_float32():
+    x = np.geomspace(1e-6, 125, 2000, dtype=np.float32)
+    x, power = np.concatenate([x, -x]), numba.njit(lambda value: exp2(value))
+    np.testing.assert_allclose(list(map(power, x)), np.exp2(x.astype(float)), rtol=2**-22)
+    assert power(np.float32(-np.inf)) == 0
 
 
 def test_the_rough_exp_is_well_within_the_rounding_of_bfloat16():

@@ -35,7 +35,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 from lib import SMOLLM
 from lib.tables import markdown, spread
 
-ROUNDS, STEPS = 5, 20
+STEPS = 20
 spent: Counter[str] = Counter()
 
 
@@ -70,8 +70,8 @@ def machine_limits(dtype: torch.dtype) -> tuple[float, float]:
     return best_rate(2 * 1024**3, lambda: multiply(x)), best_rate(block.nbytes, block.max)
 
 
-def add(engine: Engine, length: int, outputs: int) -> None:
-    prompt = tuple(random.choices(range(1000), k=length))
+def add(engine: Engine, length: int, outputs: int, seed: int | None = None) -> None:
+    prompt = tuple(random.Random(seed).choices(range(1000), k=length))
     engine.add(Request(str(random.random()), prompt, SamplingParams(outputs, temperature=0)))
 
 
@@ -98,8 +98,8 @@ def decode(engine: Engine, streams: int, context: int) -> Counter[str]:
         while not engine.step():
             pass
 
-    for _ in range(streams):
-        add(engine, context, 5 * STEPS)
+    for stream in range(streams):  # later rounds find these prompts in the prefix cache
+        add(engine, context, 5 * STEPS, seed=context + stream)
     while len(engine.step()) < streams:
         pass
     times = measure(step, STEPS)
@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--quantization", choices=EIGHT_BIT_TYPES)
     parser.add_argument("--kv-cache-dtype", choices=EIGHT_BIT_TYPES, default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     account({"matmul": "matmuls", "attend": "attention"})
@@ -144,7 +145,7 @@ def main() -> None:
         "step of 8 streams at 1,024": (lambda: decode(engine, 8, 1024), 0, step_bytes(8 * 1024)),
     }
     limits, times = [], defaultdict(list)
-    for _ in range(ROUNDS):
+    for _ in range(args.rounds):
         limits.append(machine_limits(dtype))
         for name, (work, *_) in cases.items():
             times[name].append(work())

@@ -22,7 +22,7 @@ from stage.kernels.cpu.attention.layout import (
 )
 from stage.kernels.cpu.primitives import simd, vector
 from stage.kernels.cpu.primitives.jit import Array, as_index, helper, inline
-from stage.kernels.cpu.primitives.operands import COLUMNS
+from stage.kernels.cpu.primitives.operands import COLUMNS, VECTORS
 from stage.kernels.cpu.primitives.products import LANES
 from stage.kernels.cpu.primitives.simd import address, aligned, location, pointer
 from stage.kernels.cpu.primitives.softmax import LOG2_E, exp2, exp2_for
@@ -32,6 +32,7 @@ assert PAGE_TOKENS == LANES
 
 CHUNK = vector.WIDE
 CHUNK_PAGES = CHUNK // PAGE_TOKENS
+_PART = CHUNK if VECTORS > 1 else CHUNK // 2  # the exponentials that fit in registers
 _NO_SCORE = float32(-1e30)  # finite, since a chunk may be fully masked and inf - inf is NaN
 _SLACK = float32(6)  # by which a score may exceed the maximum before the sums are rescaled
 
@@ -46,10 +47,9 @@ class Block(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Some of a block's queries for one KV head, as they meet a chunk."""
+    """A block's queries for one KV head, as they meet a chunk."""
 
     first: int  # among all the block's queries
-    in_head: int  # the same, among those of the KV head
     height: int
     visible: int  # the chunk's tokens that the block's first row sees
     window: int
@@ -73,6 +73,7 @@ class Scratch(NamedTuple):
     pages: Array
     value_rows: Array
     value_columns: Array
+    upcoming_rows: Array
 
 
 @inline
@@ -114,6 +115,7 @@ def allocate(pages: Pages, tile_rows: int) -> Scratch:
         aligned(2, CHUNK_PAGES, intp),
         aligned(2, CHUNK, intp),
         value_columns,
+        np.empty(len(key_rows), intp),
     )
 
 
@@ -204,8 +206,11 @@ def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -
     """Turn a tile's scores into weights for the values. The softmax is computed in base 2."""
     scale = float32(scale * LOG2_E)
     for row in range(tile.height):
-        stop = tile.visible + own.rows[tile.in_head + row]
-        _weigh(own, out, pages.scales, tile.first + row, row, stop - tile.window, stop, scale)
+        stop = tile.visible + own.rows[row]
+        _shift(own, pages.scales, tile.first + row, row, stop - tile.window, stop, scale)
+    for part in range(tile.height * (CHUNK // _PART)):
+        row, start = divmod(part * _PART, CHUNK)
+        _weigh(own, out, pages.scales, tile.first + row, row, start)
     for row in range(tile.height):
         weights, source = address(own.weights, (row,)), address(own.scores, (row,))
         own.weight_scales[row, 0], _ = encode(weights, source, 0, CHUNK, False)
@@ -214,7 +219,7 @@ def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -
 @inline
 def count_tokens(own: Scratch, tile: Tile) -> int:
     """Count the chunk's tokens that the tile's last query sees."""
-    return as_index(min(CHUNK, tile.visible + own.rows[tile.in_head + tile.height - 1]))
+    return as_index(min(CHUNK, tile.visible + own.rows[tile.height - 1]))
 
 
 @inline
@@ -223,10 +228,10 @@ def _totals(own: Scratch, query: int) -> Any:
 
 
 @inline
-def _weigh(
-    own: Scratch, out: Array, scales: Any, query: int, row: int, start: int, stop: int, scale: Any
+def _shift(
+    own: Scratch, scales: Any, query: int, row: int, start: int, stop: int, scale: Any
 ) -> None:
-    """Turn a query's scores into weights for the values. It sees the tokens `start` to `stop`."""
+    """Scale a query's scores, and subtract their maximum. It sees the tokens `start` to `stop`."""
     buffer = address(own.scores, (row,))
     scores = load(buffer, 0, CHUNK, CHUNK) * scale
     if scales is not None:
@@ -238,8 +243,15 @@ def _weigh(
         correction, own.maxima[query] = exp2(own.maxima[query] - top), top
         for at in range(0, own.sums.shape[1], LANES):
             store(sums, at, at + LANES, load(sums, at, at + LANES, LANES) * correction)
-    weights, totals = exp2_for(out, scores - own.maxima[query]), _totals(own, query)
-    store(totals, 0, CHUNK, load(totals, 0, CHUNK, CHUNK) + weights)
+    store(buffer, 0, CHUNK, scores - own.maxima[query])
+
+
+@inline
+def _weigh(own: Scratch, out: Array, scales: Any, query: int, row: int, start: int) -> None:
+    """Turn a part of a query's shifted scores into weights."""
+    buffer, totals, stop = address(own.scores, (row,)), _totals(own, query), start + _PART
+    weights = exp2_for(out, load(buffer, start, stop, _PART))
+    store(totals, start, stop, load(totals, start, stop, _PART) + weights)
     if scales is not None:
-        weights = weights * load(address(own.scales, (VALUES,)), 0, CHUNK, CHUNK)
-    store(buffer, 0, CHUNK, weights)
+        weights = weights * load(address(own.scales, (VALUES,)), start, stop, _PART)
+    store(buffer, start, stop, weights)

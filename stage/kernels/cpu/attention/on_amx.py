@@ -56,7 +56,7 @@ def _attend_block(
         locate(own, 1 - side, pages, block, reader, first + CHUNK)
         blocks.prepare_chunk(own, side, pages, pages.scales, end - first)
         _gather(own, side, panels, pages, min(CHUNK, end - first))
-        tile = Tile(0, 0, queries, position + 1 - first, block.window)
+        tile = Tile(0, queries, position + 1 - first, block.window)
         _attend_chunk(own, panels, pages, out, tile, scale)
         side = 1 - side
 

@@ -19,12 +19,12 @@ from stage.kernels.cpu.attention.blocks import (
     locate,
 )
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, KEYS, POSITION, VALUES, Pages
-from stage.kernels.cpu.primitives.jit import Array, Handle, as_index, inline
+from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import VECTORS, rows_from
 from stage.kernels.cpu.primitives.pool import claim_tasks, pool_size
 from stage.kernels.cpu.primitives.products import LANES
-from stage.kernels.cpu.primitives.simd import address, unpack
+from stage.kernels.cpu.primitives.simd import address, is_int8, unpack
 from stage.kernels.cpu.primitives.tile import ROWS, multiply
 
 _ROWS_PER_THREAD = 6  # with fewer, streams alone would not keep the threads evenly busy
@@ -79,41 +79,57 @@ def _attend_block(
                 upcoming, start = following, first_chunk(block, following[0])
             locate(own, 1 - side, pages, block, upcoming, start)
             blocks.prepare_chunk(own, side, pages, pages.scales, end - first)
-            for query in range(0, queries, ROWS):
-                count, visible = min(ROWS, queries - query), position + 1 - first
-                tile = Tile(head * queries + query, query, count, visible, block.window)
-                _attend_tile(own, side, pages, out, tile, scale)
+            tile = Tile(head * queries, queries, position + 1 - first, block.window)
+            _attend_chunk(own, side, pages, out, tile, scale)
             side = 1 - side
 
 
 @inline
-def _attend_tile(own: Scratch, side: int, pages: Pages, out: Array, tile: Tile, scale: Any) -> None:
-    """Add a chunk to a tile's sums.
+def _attend_chunk(
+    own: Scratch, side: int, pages: Pages, out: Array, tile: Tile, scale: Any
+) -> None:
+    """Add a chunk to the sums of a KV head's queries, which use each part while it is in cache.
 
     The next chunk's pages are prefetched side by side and from start to end, which memory serves
     fastest: the values during the first product, and the keys during the second.
     """
     tokens, shift = blocks.count_tokens(own, tile), pages.steps - 1
-    if tokens <= 0:
-        return
     base, key_rows = address(pages.elements, (0,)), address(own.key_rows, (0,))
     keys_to_values = address(pages.elements, (0, 0, 0, VALUES - KEYS))
-    left, size = rows_from(own.queries, tile.first), (tile.height, pages.head_dim >> shift)
-    factors = rows_from(own.query_scales, tile.first), None, None
+    depth, vector_bytes = pages.head_dim >> shift, LANES * pages.steps * pages.elements.itemsize
+    # Products of floats hide the lookup of each row, which lets prefetches go line by line.
+    run = PAGE_TOKENS // 2 if is_int8(pages.elements) else 1
+    for turn in range(0, len(own.upcoming_rows) if VECTORS == 1 else 0, CHUNK_PAGES * run):
+        for page in range(CHUNK_PAGES):
+            within = turn // CHUNK_PAGES * vector_bytes
+            own.upcoming_rows[turn + page * run] = own.pages[1 - side, page] + within
+
     for page in range(0, -(-tokens // PAGE_TOKENS), VECTORS):
-        scores = address(own.scores, (0, page * PAGE_TOKENS)), own.scores.strides[0]
         keys = base, key_rows, address(own.pages, (side, page))
-        upcoming = keys_to_values, key_rows, address(own.pages, (1 - side, page))
-        multiply(scores, left, keys, upcoming, size, factors, False)
+        upcoming = _upcoming(own, side, keys_to_values, page * depth // CHUNK_PAGES)
+        for row in range(0, tile.height, ROWS):
+            scores = address(own.scores, (row, page * PAGE_TOKENS)), own.scores.strides[0]
+            size = min(ROWS, tile.height - row), depth, run, vector_bytes, vector_bytes
+            factors = rows_from(own.query_scales, tile.first + row), None, None
+            left = rows_from(own.queries, tile.first + row)
+            multiply(scores, left, keys, upcoming, size, factors, False)
 
     blocks.weigh_tile(own, pages, out, tile, scale)
-    left, factors = rows_from(own.weights, 0), (rows_from(own.weight_scales, 0), None, None)
+    depth, row_bytes = (tokens + shift) >> shift, pages.head_dim * vector_bytes // LANES
     for column in range(0, len(own.value_columns), VECTORS):
-        sums = address(own.sums, (tile.first, column * LANES)), own.sums.strides[0]
         values = base, address(own.value_rows, (side,)), address(own.value_columns, (column,))
-        turn, page = divmod(column, CHUNK_PAGES)
-        rows = address(own.key_rows, (turn * CHUNK >> shift,))
-        upcoming = base, rows, address(own.pages, (1 - side, page))
-        multiply(
-            sums, left, values, upcoming, (tile.height, (tokens + shift) >> shift), factors, True
-        )
+        upcoming = _upcoming(own, side, base, column * PAGE_TOKENS >> shift)
+        for row in range(0, tile.height, ROWS):
+            sums = address(own.sums, (tile.first + row, column * LANES)), own.sums.strides[0]
+            size = min(ROWS, tile.height - row), depth, run, row_bytes, vector_bytes
+            factors = rows_from(own.weight_scales, row), None, None
+            multiply(sums, rows_from(own.weights, row), values, upcoming, size, factors, True)
+
+
+@inline
+def _upcoming(own: Scratch, side: int, half: Pointer, first: int) -> Any:
+    """Return one half of the next chunk's pages as an operand, from their row `first` on."""
+    rows = address(own.key_rows, (first,))
+    if VECTORS == 1:  # The pages take turns, since the operand has only one column.
+        return half, address(own.upcoming_rows, (0,)), rows
+    return half, rows, address(own.pages, (1 - side,))

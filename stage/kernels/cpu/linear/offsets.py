@@ -43,6 +43,13 @@ def offsets_for(count: int, row_bytes: int) -> Offsets:
 
 
 @inline
+def extent(weights: PanelArrays, rows: int, tiles: int) -> tuple[int, int, int, int, int]:
+    """Return the size of a tile's product. It is a single run, unless prefetches take turns."""
+    depth, row_bytes = weights.stretch_rows, weights.values.strides[1]
+    return rows, depth, depth if _STREAMS == 1 else 1, row_bytes, -(-row_bytes // tiles)
+
+
+@inline
 def operands(
     weights: PanelArrays,
     offsets: Offsets,

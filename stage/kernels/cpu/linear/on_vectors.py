@@ -2,7 +2,7 @@
 
 from numpy import float32
 
-from stage.kernels.cpu.linear.offsets import MAX_TILES, Offsets, operands
+from stage.kernels.cpu.linear.offsets import MAX_TILES, Offsets, extent, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
 from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
@@ -55,6 +55,7 @@ def _multiply_tile(
     share: tuple[int, int],
 ) -> None:
     (row, end), (panel, _), depth = rows, panels, weights.stretch_rows
+    size = extent(weights, end - row, share[1])
     stretch, group, left_in_group = 0, 0, weights.group_stretches
     for first in range(0, weights.values.shape[1], depth):
         left = address(x, (row, stretch * weights.stretch_words)), x.strides[0]
@@ -64,7 +65,7 @@ def _multiply_tile(
             address(weights.group_scales, (panel, group)),
             address(weights.zeros, (panel, group)),
         )
-        multiply(rows_from(sums, 0), left, right, upcoming, (end - row, depth), scaling, first > 0)
+        multiply(rows_from(sums, 0), left, right, upcoming, size, scaling, first > 0)
         stretch, left_in_group = stretch + 1, left_in_group - 1
         if not left_in_group:
             group, left_in_group = group + 1, weights.group_stretches

@@ -16,7 +16,13 @@ from stage.kernels.cpu.memory import Arena
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, array
 from stage.kernels.cpu.primitives.operands import COLUMNS
-from stage.kernels.cpu.primitives.products import FOUR_INT8, INPUTS_PER_WORD, TWO_INT16, interleaved, left_type
+from stage.kernels.cpu.primitives.products import (
+    FOUR_INT8,
+    INPUTS_PER_WORD,
+    TWO_INT16,
+    interleaved,
+    left_type,
+)
 from stage.kernels.cpu.primitives.vector import WIDE
 from stage.kernels.quantization import QuantizedWeight, Weight
 
@@ -43,7 +49,7 @@ class PanelArrays(NamedTuple):
 
 
 def _integer_stretch(weight: QuantizedWeight, left: torch.dtype) -> int:
-    """Return the longest stretch that divides a group, since each costs a stop to scale the sums."""
+    """Return the longest stretch that divides a group, since each ends in a stop to scale."""
     inputs, longest = weight.shape[1], _LONGEST_STRETCH[left]
     if left == TWO_INT16 and weight.bits == 8 and weight.zeros is not None:
         longest //= 2  # such a weight may be 255 from its zero point

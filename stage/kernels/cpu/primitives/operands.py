@@ -60,6 +60,11 @@ def emit_offset(builder: Any, address: Any, count: Any, pointee: Any) -> Any:
     return builder.bitcast(builder.gep(start, [count]), pointee.as_pointer())
 
 
+def emit_opaque(builder: Any, address: Any) -> Any:
+    """Hide where an address comes from, so that LLVM neither derives it anew nor merges loads."""
+    return builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], False)
+
+
 class ColumnFactors:
     """The scales and the zero points of a right operand's columns. Either may be None."""
 
@@ -85,10 +90,10 @@ class ColumnFactors:
 
 
 @contextmanager
-def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+def rolled_loop(builder: Any, stop: Any, step: Any = None) -> Iterator[Any]:
     """Emit a loop that LLVM may not unroll, since unrolling would spill a tile's sums."""
-    with cgutils.for_range(builder, count) as loop:
-        yield loop
+    with cgutils.for_range_slice(builder, stop.type(0), stop, step or stop.type(1)) as (index, _):
+        yield cgutils.Loop(index, None)
         body = builder.block
     module = builder.module
     hint = ir.MDValue(module, [], name=str(len(module.metadata)))

@@ -58,6 +58,12 @@ def is_bfloat16(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def is_int8(_: Any, x: Any) -> Any:
+    """Return whether the array holds int8, as a compile-time constant."""
+    return types.boolean(x), lambda c, *_: c.get_constant(types.boolean, x.dtype == INT8)
+
+
+@intrinsic
 def largest_value(_: Any, x: Any) -> Any:
     """Return the magnitude to which values are scaled in this array, or 0 if it needs no scale."""
     return types.float32(x), lambda *_: F32(_LARGEST.get(x.dtype, 0))

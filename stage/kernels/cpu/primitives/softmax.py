@@ -32,7 +32,7 @@ def exp(x: Any) -> Any:
 
 @inline
 def exp2(x: Any) -> Any:
-    """Return 2^x for x <= 127, within two units in the last place, in half of `exp`'s products."""
+    """Return 2^x for x <= 127, within two units in the last place, and sooner than `exp`."""
     power, rest = _split(x)
     series = (float32(0.00132647271) * rest + float32(0.00967151382)) * rest + float32(0.0555073375)
     series = (series * rest + float32(0.240222421)) * rest + float32(0.693146978)

@@ -14,10 +14,12 @@ from stage.kernels.cpu.primitives.operands import (
     ColumnFactors,
     Scattered,
     Strided,
+    emit_offset,
+    emit_opaque,
     rolled_loop,
 )
-from stage.kernels.cpu.primitives.products import FLOATS, WORDS
-from stage.kernels.cpu.primitives.simd import F32, I8, I32
+from stage.kernels.cpu.primitives.products import FLOATS, LANES, WORDS
+from stage.kernels.cpu.primitives.simd import F32, I8, I32, emit_splat
 
 # The sums fill 24 of AVX-512's 32 registers, 12 of AVX2's 16, and 24 of NEON's 32.
 ROWS = 6
@@ -29,9 +31,11 @@ def multiply(
 ) -> Any:
     """Set the float32 out[:rows, :COLUMNS] to left[:rows] @ right[:depth], or add that if `adds`.
 
-    `size` is (rows, depth). `right` is scattered, and so is `upcoming`, whose first `depth` rows
-    are prefetched. Each sum runs in the same order whatever `rows` is, so a row's result does not
-    depend on its batch.
+    `size` is (rows, depth, run, bytes between a run's rows in `right`, and those in `upcoming`).
+    Both are scattered, and the first `depth` rows of `upcoming` are prefetched. Only the offset of
+    each run's first row is looked up, since a load for each would slow integer products by a sixth.
+    Each sum runs in the same order whatever `rows` is, so a row's result does not depend on its
+    batch.
 
     `factors` is (row factors, column scales, column zeros), of which the last two may be None. A
     row's factors are what `vector.encode` returned for it, and count only if `left` is integers.
@@ -39,18 +43,18 @@ def multiply(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         tile = _Tile(builder, signature.args, args)
-        rows, depth = cgutils.unpack_tuple(builder, args[4])
+        rows, *extent = cgutils.unpack_tuple(builder, args[4])
         end = builder.append_basic_block()
         switch = builder.switch(rows, end)
         for count in range(1, ROWS + 1):  # unrolled for each height, to keep sums in registers
             block = builder.append_basic_block()
             switch.add_case(count, block)
             builder.position_at_end(block)
-            tile.emit(count, depth)
+            tile.emit(count, *extent)
             builder.branch(end)
         builder.position_at_end(end)
 
-    size = types.UniTuple(types.intp, 2)
+    size = types.UniTuple(types.intp, 5)
     return types.void(out, left, right, upcoming, size, factors, types.boolean), generate
 
 
@@ -65,29 +69,49 @@ class _Tile:
         self._row_factors = Strided(builder, row_factors)
         self._columns = ColumnFactors(builder, kinds[5][1:], columns)
 
-    def emit(self, rows: int, depth: Any) -> None:
-        builder, (left, _) = self._builder, self._types
+    def emit(self, rows: int, depth: Any, run: Any, stride: Any, upcoming_stride: Any) -> None:
+        builder, kind = self._builder, products.loaded_type(*self._types)
         sums = [
             [cgutils.alloca_once_value(builder, self._start(row, v)) for v in range(VECTORS)]
             for row in range(rows)
         ]
-        with rolled_loop(builder, depth) as loop:
-            for target in self._upcoming.row(loop.index, I8):
-                simd.emit_prefetch(builder, target)
-            kind = products.loaded_type(*self._types)
-            loaded = [builder.load(at, align=1) for at in self._right.row(loop.index, kind)]
-            parts = [products.emit_parts(builder, each, *self._types) for each in loaded]
-            first = builder.mul(loop.index, depth.type(len(parts[0])))
-            for step, vectors in enumerate(zip(*parts, strict=True)):
-                for row, totals in enumerate(sums):
-                    words = self._left.broadcast(row, builder.add(first, depth.type(step)), I32)
-                    for part, total in zip(vectors, totals, strict=True):
-                        operands = builder.load(total), part, words
-                        builder.store(products.emit_add_product(builder, *operands, left), total)
+        lefts = [emit_opaque(builder, self._left.row(row, I32)) for row in range(rows)]
+        with rolled_loop(builder, depth, run) as outer:
+            rights, ahead = (each.row(outer.index, I8) for each in (self._right, self._upcoming))
+            rest, one = builder.sub(depth, outer.index), run.type(1)
+            # The second comparison lets LLVM drop the inner loop if `run` is the constant 1.
+            is_short = builder.and_(*(builder.icmp_signed("<", x, run) for x in (rest, one)))
+            with rolled_loop(builder, builder.select(is_short, rest, run)) as inner:
+                for target in ahead:
+                    offset = builder.mul(inner.index, upcoming_stride)
+                    simd.emit_prefetch(builder, builder.gep(target, [offset]))
+                offset = builder.mul(inner.index, stride)
+                sources = [emit_offset(builder, each, offset, kind) for each in rights]
+                self._add_products(sums, lefts, sources, builder.add(outer.index, inner.index))
         with builder.if_else(self._adds) as branches:
             for branch, adds in zip(branches, (True, False), strict=True):
                 with branch:
                     self._finish(sums, adds)
+
+    def _add_products(self, sums: Any, lefts: list[Any], sources: list[Any], index: Any) -> None:
+        """Multiply the right operand's row of that index, whose vectors are at `sources`."""
+        builder, (left, right) = self._builder, self._types
+
+        def widen(source: Any) -> list[Any]:
+            return products.emit_parts(builder, builder.load(source, align=1), left, right)
+
+        parts = [widen(source) for source in sources]
+        steps = len(parts[0])
+        for step in range(steps):
+            if step and right == simd.BFLOAT16 and VECTORS == 1:
+                # No register is left to hold the load, and LLVM would spill a sum instead.
+                parts = [widen(emit_opaque(builder, source)) for source in sources]
+            word = builder.add(builder.mul(index, index.type(steps)), index.type(step))
+            for row, totals in zip(lefts, sums, strict=True):
+                words = emit_splat(builder, builder.load(builder.gep(row, [word]), align=1), LANES)
+                for each, total in zip(parts, totals, strict=True):
+                    operands = builder.load(total), each[step], words
+                    builder.store(products.emit_add_product(builder, *operands, left), total)
 
     def _start(self, row: int, vector: int) -> Any:
         """Start a sum of integers from what the right operand's zero points take away."""
