@@ -375,8 +375,10 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once(source):
 
 
 def test_a_prompt_that_began_beside_its_twin_takes_the_rest_from_the_cache():
-    world, node = one_node(max_num_batched_tokens=70)
-    requests = [add(node, "a1", 50), add(node, "a2", 100)]
+    world, node = one_node(max_num_batched_tokens=20)
+    requests = [add(node, "a2", 100)]
+    node.step()
+    requests.append(add(node, "a1", 50))
     world.settle()
     world.assert_right(*requests)
     assert world.outputs["a2"][0].prefill_stats.cached_tokens == 48 - 20

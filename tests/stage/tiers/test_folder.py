@@ -55,6 +55,7 @@ def test_a_spoiled_entry_is_a_miss_and_can_be_replaced(tmp_path, spoil):
 
 def test_processes_keep_one_limit_and_remove_only_their_own_oldest_files(tmp_path):
     folders = [EntryFolder(str(tmp_path), 10 * ENTRY) for _ in range(2)]
+    folders[0].check()
     others = [tmp_path / f"{key(0).hex()}.kv", tmp_path / "pdloop-kv" / "notes.kv"]
     for other in others:
         other.write_text("mine")
