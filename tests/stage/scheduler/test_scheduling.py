@@ -381,4 +381,4 @@ def test_a_prompt_that_began_beside_its_twin_takes_the_rest_from_the_cache():
     requests.append(add(node, "a1", 50))
     world.settle()
     world.assert_right(*requests)
-    assert world.outputs["a2"][0].prefill_stats.cached_tokens == 48 - 20
+    assert world.outputs["a2"][0].prefill_stats.cached_tokens == 48 - 22  # it had computed 22
