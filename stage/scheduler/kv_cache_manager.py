@@ -137,7 +137,10 @@ class KVCacheManager:
         hashes, entry = self._hashes(sequence), sequence.num_computed // PAGE_TOKENS
         if sequence.num_tickets or entry >= len(hashes) or hashes[entry] not in self.pool.cached[0]:
             return  # with a batch in flight, the pages to be replaced may be in use
-        if (allocation := self.plan(sequence)).start <= sequence.num_computed:
+        # It has been chosen for a chunk, so at least one token must be left for that.
+        hashes = self.usable_hashes(sequence)[: max_cached_pages(sequence.prefill_len)]
+        allocation = self.plan(sequence, self.groups.longest_hit(hashes, self.pool.cached))
+        if allocation.start <= sequence.num_computed:
             return
         if self._pages_left(allocation, self.pool.freed_by(sequence.page_tables.pages)) >= 0:
             self._free_pages(sequence)

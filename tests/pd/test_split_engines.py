@@ -138,7 +138,7 @@ def check_cases(pair, jobs):
 def test_every_case_under_every_policy_cold_warm_and_preempted(name, policy):
     """Host memory has room for one small victim, so the others must replay."""
     cases = checkpoints.expected_cases(folder := checkpoints.shared(name))
-    settings = SMALL | {"kv_tokens": 336, "policy": policy, "swap_space": 0.2}
+    settings = SMALL | {"kv_tokens": 336, "policy": policy, "swap_space": 0.2, "shortest_first": 0}
     with split(folder, **settings) as pair:
         for case in cases:
             assert check_cases(pair, [(case, False)]) == [0]

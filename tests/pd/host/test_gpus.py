@@ -137,7 +137,7 @@ def test_a_stage_learns_from_either_launcher_whether_it_is_for_prefill(monkeypat
     with mock.patch("pd.worker.rank.Stage") as stage, mock.patch("pd.worker.rank.RankReader"):
         for _, spec in spawned:
             Rank(replace(spec, cores=None, stage=replace(spec.stage, kernels="reference")))
-    assert [call.args[-1] for call in stage.call_args_list] == [True, False, False, True]
+    assert [call.args[-2] for call in stage.call_args_list] == [True, False, False, True]
 
 
 def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned):

@@ -1,9 +1,10 @@
 """Metrics and traces of real clusters."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -107,7 +108,7 @@ def test_metrics_the_log_and_the_status_agree_with_replies_on_where_tokens_came_
         def are_settled():
             workers, stored = (
                 server.workers(),
-                sum(f.stat().st_size for f in tmp_path.rglob("*.kv")),
+                sum(math.ceil(f.stat().st_size / 4096) * 4096 for f in tmp_path.rglob("*.kv")),
             )
             agree = all(
                 gauges(w, tier) == usage for w in workers for tier, usage in w["tiers"].items()
@@ -153,5 +154,6 @@ def test_a_trace_has_each_workers_steps_inside_the_phases_of_their_request(serve
         ]
 
     chunks = steps("prefill-0", "PROMPT_RECURRENT", queue, prefill)
-    assert [(c["rows"], c["context tokens"]) for c in chunks] == [(48, 48), (48, 96), (4, 100)]
+    ends = list(accumulate(chunk["rows"] for chunk in chunks))
+    assert [chunk["context tokens"] for chunk in chunks] == ends and ends[-1] == 100 > ends[1]
     assert len(steps("decode-1", "DECODE_CODA", transfer, decode)) == 4

@@ -231,7 +231,7 @@ def test_a_triton_pool_takes_what_the_measured_peak_leaves_of_the_workers_share(
     [
         ({"sharers": 16}, "3.00 GiB for weights, 2.00 GiB to run .* its share is 4.50 GiB"),
         ({"kv_tokens": 2**20}, "768.00 GiB for KV.* --kv-tokens to 102400"),
-        ({"swap_space": 0.5}, "33.4. GiB of the host.s for swap space, but its share is 1.00"),
+        ({"swap_space": 0.5}, "33.4. GiB of the host.s for copies of KV, but its share is 1.00"),
         ({"available": 30}, "needs 71.00 GiB, but other processes leave 30.00 GiB of .* 80.00"),
     ],
 )

@@ -41,7 +41,7 @@ LOOKUP = {"speculate": 2, "ridge_rows": 1000, "proposer": "lookup", "exit_mode":
 SCENES = {
     "gates": ("ouro", SCORED, {"policy": "no-refill"}),
     "delayed gates": ("ouro", GATED, {"exit_mode": "delayed"}),
-    "speculation": ("ouro", WAYS, {"speculate": 2, "ridge_rows": 1000}),
+    "speculation": ("ouro", [way | BIAS for way in WAYS], {"speculate": 2, "ridge_rows": 1000}),
     "lookup and convergence": ("huginn_raven", COPYING, LOOKUP),
     "swapping": ("ouro", GATED, {"kv_tokens": 64, "swap_space": 10, "watermark": 0}),
     "replays": ("ouro", GATED, {"kv_tokens": 64, "swap_space": 0, "watermark": 0}),

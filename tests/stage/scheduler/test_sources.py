@@ -71,6 +71,14 @@ def test_a_stream_moves_with_its_kv(kinds):
     assert run(world, new, moved).cached_tokens == 96
 
 
+@pytest.mark.parametrize(("prompt_len", "made"), [(16, 1), (20, 13), (20, 14), (32, 17)])
+def test_twins_that_replay_the_same_outputs_share_them_up_to_any_border(prompt_len, made):
+    world = World(1, max_num_batched_tokens=8)
+    node, whole = world.add_node("w", 32), request("a", prompt_len, 30)
+    outputs, depths = zip(*world.expected(whole)[1][:made], strict=True)
+    run(world, node, *(replace(whole, id=name, outputs=outputs, depths=depths) for name in "ab"))
+
+
 def test_one_hit_is_put_together_from_every_source():
     world = World(always_load=True)
     node = world.add_node("w", 16, host_pages=2, has_disk=True)
