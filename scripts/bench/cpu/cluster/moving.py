@@ -52,6 +52,8 @@ def move(server: Server, prompts: list[list[int]], outputs: int, shape: dict[str
                 sys.exit(f"a stream ended early: {ended.exception() or 'it had no more tokens'}")
             time.sleep(0.05)
 
+    # With the prompts cached, the streams start together, however slow the prefill worker is.
+    post(server, "/v1/completions", prompt=prompts, max_tokens=1)
     with ThreadPoolExecutor(len(prompts)) as pool:
         jobs = [pool.submit(read, *job) for job in zip(prompts, streams, strict=True)]
         try:
