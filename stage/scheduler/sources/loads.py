@@ -19,7 +19,7 @@ from stage.scheduler.sequence import Sequence
 from stage.scheduler.sources.base import PageSource, Ticket
 from stage.scheduler.sources.tiers import DiskTier, Lookup
 
-_MIN_PATIENCE_S = 2  # a load may take this long, or as long as computing its pages would
+_MIN_PATIENCE_S = 2  # for a load, unless computing all that is being loaded would take longer
 _ALWAYS_PATIENCE_S = 10  # with `always_load`
 
 
@@ -40,6 +40,7 @@ class _Waiter:
     began: float
     deadline: float
     start: int = 0  # where it goes on if all arrives
+    compute_s: float = 0  # that the loads save
     tickets: set[Ticket] = field(default_factory=set)
     is_whole: bool = True  # whether all has arrived so far
     lookup: Lookup | None = None
@@ -106,8 +107,13 @@ class Loads(dict[Ticket, Load]):
         """Start the loads of a sequence that has just been given these pages."""
         now, kv_cache = self._clock(), self._kv_cache
         compute_s = self._compute_s(allocation.local_hit * PAGE_TOKENS, allocation.start)
-        deadline = now + max(compute_s, self._min_patience_s)
-        self.waiting[sequence] = waiter = _Waiter(now, deadline, allocation.start)
+        waiter = _Waiter(now, now + self._min_patience_s, allocation.start, compute_s)
+        self.waiting[sequence] = waiter
+        # Loads share a link, and their sequences would share the device too.
+        all_compute_s = sum(each.compute_s for each in self.waiting.values())
+        for each in self.waiting.values():
+            if not each.lookup:
+                each.deadline = max(each.deadline, each.began + all_compute_s)
         for name, cells in allocation.loads.items():
             names = [(group, sequence.page_hashes[at]) for at, group in cells]
             kv_cache.pool.hold(pages := [sequence.page_tables[cell] for cell in cells])

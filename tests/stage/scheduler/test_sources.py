@@ -193,6 +193,23 @@ def test_a_stream_that_needs_a_page_takes_it_from_a_store_and_not_from_another_s
     assert not any(node.preemptions.values())
 
 
+def test_loads_that_share_a_link_are_not_given_up_while_computing_them_all_would_take_longer():
+    world = World(1)
+    node, peer = world.add_node("w", 800), world.add_node("peer", 800)
+    requests = [request(name, 1500, 1) for name in "abcd"]  # each takes 1.6 s to compute
+    run(world, peer, *requests)
+    world.outputs.clear()
+    for each in requests:
+        node.engine.add(replace(each, holder=Holder("peer", 93)))
+    for _ in range(5):
+        world.turn(reads=False)
+        world.now += 1
+    world.settle()
+    assert [world.outputs[each.id][0].prefill_stats.cached_tokens for each in requests] == [
+        1488
+    ] * 4
+
+
 def test_requests_that_share_a_prefix_load_it_once():
     world = World()
     node = world.add_node("w", 200, has_disk=True)
