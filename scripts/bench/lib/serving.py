@@ -35,7 +35,8 @@ class Server(Launched):
 def serve(*options: object, checkout: Path | None = None) -> Iterator[Server]:
     """Start a cluster, from the code of another checkout if one is given."""
     environment = {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
-    command = [sys.executable, "-m", "pdloop", "serve", *options]
+    # Without -P, the pdloop of the current folder would win over that checkout's.
+    command = [sys.executable, "-P", "-m", "pdloop", "serve", *options]
     with (
         tempfile.NamedTemporaryFile() as log,
         launch(command, Path(log.name), environment) as server,
