@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from stage.cache.layout import PageLayout
@@ -70,7 +69,7 @@ class DiskPages:
         return all(self._folder.has(key, self._shard_bytes) for key in keys)
 
     def _shards(self, name: PageName, page: Tensor) -> list[tuple[bytes, memoryview]]:
-        rows = page.view(torch.uint8).numpy().reshape(len(self._own_shards), -1)
+        rows = page.numpy().reshape(len(self._own_shards), -1)
         pairs = zip(self._own_shards, rows, strict=True)
         return [(self._key(name, shard), row.data) for shard, row in pairs]
 

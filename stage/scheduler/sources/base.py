@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from stage.cache.page_pool import PageName
 from stage.scheduler import sequence as sequences
 
-Ticket = int | str  # the number of a copy, or the name of a lease
+LoadId = int | str  # the number of a copy, or the name of a lease
 
 _LEARNING_RATE = 0.5
 _MAX_RATIO = 4  # between a measured and a predicted time
@@ -49,8 +49,8 @@ class PageSource(ABC):
         """Return the hashes that it is believed to have in each cache group, if any."""
 
     @abstractmethod
-    def load(self, sequence: sequences.Sequence, names: list[PageName], pages: list[int]) -> Ticket:
+    def load(self, sequence: sequences.Sequence, names: list[PageName], pages: list[int]) -> LoadId:
         """Start a load, which may write to the pages until it has ended."""
 
     @abstractmethod
-    def cancel(self, ticket: Ticket) -> None: ...
+    def cancel(self, load_id: LoadId) -> None: ...

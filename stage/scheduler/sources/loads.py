@@ -16,7 +16,7 @@ from stage.cache.page_tables import Cell
 from stage.scheduler.cost_model import CostModel
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.sources.base import PageSource, Ticket
+from stage.scheduler.sources.base import LoadId, PageSource
 from stage.scheduler.sources.tiers import DiskTier, Lookup
 
 _MIN_PATIENCE_S = 2  # for a load, unless computing all that is being loaded would take longer
@@ -41,13 +41,13 @@ class _Waiter:
     deadline: float
     start: int = 0  # where it goes on if all arrives
     compute_s: float = 0  # that the loads save
-    tickets: set[Ticket] = field(default_factory=set)
+    load_ids: set[LoadId] = field(default_factory=set)
     is_whole: bool = True  # whether all has arrived so far
     lookup: Lookup | None = None
 
     @property
     def is_over(self) -> bool:
-        return self.lookup.search.done() if self.lookup else not self.tickets
+        return self.lookup.search.done() if self.lookup else not self.load_ids
 
 
 class Outcome(NamedTuple):
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
     start: int | None  # the token from which it can go on, or None if it has to be planned anew
 
 
-class Loads(dict[Ticket, Load]):
+class Loads(dict[LoadId, Load]):
     """The loads that may still write to their pages."""
 
     def __init__(
@@ -118,27 +118,27 @@ class Loads(dict[Ticket, Load]):
             names = [(group, sequence.page_hashes[at]) for at, group in cells]
             kv_cache.pool.hold(pages := [sequence.page_tables[cell] for cell in cells])
             source = self._sources[name]
-            waiter.tickets.add(ticket := source.load(sequence, names, pages))
-            self[ticket] = Load(source, sequence, cells, names, pages, kv_cache.epoch)
+            waiter.load_ids.add(load_id := source.load(sequence, names, pages))
+            self[load_id] = Load(source, sequence, cells, names, pages, kv_cache.epoch)
 
-    def end(self, ticket: Ticket, done: list[bool], seconds: float = 0) -> None:
+    def end(self, load_id: LoadId, done: list[bool], seconds: float = 0) -> None:
         """Cache the pages that have arrived, and let go of all."""
-        load, kv_cache = self[ticket], self._kv_cache
+        load, kv_cache = self[load_id], self._kv_cache
         arrived = dict(compress(zip(load.names, load.pinned, strict=True), done))
         if arrived and load.sequence:
             load.source.cost.observe(len(arrived), seconds, self._clock())
             load.sequence.loaded |= {at: load.source.name for at, _ in compress(load.cells, done)}
         if load.epoch == kv_cache.epoch:
             kv_cache.pool.cache(arrived, is_spare=bool(load.sequence and load.sequence.is_spare))
-        self.detach(ticket, is_whole=len(arrived) == len(load.pinned))
-        kv_cache.release(self.pop(ticket).pinned)
+        self.detach(load_id, is_whole=len(arrived) == len(load.pinned))
+        kv_cache.release(self.pop(load_id).pinned)
 
-    def detach(self, ticket: Ticket, is_whole: bool = False) -> None:
+    def detach(self, load_id: LoadId, is_whole: bool = False) -> None:
         """Have a load's sequence stop waiting for it."""
-        load = self[ticket]
+        load = self[load_id]
         if sequence := load.sequence:
             load.sequence, waiter = None, self.waiting[sequence]
-            waiter.tickets.remove(ticket)
+            waiter.load_ids.remove(load_id)
             if not is_whole:
                 waiter.is_whole = False
                 sequence.spent_sources.add(load.source.name)
@@ -146,9 +146,9 @@ class Loads(dict[Ticket, Load]):
     def cancel(self, sequence: Sequence) -> None:
         """End a sequence's wait, if it has one. Its loads keep their pages until they end."""
         if waiter := self.waiting.get(sequence):
-            for ticket in sorted(waiter.tickets, key=str):
-                self.detach(ticket)
-                self[ticket].source.cancel(ticket)
+            for load_id in sorted(waiter.load_ids, key=str):
+                self.detach(load_id)
+                self[load_id].source.cancel(load_id)
             del self.waiting[sequence]
 
     def take_outcomes(self) -> Iterator[Outcome]:
@@ -165,7 +165,7 @@ class Loads(dict[Ticket, Load]):
             yield Outcome(sequence, waiter.start if waiter.is_whole and not waiter.lookup else None)
 
     def _blame(self, late: _Waiter, now: float) -> None:
-        loads = [self[ticket] for ticket in late.tickets]
+        loads = [self[load_id] for load_id in late.load_ids]
         for load in loads:
             load.source.cost.observe(len(load.pinned), now - late.began, now)
         if self._disk and (late.lookup or any(load.source is self._disk for load in loads)):

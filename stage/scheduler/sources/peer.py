@@ -4,7 +4,7 @@ from stage.api import Phase
 from stage.cache.page_pool import PageName
 from stage.connector import Cause, Connector
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.sources.base import LoadCost, PageSource, Ticket
+from stage.scheduler.sources.base import LoadCost, LoadId, PageSource
 
 _BYTES_PER_S = 4e9
 
@@ -24,11 +24,11 @@ class PeerSource(PageSource):
             return None
         return [set(sequence.page_hashes[: request.holder.pages])] * self._groups
 
-    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
+    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> LoadId:
         request = sequence.request
         assert request.holder is not None
         sequence.spent_sources.add(self.name)
         return self._connector.load(request.holder.worker, names, pages, request.priority)
 
-    def cancel(self, ticket: Ticket) -> None:
-        self._connector.cancel(str(ticket), "the load was given up", Cause.LINK)
+    def cancel(self, load_id: LoadId) -> None:
+        self._connector.cancel(str(load_id), "the load was given up", Cause.LINK)

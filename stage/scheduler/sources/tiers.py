@@ -15,7 +15,7 @@ from stage.cache.eviction import ReuseHistory
 from stage.cache.groups import CacheGroups
 from stage.cache.page_pool import PageName, PagePool
 from stage.scheduler.sequence import Sequence
-from stage.scheduler.sources.base import LoadCost, PageSource, Ticket
+from stage.scheduler.sources.base import LoadCost, LoadId, PageSource
 from stage.scheduler.sources.copier import Copier, CopyEnded, Disk, DiskCopy, HostCopy
 
 _HOST_BYTES_PER_S, _DISK_BYTES_PER_S = 8e9, 1e9
@@ -48,8 +48,8 @@ class Tier(PageSource):
     def reset(self, epoch: int) -> None:
         """Forget all pages, also those of the copies that have not ended."""
 
-    def cancel(self, ticket: Ticket) -> None:
-        self._copier.cancel(int(ticket))
+    def cancel(self, load_id: LoadId) -> None:
+        self._copier.cancel(int(load_id))
 
 
 class _HostCopy(NamedTuple):
@@ -78,7 +78,7 @@ class HostTier(Tier):
     def claims(self, sequence: Sequence) -> Items[Container[bytes]]:
         return self.pool.cached
 
-    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
+    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> LoadId:
         self.pool.hold(held := [self.pool.cached[group][each] for group, each in names])
         number = self._copier.start(HostCopy(is_load=True, pages=pages, host_pages=held))
         self._copies[number] = _HostCopy(held, [], None)
@@ -189,7 +189,7 @@ class DiskTier(Tier):
     def learn(self, lookup: Lookup) -> None:
         self._remember(lookup.found, marked_at=-math.inf)
 
-    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> Ticket:
+    def load(self, sequence: Sequence, names: list[PageName], pages: list[int]) -> LoadId:
         copy = DiskCopy(is_load=True, pages=pages, names=names)
         self._copies[number := self._copier.start(copy)] = copy
         return number
