@@ -11,6 +11,7 @@ import torch
 
 from stage.api import Phase, Request, SamplingParams
 from stage.connector import Requested
+from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from tests.support.devices import gpu
 from tests.support.engines import local
 from tests.support.models import checkpoints
@@ -123,11 +124,12 @@ def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("scene", SCENES)
-def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
+def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path, monkeypatch):
     """One request is aborted with work in flight, and another of the same id takes its place.
 
-    One of them has a grammar.
+    One of them has a grammar. The loops always draft, whatever the interpreter's timings promise.
     """
+    monkeypatch.setattr(ShallowLoops, "plan", lambda _, sequences, *__: [2] * len(sequences))
     model_type, ways, settings = SCENES[scene]
     folder, rng = save_looped(tmp_path, model_type, **SIZES[model_type]), random.Random(seed)
     settings = settings | {"max_num_batched_tokens": 24, "max_num_seqs": 6}
@@ -164,7 +166,7 @@ def test_late_triton_results_equal_the_synchronous_ones(scene, seed, tmp_path):
         assert_same(ours[0].prefill_stats.prompt_logprobs, theirs[0].prefill_stats.prompt_logprobs)
     scheduler = engine.scheduler
     assert bool(scheduler.speculator.drafted) == ("speculate" in settings)
-    assert seed or bool(scheduler.speculator.accepted) == ("speculate" in settings)
+    assert bool(scheduler.speculator.accepted) == ("speculate" in settings)
     assert bool(scheduler.preemptions["copy"]) == (scene == "swapping")
     assert bool(scheduler.preemptions["replay"]) == (scene == "replays")
     assert not scheduler.kv_cache.pool.num_used
