@@ -59,6 +59,13 @@ def _loader(
     collectives: Collectives = SINGLE_RANK,
 ) -> WeightLoader:
     stored_as = find_format(checkpoint.config, checkpoint.read)
-    rename = model_class(checkpoint.config["model_type"]).weight_name
-    source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
+    family = model_class(checkpoint.config["model_type"])
+    config = family.read_config(checkpoint.config)
+    drafts = tuple(f"model.layers.{config.num_layers + i}." for i in range(config.draft_layers))
+
+    def rename(stored: str) -> str | None:
+        name = None if stored_as and is_activation_scale(stored) else family.weight_name(stored)
+        return None if name and name.startswith(drafts) else name
+
+    source = open_source(rename)
     return WeightLoader(source, kernels, stored_as, quantization, collectives)

@@ -103,5 +103,5 @@ def rounded_to_fp8(x: Tensor, group_size: int) -> Tensor:
 
 
 def select_rows(weight: Weight, rows: Tensor | None) -> Weight:
-    """Return these rows of a weight. If they are as many as it has, they must be in its order."""
-    return weight if rows is None or len(rows) == len(weight) else weight[rows]
+    """Return these rows of a weight, which is itself if they are all of them in order."""
+    return weight if rows is None or torch.equal(rows, torch.arange(len(weight))) else weight[rows]

@@ -7,8 +7,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from stage.kernels.base import GATE_CURVES, Kernels, Linear, LinearKind
+from stage.kernels.base import Kernels, Linear, LinearKind
 from stage.kernels.quantization import QuantizedWeight, Weight
+from stage.kernels.reference import activate
 
 
 def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
@@ -68,9 +69,6 @@ def build_linear(
 
     def linear(x: Tensor) -> Tensor:
         out = torch.cat([each(x) for each in linears], dim=1)
-        if not kind.is_gated:
-            return out
-        (gate, up), (a, b) = out.float().chunk(2, dim=1), GATE_CURVES[kind]
-        return (gate * torch.sigmoid(gate * (a + b * gate * gate)) * up).to(out.dtype)
+        return activate(out, kind).to(out.dtype) if kind.is_gated else out
 
     return linear

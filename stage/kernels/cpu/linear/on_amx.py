@@ -5,7 +5,7 @@ from numpy import float32
 
 from stage.kernels.cpu.linear.offsets import Offsets, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
+from stage.kernels.cpu.linear.tasks import describe, finish, next_panel
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
@@ -18,6 +18,7 @@ from stage.kernels.cpu.primitives.simd import (
     location,
     unpack,
 )
+from stage.kernels.cpu.primitives.softmax import Curve
 
 BLOCK_ROWS = 8 * amx.ROWS  # which stay in the second cache while the weights stream past
 

@@ -4,7 +4,7 @@ from numpy import float32
 
 from stage.kernels.cpu.linear.offsets import MAX_TILES, Offsets, extent, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
+from stage.kernels.cpu.linear.tasks import describe, finish, next_panel
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS, rows_from
@@ -14,6 +14,7 @@ from stage.kernels.cpu.primitives.simd import (
     aligned,
     unpack,
 )
+from stage.kernels.cpu.primitives.softmax import Curve
 from stage.kernels.cpu.primitives.tile import ROWS, multiply
 
 BLOCK_ROWS = MAX_TILES * ROWS

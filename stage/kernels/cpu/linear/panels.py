@@ -128,7 +128,7 @@ class Panels:
             scales if is_grouped else None,
             zeros,
             None if is_grouped else scales,
-            None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
+            None if bias is None else array(bias.float()[..., self._columns].view(-1, 1, COLUMNS)),
             self._successor,
             self._row_inputs,
             self._stretch_rows,

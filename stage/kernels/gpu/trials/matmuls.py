@@ -53,7 +53,7 @@ def experts_trials(kernels: TritonKernels) -> Iterator[Trial]:
         first = mixtures[0]
         check = partial(_experts_check, first, kernels.dtype, below + 3)
         workload = partial(_mixtures, mixtures, kernels.dtype, rows)
-        variant = ", normalised" * first.routing.is_normalised
+        variant = f", with {first.routing._replace(bias=None)}"
         yield Trial(name, first.candidates(rows), check, workload, variant)
 
 
@@ -127,9 +127,15 @@ def _experts_check(like: Experts, dtype: torch.dtype, rows: int) -> Check:
         for _ in range(min(like.count, _DISTINCT_EXPERTS))
     ]
 
+    routing, biases = like.routing, None
+    if routing.bias is not None:
+        routing = routing._replace(bias=random(like.count, dtype=torch.float32) / 8)
+    if like.biases:
+        biases = random(*like.biases[0].shape), random(*like.biases[1].shape)
+
     def check(kernels: Kernels) -> Work:
         weights = islice(cycle(distinct), like.count)
-        experts = kernels.experts(weights, like.count, like.routing, like.activation)
+        experts = kernels.experts(weights, like.count, routing, like.activation, biases)
         return lambda: [experts(x, logits)]
 
     return check
