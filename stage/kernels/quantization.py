@@ -102,6 +102,11 @@ def rounded_to_fp8(x: Tensor, group_size: int) -> Tensor:
     return (values.float() * scales[..., None]).flatten(1)
 
 
+def widened(weight: Weight) -> Tensor:
+    """Return a weight as floats: a plain one as it is, and one of low bits in float32."""
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
 def select_rows(weight: Weight, rows: Tensor | None) -> Weight:
     """Return these rows of a weight, which is itself if they are all of them in order."""
     return weight if rows is None or torch.equal(rows, torch.arange(len(weight))) else weight[rows]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise
-from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8
+from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8, widened
 
 _CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ class ReferenceKernels:
         def linear(x: Tensor) -> Tensor:
             if self.has_fp8_inputs and not isinstance(weight, Tensor):
                 x = rounded_to_fp8(x, weight.group_size)
-            out = functional.linear(x.float(), _widened(weight), bias).to(self.dtype)
+            out = functional.linear(x.float(), widened(weight).float(), bias).to(self.dtype)
             return activate(out, kind).to(self.dtype) if kind.is_gated else out
 
         return linear
@@ -65,7 +65,7 @@ class ReferenceKernels:
 
     def embedding(self, weight: Weight) -> base.Embedding:
         weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
-        return _Embedding(_widened(weight), self.dtype)
+        return _Embedding(widened(weight).float(), self.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
@@ -121,10 +121,6 @@ class _Embedding:
 
     def lookup(self, tokens: Tensor) -> Tensor:
         return self.weight[tokens]
-
-
-def _widened(weight: Weight) -> Tensor:
-    return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
 
 
 def activate(gate_up: Tensor, kind: base.LinearKind) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, KeyNorm, LatentShape, LinearKind, SharedKey
+from stage.kernels.quantization import widened
 from stage.layers.attention import LayerAttention
 from stage.layers.weight_loader import WeightLoader
 
@@ -19,6 +20,8 @@ _EPS = 1e-6  # of these norms, whatever the config says of the others
 @dataclass(frozen=True)
 class LatentConfig:
     shape: LatentShape
+    hidden: int
+    heads: int
     query_rank: int  # 0 if the queries are not compressed
     plain_dim: int  # the part of a head's query that is not rotated
     value_dim: int
@@ -37,47 +40,49 @@ class LatentAttention:
         name: str,
         config: LatentConfig,
         own: LayerAttention,
-        sizes: tuple[int, int],
-        has_indexer: bool,
+        index: int,
     ) -> None:
-        """`sizes` are the hidden size and the number of heads."""
-        (hidden, heads), (rank, rope, *_) = sizes, config.shape
-        plain, query_rank, bias = config.plain_dim, config.query_rank, config.has_bias
         self._config, self._scale = config, own.scale
-        pairs = own.rope.element_order(rope, config.is_interleaved)
-        key_rows = torch.cat([torch.arange(rank), rank + pairs])
-        compressed = (
-            {f"{name}.q_a_proj": (query_rank, torch.arange(query_rank))} if query_rank else {}
-        )
-        compressed[f"{name}.kv_a_proj_with_mqa"] = rank + rope, key_rows
-        self._compress = weights.split_by_output(compressed, hidden, LinearKind.PLAIN, bias)
-        self._key_norm = KeyNorm(weights.vector(f"{name}.kv_a_layernorm.weight", rank), None, _EPS)
-        self._query_norm = (
-            weights.norm(f"{name}.q_a_layernorm", query_rank, _EPS) if query_rank else None
-        )
-        q_proj, order = (
-            "q_b_proj" if query_rank else "q_proj",
-            torch.cat([torch.arange(plain), plain + pairs]),
-        )
-        self._q_proj = weights.split_by_heads(
-            {f"{name}.{q_proj}": (heads, order)}, query_rank or hidden, False
-        )
+        pairs = own.rope.element_order(config.shape.rope_dim, config.is_interleaved)
+        self._load_compression(weights, name, pairs)
+        self._load_heads(weights, name, pairs)
+        self._indexer = None
+        if index in config.indexed_layers:
+            self._indexer = _Indexer(weights, f"{name}.indexer", config, own)
 
-        each = plain + config.value_dim
-        expanding = weights.matrix(f"{name}.kv_b_proj", heads * each, rank)
-        firsts = [head * each for head in weights.ranks.partition.of(heads)]
-        to_keys = (expanding[first : first + plain] for first in firsts)
+    def _load_compression(self, weights: WeightLoader, name: str, pairs: Tensor) -> None:
+        """Build one matmul that gives the compressed queries, if there are any, and then the key."""
+        config, rank, query_rank = self._config, self._config.shape.rank, self._config.query_rank
+        outputs, self._query_norm = {}, None
+        if query_rank:
+            outputs[f"{name}.q_a_proj"] = query_rank, torch.arange(query_rank)
+            self._query_norm = weights.norm(f"{name}.q_a_layernorm", query_rank, _EPS)
+        rows = torch.cat([torch.arange(rank), rank + pairs])
+        outputs[f"{name}.kv_a_proj_with_mqa"] = len(rows), rows
+        self._compress = weights.split_by_output(
+            outputs, config.hidden, LinearKind.PLAIN, config.has_bias
+        )
+        self._key_norm = KeyNorm(weights.vector(f"{name}.kv_a_layernorm.weight", rank), None, _EPS)
+
+    def _load_heads(self, weights: WeightLoader, name: str, pairs: Tensor) -> None:
+        config, kernels = self._config, weights.kernels
+        hidden, heads, plain, value = (
+            config.hidden,
+            config.heads,
+            config.plain_dim,
+            config.value_dim,
+        )
+        q_proj = f"{name}.q_b_proj" if config.query_rank else f"{name}.q_proj"
+        queries = {q_proj: (heads, torch.cat([torch.arange(plain), plain + pairs]))}
+        self._q_proj = weights.split_by_heads(queries, config.query_rank or hidden, bias=False)
+        kv_b = weights.matrix(f"{name}.kv_b_proj", heads * (plain + value), config.shape.rank)
+        firsts = [head * (plain + value) for head in weights.ranks.partition.of(heads)]
         # Low bits are widened, since their groups would lie across the rows of the transpose.
-        wide = (weight if isinstance(weight, Tensor) else weight.dequantize() for weight in to_keys)
-        self._absorb_keys = weights.kernels.head_linear([weight.T for weight in wide])
-        self._expand_values = weights.kernels.head_linear(
-            [expanding[first + plain : first + each] for first in firsts]
-        )
+        to_keys = [widened(kv_b[first : first + plain]).T for first in firsts]
+        to_values = [kv_b[first + plain : first + plain + value] for first in firsts]
+        self._absorb_keys, self._expand_values = map(kernels.head_linear, (to_keys, to_values))
         self._o_proj = weights.split_by_input(
-            f"{name}.o_proj", hidden, heads * config.value_dim, bias
-        )
-        self._indexer = (
-            _Indexer(weights, f"{name}.indexer", config, own, hidden) if has_indexer else None
+            f"{name}.o_proj", hidden, heads * value, config.has_bias
         )
 
     def __call__(
@@ -98,12 +103,7 @@ class LatentAttention:
 
 class _Indexer:
     def __init__(
-        self,
-        weights: WeightLoader,
-        name: str,
-        config: LatentConfig,
-        own: LayerAttention,
-        hidden: int,
+        self, weights: WeightLoader, name: str, config: LatentConfig, own: LayerAttention
     ) -> None:
         _, rope, heads, dim, _ = self._shape = config.shape
         # The rotary part is stored first, and kernels take it last.
@@ -113,11 +113,11 @@ class _Indexer:
         queries = {f"{name}.wq_b": (heads * dim, query_rows)}
         self._q_proj = weights.split_by_output(queries, config.query_rank, LinearKind.PLAIN, False)
         outputs = {f"{name}.wk": (dim, order), f"{name}.weights_proj": (heads, torch.arange(heads))}
-        self._key_and_weights = weights.split_by_output(outputs, hidden, LinearKind.PLAIN, False)
-        weight, bias = (
-            weights.vector(f"{name}.k_norm.{n}", dim)[order] for n in ("weight", "bias")
+        self._key_and_weights = weights.split_by_output(
+            outputs, config.hidden, LinearKind.PLAIN, False
         )
-        self._norm = KeyNorm(weight, bias, _EPS)
+        weight = weights.vector(f"{name}.k_norm.weight", dim)[order]
+        self._norm = KeyNorm(weight, weights.vector(f"{name}.k_norm.bias", dim)[order], _EPS)
 
     def __call__(self, x: Tensor, compressed: Tensor, attention: Attention, layer: int) -> Tensor:
         """Scores are left without their constant factors, which change no choice."""

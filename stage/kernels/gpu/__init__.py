@@ -18,7 +18,7 @@ from stage.kernels.gpu.experts import Experts
 from stage.kernels.gpu.jit import LaunchContext
 from stage.kernels.gpu.linear import Linear
 from stage.kernels.gpu.linear.weights import DeviceWeight
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import Weight, widened
 
 
 class TritonKernels:
@@ -55,8 +55,7 @@ class TritonKernels:
 
     def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
         """Low bits are widened once, for cuBLAS. These are a small part of a layer's weights."""
-        wide = (each if isinstance(each, Tensor) else each.dequantize() for each in weights)
-        stack = torch.stack([each.to(self.device, self.dtype) for each in wide]).mT
+        stack = torch.stack([widened(each).to(self.device, self.dtype) for each in weights]).mT
         return lambda x: torch.bmm(x.transpose(0, 1), stack).transpose(0, 1)
 
     def embedding(self, weight: Weight) -> base.Embedding:

@@ -86,6 +86,8 @@ def read_latent_fields(raw: RawConfig) -> ModelConfig:
         scale *= yarn_sharpness(number(rope, "factor"), number(rope, "mscale_all_dim")) ** 2
     latent = LatentConfig(
         shape=LatentShape(size(raw, "kv_lora_rank", 512), rope_dim),
+        hidden=config.hidden_size,
+        heads=config.num_heads,
         query_rank=size(raw, "q_lora_rank", 0, least=0),
         plain_dim=plain_dim,
         value_dim=size(raw, "v_head_dim"),
@@ -99,11 +101,8 @@ def read_latent_fields(raw: RawConfig) -> ModelConfig:
 class DeepseekLayer(LlamaLayer):
     def load_attention(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
         assert config.latent is not None
-        own, sizes = config.attention[self.index], (config.hidden_size, config.num_heads)
-        has_indexer = self.index in config.latent.indexed_layers
-        self.latent_attention = LatentAttention(
-            weights, name, config.latent, own, sizes, has_indexer
-        )
+        own = config.attention[self.index]
+        self.latent_attention = LatentAttention(weights, name, config.latent, own, self.index)
 
 
 class DeepseekV3(Llama):

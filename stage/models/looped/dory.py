@@ -14,7 +14,7 @@ from torch import Tensor
 from stage.kernels.base import NO_WINDOW, Attention, Branch, Linear, LinearKind, Norm, QKNorm
 from stage.kernels.reference import activate
 from stage.layers.attention import FULL, SLIDING
-from stage.layers.rope import read_rope
+from stage.layers.rope import Rope, read_rope
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, invalid, listed, number, require, section, size
 from stage.models.base import Model
@@ -46,67 +46,59 @@ def _unit_norm_across(weights: WeightLoader, width: int) -> Linear:
     return weights.ranks.norm_across(own, _EPS / width)
 
 
-class DoryLayer:
+class DoryAttention:
     def __init__(self, config: DoryConfig, weights: WeightLoader, index: int) -> None:
-        name, hidden = f"model.layers.{index}", config.hidden_size
-        self._config, self._kv_layer = config, config.cache_groups.places[index].layer
-        self._load_attention(weights, f"{name}.self_attn", index)
-        self._load_mlp(weights, f"{name}.mlp")
-        # For each branch, the norms that give the state's share and the output's.
-        self._shares = []
-        for stored in _RATES.values():
-            rate = weights.tensor(f"{name}.{stored}", hidden).float().abs()
-            rate = rate * (config.initial_rate / config.scale_unit)
-            self._shares.append((_unit_norm(weights, 1 - rate), _unit_norm(weights, rate)))
-
-    def _load_attention(self, weights: WeightLoader, name: str, index: int) -> None:
-        config, order = self._config, torch.arange(self._config.head_dim)
+        name, order = f"model.layers.{index}.self_attn", torch.arange(config.head_dim)
         hidden, heads, dim = config.hidden_size, config.num_heads, config.head_dim
+        own, gates = weights.ranks.own_heads(heads, order), {f"{name}.gate_proj": (heads, order)}
+
+        def scales(stored: str, initial: float) -> Tensor:
+            learned = weights.vector(f"{name}.{stored}", heads * dim)[own]
+            return (learned * initial / config.scale_unit).square()
+
         self._qkv_proj = load_separate_qkv(config, weights, name, order)
-        self._gate_proj = weights.split_by_heads(
-            {f"{name}.gate_proj": (heads, order)}, hidden, False
-        )
-        own = weights.ranks.own_heads(heads, order)
-        query_scales, self._gate_scales = (
-            (
-                weights.vector(f"{name}.{stored}", heads * dim)[own] * factor / config.scale_unit
-            ).square()
-            for stored, factor in [("sqk", dim**0.5), ("s_gate", hidden**0.25)]
-        )
+        self._gate_proj = weights.split_by_heads(gates, hidden, bias=False)
+        self._gate_scales, query_scales = scales("s_gate", hidden**0.25), scales("sqk", dim**0.5)
         unit = QKNorm(query_scales.new_full((2, dim), dim**-0.5), _EPS / dim)
         self._spec = config.attention_spec(index, unit)._replace(query_scales=query_scales)
-        self._attention_norm = _unit_norm_across(weights, heads * dim)
-        self._o_proj = weights.split_by_input(
-            f"{name}.o_proj", hidden, heads * dim, config.out_bias
-        )
+        self._kv_layer = config.cache_groups.places[index].layer
+        self._norm, bias = _unit_norm_across(weights, heads * dim), config.out_bias
+        self._o_proj = weights.split_by_input(f"{name}.o_proj", hidden, heads * dim, bias)
 
-    def _load_mlp(self, weights: WeightLoader, name: str) -> None:
-        config, ranks = self._config, weights.ranks
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        columns, own = ranks.slice_inputs(weights.matrix(f"{name}.down_proj", hidden, width, bias))
-        outputs = {f"{name}.{half}_proj": (width, own) for half in ("gate", "up")}
-        self._gate_up_proj = weights.split_by_output(outputs, hidden, LinearKind.PLAIN, bias)
-        scales = [weights.vector(f"{name}.suv_{half}", width)[own] for half in ("gate", "up")]
-        self._mlp_scales, self._mlp_norm = (
-            torch.cat(scales) * hidden**0.5,
-            _unit_norm_across(weights, width),
-        )
-        last_bias = weights.tensor(f"{name}.down_proj.bias", hidden) if bias else None
-        self._down_proj = ranks.branch_end(columns, last_bias)
+    def __call__(self, x: Tensor, attention: Attention) -> Tensor:
+        attended = attention(self._qkv_proj(x), self._kv_layer, self._spec)
+        attended *= (self._gate_proj(x) * self._gate_scales).sigmoid_()
+        return self._o_proj(self._norm(attended))
 
-    def __call__(
-        self, x: Tensor, unit: Tensor, attention: Attention, norm: Norm
-    ) -> tuple[Tensor, Tensor]:
-        """Take a state and its copy of unit length, and return both as they are after the layer."""
-        (kept, moved), (kept_by_mlp, moved_by_mlp) = self._shares
-        attended = attention(self._qkv_proj(unit), self._kv_layer, self._spec)
-        attended *= (self._gate_proj(unit) * self._gate_scales).sigmoid_()
-        output = self._o_proj(self._attention_norm(attended))
-        unit = norm(x := kept(x).float(), Branch(output, moved))
-        inner = activate(self._gate_up_proj(unit) * self._mlp_scales, self._config.activation)
-        output = self._down_proj(self._mlp_norm(inner))
-        unit = norm(x := kept_by_mlp(x).float(), Branch(output, moved_by_mlp))
-        return x, unit
+
+def _load_mlp(config: DoryConfig, weights: WeightLoader, name: str) -> Linear:
+    hidden, width, bias, ranks = (
+        config.hidden_size,
+        config.intermediate_size,
+        config.mlp_bias,
+        weights.ranks,
+    )
+    columns, own = ranks.slice_inputs(weights.matrix(f"{name}.down_proj", hidden, width, bias))
+    outputs = {f"{name}.{half}_proj": (width, own) for half in ("gate", "up")}
+    first = weights.split_by_output(outputs, hidden, LinearKind.PLAIN, bias)
+    learned = [weights.vector(f"{name}.suv_{half}", width)[own] for half in ("gate", "up")]
+    scales, norm = torch.cat(learned) * hidden**0.5, _unit_norm_across(weights, width)
+    last = ranks.branch_end(
+        columns, weights.tensor(f"{name}.down_proj.bias", hidden) if bias else None
+    )
+    return lambda x: last(norm(activate(first(x) * scales, config.activation)))
+
+
+class DoryLayer:
+    def __init__(self, config: DoryConfig, weights: WeightLoader, index: int) -> None:
+        name = f"model.layers.{index}"
+        self.attend = DoryAttention(config, weights, index)
+        self.mlp = _load_mlp(config, weights, f"{name}.mlp")
+        self.shares = []  # for each branch, the norms that give the state's share and the output's
+        for stored in _RATES.values():
+            rate = weights.tensor(f"{name}.{stored}", config.hidden_size).float().abs()
+            rate = rate * (config.initial_rate / config.scale_unit)
+            self.shares.append((_unit_norm(weights, 1 - rate), _unit_norm(weights, rate)))
 
 
 class Dory(Model):
@@ -154,33 +146,20 @@ class Dory(Model):
         if not looped or first + looped + last != total:
             raise invalid("n_recurrent_layers", looped * halves, "the layers that the others leave")
         raw |= {"num_hidden_layers": total, "layer_types": kinds and kinds[::halves]}
-        config = read_llama_fields(
-            raw | {"rope_parameters": None}, size(raw, "n_recurrent_loops", 2)
-        )
+        loops = size(raw, "n_recurrent_loops", 2)
+        config = read_llama_fields(raw | {"rope_parameters": None}, loops)
         config = config.with_windows(raw, [(index + 1) % 4 > 0 for index in range(total)])
-        ropes, attention = section(raw, "rope_parameters") or _DEFAULT_ROPES, []
-        for each in config.attention:
-            fields = section(ropes, kind := FULL if each.window == NO_WINDOW else SLIDING)
-            if not fields:
-                raise invalid("rope_parameters", ropes, f"an object that has {kind}")
-            if "longrope" in (fields.get("rope_type"), fields.get("type")):
-                raise invalid("rope_parameters", ropes, "another type than longrope")
-            fields = {"rope_theta": raw.get("rope_theta"), **fields}
-            attention.append(
-                replace(each, rope=read_rope(fields, config.head_dim, config.max_positions))
-            )
-        parts = {"prelude_layers": first, "num_layers": looped, "coda_layers": last}
+        layers = tuple(replace(x, rope=_read_rope(raw, config, x.window)) for x in config.attention)
+        config = replace(config, prelude_layers=first, num_layers=looped, coda_layers=last)
         return DoryConfig(
-            **vars(replace(config, attention=tuple(attention), qk_norm=True, scales_queries=True))
-            | parts,
+            **vars(replace(config, attention=layers, qk_norm=True, scales_queries=True)),
             scale_unit=number(raw, "initializer_range", 0.0177),
             initial_rate=number(raw, "ngpt_alpha_init", 0.05),
         )
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
-        return torch.cat(
-            self._run(self._prelude, self.embed_tokens.lookup(tokens), attention), dim=1
-        )
+        x = self.embed_tokens.lookup(tokens)
+        return torch.cat(self._run(self._prelude, x, attention), dim=1)
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         x, fed = state.chunk(2, dim=1)
@@ -193,8 +172,25 @@ class Dory(Model):
     def _run(
         self, layers: Sequence[DoryLayer], x: Tensor, attention: Attention | None
     ) -> tuple[Tensor, Tensor]:
+        """Return the state after these layers, and its copy of unit length."""
         unit = self._norm(x)
         for layer in layers:
             assert attention is not None
-            x, unit = layer(x, unit, attention, self._norm)
+            (kept, moved), (kept_by_mlp, moved_by_mlp) = layer.shares
+            x = kept(x).float()
+            unit = self._norm(x, Branch(layer.attend(unit, attention), moved))
+            x = kept_by_mlp(x).float()
+            unit = self._norm(x, Branch(layer.mlp(unit), moved_by_mlp))
         return x, unit
+
+
+def _read_rope(raw: RawConfig, config: ModelConfig, window: int) -> Rope:
+    ropes, kind = (
+        section(raw, "rope_parameters") or _DEFAULT_ROPES,
+        FULL if window == NO_WINDOW else SLIDING,
+    )
+    fields = {"rope_theta": raw.get("rope_theta"), **section(ropes, kind)}
+    rope = read_rope(fields, config.head_dim, config.max_positions)
+    if kind not in ropes or rope.short_context:
+        raise invalid("rope_parameters", ropes, f"an object with {kind}, of any type but longrope")
+    return rope
