@@ -51,7 +51,7 @@ class LatentAttention:
             self._indexer = _Indexer(weights, f"{name}.indexer", config, own)
 
     def _load_compression(self, weights: WeightLoader, name: str, pairs: Tensor) -> None:
-        """Build one matmul that gives the compressed queries, if there are any, and then the key."""
+        """Build one matmul that gives any compressed queries, and then the key."""
         config, rank, query_rank = self._config, self._config.shape.rank, self._config.query_rank
         outputs, self._query_norm = {}, None
         if query_rank:
