@@ -127,14 +127,4 @@ class RandomWeights:
         return torch.empty(shape).uniform_(-bound, bound, generator=generator).to(self._dtype)
 
 
-class NoValues:
-    """This source has a tensor of whatever shape a model asks for."""
-
-    def has(self, name: str) -> bool:
-        return False
-
-    def read(self, name: str, shape: Shape) -> Tensor:
-        return torch.empty(shape, device="meta")
-
-
-TensorSource = Headers | RandomWeights | NoValues
+TensorSource = Headers | RandomWeights

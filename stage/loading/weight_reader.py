@@ -98,11 +98,23 @@ class WeightReader:
             return quantized[0]
         return self.tensor(f"{name}.weight", outputs, inputs)
 
-    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
-        """Return the weights of `count` experts that are stored as one tensor."""
-        return self._read_quantized(name, (count,), outputs, inputs, has_bias=False) or (
-            self._rounded(name, each) for each in self.tensor(name, count, outputs, inputs)
-        )
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool = False
+    ) -> Iterable[Weight]:
+        """Return the weights of `count` experts that are stored as one tensor.
+
+        With `is_transposed`, a plain tensor has the shape [count, inputs, outputs].
+        """
+        if quantized := self._read_quantized(name, (count,), outputs, inputs, has_bias=False):
+            return quantized
+        plain: Iterable[Tensor]
+        if not isinstance(self._source, Headers):  # a whole random stack would take gigabytes
+            plain = (self.tensor(f"{name}.{index}", outputs, inputs) for index in range(count))
+        elif is_transposed:
+            plain = (each.T.contiguous() for each in self.tensor(name, count, inputs, outputs))
+        else:
+            plain = self.tensor(name, count, outputs, inputs)
+        return (self._rounded(name, each) for each in plain)
 
     def as_head(self, weight: Weight) -> Weight:
         """Round the LM head to int8 in either mode, since FP8 would cost more perplexity."""

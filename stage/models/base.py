@@ -10,7 +10,7 @@ from torch import Tensor
 from stage.kernels.base import Attention, Linear
 from stage.layers.exit_gate import Gate
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.fields import RawConfig, section
+from stage.loading.fields import RawConfig, require, section
 from stage.models.config import ModelConfig, stored_dtype
 
 _ROPE_TABLES = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
@@ -67,6 +67,7 @@ class Model(ABC):
 
 def text_config(raw: RawConfig) -> RawConfig:
     """Return the config of the text model inside one that can also see images."""
+    require(raw, "is_causal", True)
     text, tie = section(raw, "text_config"), "tie_word_embeddings"
     return {**text, "dtype": stored_dtype(raw), tie: raw.get(tie, text.get(tie, True))}
 

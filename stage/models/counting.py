@@ -1,12 +1,14 @@
 """Counts a model's parameters by building it without values, and guesses its costs from them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stage.api import PAGE_TOKENS, Costs
 from stage.cache.layout import PageLayout
@@ -15,7 +17,7 @@ from stage.kernels import base
 from stage.kernels.quantization import Weight
 from stage.kernels.reference import ReferenceKernels
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.tensors import NoValues
+from stage.loading.tensors import RandomWeights
 from stage.loading.weight_reader import ParameterBytes
 from stage.models.base import Model
 from stage.models.config import ModelConfig
@@ -38,8 +40,9 @@ class Parameters(NamedTuple):
 def count_parameters(
     family: type[Model], config: ModelConfig, collectives: Collectives = SINGLE_RANK
 ) -> Parameters:
-    kernels = _CountingKernels(torch.float32, torch.device("meta"))
-    family(config, WeightLoader(NoValues(), kernels, collectives=collectives))
+    kernels = _CountingKernels(torch.float32)
+    with _WithoutValues():
+        family(config, _MetaLoader(RandomWeights(torch.float32), kernels, collectives=collectives))
     head = kernels.counts["embedding"]
     table = 0 if config.tie_embeddings else head
     layers = kernels.counts["matmuls"] - table  # since a head of its own is a matmul too
@@ -59,6 +62,27 @@ def guess_costs(
         kv_read=config.num_layers * kv_bytes * _BYTE_S,
         attention=config.num_layers * heads * 2 * page.head_dim * _MULTIPLY_S,
     )
+
+
+class _MetaLoader(WeightLoader):
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Return a matrix on the meta device, or zeros for a vector or a bias."""
+        is_small = math.prod(shape) == max(shape) or name.endswith("bias")
+        return torch.zeros(shape) if is_small else torch.empty(shape, device="meta")
+
+
+class _WithoutValues(TorchFunctionMode):
+    """This mode joins, selects and copies rows on the meta device.
+
+    For each of those torch would first import its compiler, which adds seconds to a start.
+    """
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.cat and any(part.is_meta for part in args[0]):
+            return torch.empty(sum(map(len, args[0])), args[0][0].shape[1], device="meta")
+        if func is Tensor.__getitem__ and args[0].is_meta and isinstance(args[1], Tensor):
+            return torch.empty(len(args[1]), args[0].shape[1], device="meta")
+        return args[0] if func is Tensor.clone else func(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)

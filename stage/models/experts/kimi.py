@@ -7,7 +7,10 @@ from stage.models.experts.deepseek import DeepseekV3
 
 
 class KimiK25(DeepseekV3):
-    weight_name = staticmethod(text_weight_name)
+    @staticmethod
+    def weight_name(stored: str) -> str | None:
+        """The layers are called blocks in a checkpoint that transformers has saved."""
+        return text_weight_name(stored.replace("model.blocks.", "model.layers."))
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:

@@ -12,7 +12,7 @@ from stage.layers.attention import LayerAttention
 from stage.layers.mlp import load_mlp
 from stage.layers.rope import Rope
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.fields import RawConfig, flag, number, require, require_off, size
+from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
 from stage.models.base import Model
 from stage.models.config import ModelConfig, stored_dtype
 
@@ -76,6 +76,8 @@ class Huginn(Model):
         require_off(raw, "bias")
         require(raw, "injection_type", "linear")
         hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
+        if hidden % heads:
+            raise invalid("n_heads", heads, "a number that divides n_embd")
         require(raw, "num_key_value_heads", heads)
         head_dim, layers = hidden // heads, size(raw, "n_layers_in_recurrent_block")
         prelude, coda = size(raw, "n_layers_in_prelude"), size(raw, "n_layers_in_coda")

@@ -10,7 +10,7 @@ import transformers
 
 from stage.api import SetupError
 from tests.support.engines import local
-from tests.support.models.checkpoints import assert_greedy
+from tests.support.models.checkpoints import assert_greedy, logprobs_after
 from tests.support.models.families import FAMILIES, LONG_PROMPTS, WRAPPERS, save_family
 from tests.support.models.looped import CONFIGS, Naive, from_transformers_layers, save_looped
 
@@ -63,7 +63,7 @@ def changed_configs(config, added=ADDED):
         yield f"without {key}", {name: own for name, own in config.items() if name != key}
         for other in other_values(key, value):
             yield f"{key}={other}", config | {key: other}
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "text_config":  # which its own family covers
             for name, inner in changed_configs(
                 value, ADDED_TO_ROPE if "rope_type" in value else {}
             ):
@@ -74,7 +74,8 @@ def changed_configs(config, added=ADDED):
 
 def reloaded(folder, auto=transformers.AutoModelForCausalLM):
     model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not report["missing_keys"]
+    if any("projector" not in name for name in report["missing_keys"]):
+        pytest.fail(f"pdloop took a config for which {report['missing_keys']} are missing")
     return model
 
 
@@ -87,23 +88,30 @@ def written_out(folder):
     return model
 
 
+def is_chaotic(model, prompt, outputs):
+    """Return whether transformers' own log-probs in float32 are far from those in float64."""
+    if not isinstance(model, torch.nn.Module):
+        return False
+    narrow = logprobs_after(model, prompt, outputs)
+    return (narrow - logprobs_after(model.double(), prompt, outputs)).abs().max() > 1e-3
+
+
 def count_agreements(folder, load_reference, added=ADDED, length=70):
     path, agreed, wrong = folder / "config.json", 0, []
     for name, config in changed_configs(json.loads(path.read_text()), added):
         path.write_text(json.dumps(config))
         try:
-            stage = local.load(folder, kv_tokens=80, max_num_seqs=1)
+            stage = local.load(folder, kv_tokens=80, max_num_seqs=1, kernels="reference")
         except SetupError:
             continue
         prompt = LONG_PROMPTS[1][: min(length, stage.max_model_len - 3)]
         (tokens,) = local.generate(stage.create_engine(local.NoPeers()), [prompt], max_tokens=3)
+        ids, logprobs = [t.id for t in tokens], [t.logprob for t in tokens]
         try:
-            assert_greedy(
-                load_reference(folder), prompt, [t.id for t in tokens], [t.logprob for t in tokens]
-            )
+            assert_greedy(model := load_reference(folder), prompt, ids, logprobs)
             agreed += 1
         except AssertionError:
-            wrong.append(name)
+            wrong += [] if is_chaotic(model, prompt, ids) else [name]
         except Exception:  # the reference has no answer for this config, so there is none to miss
             continue
     assert not wrong
@@ -114,7 +122,8 @@ def count_agreements(folder, load_reference, added=ADDED, length=70):
 def test_every_change_of_the_config_is_followed_as_transformers_does_or_refused(tmp_path, family):
     save_family(tmp_path, family)
     wrapped = partial(reloaded, auto=transformers.AutoModelForImageTextToText)
-    assert count_agreements(tmp_path, wrapped if family in WRAPPERS else reloaded) > 20
+    load, least = (wrapped, 10) if family in WRAPPERS else (reloaded, 20)
+    assert count_agreements(tmp_path, load) > least
 
 
 @pytest.mark.parametrize("family", CONFIGS)

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,18 @@ from tests.support.models.checkpoints import assert_greedy, edit_config, save_de
 from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, save_family
 
 pytestmark = pytest.mark.slow
+
+COUNTING = """
+import json, pathlib, sys, types
+from stage.collectives import Partition
+from stage.models import model_class
+from stage.models.counting import count_parameters
+for folder in sys.argv[1:]:
+    raw = json.loads(pathlib.Path(folder, "config.json").read_text())
+    family, ranks = model_class(raw["model_type"]), types.SimpleNamespace(partition=Partition(1, 2))
+    count_parameters(family, family.read_config(raw), ranks)
+assert "torch._dynamo" not in sys.modules
+"""
 
 
 def assert_as(model, folder, prompts=PROMPTS, max_tokens=12, **settings):
@@ -110,7 +124,7 @@ def test_a_layer_for_drafts_is_skipped_but_no_layer_after_it(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("deepseek_v3", {"attention_bias": True, "rope_interleave": False}),
+        ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "q_lora_rank": None}),
         ("deepseek_v32", {"index_head_dim": 8, "attention_bias": True}),
         ("dory", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("dory", {"n_input_layers": 0, "n_output_layers": 2}),
@@ -134,6 +148,14 @@ def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, famil
     experts = stage.model.config.experts
     unchosen = experts and len(experts.layers) * (experts.count - experts.routing.top_k)
     assert layers - active == (unchosen * 3 * 64 * experts.width if experts else 0)
+
+
+def test_counting_parameters_does_not_import_torchs_compiler(tmp_path):
+    """That would add seconds to every start."""
+    folders = [tmp_path / family for family in ("deepseek_v32", "gpt_oss", "minimax_m2", "dory")]
+    for folder in folders:
+        save_family(folder, folder.name)
+    subprocess.run([sys.executable, "-c", COUNTING, *folders], check=True)
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
@@ -232,6 +254,6 @@ def test_the_headers_alone_show_whether_weights_fit_their_config(tmp_path, famil
         name: ("F32", w.shape) for name, w in load_file(tmp_path / "model.safetensors").items()
     }
     check_model(Checkpoint(tmp_path), headers)
-    del headers[name := next(each for each in headers if "layers.1.self_attn.o_proj" in each)]
-    with pytest.raises(SetupError, match=f"{name.removeprefix('language_model.')} is missing"):
+    del headers[next(each for each in headers if ".1.self_attn.o_proj.weight" in each)]
+    with pytest.raises(SetupError, match=r"model\.layers\.1\.self_attn\.o_proj\.weight is missing"):
         check_model(Checkpoint(tmp_path), headers)

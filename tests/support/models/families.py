@@ -35,7 +35,7 @@ SHARPENED = {"rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.2}}
 SPARSE = LATENT | {"index_n_heads": 20, "index_head_dim": 12, "index_topk": 21}
 DORY = {"num_hidden_layers": 5, "n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 3}
 DORY |= {"layer_types": [MIXED["layer_types"][n] for n in (0, 0, 1, 0, 1)], "sliding_window": 21}
-DORY |= {"head_dim": 16, "initializer_range": 0.1, "ngpt_alpha_init": 0.2}
+DORY |= {"head_dim": 16, "initializer_range": 0.2, "ngpt_alpha_init": 0.3}
 
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3},
@@ -56,7 +56,7 @@ FAMILIES = {
     | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32, "head_dim": 16}
     | {"rope_parameters": YARN | {"truncate": False}},
     "deepseek_v3": LATENT | SHARPENED,
-    "kimi_k25": LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "kimi_k25": LATENT | {"n_group": 1, "topk_group": 1},
     "deepseek_v32": SPARSE | SHARPENED,
     "glm4_moe": GROUPED | {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
     "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
