@@ -1,6 +1,7 @@
 """Each key of each family's config is changed in turn, and is then refused or followed."""
 
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -48,7 +49,7 @@ def other_values(key, value):
     if isinstance(value, int | float):
         return [
             value + 1 if value <= 4 and isinstance(value, int) else type(value)(value / 2),
-            value * 64,
+            value * (2 if re.search("loops|recurrence|steps", key) else 64),
         ]
     if isinstance(value, list):
         return [value[::-1], [0]]

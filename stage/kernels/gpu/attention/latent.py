@@ -26,7 +26,7 @@ class LatentTile(NamedTuple):
 
 
 _TILES = LatentTile(16, 32, warps=8, stages=2), LatentTile(16, 32, warps=8, stages=1)
-_LARGE_TILES = LatentTile(32, 64, warps=8, stages=2), LatentTile(16, 64, warps=4, stages=2)
+_HOPPER_TILES = LatentTile(32, 64, warps=8, stages=2), LatentTile(16, 64, warps=4, stages=2)
 _MIN_TOKENS = 16
 
 
@@ -58,7 +58,8 @@ def operation(shape: KVPool | ModelShape) -> str:
 
 
 def candidates(context: LaunchContext) -> tuple[LatentTile, ...]:
-    return _LARGE_TILES if context.has_large_tiles else _TILES
+    """The large tiles would overflow the shared memory of any other card, Blackwell too."""
+    return _HOPPER_TILES if context.capability[0] == 9 else _TILES
 
 
 def count_splits(context: LaunchContext, programs: int) -> int:

@@ -25,8 +25,19 @@ def trials(kernels: TritonKernels, shape: ModelShape, sizes: LatentShape) -> Ite
         work = draw(kernels.device, _TIMED_SPANS)(kernels)
         return lambda: [work() for _ in range(LAUNCHES)]
 
-    checked = [(0, 2), (sizes.top_k + _LONGER - 3, sizes.top_k + _LONGER)]
-    candidates, make_check = latent.candidates(kernels.context), partial(draw, HOST, checked)
+    def make_check(chooses: bool = False) -> Check:
+        """Few rows have their contexts split, and many do not."""
+        longest = sizes.top_k + _LONGER - 3, sizes.top_k + _LONGER
+        many = min(4 * kernels.context.processors, _LONGER)
+        passes = [draw(HOST, [(0, rows), longest], chooses) for rows in (2, many)]
+
+        def check(each: Kernels) -> Work:
+            works = [one(each) for one in passes]
+            return lambda: [result for work in works for result in work()]
+
+        return check
+
+    candidates = latent.candidates(kernels.context)
     yield Trial(latent.operation(shape), candidates, make_check, make_workload, f", as {sizes}")
     if sizes.top_k:
         yield Trial(f"indexer of {sizes}", ["Triton"], partial(make_check, chooses=True))
