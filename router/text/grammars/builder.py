@@ -135,7 +135,9 @@ class _GrammarWriter:
         opening = f'" "? {literal(form.opening)}' if form.opening else ""
         has_more = spec.tools.may_call_several and form.separator is not None
         more = f"({unless_empty(form.separator or '')} call)*" if has_more else ""
-        return f"{start} {opening} call {more} {unless_empty(form.closing)}"
+        # Without a choice here, the start that two markers share would be forced, as plain text.
+        closing = f'" "? {literal(form.closing)}' if form.closing else ""
+        return f"{start} {opening} call {more} {closing}"
 
     def _call(self, form: ToolForm, tool: Tool) -> str:
         head = self._rules.frame(form.head, NAME=literal(tool.name), INDEX="/[0-9]{1,6}/")

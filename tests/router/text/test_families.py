@@ -141,7 +141,7 @@ def load(folder):
 
 
 def process(tokenizer, kind=ChatBody, **body):
-    encoder = PromptEncoder(tokenizer, 1000, 10**5)
+    encoder = PromptEncoder(tokenizer, 10**5, 10**5)
     processor = InputProcessor(encoder, frozenset(), {}, LIMITS, RouterSettings(), 0, "", "")
     return processor.chat(kind.parse(json.dumps(body).encode()))
 
@@ -234,6 +234,8 @@ def test_a_grammar_allows_what_the_model_would_write_and_nothing_that_misfits(mo
     ]:
         rules = grammar(model, load(name), tools=[weather, TOOLS[1]], **fields)
         assert [n for n, t in enumerate(texts) if model.accepts(rules, thought + t)] == allowed
+        tokens = model.encode(thought + calls)  # no mask makes the model spell a marker out
+        assert len(model.matcher(rules).masks(tokens)) == len(tokens) + 1
 
 
 @pytest.mark.parametrize("form", range(5, len(FORMS)), ids=lambda form: FORMS[form].name)
