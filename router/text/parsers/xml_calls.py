@@ -49,7 +49,9 @@ class TaggedForm(ToolForm):
         parameters = _Parameters(self, scanner, calls, tool)
         while following == self.parameter:
             key, is_text = yield from self.read_key(scanner)
-            if not key:
+            if not (key and (yield from scanner.peek())):  # the tag is broken, or the reply ends
+                if key:
+                    calls.add_arguments(f'{separator}"{_escape(key)}')
                 break
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
             following, separator = (yield from parameters.read_value(key, is_text)), ", "
@@ -70,8 +72,7 @@ class TaggedForm(ToolForm):
         """Read the rest of a key tag. Return its key, or "", and whether it announces a string."""
         rest = self.key_tag.removeprefix(self.parameter)
         fields = (yield from read_frame(scanner, rest, or_cut=True)) or {}
-        is_whole = bool((yield from scanner.peek()))
-        return fields.get("NAME", "") * is_whole, fields.get("IS_TEXT") == "true"
+        return fields.get("NAME", ""), fields.get("IS_TEXT") == "true"
 
     def read_next_tag(self, scanner: Scanner) -> Parse[str]:
         """Read the start of a parameter or the end of the call, and return which it was."""

@@ -231,6 +231,12 @@ def test_a_tagged_value_keeps_its_white_space_and_the_tags_that_it_quotes(form):
         assert (content, decoded(read)) == ("So.\nDone.", calls)
 
 
+@pytest.mark.parametrize("form", TAGGED, ids=lambda form: form.name)
+def test_a_key_that_is_cut_short_arrives_as_it_was_written(form):
+    text = written(form, ("f", {"count": 1, "text": "a"})).partition("ext")[0]
+    assert parse(text, form) == ("", "", [("f", '{"count": 1, "t')])
+
+
 def test_a_tag_that_announces_a_string_decides_where_the_schema_does_not():
     calls = [("f", {"note": "null", "other": "12"}), ("f", {"note": None, "other": 12})]
     form = NAMED["deepseek_v32"]
