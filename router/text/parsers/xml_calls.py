@@ -52,7 +52,7 @@ class TaggedForm(ToolForm):
             if not (key and (yield from scanner.peek())):  # the tag is broken, or the reply ends
                 if key:
                     calls.add_arguments(f'{separator}"{_escape(key)}')
-                break
+                return False
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
             following, separator = (yield from parameters.read_value(key, is_text)), ", "
         is_closed = following in self.closing_tags or (yield from self.is_at_next_call(scanner))
