@@ -139,11 +139,7 @@ class Stage:
             groups.prelude_per_page, groups.layers_per_page, planes, groups.coda_per_page
         )
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
-        if kv_dtype and config.latent:
-            raise SetupError(
-                f"--kv-cache-dtype {settings.kv_cache_dtype} is not supported with latent KV, "
-                "which this model has; leave it out"
-            )
+        config.check_kv_dtype(settings.kv_cache_dtype)
         kv_bytes = (kv_dtype or dtype).itemsize
 
         loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)

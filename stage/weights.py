@@ -16,6 +16,8 @@ from stage.models import model_class
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
 
+_DEFAULTS = StageSettings()
+
 
 def open_weights(
     checkpoint: Checkpoint,
@@ -36,14 +38,16 @@ def open_weights(
 def check_model(
     checkpoint: Checkpoint,
     headers: Mapping[str, tuple[str, tensors.Shape]] | None,
-    quantization: str | None = None,
+    settings: StageSettings = _DEFAULTS,
     degrees: Iterable[int] = (),
 ) -> None:
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
     config = model_type.read_config(checkpoint.config)
+    config.check_kv_dtype(settings.kv_cache_dtype)
     kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-    loader = _loader(checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization)
+    open_source = partial(tensors.Headers, headers or {})
+    loader = _loader(checkpoint, open_source, kernels, settings.quantization)
     for degree in degrees:
         config.check_degree(degree, loader.input_multiple)
     if headers:

@@ -42,6 +42,13 @@ class TemplateOptions(NamedTuple):
 _DETECTED = TemplateOptions()
 
 
+def check_tokenizer_file(folder: Path) -> None:
+    if not (folder / "tokenizer.json").is_file():
+        cure = "add the model's tokenizer files, or convert its tiktoken.model or tekken.json"
+        page = "docs/tools-and-reasoning.md#tokenizers"
+        raise SetupError(f"{folder} has no tokenizer.json; {cure} as {page} shows")
+
+
 class Tokenizer:
     """This class wraps a Hugging Face tokenizer. Encoding is slow, so do it off the event loop."""
 
@@ -66,12 +73,9 @@ class Tokenizer:
     def load(
         cls, folder: Path, *, optional: bool, options: TemplateOptions = _DETECTED
     ) -> Self | None:
-        if not (folder / "tokenizer.json").is_file():
-            if optional:
-                return None
-            cure = "add the model's tokenizer files, or convert its tiktoken.model or tekken.json"
-            page = "docs/tools-and-reasoning.md#tokenizers"
-            raise SetupError(f"{folder} has no tokenizer.json; {cure} as {page} shows")
+        if optional and not (folder / "tokenizer.json").is_file():
+            return None
+        check_tokenizer_file(folder)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # other cores are the workers'
         from transformers import PreTrainedTokenizerFast  # takes a second

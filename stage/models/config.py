@@ -106,6 +106,13 @@ class ModelConfig:
         """Refuse `layer_types` that name a window, in a family that has none."""
         return self.with_one_window({**raw, "sliding_window": None})
 
+    def check_kv_dtype(self, kind: str) -> None:
+        if self.latent and kind != "auto":
+            raise SetupError(
+                f"--kv-cache-dtype {kind} is not supported with latent KV, which this model has; "
+                "leave it out"
+            )
+
     def check_degree(self, degree: int, input_multiple: int) -> None:
         """Refuse a number of ranks among which the model cannot be split evenly."""
         heads, kv_heads, experts = self.num_heads, self.num_kv_heads, self.experts

@@ -50,8 +50,9 @@ def choose(chosen: Array, shares: Array, logits: Array, routing: RoutingArrays) 
     for rank in range(len(chosen)):
         chosen[rank] = _take_best(is_taken, scores)
         kept += every[chosen[rank]]
+    scale = routing.scale + 0 * total  # so that a NaN spoils the row even if it was not chosen
     for rank in range(len(chosen)):
-        shares[rank] = every[chosen[rank]] / (kept if routing.is_normalised else 1) * routing.scale
+        shares[rank] = every[chosen[rank]] / (kept if routing.is_normalised else 1) * scale
 
 
 @helper

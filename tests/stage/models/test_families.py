@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
+from stage.settings import StageSettings
 from stage.weights import check_model
 from tests.support.engines import local
 from tests.support.models import families
@@ -163,6 +164,8 @@ def test_8_bit_kv_is_refused_with_latent_kv(tmp_path, kind):
     save_family(tmp_path, "deepseek_v3")
     with pytest.raises(SetupError, match=f"--kv-cache-dtype {kind} is not supported with latent"):
         local.load(tmp_path, kv_cache_dtype=kind)
+    with pytest.raises(SetupError, match="not supported with latent"):
+        check_model(Checkpoint(tmp_path), None, StageSettings(kv_cache_dtype=kind))
 
 
 def test_an_override_reaches_the_rope_of_gemmas_full_layers(tmp_path):

@@ -82,8 +82,8 @@ def _route(
     is_allowed = expert < COUNT
     scores = tl.load(logits + row * COUNT + expert, is_allowed, -INFINITY).to(tl.float32)
     if IS_SIGMOID:
-        weights = 1 / (1 + tl.exp(-scores))
-        scores = weights
+        scores = 1 / (1 + tl.exp(-scores))
+        weights = scores + 0 * tl.sum(scores, axis=0)  # so that any NaN spoils the row
     else:
         weights = tl.exp(scores - tl.max(tl.where(scores == scores, scores, -INFINITY), axis=0))
         weights /= tl.sum(weights, axis=0)
