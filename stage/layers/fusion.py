@@ -16,7 +16,7 @@ def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
     narrow = [each for each in weights if isinstance(each, QuantizedWeight)]
     if not narrow:
         return list(weights)
-    forms = {(each.values.dtype, each.bits, each.group_size) for each in narrow}
+    forms = {(w.values.dtype, w.bits, w.group_size, w.is_fp4 and w.scales.dtype) for w in narrow}
     if len(narrow) < len(weights) or len(forms) > 1:
         return None
     scale_type = reduce(torch.promote_types, (each.scales.dtype for each in narrow))
@@ -52,9 +52,13 @@ def fused(parts: list[Weight]) -> list[Weight]:
     if not all(torch.equal(order, orders[0]) for order in orders):
         return parts
     values, scales = torch.cat([p.values for p in narrow]), torch.cat([p.scales for p in narrow])
-    zeros = [part.zeros for part in narrow if part.zeros is not None]
-    joined = replace(narrow[0], values=values, scales=scales)
-    return [replace(joined, zeros=torch.cat(zeros)) if zeros else joined]
+    zeros, own = _joined([p.zeros for p in narrow]), _joined([p.row_scales for p in narrow])
+    return [replace(narrow[0], values=values, scales=scales, zeros=zeros, row_scales=own)]
+
+
+def _joined(tables: list[Tensor | None]) -> Tensor | None:
+    present = [table for table in tables if table is not None]
+    return torch.cat(present) if present else None
 
 
 def build_linear(

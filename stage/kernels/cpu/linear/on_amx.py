@@ -56,7 +56,8 @@ def _widen(
     widened: Array, weights: PanelArrays, panel: int, following: int, offsets: Offsets
 ) -> None:
     """Widen a panel, group by group, and prefetch the one at the address `following`."""
-    rows, group_rows = weights.values.shape[1], weights.stretch_rows * weights.group_stretches
+    rows = weights.values.shape[1]
+    group_rows = weights.stretch_rows * weights.group_stretches // weights.stretch_groups
     for group, first in enumerate(range(0, rows, group_rows)):
         right, upcoming = operands(weights, offsets, (panel, following), (0, 1), first)
         factors = (

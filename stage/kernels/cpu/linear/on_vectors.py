@@ -68,4 +68,4 @@ def _multiply_tile(
         multiply(rows_from(sums, 0), left, right, upcoming, size, scaling, first > 0)
         stretch, left_in_group = stretch + 1, left_in_group - 1
         if not left_in_group:
-            group, left_in_group = group + 1, weights.group_stretches
+            group, left_in_group = group + weights.stretch_groups, weights.group_stretches

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels.cpu.primitives.cache import SharedCache
-from stage.kernels.quantization import FP8
+from stage.kernels.quantization import E8M0, FP8
 
 Array = NDArray[Any]
 Pointer = Any  # to elements of one type, from `simd.address`
@@ -27,6 +27,7 @@ _STAND_INS = {
     torch.bfloat16: torch.int16,
     torch.float16: torch.uint16,
     FP8: torch.uint8,
+    E8M0: torch.int8,
 }
 
 
