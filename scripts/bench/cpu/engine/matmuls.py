@@ -34,7 +34,7 @@ SCHEMES = {
     "int4": Integers(4, (1, 32), is_packed=True, has_input_order=False),
     "fp8": Fp8(8, (128, 128)),
 }
-STREAMED_BYTES, CACHED_OUTPUTS = 2**28, 512
+STREAMED_BYTES, CACHED_OUTPUTS = 2**28, 1024
 
 
 def seconds(layers: list[Linear], x: torch.Tensor, rounds: int) -> float:

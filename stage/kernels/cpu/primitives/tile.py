@@ -86,7 +86,8 @@ class _Tile:
             rest, one = builder.sub(depth, outer.index), run.type(1)
             # The second comparison lets LLVM drop the inner loop if `run` is the constant 1.
             is_short = builder.and_(*(builder.icmp_signed("<", x, run) for x in (rest, one)))
-            with rolled_loop(builder, builder.select(is_short, rest, run)) as inner:
+            count = run if self._is_fp4 else builder.select(is_short, rest, run)
+            with rolled_loop(builder, count) as inner:
                 for target in ahead:
                     offset = builder.mul(inner.index, upcoming_stride)
                     simd.emit_prefetch(builder, builder.gep(target, [offset]))
