@@ -84,6 +84,17 @@ def test_fp4_is_widened_exactly_for_amx_on_any_cpu(name):
     assert torch.equal(pairs.flatten(1).float(), replace(weight, row_scales=None).dequantize())
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_fp4_stays_as_narrow_as_it_was_stored(name):
+    weight = random_weight(name, 128, 2880)
+    _, arrays, _, _ = CpuKernels(torch.float32).embedding(weight)._operands
+    held = arrays.values, arrays.group_scales, arrays.column_scales
+    stored = weight.values, weight.scales, weight.row_scales
+    assert [x if x is None else x.nbytes for x in held] == [
+        x if x is None else x.nbytes for x in stored
+    ]
+
+
 @pytest.mark.parametrize("has_zeros", [False, True])
 @pytest.mark.parametrize("inputs", [512, 576, 2048])
 def test_the_largest_integer_products_do_not_overflow_their_sums(inputs, has_zeros):

@@ -1,7 +1,7 @@
 """Time one core's matmul of a few rows in each format of weights, against the memory's rate.
 
 The shapes are the gate and up of an expert of gpt-oss and of DeepSeek V3. Copies of a weight take
-turns, so that each comes from memory. A weight that stays in the cache shows the arithmetic alone.
+turns, so that each comes from memory.
 
 Run it on a quiet machine: .venv/bin/python scripts/bench/cpu/engine/matmuls.py
 """
@@ -13,11 +13,14 @@ os.environ["OMP_NUM_THREADS"] = "1"  # read at import
 import argparse
 import sys
 import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
-from stage.kernels.base import Linear, LinearKind
+from stage.kernels.base import LinearKind
 from stage.kernels.cpu import CpuKernels, fastest_dtype, memory
 from stage.loading.quantized.compressed_tensors import Integers
 from stage.loading.quantized.fp4 import Mxfp4, Nvfp4
@@ -34,13 +37,12 @@ SCHEMES = {
     "int4": Integers(4, (1, 32), is_packed=True, has_input_order=False),
     "fp8": Fp8(8, (128, 128)),
 }
-STREAMED_BYTES, CACHED_OUTPUTS = 2**28, 1024
+STREAMED_BYTES = 2**28
 
 
-def seconds(layers: list[Linear], x: torch.Tensor, rounds: int) -> float:
-    """Return a layer's mean time in the fastest round."""
-    times = timeit.repeat(lambda: [layer(x) for layer in layers], repeat=rounds, number=1)
-    return min(times) / len(layers)
+def rate(size: int, calls: list[Callable[[], object]], rounds: int) -> float:
+    """Return the bytes a second of the median call. Most are too short to be interrupted."""
+    return size / median(timeit.timeit(call, number=1) for call in calls * rounds)
 
 
 def main() -> None:
@@ -51,7 +53,7 @@ def main() -> None:
     parser.add_argument("--dtype", default=fastest_dtype())
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    block = memory.allocate((STREAMED_BYTES,), torch.uint8).fill_(1).view(torch.int32).numpy()
+    pieces = memory.allocate((16, STREAMED_BYTES // 16 // 4), torch.int32).fill_(1).numpy()
     table = []
     for outputs, inputs in SHAPES:
         plain = torch.randn(outputs, inputs).bfloat16()
@@ -60,15 +62,13 @@ def main() -> None:
             weight, size = imitate(plain, scheme), scheme.bytes(outputs, inputs)
             x, kind = torch.randn(args.rows, inputs).to(kernels.dtype), LinearKind.SILU_GATED
             copies = [kernels.linear(weight, None, kind) for _ in range(STREAMED_BYTES // size)]
-            small = [kernels.linear(weight[:CACHED_OUTPUTS], None, kind)] * 20
-            streamed = size / seconds(copies, x, args.rounds)
-            cached = scheme.bytes(CACHED_OUTPUTS, inputs) / seconds(small, x, args.rounds)
-            reading = block.nbytes / min(timeit.repeat(block.max, repeat=args.rounds, number=1))
-            rates = (f"{rate / 1e9:.1f}" for rate in (streamed, cached, reading))
+            streamed = rate(size, [partial(copy, x) for copy in copies], args.rounds)
+            reading = rate(pieces[0].nbytes, [piece.max for piece in pieces], args.rounds)
+            rates = f"{size / streamed * 1e3:.2f}", f"{streamed / 1e9:.1f}", f"{reading / 1e9:.1f}"
             table.append(
                 [str(scheme), f"{outputs} x {inputs}", *rates, f"{streamed / reading:.0%}"]
             )
-    header = ["weights", "shape", "from memory, GB/s", "from the cache", "a plain read", "reached"]
+    header = ["weights", "shape", "ms", "GB/s", "a plain read, GB/s", "reached"]
     print(f"{args.dtype}, {args.rows} rows\n\n{markdown(header, table)}")
 
 
