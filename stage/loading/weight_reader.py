@@ -21,7 +21,7 @@ from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
 HEAD = "lm_head"
 CHECKSUMS = 2**63  # the number of them, so that ranks can exchange one as an int64
 
-_PACKED = ".qweight", ".weight_packed"
+_PACKED = ".qweight", ".weight_packed", "_blocks"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
 _CHECKSUM_BLOCK = 2**20  # bytes
 _IN_A_LAYER = re.compile(r".*\.\d+\.")
@@ -162,7 +162,8 @@ class WeightReader:
         if not isinstance(weight, Tensor):
             return weight
         if self._format and not isinstance(self._source, Headers):  # it is a random one
-            return imitate(weight, scheme) if (scheme := self._format.scheme(name)) else weight
+            scheme = self._format.declared_scheme(name)
+            return imitate(weight, scheme) if scheme else weight
         return round_weight(weight, self._rounding) if self._rounding else weight
 
     def _counted(self, name: str, tensor: Tensor) -> Tensor:
