@@ -46,7 +46,7 @@ class ExpertsConfig:
 class Mixture(NamedTuple):
     """All that the kernels need to know of a mixture, apart from its weights."""
 
-    count: int
+    num_experts: int
     routing: Routing
     activation: LinearKind
     biases: tuple[Tensor, Tensor] | None = None

@@ -80,7 +80,8 @@ class LatentAttention:
         # Low bits are widened, since their groups would lie across the rows of the transpose.
         to_keys = [widened(kv_b[first : first + plain]).T for first in firsts]
         to_values = [kv_b[first + plain : first + plain + value] for first in firsts]
-        self._absorb_keys, self._expand_values = map(kernels.head_linear, (to_keys, to_values))
+        self._absorb_keys = kernels.head_linear(to_keys)
+        self._expand_values = kernels.head_linear(to_values)
         self._o_proj = weights.split_by_input(
             f"{name}.o_proj", hidden, heads * value, config.has_bias
         )

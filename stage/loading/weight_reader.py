@@ -24,6 +24,7 @@ CHECKSUMS = 2**63  # the number of them, so that ranks can exchange one as an in
 _PACKED = ".qweight", ".weight_packed", "_blocks"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
 _CHECKSUM_BLOCK = 2**20  # bytes
+_SIDE = 4096  # of the weight by which the size of random ones is estimated
 _IN_A_LAYER = re.compile(r".*\.\d+\.")
 
 
@@ -127,10 +128,8 @@ class WeightReader:
         if not self._format:
             return ParameterBytes(1, 1, plain) if self._rounding else ParameterBytes(*[plain] * 3)
         if not isinstance(source := self._source, Headers):
-            groups = ((each.bits, each.group_size(in_layers)) for each in self._format.schemes)
-            return ParameterBytes(
-                max(bits / 8 + plain / size for bits, size in groups), plain, plain
-            )
+            typical = (each.bytes(_SIDE, _SIDE, plain) / _SIDE**2 for each in self._format.schemes)
+            return ParameterBytes(max(typical), plain, plain)
         sizes = source.sizes(plain)
         layers = sum(size for name, size in sizes.items() if _IN_A_LAYER.match(name))
         head = sum(size for name, size in sizes.items() if name.startswith(f"{HEAD}."))

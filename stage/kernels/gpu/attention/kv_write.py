@@ -33,9 +33,9 @@ class Rotation(NamedTuple):
 
     @classmethod
     def of(cls, pool: KVPool, spec: AttentionSpec) -> "Rotation":
-        tables, norm = pool.cos_sin_cache, spec.qk_norm or (None, 0.0)
+        tables, (weights, eps) = pool.cos_sin_cache, spec.qk_norm or (None, 0.0)
         of_queries = None if spec.query_table is None else tables[spec.query_table]
-        return cls(tables[spec.rope_table], *norm, of_queries, spec.query_scales)
+        return cls(tables[spec.rope_table], weights, eps, of_queries, spec.query_scales)
 
 
 def pool_arguments(pool: KVPool, spec: AttentionSpec) -> dict[str, object]:

@@ -45,12 +45,12 @@ class LayerRows(NamedTuple):
 
 class Queries(NamedTuple):
     plain: Tensor
-    plain_row: int  # the strides
-    plain_head: int
     rotary: Tensor
+    rotation: Rotation
+    plain_row: int  # this and the rest are strides
+    plain_head: int
     rotary_row: int
     rotary_head: int
-    rotation: Rotation
 
 
 def operation(shape: KVPool | ModelShape) -> str:
@@ -76,10 +76,10 @@ def store_keys(pool: KVPool, rows: LayerRows, inputs: SharedKey, first: int) -> 
     _store_key[(count,)](
         rows, key, key.stride(0), weight, bias, eps, sizes, len(weight), padded_dim(dim + rope)
     )
-    strided = plain, *plain.stride()[:2], rotary, *rotary.stride()[:2]
+    strides = plain.stride(0), plain.stride(1), rotary.stride(0), rotary.stride(1)
     return {
         "layer_rows": rows,
-        "queries": Queries(*strided, Rotation(rows.cos_sin_cache)),
+        "queries": Queries(plain, rotary, Rotation(rows.cos_sin_cache), *strides),
         "SIZES": sizes,
         "HEADS": heads,
         "PADDED": padded_dim(dim),
