@@ -148,10 +148,7 @@ OPTIONS = {name: row for row in ROWS for name in row.names}
 SWITCHES = {name[:-1] for row in ROWS for name in row.options.split() if name.endswith("!")}
 
 # vLLM's values of the options that we share. None is our default.
-_IN_CHECKPOINT = (
-    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt"),
-    *("modelopt_fp4", "modelopt_mixed", "mxfp4"),
-)
+_IN_CHECKPOINT = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt"
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},

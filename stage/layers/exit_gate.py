@@ -5,14 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stage.kernels.quantization import Weight, widened
+from stage.kernels.quantization import Weight
 
 # From the hidden states before and after a loop to one number for each row.
 Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
-    row, bias = (each.to(device, torch.float32, copy=True) for each in (widened(weight), bias))
+    row = weight if isinstance(weight, Tensor) else weight.dequantize()
+    row, bias = (each.to(device, torch.float32, copy=True) for each in (row, bias))
     return lambda _, state: torch.sigmoid((state * row).sum(dim=1) + bias)
 
 

@@ -7,9 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Kernels, Linear, LinearKind
+from stage.kernels.base import GATE_CURVES, Kernels, Linear, LinearKind
 from stage.kernels.quantization import QuantizedWeight, Weight
-from stage.kernels.reference import activate
 
 
 def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
@@ -17,7 +16,7 @@ def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
     narrow = [each for each in weights if isinstance(each, QuantizedWeight)]
     if not narrow:
         return list(weights)
-    forms = {(w.values.dtype, w.bits, w.group_size, w.is_fp4 and w.scales.dtype) for w in narrow}
+    forms = {(each.values.dtype, each.bits, each.group_size) for each in narrow}
     if len(narrow) < len(weights) or len(forms) > 1:
         return None
     scale_type = reduce(torch.promote_types, (each.scales.dtype for each in narrow))
@@ -53,13 +52,9 @@ def fused(parts: list[Weight]) -> list[Weight]:
     if not all(torch.equal(order, orders[0]) for order in orders):
         return parts
     values, scales = torch.cat([p.values for p in narrow]), torch.cat([p.scales for p in narrow])
-    zeros, own = _joined([p.zeros for p in narrow]), _joined([p.row_scales for p in narrow])
-    return [replace(narrow[0], values=values, scales=scales, zeros=zeros, row_scales=own)]
-
-
-def _joined(tables: list[Tensor | None]) -> Tensor | None:
-    present = [table for table in tables if table is not None]
-    return torch.cat(present) if present else None
+    zeros = [part.zeros for part in narrow if part.zeros is not None]
+    joined = replace(narrow[0], values=values, scales=scales)
+    return [replace(joined, zeros=torch.cat(zeros)) if zeros else joined]
 
 
 def build_linear(
@@ -73,6 +68,9 @@ def build_linear(
 
     def linear(x: Tensor) -> Tensor:
         out = torch.cat([each(x) for each in linears], dim=1)
-        return activate(out, kind).to(out.dtype) if kind.is_gated else out
+        if not kind.is_gated:
+            return out
+        (gate, up), (a, b) = out.float().chunk(2, dim=1), GATE_CURVES[kind]
+        return (gate * torch.sigmoid(gate * (a + b * gate * gate)) * up).to(out.dtype)
 
     return linear

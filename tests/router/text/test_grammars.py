@@ -29,8 +29,9 @@ from router.text.tokenizer import Tokenizer
 from stage.api import Request, SamplingParams
 from tests.support.serving import agents
 
-# The other forms differ only in their frames, which the tests of the families cover.
-EACH_FORM = pytest.mark.parametrize("form", range(5), ids=lambda n: type(FORMS[n]).__name__)
+EACH_FORM = pytest.mark.parametrize(
+    "form", range(len(FORMS)), ids=[type(form).__name__ for form in FORMS]
+)
 Short = Annotated[str, Field(max_length=3)]
 
 
@@ -101,9 +102,10 @@ MERGED |= {"maxProperties": 2}
 
 
 class Model:
-    """A tokenizer that takes whichever tokens a grammar allows."""
+    """A tokenizer with special tokens for the thought's markers, and pieces of several letters."""
 
     def __init__(self, folder):
+        agents.save_scripted(folder)
         self.tokenizer, self.vocabulary = (
             Tokenizer.load(folder, optional=False),
             load_vocabulary(folder),
@@ -124,10 +126,10 @@ class Model:
         request = Request("", (), params, outputs=tuple(outputs), grammar=grammar)
         return Matcher(self.vocabulary, request, self.size)
 
-    def ramble(self, grammar, seed, ending="\n</parameter>\n"):
+    def ramble(self, grammar, seed):
         """Take random tokens that the grammar allows. End a tagged value now and then."""
         rng, tokens = random.Random(seed), []
-        matcher, closing = self.matcher(grammar), self.encode(ending)
+        matcher, closing = self.matcher(grammar), self.encode("\n</parameter>\n")
         while not matcher.is_complete:
             closes = rng.random() < 0.2 and len(matcher.masks(closing)) > len(closing)
             allowed = self.allowed(matcher.masks(())[0])
@@ -152,9 +154,7 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It has special tokens for the thought's markers, and pieces of several letters."""
-    agents.save_scripted(folder := tmp_path_factory.mktemp("scripted"))
-    return Model(folder)
+    return Model(tmp_path_factory.mktemp("scripted"))
 
 
 def tools(*schemas, strict=False, **options):

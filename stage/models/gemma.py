@@ -1,6 +1,7 @@
 """Gemma 3: four norms a layer, and windowed and full layers that each have their own RoPE."""
 
 import math
+import re
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,9 +11,8 @@ from stage.layers.attention import FULL, SLIDING
 from stage.layers.mlp import read_activation
 from stage.layers.rope import Rope, read_rope
 from stage.loading.fields import RawConfig, invalid, number, require_off, section, size
-from stage.models.base import text_config, text_weight_name
-from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.dense.llama import Llama, LlamaLayer
+from stage.models.config import ModelConfig, read_llama_fields, stored_dtype
+from stage.models.llama import Llama, LlamaLayer
 
 # Published configs leave out whatever has transformers' default.
 _DEFAULTS = {
@@ -66,11 +66,19 @@ class Gemma3Text(Llama):
 class Gemma3(Gemma3Text):
     """This is the text model of a checkpoint that can also see images."""
 
-    weight_name = staticmethod(text_weight_name)
-
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
-        return Gemma3Text.read_config(text_config(raw))
+        outer = {
+            "dtype": stored_dtype(raw),
+            "tie_word_embeddings": raw.get("tie_word_embeddings", True),
+        }
+        return Gemma3Text.read_config({**section(raw, "text_config"), **outer})
+
+    @staticmethod
+    def weight_name(stored: str) -> str | None:
+        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
+            return None
+        return Gemma3Text.weight_name(stored.replace("language_model.", "", 1))
 
 
 def _read_ropes(raw: RawConfig, config: ModelConfig) -> tuple[Rope, Rope]:

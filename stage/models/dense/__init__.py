@@ -1,1 +1,0 @@
-"""Families in which every token runs each layer once, with all its weights."""

@@ -1,1 +1,0 @@
-"""Families in which a token chooses a few of a layer's MLPs."""

@@ -1,1 +1,0 @@
-"""Families that run a block of layers several times for each token."""
