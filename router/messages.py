@@ -45,8 +45,8 @@ def router_of(attempt: str) -> str:
 # To a worker.
 
 
-class Subscribe(Struct):
-    """A router sends this first, and the worker answers with all its cached prefixes."""
+class Subscribe(RpcRequest):
+    """A router sends this first. The worker reports its whole cache, and then sends an `Answer`."""
 
 
 class Submit(Struct):
@@ -104,7 +104,7 @@ class Answer(RpcReply):
 
 
 CODEC = Codec(
-    13,
+    14,
     *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
     *(StepReport, Started, Answer),
 )

@@ -40,6 +40,7 @@ class RouterLoop:
         self._spec, self._link = spec, link
         self._counters = SharedCounters(spec.counters, spec.slot)
         self._assignment, self._request_log = asyncio.Future[Assignment](), RequestLog()
+        self._is_updated = asyncio.Event()
 
     async def run(self) -> None:
         spec, link, request_log = self._spec, self._link, self._request_log
@@ -74,11 +75,19 @@ class RouterLoop:
         tokenizer = model.tokenizer
         summary = tokenizer.chats.summary if tokenizer and tokenizer.template.source else ""
         link.send(supervision.Loaded(summary))
+        accepting = asyncio.create_task(self._accept_once_informed())
         while not until.done():
             self._send_heartbeat()
             await asyncio.wait([until], timeout=HEARTBEAT_INTERVAL_S)
+        accepting.cancel()
         dispatcher.stop()  # first, so that streams get their error before the server stops
         fleet.close()
+
+    async def _accept_once_informed(self) -> None:
+        """A request with an old epoch bypasses the caches, so a later router first learns them."""
+        await self._is_updated.wait()
+        await self._fleet.wait_for_caches()
+        self._http.serve(self._app)
 
     def _load_model(self, given: Assignment) -> ServedModel:
         settings = self._spec.settings
@@ -109,7 +118,9 @@ class RouterLoop:
             case supervision.ClusterUpdate():
                 self._dispatcher.is_draining = message.is_draining
                 self._fleet.apply(message)
-                self._http.serve(self._app)
+                self._is_updated.set()
+                if self._spec.is_first:  # it accepts already, and must be ready with the cluster
+                    self._http.serve(self._app)
             case supervision.LoadUpdate():
                 self._fleet.apply_load(message)
 

@@ -139,6 +139,7 @@ class Worker:
                 self._router_names.add(router)
                 host = self._sources.host_pool
                 self._routers.subscribe(router, self._kv_cache.pool.cached[0], host.cached[0])
+                answer(messages.Answer())
             case messages.Ping():
                 self._routers.channel.send(router, message)
             case messages.GetSteps():

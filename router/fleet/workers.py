@@ -18,6 +18,7 @@ from transport.keys import CurveKeys
 from transport.rpc import RpcRequest
 
 _ANSWER_TIMEOUT_S = 10
+_SUBSCRIBE_TIMEOUT_S = 1  # a stuck worker must not keep a new router from serving
 _GATHER_S = 0.01  # changes of load are gathered for this long, and then sent together
 
 
@@ -43,6 +44,7 @@ class Fleet:
         self.ready, self.silent = WorkerIndex(), WorkerIndex()
         self._indexes = {WorkerState.READY: self.ready, WorkerState.SILENT: self.silent}
         self._tell, self._unpublished = tell, set[WorkerHandle]()
+        self._subscribing: set[asyncio.Future[Any]] = set()
         self._channel = AsyncChannel(name, messages.CODEC, self._handle, keys)
         self._broken_links = self._channel.never_reconnect()
 
@@ -120,6 +122,11 @@ class Fleet:
         }
         return {name: await answer for name, answer in answers.items()}
 
+    async def wait_for_caches(self) -> None:
+        """Wait until each worker has reported its cache and that cache's epoch, or is late."""
+        if self._subscribing:
+            await asyncio.wait(self._subscribing)
+
     def close(self) -> None:
         self._channel.close()
 
@@ -130,7 +137,10 @@ class Fleet:
         if not (worker.failure or status.failure):
             if worker.info and not worker.is_connected:
                 self._channel.connect(worker.id, worker.info.address)
-                self._channel.send(worker.id, messages.Subscribe())
+                send = partial(self._channel.send, worker.id)
+                subscribed = worker.calls.call(send, messages.Subscribe(), _SUBSCRIBE_TIMEOUT_S)
+                self._subscribing.add(subscribed)
+                subscribed.add_done_callback(self._subscribing.remove)
                 self.cache_epoch = max(self.cache_epoch, worker.info.cache_epoch)
             self._move(worker, status.role, status.state)
         return worker

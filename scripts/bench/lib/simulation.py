@@ -49,6 +49,7 @@ class SimulatedWorker:
         match message:
             case messages.Subscribe():
                 self._routers.append(router)
+                self._channel.send(router, messages.Answer().to(message))
             case messages.Submit(requests):
                 for request in requests:
                     hashes = api.prefix_hashes(request.prompt, request.namespace.root)

@@ -48,6 +48,7 @@ class ScriptedWorker:
 
     def __init__(self, members, name, info=INFO, codec=messages.CODEC):
         self.name, self._inbox, self._begun = name, asyncio.Queue(), set()
+        self.subscriptions = {}
         self.channel = AsyncChannel(name, CODEC, self._take)
         self.info = replace(info, address=self.channel.bind(f"{members.address}.{name}"))
         self._control = AsyncChannel(name, codec, lambda *_: None)
@@ -62,9 +63,11 @@ class ScriptedWorker:
         self._control.close()
 
     def _take(self, router, message):
-        if not isinstance(message, Ping | Subscribe):
+        if isinstance(message, Subscribe):
+            self.subscriptions[router] = message
+        elif not isinstance(message, Ping):
             self._inbox.put_nowait(message)
-        elif isinstance(message, Ping) and not self.is_frozen:
+        elif not self.is_frozen:
             self.channel.send(router, message)
 
     async def expect(self, kind):
