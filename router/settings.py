@@ -15,7 +15,16 @@ def _as_browsers_send(origin: str) -> str:
 
 
 Origin = Annotated[str, AfterValidator(_as_browsers_send)]
-ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral"]
+# fmt: off
+ToolCallParser = Literal[
+    "hermes", "qwen3_xml", "qwen3_coder", "llama3_json", "mistral", "openai", "kimi_k2",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "glm45", "glm47", "minimax_m2",
+]
+ReasoningParser = Literal[
+    "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral",
+    "openai_gptoss",
+]
+# fmt: on
 _ADMIN_TENANT = "admin-key"
 UNNAMED_TENANT = re.compile(rf"key-[0-9]+|{_ADMIN_TENANT}")  # the names that `tenant_by_key` gives
 
@@ -40,7 +49,7 @@ class RouterSettings:
     served_model_name: str | tuple[str, ...] | None = None
     chat_template: str | None = field(default=None, metadata={"min_length": 1})
     tool_call_parser: ToolCallParser | None = None
-    reasoning_parser: Literal["qwen3", "deepseek_r1"] | None = None
+    reasoning_parser: ReasoningParser | None = None
     placement: Literal["split", "adaptive"] = "split"
 
     worker_silence_s: float = field(default=1.5, metadata={"ge": 1.5})

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
-from stage.cache.layout import KVLayers, PageLayout, shard_heads
+from stage.cache.layout import KVLayers, shard_heads
 from stage.cache.sizing import MemoryNeeds, resolve_max_model_len, tier_bytes
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
@@ -26,6 +26,7 @@ from stage.loading.weight_reader import CHECKSUMS
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
+from stage.models.counting import count_parameters, guess_costs
 from stage.runner.buffers import Buffers
 from stage.runner.model_runner import ModelRunner
 from stage.runner.programs import Programs
@@ -134,17 +135,20 @@ class Stage:
         settings = replace(settings, loops=loops, swap_space=settings.swap_share)
         planes = 1 if settings.kv_layout == "shared" else loops
         groups = config.cache_groups
-        layers = KVLayers(config.prelude_layers, groups.layers_per_page, planes, config.coda_layers)
+        layers = KVLayers(
+            groups.prelude_per_page, groups.layers_per_page, planes, groups.coda_per_page
+        )
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
+        config.check_kv_dtype(settings.kv_cache_dtype)
         kv_bytes = (kv_dtype or dtype).itemsize
 
         loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)
         config.check_degree(partition.degree, loader.input_multiple)
-        own = config.of_rank(partition)
+        heads, kv_heads = (len(partition.of(n)) for n in (config.num_heads, config.num_kv_heads))
         width = shard_heads(config.num_kv_heads, self._degrees)
         self.whole_page, layout = (
-            PageLayout(layers.total, heads, config.head_dim, kv_bytes, heads // width)
-            for heads in (config.num_kv_heads, own.num_kv_heads)
+            config.page_layout(layers, count, kv_bytes, shards=count // width)
+            for count in (config.num_kv_heads, kv_heads)
         )
         self._layers, self._layout = layers, layout
         page_bytes = partition.degree * layout.page_bytes
@@ -155,12 +159,14 @@ class Stage:
             folder = EntryFolder(settings.kv_disk_path, disk_bytes)
             if not self._joins_late:
                 folder.check()
-        counts = config.layer_parameters, config.vocab_size * config.hidden_size
+        self.parameters = own = count_parameters(model_type, config, ranks)
+        whole = count_parameters(model_type, config) if partition.degree > 1 else own
+        counts = whole.layers, whole.head
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
         needs = MemoryNeeds(
-            weights=own.weight_bytes(wide),
-            narrow_weights=own.weight_bytes(narrow),
+            weights=own.size(wide),
+            narrow_weights=own.size(narrow),
             page=len(groups) * layout.page_bytes,
             row=len(groups) * model_type.state_width(config) * torch.float32.itemsize,
             offloaded=host_bytes // partition.degree,
@@ -171,15 +177,18 @@ class Stage:
         self.model = model_type(config, loader)
         loader.finish()
         shape = ModelShape(
-            heads=own.num_heads,
-            kv_heads=own.num_kv_heads,
-            head_dim=config.head_dim,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=layout.head_dim,
             qk_norm=config.qk_norm,
             vocab=config.vocab_size,
             scale=config.attention[0].scale,
             windows=config.windows,
             kv_dtype=kv_dtype,
             page_shards=layout.shards,
+            has_sinks=config.has_sinks,
+            scales_queries=config.scales_queries,
+            latent=config.latent.shape if config.latent else None,
         )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
@@ -194,7 +203,7 @@ class Stage:
             max_model_len=self.max_model_len,
             limits=self.limits,
             groups=groups,
-            costs=own.guess_costs(narrow, kv_bytes * layout.shape[-1] / config.head_dim),
+            costs=guess_costs(config, own, narrow, layout, heads),
             short_context=config.short_context_within(self.max_model_len),
             page_bytes=page_bytes,
             host_pages=host_bytes // page_bytes,

@@ -16,6 +16,8 @@ from stage.models import model_class
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
 
+_DEFAULTS = StageSettings()
+
 
 def open_weights(
     checkpoint: Checkpoint,
@@ -36,14 +38,16 @@ def open_weights(
 def check_model(
     checkpoint: Checkpoint,
     headers: Mapping[str, tuple[str, tensors.Shape]] | None,
-    quantization: str | None = None,
+    settings: StageSettings = _DEFAULTS,
     degrees: Iterable[int] = (),
 ) -> None:
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
     config = model_type.read_config(checkpoint.config)
+    config.check_kv_dtype(settings.kv_cache_dtype)
     kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-    loader = _loader(checkpoint, partial(tensors.Headers, headers or {}), kernels, quantization)
+    open_source = partial(tensors.Headers, headers or {})
+    loader = _loader(checkpoint, open_source, kernels, settings.quantization)
     for degree in degrees:
         config.check_degree(degree, loader.input_multiple)
     if headers:
@@ -59,6 +63,13 @@ def _loader(
     collectives: Collectives = SINGLE_RANK,
 ) -> WeightLoader:
     stored_as = find_format(checkpoint.config, checkpoint.read)
-    rename = model_class(checkpoint.config["model_type"]).weight_name
-    source = open_source(lambda n: None if stored_as and is_activation_scale(n) else rename(n))
+    family = model_class(checkpoint.config["model_type"])
+    config = family.read_config(checkpoint.config)
+    drafts = tuple(f"model.layers.{config.num_layers + i}." for i in range(config.draft_layers))
+
+    def rename(stored: str) -> str | None:
+        name = None if stored_as and is_activation_scale(stored) else family.weight_name(stored)
+        return None if name and name.startswith(drafts) else name
+
+    source = open_source(rename)
     return WeightLoader(source, kernels, stored_as, quantization, collectives)

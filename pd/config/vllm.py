@@ -148,7 +148,10 @@ OPTIONS = {name: row for row in ROWS for name in row.names}
 SWITCHES = {name[:-1] for row in ROWS for name in row.options.split() if name.endswith("!")}
 
 # vLLM's values of the options that we share. None is our default.
-_IN_CHECKPOINT = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt"
+_IN_CHECKPOINT = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt"),
+    *("modelopt_fp4", "modelopt_mixed", "mxfp4"),
+)
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},

@@ -15,6 +15,7 @@ from pd.config import Config
 from pd.host.child import ChildProcess, receive_spec
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint
+from stage.settings import StageSettings
 
 Headers = Mapping[str, tuple[str, tuple[int, ...]]]
 
@@ -23,16 +24,14 @@ class _ModelToCheck(Struct):
     folder: str
     overrides: Mapping[str, Any]
     headers: Headers | None
-    quantization: str | None
+    settings: StageSettings
     degrees: Sequence[int]
 
 
 def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -> None:
-    """Raise `SetupError` if a worker would refuse the config, or weights with these headers."""
-    folder, quantization = str(checkpoint.folder), config.stage.quantization
-    spec = _ModelToCheck(
-        folder, checkpoint.overrides, headers, quantization, config.cluster.degrees
-    )
+    """Raise `SetupError` if the cluster would refuse these files, or weights with these headers."""
+    folder, degrees = str(checkpoint.folder), config.cluster.degrees
+    spec = _ModelToCheck(folder, checkpoint.overrides, headers, config.stage, degrees)
     with (child := ChildProcess(__name__, spec, stdout=subprocess.PIPE)).socket:
         if refusal := child.communicate()[0]:
             raise SetupError(refusal.decode())
@@ -40,11 +39,14 @@ def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -
 
 def _main() -> None:
     spec = receive_spec(_ModelToCheck)
+    from router.text.tokenizer import check_tokenizer_file
     from stage.weights import check_model
 
     try:
         checkpoint = Checkpoint(Path(spec.folder), spec.overrides)
-        check_model(checkpoint, spec.headers, spec.quantization, spec.degrees)
+        check_model(checkpoint, spec.headers, spec.settings, spec.degrees)
+        if spec.settings.load_format != "dummy":
+            check_tokenizer_file(checkpoint.folder)
     except SetupError as error:
         sys.stdout.buffer.write(str(error).encode())
 

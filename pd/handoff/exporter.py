@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pd.handoff.context import HandoffContext
 from pd.handoff.messages import (
     Ack,
+    Borrow,
     Cancel,
     Commit,
     Export,
     Fetched,
     Gone,
-    Load,
     Offer,
     Renew,
     Renewed,
@@ -48,7 +48,7 @@ class Exporter:
                 # Two attempts at one request may overlap here, so the lease serves as request id.
                 export = replace(request, id=name, phase=Phase.EXPORT)
                 self._context.emit(Requested(name, peer, export))
-            case Load(name, names, priority) if name not in self._leases:
+            case Borrow(name, names, priority) if name not in self._leases:
                 self._open(name, peer, tokens=0)
                 self._context.emit(Wanted(name, names, priority))
             case Renew(names):

@@ -8,12 +8,12 @@ from enum import Enum, auto
 from pd.handoff.context import HandoffContext
 from pd.handoff.messages import (
     Ack,
+    Borrow,
     Cancel,
     Commit,
     Export,
     Fetched,
     Gone,
-    Load,
     Offer,
     Renew,
     Renewed,
@@ -90,7 +90,7 @@ class Importer:
         self._imports[lease] = _Import(
             lease, peer, 0, len(pages), now, pages=pages, loading_since=now
         )
-        self._context.send(peer, Load(lease, tuple(names), priority))
+        self._context.send(peer, Borrow(lease, tuple(names), priority))
 
     def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
         if entry := self._active(lease):

@@ -16,7 +16,7 @@ class Export:
 
 
 @dataclass(frozen=True)
-class Load:
+class Borrow:
     """The importer asks for cached pages by their groups and hashes. The answer comes at once."""
 
     lease: str
@@ -88,4 +88,4 @@ def rank_name(worker: str, rank: int) -> str:
     return f"{worker}@{rank}" if rank else worker
 
 
-CODEC = Codec(10, Export, Load, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)
+CODEC = Codec(10, Export, Borrow, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

@@ -116,10 +116,10 @@ def serve(
     revision: Annotated[Text, flag("REF", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[Text, flag("FILE", "Jinja, or a file of it.", "the model's")] = None,
     tool_call_parser: Annotated[
-        Text, flag("NAME", "hermes, qwen3_xml, llama3_json or mistral.", "from the template")
+        Text, flag("NAME", "The form of calls, such as hermes or openai.", "from the template")
     ] = None,
     reasoning_parser: Annotated[
-        Text, flag("NAME", "qwen3 or deepseek_r1: for a template that hides <think>.")
+        Text, flag("NAME", "The form of thoughts, such as qwen3.", "from the template")
     ] = None,
     max_num_seqs: Annotated[
         Text, flag("N", "Most requests that a worker runs at once.", _DEFAULTS["max_num_seqs"])

@@ -19,6 +19,7 @@ from router.settings import RouterSettings
 from router.text.conversation import Json
 from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
+from router.text.markers import HARMONY
 from router.text.parsers.reply_parser import ReplyParser, Thought
 from router.text.prompt_cache import Prompt, salt_of
 from router.text.stop_strings import StopStrings
@@ -96,8 +97,8 @@ class InputProcessor:
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
         text, form, thought, tools, markers = self.encoder.render(chat)
-        # Some templates have no switch, and open a thought whatever the request says.
-        is_unwanted = chat.is_thinking_off and thought is Thought.OPEN
+        # Some models have no switch, and begin a thought whatever the request says.
+        is_unwanted = chat.is_thinking_off and (thought is Thought.OPEN or markers == HARMONY)
         spec = GrammarSpec(
             format=body.output_format(),
             max_depth=self.settings.max_schema_depth,
@@ -121,7 +122,7 @@ class InputProcessor:
         context = prompt.tokens if chat.continue_final_message else ()
         if not (chat.splits_reasoning or spec.holds_answer):  # a thought fits no schema
             thought = Thought.NONE
-        is_plain = thought is Thought.NONE and not tools.declarations
+        is_plain = thought is Thought.NONE and not tools.declarations and markers != HARMONY
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
         self._add_choices(
             parsed, body, prompt, params, context, create_parser=None if is_plain else parser

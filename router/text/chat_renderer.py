@@ -1,6 +1,5 @@
 """Rendering a conversation with its tools, and finding out how the model will answer it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,10 +10,19 @@ from router.errors import ApiError
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, Json, ToolOffer
 from router.text.history import Ability, MendedChat
-from router.text.markers import THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
+from router.text.markers import HARMONY, THINK_BRACKETS, THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
+from router.text.parsers.json_calls import Harmony
 from router.text.parsers.reply_parser import FORMS, Thought
-from router.text.probes import PROBE_TOOLS, find_abilities, keeps_texts, sample, shows_texts
+from router.text.probes import (
+    PROBE_CALL,
+    PROBE_TOOLS,
+    find_abilities,
+    keeps_texts,
+    sample,
+    shows_texts,
+)
+from stage.api import SetupError
 
 # Probes cannot foresee every chat. If a template refuses one or drops some of its text, the chat
 # is mended again as if the template lacked each of these sets of abilities in turn.
@@ -50,30 +58,35 @@ class ChatRenderer:
         self._template = template
         self._named_form = "qwen3_xml" if tool_call_parser == "qwen3_coder" else tool_call_parser
         known = [each for each in THOUGHT_MARKERS if each.opening in str(template.source)]
-        self._may_think = bool(known or reasoning_parser)
-        self._markers = known[0] if known else THINK_TAGS
-        self._form, self._takes_tools = self._find_form({})
+        named = THINK_BRACKETS if reasoning_parser == "mistral" else THINK_TAGS
+        self._may_think, self._markers = bool(known or reasoning_parser), [*known, named][0]
+        is_named_harmony = tool_call_parser == Harmony.name or reasoning_parser == "openai_gptoss"
+        if is_named_harmony or HARMONY.opening in str(template.source):
+            if tool_call_parser not in (None, Harmony.name):
+                problem = f"--tool-call-parser {tool_call_parser} cannot read Harmony's messages"
+                raise SetupError(f"{problem}; leave it out, or give {Harmony.name}")
+            self._named_form, self._may_think, self._markers = Harmony.name, True, HARMONY
+        self.form, self._native = self._find_form({})
         self._writes_turns = "a-question" in self._probe(sample("user"), ())
         self._abilities = find_abilities(self._probe, ())
         self._abilities_with_tools = find_abilities(self._probe, PROBE_TOOLS)
 
     @property
     def summary(self) -> str:
-        how = "" if self._takes_tools else ", with tools described in the system turn"
+        how = "" if Ability.TOOLS in self._native else ", with tools described in the system turn"
         reasoning = f"inside {self._markers.opening}" if self._may_think else "none"
-        return f"tool calls: {self._form.name}{how}; reasoning: {reasoning}"
+        return f"tool calls: {self.form.name}{how}; reasoning: {reasoning}"
 
     def render(self, chat: Conversation) -> RenderedChat:
-        form, takes_tools, offer = self._form, self._takes_tools, chat.tools
+        form, native, offer = self.form, self._native, chat.tools
         if chat.variables and offer.declarations:  # a variable may choose another form
-            form, takes_tools = self._find_form(chat.variables)
-        can = self._abilities_with_tools if takes_tools and offer.declarations else self._abilities
-        if takes_tools:
-            can |= Ability.TOOLS | Ability.CALLS
+            form, native = self._find_form(chat.variables)
+        has_tools = Ability.TOOLS in native and offer.declarations
+        can = native | (self._abilities_with_tools if has_tools else self._abilities)
         text = self._render_whole(chat, form, can)
         if offer.may_call_several is None:
             # A model that has not learned to call tools may never stop, once it is made to.
-            offer = replace(offer, may_call_several=takes_tools or not offer.must_call)
+            offer = replace(offer, may_call_several=bool(native) or not offer.must_call)
         return RenderedChat(text, form, self._thought(chat, text), offer, self._markers)
 
     def _render_whole(self, chat: Conversation, form: ToolForm, abilities: Ability) -> str:
@@ -82,6 +95,8 @@ class ChatRenderer:
         if effort := chat.reasoning_effort:
             passed_on = {} if effort == "none" else {"reasoning_effort": effort}
             variables = {"enable_thinking": effort != "none"} | passed_on | variables
+        if "enable_thinking" in variables:  # DeepSeek's and Kimi's templates have another name
+            variables.setdefault("thinking", variables["enable_thinking"])
 
         def render(can: Ability, messages: list[Json], tools: Sequence[Json]) -> str:
             history = MendedChat(messages, tools, form, can)
@@ -125,14 +140,15 @@ class ChatRenderer:
             return Thought.OPEN
         return Thought.NONE if prompt.rstrip().endswith(closing) else Thought.OPTIONAL
 
-    def _find_form(self, variables: Mapping[str, Any]) -> tuple[ToolForm, bool]:
-        """Return the form of calls, and whether the template itself can write tools in it."""
+    def _find_form(self, variables: Mapping[str, Any]) -> tuple[ToolForm, Ability]:
+        """Return the form of calls, and which of `TOOLS` and `CALLS` the template has in it."""
         prompt = self._probe(sample("user call result"), PROBE_TOOLS, variables)
-        reads_tools = "a-description" in prompt and "a-result" in prompt
-        turns = "".join(prompt.rpartition("a-question")[2].split())
+        turns = prompt.rpartition("a-question")[2]
         allowed = [form for form in FORMS if self._named_form in (None, form.name)]
-        found = [form for form in allowed if re.search(form.signature, turns)]
-        return (found or allowed)[0], reads_tools and bool(found or self._named_form)
+        form = max(allowed, key=lambda form: form.match(turns, PROBE_CALL))
+        tools = Ability.TOOLS if "a-description" in prompt else Ability(0)
+        is_known = form.match(turns, PROBE_CALL) or (self._named_form and tools)
+        return form, tools | Ability.CALLS if is_known and "a-result" in prompt else Ability(0)
 
     def _probe(
         self,

@@ -1,6 +1,7 @@
 """Chat templates, which transformers renders in Jinja's sandbox."""
 
 import inspect
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from router.text.sandbox import compile_template
 from stage.api import SetupError
 
 _THOUGHT_FIELDS = "reasoning_content", "thinking", "reasoning"  # the first that a turn has counts
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 def read_template(option: str) -> str:
@@ -42,6 +45,10 @@ class ChatTemplate:
             self._check_syntax()
         # Some templates loop over `tools` without asking whether there are any.
         self._no_tools: list[Any] | None = None if self._takes(None) or not self._takes([]) else []
+        # DeepSeek's join a call's arguments to a text, and so fail on an object.
+        self._needs_json_text = not self._takes(self._no_tools, _CALLING) and self._takes(
+            self._no_tools, _with_json_text(_CALLING)
+        )
 
     def render(
         self,
@@ -61,7 +68,7 @@ class ChatTemplate:
             raise ApiError(400, f"{param} may not set {reserved[0]}", param)
         try:
             return self._render(
-                messages,
+                list(map(_with_json_text, messages)) if self._needs_json_text else messages,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=list(tools) or self._no_tools,
@@ -84,9 +91,9 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
         return template.render(self._special_tokens | defaults | options, messages=messages)
 
-    def _takes(self, tools: list[Any] | None) -> bool:
+    def _takes(self, tools: list[Any] | None, *turns: dict[str, Any]) -> bool:
         try:
-            self._render([{"role": "user", "content": "?"}], tools=tools)
+            self._render([{"role": "user", "content": "?"}, *turns], tools=tools)
         except Exception:
             return False
         return True
@@ -99,6 +106,15 @@ class ChatTemplate:
             raise SetupError(f"--chat-template is not valid Jinja: {problem}") from None
         except Exception:  # a valid template may reject this sample chat and accept others
             return
+
+
+def _with_json_text(turn: dict[str, Any]) -> dict[str, Any]:
+    """Give a turn's calls their arguments as JSON text."""
+    calls = []
+    for call in turn.get("tool_calls") or ():
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return turn | {"tool_calls": calls} if calls else turn
 
 
 def _with_thought_aliases(turn: dict[str, Any]) -> dict[str, Any]:

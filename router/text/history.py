@@ -5,10 +5,12 @@ keeps the prompt of a shorter one as its prefix.
 """
 
 import json
+import re
 import uuid
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Flag, auto
-from itertools import groupby
+from itertools import chain, groupby
 
 from router.text.conversation import Json
 from router.text.markers import END_THINK, THINK
@@ -32,6 +34,7 @@ _FILLERS: dict[str, Json] = {  # the turn that goes before one of this role, to 
 }
 # A template gets these stand-ins in place of text that it would drop. Clients cannot guess them.
 _TEXT_BEFORE_CALL, _QUOTED_END_THINK = uuid.uuid4().hex, uuid.uuid4().hex
+_TEXT_STAND_IN = re.compile(rf"({_TEXT_BEFORE_CALL}\d+_)")
 
 
 class Ability(Flag):
@@ -39,6 +42,7 @@ class Ability(Flag):
 
     TURNS = auto()  # more than one
     TOOLS = auto()  # their declarations
+    UNDESCRIBED_TOOLS = auto()
     CALLS = auto()  # and their results
     SEVERAL_CALLS = auto()
     TEXT_BESIDE_CALLS = auto()
@@ -59,8 +63,10 @@ class MendedChat:
         self, messages: list[Json], tools: Sequence[Json], form: ToolForm, can: Ability
     ) -> None:
         self._form, self._can = form, can
-        self._texts_before_calls: list[str] = []
+        self._texts_before_calls: dict[str, str] = {}  # by their stand-ins
         self.tools = tools if Ability.TOOLS in can else ()
+        if Ability.UNDESCRIBED_TOOLS not in can:
+            self.tools = [t | {"function": {"description": ""} | t["function"]} for t in self.tools]
         described = _describe(tools, form) if tools and not self.tools else ""
         turns = self._place_system_turns(messages, described)
         turns = self._fit_calls(turns) if Ability.CALLS in can else self._write_calls(turns)
@@ -71,12 +77,12 @@ class MendedChat:
 
     def complete(self, prompt: str) -> str:
         """Replace the stand-ins in a rendered prompt with the texts that they stand for."""
-        *pieces, rest = prompt.replace(_QUOTED_END_THINK, END_THINK).split(_TEXT_BEFORE_CALL)
-        parts = list[str]()
-        for piece, text in zip(pieces, self._texts_before_calls, strict=False):
-            before, marker, head = piece.rpartition(self._form.marker)
-            parts += before, text, marker, head
-        return "".join([*parts, *pieces[len(self._texts_before_calls) :], rest])
+        *pieces, rest = _TEXT_STAND_IN.split(prompt.replace(_QUOTED_END_THINK, END_THINK))
+        texts, parts = dict(self._texts_before_calls), []
+        for piece, stand_in in zip(pieces[::2], pieces[1::2], strict=True):
+            text = texts.pop(stand_in, "")  # a template may name the tool again at its result
+            parts.append(self._form.put_text_before_call(piece, text) if text else piece)
+        return "".join([*parts, rest])
 
     def _place_system_turns(self, messages: list[Json], described: str) -> Iterator[Json]:
         """Leave each system turn where it is, as a user's text if need be."""
@@ -95,28 +101,33 @@ class MendedChat:
         yield from (turn | late if turn["role"] in _SYSTEM_ROLES else turn for turn in rest)
 
     def _fit_calls(self, turns: Iterable[Json]) -> Iterator[Json]:
-        template_id = self._form.template_id
-        for turn in turns:
-            if calls := turn.get("tool_calls"):
-                yield from self._fit_turn(turn, [c | {"id": template_id(c["id"])} for c in calls])
+        template_id, ids, index = self._form.template_id, dict[str, str](), 0
+        for turn in turns if Ability.SEVERAL_CALLS in self._can else _split_calls(turns):
+            calls = []
+            for call in turn.get("tool_calls") or ():
+                ids[call["id"]] = template_id(call["id"], call["function"]["name"], index)
+                calls.append(call | {"id": ids[call["id"]]})
+                index += 1
+            if calls:
+                yield from self._fit_turn(turn, calls)
             elif turn["role"] == "tool":
-                yield turn | {"tool_call_id": template_id(turn["tool_call_id"])}
+                given = turn["tool_call_id"]
+                yield turn | {"tool_call_id": ids.get(given) or template_id(given, "tool", index)}
             else:
                 yield turn
 
     def _fit_turn(self, turn: Json, calls: list[Json]) -> Iterator[Json]:
-        if turn["content"].strip() and Ability.TEXT_BESIDE_CALLS not in self._can:
-            if self._form.marker:  # the text goes before the marker, where the model wrote it
-                self._texts_before_calls.append(turn["content"])
+        if Ability.TEXT_BESIDE_CALLS not in self._can:
+            text, turn = turn["content"], turn | {"content": ""}
+            if text.strip() and self._form.marker:  # it goes where the model wrote it
+                stand_in = f"{_TEXT_BEFORE_CALL}{len(self._texts_before_calls)}_"
+                self._texts_before_calls[stand_in] = text
                 function = calls[0]["function"]
-                marked = function | {"name": _TEXT_BEFORE_CALL + function["name"]}
+                marked = function | {"name": stand_in + function["name"]}
                 calls[0] = calls[0] | {"function": marked}
-            else:  # such a call must begin its turn
-                yield {"role": "assistant", "content": turn["content"]}
-            turn = turn | {"content": ""}
-        count = len(calls) if Ability.SEVERAL_CALLS in self._can else 1
-        yield turn | {"tool_calls": calls[:count]}
-        yield from ({"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[count:])
+            elif text.strip():  # such a call must begin its turn
+                yield {"role": "assistant", "content": text}
+        yield turn | {"tool_calls": calls}
 
     def _write_calls(self, turns: Iterable[Json]) -> Iterator[Json]:
         """Write calls into the assistant's text, and each run of results into one user's turn."""
@@ -158,6 +169,25 @@ class MendedChat:
                 turn | {"content": " "} if is_empty and Ability.EMPTY_ASSISTANT not in can else turn
             )
             last_speaker, follows_call = role or last_speaker, not role and turn["role"] != "system"
+
+
+def _split_calls(turns: Iterable[Json]) -> Iterator[Json]:
+    """Give each call a turn, with its result next, since only their order can then pair them."""
+    rest = deque(turns)
+    while rest:
+        turn = rest.popleft()
+        if len(calls := turn.get("tool_calls") or ()) < 2:
+            yield turn
+            continue
+        results = defaultdict[str, deque[Json]](deque)
+        while rest and rest[0]["role"] == "tool":
+            results[rest[0]["tool_call_id"]].append(rest.popleft())
+        for call in calls:
+            yield turn | {"tool_calls": [call]}
+            turn = {"role": "assistant", "content": ""}
+            if answers := results[call["id"]]:
+                yield answers.popleft()
+        yield from chain.from_iterable(results.values())
 
 
 def _speaker(turn: Json) -> str:

@@ -14,11 +14,9 @@ Render = Callable[[list[Json], Sequence[Json]], str]  # from turns and tools
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}}
 _FUNCTION = {"name": "probe", "description": "a-description", "parameters": _PARAMETERS}
 PROBE_TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
-_CALL = {
-    "id": "123456789",
-    "type": "function",
-    "function": {"name": "probe", "arguments": {"key": "value"}},
-}
+PROBE_CALL = {"name": "probe", "arguments": {"key": "value"}}
+_CALL = {"id": "123456789", "type": "function", "function": PROBE_CALL}
+_UNDESCRIBED = {"type": "function", "function": {"name": "probe", "parameters": _PARAMETERS}}
 _TURNS: dict[str, Json] = {
     "system": {"role": "system", "content": "a-rule"},
     "user": {"role": "user", "content": "a-question"},
@@ -56,6 +54,8 @@ def find_abilities(render: Render, tools: Sequence[Json]) -> Ability:
         with suppress(ApiError):
             if all(keeps_texts(render, sample(each), tools, in_order=True) for each in samples):
                 found |= ability
+    if render(sample("user"), [_UNDESCRIBED]):
+        found |= Ability.UNDESCRIBED_TOOLS
     return found
 
 

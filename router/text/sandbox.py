@@ -15,6 +15,10 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _MISSING = object()
 
 
+class _OwnList(list[Any]):
+    """A template may change this copy of a list that it put into a namespace, as Kimi's does."""
+
+
 def compile_template(source: str) -> Template | None:
     """Return the template, or None if this release of transformers does not lend its sandbox."""
     from transformers.utils import chat_template_utils
@@ -22,8 +26,9 @@ def compile_template(source: str) -> Template | None:
     if not (compile_theirs := getattr(chat_template_utils, "_compile_jinja_template", None)):
         return None
     theirs: SandboxedEnvironment = compile_theirs("").environment
+    their_namespace: Any = theirs.globals["namespace"]
     # Whether the sandbox allows an attribute depends only on its name and its owner's type.
-    plain_types = {str, dict, list, LoopContext, type(theirs.globals["namespace"]())}  # type: ignore[operator]
+    plain_types = {str, dict, list, LoopContext, type(their_namespace())}
     allowed: set[tuple[type, str]] = set()
 
     def get_attribute(owner: Any, name: str) -> Any:
@@ -32,6 +37,8 @@ def compile_template(source: str) -> Template | None:
             return owner[name] if name in owner else theirs.undefined(obj=owner, name=name)
         if (kind, name) in allowed and (value := getattr(owner, name, _MISSING)) is not _MISSING:
             return value
+        if kind is _OwnList and name in ("append", "pop"):
+            return getattr(owner, name)
         is_plain = kind in plain_types and not name.startswith("format")  # which must be wrapped
         if is_plain and theirs.is_safe_attribute(owner, name, None):
             allowed.add((kind, name))
@@ -44,6 +51,10 @@ def compile_template(source: str) -> Template | None:
             return function(*args, **kwargs)
         return theirs.call(context, function, *args, **kwargs)
 
+    def namespace(*args: Any, **fields: Any) -> Any:
+        lists = {name: _OwnList(value) for name, value in fields.items() if type(value) is list}
+        return their_namespace(*args, **fields | lists)
+
     ours = theirs.overlay()
     vars(ours).update(getattr=get_attribute, call=call)
-    return ours.from_string(source)
+    return ours.from_string(source, {"namespace": namespace})

@@ -17,7 +17,7 @@ from router.text.borders import Borders
 from router.text.chat_renderer import ChatRenderer
 from router.text.chat_template import ChatTemplate
 from router.text.detokenizer import INCOMPLETE
-from router.text.markers import MARKERS
+from router.text.parsers.reply_parser import find_markers
 from stage.api import SetupError
 
 _FileParts = dict[str, msgspec.Raw]
@@ -42,6 +42,13 @@ class TemplateOptions(NamedTuple):
 _DETECTED = TemplateOptions()
 
 
+def check_tokenizer_file(folder: Path) -> None:
+    if not (folder / "tokenizer.json").is_file():
+        cure = "add the model's tokenizer files, or convert its tiktoken.model or tekken.json"
+        page = "docs/tools-and-reasoning.md#tokenizers"
+        raise SetupError(f"{folder} has no tokenizer.json; {cure} as {page} shows")
+
+
 class Tokenizer:
     """This class wraps a Hugging Face tokenizer. Encoding is slow, so do it off the event loop."""
 
@@ -52,7 +59,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self._special = {token: entry.content for token, entry in added.items() if entry.special}
-        self._silent = {token for token, text in self._special.items() if text not in MARKERS}
+        self._silent = self._special.keys() - find_markers(self._special)
         self.template = ChatTemplate(wrapped, options.template)
         self.chats = ChatRenderer(self.template, options.tool_call_parser, options.reasoning_parser)
         self.eos = frozenset({wrapped.eos_token_id} - {None})
@@ -66,10 +73,9 @@ class Tokenizer:
     def load(
         cls, folder: Path, *, optional: bool, options: TemplateOptions = _DETECTED
     ) -> Self | None:
-        if not (folder / "tokenizer.json").is_file():
-            if optional:
-                return None
-            raise SetupError(f"{folder} has no tokenizer.json; add the model's tokenizer files")
+        if optional and not (folder / "tokenizer.json").is_file():
+            return None
+        check_tokenizer_file(folder)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # other cores are the workers'
         from transformers import PreTrainedTokenizerFast  # takes a second
@@ -159,10 +165,10 @@ class Tokenizer:
 
     def _find_end_of_turn(self) -> frozenset[int]:
         """Find the tokens that end a chat reply. Some templates use a token other than EOS."""
-        ends = set(self.eos)
+        ends = {*self.eos, *self.special_tokens_in("".join(self.chats.form.stop_tokens))}
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
         with suppress(ApiError):
             rendered = self.template.render(chat, add_generation_prompt=False)
             closing = rendered.partition("REPLY")[2].strip()
-            ends |= self._special.keys() & self.encode(closing, add_special_tokens=False)[:1]
+            ends |= self._silent.intersection(self.encode(closing, add_special_tokens=False)[:1])
         return frozenset(ends)

@@ -13,7 +13,7 @@ _MAX_PADDING = 0.1  # the share by which unused layers may enlarge the pages of 
 
 class LayerPlace(NamedTuple):
     group: int
-    layer: int  # within the group's pages
+    layer: int  # within the group's pages, from the first of its part
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,40 @@ class CacheGroups:
     """
 
     kinds: tuple[CacheKind, ...] = (Full(),)  # of each group
-    layers_per_page: int = 1
-    places: tuple[LayerPlace, ...] = (LayerPlace(0, 0),)  # of each layer
+    layers_per_page: int = 1  # of the loop
+    places: tuple[LayerPlace, ...] = (LayerPlace(0, 0),)  # of each layer, from the prelude's on
+    prelude_per_page: int = 0
+    coda_per_page: int = 0
 
     @classmethod
-    def of(cls, layers: Sequence[CacheKind]) -> Self:
-        """Group layers, given each one's kind, in the largest pages that waste little."""
-        counts = Counter(sorted(layers, key=lambda kind: kind != Full()))
+    def of(
+        cls,
+        loop: Sequence[CacheKind],
+        prelude: Sequence[CacheKind] = (),
+        coda: Sequence[CacheKind] = (),
+    ) -> Self:
+        """Group the loop's layers, given each one's kind, in the largest pages that waste little.
+
+        The layers of the prelude and of the coda are then shared out among their kind's groups.
+        """
+        counts = Counter(loop)
         size = max(
             size
             for size in range(1, min(counts.values()) + 1)
             if all(-count % size < _MAX_PADDING * count for count in counts.values())
         )
-        kinds = tuple(kind for kind, count in counts.items() for _ in range(0, count, size))
+        present = sorted(dict.fromkeys([*loop, *prelude, *coda]), key=lambda kind: kind != Full())
+        kinds = tuple(kind for kind in present for _ in range(0, counts[kind] or 1, size))
+
+        def room(part: Sequence[CacheKind]) -> int:
+            return max(-(-part.count(kind) // kinds.count(kind)) for kind in kinds)
+
         places = []
-        for index, kind in enumerate(layers):
-            group, layer = divmod(layers[:index].count(kind), size)
-            places.append(LayerPlace(kinds.index(kind) + group, layer))
-        return cls(kinds, size, tuple(places))
+        for part, per_page in (prelude, room(prelude)), (loop, size), (coda, room(coda)):
+            for index, kind in enumerate(part):
+                group, layer = divmod(part[:index].count(kind), per_page)
+                places.append(LayerPlace(kinds.index(kind) + group, layer))
+        return cls(kinds, size, tuple(places), room(prelude), room(coda))
 
     def __len__(self) -> int:
         return len(self.kinds)

@@ -17,8 +17,8 @@ def pages_for(tokens: int) -> int:
 class KVLayers:
     """A page's KV layers in order: the prelude's, a plane of core layers per loop, the coda's."""
 
-    prelude: int
-    core: int  # those of one cache group
+    prelude: int  # this, `core` and `coda` are those of one cache group
+    core: int
     planes: int  # 1 if all loops share one
     coda: int
 
@@ -47,12 +47,14 @@ class PageLayout:
     head_dim: int
     element_bytes: int
     shards: int = 1
+    vectors: int = 2  # for each token and head: a key and a value, or only a latent
 
     @property
     def shape(self) -> tuple[int, int, int, int, int, int]:
         """In 8-bit KV, the last dimension also makes room for the scales."""
         width = self.head_dim + (SCALE_BYTES if self.element_bytes == 1 else 0)
-        return self.shards, self.kv_layers, self.kv_heads // self.shards, 2, PAGE_TOKENS, width
+        heads = self.kv_heads // self.shards
+        return self.shards, self.kv_layers, heads, self.vectors, PAGE_TOKENS, width
 
     @property
     def page_bytes(self) -> int:

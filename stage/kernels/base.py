@@ -5,7 +5,7 @@ is always float32.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
@@ -24,10 +24,25 @@ NO_SLOT = -1
 OUTPUT_COUNT = 2  # what one output adds to `SamplingTables.counts`
 MASK_BITS = 32
 NO_WINDOW = 2**31 - 1
+LEAST_SHARE = 1e-20  # added to the sum of a row's shares of its experts, which may underflow
 
 # Each row is (start, stop, plane, slot): consecutive rows of a pass are the tokens `start` to
 # `stop` of the sequence in `slot`, and `plane` is the first KV layer of the part that they run.
 AttentionSpans = NDArray[np.int32]
+
+
+class LatentShape(NamedTuple):
+    """What a token keeps in a layer of latent KV: its latent, its rotary key and its index key."""
+
+    rank: int
+    rope_dim: int
+    index_heads: int = 0  # this and the next two are 0 without an indexer
+    index_dim: int = 0
+    top_k: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.rank + self.rope_dim + self.index_dim
 
 
 class ModelShape(NamedTuple):
@@ -42,6 +57,9 @@ class ModelShape(NamedTuple):
     windows: tuple[int, ...] = (NO_WINDOW,)
     kv_dtype: torch.dtype | None = None  # int8 or FP8, or else that of the activations
     page_shards: int = 1
+    has_sinks: bool = False
+    scales_queries: bool = False
+    latent: LatentShape | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,12 @@ class KVPool:
     cos_sin_cache: Tensor  # float32 [tables, positions, 2, head_dim / 2]: cosines, then sines
     heads: int  # query heads
     windows: tuple[int, ...]  # each that some layer has
+    has_sinks: bool = False
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether a token has one vector of `head_dim`, in place of a key and a value."""
+        return self.pages.shape[-3] == 1
 
     @property
     def kv_heads(self) -> int:
@@ -150,6 +174,7 @@ class LinearKind(StrEnum):
     PLAIN = "plain"
     SILU_GATED = "SiLU-gated"  # silu(gate) * up, from a weight with gate's rows and then up's
     GELU_GATED = "GELU-gated"  # likewise, with GELU's tanh form
+    CLAMPED_GATED = "clamped-gated"  # likewise, with gate and up clamped and 1 added to up
     BRANCH = "branch"  # ends a residual branch, so its output is only for a `Branch`
 
     @property
@@ -157,10 +182,11 @@ class LinearKind(StrEnum):
         return self in GATE_CURVES
 
 
-# Both activations are x * sigmoid(a * x + b * x^3). These are a and b.
+# Each activation is x * sigmoid(a * x + b * x^3). These are a, b and the clamp's limit, if any.
 GATE_CURVES = {
-    LinearKind.SILU_GATED: (1.0, 0.0),
-    LinearKind.GELU_GATED: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+    LinearKind.SILU_GATED: (1.0, 0.0, 0.0),
+    LinearKind.GELU_GATED: (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0),
+    LinearKind.CLAMPED_GATED: (1.702, 0.0, 7.0),
 }
 
 
@@ -206,6 +232,34 @@ class AttentionSpec(NamedTuple):
     rope_table: int = 0  # an index into the pool's `cos_sin_cache`
     qk_norm: QKNorm | None = None
     cache_group: int = 0  # an index into the pool's `page_tables`
+    query_table: int | None = None  # the queries' RoPE table, if it is not the keys'
+    query_scales: Tensor | None = None  # float32 [heads * head_dim], for the rotated queries
+    sinks: Tensor | None = None  # float32 [heads]: a score that joins the softmax, with no value
+
+    @property
+    def rope_tables(self) -> tuple[int, int]:
+        """The tables of the queries and of the keys."""
+        return self.rope_table if self.query_table is None else self.query_table, self.rope_table
+
+
+class KeyNorm(NamedTuple):
+    """An RMS norm of a key's first elements, or with a bias a layer norm."""
+
+    weight: Tensor  # float32
+    bias: Tensor | None
+    eps: float
+
+
+class SharedKey(NamedTuple):
+    """Queries, with the one key that all their heads share. Rows and heads may be strided.
+
+    A query is its plain part followed by its rotary one, and the key has the same two parts.
+    """
+
+    plain: Tensor  # [rows, heads, dim]
+    rotary: Tensor  # [rows, heads, rope_dim]
+    key: Tensor  # [rows, dim + rope_dim]
+    norm: KeyNorm
 
 
 class Attention(Protocol):
@@ -216,18 +270,41 @@ class Attention(Protocol):
         they are stored. `qkv` may be overwritten.
         """
 
+    def attend_latent(
+        self, inputs: SharedKey, layer: int, scale: float, chosen: Tensor | None
+    ) -> Tensor:
+        """Normalise, rotate and store each row's key, and attend to all tokens or to those chosen.
+
+        A key's plain part is also its value, so the result has the shape of `inputs.plain`.
+        """
+
+    def choose_tokens(self, inputs: SharedKey, weights: Tensor, layer: int, top_k: int) -> Tensor:
+        """Store each row's index key, and return the positions of its `top_k` tokens, rising.
+
+        A token's score is the sum over heads of `weights` times ReLU(query . key). In a tie the
+        earlier token wins. A row that sees at most `top_k` tokens gets 0 to `top_k` - 1.
+        """
+
 
 class Routing(NamedTuple):
+    """How a row chooses its experts, and the share of each in its output.
+
+    An expert's share is the float32 softmax or sigmoid of its logit, and its score is that plus
+    any bias. The highest scores win, and in a tie the first expert or group does.
+    """
+
     top_k: int
-    is_normalised: bool  # the chosen experts' probabilities are scaled to add up to 1
+    is_normalised: bool  # the chosen experts' shares are scaled to add up to 1
+    is_sigmoid: bool = False
+    groups: int = 1  # of neighbouring experts, each scored by the sum of its best two
+    top_groups: int = 1  # within which a row chooses
+    scale: float = 1.0  # of the final shares
+    bias: Tensor | None = None  # float32 [experts]
 
 
 class Experts(Protocol):
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
-        """Return the sum of each row's likeliest experts' outputs, weighted by their probabilities.
-
-        The probabilities are a float32 softmax over all `logits`. In a tie, the first expert wins.
-        """
+        """Return the sum of the outputs of each row's chosen experts, weighted by their shares."""
 
 
 class Loop(Protocol):
@@ -250,12 +327,16 @@ class Kernels(Protocol):
         count: int,
         routing: Routing,
         activation: LinearKind,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Experts:
         """Build `count` gated MLPs, from the weights of each one's two matmuls as they are read.
 
         The experts' weights for one matmul have the same form: type, bits, group size, type of
-        scales, and whether there are zeros and an input order.
+        scales, and whether there are zeros and an input order. Biases are [experts, outputs].
         """
+
+    def head_linear(self, weights: Sequence[Weight]) -> Linear:
+        """Build a layer with a weight for each head, from and to a strided [rows, heads, dim]."""
 
     def embedding(self, weight: Weight) -> Embedding: ...
 

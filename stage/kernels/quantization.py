@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+E8M0 = torch.float8_e8m0fnu  # a power of two
+FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": FP8}
 LARGEST = {torch.int8: 127.0, FP8: 448.0}
 GROUP_MULTIPLE = 8  # of inputs, since no kernel changes its scale within a load
@@ -18,15 +20,23 @@ class QuantizedWeight:
 
     A row has a scale and a zero for each group of `group_size` neighbouring columns, of which the
     last may be partial. A format's scale for several rows is repeated for each.
+
+    Scales of one byte mean FP4, whose values index `FP4_VALUES` and whose groups have 8, 16 or 32
+    columns. They are `E8M0` in MXFP4. In NVFP4 they are `FP8`, and `row_scales` multiply too.
     """
 
     values: Tensor  # FP8, or uint8. At 4 bits, a byte holds an even column and above it the next.
-    scales: Tensor  # [outputs, groups], in float32, bfloat16 or float16
+    scales: Tensor  # [outputs, groups], in float32, bfloat16, float16 or one byte
     group_size: int  # a multiple of `GROUP_MULTIPLE`, or else all the inputs
     bits: int = 8
     zeros: Tensor | None = None  # uint8, shaped as `scales`; without them, all are `default_zero`
     input_order: Tensor | None = None  # int32: column j multiplies the input `input_order[j]`
     allows_fp8_inputs: bool = False  # its checkpoint declares activations that are rounded to FP8
+    row_scales: Tensor | None = None  # [outputs, 1], in float32
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.scales.itemsize == 1
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -35,7 +45,7 @@ class QuantizedWeight:
 
     @property
     def default_zero(self) -> int:
-        return 0 if self.values.dtype == FP8 else 1 << (self.bits - 1)
+        return 0 if self.values.dtype == FP8 or self.is_fp4 else 1 << (self.bits - 1)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -43,8 +53,8 @@ class QuantizedWeight:
     def __getitem__(self, rows: Tensor | slice) -> "QuantizedWeight":
         """Select or reorder outputs, as indexing a plain weight does."""
         values = self.values.view(torch.uint8)[rows].view(self.values.dtype)
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, values=values, scales=self.scales[rows], zeros=zeros)
+        zeros, own = (None if x is None else x[rows] for x in (self.zeros, self.row_scales))
+        return replace(self, values=values, scales=self.scales[rows], zeros=zeros, row_scales=own)
 
     def columns(self, part: range) -> "QuantizedWeight":
         """Copy one of several equal parts of the columns, without their input order.
@@ -70,7 +80,12 @@ class QuantizedWeight:
         """Return the weight in float32, with its columns in the order of the inputs."""
         groups = torch.arange(self.shape[1], device=self.values.device) // self.group_size
         zeros = self.default_zero if self.zeros is None else self.zeros[:, groups]
-        weight = (self.unpacked().float() - zeros) * self.scales[:, groups]
+        values = self.unpacked()
+        if self.is_fp4:
+            values = torch.tensor(FP4_VALUES, device=values.device)[values.int()]
+        weight = (values.float() - zeros) * self.scales.float()[:, groups]
+        if self.row_scales is not None:
+            weight *= self.row_scales
         return weight if self.input_order is None else weight[:, self.input_order.argsort()]
 
 
@@ -102,6 +117,11 @@ def rounded_to_fp8(x: Tensor, group_size: int) -> Tensor:
     return (values.float() * scales[..., None]).flatten(1)
 
 
+def widened(weight: Weight) -> Tensor:
+    """Return a weight as floats: a plain one as it is, and one of low bits in float32."""
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
 def select_rows(weight: Weight, rows: Tensor | None) -> Weight:
-    """Return these rows of a weight. If they are as many as it has, they must be in its order."""
-    return weight if rows is None or len(rows) == len(weight) else weight[rows]
+    """Return these rows of a weight, which is itself if they are all of them in order."""
+    return weight if rows is None or torch.equal(rows, torch.arange(len(weight))) else weight[rows]

@@ -1,6 +1,6 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise
-from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8
+from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8, widened
 
 _CPU = torch.device("cpu")
 
@@ -29,13 +29,8 @@ class ReferenceKernels:
         def linear(x: Tensor) -> Tensor:
             if self.has_fp8_inputs and not isinstance(weight, Tensor):
                 x = rounded_to_fp8(x, weight.group_size)
-            out = functional.linear(x.float(), _widened(weight), bias).to(self.dtype)
-            if not kind.is_gated:
-                return out
-            gate, up = out.float().chunk(2, dim=-1)
-            if kind is base.LinearKind.GELU_GATED:
-                return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
-            return (functional.silu(gate) * up).to(self.dtype)
+            out = functional.linear(x.float(), widened(weight).float(), bias).to(self.dtype)
+            return activate(out, kind).to(self.dtype) if kind.is_gated else out
 
         return linear
 
@@ -45,16 +40,17 @@ class ReferenceKernels:
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> base.Experts:
+        kinds = activation, base.LinearKind.PLAIN
+        own_biases = zip(*biases, strict=True) if biases else [(None, None)] * count
         mlps = [
-            (self.linear(gate_up, None, activation), self.linear(down, None, base.LinearKind.PLAIN))
-            for gate_up, down in weights
+            [self.linear(*each) for each in zip(pair, own, kinds, strict=True)]
+            for pair, own in zip(weights, own_biases, strict=True)
         ]
 
         def experts(x: Tensor, logits: Tensor) -> Tensor:
-            chosen = logits.sort(descending=True, stable=True).indices[:, : routing.top_k]
-            shares = logits.float().softmax(dim=1).gather(1, chosen)
-            shares = shares / shares.sum(dim=1, keepdim=True) if routing.is_normalised else shares
+            chosen, shares = route(logits, routing)
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert, (up, down) in enumerate(mlps):
                 rows, ranks = torch.where(chosen == expert)
@@ -63,9 +59,13 @@ class ReferenceKernels:
 
         return experts
 
+    def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
+        heads = [self.linear(weight, None, base.LinearKind.PLAIN) for weight in weights]
+        return lambda x: torch.stack([each(x[:, head]) for head, each in enumerate(heads)], dim=1)
+
     def embedding(self, weight: Weight) -> base.Embedding:
         weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
-        return _Embedding(_widened(weight), self.dtype)
+        return _Embedding(widened(weight).float(), self.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
@@ -86,16 +86,7 @@ class ReferenceKernels:
         return spans
 
     def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
-        def attention(qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
-            span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
-            tables = pool.page_tables[spec.cache_group]
-            outputs = [
-                _attend(rows, start, plane + layer, tables[slot], pool, spec)
-                for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
-            ]
-            return torch.cat(outputs).to(self.dtype)
-
-        return attention
+        return _Attention(pool, spans)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         for page, token, first, times in copies.tolist():
@@ -132,8 +123,95 @@ class _Embedding:
         return self.weight[tokens]
 
 
-def _widened(weight: Weight) -> Tensor:
-    return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
+def activate(gate_up: Tensor, kind: base.LinearKind) -> Tensor:
+    """Return a gated activation in float32."""
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    if kind is base.LinearKind.SILU_GATED:
+        return functional.silu(gate) * up
+    if kind is base.LinearKind.GELU_GATED:
+        return functional.gelu(gate, approximate="tanh") * up
+    slope, _, limit = base.GATE_CURVES[kind]
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def route(logits: Tensor, routing: base.Routing) -> tuple[Tensor, Tensor]:
+    """Return each row's experts and their shares."""
+    logits = logits.float()
+    shares = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+    scores = shares if routing.is_sigmoid else logits  # whose order no underflow has blurred
+    scores = scores if routing.bias is None else shares + routing.bias
+    if routing.top_groups < routing.groups:
+        grouped = torch.unflatten(scores, 1, (routing.groups, -1))
+        ranks = _ranked(grouped.topk(2).values.sum(dim=2)).argsort(dim=1)
+        scores = grouped.where(ranks[..., None] < routing.top_groups, -torch.inf).flatten(1)
+    chosen = _ranked(scores)[:, : routing.top_k]
+    shares = shares.gather(1, chosen)
+    if routing.is_normalised:
+        shares = shares / (shares.sum(dim=1, keepdim=True) + base.LEAST_SHARE)
+    return chosen, shares * routing.scale
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)
+
+
+@dataclass(frozen=True)
+class _Attention:
+    pool: base.KVPool
+    spans: Tensor
+
+    def __call__(self, qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
+        pool, spans = self.pool, self.spans
+        span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
+        tables = pool.page_tables[spec.cache_group]
+        outputs = [
+            _attend(rows, start, plane + layer, tables[slot], pool, spec)
+            for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
+        ]
+        return torch.cat(outputs).to(qkv.dtype)
+
+    def attend_latent(
+        self, inputs: base.SharedKey, layer: int, scale: float, chosen: Tensor | None
+    ) -> Tensor:
+        outputs = []
+        for row, (queries, keys) in enumerate(self._stored_keys(inputs, layer, first=0)):
+            seen = keys if chosen is None else keys[chosen[row, : len(keys)]]
+            weights = (scale * queries @ seen.T).softmax(dim=1)
+            outputs.append(weights @ seen[:, : inputs.plain.shape[2]])
+        return torch.stack(outputs).to(inputs.key.dtype)
+
+    def choose_tokens(
+        self, inputs: base.SharedKey, weights: Tensor, layer: int, top_k: int
+    ) -> Tensor:
+        chosen = torch.arange(top_k, dtype=torch.int32).repeat(len(weights), 1)
+        first = self.pool.head_dim - inputs.key.shape[1]
+        for row, (queries, keys) in enumerate(self._stored_keys(inputs, layer, first)):
+            best = _ranked(weights[row].float() @ (queries @ keys.T).relu())[:top_k]
+            chosen[row, : len(best)] = best.sort().values
+        return chosen
+
+    def _stored_keys(
+        self, inputs: base.SharedKey, layer: int, first: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Store each row's key from the element `first` on. Yield its queries and all its keys."""
+        pool, (weight, bias, eps), dtype = self.pool, inputs.norm, inputs.key.dtype
+        stored = pool.pages[:, 0, :, 0, 0, :, first : first + inputs.key.shape[1]]
+        keys, dim = inputs.key.to(torch.float32, copy=True), inputs.plain.shape[2]
+        normed = keys[:, : len(weight)]
+        if bias is None:
+            normed.copy_(functional.rms_norm(normed, weight.shape, weight, eps))
+        else:
+            normed.copy_(functional.layer_norm(normed, weight.shape, weight, bias, eps))
+        places = [(at, *rest) for a, b, *rest in self.spans.tolist() for at in range(a, b)]
+        for row, (position, plane, slot) in enumerate(places):
+            cos_sin, tokens = pool.cos_sin_cache[0, position, None], torch.arange(position + 1)
+            pages = pool.page_tables[0, slot, tokens // PAGE_TOKENS]
+            keys[row, dim:] = _rotate(keys[None, None, row, dim:], cos_sin)[0, 0]
+            stored[pages[-1], plane + layer, position % PAGE_TOKENS] = keys[row]
+            rotary = _rotate(inputs.rotary[None, row].float(), cos_sin)[0].to(dtype)
+            queries = torch.cat([inputs.plain[row], rotary], dim=1)
+            yield queries.float(), stored[pages, plane + layer, tokens % PAGE_TOKENS].float()
 
 
 def _attend(
@@ -168,11 +246,19 @@ def _attend(
     kv = pool.elements[*read, :].float()
     kv = kv * pool.scales[read][..., None] if pool.is_quantized else kv
     keys, values = kv.flatten(1, 2).unbind(dim=2)
+    q = _rotate(q, pool.cos_sin_cache[spec.rope_tables[0], new])
+    q = q if spec.query_scales is None else q * spec.query_scales.view(pool.heads, -1)
+    is_seen = (positions <= new[:, None]) & (positions > new[:, None] - spec.window)
+    mask = torch.where(is_seen, 0.0, -torch.inf)
+    if spec.sinks is not None:  # a sink is one more token, whose key and value are 0
+        keys, values = (functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))
+        sinks = spec.sinks[:, None, None].expand(-1, len(new), 1)
+        mask = torch.cat([mask.expand(pool.heads, -1, -1), sinks], dim=2)
     out = functional.scaled_dot_product_attention(
-        _rotate(q, cos_sin).transpose(0, 1),
+        q.transpose(0, 1),
         keys.transpose(0, 1),
         values.transpose(0, 1),
-        attn_mask=(positions <= new[:, None]) & (positions > new[:, None] - spec.window),
+        attn_mask=mask,
         scale=spec.scale,
         enable_gqa=True,
     )

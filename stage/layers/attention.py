@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stage.cache.kinds import CacheKind, Full, Window
 from stage.kernels.base import NO_WINDOW
 from stage.layers.rope import Rope
-from stage.loading.fields import RawConfig, invalid, listed, size, unsupported
+from stage.loading.fields import RawConfig, for_each_layer, size, unsupported
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -16,6 +16,7 @@ class LayerAttention:
     rope: Rope
     scale: float
     window: int = NO_WINDOW
+    query_rope: Rope | None = None  # if it is not that of the keys
 
     @property
     def cache_kind(self) -> CacheKind:
@@ -25,10 +26,7 @@ class LayerAttention:
 def read_windows(raw: RawConfig, sliding: Sequence[bool], is_free: bool) -> list[int]:
     """Return each layer's window. Unless `is_free`, `layer_types` must agree with `sliding`."""
     default = [SLIDING if is_sliding else FULL for is_sliding in sliding]
-    if (kinds := listed(raw, "layer_types")) is None:
-        kinds = default
-    if len(kinds) != len(default):
-        raise invalid("layer_types", kinds, f"a list of {len(default)} items, one for each layer")
-    if any(kind not in (FULL, SLIDING) for kind in kinds) or not (is_free or kinds == default):
+    kinds = for_each_layer(raw, "layer_types", default, (FULL, SLIDING))
+    if not (is_free or kinds == default):
         raise unsupported("layer_types", kinds)
     return [size(raw, "sliding_window") if kind == SLIDING else NO_WINDOW for kind in kinds]

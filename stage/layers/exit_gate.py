@@ -5,15 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import Weight, widened
 
 # From the hidden states before and after a loop to one number for each row.
 Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
-    row = weight if isinstance(weight, Tensor) else weight.dequantize()
-    row, bias = (each.to(device, torch.float32, copy=True) for each in (row, bias))
+    row, bias = (each.to(device, torch.float32, copy=True) for each in (widened(weight), bias))
     return lambda _, state: torch.sigmoid((state * row).sum(dim=1) + bias)
 
 

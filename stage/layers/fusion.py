@@ -7,8 +7,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from stage.kernels.base import GATE_CURVES, Kernels, Linear, LinearKind
+from stage.kernels.base import Kernels, Linear, LinearKind
 from stage.kernels.quantization import QuantizedWeight, Weight
+from stage.kernels.reference import activate
 
 
 def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
@@ -16,7 +17,7 @@ def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
     narrow = [each for each in weights if isinstance(each, QuantizedWeight)]
     if not narrow:
         return list(weights)
-    forms = {(each.values.dtype, each.bits, each.group_size) for each in narrow}
+    forms = {(w.values.dtype, w.bits, w.group_size, w.is_fp4 and w.scales.dtype) for w in narrow}
     if len(narrow) < len(weights) or len(forms) > 1:
         return None
     scale_type = reduce(torch.promote_types, (each.scales.dtype for each in narrow))
@@ -52,9 +53,13 @@ def fused(parts: list[Weight]) -> list[Weight]:
     if not all(torch.equal(order, orders[0]) for order in orders):
         return parts
     values, scales = torch.cat([p.values for p in narrow]), torch.cat([p.scales for p in narrow])
-    zeros = [part.zeros for part in narrow if part.zeros is not None]
-    joined = replace(narrow[0], values=values, scales=scales)
-    return [replace(joined, zeros=torch.cat(zeros)) if zeros else joined]
+    zeros, own = _joined([p.zeros for p in narrow]), _joined([p.row_scales for p in narrow])
+    return [replace(narrow[0], values=values, scales=scales, zeros=zeros, row_scales=own)]
+
+
+def _joined(tables: list[Tensor | None]) -> Tensor | None:
+    present = [table for table in tables if table is not None]
+    return torch.cat(present) if present else None
 
 
 def build_linear(
@@ -68,9 +73,6 @@ def build_linear(
 
     def linear(x: Tensor) -> Tensor:
         out = torch.cat([each(x) for each in linears], dim=1)
-        if not kind.is_gated:
-            return out
-        (gate, up), (a, b) = out.float().chunk(2, dim=1), GATE_CURVES[kind]
-        return (gate * torch.sigmoid(gate * (a + b * gate * gate)) * up).to(out.dtype)
+        return activate(out, kind).to(out.dtype) if kind.is_gated else out
 
     return linear

@@ -24,6 +24,9 @@ class Rope:
     # LongRoPE has other slowdowns for a sequence of up to `short_context` tokens.
     short_slowdowns: tuple[float, ...] = ()
     short_context: int = 0
+    # The amplitude grows by this share of ln(1 + the whole periods before a position).
+    growth: float = 0
+    growth_period: int = 1
 
     def table(self, positions: int, head_dim: int, is_short: bool = False) -> Tensor:
         """Return [positions, cosine or sine, head_dim / 2]. The other pairs do not turn."""
@@ -33,16 +36,20 @@ class Rope:
         angles = torch.outer(torch.arange(positions), frequencies)
         table = torch.tensor([[1.0], [0.0]]).repeat(positions, 1, head_dim // 2)
         table[:, :, :pairs] = torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
+        if self.growth:
+            periods = torch.arange(positions)[:, None, None] // self.growth_period
+            table *= 1 + self.growth * periods.log1p()
         return table
 
-    def element_order(self, head_dim: int) -> Tensor:
+    def element_order(self, head_dim: int, is_interleaved: bool = False) -> Tensor:
         """Return the order of a head's elements in which kernels find each pair half a head apart.
 
-        Reordering q and k alike changes no dot product.
+        Reordering q and k alike changes no dot product. Interleaved pairs are stored side by side.
         """
         pairs, elements = len(self.slowdowns), torch.arange(head_dim)
         rotated, still = elements[: 2 * pairs], elements[2 * pairs :]
-        return torch.cat([rotated.view(2, pairs), still.view(2, -1)], dim=1).flatten()
+        rotated = rotated.view(pairs, 2).T if is_interleaved else rotated.view(2, pairs)
+        return torch.cat([rotated, still.view(2, -1)], dim=1).flatten()
 
 
 NO_ROPE = Rope(1, ())
@@ -99,7 +106,7 @@ def _yarn(plain: Rope, fields: RawConfig, context: int) -> Rope:
         return pairs * math.log(original / (turns * math.tau), plain.theta)
 
     def growth(name: str | None = None) -> float:
-        return 1 + 0.1 * (number(fields, name) if name else 1) * math.log(max(1, factor))
+        return yarn_sharpness(factor, number(fields, name) if name else 1)
 
     first, last = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     if fields.get("truncate", True):
@@ -111,6 +118,11 @@ def _yarn(plain: Rope, fields: RawConfig, context: int) -> Rope:
     slowdowns = tuple(_blend(factor, share) for share in ramp)
     amplitude = number(fields, "attention_factor", amplitude)
     return Rope(plain.theta, slowdowns, amplitude, context=int(original * factor))
+
+
+def yarn_sharpness(factor: float, strength: float) -> float:
+    """Return the factor for q and for k that makes up for a context which is so much longer."""
+    return 1 + 0.1 * strength * math.log(max(1, factor))
 
 
 def _longrope(plain: Rope, fields: RawConfig, context: int) -> Rope:

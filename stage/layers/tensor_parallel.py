@@ -31,6 +31,11 @@ class TensorParallel:
         ]
         return torch.arange(sum(heads) * head_dim).view(-1, head_dim)[own].flatten()
 
+    def own_heads(self, heads: int, element_order: Tensor) -> Tensor:
+        """Return this rank's rows of a weight of heads, with each head's rows in this order."""
+        head_dim = len(element_order)
+        return self.head_rows([heads], head_dim).view(-1, head_dim)[:, element_order].flatten()
+
     def vocab_rows(self, vocab: int) -> Tensor:
         width = self.partition.padded_width(vocab)
         return torch.arange(width) + _first_token(self.partition.rank, width, vocab)
@@ -49,11 +54,28 @@ class TensorParallel:
         order = weight.input_order
         return weight.columns(own), inputs if order is None else order[inputs].long()
 
+    def added_once(self, bias: Tensor) -> Tensor:
+        """Return this rank's part of the bias of a sum over ranks. Rank 0 has all of it."""
+        return torch.zeros_like(bias) if self.partition.rank else bias
+
     def branch_end(self, columns: Weight, bias: Tensor | None) -> Linear:
-        """Build the layer that ends a branch from this rank's columns. Rank 0 adds the bias."""
-        if bias is not None and self.partition.rank:
-            bias = torch.zeros_like(bias)
+        """Build the layer that ends a branch from this rank's columns."""
+        bias = None if bias is None else self.added_once(bias)
         return self.summed(self._kernels.linear(columns, bias, LinearKind.BRANCH))
+
+    def norm_across(self, own_weight: Tensor, eps: float) -> Linear:
+        """Build an RMS norm of rows of which each rank has as many elements, which may repeat."""
+        kernels, degree = self._kernels, self.partition.degree
+        if degree == 1:
+            norm = kernels.norm(own_weight, eps)
+            return lambda x: norm(x.contiguous())
+        weight = own_weight.to(kernels.device, torch.float32)
+
+        def across(x: Tensor) -> Tensor:
+            squares = self.all_reduce(x.float().square().mean(dim=1, keepdim=True))
+            return (x * (squares / degree + eps).rsqrt() * weight).to(kernels.dtype)
+
+        return across
 
     def after_heads(self, weight: Weight, bias: Tensor | None) -> Linear:
         """Build the layer that ends a branch from a whole weight, for this rank's heads."""

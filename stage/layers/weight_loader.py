@@ -42,8 +42,12 @@ class WeightLoader(WeightReader):
         """Build a norm that multiplies by its weight plus `offset`."""
         return self.kernels.norm(self.tensor(f"{name}.weight", width).float() + offset, eps)
 
-    def qk_norm(self, names: tuple[str, str], head_dim: int, eps: float, offset: float) -> QKNorm:
-        weights = torch.stack([self.tensor(f"{name}.weight", head_dim) for name in names])
+    def vector(self, name: str, length: int) -> Tensor:
+        """Return a small weight as kernels take it: in float32, and on their device."""
+        return self.tensor(name, length).to(self.kernels.device, torch.float32, copy=True)
+
+    def qk_norm(self, names: tuple[str, str], order: Tensor, eps: float, offset: float) -> QKNorm:
+        weights = torch.stack([self.tensor(f"{name}.weight", len(order))[order] for name in names])
         return QKNorm(weights.to(self.kernels.device, torch.float32) + offset, eps)
 
     def embedding_and_head(
@@ -80,12 +84,15 @@ class WeightLoader(WeightReader):
         return self.kernels.linear(self.matrix(name, outputs, inputs), None, LinearKind.PLAIN)
 
     def split_by_heads(
-        self, heads: Mapping[str, int], head_dim: int, inputs: int, bias: bool
+        self, heads: Mapping[str, tuple[int, Tensor]], inputs: int, bias: bool
     ) -> Linear:
-        """Build one layer from the named ones. It gives this rank's heads of each, side by side."""
+        """Build one layer from the named ones, given each one's heads and the order within a head.
+
+        It gives this rank's heads of each, side by side.
+        """
         outputs = {
-            name: (count * head_dim, self.ranks.head_rows([count], head_dim))
-            for name, count in heads.items()
+            name: (count * len(order), self.ranks.own_heads(count, order))
+            for name, (count, order) in heads.items()
         }
         return self.split_by_output(outputs, inputs, LinearKind.PLAIN, bias)
 
@@ -100,12 +107,10 @@ class WeightLoader(WeightReader):
         """Build this rank's heads from one weight of q, k and v. Reorder each head of q and k."""
         counts, head_dim = (*heads, heads[1]), len(element_order)
         rows = self.ranks.head_rows(counts, head_dim)
-        weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)
-        order = torch.arange(len(rows)).view(-1, head_dim)
-        rotated = order[: -len(self.ranks.partition.of(heads[1]))]
+        rotated = rows.view(-1, head_dim)[: -len(self.ranks.partition.of(heads[1]))]
         rotated[:] = rotated[:, element_order]
-        bias = None if bias is None else bias[rows][order.flatten()]
-        return self.kernels.linear(weight[order.flatten()], bias, LinearKind.PLAIN)
+        weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)
+        return self.kernels.linear(weight, None if bias is None else bias[rows], LinearKind.PLAIN)
 
     def split_by_output(
         self, outputs: Mapping[str, tuple[int, Tensor]], inputs: int, kind: LinearKind, bias: bool

@@ -1,6 +1,6 @@
 """Reading the fields of config.json. Whatever cannot be honoured is refused by its name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from stage.api import SetupError
@@ -42,6 +42,19 @@ def listed(raw: RawConfig, name: str, length: int = 0) -> list[Any] | None:
     if (value := raw.get(name)) is not None and not (type(value) is list and len(value) >= length):
         raise invalid(name, value, f"a list of {length} items" if length else "a list")
     return value
+
+
+def for_each_layer(
+    raw: RawConfig, name: str, default: list[str], choices: Collection[str]
+) -> list[str]:
+    """Return a list that has one of the choices for each layer, as the default does."""
+    if (kinds := listed(raw, name)) is None:
+        return default
+    if len(kinds) != len(default):
+        raise invalid(name, kinds, f"a list of {len(default)} items, one for each layer")
+    if any(kind not in choices for kind in kinds):
+        raise unsupported(name, kinds)
+    return kinds
 
 
 def section(raw: RawConfig, name: str) -> RawConfig:

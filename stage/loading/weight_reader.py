@@ -21,9 +21,10 @@ from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
 HEAD = "lm_head"
 CHECKSUMS = 2**63  # the number of them, so that ranks can exchange one as an int64
 
-_PACKED = ".qweight", ".weight_packed"
+_PACKED = ".qweight", ".weight_packed", "_blocks"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
 _CHECKSUM_BLOCK = 2**20  # bytes
+_SIDE = 4096  # of the weight by which the size of random ones is estimated
 _IN_A_LAYER = re.compile(r".*\.\d+\.")
 
 
@@ -98,11 +99,23 @@ class WeightReader:
             return quantized[0]
         return self.tensor(f"{name}.weight", outputs, inputs)
 
-    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
-        """Return the weights of `count` experts that are stored as one tensor."""
-        return self._read_quantized(name, (count,), outputs, inputs, has_bias=False) or (
-            self._rounded(name, each) for each in self.tensor(name, count, outputs, inputs)
-        )
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool = False
+    ) -> Iterable[Weight]:
+        """Return the weights of `count` experts that are stored as one tensor.
+
+        With `is_transposed`, a plain tensor has the shape [count, inputs, outputs].
+        """
+        if quantized := self._read_quantized(name, (count,), outputs, inputs, has_bias=False):
+            return quantized
+        plain: Iterable[Tensor]
+        if not isinstance(self._source, Headers):  # a whole random stack would take gigabytes
+            plain = (self.tensor(f"{name}.{index}", outputs, inputs) for index in range(count))
+        elif is_transposed:
+            plain = (each.T.contiguous() for each in self.tensor(name, count, inputs, outputs))
+        else:
+            plain = self.tensor(name, count, outputs, inputs)
+        return (self._rounded(name, each) for each in plain)
 
     def as_head(self, weight: Weight) -> Weight:
         """Round the LM head to int8 in either mode, since FP8 would cost more perplexity."""
@@ -115,10 +128,8 @@ class WeightReader:
         if not self._format:
             return ParameterBytes(1, 1, plain) if self._rounding else ParameterBytes(*[plain] * 3)
         if not isinstance(source := self._source, Headers):
-            groups = ((each.bits, each.group_size(in_layers)) for each in self._format.schemes)
-            return ParameterBytes(
-                max(bits / 8 + plain / size for bits, size in groups), plain, plain
-            )
+            typical = (each.bytes(_SIDE, _SIDE, plain) / _SIDE**2 for each in self._format.schemes)
+            return ParameterBytes(max(typical), plain, plain)
         sizes = source.sizes(plain)
         layers = sum(size for name, size in sizes.items() if _IN_A_LAYER.match(name))
         head = sum(size for name, size in sizes.items() if name.startswith(f"{HEAD}."))
@@ -150,7 +161,8 @@ class WeightReader:
         if not isinstance(weight, Tensor):
             return weight
         if self._format and not isinstance(self._source, Headers):  # it is a random one
-            return imitate(weight, scheme) if (scheme := self._format.scheme(name)) else weight
+            scheme = self._format.declared_scheme(name)
+            return imitate(weight, scheme) if scheme else weight
         return round_weight(weight, self._rounding) if self._rounding else weight
 
     def _counted(self, name: str, tensor: Tensor) -> Tensor:

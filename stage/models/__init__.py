@@ -8,22 +8,33 @@ if TYPE_CHECKING:
 
 # The keys are values of `model_type` in config.json.
 FAMILIES = {
-    "llama": "stage.models.llama:Llama",
-    "mistral": "stage.models.mistral:Mistral",
-    "ministral": "stage.models.mistral:Mistral",
-    "mixtral": "stage.models.mistral:Mixtral",
-    "qwen2": "stage.models.qwen:Qwen2",
-    "qwen3": "stage.models.qwen:Qwen3",
-    "qwen3_moe": "stage.models.qwen:Qwen3Moe",
-    "gemma3": "stage.models.gemma:Gemma3",
-    "gemma3_text": "stage.models.gemma:Gemma3Text",
-    "phi3": "stage.models.phi:Phi3",
-    "smollm3": "stage.models.smollm3:SmolLM3",
-    "ouro": "stage.models.ouro:Ouro",
-    "nanbeige": "stage.models.nanbeige:Nanbeige",
-    "huginn_raven": "stage.models.huginn:Huginn",
+    "llama": "dense.llama:Llama",
+    "mistral": "dense.mistral:Mistral",
+    "ministral": "dense.mistral:Mistral",
+    "ministral3": "dense.mistral:Ministral3",
+    "mistral3": "dense.mistral:Mistral3",
+    "qwen2": "dense.qwen:Qwen2",
+    "qwen3": "dense.qwen:Qwen3",
+    "gemma3": "dense.gemma:Gemma3",
+    "gemma3_text": "dense.gemma:Gemma3Text",
+    "phi3": "dense.phi:Phi3",
+    "smollm3": "dense.smollm3:SmolLM3",
+    "mixtral": "experts.mixtral:Mixtral",
+    "qwen3_moe": "experts.qwen:Qwen3Moe",
+    "gpt_oss": "experts.gpt_oss:GptOss",
+    "deepseek_v3": "experts.deepseek:DeepseekV3",
+    "deepseek_v32": "experts.deepseek:DeepseekV32",
+    "kimi_k2": "experts.deepseek:DeepseekV3",
+    "kimi_k25": "experts.kimi:KimiK25",
+    "glm4_moe": "experts.glm:Glm4Moe",
+    "glm_moe_dsa": "experts.glm:GlmMoeDsa",
+    "minimax_m2": "experts.minimax:MiniMaxM2",
+    "ouro": "looped.ouro:Ouro",
+    "nanbeige": "looped.nanbeige:Nanbeige",
+    "huginn_raven": "looped.huginn:Huginn",
+    "dory": "looped.dory:Dory",
 }
 
 
 def model_class(model_type: str) -> "type[Model]":
-    return cast("type[Model]", resolve_name(FAMILIES[model_type]))
+    return cast("type[Model]", resolve_name(f"{__name__}.{FAMILIES[model_type]}"))

@@ -1,5 +1,6 @@
 """The structure of every model: a prelude, a loop that runs several times, and a coda."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
@@ -9,10 +10,11 @@ from torch import Tensor
 from stage.kernels.base import Attention, Linear
 from stage.layers.exit_gate import Gate
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.fields import RawConfig
-from stage.models.config import ModelConfig
+from stage.loading.fields import RawConfig, require, section
+from stage.models.config import ModelConfig, stored_dtype
 
 _ROPE_TABLES = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\.")
 
 
 class Model(ABC):
@@ -61,3 +63,17 @@ class Model(ABC):
             rope.table(positions, self.config.head_dim, is_short) for rope in self.config.ropes
         ]
         return torch.stack(tables).to(self.kernels.device)
+
+
+def text_config(raw: RawConfig) -> RawConfig:
+    """Return the config of the text model inside one that can also see images."""
+    require(raw, "is_causal", True)
+    text, tie = section(raw, "text_config"), "tie_word_embeddings"
+    return {**text, "dtype": stored_dtype(raw), tie: raw.get(tie, text.get(tie, True))}
+
+
+def text_weight_name(stored: str) -> str | None:
+    """Return a tensor's name within such a text model, or None if it is for images."""
+    if _VISION.match(stored):
+        return None
+    return Model.weight_name(stored.replace("language_model.", "", 1))

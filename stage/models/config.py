@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from stage.api import Costs, SetupError
+from stage.api import SetupError
 from stage.cache.groups import CacheGroups
-from stage.collectives import Partition
+from stage.cache.layout import KVLayers, PageLayout
 from stage.kernels.base import AttentionSpec, LinearKind, QKNorm
 from stage.layers.attention import LayerAttention, read_windows
-from stage.layers.mlp import ExpertsConfig, read_activation
+from stage.layers.experts import ExpertsConfig
+from stage.layers.latent import LatentConfig
+from stage.layers.mlp import read_activation
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
-from stage.loading.weight_reader import ParameterBytes
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,25 @@ class ModelConfig:
     loops: int  # as trained
     num_heads: int
     num_kv_heads: int
-    head_dim: int
+    head_dim: int  # with latent KV, only the part that is rotated
     vocab_size: int
     max_positions: int
     eps: float
     tie_embeddings: bool
     stored_dtype: str
-    attention: tuple[LayerAttention, ...] = field(repr=False)  # of each layer in the loop
+    attention: tuple[LayerAttention, ...] = field(repr=False)  # from the prelude's first layer on
     activation: LinearKind = LinearKind.SILU_GATED
     experts: ExpertsConfig | None = None
+    latent: LatentConfig | None = None
+    draft_layers: int = 0  # which are stored after the model's own, and are not loaded
     prelude_layers: int = 0
     coda_layers: int = 0
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    has_sinks: bool = False
+    scales_queries: bool = False  # by their position, or by weights
     norm_offset: float = 0  # added to every norm's weight
 
     def __post_init__(self) -> None:
@@ -48,14 +53,13 @@ class ModelConfig:
                 f"{self.num_kv_heads} KV heads; the size must be even, "
                 "and the KV heads must divide the heads"
             )
-        if self.experts and (top_k := self.experts.routing.top_k) > self.experts.count:
-            raise invalid("num_experts_per_tok", top_k, "at most the number of experts")
         if len(lengths := {rope.short_context for rope in self.ropes} - {0}) > 1:
             raise invalid("original_max_position_embeddings", sorted(lengths), "one for all layers")
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.attention))
+        ropes = (rope for layer in self.attention for rope in (layer.rope, layer.query_rope))
+        return list(filter(None, dict.fromkeys(ropes)))
 
     @property
     def short_context(self) -> int:
@@ -68,7 +72,15 @@ class ModelConfig:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
-        return CacheGroups.of([layer.cache_kind for layer in self.attention])
+        kinds, first = [layer.cache_kind for layer in self.attention], self.prelude_layers
+        end = first + self.num_layers
+        return CacheGroups.of(kinds[first:end], prelude=kinds[:first], coda=kinds[end:])
+
+    def page_layout(self, layers: KVLayers, heads: int, element: int, shards: int) -> PageLayout:
+        """Return the layout of a page of so many KV heads, with elements of so many bytes."""
+        if self.latent:
+            return PageLayout(layers.total, heads, self.latent.shape.width, element, vectors=1)
+        return PageLayout(layers.total, heads, self.head_dim, element, shards)
 
     def short_context_within(self, max_model_len: int) -> int:
         """Return the length past which LongRoPE changes its factors, or 0 if they never change."""
@@ -76,7 +88,9 @@ class ModelConfig:
 
     def attention_spec(self, layer: int, qk_norm: QKNorm | None = None) -> AttentionSpec:
         own, group = self.attention[layer], self.cache_groups.places[layer].group
-        return AttentionSpec(own.scale, own.window, self.ropes.index(own.rope), qk_norm, group)
+        table, of_queries = self.ropes.index(own.rope), own.query_rope
+        query_table = self.ropes.index(of_queries) if of_queries else None
+        return AttentionSpec(own.scale, own.window, table, qk_norm, group, query_table)
 
     def with_windows(self, raw: RawConfig, sliding: Sequence[bool], is_free: bool = True) -> Self:
         """Give a window to the layers that `layer_types` names, or else to these."""
@@ -88,10 +102,21 @@ class ModelConfig:
         sliding = [raw.get("sliding_window") is not None] * self.num_layers
         return self.with_windows(raw, sliding, is_free)
 
+    def without_windows(self, raw: RawConfig) -> Self:
+        """Refuse `layer_types` that name a window, in a family that has none."""
+        return self.with_one_window({**raw, "sliding_window": None})
+
+    def check_kv_dtype(self, kind: str) -> None:
+        if self.latent and kind != "auto":
+            raise SetupError(
+                f"--kv-cache-dtype {kind} is not supported with latent KV, which this model has; "
+                "leave it out"
+            )
+
     def check_degree(self, degree: int, input_multiple: int) -> None:
         """Refuse a number of ranks among which the model cannot be split evenly."""
         heads, kv_heads, experts = self.num_heads, self.num_kv_heads, self.experts
-        widths = {"attention": heads * self.head_dim}
+        widths = {"attention": heads * (self.latent.value_dim if self.latent else self.head_dim)}
         if not experts or len(experts.layers) < self.num_layers:
             widths["MLP"] = self.intermediate_size
         if experts:
@@ -111,64 +136,6 @@ class ModelConfig:
                 f"{heads} heads, {kv_heads} KV heads{sizes}{groups}; "
                 f"choose one of: {', '.join(map(str, degrees))}"
             )
-
-    def of_rank(self, partition: Partition) -> Self:
-        """Return the sizes of what one rank holds."""
-        experts = self.experts
-        return replace(
-            self,
-            num_heads=len(partition.of(self.num_heads)),
-            num_kv_heads=len(partition.of(self.num_kv_heads)),
-            intermediate_size=len(partition.of(self.intermediate_size)),
-            vocab_size=partition.padded_width(self.vocab_size),
-            experts=experts and replace(experts, width=len(partition.of(experts.width))),
-        )
-
-    @property
-    def parameters(self) -> int:
-        """Return the number of parameters in memory, but for small ones such as norms."""
-        return self.weight_bytes(ParameterBytes(1, 1, 1))
-
-    @property
-    def layer_parameters(self) -> int:
-        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
-        return self._loop_parameters(self.experts.count if self.experts else 0) + outside
-
-    def weight_bytes(self, each: ParameterBytes) -> int:
-        ends = each.head + (0 if self.tie_embeddings else each.table)
-        return round(
-            self.layer_parameters * each.layers + self.vocab_size * self.hidden_size * ends
-        )
-
-    @property
-    def active_parameters(self) -> int:
-        """Return the number of the loop's parameters that one token uses."""
-        return self._loop_parameters(self.experts.routing.top_k if self.experts else 0)
-
-    def guess_costs(self, each: ParameterBytes, kv_bytes: float) -> Costs:
-        """Estimate the costs on one fast CPU core, for use until batches have been timed."""
-        byte_s, multiply_s = 1 / 40e9, 2 / 400e9
-        weights, width = self.active_parameters, 2 * self.num_layers * self.head_dim
-        outside = (self.prelude_layers + self.coda_layers) * self._dense_layer_parameters
-        return Costs(
-            coda=(outside * each.layers + self.vocab_size * self.hidden_size * each.head) * byte_s,
-            loop=weights * each.layers * byte_s,
-            row=weights * multiply_s,
-            kv_read=width * self.num_kv_heads * kv_bytes * byte_s,
-            attention=width * self.num_heads * multiply_s,
-        )
-
-    @property
-    def _dense_layer_parameters(self) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        return self.hidden_size * (attention + 3 * self.intermediate_size)
-
-    def _loop_parameters(self, experts_counted: int) -> int:
-        total = self.num_layers * self._dense_layer_parameters
-        if experts := self.experts:
-            added_width = experts_counted * experts.width - self.intermediate_size
-            total += len(experts.layers) * 3 * self.hidden_size * added_width
-        return total
 
 
 def read_llama_fields(raw: RawConfig, loops: int = 1, partial_rope: bool = False) -> ModelConfig:

@@ -43,7 +43,7 @@ class Buffers:
         tables = torch.full(shape, pages + 1, dtype=torch.int32, device=device)
         heads = len(model.ranks.partition.of(config.num_heads))
         cos_sin_cache = model.cos_sin_cache(positions, is_short=positions <= config.short_context)
-        self.kv = KVPool(stored, tables, cos_sin_cache, heads, config.windows)
+        self.kv = KVPool(stored, tables, cos_sin_cache, heads, config.windows, config.has_sinks)
         # If sequences can be short or long, these are the first rows of that cache for each kind.
         self.rope_starts: Tensor | None = None
         if short := config.short_context_within(positions):

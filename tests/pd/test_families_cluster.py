@@ -12,8 +12,8 @@ from tests.support.serving.cluster import at_once, serve
 pytestmark = pytest.mark.slow
 
 
-# Full attention, a window, both, and a context whose keys change with its length.
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text", "phi3"])
+# Full attention, a window, both, keys that change with the context's length, and latent KV.
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gemma3_text", "phi3", "deepseek_v32"])
 def test_each_layout_gives_the_tokens_of_transformers_cold_and_cached(tmp_path, family):
     """YaRN is turned on by a flag, and only the tokenizer names an end of the text."""
     model, options = save_family(tmp_path, family), ["--dtype", "float32", "--kv-tokens", 1024]

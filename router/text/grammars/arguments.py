@@ -9,27 +9,32 @@ from typing import Any
 
 from router.text.conversation import Json
 from router.text.grammars.checks import Checker
-from router.text.grammars.rules import ANY, GrammarError, Rules, literal
+from router.text.grammars.rules import GrammarError, Rules, literal, without
 from router.text.grammars.schemas import Schema, rules_of
 from router.text.grammars.shapes import Shape, shapes_of
 from router.text.json_schema import as_list, listed_values, resolve, type_of
-from router.text.parsers.xml_calls import END_PARAMETER, PARAMETER
+from router.text.parsers.frames import field_ends
+from router.text.parsers.xml_calls import TaggedForm
 
 _BITS = 64  # of a rule's parameter, which has one for each member that has been written
 _SPACE = '" "?'
 _COMMA = f'{_SPACE} "," {_SPACE}'
-_END_TAG = f"\n{END_PARAMETER}\n"
-_TEXT = f"text[lazy]: ({ANY} & ~({ANY} {literal(END_PARAMETER)} {ANY})) {literal(_END_TAG)}"
+_JSON, _EITHER = '"false"', '("true" | "false")'  # what a key tag may say of being a string
 
 
-def free_tags(rules: Rules) -> str:
+def free_tags(rules: Rules, form: TaggedForm) -> str:
     """Return the rule for the tags of a tool whose schema is not enforced."""
-    rules.add(_TEXT)
-    return _any_tags("text")
+    return _any_tags(rules, form, _text(rules, form), _EITHER)
 
 
-def _any_tags(value: str) -> str:
-    return rf'({literal(PARAMETER)} /[^<>\n]+/ ">\n" {value})*'
+def _text(rules: Rules, form: TaggedForm) -> str:
+    rules.add(f"text[lazy]: {without(form.end_parameter)} {literal(form.value_end)}")
+    return "text"
+
+
+def _any_tags(rules: Rules, form: TaggedForm, value: str, is_text: str) -> str:
+    key = f"/[^{literal(field_ends(form.key_tag))[1:-1]}]+/"
+    return f"({rules.frame(form.key_tag, NAME=key, IS_TEXT=is_text)} {value})*"
 
 
 class Arguments:
@@ -42,37 +47,40 @@ class Arguments:
     def as_json(self) -> str:
         return self._value(self._schema.root)
 
-    def as_tags(self, plain: Collection[str]) -> str:
+    def as_tags(self, form: TaggedForm, plain: Collection[str]) -> str:
         """Return the rule for tags. The parameters named in `plain` are strings without quotes."""
-        self._rules.add(_TEXT)
         shapes = shapes_of(self._schema.root, self._schema.root)
-        options = [rule for shape in shapes if (rule := self._tags(shape, plain))]
+        options = [rule for shape in shapes if (rule := self._tags(form, shape, plain))]
         if not options:
             raise self._no_list()
         return f"({' | '.join(options)})"
 
-    def _tags(self, shape: Shape, plain: Collection[str]) -> str:
+    def _tags(self, form: TaggedForm, shape: Shape, plain: Collection[str]) -> str:
         if (members := shape.members()) is None:
             return ""
         if self._schema.is_strict and not _lists_all_rules(shape, members):
             raise self._no_list()
         if not members and not shape.has_list and False not in shape.others:
-            return _any_tags(f"{self._value(True)} {literal(_END_TAG)}")
+            return _any_tags(
+                self._rules, form, f"{self._value(True)} {literal(form.value_end)}", _JSON
+            )
         tags = {}
         for name, part in members.items():
-            if not name or set(name) & set("<>\n"):
+            if not name or set(name) & set(field_ends(form.key_tag)):
                 raise GrammarError(self._schema.place, f"a tag cannot hold the name {name!r}")
             if name not in plain:
-                value = f"{self._value(part)} {literal(_END_TAG)}"
+                value = f"{self._value(part)} {literal(form.value_end)}"
             elif (texts := self._texts(part, set())) is None:
-                value = "text"
+                value = _text(self._rules, form)
             elif texts:
-                value = self._rules.one_of(each + _END_TAG for each in sorted(texts))
+                value = self._rules.one_of(each + form.value_end for each in sorted(texts))
             elif name in shape.required:
                 return ""
             else:
                 continue  # no text fits it, so it is never written
-            tags[name] = " ".join([literal(f"{PARAMETER}{name}>\n"), value])
+            is_text = _EITHER if name in plain else _JSON
+            tag = self._rules.frame(form.key_tag, NAME=literal(name), IS_TEXT=is_text)
+            tags[name] = f"{tag} {value}"
         items = list(tags.items())
         groups = (dict(items[start : start + _BITS]) for start in range(0, len(items), _BITS))
         return " ".join(self._any_order(group, shape.required, "") for group in groups) or '""'

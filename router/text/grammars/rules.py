@@ -9,6 +9,7 @@ from llguidance import LLTokenizer
 
 from router.text.conversation import Json
 from router.text.grammars.vocabulary import create_matcher, matcher_error
+from router.text.parsers.frames import FIELD
 
 ANY = "/(?s:.*)/"
 
@@ -41,10 +42,18 @@ class Rules:
         self.add(f"{(name := self.new_name())}: {body}")
         return name
 
+    def terminal(self, body: str) -> str:
+        self.add(f"{(name := self.new_name().upper())}: {body}")
+        return name
+
+    def frame(self, frame: str, **fields: str) -> str:
+        """Return a terminal for a frame, given what each of its fields may be."""
+        parts = filter(None, FIELD.split(frame))
+        return self.terminal(" ".join(fields.get(part) or literal(part) for part in parts))
+
     def one_of(self, texts: Iterable[str]) -> str:
         """Return one terminal for some texts, since the parser can weigh only so many at once."""
-        self.add(f"{(name := self.new_name().upper())}: {' | '.join(map(literal, texts))}")
-        return name
+        return self.terminal(" | ".join(map(literal, texts)))
 
     def part(self, grammar: Json) -> str:
         """Return a reference to a grammar. Equal grammars are compiled once."""
@@ -54,6 +63,11 @@ class Rules:
     def dump(self) -> str:
         lark = {"lark_grammar": "\n".join(self._lines)}
         return json.dumps({"grammars": [lark, *self._parts.values()]})
+
+
+def without(*markers: str) -> str:
+    """Return an expression for any text that holds none of these markers."""
+    return f"({ANY} & ~({ANY} ({' | '.join(map(literal, markers))}) {ANY}))"
 
 
 def unless_empty(text: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from router.text.markers import MARKERS
+from router.text.parsers.reply_parser import find_markers
 
 _SPECIAL = b"\xff"  # no UTF-8 text has this byte, so no grammar allows a token that begins with it
 _LIMITS = LLParserLimits(verbose_errors=False)  # an error must not quote the reply
@@ -21,8 +21,8 @@ def load_vocabulary(folder: Path) -> LLTokenizer | None:
     except (OSError, ValueError):
         return None
     added = json.loads(source).get("added_tokens", ())
-    special = {each["id"] for each in added if each["special"] and each["content"] not in MARKERS}
-    return LLTokenizer(TokenizerWrapper(_TextTokens(plain, special)))
+    special = {each["id"]: each["content"] for each in added if each["special"]}
+    return LLTokenizer(TokenizerWrapper(_TextTokens(plain, special.keys() - find_markers(special))))
 
 
 def create_matcher(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:

@@ -1,12 +1,26 @@
 """The forms of tool calls whose arguments are a JSON object."""
 
+# ruff: noqa: RUF001
+
 import hashlib
 import re
 import uuid
 from typing import Any
 
-from router.text.markers import ARGS, END_TOOL_CALL, PYTHON_TAG, TOOL_CALL, TOOL_CALLS
+from router.text.markers import (
+    ARGS,
+    COMMENTARY,
+    CONSTRAIN,
+    END,
+    END_TOOL_CALL,
+    MESSAGE,
+    NEXT_MESSAGE,
+    PYTHON_TAG,
+    TOOL_CALL,
+    TOOL_CALLS,
+)
 from router.text.parsers.forms import CallWriter, ToolForm
+from router.text.parsers.frames import fill, read_frame
 from router.text.parsers.scanner import NOT_JSON, Parse, Scanner, decode_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -72,7 +86,7 @@ class MistralJson(ToolForm):
     def new_id(self) -> str:
         return uuid.uuid4().hex[:9]
 
-    def template_id(self, call_id: str) -> str:
+    def template_id(self, call_id: str, name: str, index: int) -> str:
         is_valid = re.fullmatch(r"[A-Za-z0-9]{9}", call_id)
         return call_id if is_valid else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
@@ -91,6 +105,72 @@ class MistralArgs(MistralJson):
     signature = r"\[TOOL_CALLS\]probe"
     opening, separator, closing = "", TOOL_CALLS, ""
     head, tail = f"NAME{ARGS}", ""
+
+
+class FramedJson(ToolForm):
+    """In these forms the head names the tool, and the arguments are the only JSON."""
+
+    address = "NAME"  # the part of the head that names the tool
+    affixes = ""  # a regex for the rest of an address, which a model may leave out
+
+    def __init__(self) -> None:
+        if self.closing:
+            self.unmarked_starts = (self.head.partition(self.address)[0],)
+            self.closing_tags = self.tail, self.closing
+
+    def read(self, scanner: Scanner, calls: CallWriter) -> Parse[None]:
+        while head := (yield from read_frame(scanner, self.head.replace(self.address, "NAME"))):
+            name = re.sub(self.affixes, "", head["NAME"].strip())
+            yield from scanner.skip()
+            if not (calls.may_call(name) and (yield from scanner.peek()) == "{"):
+                return
+            calls.start_call(name)
+            yield from scanner.send(calls.add_arguments, scanner.skip_json(mends=True))
+            for frame in self.tail, self.closing:
+                if is_there := (yield from read_frame(scanner, frame, or_cut=True)) is not None:
+                    calls.end_call()
+            if is_there:
+                return
+
+
+class DeepSeekV31(FramedJson):
+    name = "deepseek_v31"
+    marker, separator, closing = "<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"
+    head, tail = "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+
+
+class DeepSeekV3(DeepSeekV31):
+    name, separator = "deepseek_v3", "\n"
+    head = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n"
+    tail = "\n```<｜tool▁call▁end｜>"
+
+
+class KimiK2(FramedJson):
+    """Kimi's templates write a past call's id as its address."""
+
+    name = "kimi_k2"
+    signature = r"<\|tool_calls_section_begin\|><\|tool_call_begin\|>"
+    marker, separator, closing = "<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"
+    address, affixes = "functions.NAME:INDEX", r"^functions\.|:\d+$"
+    head, tail = f"<|tool_call_begin|>{address}<|tool_call_argument_begin|>", "<|tool_call_end|>"
+
+    def template_id(self, call_id: str, name: str, index: int) -> str:
+        return fill(self.address, NAME=name, INDEX=index)
+
+
+class Harmony(FramedJson):
+    """A call of gpt-oss is a message to a tool. `ChannelSplitter` gives its header this form."""
+
+    name = "openai"
+    signature = r"to=functions\.probe<\|"
+    marker = separator = f"{COMMENTARY} to="
+    address, affixes = "functions.NAME", r"^functions\."
+    head = f"{address} {CONSTRAIN}json{MESSAGE}"
+    stop_tokens = "<|call|>", "<|return|>"
+
+    def put_text_before_call(self, prompt: str, text: str) -> str:
+        before, start, head = prompt.rpartition(NEXT_MESSAGE)
+        return f"{before}{start}{COMMENTARY}{MESSAGE}{text}{END}{start}{head}"
 
 
 def _read_call(scanner: Scanner, calls: CallWriter, needs_arguments: bool) -> Parse[bool]:

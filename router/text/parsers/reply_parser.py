@@ -1,17 +1,52 @@
 """Parsing a whole reply: a thought, if there is one, and then text and calls."""
 
+from collections.abc import Mapping
+
 from router.text.conversation import ToolOffer
 from router.text.events import Event, ReasoningDelta
-from router.text.markers import THINK_TAGS, ThoughtMarkers
+from router.text.markers import (
+    CHANNEL,
+    END,
+    HARMONY,
+    START,
+    THINK_TAGS,
+    THOUGHT_MARKERS,
+    ThoughtMarkers,
+)
 from router.text.parsers.answers import AnswerParser
+from router.text.parsers.channels import ChannelSplitter
 from router.text.parsers.forms import ToolForm
-from router.text.parsers.json_calls import Hermes, Llama3Json, MistralArgs, MistralJson
+from router.text.parsers.json_calls import (
+    DeepSeekV3,
+    DeepSeekV31,
+    Harmony,
+    Hermes,
+    KimiK2,
+    Llama3Json,
+    MistralArgs,
+    MistralJson,
+)
 from router.text.parsers.thoughts import Thought, ThoughtSplitter
-from router.text.parsers.xml_calls import Qwen3Xml
+from router.text.parsers.xml_calls import DeepSeekV32, Glm45, Glm47, MiniMaxM2, Qwen3Xml
 
-__all__ = ["FORMS", "ReplyParser", "Thought"]
+__all__ = ["FORMS", "ReplyParser", "Thought", "find_markers"]
 
-FORMS = Hermes(), Qwen3Xml(), MistralJson(), MistralArgs(), Llama3Json()
+FORMS: tuple[ToolForm, ...] = (
+    *(Hermes(), Qwen3Xml(), MistralJson(), MistralArgs(), Llama3Json()),
+    *(DeepSeekV3(), DeepSeekV31(), DeepSeekV32(), KimiK2()),
+    *(Glm45(), Glm47(), MiniMaxM2(), Harmony()),
+)
+
+
+def find_markers(special: Mapping[int, str]) -> set[int]:
+    """Return those of a vocabulary's special tokens that parsers and grammars take as text."""
+    texts = [marker for pair in THOUGHT_MARKERS for marker in pair]
+    for form in FORMS:
+        texts += form.write([{"name": "", "arguments": {"": ""}}]), *form.unmarked_starts
+    if CHANNEL in special.values():  # without it, END is the end of a turn, as for Phi
+        texts += START, END
+    framing = "\0".join(texts)
+    return {token for token, name in special.items() if name in framing}
 
 
 class ReplyParser:
@@ -30,7 +65,11 @@ class ReplyParser:
         markers: ThoughtMarkers = THINK_TAGS,
     ) -> None:
         self.answer = answer = AnswerParser(form, offer, has_format)
-        self.thought = ThoughtSplitter(thought, markers, answer.call_starts, answer.find_last_calls)
+        self.thought = (
+            ChannelSplitter(thought is not Thought.NONE, has_format)
+            if markers == HARMONY
+            else ThoughtSplitter(thought, markers, answer.call_starts, answer.find_last_calls)
+        )
 
     @property
     def num_calls(self) -> int:

@@ -83,9 +83,8 @@ def token_seconds(cuda: CudaRuntime, engine: Engine, streams: int) -> tuple[floa
 
 
 def token_rows(cuda: CudaRuntime, stage: Stage, rate: float) -> Iterator[list[str]]:
-    engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
-    head = config.vocab_size * config.hidden_size
-    layers = config.parameters - head * (1 if config.tie_embeddings else 2)
+    engine = stage.create_engine(SimpleNamespace(poll=list))
+    layers, head = stage.parameters.active, stage.parameters.head
     element_bytes = 1 if stage.settings.quantization else stage.model.kernels.dtype.itemsize
     weights = (layers * stage.limits.loops + head) * element_bytes
     for streams in STREAMS:

@@ -19,14 +19,25 @@ from stage.api import SamplingParams
 from stage.engine import Engine
 
 sys.path.append(str(Path(__file__).parents[1]))
-from lib import EXPERTS_SHAPE, LLAMA_70B_SHAPE, LLAMA_SHAPE, OURO_SHAPE
+from lib import (
+    DEEPSEEK_SHAPE,
+    EXPERTS_SHAPE,
+    GPT_OSS_SHAPE,
+    LLAMA_70B_SHAPE,
+    LLAMA_SHAPE,
+    OURO_SHAPE,
+)
 from lib.copying import COPIES, Figures, beside_copies
 from lib.decoding import decode, steady
 from lib.tables import markdown, spread
 from lib.timed_cuda import Card, TimedCuda, simulated_stage
 
 MODELS = {"Ouro-1.4B": (OURO_SHAPE, (1, 64)), "Llama-8B": (LLAMA_SHAPE, (1, 256))}
-WITH_EXPERTS = {"Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256))}
+WITH_EXPERTS = {
+    "Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256)),
+    "gpt-oss-120b": (GPT_OSS_SHAPE, (1, 256)),
+    "DeepSeek V3, 16 ranks": (DEEPSEEK_SHAPE, (1, 256), 16),
+}
 WITH_RANKS = {f"Llama-70B, {n} ranks": (LLAMA_70B_SHAPE, (1, 256), n) for n in (4, 8)}
 CONTEXT, ROUNDS, TOKENS = 256, 3, 16
 TIERS = {"kv_offloading_size": 32, "kv_disk_size": 4, "always_load": True}
@@ -103,7 +114,7 @@ def table(rows: list[dict]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
-    parser.add_argument("--experts", action="store_true", help="add a mixture of experts")
+    parser.add_argument("--experts", action="store_true", help="add mixtures of experts")
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--ranks", action="store_true", help="add groups of several cards")
     either.add_argument("--tiers", action="store_true", help="store and load pages meanwhile")

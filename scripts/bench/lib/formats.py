@@ -2,7 +2,7 @@
 
 import torch
 
-from stage.kernels.quantization import FP8, QuantizedWeight, Weight
+from stage.kernels.quantization import E8M0, FP8, QuantizedWeight, Weight
 
 # Each is (type of values, bits, group size or None for a row, type of scales, whether with zeros).
 FORMATS = {
@@ -13,6 +13,8 @@ FORMATS = {
     "int4 by 128 with zeros": (torch.uint8, 4, 128, torch.float16, True),
     "int4 by 32": (torch.uint8, 4, 32, torch.bfloat16, False),
     "int4 by 32 with zeros": (torch.uint8, 4, 32, torch.float16, True),
+    "MXFP4": (torch.uint8, 4, 32, E8M0, False),
+    "NVFP4": (torch.uint8, 4, 16, FP8, False),
 }
 
 
@@ -30,4 +32,5 @@ def valueless_weight(name: str, outputs: int, inputs: int) -> Weight:
             bits=bits,
             zeros=torch.empty(groups, dtype=torch.uint8) if has_zeros else None,
             allows_fp8_inputs=dtype == FP8,
+            row_scales=torch.empty(outputs, 1) if scale_dtype == FP8 else None,
         )

@@ -35,7 +35,7 @@ from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
 from stage.startup import Stage
 
-_MATMULS = {"linear", "mm", "addmm"}
+_MATMULS = {"linear", "mm", "addmm", "bmm"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}
 
 
@@ -193,6 +193,10 @@ class TimedCuda(TorchDispatchMode):
             self._chosen_share = 1 - (1 - top_k / arguments["COUNT"]) ** rows
         if name in ("_matmul", "_expert_matmul"):
             self._add_matmul(name, arguments)
+        elif name == "_attend_latent":
+            _, _, width, _, dim, rope = arguments["SIZES"]
+            out, flops = arguments["out"], 2 * arguments["HEADS"] * (2 * dim + rope)
+            self.kernels.append(Kernel(name, 2 * out.nbytes, 0, width * out.itemsize, flops))
         elif name != "_attend":
             self._add(name, _tensors(arguments))
         elif arguments["IS_WIDE"]:  # the first section is charged with all

@@ -1,6 +1,6 @@
 """The tuned CPU path: numba kernels around a tiled product, in vector registers or on AMX."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -14,7 +14,7 @@ from stage.kernels.cpu import attention, graph, memory, onednn, rowwise, samplin
 from stage.kernels.cpu.attention import layout
 from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import GraphedLoop
-from stage.kernels.cpu.linear import PanelLinear
+from stage.kernels.cpu.linear import HeadLinear, PanelLinear
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
@@ -47,8 +47,12 @@ class CpuKernels:
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> base.Experts:
-        return PanelExperts(weights, count, routing, activation, self.dtype, self._arena)
+        return PanelExperts(weights, count, routing, activation, biases, self.dtype, self._arena)
+
+    def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
+        return HeadLinear(weights, self.dtype, self._arena)
 
     def embedding(self, weight: Weight) -> base.Embedding:
         return self._panel_linear(weight, None, base.LinearKind.PLAIN)

@@ -21,6 +21,7 @@ from stage.kernels.cpu.primitives.jit import Array, Handle, handle, helper
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
+from stage.kernels.cpu.routing import RoutingArrays, choose
 from stage.kernels.quantization import Weight
 
 
@@ -31,10 +32,11 @@ class PanelExperts:
         count: int,
         routing: Routing,
         activation: LinearKind,
+        biases: tuple[Tensor, Tensor] | None,
         dtype: torch.dtype,
         arena: Arena,
     ) -> None:
-        self._routing, kinds = routing, (activation, LinearKind.PLAIN)
+        self._routing, kinds = RoutingArrays.of(routing), (activation, LinearKind.PLAIN)
         stacks: list[Panels] = []
         for expert, pair in enumerate(weights):
             stacks = stacks or [
@@ -44,17 +46,18 @@ class PanelExperts:
             for stack, weight in zip(stacks, pair, strict=True):
                 stack.store(expert, weight)
         self._up, self._down = (
-            PanelLinear(stack, None, kind, dtype) for stack, kind in zip(stacks, kinds, strict=True)
+            PanelLinear(stack, None if bias is None else bias.to(dtype), kind, dtype)
+            for stack, bias, kind in zip(stacks, biases or (None, None), kinds, strict=True)
         )
 
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
-        (rows, hidden), (top_k, is_normalised) = x.shape, self._routing
+        (rows, hidden), top_k = x.shape, self._routing.top_k
         places, shares = np.empty((rows, top_k), np.intp), np.empty((rows, top_k), float32)
         pairs = rows * top_k
         blocks = np.empty((min(pairs, logits.shape[1] + pairs // BLOCK_ROWS), 3), np.intp)
         grouped, out = torch.empty(pairs, hidden, dtype=x.dtype), torch.empty_like(x)
         choice = places, shares, blocks
-        launch(_group, 1, handle(grouped), *choice, handle(x), handle(logits), is_normalised)
+        launch(_group, 1, handle(grouped), *choice, handle(x), handle(logits), self._routing)
         outputs = self._down(self._up(grouped, blocks), blocks)
         launch(_combine, rows, handle(out), handle(outputs), places, shares)
         return out
@@ -69,7 +72,7 @@ def _group(
     blocks: Array,
     x_handle: Handle,
     logits_handle: Handle,
-    is_normalised: bool,
+    routing: RoutingArrays,
 ) -> None:
     """Choose the experts, and copy each pair's row to its place among those of its expert.
 
@@ -78,7 +81,7 @@ def _group(
     grouped, x, logits = unpack(grouped_handle), unpack(x_handle), unpack(logits_handle)
     counts = np.zeros(logits.shape[1], np.intp)
     for row in range(len(x)):
-        _choose(places[row], shares[row], logits[row], is_normalised)
+        choose(places[row], shares[row], logits[row], routing)
         for expert in places[row]:
             counts[expert] += 1
     free, num_blocks, first = np.empty_like(counts), 0, 0
@@ -97,26 +100,6 @@ def _group(
             target, source = grouped[places[row, rank]], x[row]
             for i in range(len(source)):
                 target[i] = source[i]
-
-
-@helper
-def _choose(chosen: Array, shares: Array, logits: Array, is_normalised: bool) -> None:
-    """Even a row of NaN gets experts that differ, and its shares are NaN."""
-    is_taken, total, kept = np.zeros(len(logits), np.bool_), float32(0), float32(0)
-    for rank in range(len(chosen)):
-        best = -1
-        for expert in range(len(logits)):
-            if not is_taken[expert] and (best < 0 or widen(logits[expert]) > widen(logits[best])):
-                best = expert
-        chosen[rank], is_taken[best] = best, True
-    top = widen(logits[chosen[0]])
-    for expert in range(len(logits)):
-        total += np.exp(widen(logits[expert]) - top)
-    for rank in range(len(chosen)):
-        shares[rank] = np.exp(widen(logits[chosen[rank]]) - top) / total
-        kept += shares[rank]
-    for rank in range(len(chosen) if is_normalised else 0):
-        shares[rank] /= kept
 
 
 @kernel

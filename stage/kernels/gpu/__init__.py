@@ -3,7 +3,7 @@
 Each operation has several candidates. `trials` says how they are checked and timed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -18,7 +18,7 @@ from stage.kernels.gpu.experts import Experts
 from stage.kernels.gpu.jit import LaunchContext
 from stage.kernels.gpu.linear import Linear
 from stage.kernels.gpu.linear.weights import DeviceWeight
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import Weight, widened
 
 
 class TritonKernels:
@@ -42,12 +42,21 @@ class TritonKernels:
         count: int,
         routing: base.Routing,
         activation: base.LinearKind,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> base.Experts:
         pairs = ((self._upload(gate_up), self._upload(down)) for gate_up, down in weights)
         gate_up, down = DeviceWeight.stacks(pairs, count)
-        mixture = Experts(self.context, count, gate_up, down, routing, activation)
+        if biases:
+            first, second = (each.to(self.device, self.dtype).contiguous() for each in biases)
+            biases = first, second
+        mixture = Experts(self.context, count, gate_up, down, routing, activation, biases)
         self.mixtures.add(mixture)
         return mixture
+
+    def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
+        """Low bits are widened once, for cuBLAS. These are a small part of a layer's weights."""
+        stack = torch.stack([widened(each).to(self.device, self.dtype) for each in weights]).mT
+        return lambda x: torch.bmm(x.transpose(0, 1), stack).transpose(0, 1)
 
     def embedding(self, weight: Weight) -> base.Embedding:
         embedding = self.linear(weight, None, base.LinearKind.PLAIN)
@@ -68,6 +77,8 @@ class TritonKernels:
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
+        if pool.is_latent:
+            return metadata.describe_rows(pool, spans, rows).ravel()
         plan = tiles.plan(pool, self.context, self.dtype, rows, is_decode)
         return metadata.build(pool, spans, rows, plan)
 

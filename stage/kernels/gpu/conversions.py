@@ -1,4 +1,4 @@
-"""Conversions between floats and the bits of integers or FP8.
+"""Conversions between floats and the bits of integers, FP8 or FP4.
 
 They are mostly made of bit operations and 16-bit arithmetic, which takes two values at a time. A
 GPU's instructions for converting integers have a fraction of the rate of its other arithmetic.
@@ -49,6 +49,20 @@ def widen_fp8(stored: tl.tensor) -> tl.tensor:
         half = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
         values = half.to(tl.float16, bitcast=True) * 256
     return values
+
+
+@helper
+def place_fp4(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Move the FP4 in bits 4 to 7 of each half to where a 16-bit float has its fields."""
+    return (words & 0x00800080) << 8 | (words & 0x00700070) << (2 if DTYPE.is_bf16() else 5)
+
+
+@helper
+def widen_fp4(placed: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Return the exact bfloat16 or else float16 of halves from `place_fp4`, by mending the bias."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
+    factors = tl.full(placed.shape, 2.0**126 if DTYPE.is_bf16() else 2.0**14, HALF)
+    return multiply_add(placed.to(HALF, bitcast=True), factors, tl.full((1, 1), 0, tl.float32))
 
 
 @helper

@@ -22,6 +22,7 @@ helper: Decorator = triton.jit
 kernel: Decorator = triton.jit(
     do_not_specialize=[
         "rows",
+        "first_row",
         "layer",
         "layers",
         "vectors",

@@ -105,8 +105,11 @@ def _normalise(
 @helper
 def gated(gate: tl.tensor, up: tl.tensor, CURVE: tl.constexpr) -> tl.tensor:
     """`CURVE` is the activation's entry in `GATE_CURVES`."""
-    gate = gate.to(tl.float32)
-    return gate / (1 + tl.exp(-gate * (CURVE[0] + CURVE[1] * gate * gate))) * up.to(tl.float32)
+    gate, up = gate.to(tl.float32), up.to(tl.float32)
+    if CURVE[2] > 0:  # a minimum would pass over a NaN
+        gate = tl.where(gate > CURVE[2], CURVE[2], gate)
+        up = tl.where(up > CURVE[2], CURVE[2], tl.where(up < -CURVE[2], -CURVE[2], up)) + 1
+    return gate / (1 + tl.exp(-gate * (CURVE[0] + CURVE[1] * gate * gate))) * up
 
 
 def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:

@@ -38,6 +38,5 @@ def read_format(raw: RawConfig) -> QuantFormat:
     if raw.get("backend") == "llm-awq":  # it has a layout of its own, whatever `version` says
         raise unsupported("backend", raw["backend"])
     require_off(raw, "dynamic", "rotation", "adapter")
-    return QuantFormat(
-        "awq", [(ANY_LAYER, Awq(base.one_of(raw, "bits", [4]), base.read_group(raw)))]
-    )
+    scheme = Awq(base.one_of(raw, "bits", [4]), base.read_group(raw), has_zeros=True)
+    return QuantFormat("awq", [(ANY_LAYER, scheme)])

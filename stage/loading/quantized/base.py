@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from stage.api import SetupError
 from stage.kernels.quantization import GROUP_MULTIPLE, QuantizedWeight
 from stage.loading.fields import RawConfig, invalid, listed, unsupported
+from stage.loading.quantized.names import spellings
 from stage.loading.tensors import Shape
 
 ALL = 0  # as a side of a block, the whole side of the weight
@@ -37,6 +39,7 @@ class Scheme(ABC):
     block: tuple[int, int]  # the outputs and the inputs that share a scale
     # The checkpoint declares that this layer's weights and activations are both FP8.
     allows_fp8_inputs: bool = field(default=False, kw_only=True)
+    has_zeros: bool = field(default=False, kw_only=True)  # its config implies zero points
 
     @property
     def kind(self) -> str:
@@ -49,6 +52,11 @@ class Scheme(ABC):
     @abstractmethod
     def decode(self, stored: Stored, outputs: int, inputs: int) -> QuantizedWeight:
         """Convert tensors whose types and shapes have been checked against `parts`."""
+
+    def bytes(self, outputs: int, inputs: int, scale_bytes: int = 2) -> int:
+        """Return a weight's size in memory. No config tells the size of a scale that is a float."""
+        groups = self.grid(outputs, inputs)[1]
+        return outputs * (inputs * self.bits // 8 + groups * (scale_bytes + self.has_zeros))
 
     def group_size(self, inputs: int) -> int:
         return min(self.block[1] or inputs, inputs)
@@ -87,28 +95,42 @@ class Scheme(ABC):
 
 @dataclass(frozen=True)
 class QuantFormat:
-    """A format gives each layer the scheme of the first pattern that matches its name.
+    """A format gives each layer its scheme: that of its module, or of the first rule that matches.
 
     A layer that is stored as plain floats is loaded as such, whatever its scheme.
     """
 
     name: str
     rules: Sequence[tuple[re.Pattern[str], Scheme | None]]
+    modules: Mapping[str, Scheme] = field(default_factory=dict)  # each of which covers all it holds
+    unquantised: Sequence[re.Pattern[str]] = ()  # for random weights, which have no headers to tell
 
-    @property
+    @cached_property
     def schemes(self) -> list[Scheme]:
-        return [scheme for _, scheme in self.rules if scheme]
+        return list(dict.fromkeys([*(s for _, s in self.rules if s), *self.modules.values()]))
 
     @property
     def kind(self) -> str:
         return " and ".join(sorted({scheme.kind for scheme in self.schemes}))
 
     def scheme(self, layer: str) -> Scheme | None:
-        return next((scheme for pattern, scheme in self.rules if pattern.match(layer)), None)
+        """Return a stored layer's scheme. A rule that gives none must match the name on disk."""
+        names = spellings(layer)
+        modules = (name.rsplit(".", up)[0] for up in range(layer.count(".") + 1) for name in names)
+        if module := next(filter(self.modules.__contains__, modules), None):
+            return self.modules[module]
+        rules = self.rules
+        return next((s for rule, s in rules if any(map(rule.match, names if s else [layer]))), None)
+
+    def declared_scheme(self, layer: str) -> Scheme | None:
+        """Return the scheme that the config alone gives a layer."""
+        names = spellings(layer)
+        is_plain = any(pattern.match(name) for pattern in self.unquantised for name in names)
+        return None if is_plain else self.scheme(layer)
 
 
-def scale_part(*shapes: Shape, alias: str | None = None) -> Part:
-    return Part(dict.fromkeys(SCALE_TYPES, shapes), alias=alias)
+def scale_part(*shapes: Shape) -> Part:
+    return Part(dict.fromkeys(SCALE_TYPES, shapes))
 
 
 def one_of(raw: RawConfig, name: str, choices: Sequence[T], default: T | None = None) -> T:
@@ -130,10 +152,3 @@ def read_block(raw: RawConfig, name: str) -> tuple[int, int]:
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
         raise invalid(name, raw.get(name), "two positive whole numbers")
     return sides[0], sides[1]
-
-
-def read_pattern(name: str, expression: str) -> re.Pattern[str]:
-    try:
-        return re.compile(expression)
-    except (re.error, OverflowError) as error:
-        raise invalid(name, expression, f"a valid regular expression ({error})") from None

@@ -1,4 +1,4 @@
-"""The compressed-tensors format: FP8, int8, and int4 or int8 packed along the inputs."""
+"""The compressed-tensors format: FP8, int8, and int4, int8 or FP4 packed along the inputs."""
 
 import re
 from dataclasses import dataclass
@@ -8,14 +8,17 @@ from torch import Tensor
 
 from stage.api import SetupError
 from stage.kernels.quantization import QuantizedWeight
-from stage.loading.fields import RawConfig, flag, invalid, listed, require, require_off, section
+from stage.loading.fields import RawConfig, flag, require, require_off, section
 from stage.loading.quantized import base, integers
 from stage.loading.quantized.base import ALL, Part, QuantFormat, Scheme, Stored, one_of
+from stage.loading.quantized.fp4 import Mxfp4, Nvfp4
 from stage.loading.quantized.fp8 import Fp8
+from stage.loading.quantized.names import read_names, read_pattern
 
 _PACKED = "pack-quantized"
-_LAYOUTS = _PACKED, "int-quantized", "float-quantized", "naive-quantized"
-_EMBEDDING = r".*\.(embed_tokens|wte)$"
+_FP4 = {f"nvfp4-{_PACKED}": Nvfp4(divides=True), f"mxfp4-{_PACKED}": Mxfp4()}
+_LAYOUTS = _PACKED, "int-quantized", "float-quantized", "naive-quantized", *_FP4
+_EMBEDDING = r"(.*\.)?(embed_tokens|wte)$"
 _CLASSES = {"Embedding": _EMBEDDING, "Linear": f"(?!{_EMBEDDING})"}
 
 
@@ -24,7 +27,6 @@ class Integers(Scheme):
     """Values and zero points are signed. Packing adds half their range, as the kernels want."""
 
     is_packed: bool
-    is_symmetric: bool
     has_input_order: bool
 
     def parts(self, outputs: int, inputs: int) -> dict[str, Part]:
@@ -38,7 +40,7 @@ class Integers(Scheme):
         parts["weight_scale"] = base.scale_part(*shapes)
         g_idx = integers.group_index_part(inputs)
         parts["weight_g_idx"] = g_idx._replace(is_optional=not self.has_input_order)
-        if not self.is_symmetric:
+        if self.has_zeros:
             packed = [(integers.words(rows, self.bits), groups)]
             parts["weight_zero_point"] = Part({"I8": shapes, "I32": packed})
         return parts
@@ -73,16 +75,20 @@ def read_format(raw: RawConfig) -> QuantFormat:
     for name in (groups := section(raw, "config_groups")):
         if (group := section(groups, name)).get("weights"):  # or it rounds only activations
             layout = one_of(group, "format", _LAYOUTS, raw.get("format"))
-            scheme = _read_scheme(group, layout == _PACKED)
-            targets |= dict.fromkeys(_names(group, "targets"), scheme)
+            targets |= dict.fromkeys(read_names(group, "targets"), _read_scheme(group, layout))
     ranked = sorted(targets, key=lambda name: (name in _CLASSES, name.startswith("re:"), name))
-    ignored = [(_pattern("ignore", name), None) for name in _names(raw, "ignore")]
+    ignored = [(_pattern("ignore", name), None) for name in read_names(raw, "ignore")]
     rules = [(_pattern("targets", name), targets[name]) for name in ranked]
     return QuantFormat("compressed-tensors", [*ignored, *rules])
 
 
-def _read_scheme(group: RawConfig, is_packed: bool) -> Scheme:
-    raw = section(group, "weights")
+def _read_scheme(group: RawConfig, layout: str) -> Scheme:
+    raw, is_packed = section(group, "weights"), layout == _PACKED
+    if fp4 := _FP4.get(layout):
+        implied = {"type": "float", "num_bits": 4, "symmetric": True, "group_size": fp4.block[1]}
+        for name, value in implied.items():
+            require(raw, name, value)
+        return fp4
     is_integer = one_of(raw, "type", ["int"] if is_packed else ["int", "float"], "int") == "int"
     bits, block = one_of(raw, "num_bits", [4, 8] if is_packed else [8], 8), _read_block(raw)
     if not is_integer:
@@ -90,10 +96,9 @@ def _read_scheme(group: RawConfig, is_packed: bool) -> Scheme:
         inputs = section(group, "input_activations")
         is_declared = (inputs.get("type"), inputs.get("num_bits", 8)) == ("float", 8)
         return Fp8(bits, block, allows_fp8_inputs=is_declared)
-    is_symmetric = flag({"symmetric": True, **raw}, "symmetric")
-    return Integers(
-        bits, block, is_packed, is_symmetric, raw.get("actorder") in ("group", "dynamic")
-    )
+    has_zeros = not flag({"symmetric": True, **raw}, "symmetric")
+    has_order = raw.get("actorder") in ("group", "dynamic")
+    return Integers(bits, block, is_packed, has_order, has_zeros=has_zeros)
 
 
 def _read_block(raw: RawConfig) -> tuple[int, int]:
@@ -108,13 +113,7 @@ def _read_block(raw: RawConfig) -> tuple[int, int]:
     return base.read_block(raw, "block_structure")
 
 
-def _names(raw: RawConfig, field: str) -> list[str]:
-    if not all(isinstance(name, str) for name in listed(raw, field) or ()):
-        raise invalid(field, raw[field], "a list of names")
-    return raw.get(field) or []
-
-
 def _pattern(field: str, name: str) -> re.Pattern[str]:
     if name.startswith("re:"):
-        return base.read_pattern(field, name.removeprefix("re:"))
+        return read_pattern(field, name.removeprefix("re:"))
     return re.compile(_CLASSES.get(name, f"{re.escape(name)}$"))

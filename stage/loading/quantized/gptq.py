@@ -14,6 +14,7 @@ from stage.loading.quantized.integers import (
     unpack,
     words,
 )
+from stage.loading.quantized.names import read_pattern
 
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a word whose numbers are all 1
 
@@ -47,11 +48,12 @@ def read_format(raw: RawConfig) -> QuantFormat:
     def scheme(overrides: RawConfig) -> Gptq:
         own = {"group_size": -1, **raw, **overrides}
         require_off(own, "is_marlin_format", "rotation", "adapter")
-        return Gptq(base.one_of(own, "bits", list(_ONES)), base.read_group(own), name == "gptq_v2")
+        bits, block = base.one_of(own, "bits", list(_ONES)), base.read_group(own)
+        return Gptq(bits, block, name == "gptq_v2", has_zeros=own.get("sym") is False)
 
     rules: list[tuple[re.Pattern[str], Scheme | None]] = []
     for expression in (dynamic := section(raw, "dynamic")):
-        pattern = base.read_pattern("dynamic", re.sub(r"^[+-]:", "", expression))
+        pattern = read_pattern("dynamic", re.sub(r"^[+-]:", "", expression))
         is_skipped = expression.startswith("-:")
         rules.append((pattern, None if is_skipped else scheme(section(dynamic, expression))))
     return QuantFormat(name, [*rules, (ANY_LAYER, scheme({}))])

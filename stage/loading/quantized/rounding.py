@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from stage.kernels.quantization import FP8, QuantizedWeight, quantize
+from stage.kernels.quantization import E8M0, FP4_VALUES, FP8, QuantizedWeight, quantize
 from stage.loading.quantized.base import Scheme
+from stage.loading.quantized.fp4 import Mxfp4, Nvfp4
 
 _BLOCK_ELEMENTS = 2**18  # so that the float32 copies of a block stay in the cache
 
@@ -28,6 +29,8 @@ def imitate(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     scheme.check_fits(inputs)
     rounded = round_weight(weight, FP8 if scheme.kind == "fp8" else torch.int8)
     values, scales = rounded.values, rounded.scales.repeat(1, scheme.grid(outputs, inputs)[1])
+    if isinstance(scheme, Mxfp4 | Nvfp4):
+        return _as_fp4(values, scales, scheme)
     if scheme.bits == 4:
         values = (values.clamp(max=247) + 8) >> 4
         values, scales = values[:, 0::2] | values[:, 1::2] << 4, scales * 16
@@ -38,3 +41,15 @@ def imitate(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         bits=scheme.bits,
         allows_fp8_inputs=scheme.allows_fp8_inputs,
     )
+
+
+def _as_fp4(values: Tensor, scales: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """Round int8 further. MXFP4's scales become powers of two, which changes the weight's size."""
+    step = 127 / max(FP4_VALUES)
+    errors = (torch.arange(256)[:, None] - 128) / step - torch.tensor(FP4_VALUES)
+    codes = errors.abs().argmin(dim=1).to(values.device, torch.uint8)[values.int()]
+    values, scales, size = codes[:, 0::2] | codes[:, 1::2] << 4, scales * step, scheme.block[1]
+    if isinstance(scheme, Mxfp4):
+        return QuantizedWeight(values, scales.to(E8M0), size, 4)
+    ones = torch.ones_like(scales, dtype=FP8)
+    return QuantizedWeight(values, ones, size, 4, row_scales=scales[:, :1].clone())

@@ -14,7 +14,8 @@ from stage.loading.tensors import Headers, Shape
 
 # Activations stay wide and KV gets its scales as it is written, so these are not needed.
 _ACTIVATION_SCALES = re.compile(
-    r"[._]((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
+    r"[._]((input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)"
+    r"|[kv]_proj\.[kv]_bias)$"
 )
 
 
@@ -63,7 +64,8 @@ class StoredLayer:
         if any(tensor.is_meta for tensor in stored.values()):
             return torch.empty(self.outputs, self.inputs, device="meta")
         weight = scheme.decode(stored, self.outputs, self.inputs)
-        if not weight.scales.isfinite().all():
+        tables = (each for each in (weight.scales, weight.row_scales) if each is not None)
+        if not all(each.float().isfinite().all() for each in tables):
             raise SetupError("one of its scales is not finite")
         if weight.values.dtype == FP8 and (weight.values.view(torch.uint8) | 0x80).max() == 0xFF:
             raise SetupError("one of its values is NaN")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pd.handoff.importer import Importer
-from pd.handoff.messages import Ack, Cancel, Commit, Gone, Load, Offer
+from pd.handoff.messages import Ack, Borrow, Cancel, Commit, Gone, Offer
 from stage.api import FinishReason, Holder
 from stage.connector import Cause, Released
 from stage.scheduler.sequence import Wait, WorkKey
@@ -457,7 +457,7 @@ def test_a_load_takes_three_messages_and_reads_no_hidden_state(world, prefill, d
     assert [(read.region, len(read.ours)) for read in prefill.reads] == [("pages", 3)]
     assert (decode.kv_cache.slots.num_used, decode.kv_cache.pool.num_used) == (0, 3)
     assert_loaded(world, loading, 48)
-    assert [type(each) for each in world.sent] == [Load, Commit, Ack]
+    assert [type(each) for each in world.sent] == [Borrow, Commit, Ack]
 
 
 def test_a_peer_with_none_of_the_pages_refuses_and_pins_nothing(world, prefill, decode):
@@ -471,7 +471,7 @@ def test_a_peer_with_none_of_the_pages_refuses_and_pins_nothing(world, prefill, 
 def test_a_repeated_load_pins_once_and_a_late_one_expires(world, prefill, decode):
     loading = borrow(world, prefill, decode)
     world.run_until(lambda: prefill.reads, reads=False)
-    (load,) = sent(world, Load)
+    (load,) = sent(world, Borrow)
     world.deliver("p", "d", load)
     assert_loaded(world, loading, 48)
     world.deliver("p", "d", load)

@@ -11,8 +11,7 @@ from router.protocols.messages.body import MessagesBody
 from router.protocols.responses.body import ResponsesBody
 from router.text.conversation import Conversation
 from router.text.events import fold
-from router.text.markers import MARKERS
-from router.text.parsers.reply_parser import ReplyParser, Thought
+from router.text.parsers.reply_parser import ReplyParser, Thought, find_markers
 from router.text.tokenizer import TemplateOptions, Tokenizer
 from tests.support import SHARED
 from tests.support.models.checkpoints import CHATML
@@ -23,6 +22,9 @@ FORMS = {
     **dict.fromkeys(["qwen2_5", "qwen3"], "hermes"),
     **dict.fromkeys(["qwen3_coder", "nanbeige4_2"], "qwen3_xml"),
     "llama3_1": "llama3_json",
+    "glm4_6": "glm45",
+    "glm5_2": "glm47",
+    "deepseek_v3_2": "deepseek_v32",
 }
 IGNORE_TOOLS = ["gemma3", "phi3_5"]
 ARGUMENTS = {"city": 'Å "x"', "days": 2}
@@ -92,7 +94,7 @@ def test_the_template_tells_whether_a_thought_comes_and_with_which_markers(
     chats = load(name, None, parser).chats
     rendered = chats.render(Conversation(HELLO))
     assert (rendered.thought, rendered.markers.opening) == (thought, opening)
-    assert MARKERS.issuperset(rendered.markers)
+    assert find_markers(dict(enumerate(rendered.markers))) == {0, 1}
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -29,9 +29,8 @@ from router.text.tokenizer import Tokenizer
 from stage.api import Request, SamplingParams
 from tests.support.serving import agents
 
-EACH_FORM = pytest.mark.parametrize(
-    "form", range(len(FORMS)), ids=[type(form).__name__ for form in FORMS]
-)
+# The other forms differ only in their frames, which the tests of the families cover.
+EACH_FORM = pytest.mark.parametrize("form", range(5), ids=lambda n: type(FORMS[n]).__name__)
 Short = Annotated[str, Field(max_length=3)]
 
 
@@ -102,10 +101,9 @@ MERGED |= {"maxProperties": 2}
 
 
 class Model:
-    """A tokenizer with special tokens for the thought's markers, and pieces of several letters."""
+    """A tokenizer that takes whichever tokens a grammar allows."""
 
     def __init__(self, folder):
-        agents.save_scripted(folder)
         self.tokenizer, self.vocabulary = (
             Tokenizer.load(folder, optional=False),
             load_vocabulary(folder),
@@ -126,10 +124,10 @@ class Model:
         request = Request("", (), params, outputs=tuple(outputs), grammar=grammar)
         return Matcher(self.vocabulary, request, self.size)
 
-    def ramble(self, grammar, seed):
+    def ramble(self, grammar, seed, ending="\n</parameter>\n"):
         """Take random tokens that the grammar allows. End a tagged value now and then."""
         rng, tokens = random.Random(seed), []
-        matcher, closing = self.matcher(grammar), self.encode("\n</parameter>\n")
+        matcher, closing = self.matcher(grammar), self.encode(ending)
         while not matcher.is_complete:
             closes = rng.random() < 0.2 and len(matcher.masks(closing)) > len(closing)
             allowed = self.allowed(matcher.masks(())[0])
@@ -154,7 +152,9 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("scripted"))
+    """It has special tokens for the thought's markers, and pieces of several letters."""
+    agents.save_scripted(folder := tmp_path_factory.mktemp("scripted"))
+    return Model(folder)
 
 
 def tools(*schemas, strict=False, **options):

@@ -112,7 +112,9 @@ def test_a_chat_is_kept_whole_and_mended_only_where_it_must_be(load, name):
             continue  # the template's own prompt is no measure for calls that are written as text
         if has_late_system_turn(turns) and not takes_late_system:
             continue  # nor for a turn that changes its role
-        if is_faithful(theirs, turns, tools) and (knows_calls or not tools):
+        # gpt-oss's template passes text beside a call off as a thought, and later drops it.
+        is_moved = name == "gpt_oss" and any(t["content"] and "tool_calls" in t for t in turns)
+        if is_faithful(theirs, turns, tools) and (knows_calls or not tools) and not is_moved:
             assert ours == theirs, seed
         for length in range(1, len(turns)):
             if turns[length]["role"] != "assistant" or turns[length - 1]["role"] == "assistant":
@@ -243,11 +245,21 @@ def test_a_template_renders_as_transformers_renders_it(load, tiny, name):
                 turns, chat_template=template.source, tokenize=False, **options, **variables
             )
         except Exception as error:
+            if "'append' of 'list'" in str(error):
+                continue  # our sandbox lets a template change a list of its own
             with pytest.raises(ApiError, match=re.escape(str(error)[:30])):
                 template.render(turns, **options | {"tools": tools}, variables=variables)
         else:
             ours = template.render(turns, **options | {"tools": tools}, variables=variables)
             assert ours == expected, seed
+
+
+def test_a_template_may_change_only_a_copy_of_a_list_in_its_namespace(load):
+    source = "{% set n = namespace(a=messages) %}{{ n.a.pop().content }}{{ n.a.append(1) or '' }}"
+    assert (
+        load(source + "{{ n.a }}{{ messages[0].content }}")[0].render([turn("user", "a")])
+        == "a[1]a"
+    )
 
 
 @pytest.mark.parametrize(
@@ -261,6 +273,8 @@ def test_a_template_renders_as_transformers_renders_it(load, tiny, name):
         "'{0.__class__.__name__}'.format(messages)",
         "'{a.__class__.__name__}'.format_map({'a': messages})",
         "namespace(a=1).__class__.__name__",
+        "namespace(a=messages).a.__class__.__name__",
+        "namespace(a=messages).a.pop().clear()",
     ],
 )
 def test_a_template_stays_in_its_sandbox_however_often_it_runs(load, expression):

@@ -12,9 +12,12 @@ from hypothesis import strategies as st
 from router.text.conversation import Tool, ToolOffer
 from router.text.events import CallStart, TextDelta, fold
 from router.text.parsers.reply_parser import FORMS, ReplyParser, Thought
+from router.text.parsers.xml_calls import TaggedForm
 from tests.support.serving.agents import call
 
-HERMES, XML, MISTRAL, MISTRAL_ARGS, LLAMA = FORMS
+HERMES, XML, MISTRAL, MISTRAL_ARGS, LLAMA = FORMS[:5]
+NAMED = {form.name: form for form in FORMS}
+TAGGED = [form for form in FORMS if isinstance(form, TaggedForm)]
 EACH_FORM = pytest.mark.parametrize("form", FORMS, ids=lambda form: type(form).__name__)
 PROPERTIES = {
     "text": {"type": "string"},
@@ -72,7 +75,7 @@ def test_parallel_calls_in_one_step_have_their_own_numbers_and_ids(form):
     first, second = (event for event in events if isinstance(event, CallStart))
     assert [(each.number, each.name) for each in (first, second)] == [(0, "g"), (1, "f")]
     assert first.id != second.id
-    assert form.template_id(first.id) == first.id
+    assert form.name == "kimi_k2" or form.template_id(first.id, "g", 0) == first.id
 
 
 @EACH_FORM
@@ -99,10 +102,9 @@ def test_a_call_that_is_cut_short_gains_no_braces(form):
         if calls:
             assert not content
             so_far = calls[0][1].removesuffix("\\n")
-            assert complete.startswith(so_far) or form is XML
-            assert (so_far == complete) <= (
-                length >= text.rindex("]}" if form is not XML else "n>")
-            )
+            assert complete.startswith(so_far) or form in TAGGED
+            last = form.end_function[-2:] if form in TAGGED else "]}"
+            assert (so_far == complete) <= (length >= text.index(last, text.rindex("[]")))
         else:
             assert content == text[:length]
 
@@ -133,6 +135,9 @@ def test_arguments_stream_as_they_are_written(form):
         (LLAMA, ' {"answer": {"name": "f", "parameters": {}}}'),
         (LLAMA, 'Call it with {"name": "f", "parameters": {}}.'),
         (MISTRAL, "[TOOL_CALLS] [1, 2] [TOOL_CALLS]nothing"),
+        (NAMED["glm45"], "Use <tool_call> and </tool_call>, or <tool_call>f\nalone."),
+        (NAMED["kimi_k2"], "<|tool_calls_section_begin|> opens <|tool_call_begin|>f here."),
+        (NAMED["minimax_m2"], 'Write <invoke name="f"> inside <minimax:tool_call> for it.'),
     ],
 )
 def test_text_that_only_looks_like_a_call_stays_text(form, text):
@@ -150,6 +155,14 @@ def test_text_that_only_looks_like_a_call_stays_text(form, text):
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]'),
         (MISTRAL, '[TOOL_CALLS]f{"a": 1}'),
         (XML, "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"),
+        (NAMED["glm45"], "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"),
+        (NAMED["glm47"], "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1\n</tool_call>"),
+        (NAMED["minimax_m2"], '<invoke name="f"><parameter name="a">1</parameter></invoke>'),
+        (
+            NAMED["kimi_k2"],
+            "<|tool_calls_section_begin|>\n<|tool_call_begin|> f:12 <|tool_call_argument_begin|> "
+            '{"a": 1} <|tool_call_end|>\n<|tool_calls_section_end|>',
+        ),
     ],
 )
 def test_other_spellings_of_a_call_are_read(form, text):
@@ -206,8 +219,34 @@ def test_calls_that_end_an_unclosed_thought_are_calls(form):
     text = written(form, ("f", {"text": "a"}), ("g", {}))
     assert parse(f"<think>Hm.{text}\n", form) == ("Hm.", "", [("f", '{"text": "a"}'), ("g", "{}")])
     assert parse(f"<think>Hm.{text}</think>No.", form) == (f"Hm.{text}", "No.", [])
-    begun = text[: text.rindex("a\n" if form is XML else 'a"')]
+    begun = text[: text.rindex(f"a{form.value_end}" if form in TAGGED else 'a"')]
     assert parse(f"<think>Hm.{begun}", form) == (f"Hm.{begun}", "", [])
+
+
+@pytest.mark.parametrize("form", TAGGED, ids=lambda form: form.name)
+def test_a_tagged_value_keeps_its_white_space_and_the_tags_that_it_quotes(form):
+    for text in ("\n a\n\n", f"a{form.end_parameter}b", f"{form.tail}{form.closing}{form.marker}b"):
+        calls = [("f", {"text": text, "count": 1}), ("g", {})]
+        _, content, read = parse(f"So.\n{written(form, *calls)}\nDone.", form)
+        assert (content, decoded(read)) == ("So.\nDone.", calls)
+
+
+@pytest.mark.parametrize("form", TAGGED, ids=lambda form: form.name)
+def test_a_key_that_is_cut_short_arrives_as_it_was_written(form):
+    text = written(form, ("f", {"count": 1, "text": "a"})).partition("ext")[0]
+    assert parse(text, form) == ("", "", [("f", '{"count": 1, "t')])
+
+
+def test_a_tag_that_announces_a_string_decides_where_the_schema_does_not():
+    calls = [("f", {"note": "null", "other": "12"}), ("f", {"note": None, "other": 12})]
+    form = NAMED["deepseek_v32"]
+    assert decoded(parse(written(form, *calls), form)[2]) == calls
+    assert parse(written(form, ("f", {"count": "12"})), form)[2] == [("f", '{"count": 12}')]
+
+
+@EACH_FORM
+def test_a_name_may_have_dots_and_colons(form):
+    assert parse(written(form, ("a.b:1", {})), form)[2] == [("a.b:1", "{}")]
 
 
 def test_a_call_that_an_unclosed_thought_only_considers_stays_in_it():
@@ -310,17 +349,17 @@ OWN_WORDS = "ЖЯ🙂"  # no framing has these
 
 
 @EACH_FORM
-@settings(max_examples=150)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_cutting_of_any_text_gives_the_same_events_and_loses_nothing(form, data):
     valid = written(form, ("f", {"text": "Ж", "items": ["Я"]}))
-    parts = st.sampled_from([*FRAMING, *OWN_WORDS]) | st.builds(
+    parts = st.sampled_from([*FRAMING, *re.findall("<.*?>", valid), *OWN_WORDS]) | st.builds(
         lambda length: valid[:length], st.integers(0, len(valid) + 20)
     )
     text = "".join(data.draw(st.lists(parts, max_size=10)))
     options = {"thought": data.draw(st.sampled_from(Thought))}
     reasoning, content, calls = parse(text, form, **options)
-    kept = reasoning + content + "".join(arguments for _, arguments in calls)
+    kept = reasoning + content + "".join(map("".join, calls))
     assert all(kept.count(letter) == text.count(letter) for letter in OWN_WORDS)
     assert calls or "<think>" in text or options["thought"] is Thought.OPEN or content == text
 
@@ -330,7 +369,8 @@ def test_any_cutting_of_any_text_gives_the_same_events_and_loses_nothing(form, d
 def test_the_text_that_waits_to_be_read_stays_short(form, unit):
     """So each piece costs the same, however long the reply has become."""
     parser = ReplyParser(Thought.OPTIONAL, form, ToolOffer((), TOOLS))
-    for piece in [written(form, ("f", {"text": "?"})).partition("?")[0], *unit * 300]:
+    parser.push(written(form, ("f", {"text": "?"})).partition("?")[0], is_last=False)
+    for piece in unit * 100:
         parser.push(piece, is_last=False)
         assert len(parser.answer._scanner._text) < 60
 

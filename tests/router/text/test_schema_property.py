@@ -99,7 +99,7 @@ def test_every_finished_reply_fits_its_schema(model):  # noqa: F811
         rng = random.Random(seed := seed + 1)
         assert seed < EXAMPLES, "nearly every schema is refused"
         schema = record(rng, 2) | {"$defs": {"shared": number(rng, 0)}}
-        form = rng.choice([None, None, 1, *range(len(FORMS))])
+        form = rng.choice([None, None, 1, *range(5)])
         offer = tools(schema, strict=True, must_call=True, may_call_several=False)
         try:
             if form is None:

@@ -12,7 +12,7 @@ from stage.cache.groups import CacheGroups
 from stage.cache.kinds import Full, Window
 from stage.cache.layout import pages_for
 from stage.layers.attention import FULL, SLIDING, LayerAttention
-from stage.models.gemma import Gemma3Text
+from stage.models.dense.gemma import Gemma3Text
 from stage.scheduler.batch import CodaPurpose, PassResult
 from tests.support.engines import local
 from tests.support.engines.simulation import World, request
@@ -37,6 +37,22 @@ def test_layers_are_grouped_in_the_largest_pages_that_waste_little(
     assert len(set(made.places)) == len(layers)
     assert all(place.layer < layers_per_page for place in made.places)
     assert made.kinds[0] == layers[-1]
+
+
+@pytest.mark.parametrize(
+    ("parts", "per_page"),
+    [(("wwwf" * 2, "wwwf" * 5, "wwwf" * 2), (2, 5, 2)), (("f", "ww", ""), (1, 2, 0))],
+)
+def test_each_layer_of_a_prelude_and_a_coda_gets_a_place_in_a_group_of_its_kind(parts, per_page):
+    prelude, loop, coda = ([MIXED[letter == "w"] for letter in part] for part in parts)
+    made = CacheGroups.of(loop, prelude, coda)
+    assert (made.prelude_per_page, made.layers_per_page, made.coda_per_page) == per_page
+    assert made.kinds[0] == Full()
+    places = iter(made.places)
+    for part, room in zip((prelude, loop, coda), per_page, strict=True):
+        own = [next(places) for _ in part]
+        assert [made.kinds[place.group] for place in own] == part
+        assert len(set(own)) == len(part) and all(place.layer < room for place in own)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.support.devices import gpu
 from tests.support.engines import local
 from tests.support.models import checkpoints
 from tests.support.models.checkpoints import VOCAB, assert_greedy
-from tests.support.models.families import FAMILIES, save_family
+from tests.support.models.families import FAMILIES, WRAPPERS, save_family
 from tests.support.models.looped import save_looped
 
 pytestmark = pytest.mark.slow
@@ -113,9 +113,11 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
             assert [token.depth for token in tokens] == case["exit_depths"]
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gemma3"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WRAPPERS])
 def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
-    model, prompts = save_family(tmp_path, family, num_key_value_heads=1), [list(range(47)), [5]]
+    kv_heads = FAMILIES[family].get("num_key_value_heads", 1)  # few are interpreted sooner
+    model = save_family(tmp_path, family, num_key_value_heads=kv_heads)
+    prompts = [list(range(47)), [5]]
     stage = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24)
     engine = stage.create_engine(local.NoPeers())
     for prompt, tokens in zip(prompts, local.generate(engine, prompts, max_tokens=4), strict=True):

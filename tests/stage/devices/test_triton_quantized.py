@@ -14,7 +14,7 @@ SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads"
 SMALL |= {"num_experts": 3, "moe_intermediate_size": 32}
 
 
-@pytest.mark.parametrize("way", [*MAIN_WAYS, "gptq reordered by layer"])
+@pytest.mark.parametrize("way", [*MAIN_WAYS, "modelopt nvfp4", "gptq reordered by layer"])
 def test_triton_gives_the_logprobs_of_the_dequantised_model(tmp_path, way):
     """In the last way, no two parts can be fused."""
     save_family(tmp_path / "plain", "qwen3_moe", **SMALL)

@@ -257,7 +257,7 @@ def test_triton_tunes_each_format_of_weights_and_of_kv_apart():
     assert sum("KV heads" in name for name in names) == 3 * 3  # two attentions and the copy
 
 
-@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 32 reordered"])
+@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 32 reordered", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("operation", ["plain matmul", "mixture", "lookup"])
 def test_the_triton_check_of_low_bit_weights_passes_unless_a_scale_is_wrong(
     operation, name, monkeypatch

@@ -72,7 +72,7 @@ def test_every_triton_matmul_tile_equals_the_reference(kind, linear_kind):
 
 
 @pytest.mark.parametrize("inputs", [554, 384], ids=["ragged", "whole blocks"])
-@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 128", "int4 by 32 reordered"])
+@pytest.mark.parametrize("name", ["fp8 by 128", "int4 by 128", "int4 by 32 reordered", "nvfp4"])
 def test_every_triton_candidate_widens_weights_as_the_reference_does(name, inputs):
     """The sum is split, and a block of inputs is longer than a group, as long, or shorter."""
     tuned, plain = both(TRITON_16_BITS)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import pairwise
 
 import numba
@@ -16,6 +17,7 @@ from stage.kernels.base import NO_WINDOW, AttentionSpec, Branch, KVPool, LinearK
 from stage.kernels.cpu import CpuKernels, onednn
 from stage.kernels.cpu.attention import PagedAttention
 from stage.kernels.cpu.graph import POOL, GraphMemory
+from stage.kernels.cpu.linear import on_amx
 from stage.kernels.cpu.primitives import operands, simd
 from stage.kernels.cpu.primitives.jit import array
 from stage.kernels.cpu.primitives.softmax import exp, exp2, rough_exp2
@@ -60,13 +62,37 @@ def test_a_row_does_not_depend_on_its_batch(dtype):
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
 
 
-@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 with zeros"])
+@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 with zeros", "nvfp4"])
 def test_a_row_does_not_depend_on_its_place_in_a_tile_of_low_bit_weights(name):
     multiply = CpuKernels(torch.float32).linear(
         random_weight(name, 48, 298), None, LinearKind.PLAIN
     )
     x = torch.randn(23, 298)
     assert torch.equal(multiply(x), torch.cat([multiply(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_fp4_is_widened_exactly_for_amx_on_any_cpu(name):
+    """The scales of whole rows are left for the sums."""
+    weight = random_weight(name, operands.COLUMNS, 640)
+    _, arrays, offsets, _ = CpuKernels(torch.bfloat16).embedding(weight)._operands
+    widened = simd.aligned.py_func(320, 2 * operands.COLUMNS, np.int16)
+    numba.njit(lambda *given: on_amx._widen(given[0], given[1], 0, 0, given[2]))(
+        widened, arrays, offsets
+    )
+    pairs = torch.from_numpy(widened).view(torch.bfloat16).view(320, -1, 2).transpose(0, 1)
+    assert torch.equal(pairs.flatten(1).float(), replace(weight, row_scales=None).dequantize())
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_fp4_stays_as_narrow_as_it_was_stored(name):
+    weight = random_weight(name, 128, 2880)
+    _, arrays, _, _ = CpuKernels(torch.float32).embedding(weight)._operands
+    held = arrays.values, arrays.group_scales, arrays.column_scales
+    stored = weight.values, weight.scales, weight.row_scales
+    assert [x if x is None else x.nbytes for x in held] == [
+        x if x is None else x.nbytes for x in stored
+    ]
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])

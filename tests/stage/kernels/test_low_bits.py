@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stage.kernels.base import LinearKind, Routing
-from stage.kernels.quantization import FP8, QuantizedWeight, quantize
+from stage.kernels.quantization import E8M0, FP8, QuantizedWeight, quantize
 from tests.support.devices.kernels import (
     KINDS,
     PATHS,
@@ -45,7 +45,7 @@ def test_a_low_bit_linear_equals_the_reference(kind, name):
 
 
 @pytest.mark.parametrize("linear_kind", LinearKind)
-@pytest.mark.parametrize("name", ["int8 by row", "int4 by 32 reordered"])
+@pytest.mark.parametrize("name", ["int8 by row", "int4 by 32 reordered", "nvfp4"])
 @pytest.mark.parametrize("kind", PATHS)
 def test_each_kind_of_low_bit_linear_equals_the_reference_with_a_bias(kind, name, linear_kind):
     pair = both(kind)
@@ -56,7 +56,7 @@ def test_each_kind_of_low_bit_linear_equals_the_reference_with_a_bias(kind, name
 def test_triton_keeps_a_weight_as_narrow_as_it_was_stored(name):
     weight = random_weight(name, 64, 256)
     held = both("triton")[0].linear(weight, None, LinearKind.SILU_GATED).weight
-    stored = weight.values, weight.scales, weight.zeros, weight.input_order
+    stored = weight.values, weight.scales, weight.zeros, weight.input_order, weight.row_scales
     assert held.nbytes == sum(each.nbytes for each in stored if each is not None)
 
 
@@ -88,7 +88,31 @@ def test_every_fp8_weight_is_widened_exactly(kind):
     torch.testing.assert_close(widened, values.float(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 reordered"])
+@pytest.mark.parametrize("kind", [*PATHS, TRITON_16_BITS])
+@pytest.mark.parametrize("scale_dtype", [E8M0, FP8], ids=["mxfp4", "nvfp4"])
+def test_every_fp4_value_is_multiplied_by_every_scale(kind, scale_dtype):
+    """Each row has one scale. Those of FP8 include the subnormal and the negative ones."""
+    tuned, _ = both(kind)
+    codes = torch.arange(32, 224) if scale_dtype == E8M0 else torch.arange(256)
+    scales = codes[codes & 127 != 127].byte()[:, None].view(scale_dtype)
+    values = torch.arange(1, 16 * 16, 34).byte().repeat(len(scales), 1)
+    row_scales = torch.ones(len(scales), 1) if scale_dtype == FP8 else None
+    weight = QuantizedWeight(values, scales, 16, 4, row_scales=row_scales)
+    row = torch.tensor([0.5, 0, 1.5, 1, 3, 2, 6, 4, -0.5, 0, -1.5, -1, -3, -2, -6, -4])
+    identity = torch.eye(16, dtype=tuned.dtype, device=tuned.device)
+    products = tuned.linear(weight, None, LinearKind.PLAIN)(identity).cpu()
+    torch.testing.assert_close(products.T.float(), scales.float() * row, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("kind", PATHS)
+def test_fp4_equals_the_reference_over_many_stretches_and_in_the_groups_of_a_slice(kind, name):
+    pair, whole = both(kind), random_weight(name, 20, 1152)
+    for weight in whole, whole.columns(range(24, 48)), whole.columns(range(16, 32)):
+        assert_same_linear(pair, weight, None, LinearKind.PLAIN, [2])
+
+
+@pytest.mark.parametrize("name", ["int8 by row", "fp8 by 128", "int4 by 32 reordered", "nvfp4"])
 @pytest.mark.parametrize("kind", [*PATHS, "numba bfloat16", TRITON_16_BITS])
 def test_low_bit_experts_equal_the_reference(kind, name):
     """Each expert has its own input order, and one takes more rows than fit in a block."""

@@ -26,9 +26,11 @@ from tests.support.devices.kernels import (
     AttentionSpan,
     Paged,
     assert_close,
+    assert_same_rows,
     both,
     is_interpreted,
     mixtures,
+    rounding,
 )
 
 # isort: split
@@ -125,9 +127,60 @@ def test_experts_equal_the_reference(kind, case):
         assert_close(ours(x, logits), reference(x, logits))
 
 
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3, True, True, 3, 2, 2.5, torch.linspace(0.3, -0.3, 12)),
+        Routing(2, False, is_sigmoid=True, groups=4, top_groups=1),
+        Routing(2, True, bias=torch.linspace(-0.2, 0.2, 12)),
+    ],
+    ids=["groups with a bias", "one group", "softmax with a bias"],
+)
+@pytest.mark.parametrize("kind", PATHS)
+def test_each_routing_equals_the_reference(kind, routing):
+    """The first row's logits all tie, and the second's sigmoids all underflow."""
+    _, ours, reference = mixtures(kind, 12, 16, 16, routing)
+    x, logits = torch.randn(9, 16), torch.randn(9, 12)
+    logits[0], logits[1] = 0, -200
+    assert_close(ours(x, logits), reference(x, logits))
+
+
+@pytest.mark.parametrize("kind", [*PATHS, "numba bfloat16", "triton bfloat16"])
+def test_experts_with_biases_and_a_clamp_equal_the_reference(kind):
+    tuned, ours, reference = mixtures(
+        kind, 3, 37, 23, Routing(2, True), LinearKind.CLAMPED_GATED, True
+    )
+    x, logits = 3 * torch.randn(20, 37), torch.randn(20, 3)
+    assert_same_rows(ours(x, logits), reference(x, logits), rounding(tuned))
+
+
+@pytest.mark.parametrize("kind", PATHS)
+def test_a_weight_for_each_head_equals_the_reference(kind):
+    pair, weights = both(kind), list(torch.randn(3, 37, 24).mT / 6)
+    for rows in (1, 101):
+        x = torch.randn(rows, 3, 40)
+        assert_close(*(each.head_linear(weights)(x.to(each.device)[..., :37]) for each in pair))
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_row_of_nan_fails_alone_among_the_experts(kind):
-    _, ours, reference = mixtures(kind, 4, 16, 16, Routing(2, True))
+def test_a_sink_counts_once_however_the_context_is_split(kind):
+    """The queries also have scales, and a RoPE table of their own."""
+    paged, pages = Paged(kind, 4, 2, 16, pages=72), torch.randperm(72).tolist()
+    if is_interpreted(kind):  # a larger GPU, so that wide tiles are split too
+        paged.kernels[0].context.processors = 4
+    sinks, scales = torch.tensor([-50, 0, 7, 60.0]), 2 ** -torch.rand(64).round()
+    paged.spec = paged.spec._replace(sinks=sinks, query_scales=scales, query_table=0)
+    paged.pools = [replace(pool, has_sinks=True) for pool in paged.pools]
+    for start, stop in [(0, 1), (1, 1100), (1100, 1101), (1101, 1106), (1106, 1140)]:
+        paged.assert_attends([AttentionSpan(start, stop, 0, pages)])
+
+
+@pytest.mark.parametrize(
+    "routing", [Routing(2, True), Routing(2, True, True, 2, 1)], ids=["all", "groups"]
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_row_of_nan_fails_alone_among_the_experts(kind, routing):
+    _, ours, reference = mixtures(kind, 4, 16, 16, routing)
     x, logits = torch.randn(4, 16), torch.randn(4, 4)
     logits[0], logits[1, 3], x[2, 5] = torch.nan, torch.nan, torch.nan
     out = ours(x, logits)

@@ -17,13 +17,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 # For one program. sm_80 itself has more, but sm_86 runs its code with the least.
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TENSOR_COLUMNS = 512
+OTHER_MODELS = "gpt_oss:bfloat16 deepseek_v32:bfloat16 dory:bfloat16 ministral3:bfloat16"
 
 
 # sm_80 and sm_89 share their tensor cores' instructions, so each kind meets both 16-bit types.
 @pytest.mark.parametrize(
     ("version", "capability", "parts"),
     [
-        ("pinned", 90, "launches:bfloat16 plain:bfloat16 all-low-bits:bfloat16"),
+        ("pinned", 90, f"launches:bfloat16 {OTHER_MODELS} plain:bfloat16 all-low-bits:bfloat16"),
         ("lowest", 90, "launches:float16 launches:float32 plain:bfloat16 all-low-bits:float16"),
         ("pinned", 80, "launches:float16 plain:bfloat16 all-low-bits:bfloat16"),
         ("pinned", 89, "launches:bfloat16 low-bits:float16"),
@@ -35,7 +36,7 @@ def test_triton_kernels_compile_fit_their_card_and_compile_only_in_the_warm_up(
     version, capability, parts
 ):
     command = [sys.executable, "-m", "tests.support.devices.dry_run", str(capability)]
-    command += parts.split()
+    command += [*parts.split(), f"latent:{parts.rpartition(':')[2]}"]
     environment, expected_version = os.environ | {"TRITON_INTERPRET": "0"}, triton.__version__
     if version == "lowest":
         environment["PYTHONPATH"], expected_version = (

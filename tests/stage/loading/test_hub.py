@@ -156,6 +156,11 @@ def test_an_adapter_is_refused_before_any_weights_are_fetched(hub):
     assert "has an adapter (adapter_config.json)" in refusal(hub, "org/model")
 
 
+def test_a_missing_tokenizer_is_refused_before_the_download(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    assert "has no tokenizer.json" in refusal(hub, "org/model")
+
+
 def test_a_flag_that_contradicts_the_stored_type_is_refused_before_the_download(hub):
     edit_config(hub.folder, quantization_config={"quant_method": "fp8"})
     assert "stored as fp8" in refusal(hub, "org/model", "--quantization", "int8")

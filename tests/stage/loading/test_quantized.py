@@ -17,8 +17,10 @@ from stage.devices.reference import ReferenceDevice
 from stage.kernels.quantization import FP8, QuantizedWeight, quantize
 from stage.kernels.reference import ReferenceKernels
 from stage.loading.quantized import modelopt
+from stage.loading.quantized.formats import find_format
 from stage.loading.quantized.rounding import round_weight
 from stage.models.checkpoint import Checkpoint
+from stage.settings import StageSettings
 from stage.weights import check_model
 from tests.support.engines import local
 from tests.support.models import quantized
@@ -38,6 +40,8 @@ from tests.support.models.quantized import (
 )
 
 ROUNDED = {"int8": Way("compressed", 8, CHANNEL), "fp8": Way("fp8", 8, CHANNEL)}
+WRITTEN_BY = Path(__file__).with_name("written_by")
+FP4_WAYS = "modelopt nvfp4", "compressed mxfp4"
 
 
 def load_and_watch(folder, memory=2**34, **settings):
@@ -79,7 +83,7 @@ def check_headers(folder, quantization=None):
     with safe_open(folder / "model.safetensors", "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         headers = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
-    check_model(Checkpoint(folder), headers, quantization)
+    check_model(Checkpoint(folder), headers, StageSettings(quantization=quantization))
 
 
 def edit_tensors(folder, edit):
@@ -111,10 +115,10 @@ def test_each_format_gives_the_logprobs_of_its_dequantised_model(tiny, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "library", ["auto-gptq", "autoawq", "compressed-tensors", "transformers-fp8"]
+    "library", sorted(path.parent.name for path in WRITTEN_BY.glob("*/expected.json"))
 )
 def test_what_a_library_wrote_gives_the_logprobs_of_that_library(library):
-    folder = Path(__file__).with_name("written_by") / library
+    folder = WRITTEN_BY / library
     case = json.loads((folder / "expected.json").read_text())
     engine = local.load(folder, kernels="reference").create_engine(local.NoPeers())
     (tokens,) = local.generate(engine, [case["prompt"]], max_tokens=4)
@@ -123,7 +127,7 @@ def test_what_a_library_wrote_gives_the_logprobs_of_that_library(library):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", MAIN_WAYS)
+@pytest.mark.parametrize("way", [*MAIN_WAYS, *FP4_WAYS])
 def test_quantised_experts_give_the_logprobs_of_the_dequantised_model(moe, tmp_path, way):
     folder, dequantized = save_quantized(moe, tmp_path, WAYS[way])
     check_headers(folder)
@@ -177,6 +181,28 @@ def test_q_k_and_v_keep_scales_that_differ_tenfold_in_one_matmul(tiny, tmp_path)
     q, k, v = load_and_watch(folder).linear[1].scales[[0, 64, 96], 0]
     assert q * 5 < k < v / 5
     assert_serves(local.load(folder), dequantized)
+
+
+def test_fp4_parts_are_fused_with_their_own_tensor_scales_but_not_with_other_types(tiny, tmp_path):
+    way, others = WAYS["compressed nvfp4"], {"0.mlp.up_proj": WAYS["packed int4"]}
+    others["1.mlp.up_proj"] = WAYS["compressed mxfp4"]
+    groups = {"a": group_of(way, "Linear")}
+    for name, other in others.items():
+        layout = quantized.config_of(other)["format"]
+        groups[name] = group_of(other, f"model.layers.{name}") | {"format": layout}
+    folder, dequantized = save_quantized(tiny, tmp_path, way, others, config_groups=groups)
+    seen = load_and_watch(folder)
+    assert len(seen.linear[1].row_scales.unique()) == 3 and len(seen.linear) == 11
+    assert_serves(seen.stage, dequantized)
+
+
+def test_fp8_scales_that_are_powers_of_two_may_be_stored_as_exponents(tiny, tmp_path):
+    way = Way("fp8", 8, (32, 32), scale_type=torch.float8_e8m0fnu)
+    folder, dequantized = save_quantized(tiny, tmp_path, way, scale_fmt="ue8m0")
+    name = "model.layers.0.mlp.up_proj.weight_scale_inv"
+    edit_tensors(folder, lambda t: t.update({name: t[name].view(torch.uint8)}))
+    check_headers(folder)
+    assert_serves(local.load(folder, kernels="reference"), dequantized)
 
 
 @pytest.mark.slow
@@ -320,6 +346,18 @@ def test_weights_take_their_stored_size_and_sizing_expects_that(tmp_path, way):
     assert random.bytes == pytest.approx(seen.bytes, rel=0.1)
 
 
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("way", [*FP4_WAYS, "awq", "fp8 in partial blocks"])
+def test_a_scheme_tells_the_size_of_its_weights(tiny, tmp_path, way, load_format):
+    """These checkpoints have float32 scales. Random integers get no zero points."""
+    folder, _ = save_quantized(tiny, tmp_path, WAYS[way])
+    (scheme,) = find_format(Checkpoint(folder).config, lambda _: {}).schemes
+    scheme = replace(scheme, has_zeros=scheme.has_zeros and load_format == "auto")
+    for weight in load_and_watch(folder, load_format=load_format).linear[1:]:
+        held = sum(each.nbytes for each in vars(weight).values() if torch.is_tensor(each))
+        assert held == scheme.bytes(*weight.shape, scale_bytes=4)
+
+
 def test_the_fingerprint_covers_scales_but_not_those_of_activations_and_kv(tiny, tmp_path):
     folder, _ = save_quantized(tiny, tmp_path, WAYS["fp8 by tensor"])
     before, attention = load_and_watch(folder).stage.signature, "model.layers.0.self_attn"
@@ -395,16 +433,23 @@ def compressed(layout="pack-quantized", targets=("Linear",), **weights):
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16}
 AWQ = GPTQ | {"quant_method": "awq"}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
 
 
 @pytest.mark.parametrize(
     ("config", "words"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' .* one of: fp8, "),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "mxfp8"}, "quant_method 'mxfp8'"),
+        ({"quant_method": "mxfp4", "modules_to_not_convert": [3]}, "modules_to_not_convert"),
         ({"quant_method": ["awq"]}, r"quant_method \['awq'\]"),
         ("awq", "quantization_config in config.json is 'awq'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo 'NVFP4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
+        (MIXED, "quantized_layers .* each layer's quant_algo"),
+        (MIXED | {"quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}}, "quant_algo 'MXFP8'"),
+        (MIXED | {"quantized_layers": {"lm_head": "FP8"}}, "lm_head .* an object"),
+        ({"quant_method": "fp8", "scale_fmt": "ue5m3"}, "scale_fmt 'ue5m3'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         (AWQ | {"version": "gemv"}, "version 'gemv'"),
@@ -419,7 +464,9 @@ AWQ = GPTQ | {"quant_method": "awq"}
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
         (GPTQ | {"dynamic": {"+:.*q_proj": {"bits": 2}}}, "bits 2"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "dynamic .* regular expression"),
-        (compressed("nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'"),
+        (compressed("nvfp4-pack-quantized", type="int"), "type 'int'"),
+        (compressed("nvfp4-pack-quantized", symmetric=False), "symmetric False"),
+        (compressed("mxfp4-pack-quantized"), "group_size 16"),
         (compressed("marlin-24"), "format 'marlin-24'"),
         (compressed("dense"), "format 'dense'"),
         (compressed(num_bits=2), "num_bits 2"),
@@ -458,6 +505,8 @@ def test_mlx_weights_are_refused_by_name(tiny):
         ("fp8 in partial blocks", {"weight_block_size": None}, "weight_scale_inv has shape"),
         ("packed int4", {"ignore": ["re:.*k_proj"]}, "k_proj .* the config ignores it"),
         ("packed int4", compressed(targets=["re:.*q_proj"]), "k_proj .* no target for it"),
+        ("modelopt nvfp4", {"quant_algo": "FP8"}, "weight has the type U8, but fp8"),
+        ("modelopt nvfp4", MIXED | {"quantized_layers": {"x": {"quant_algo": "FP8"}}}, "no target"),
     ],
 )
 def test_a_config_that_does_not_fit_the_weights_is_refused(tiny, tmp_path, way, config, words):
@@ -490,6 +539,10 @@ ORDERED = "packed int4 reordered with zeros"
         ("packed int4", "weight_shape", lambda t: t - 1, r"weight_shape is \[95, 63\]"),
         ("int8 by channel", "weight_zero_point", lambda _: torch.ones(96, 1).char(), "not zero"),
         ("modelopt by tensor", "pre_quant_scale", lambda _: torch.ones(64), "has no place"),
+        ("modelopt nvfp4", "weight_scale_2", None, "weight_scale_2 is missing"),
+        ("modelopt nvfp4", "weight_scale", lambda t: t.view(torch.uint8), "has the type U8"),
+        ("compressed nvfp4", "weight_global_scale", lambda t: t * 0, "scales is not finite"),
+        ("compressed mxfp4", "weight_scale", lambda t: t | 255, "scales is not finite"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

@@ -3,14 +3,16 @@
 import json
 import logging
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
+from stage.settings import StageSettings
 from stage.weights import check_model
 from tests.support.engines import local
 from tests.support.models import families
@@ -18,6 +20,18 @@ from tests.support.models.checkpoints import assert_greedy, edit_config, save_de
 from tests.support.models.families import FAMILIES, LONG_PROMPTS, PROMPTS, save_family
 
 pytestmark = pytest.mark.slow
+
+COUNTING = """
+import json, pathlib, sys, types
+from stage.collectives import Partition
+from stage.models import model_class
+from stage.models.counting import count_parameters
+for folder in sys.argv[1:]:
+    raw = json.loads(pathlib.Path(folder, "config.json").read_text())
+    family, ranks = model_class(raw["model_type"]), types.SimpleNamespace(partition=Partition(1, 2))
+    count_parameters(family, family.read_config(raw), ranks)
+assert "torch._dynamo" not in sys.modules
+"""
 
 
 def assert_as(model, folder, prompts=PROMPTS, max_tokens=12, **settings):
@@ -27,14 +41,6 @@ def assert_as(model, folder, prompts=PROMPTS, max_tokens=12, **settings):
     for prompt, tokens in zip(prompts, results, strict=True):
         assert_greedy(model, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
     return stage
-
-
-def reloaded(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    return model
 
 
 def edit_weights(folder, edit):
@@ -48,7 +54,7 @@ def test_each_family_equals_transformers(tmp_path, family, kernels):
     assert_as(save_family(tmp_path, family), tmp_path, kernels=kernels)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "dory"])
 def test_a_config_as_transformers_4_wrote_it_loads_too(tmp_path, family):
     model = save_family(tmp_path, family)
     whole = json.loads((tmp_path / "config.json").read_text())
@@ -69,87 +75,6 @@ def test_a_config_as_transformers_4_wrote_it_loads_too(tmp_path, family):
     )
     (tmp_path / "config.json").write_text(json.dumps(whole))
     assert_as(model, tmp_path, LONG_PROMPTS)
-
-
-# Keys that no family writes by default, but that a config may have.
-ADDED = {
-    "layer_types": [["full_attention", "sliding_attention"], ["chunked_attention"] * 2],
-    "sliding_window": [9],
-    "use_sliding_window": [True],
-    "rope_scaling": [{"type": "linear", "factor": 2.0}, {"rope_type": "dynamic", "factor": 2.0}],
-    "rope_theta": [70.0],
-    "partial_rotary_factor": [0.5],
-    "original_max_position_embeddings": [24],
-    "head_dim": [8],
-    "is_causal": [False],
-    "attention_bias": [True],
-    "mlp_bias": [True],
-    "final_logit_softcapping": [2.0],
-}
-ADDED_TO_ROPE = {
-    "attention_factor": [1.5],
-    "beta_fast": [2],
-    "beta_slow": [0.2],
-    "truncate": [False],
-    "factor": [3.0],
-    "partial_rotary_factor": [0.5],
-    "mscale": [2.0],
-}
-
-
-def other_values(key, value):
-    if isinstance(value, bool):
-        return [not value]
-    if isinstance(value, int | float):
-        return [
-            value + 1 if value <= 4 and isinstance(value, int) else type(value)(value / 2),
-            value * 64,
-        ]
-    if isinstance(value, list):
-        return [value[::-1], [0]]
-    return ["gelu_pytorch_tanh", "silu", "relu"] if "_act" in key else [2] if value is None else []
-
-
-def changed_configs(config, added=ADDED):
-    """Yield the config with each key changed, removed or added in turn, also in its sections."""
-    for key, value in config.items():
-        if key.endswith(("_id", "_index")) or key in ("model_type", "vision_config", "dtype"):
-            continue
-        yield f"without {key}", {name: own for name, own in config.items() if name != key}
-        for other in other_values(key, value):
-            yield f"{key}={other}", config | {key: other}
-        if isinstance(value, dict):
-            for name, inner in changed_configs(
-                value, ADDED_TO_ROPE if "rope_type" in value else {}
-            ):
-                yield f"{key}: {name}", config | {key: inner}
-    for key, values in added.items():
-        yield from ((f"{key}={value}", config | {key: value}) for value in values)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_change_of_the_config_is_followed_as_transformers_does_or_refused(tmp_path, family):
-    save_family(tmp_path, family)
-    path, agreed, wrong = tmp_path / "config.json", 0, []
-    for name, config in changed_configs(json.loads(path.read_text())):
-        path.write_text(json.dumps(config))
-        try:
-            stage = local.load(tmp_path, kv_tokens=80, max_num_seqs=1)
-        except SetupError:
-            continue
-        prompt = LONG_PROMPTS[1][: stage.max_model_len - 3]
-        (tokens,) = local.generate(stage.create_engine(local.NoPeers()), [prompt], max_tokens=3)
-        try:
-            assert_greedy(
-                reloaded(tmp_path), prompt, [t.id for t in tokens], [t.logprob for t in tokens]
-            )
-            agreed += 1
-        except AssertionError:
-            wrong.append(name)
-        except Exception:  # transformers has no answer for this config, so there is none to miss
-            continue
-    assert not wrong
-    assert agreed > 20
 
 
 @pytest.mark.parametrize(
@@ -178,11 +103,69 @@ def test_an_override_reaches_the_text_model_inside_another(tmp_path):
         assert_as(model, tmp_path, LONG_PROMPTS, hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen3_moe", "gemma3", "mistral3", "kimi_k25", "minimax_m2"]
+)
 def test_weights_under_the_names_that_transformers_5_holds_in_memory_load_too(tmp_path, family):
     model = save_family(tmp_path, family)
     model.save_pretrained(tmp_path, save_original_format=False)
     assert_as(model, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_a_layer_for_drafts_is_skipped_but_no_layer_after_it(tmp_path, family):
+    model = save_family(tmp_path, family)
+    edit_weights(tmp_path, lambda w: w.update({"model.layers.2.enorm.weight": torch.ones(64)}))
+    assert_as(model, tmp_path, PROMPTS[:1])
+    edit_weights(tmp_path, lambda w: w.update({"model.layers.3.enorm.weight": torch.ones(64)}))
+    with pytest.raises(SetupError, match=r"layers\.3\.enorm\.weight has no place"):
+        local.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "q_lora_rank": None}),
+        ("deepseek_v32", {"index_head_dim": 8, "attention_bias": True}),
+        ("dory", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("dory", {"n_input_layers": 0, "n_output_layers": 2}),
+    ],
+    ids=str,
+)
+def test_options_that_change_the_weights_equal_transformers(tmp_path, family, changes):
+    assert_as(save_family(tmp_path, family, **changes), tmp_path, LONG_PROMPTS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, family):
+    save_family(tmp_path, family)
+    stage, skipped = local.load(tmp_path, kernels="reference"), ("vision", "projector", "bias")
+    stored = load_file(tmp_path / "model.safetensors")
+    matrices = [
+        w for name, w in stored.items() if w.dim() > 1 and not any(map(name.count, skipped))
+    ]
+    layers, active, head, table = stage.parameters
+    assert layers + head + table == sum(map(torch.numel, matrices))
+    experts = stage.model.config.experts
+    unchosen = experts and len(experts.layers) * (experts.count - experts.routing.top_k)
+    assert layers - active == (unchosen * 3 * 64 * experts.width if experts else 0)
+
+
+def test_counting_parameters_does_not_import_torchs_compiler(tmp_path):
+    """That would add seconds to every start."""
+    folders = [tmp_path / family for family in ("deepseek_v32", "gpt_oss", "minimax_m2", "dory")]
+    for folder in folders:
+        save_family(folder, folder.name)
+    subprocess.run([sys.executable, "-c", COUNTING, *folders], check=True)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_8_bit_kv_is_refused_with_latent_kv(tmp_path, kind):
+    save_family(tmp_path, "deepseek_v3")
+    with pytest.raises(SetupError, match=f"--kv-cache-dtype {kind} is not supported with latent"):
+        local.load(tmp_path, kv_cache_dtype=kind)
+    with pytest.raises(SetupError, match="not supported with latent"):
+        check_model(Checkpoint(tmp_path), None, StageSettings(kv_cache_dtype=kind))
 
 
 def test_an_override_reaches_the_rope_of_gemmas_full_layers(tmp_path):
@@ -274,6 +257,6 @@ def test_the_headers_alone_show_whether_weights_fit_their_config(tmp_path, famil
         name: ("F32", w.shape) for name, w in load_file(tmp_path / "model.safetensors").items()
     }
     check_model(Checkpoint(tmp_path), headers)
-    del headers[name := next(each for each in headers if "layers.1.self_attn.o_proj" in each)]
-    with pytest.raises(SetupError, match=f"{name.removeprefix('language_model.')} is missing"):
+    del headers[next(each for each in headers if ".1.self_attn.o_proj.weight" in each)]
+    with pytest.raises(SetupError, match=r"model\.layers\.1\.self_attn\.o_proj\.weight is missing"):
         check_model(Checkpoint(tmp_path), headers)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pd.handoff.messages import Load
+from pd.handoff.messages import Borrow
 from stage.api import Holder, LoadedTokens, Namespace, Phase
 from stage.cache.kinds import Full, Window
 from stage.scheduler.sequence import Wait
@@ -107,7 +107,7 @@ def test_pages_are_loaded_only_if_that_is_sooner_than_computing_them(always_load
     node.scheduler.cost_model.costs = costs._replace(row=1e-6, attention=1e-9)
     run(world, peer, request("a", 100))
     run(world, node, replace(request("a", 100), holder=Holder("peer", 6)))
-    assert sum(isinstance(each, Load) for each in world.sent) == loads
+    assert sum(isinstance(each, Borrow) for each in world.sent) == loads
 
 
 def test_two_full_workers_load_from_each_other_and_outlive_the_death_of_one():

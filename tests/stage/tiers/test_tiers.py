@@ -59,6 +59,8 @@ def forget_pool(engine):
         ("mistral", (4, 2), {"kv_cache_dtype": "fp8"}),
         ("ouro", (1, 1), {"speculate": 2, "ridge_rows": 1000}),
         ("huginn_raven", (1, 1), {}),
+        ("glm_moe_dsa", (2, 1), {}),
+        ("dory", (1, 2), {}),
     ],
     ids=str,
 )

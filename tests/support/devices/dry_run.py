@@ -1,9 +1,9 @@
 """A real model's engine on tensors that have no values, compiling each kernel that it launches.
 
 `python -m tests.support.devices.dry_run CAPABILITY PART:DTYPE...` prints what happened as JSON. A
-part is `launches`, or a set of candidates. It is a process of its own because Triton either
-interprets or compiles. A read of a value on the host, or a shape that depends on one, raises on
-such tensors.
+part is `launches`, a model type, or a set of candidates. It is a process of its own because Triton
+either interprets or compiles. A read of a value on the host, or a shape that depends on one, raises
+on such tensors.
 """
 
 import json
@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 from scripts.bench.lib.compiling import MachineCode, compile_launches, constants
 from stage.api import Request, SamplingParams
 from stage.devices.gpu import GpuDevice
-from stage.kernels.base import LinearKind, ModelShape, Routing
+from stage.kernels.base import LatentShape, LinearKind, ModelShape, Routing
 from stage.kernels.gpu import trials
 from stage.kernels.quantization import FP8
 from stage.layers.weight_loader import WeightLoader
@@ -54,9 +54,15 @@ MODELS = {
     "huginn_raven": {"n_embd": 5280, "n_heads": 55, "intermediate_size": 17920, "qk_bias": True}
     | {"n_layers_in_prelude": 2, "n_layers_in_recurrent_block": 4, "n_layers_in_coda": 2}
     | {"mean_recurrence": 32, "block_size": 4096, "vocab_size": 65536},
+    "gpt_oss": _llama(2880, 2880, 2, 64, 8, 64, 201088) | {"num_local_experts": 32},
+    "deepseek_v32": _llama(7168, 18432, 2, 128, 128, 64, 129280)
+    | {"qk_nope_head_dim": 128, "v_head_dim": 128, "index_n_heads": 64}
+    | {"n_routed_experts": 256, "moe_intermediate_size": 2048, "first_k_dense_replace": 1},
+    "dory": _llama(2560, 7168, 4, 16, 4, 256, 131072) | {"n_input_layers": 1, "n_output_layers": 1},
+    "ministral3": _llama(4096, 14336, 1, 32, 8, 128, 131072),
 }
 LAUNCHED = {
-    "bfloat16": MODELS,
+    "bfloat16": ["ouro", "nanbeige", "qwen3", "qwen3_moe", "gemma3_text", "huginn_raven"],
     "float16": ["ouro", "nanbeige", "qwen3", "huginn_raven"],
     "float32": ["qwen3_moe"],
 }
@@ -141,10 +147,10 @@ def _valueless(self, name, *shape):
     return torch.empty(shape, device="meta")
 
 
-def launches(capability, dtype, launched):
+def launches(capability, dtype, launched, model_types):
     """Start each model and serve two requests. Return the kernels that compiled only for those."""
     late = []
-    for model_type in LAUNCHED[dtype]:
+    for model_type in model_types:
         config = MODELS[model_type]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
@@ -197,6 +203,13 @@ def low_bit_candidates(names, cuda, dtype):
         try_candidates(cuda, kernels, shape._replace(kv_dtype=kv_dtype), operations, first)
 
 
+def latent_candidates(cuda, dtype):
+    """Try every candidate for DeepSeek V3.2's attention, on one of eight ranks, and its indexer."""
+    latent = LatentShape(512, 64, 64, 128, 2048)
+    shape = ModelShape(16, 1, latent.width, False, 8, latent=latent)
+    try_candidates(cuda, DryGpu(cuda, 2**34, 1).kernels(dtype), shape, ("attention", "indexer"))
+
+
 def spills_in_loops(kernel):
     """Only loops that multiply on tensor cores count, so other kernels need no disassembly."""
     if "mma" not in kernel.asm["ptx"]:
@@ -228,7 +241,9 @@ def main(capability, *parts):
     libraries.install_flash(pytest.MonkeyPatch())
     for part, dtype in (each.split(":") for each in parts):
         if part == "launches":
-            late += launches(capability, dtype, launched)
+            late += launches(capability, dtype, launched, LAUNCHED[dtype])
+        elif part in MODELS:
+            late += launches(capability, dtype, launched, [part])
         else:
             CANDIDATES[part](DryCuda(capability), getattr(torch, dtype))
     kernels = [describe(each) for each in {each.hash: each for each in launched}.values()]
@@ -238,6 +253,7 @@ def main(capability, *parts):
 MAIN_FORMATS = "fp8 by row", "int4 by 32 reordered"
 CANDIDATES = {
     "plain": plain_candidates,
+    "latent": latent_candidates,
     "low-bits": partial(low_bit_candidates, MAIN_FORMATS),
     "all-low-bits": partial(low_bit_candidates, dict.fromkeys([*MAIN_FORMATS, *FORMATS])),
 }

@@ -64,7 +64,9 @@ def assert_same_rows(actual, expected, tolerance):
     assert shares.max() <= tolerance
 
 
-def mixtures(kind, count, hidden, width, routing, activation=LinearKind.SILU_GATED):
+def mixtures(
+    kind, count, hidden, width, routing, activation=LinearKind.SILU_GATED, has_biases=False
+):
     """The tuned experts and the reference's, each as a function of tensors on the host."""
     pair = both(kind)
     weights = [
@@ -72,8 +74,13 @@ def mixtures(kind, count, hidden, width, routing, activation=LinearKind.SILU_GAT
         for _ in range(count)
     ]
 
+    biases = (3 * torch.randn(count, 2 * width), torch.randn(count, hidden)) if has_biases else None
+
     def on(kernels):
-        made = kernels.experts(iter(weights), count, routing, activation)
+        own = routing._replace(
+            bias=None if routing.bias is None else routing.bias.to(kernels.device)
+        )
+        made = kernels.experts(iter(weights), count, own, activation, biases)
         return lambda *given: made(*(x.to(kernels.device, kernels.dtype) for x in given)).cpu()
 
     return pair[0], *map(on, pair)
@@ -137,7 +144,9 @@ class Paged:
             attend = kernels.attention(pool, torch.from_numpy(built).to(kernels.device), is_decode)
             weights = self.norm_weights
             qk_norm = None if weights is None else QKNorm(weights.to(kernels.device), 1e-2)
-            outputs.append(attend(padded, layer, self.spec._replace(qk_norm=qk_norm))[: len(qkv)])
+            fields = self.spec._replace(qk_norm=qk_norm)
+            spec = fields._make(x.to(kernels.device) if torch.is_tensor(x) else x for x in fields)
+            outputs.append(attend(padded, layer, spec)[: len(qkv)])
         return outputs
 
     def copy_kv(self, copies, layers):

@@ -2,7 +2,7 @@
 
 import torch
 
-from stage.kernels.quantization import FP8, QuantizedWeight
+from stage.kernels.quantization import E8M0, FP8, QuantizedWeight
 
 # Each is (type of values, bits, group size or None for a row, type of scales, zeros, input order).
 FORMATS = {
@@ -14,6 +14,8 @@ FORMATS = {
     "int4 by 8": (torch.uint8, 4, 8, torch.bfloat16, False, False),
     "int4 by 32 with zeros": (torch.uint8, 4, 32, torch.float16, True, False),
     "int4 by 32 reordered": (torch.uint8, 4, 32, torch.float16, True, True),
+    "mxfp4": (torch.uint8, 4, 32, E8M0, False, False),
+    "nvfp4": (torch.uint8, 4, 16, FP8, False, False),
 }
 
 
@@ -32,6 +34,8 @@ def random_weight(name, outputs, inputs):
     scales = (0.4 + 1.2 * torch.rand(groups)) / spread / inputs**0.5
     zeros = torch.randint(2**bits, groups, dtype=torch.uint8) if has_zeros else None
     order = torch.randperm(inputs).int() if has_order else None
+    row_scales = (1 + torch.rand(outputs, 1)) / 1024 if scale_dtype == FP8 else None
+    scales = scales if row_scales is None else scales / row_scales
     return QuantizedWeight(
-        values, scales.to(scale_dtype), group_size, bits, zeros, order, dtype == FP8
+        values, scales.to(scale_dtype), group_size, bits, zeros, order, dtype == FP8, row_scales
     )

@@ -51,13 +51,20 @@ def save_tokenizer(folder, template=CHATML):
     ).save_pretrained(folder)
 
 
+def randomise(model):
+    for name, weight in model.named_parameters():
+        weight.data.normal_(1 if "norm" in name else 0, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.2)
+
+
 def save_dense(folder, model_type="llama", shard="1GB", **overrides):
     """Save a random model whose norms and biases all matter, and return it."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SIZES | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, weight in model.named_parameters():
-        weight.data.normal_(1 if "norm" in name else 0, 0.2)
+    randomise(model)
     model.save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
     return model

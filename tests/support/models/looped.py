@@ -6,6 +6,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, silu
 
@@ -42,6 +43,32 @@ def save_looped(folder, model_type, **changes):
     (folder / "config.json").write_text(json.dumps(raw))
     save_tokenizer(folder)
     return folder
+
+
+def from_transformers_layers(folder):
+    """Return Ouro or Nanbeige at full depth, as a loop over the layers of Qwen3 or of Llama."""
+    raw = json.loads((folder / "config.json").read_text())
+    stored, is_ouro = load_file(folder / "model.safetensors"), raw.pop("model_type") == "ouro"
+    config = transformers.AutoConfig.for_model("qwen3" if is_ouro else "llama", **raw)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for index, layer in enumerate(model.model.layers if is_ouro else ()):
+        attention, name = layer.self_attn, f"model.layers.{index}"
+        attention.q_norm = attention.k_norm = torch.nn.Identity()
+        for last, norm in (attention.o_proj, "input"), (layer.mlp, "post_attention"):
+            weight = stored[f"{name}.{norm}_layernorm_2.weight"]
+            last.register_forward_hook(
+                lambda _, __, x, w=weight: torch.rms_norm(x, w.shape, w, config.rms_norm_eps)
+            )
+    assert not model.load_state_dict(stored, strict=False).missing_keys
+
+    def looped(tokens):
+        x = model.model.embed_tokens(tokens)
+        for _ in range(raw["total_ut_steps" if is_ouro else "num_loops"]):
+            x = model.model(inputs_embeds=x, use_cache=False).last_hidden_state
+        return SimpleNamespace(logits=x @ stored["lm_head.weight"].T)
+
+    looped.config = config
+    return looped
 
 
 class Naive:

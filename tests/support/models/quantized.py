@@ -39,6 +39,10 @@ class Way:
     def is_fp8(self):
         return "fp8" in self.layout
 
+    @property
+    def is_fp4(self):
+        return "fp4" in self.layout
+
 
 WAYS = {
     "fp8 by tensor": Way("fp8", 8, TENSOR),
@@ -68,6 +72,9 @@ WAYS = {
     "gptq with one group": Way("gptq", block=CHANNEL, is_symmetric=False),
     "gptq reordered in partial groups": Way("gptq", block=(1, 40), shuffle="branch"),
     "gptq reordered by layer": Way("gptq", is_symmetric=False, shuffle="layer"),
+    "modelopt nvfp4": Way("modelopt nvfp4", config={"quant_algo": "NVFP4", "group_size": 16}),
+    "compressed nvfp4": Way("nvfp4"),
+    "compressed mxfp4": Way("mxfp4", block=(1, 32)),
 }
 MAIN_WAYS = "fp8 in partial blocks", "packed int4 reordered with zeros", "awq", "gptq int8"
 
@@ -109,6 +116,36 @@ def round_to(way, weight, name=""):
     )
 
 
+def round_to_fp4(way, weight):
+    """Return a layer's tensors and its dequantised weight."""
+    groups = weight.view(len(weight), -1, way.block[1])
+    peaks = groups.abs().amax(dim=2) / 6
+    if way.layout == "mxfp4":
+        exponents = peaks.log2().ceil()
+        scales, stored = 2**exponents, {"weight_scale": (exponents + 127).byte()}
+    else:
+        whole = peaks.max() / 448
+        stored = {"weight_scale": (peaks / whole).to(torch.float8_e4m3fn)}
+        scales = stored["weight_scale"].float() * whole
+        if way.layout == "nvfp4":
+            stored |= {"weight_global_scale": 1 / whole[None], "input_global_scale": torch.ones(1)}
+        else:
+            stored |= {"weight_scale_2": whole, "input_scale": torch.tensor(0.5)}
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = ((groups / scales[..., None]).abs()[..., None] - sizes).abs().argmin(dim=3)
+    packed = pack((codes + 8 * (groups < 0)).flatten(1), 4).view(torch.uint8)
+    stored["weight" if "modelopt" in way.layout else "weight_packed"] = packed
+    return stored, (groups.sign() * sizes[codes] * scales[..., None]).flatten(1)
+
+
+def stored_as(way, weight, name=""):
+    """Return a layer's tensors and its dequantised weight."""
+    if way.is_fp4:
+        return round_to_fp4(way, weight)
+    layer = round_to(way, weight, name)
+    return tensors_of(way, layer), layer.weight
+
+
 def pack(numbers, bits, order=None):
     """Pack each row into words. A word's n-th lowest number is the `order[n]`-th of its run."""
     count = 32 // bits
@@ -147,12 +184,13 @@ def tensors_of(way, layer):
 
 def group_of(way, *targets):
     """Return one of the `config_groups` of compressed-tensors."""
-    weights = {"num_bits": way.bits, "type": "float" if way.is_fp8 else "int"}
+    weights = {"num_bits": way.bits, "type": "float" if way.is_fp8 or way.is_fp4 else "int"}
     weights |= {"symmetric": way.is_symmetric, "actorder": way.shuffle and "group"}
     if way.block in (TENSOR, CHANNEL):
         weights["strategy"] = "tensor" if way.block == TENSOR else "channel"
     elif way.block[0] == 1:
-        weights |= {"strategy": "group", "group_size": way.block[1]}
+        strategy = "tensor_group" if way.layout == "nvfp4" else "group"
+        weights |= {"strategy": strategy, "group_size": way.block[1]}
     else:
         weights |= {"strategy": "block", "block_structure": way.block}
     return {"targets": targets, "weights": weights}
@@ -167,10 +205,11 @@ def config_of(way):
         config |= {"sym": way.is_symmetric, "desc_act": bool(way.shuffle)}
     elif way.layout == "fp8":
         config = {"quant_method": "fp8", "weight_block_size": way.block[1] and way.block}
-    elif way.layout == "modelopt fp8":
+    elif "modelopt" in way.layout:
         config = {"quant_method": "modelopt"}
     else:
         kind = "pack" if way.layout == "packed" else "float" if way.is_fp8 else "int"
+        kind = f"{way.layout}-pack" if way.is_fp4 else kind
         config = {"quant_method": "compressed-tensors", "format": f"{kind}-quantized"}
         config |= {"config_groups": {"group_0": group_of(way, "Linear")}, "ignore": ["lm_head"]}
     return config | way.config
@@ -187,9 +226,9 @@ def save_quantized(plain, parent, way, exceptions=None, **config):
         name = key.removesuffix(".weight")
         own = next((own for pattern, own in rules if re.match(pattern, name)), None)
         if own and weight.dim() == 2 and name != key:
-            layer = round_to(own, weight, name)
-            stored = {f"{name}.{part}": each for part, each in tensors_of(own, layer).items()}
-            quantized, dequantized[key] = stored | quantized, layer.weight  # a real bias stays
+            parts, dequantized[key] = stored_as(own, weight, name)
+            stored = {f"{name}.{part}": each for part, each in parts.items()}
+            quantized = stored | quantized  # a real bias stays
         else:
             quantized[key] = dequantized[key] = weight
     folders = []

@@ -25,7 +25,7 @@ import torch
 from stage.api import PAGE_TOKENS, Request, SamplingParams
 from stage.devices.cpu import CpuDevice
 from stage.engine import Engine
-from stage.kernels.cpu import graph, memory, onednn
+from stage.kernels.cpu import graph, onednn
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.checkpoint import find_checkpoint
 from stage.settings import StageSettings
@@ -33,6 +33,7 @@ from stage.startup import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import SMOLLM
+from lib.rates import best_rate, memory_rate
 from lib.tables import markdown, spread
 
 STEPS = 20
@@ -58,16 +59,11 @@ def account(parts: dict[str, str]) -> None:
     graph.POOL.run = lambda jobs: timed(jobs) if spent else run(jobs)
 
 
-def best_rate(amount: float, work: Callable[[], object]) -> float:
-    return amount / min(timeit.repeat(work, repeat=5, number=1))
-
-
 def machine_limits(dtype: torch.dtype) -> tuple[float, float]:
     """Return oneDNN's FLOP/s on a large matmul, and the bytes a second of a sequential read."""
     x = torch.randn(1024, 1024).to(dtype)
     multiply = onednn.OneDnnLinear(x, None)
-    block = memory.allocate((2**27,), torch.int32).fill_(1).numpy()
-    return best_rate(2 * 1024**3, lambda: multiply(x)), best_rate(block.nbytes, block.max)
+    return best_rate(2 * 1024**3, lambda: multiply(x)), memory_rate()
 
 
 def add(engine: Engine, length: int, outputs: int, seed: int | None = None) -> None:
@@ -126,8 +122,7 @@ def main() -> None:
     engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
 
-    head = config.vocab_size * config.hidden_size
-    layers = config.parameters - head * (1 if config.tie_embeddings else 2)
+    layers, head = stage.parameters.active, stage.parameters.head
     width = 2 * config.num_layers * config.head_dim
     stored = min(dtype.itemsize, getattr(torch, config.stored_dtype).itemsize)
     stored = 1 if args.quantization else stored

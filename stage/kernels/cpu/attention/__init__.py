@@ -7,14 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stage.kernels.base import AttentionSpans, AttentionSpec
-from stage.kernels.cpu.attention import on_amx, on_vectors
+from stage.kernels.base import AttentionSpans, AttentionSpec, SharedKey
+from stage.kernels.cpu.attention import latent, on_amx, on_vectors
 from stage.kernels.cpu.attention.blocks import rows_per_block
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, PLANE, POSITION, SLOT, Pages
 from stage.kernels.cpu.attention.rotary import write_kv
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives import amx, tile
-from stage.kernels.cpu.primitives.jit import array, entry, handle
+from stage.kernels.cpu.primitives.jit import array, entry, handle, optional_array
 
 
 class PagedAttention(NamedTuple):
@@ -27,10 +27,22 @@ class PagedAttention(NamedTuple):
         out = torch.empty(rows, pages.heads * pages.head_dim, dtype=qkv.dtype)
         norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
         shared = handle(qkv), self.metadata.numpy(), layer, pages
-        launch(write_kv, rows, *shared, (spec.rope_table, *norm))
+        rotation = *spec.rope_tables, *norm, optional_array(spec.query_scales)
+        launch(write_kv, rows, *shared, rotation)
         attend = on_amx.attend if self.uses_amx else on_vectors.attend
-        launch(attend, rows * pages.kv_heads, *shared, handle(out), spec.window, spec.scale)
+        how = spec.window, spec.scale, optional_array(spec.sinks)
+        launch(attend, rows * pages.kv_heads, *shared, handle(out), *how)
         return out
+
+    def attend_latent(
+        self, inputs: SharedKey, layer: int, scale: float, chosen: Tensor | None
+    ) -> Tensor:
+        layer_rows = latent.LayerRows(self.metadata.numpy(), layer, self.pages[0])
+        return latent.attend(layer_rows, inputs, scale, chosen)
+
+    def choose_tokens(self, inputs: SharedKey, weights: Tensor, layer: int, top_k: int) -> Tensor:
+        layer_rows = latent.LayerRows(self.metadata.numpy(), layer, self.pages[0])
+        return latent.choose_tokens(layer_rows, inputs, weights, top_k)
 
 
 @entry

@@ -133,15 +133,20 @@ def count_queries(pages: Pages, block: Block) -> int:
 
 
 @inline
-def load_queries(own: Scratch, pages: Pages, block: Block, qkv: Array) -> None:
+def load_queries(own: Scratch, pages: Pages, block: Block, qkv: Array, sinks: Array) -> None:
+    """Load the queries, and start the softmax of each from its head's sink, if there are any."""
     for query in range(block.heads * count_queries(pages, block)):
-        source = address(qkv, _heads_of(own, pages, block, query))
+        place = _heads_of(own, pages, block, query)
+        source = address(qkv, place)
         own.query_scales[query, 0], _ = encode(
             address(own.queries, (query,)), source, 0, pages.head_dim, False
         )
         own.maxima[query] = _NO_SCORE
         for column in range(own.sums.shape[1]):
             own.sums[query, column] = 0
+        if len(sinks):
+            own.maxima[query] = sinks[place[1] // pages.head_dim] * LOG2_E
+            _totals(own, query)[0] = 1
 
 
 @inline

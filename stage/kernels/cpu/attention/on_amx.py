@@ -29,6 +29,7 @@ def attend(
     out_handle: Handle,
     window: int,
     scale: float,
+    sinks: Array,
 ) -> None:
     qkv, out, own = unpack(qkv_handle), unpack(out_handle), blocks.allocate(pages, amx.ROWS)
     own.queries[:] = 0
@@ -39,7 +40,7 @@ def attend(
         head, from_last = divmod(task, len(qkv))  # the longest come first
         block = Block(metadata, layer, window, len(qkv) - 1 - from_last, head, 1)
         if metadata[block.row, BLOCK_ROWS]:
-            blocks.load_queries(own, pages, block, qkv)
+            blocks.load_queries(own, pages, block, qkv, sinks)
             _attend_block(own, panels, pages, block, out, float32(scale))
             blocks.store_outputs(own, pages, block, out)
 

@@ -40,6 +40,7 @@ def attend(
     out_handle: Handle,
     window: int,
     scale: float,
+    sinks: Array,
 ) -> None:
     qkv, out, own = unpack(qkv_handle), unpack(out_handle), blocks.allocate(pages, ROWS)
     rows, kv_heads, threads = len(qkv), pages.kv_heads, pool_size(thread)
@@ -56,7 +57,7 @@ def attend(
                     0 if has_streams_only else head,
                 )
             block = Block(metadata, layer, window, row, head, heads)
-            blocks.load_queries(own, pages, block, qkv)
+            blocks.load_queries(own, pages, block, qkv, sinks)
             _attend_block(own, pages, block, following, out, float32(scale))
             blocks.store_outputs(own, pages, block, out)
 

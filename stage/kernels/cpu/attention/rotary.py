@@ -23,16 +23,17 @@ from stage.kernels.cpu.primitives.simd import address, unpack
 from stage.kernels.cpu.primitives.vector import encode, load, peak, store
 from stage.kernels.cpu.rowwise import normalise
 
-Rotation = tuple[int, Any, float]  # the RoPE table, and the weights and eps of q's and k's norm
+# The RoPE tables of q and of k, the weights and eps of their norm, and the scales of q.
+Rotation = tuple[int, int, Any, float, Array]
 
 
 @inline
 def rotate(head: Pointer, pages: Pages, rotation: Rotation, is_key: int, position: int) -> None:
     """Normalise a head of q or k, if the model does, and rotate it, all in place."""
-    table, weights, eps = rotation
+    query_table, key_table, weights, eps, _ = rotation
     half = pages.head_dim // 2
     _normalise_head(head, address(weights, (is_key,)), 2 * half, eps)
-    cos_sin = address(pages.cos_sin_cache, (table, position))
+    cos_sin = address(pages.cos_sin_cache, (key_table if is_key else query_table, position))
     for at in range(0, half, LANES):
         u, v = load(head, at, half, LANES), load(head, half + at, 2 * half, LANES)
         cos, sin = load(cos_sin, at, half, LANES), load(cos_sin, half + at, 2 * half, LANES)
@@ -44,6 +45,13 @@ def rotate(head: Pointer, pages: Pages, rotation: Rotation, is_key: int, positio
 def _normalise_head(head: Pointer, weights: Any, head_dim: int, eps: float) -> None:
     if weights is not None:
         normalise(head, head, weights, head_dim, eps)
+
+
+@inline
+def _scale(queries: Pointer, scales: Array) -> None:
+    width, factors = len(scales), address(scales, (0,))
+    for at in range(0, width, LANES):
+        store(queries, at, width, load(queries, at, width, LANES) * load(factors, at, width, LANES))
 
 
 @kernel
@@ -66,6 +74,7 @@ def write_kv(
             for head in range(pages.heads + kv_heads):
                 is_key = as_index(head >= pages.heads)
                 rotate(address(qkv, (row, head * head_dim)), pages, rotation, is_key, position)
+            _scale(address(qkv, (row,)), rotation[4])
             for head in range(kv_heads):
                 key = address(qkv, (row, (pages.heads + head) * head_dim))
                 value = address(qkv, (row, (pages.heads + kv_heads + head) * head_dim))

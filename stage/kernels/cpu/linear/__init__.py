@@ -1,5 +1,6 @@
 """Matmuls of `Panels`, with the bias and the gated activation applied to each finished tile."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -12,9 +13,11 @@ from stage.kernels.cpu.linear import on_amx, on_vectors
 from stage.kernels.cpu.linear.offsets import offsets_for
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.linear.tasks import ENCODED_ROWS, encode_rows
+from stage.kernels.cpu.memory import Arena
 from stage.kernels.cpu.primitives import amx, tile
 from stage.kernels.cpu.primitives.jit import Array, array, handle
 from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD
+from stage.kernels.quantization import Weight
 
 _WORTH_WIDENING = 16  # rows in a block; with fewer, integer dot products beat AMX
 _NO_FACTORS = torch.zeros(1, 2)
@@ -27,7 +30,7 @@ class PanelLinear:
         self._panels, self._dtype, self.lookup = panels, dtype, panels.rows
         arrays = panels.arrays(bias)
         offsets = offsets_for(arrays.values.shape[1], arrays.values.strides[1])
-        self._operands = panels.each, arrays, offsets, GATE_CURVES.get(kind, (0.0, 0.0))
+        self._operands = panels.each, arrays, offsets, GATE_CURVES.get(kind, (0.0, 0.0, 0.0))
         self._orders = None if panels.orders is None else array(panels.orders)
         if amx.serves(dtype):  # A warm-up may have too few rows to compile this kernel.
             self._multiply(torch.empty(0, panels.inputs, dtype=dtype), None, uses_amx=True)
@@ -64,6 +67,23 @@ class PanelLinear:
         how = blocks, pieces, self._orders, stretch
         launch(encode_rows, len(blocks) * pieces, handle(left), handle(factors), handle(x), *how)
         return [left, factors]
+
+
+class HeadLinear:
+    """Each head is multiplied as an expert would be, so the rows are first grouped by head."""
+
+    def __init__(self, weights: Sequence[Weight], dtype: torch.dtype, arena: Arena) -> None:
+        panels = Panels(weights[0], len(weights), False, dtype, arena)
+        for head, weight in enumerate(weights):
+            panels.store(head, weight)
+        self._linear = PanelLinear(panels, None, LinearKind.PLAIN, dtype)
+
+    def __call__(self, x: Tensor, /) -> Tensor:
+        rows, heads, _ = x.shape
+        grouped = x.transpose(0, 1).flatten(0, 1).contiguous()
+        starts = np.arange(heads)[:, None, None] * np.array([1, rows, rows])
+        out = self._linear(grouped, (starts + _even_blocks(rows, False)).reshape(-1, 3))
+        return out.view(heads, rows, -1).transpose(0, 1)
 
 
 @cache

@@ -12,7 +12,7 @@ from stage.kernels.cpu.linear.panels import PanelArrays
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import FEATURES, Array, inline
 from stage.kernels.cpu.primitives.operands import VECTORS
-from stage.kernels.cpu.primitives.simd import address, pointer
+from stage.kernels.cpu.primitives.simd import address, is_fp4, pointer
 
 MAX_TILES = 16  # of a block, which stay in cache while the weights stream past
 
@@ -44,9 +44,16 @@ def offsets_for(count: int, row_bytes: int) -> Offsets:
 
 @inline
 def extent(weights: PanelArrays, rows: int, tiles: int) -> tuple[int, int, int, int, int]:
-    """Return the size of a tile's product. It is a single run, unless prefetches take turns."""
-    depth, row_bytes = weights.stretch_rows, weights.values.strides[1]
-    return rows, depth, depth if _STREAMS == 1 else 1, row_bytes, -(-row_bytes // tiles)
+    """Return the size of a tile's product. It is a single run, unless prefetches take turns.
+
+    In FP4 a run is a group, whose rows all lie within one turn.
+    """
+    depth, (panel_bytes, row_bytes, _) = weights.stretch_rows, weights.values.strides
+    run = depth if _STREAMS == 1 else 1
+    if is_fp4(weights.values):
+        run = depth // weights.stretch_groups
+    ahead = -(-row_bytes // tiles) if _STREAMS == 1 else panel_bytes // _STREAMS * VECTORS
+    return rows, depth, run, row_bytes, ahead
 
 
 @inline

@@ -5,7 +5,7 @@ from numpy import float32
 
 from stage.kernels.cpu.linear.offsets import Offsets, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
+from stage.kernels.cpu.linear.tasks import describe, finish, next_panel
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
@@ -18,6 +18,7 @@ from stage.kernels.cpu.primitives.simd import (
     location,
     unpack,
 )
+from stage.kernels.cpu.primitives.softmax import Curve
 
 BLOCK_ROWS = 8 * amx.ROWS  # which stay in the second cache while the weights stream past
 
@@ -56,7 +57,8 @@ def _widen(
     widened: Array, weights: PanelArrays, panel: int, following: int, offsets: Offsets
 ) -> None:
     """Widen a panel, group by group, and prefetch the one at the address `following`."""
-    rows, group_rows = weights.values.shape[1], weights.stretch_rows * weights.group_stretches
+    rows = weights.values.shape[1]
+    group_rows = weights.stretch_rows * weights.group_stretches // weights.stretch_groups
     for group, first in enumerate(range(0, rows, group_rows)):
         right, upcoming = operands(weights, offsets, (panel, following), (0, 1), first)
         factors = (

@@ -4,7 +4,7 @@ from numpy import float32
 
 from stage.kernels.cpu.linear.offsets import MAX_TILES, Offsets, extent, operands
 from stage.kernels.cpu.linear.panels import PanelArrays
-from stage.kernels.cpu.linear.tasks import Curve, describe, finish, next_panel
+from stage.kernels.cpu.linear.tasks import describe, finish, next_panel
 from stage.kernels.cpu.primitives.jit import Array, Handle, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import COLUMNS, rows_from
@@ -14,6 +14,7 @@ from stage.kernels.cpu.primitives.simd import (
     aligned,
     unpack,
 )
+from stage.kernels.cpu.primitives.softmax import Curve
 from stage.kernels.cpu.primitives.tile import ROWS, multiply
 
 BLOCK_ROWS = MAX_TILES * ROWS
@@ -68,4 +69,4 @@ def _multiply_tile(
         multiply(rows_from(sums, 0), left, right, upcoming, size, scaling, first > 0)
         stretch, left_in_group = stretch + 1, left_in_group - 1
         if not left_in_group:
-            group, left_in_group = group + 1, weights.group_stretches
+            group, left_in_group = group + weights.stretch_groups, weights.group_stretches

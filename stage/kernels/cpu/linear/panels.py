@@ -39,13 +39,14 @@ class PanelArrays(NamedTuple):
     values: Array  # [panels, rows, a row's elements]
     group_scales: Array | None  # [panels, groups, COLUMNS]
     zeros: Array | None  # likewise
-    column_scales: Array | None  # [panels, 1, COLUMNS], in place of the others, for a single group
+    column_scales: Array | None  # [panels, 1, COLUMNS]: those of a single group, or of whole rows
     biases: Array | None  # likewise
     successor: Array  # from `Arena.link`
     row_inputs: int
     stretch_rows: int  # the rows that are summed before a scale applies
     stretch_words: int  # the elements of the left operand that they multiply
     group_stretches: int
+    stretch_groups: int  # more than one only in FP4, whose tile scales each group by itself
 
 
 def _integer_stretch(weight: QuantizedWeight, left: torch.dtype) -> int:
@@ -53,7 +54,8 @@ def _integer_stretch(weight: QuantizedWeight, left: torch.dtype) -> int:
     inputs, longest = weight.shape[1], _LONGEST_STRETCH[left]
     if left == TWO_INT16 and weight.bits == 8 and weight.zeros is not None:
         longest //= 2  # such a weight may be 255 from its zero point
-    group = weight.group_size if weight.group_size < inputs else inputs + -inputs % WIDE
+    has_stops = weight.group_size < inputs and not weight.is_fp4
+    group = weight.group_size if has_stops else inputs + -inputs % WIDE
     step = math.gcd(group, WIDE)
     return max(length for length in range(step, longest + 1, step) if group % length == 0)
 
@@ -77,11 +79,13 @@ class Panels:
             stored, self._bits, self._group = like.dtype if stays_narrow else dtype, 8, self.inputs
         else:
             stored, self._bits, self._group = like.values.dtype, like.bits, like.group_size
-        self.left = left_type(dtype, stored)
-        steps = interleaved(stored, self.left)
+        # FP4 is signed, as both sides of a product of int16 are. A column's row is a whole word.
+        self._is_fp4 = isinstance(like, QuantizedWeight) and like.is_fp4
+        self.left = TWO_INT16 if self._is_fp4 else left_type(dtype, stored)
+        steps = 4 if self._is_fp4 else interleaved(stored, self.left)
         self._row_inputs = row_inputs = steps * 8 // self._bits
 
-        # A *stretch* of inputs has one scale on either side.
+        # A *stretch* of inputs has one scale on the left, and except in FP4 on the right too.
         groups = -(-self.inputs // self._group)
         self.stretch = self._group if groups > 1 else self.inputs + -self.inputs % amx.STEP
         if self.left in INPUTS_PER_WORD:
@@ -92,11 +96,14 @@ class Panels:
         self._values = arena.allocate((panels, self.depth // row_inputs, COLUMNS, steps), stored)
         self._successor = arena.link(self._values[: self.each])
 
-        self._scales = self._zeros = self.orders = None
+        self._scales = self._zeros = self._row_scales = self.orders = None
         if isinstance(like, QuantizedWeight):
+            groups = self.depth // self._group if self._is_fp4 else groups
             self._scales = arena.allocate((panels, groups, COLUMNS), like.scales.dtype)
             if like.zeros is not None:
                 self._zeros = arena.allocate((panels, groups, COLUMNS), torch.uint8)
+            if like.row_scales is not None:
+                self._row_scales = arena.allocate((panels, 1, COLUMNS), torch.float32)
             if like.input_order is not None:
                 self.orders = torch.empty(count, self.inputs, dtype=torch.int32)
 
@@ -108,32 +115,34 @@ class Panels:
             panels = slice(start, start + len(columns))
             self._store_values(self._values[panels], part)
             if isinstance(part, QuantizedWeight):
-                for stored, given in (self._scales, part.scales), (self._zeros, part.zeros):
+                tables = part.scales, part.zeros, part.row_scales
+                for stored, given in zip(self._tables, tables, strict=True):
                     if stored is not None and given is not None:
-                        stored[panels] = given.view(len(columns), COLUMNS, -1).mT
+                        stored[panels, : given.shape[1]] = given.view(len(columns), COLUMNS, -1).mT
         if self.orders is not None:
             assert isinstance(weight, QuantizedWeight) and weight.input_order is not None
             self.orders[index] = weight.input_order
 
     def arrays(self, bias: Tensor | None) -> PanelArrays:
         values = array(self._values.flatten(2))
-        if self._values.dtype == torch.uint8:
+        if self._is_fp4:
+            values = values.view(np.float64)
+        elif self._values.dtype == torch.uint8:
             values = values.view(np.int64 if self._bits == 8 else np.uint64)
-        scales, zeros = (
-            None if each is None else array(each) for each in (self._scales, self._zeros)
-        )
-        is_grouped = self._group < self.inputs or zeros is not None
+        scales, zeros, row_scales = (None if x is None else array(x) for x in self._tables)
+        is_grouped = self._group < self.inputs or zeros is not None or self._is_fp4
         return PanelArrays(
             values,
             scales if is_grouped else None,
             zeros,
-            None if is_grouped else scales,
-            None if bias is None else array(bias.float()[self._columns.view(-1, 1, COLUMNS)]),
+            row_scales if is_grouped else scales,
+            None if bias is None else array(bias.float()[..., self._columns].view(-1, 1, COLUMNS)),
             self._successor,
             self._row_inputs,
             self._stretch_rows,
             self.stretch // INPUTS_PER_WORD.get(self.left, 1),
             -(-self._group // self.stretch),
+            self.stretch // self._group if self._is_fp4 else 1,
         )
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -142,18 +151,28 @@ class Panels:
         if self._scales is None:
             return self._values[at].flatten(1)[:, : self.inputs].float()
         values = self._values.view(torch.uint8)[at]
-        if self._bits == 4:
+        if self._is_fp4:
+            values = _paired(values.contiguous()).view(torch.uint8)
+        elif self._bits == 4:
             values = torch.cat([values & 15, values >> 4], dim=2).flatten(1)
             values = values[:, 0::2] | values[:, 1::2] << 4
         values = values.flatten(1)[:, : self.inputs * self._bits // 8].view(self._values.dtype)
-        zeros = None if self._zeros is None else self._zeros[at]
+        zeros, own = (None if x is None else x[at] for x in (self._zeros, self._row_scales))
         order = None if self.orders is None else self.orders[0]
         form = self._group, self._bits, zeros, order
-        return QuantizedWeight(values, self._scales[at], *form).dequantize()
+        return QuantizedWeight(values, self._scales[at], *form, row_scales=own).dequantize()
+
+    @property
+    def _tables(self) -> tuple[Tensor | None, ...]:
+        return self._scales, self._zeros, self._row_scales
 
     def _store_values(self, panels: Tensor, weight: Weight) -> None:
         """At 4 bits, a column's bytes in a row hold some inputs, and above them as many more."""
         if isinstance(weight, QuantizedWeight):
+            if weight.is_fp4:
+                words = _paired(functional.pad(weight.values, (0, (self.depth - self.inputs) // 2)))
+                panels.view(torch.int32)[..., 0] = words.view(len(panels), COLUMNS, -1).mT
+                return
             panels, weight = panels.view(torch.uint8), weight.unpacked().view(torch.uint8)
         weight = functional.pad(weight, (0, self.depth - self.inputs))
         weight = weight.view(len(panels), COLUMNS, panels.shape[1], -1)
@@ -161,3 +180,10 @@ class Panels:
             low, high = weight.chunk(2, dim=3)
             weight = low | high << 4
         panels.copy_(weight.transpose(1, 2))
+
+
+def _paired(values: Tensor) -> Tensor:
+    """Return words of FP4 in which neighbouring inputs lie 16 bits apart, or undo that."""
+    words = values.view(torch.int32)
+    swapped = (words ^ words >> 12) & 0xF0F0
+    return words ^ swapped ^ swapped << 12

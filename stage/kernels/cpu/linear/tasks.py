@@ -18,10 +18,8 @@ from stage.kernels.cpu.primitives.simd import (
     location,
     unpack,
 )
-from stage.kernels.cpu.primitives.softmax import gated
+from stage.kernels.cpu.primitives.softmax import Curve, gated
 from stage.kernels.cpu.primitives.vector import encode, load, store
-
-Curve = tuple[float, float]  # one of `GATE_CURVES`, or zeros
 
 ENCODED_ROWS = 12  # by one task
 _HALF = COLUMNS // 2

@@ -162,7 +162,10 @@ def widen(_: Any, panel: Any, right: Any, upcoming: Any, depth: Any, factors: An
     def generate(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         source, ahead = (Scattered(builder, each) for each in args[1:3])
         columns = ColumnFactors(builder, factors, cgutils.unpack_tuple(builder, args[4]))
-        scaling = [(columns.scales(v), columns.zeros(v, kind)) for v in range(VECTORS)]
+        scaling = [
+            ([builder.fmul(x, columns.gain) for x in columns.scales(v)], columns.zeros(v, kind))
+            for v in range(VECTORS)
+        ]
         left = simd.INT8_WORDS if kind in simd.DEFAULT_ZEROS else simd.BFLOAT16
         target = builder.bitcast(args[0], WORDS.as_pointer())
         with rolled_loop(builder, args[3]) as loop:
@@ -200,6 +203,10 @@ def _emit_inputs(builder: Any, loaded: Any, kind: Any, zeros: Any) -> list[Any]:
     if kind == simd.INT8:
         words = builder.sext(loaded, WORDS)
         integers = [builder.ashr(builder.shl(words, WORDS(n)), WORDS(24)) for n in (24, 16)]
+    elif kind == simd.E2M1:
+        parts = products.emit_parts(builder, loaded, simd.INT16_WORDS, kind)
+        raised = (builder.shl(builder.bitcast(x, WORDS), WORDS(n)) for x in parts for n in (16, 0))
+        integers = [builder.ashr(x, WORDS(16)) for x in raised]
     else:
         parts = products.emit_parts(builder, loaded, simd.INT8_WORDS, kind)
         shifted = (builder.lshr(x, WORDS(n)) for x in parts for n in range(0, 32, 8))

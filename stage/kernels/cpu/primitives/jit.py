@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels.cpu.primitives.cache import SharedCache
-from stage.kernels.quantization import FP8
+from stage.kernels.quantization import E8M0, FP8
 
 Array = NDArray[Any]
 Pointer = Any  # to elements of one type, from `simd.address`
@@ -27,13 +27,20 @@ _STAND_INS = {
     torch.bfloat16: torch.int16,
     torch.float16: torch.uint16,
     FP8: torch.uint8,
+    E8M0: torch.int8,
 }
+_NO_VECTOR = np.zeros(0, np.float32)
 
 
 def array(tensor: Tensor) -> Array:
     """Return a numpy view of the tensor that a kernel can take."""
     stand_in = _STAND_INS.get(tensor.dtype)
     return (tensor.view(stand_in) if stand_in else tensor).numpy()
+
+
+def optional_array(vector: Tensor | None) -> Array:
+    """Return a float32 vector, or an empty one. For None, a kernel would be compiled once more."""
+    return _NO_VECTOR if vector is None else vector.numpy()
 
 
 _HANDLED = torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.uint32
@@ -47,6 +54,12 @@ def handle(matrix: Tensor) -> Handle:
     """
     assert matrix.is_contiguous()
     return matrix.data_ptr(), *matrix.shape, _ELEMENTS[matrix.dtype]
+
+
+def strided_handle(tensor: Tensor) -> Handle:
+    """Describe a tensor as (address, bytes between rows, bytes between heads, an element)."""
+    row, head = (tensor.itemsize * stride for stride in tensor.stride()[:2])
+    return tensor.data_ptr(), row, head, _ELEMENTS[tensor.dtype]
 
 
 _TARGET: str | None = numba.config.CPU_FEATURES  # set to compile for a lesser CPU than this one

@@ -14,11 +14,14 @@ from numba.core import cgutils
 
 from stage.kernels.cpu.primitives import simd
 from stage.kernels.cpu.primitives.jit import FEATURES, Array, inline
-from stage.kernels.cpu.primitives.products import LANES, WORDS
+from stage.kernels.cpu.primitives.products import E4M3_GAIN, FLOATS, LANES, WORDS
 from stage.kernels.cpu.primitives.simd import I8, I16, I32, address, emit_splat
 
 VECTORS = 4 if "avx512f" in FEATURES else 1
 COLUMNS = VECTORS * LANES
+
+# FP4 is widened to twice its values, and its scales in FP8 are widened through float16.
+_FP4_GAINS = {simd.E8M0: 1 / 2, simd.E4M3: E4M3_GAIN / 2}
 
 
 @inline
@@ -71,13 +74,23 @@ class ColumnFactors:
     def __init__(self, builder: Any, kinds: Any, pointers: Any) -> None:
         self._builder, (self._scales, self._zeros) = builder, pointers
         self._scale_type, self._zero_type = (getattr(kind, "dtype", None) for kind in kinds)
+        self.gain = FLOATS(_FP4_GAINS.get(self._scale_type, 1.0))  # which `scales` leaves out
 
-    def scales(self, vector: int) -> list[Any]:
-        """Return a list of one vector, or an empty one."""
+    def scales(self, vector: int, group: Any = None) -> list[Any]:
+        """Return a list of one vector, or an empty one. `group` counts on from the first."""
         if not (kind := self._scale_type):
             return []
-        stored = self._load(self._scales, vector, simd.STORED_AS.get(kind, I16))
-        return [simd.emit_widen(self._builder, stored, kind)]
+        builder, start = self._builder, self._scales
+        if group is not None:
+            start = builder.gep(start, [builder.mul(group, group.type(COLUMNS))])
+        stored = self._load(start, vector, simd.STORED_AS.get(kind, I16))
+        if kind == simd.E8M0:
+            return [builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(23)), FLOATS)]
+        if kind == simd.E4M3:
+            halves = simd.shaped(I16, stored)
+            shifted = builder.shl(builder.sext(stored, halves), halves(7))
+            stored, kind = builder.and_(shifted, halves(~0x4000)), simd.FLOAT16
+        return [simd.emit_widen(builder, stored, kind)]
 
     def zeros(self, vector: int, right: Any) -> Any:
         if not self._zero_type:

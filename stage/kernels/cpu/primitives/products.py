@@ -15,6 +15,7 @@ from stage.kernels.cpu.primitives.jit import FEATURES
 from stage.kernels.cpu.primitives.simd import (
     BF16,
     BFLOAT16,
+    E2M1,
     E4M3,
     F32,
     FLOAT16,
@@ -28,7 +29,7 @@ from stage.kernels.cpu.primitives.simd import (
     emit_call,
     emit_lanes,
 )
-from stage.kernels.quantization import FP8
+from stage.kernels.quantization import FP4_VALUES, FP8
 
 LANES = 16
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -38,6 +39,8 @@ FOUR_INT8, TWO_INT16 = torch.int32, torch.uint32
 INPUTS_PER_WORD = {FOUR_INT8: 4, TWO_INT16: 2}
 
 _HALVES, _SHORTS = ir.VectorType(I16, LANES), ir.VectorType(I16, 2 * LANES)
+_BYTES = ir.VectorType(I8, 4 * LANES)
+_DOUBLED_FP4 = [int(2 * value) for value in FP4_VALUES]
 
 
 def left_type(dtype: torch.dtype, right: torch.dtype) -> torch.dtype:
@@ -63,11 +66,14 @@ def loaded_type(left: Any, right: Any) -> Any:
     """Return the type of one load of the right operand, which serves `LANES` columns."""
     if right == types.float32:
         return FLOATS
-    return WORDS if right == BFLOAT16 or left == INT8_WORDS else _HALVES
+    return WORDS if right in (BFLOAT16, E2M1) or left == INT8_WORDS else _HALVES
 
 
 def emit_parts(builder: Any, loaded: Any, left: Any, right: Any) -> list[Any]:
     """Widen one load into the vectors that multiply consecutive words of the left operand."""
+    if right == E2M1:
+        nibbles = _integer_parts(builder, loaded, INT8_WORDS, NIBBLES)
+        return [part for codes in nibbles for part in _fp4_parts(builder, codes)]
     if left in (INT8_WORDS, INT16_WORDS):
         return _integer_parts(builder, loaded, left, right)
     if right in (types.float32, FLOAT16):
@@ -93,6 +99,23 @@ def _integer_parts(builder: Any, loaded: Any, left: Any, right: Any) -> list[Any
     return [builder.and_(x, low_bits) for x in (loaded, builder.lshr(loaded, loaded.type(4)))]
 
 
+def _fp4_parts(builder: Any, codes: Any) -> list[Any]:
+    """Return twice the values of the even bytes' codes and those of the odd ones, in int16."""
+    codes, eight = builder.bitcast(codes, _BYTES), _SHORTS(8)
+    if "avx2" in FEATURES:
+        values = _emit_x86(builder, ("pshuf.b", "pshuf.b"), I8, _BYTES(4 * _DOUBLED_FP4), codes)
+        names = "pmaddubs.w", "pmadd.ub.sw"  # which extends a sign in one instruction
+        even = _emit_x86(builder, names, I16, _BYTES(2 * LANES * [1, 0]), values)
+    else:
+        values = sizes = builder.and_(codes, _BYTES(7))
+        for code in 5, 6, 7:
+            is_code = builder.icmp_signed("==", sizes, _BYTES(code))
+            values = builder.select(is_code, _BYTES(_DOUBLED_FP4[code]), values)
+        values = builder.select(builder.icmp_signed(">", codes, sizes), builder.neg(values), values)
+        even = builder.ashr(builder.shl(builder.bitcast(values, _SHORTS), eight), eight)
+    return [even, builder.ashr(builder.bitcast(values, _SHORTS), eight)]
+
+
 def emit_add_product(builder: Any, total: Any, part: Any, words: Any, left: Any) -> Any:
     """Add to each lane of `total` the dot product of its word of `part` and of `words`."""
 
@@ -116,14 +139,21 @@ def emit_fma(builder: Any, *operands: Any) -> Any:
 
 
 def _multiply_pairs(builder: Any, a: Any, b: Any) -> Any:
-    if "avx512bw" in FEATURES:
-        return emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", WORDS, [a, b])
     if "avx2" in FEATURES:
-        half, name = ir.VectorType(I32, LANES // 2), "llvm.x86.avx2.pmadd.wd"
-        low, high = (
-            emit_call(builder, name, half, [emit_lanes(builder, x, lanes) for x in (a, b)])
-            for lanes in (range(LANES), range(LANES, 2 * LANES))
-        )
-        return emit_lanes(builder, low, range(LANES), high)
+        return _emit_x86(builder, ("pmaddw.d", "pmadd.wd"), I32, a, b)
     products = builder.mul(*(builder.sext(x, ir.VectorType(I32, 2 * LANES)) for x in (a, b)))
     return builder.add(*(emit_lanes(builder, products, range(i, 2 * LANES, 2)) for i in range(2)))
+
+
+def _emit_x86(builder: Any, names: tuple[str, str], element: Any, a: Any, b: Any) -> Any:
+    """Apply an instruction to 64 bytes, by its name in AVX-512 or else twice by that in AVX2."""
+    count, given = 512 // element.width, a.type.count
+    if "avx512bw" in FEATURES:
+        name = f"llvm.x86.avx512.{names[0]}.512"
+        return emit_call(builder, name, ir.VectorType(element, count), [a, b])
+    half, name = ir.VectorType(element, count // 2), f"llvm.x86.avx2.{names[1]}"
+    low, high = (
+        emit_call(builder, name, half, [emit_lanes(builder, x, lanes) for x in (a, b)])
+        for lanes in (range(given // 2), range(given // 2, given))
+    )
+    return emit_lanes(builder, low, range(count), high)

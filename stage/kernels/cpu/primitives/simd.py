@@ -30,6 +30,7 @@ I8, I16, I32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 # What an array of each of numba's integer types holds.
 BFLOAT16, FLOAT16, E4M3, INT8 = types.int16, types.uint16, types.uint8, types.int8
 BYTES, NIBBLES = types.int64, types.uint64  # packed unsigned integers of 8 and of 4 bits
+E2M1, E8M0 = types.float64, types.int8  # packed FP4, and the meaning of int8 as a scale
 INT8_WORDS, INT16_WORDS = types.int32, types.uint32  # four signed integers in each, or two
 
 STORED_AS = {types.float32: F32, E4M3: I8, INT8: I8, INT8_WORDS: I8}  # and the others as `I16`
@@ -61,6 +62,12 @@ def is_bfloat16(_: Any, x: Any) -> Any:
 def is_int8(_: Any, x: Any) -> Any:
     """Return whether the array holds int8, as a compile-time constant."""
     return types.boolean(x), lambda c, *_: c.get_constant(types.boolean, x.dtype == INT8)
+
+
+@intrinsic
+def is_fp4(_: Any, x: Any) -> Any:
+    """Return whether the array holds FP4, as a compile-time constant."""
+    return types.boolean(x), lambda c, *_: c.get_constant(types.boolean, x.dtype == E2M1)
 
 
 @intrinsic

@@ -9,6 +9,8 @@ from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, inline
 from stage.kernels.cpu.primitives.simd import ROUNDER, from_bits, is_bfloat16, to_bits
 from stage.kernels.cpu.primitives.vector import Vector, as_exponent, at_least, at_most
 
+Curve = tuple[float, float, float]  # one of `GATE_CURVES`, or zeros
+
 LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
 _LN2_LOW = float32(np.log(2) - 355 / 512)
@@ -62,14 +64,17 @@ def exp2_for(out: Array | Pointer, x: Any) -> Any:
 
 
 @inline
-def gated(out: Pointer, gate: Vector, up: Vector, curve: tuple[float, float]) -> Vector:
+def gated(out: Pointer, gate: Vector, up: Vector, curve: Curve) -> Vector:
     """Return activation(gate) * up, for one of `GATE_CURVES`."""
+    if curve[2]:
+        limit = float32(curve[2])
+        gate, up = at_most(gate, limit), at_least(at_most(up, limit), -limit) + float32(1)
     exponent = gate * (float32(-curve[0] * LOG2_E) - float32(curve[1] * LOG2_E) * gate * gate)
     return gate / (float32(1) + exp2_for(out, at_most(exponent, _OVERFLOW))) * up
 
 
 @inline
-def _sortable(bits: Any) -> Any:
+def sortable(bits: Any) -> Any:
     """Map a float's bits to an integer of the same order, or back."""
     return int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
@@ -79,5 +84,5 @@ def row_max(row: Array) -> Any:
     """Return the largest element. Integer comparisons vectorise where those of floats do not."""
     best = int32(-(2**31))
     for i in range(len(row)):
-        best = max(best, _sortable(to_bits(row[i])))
-    return from_bits(_sortable(best))
+        best = max(best, sortable(to_bits(row[i])))
+    return from_bits(sortable(best))

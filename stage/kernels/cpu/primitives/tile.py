@@ -39,6 +39,7 @@ def multiply(
 
     `factors` is (row factors, column scales, column zeros), of which the last two may be None. A
     row's factors are what `vector.encode` returned for it, and count only if `left` is integers.
+    In FP4 each run is a group, and the column scales of one follow those of the last.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -65,6 +66,7 @@ class _Tile:
         self._right, self._upcoming = (Scattered(builder, each) for each in args[2:4])
         self._types = kinds[1][0].dtype, kinds[2][0].dtype
         self._is_integer = self._types[0] in (simd.INT8_WORDS, simd.INT16_WORDS)
+        self._is_fp4 = self._types[1] == simd.E2M1
         row_factors, *columns = cgutils.unpack_tuple(builder, args[5])
         self._row_factors = Strided(builder, row_factors)
         self._columns = ColumnFactors(builder, kinds[5][1:], columns)
@@ -75,23 +77,30 @@ class _Tile:
             [cgutils.alloca_once_value(builder, self._start(row, v)) for v in range(VECTORS)]
             for row in range(rows)
         ]
+        results, group = sums, cgutils.alloca_once_value(builder, depth.type(0))
+        if self._is_fp4:
+            results = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in x] for x in sums]
         lefts = [emit_opaque(builder, self._left.row(row, I32)) for row in range(rows)]
         with rolled_loop(builder, depth, run) as outer:
             rights, ahead = (each.row(outer.index, I8) for each in (self._right, self._upcoming))
             rest, one = builder.sub(depth, outer.index), run.type(1)
             # The second comparison lets LLVM drop the inner loop if `run` is the constant 1.
             is_short = builder.and_(*(builder.icmp_signed("<", x, run) for x in (rest, one)))
-            with rolled_loop(builder, builder.select(is_short, rest, run)) as inner:
+            count = run if self._is_fp4 else builder.select(is_short, rest, run)
+            with rolled_loop(builder, count) as inner:
                 for target in ahead:
                     offset = builder.mul(inner.index, upcoming_stride)
                     simd.emit_prefetch(builder, builder.gep(target, [offset]))
                 offset = builder.mul(inner.index, stride)
                 sources = [emit_offset(builder, each, offset, kind) for each in rights]
                 self._add_products(sums, lefts, sources, builder.add(outer.index, inner.index))
+            if self._is_fp4:
+                self._end_group(results, sums, builder.load(group))
+                builder.store(builder.add(builder.load(group), one), group)
         with builder.if_else(self._adds) as branches:
             for branch, adds in zip(branches, (True, False), strict=True):
                 with branch:
-                    self._finish(sums, adds)
+                    self._finish(results, adds)
 
     def _add_products(self, sums: Any, lefts: list[Any], sources: list[Any], index: Any) -> None:
         """Multiply the right operand's row of that index, whose vectors are at `sources`."""
@@ -113,11 +122,22 @@ class _Tile:
                     operands = builder.load(total), each[step], words
                     builder.store(products.emit_add_product(builder, *operands, left), total)
 
+    def _end_group(self, results: list[list[Any]], sums: list[list[Any]], group: Any) -> None:
+        """Scale a group's integer sums, add them to the results, and start them again."""
+        builder = self._builder
+        for vector in range(VECTORS):
+            (scales,) = self._columns.scales(vector, group)
+            for result, total in zip(results, sums, strict=True):
+                value = builder.sitofp(builder.load(total[vector]), FLOATS)
+                value = products.emit_fma(builder, value, scales, builder.load(result[vector]))
+                builder.store(value, result[vector])
+                builder.store(WORDS(None), total[vector])
+
     def _start(self, row: int, vector: int) -> Any:
         """Start a sum of integers from what the right operand's zero points take away."""
         if not self._is_integer:
             return FLOATS(None)
-        if self._types[1] == simd.INT8:
+        if self._types[1] in (simd.INT8, simd.E2M1):
             return WORDS(None)
         builder, zeros = self._builder, self._columns.zeros(vector, self._types[1])
         row_sum = builder.fptosi(self._row_factors.broadcast(row, I32(1), F32), WORDS)
@@ -128,10 +148,11 @@ class _Tile:
         builder = self._builder
         gain = [FLOATS(products.E4M3_GAIN)] if self._types[1] == simd.E4M3 else []
         scales = [[*gain, *self._columns.scales(vector)] for vector in range(VECTORS)]
+        scales = [[self._columns.gain]] * VECTORS if self._is_fp4 else scales
         for row, totals in enumerate(sums):
             own = [self._row_factors.broadcast(row, I32(0), F32)] if self._is_integer else []
             for vector, total in enumerate(map(builder.load, totals)):
-                value = builder.sitofp(total, FLOATS) if self._is_integer else total
+                value = builder.sitofp(total, FLOATS) if total.type == WORDS else total
                 *factors, last = FLOATS(1.0), *scales[vector], *own
                 value = reduce(builder.fmul, factors, value)
                 target = builder.gep(self._out.row(row, FLOATS), [I32(vector)])

@@ -130,8 +130,9 @@ def keep(_: Any, vector: Any, start: Any, stop: Any, other: Any) -> Any:
 
 @intrinsic
 def at_least(_: Any, x: Any, floor: Any) -> Any:
-    """Raise a vector or a float32 to `floor`. NaN stays NaN."""
-    return x(x, types.float32), lambda _c, b, _s, args: _emit_max(b, *_alike(b, *args))
+    """Raise a vector or a float32 to `floor`, which may be a vector too. NaN stays NaN."""
+    bound = floor if isinstance(floor, _VectorType) else types.float32
+    return x(x, bound), lambda _c, b, _s, args: _emit_max(b, *_alike(b, *args))
 
 
 @intrinsic

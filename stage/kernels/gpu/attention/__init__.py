@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from stage.kernels.base import AttentionSpec, KVPool
-from stage.kernels.gpu.attention import flash, kv_write, metadata, paged, tiles
+from stage.kernels.base import AttentionSpec, KVPool, SharedKey
+from stage.kernels.gpu.attention import flash, indexer, kv_write, latent, metadata, paged, tiles
 from stage.kernels.gpu.jit import LaunchContext
 
 
@@ -40,3 +40,13 @@ class Attention:
             out = qkv.new_empty(rows, pool.heads * pool.head_dim)
         paged.attend(out, qkv, pool, self.attn_metadata, layer, spec, context, plan)
         return out
+
+    def attend_latent(
+        self, inputs: SharedKey, layer: int, scale: float, chosen: Tensor | None
+    ) -> Tensor:
+        rows = latent.LayerRows.of(self.pool, self.attn_metadata, layer)
+        return latent.attend(self.context, self.pool, rows, inputs, scale, chosen)
+
+    def choose_tokens(self, inputs: SharedKey, weights: Tensor, layer: int, top_k: int) -> Tensor:
+        rows = latent.LayerRows.of(self.pool, self.attn_metadata, layer)
+        return indexer.choose_tokens(self.context, self.pool, rows, inputs, weights, top_k)

@@ -26,12 +26,16 @@ class Rotation(NamedTuple):
     """What turns a head of q or k into the one that attends."""
 
     cos_sin_cache: Tensor
-    norm_weights: Tensor | None
-    eps: float
+    norm_weights: Tensor | None = None
+    eps: float = 0.0
+    query_cos_sin_cache: Tensor | None = None
+    query_scales: Tensor | None = None
 
     @classmethod
     def of(cls, pool: KVPool, spec: AttentionSpec) -> "Rotation":
-        return cls(pool.cos_sin_cache[spec.rope_table], *(spec.qk_norm or (None, 0.0)))
+        tables, (weights, eps) = pool.cos_sin_cache, spec.qk_norm or (None, 0.0)
+        of_queries = None if spec.query_table is None else tables[spec.query_table]
+        return cls(tables[spec.rope_table], weights, eps, of_queries, spec.query_scales)
 
 
 def pool_arguments(pool: KVPool, spec: AttentionSpec) -> dict[str, object]:
@@ -108,11 +112,12 @@ def load_rotated(
     element: tl.tensor,
     mask: tl.tensor,
     is_key: tl.tensor,
+    head: tl.tensor,
     position: tl.tensor,
     rotation: tl.tuple,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Load heads of q or k, and return them normalised and rotated, in their own type."""
+    """Load heads of q or k, and return them normalised, rotated and scaled, in their own type."""
     HALF: tl.constexpr = DIM // 2
     partner = (element + HALF) % DIM
     own = tl.load(heads + element, mask, 0).to(tl.float32)
@@ -122,9 +127,17 @@ def load_rotated(
         weights = rotation.norm_weights + is_key * DIM
         own = (own * scale * tl.load(weights + element % DIM)).to(heads.dtype.element_ty)
         other = (other * scale * tl.load(weights + partner)).to(heads.dtype.element_ty)
-    cos_sin = rotation.cos_sin_cache + position.to(tl.int64) * DIM + element % HALF
+    pair = position.to(tl.int64) * DIM + element % HALF
+    cos_sin = rotation.cos_sin_cache + pair
     cos, sin = tl.load(cos_sin), tl.load(cos_sin + HALF)
-    return (own * cos + other * tl.where(element < HALF, -sin, sin)).to(heads.dtype.element_ty)
+    if rotation.query_cos_sin_cache is not None:
+        cos_sin = rotation.query_cos_sin_cache + pair
+        cos = tl.where(is_key != 0, cos, tl.load(cos_sin))
+        sin = tl.where(is_key != 0, sin, tl.load(cos_sin + HALF))
+    rotated = own * cos + other * tl.where(element < HALF, -sin, sin)
+    if rotation.query_scales is not None:
+        rotated *= tl.load(rotation.query_scales + head * DIM + element, mask & (is_key == 0), 1)
+    return rotated.to(heads.dtype.element_ty)
 
 
 @helper
@@ -200,7 +213,7 @@ def _rotate_and_store(
     position, plane, slot = tl.load(row_info), tl.load(row_info + 1), tl.load(row_info + 2)
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    rotated = load_rotated(source, element, mask, is_key, position, rotation, DIM)
+    rotated = load_rotated(source, element, mask, is_key, head, position, rotation, DIM)
     tl.store(queries + (row * HEADS + head) * DIM + element, rotated, mask & (head < HEADS))
     page = tl.load(page_tables + slot.to(tl.int64) * max_pages + position // PAGE)
     keys = pages + keys_offset(

@@ -45,12 +45,25 @@ def sequences(attn_metadata: Tensor, rows: int) -> Tensor:
     return attn_metadata[start : start + shape[0] * shape[1]].view(shape)
 
 
-def build(pool: KVPool, spans: AttentionSpans, rows: int, plan: Plan) -> NDArray[np.int32]:
-    lengths, narrow = spans[:, 1] - spans[:, 0], plan.tilings[0]
-    span, offset = _enumerate(lengths)
+def describe_rows(pool: KVPool, spans: AttentionSpans, rows: int) -> NDArray[np.int32]:
+    """Return the section of the rows, which is all that attention over latent KV needs."""
+    span, offset = _enumerate(spans[:, 1] - spans[:, 0])
+    return _rows(pool, spans, rows, span, offset)
+
+
+def _rows(
+    pool: KVPool, spans: AttentionSpans, rows: int, span: Integers, offset: Integers
+) -> NDArray[np.int32]:
     row_info = np.zeros((rows, ROW_FIELDS), np.int32)
     row_info[: len(span), 0], row_info[: len(span), 1:] = spans[span, 0] + offset, spans[span, 2:]
     row_info[len(span) :, 2] = pool.scratch_slot
+    return row_info
+
+
+def build(pool: KVPool, spans: AttentionSpans, rows: int, plan: Plan) -> NDArray[np.int32]:
+    lengths, narrow = spans[:, 1] - spans[:, 0], plan.tilings[0]
+    span, offset = _enumerate(lengths)
+    row_info = _rows(pool, spans, rows, span, offset)
 
     def splits(tiling: Tiling, is_its: NDArray[np.bool_], window: int, part: int) -> Integers:
         row = np.flatnonzero(is_its[span] & (offset % tiling.rows == 0))

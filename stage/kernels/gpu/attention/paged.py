@@ -29,6 +29,7 @@ MERGE_FIELDS = tl.constexpr(metadata.MERGE_FIELDS)
 MAX_PARTS = tl.constexpr(metadata.MAX_PARTS)
 # This is below every score yet finite, since a block may be fully masked and inf - inf is NaN.
 NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def attend(
@@ -55,12 +56,13 @@ def attend(
             counters=context.counters,
             source=source,
             rotation=kv_write.Rotation.of(pool, spec) if plan.is_decode else None,
+            sinks=spec.sinks,
             attn_metadata=attn_metadata,
             header=header + section,
             layer=layer,
             window=spec.window,
             **kv_write.pool_arguments(pool, spec),
-            SCALE=math.log2(math.e) * spec.scale,
+            SCALE=LOG2_E.value * spec.scale,
             IS_DECODE=plan.is_decode,
             IS_WIDE=section > 0,
             QUERIES=tiling.queries,
@@ -82,6 +84,7 @@ def _attend(
     counters: tl.tensor,
     source: tl.tensor,
     rotation: tl.tuple,
+    sinks: tl.tensor,
     attn_metadata: tl.tensor,
     header: tl.tensor,
     layer: tl.tensor,
@@ -126,21 +129,27 @@ def _attend(
         maximum = tl.full((QUERIES,), NO_SCORE, tl.float32)
         total = tl.full((QUERIES,), 0, tl.float32)
         acc = tl.full((QUERIES, PADDED), 0, tl.float32)
+        if sinks is not None:  # the first split alone starts its softmax from the sink
+            has_sink = is_query & (tl.load(split + 4) == 0)
+            maximum = tl.load(sinks + head % HEADS, has_sink, NO_SCORE) * LOG2_E
+            total = has_sink.to(tl.float32)
         if IS_DECODE:
             # The split that ends with the new token stores its KV, and starts its softmax from it.
             qkv, is_last = source + row * ((HEADS + 2 * KV_HEADS) * DIM), end > start
-            q = load_rotated(qkv + head[:, None] * DIM, element, mask, 0, start, rotation, DIM)
+            heads = head[:, None]
+            q = load_rotated(qkv + heads * DIM, element, mask, 0, heads, start, rotation, DIM)
             at, is_new = qkv + (HEADS + kv_head) * DIM, is_last & (element < DIM)
-            new_key = load_rotated(at, element, is_new, 1, start, rotation, DIM)
+            new_key = load_rotated(at, element, is_new, 1, 0, start, rotation, DIM)
             new_value = tl.load(at + KV_HEADS * DIM + element, is_new, 0)
             target = keys + tl.load(table + start // PAGE).to(tl.int64) * page_size
             new_key, new_value = store_kv(
                 target, start, new_key, new_value, is_last, element, DIM, STRIDE, IS_FP8
             )
             score = tl.where(is_last, tl.sum(q * new_key, axis=1) * SCALE, -INFINITY)
-            maximum = tl.maximum(maximum, score)
-            total = tl.exp2(score - maximum)
-            acc, end = total[:, None] * new_value, tl.minimum(end, start)
+            before, maximum = maximum, tl.maximum(maximum, score)
+            weight = tl.exp2(score - maximum)
+            total = total * tl.exp2(before - maximum) + weight
+            acc, end = weight[:, None] * new_value, tl.minimum(end, start)
         else:
             q = tl.load(source + row * (HEADS * DIM) + offsets, mask, 0)
 
@@ -175,7 +184,7 @@ def _attend(
                 if _is_last_to_arrive(counters + first_part * KV_HEADS + kv_head, count):
                     for own in range(kv_head * GROUP, (kv_head + 1) * GROUP):
                         merged = out + (row * HEADS + own) * DIM
-                        _merge_head(
+                        merge_head(
                             merged, parts, lse, first_part * HEADS + own, HEADS, count, DIM, PADDED
                         )
 
@@ -272,11 +281,11 @@ def _merge(
         merge, head = attn_metadata + merges + task // HEADS * MERGE_FIELDS, task % HEADS
         merged = out + (tl.load(merge).to(tl.int64) * HEADS + head) * DIM
         first, stride = tl.load(merge + 1) * HEADS + head, tl.load(merge + 2) * HEADS
-        _merge_head(merged, parts, lse, first, stride, tl.load(merge + 3), DIM, PADDED)
+        merge_head(merged, parts, lse, first, stride, tl.load(merge + 3), DIM, PADDED)
 
 
 @helper
-def _merge_head(
+def merge_head(
     merged: tl.tensor,
     parts: tl.tensor,
     lse: tl.tensor,

@@ -41,6 +41,7 @@ class Experts:
     down: DeviceWeight  # and [hidden, width]
     routing: Routing
     activation: LinearKind
+    biases: tuple[Tensor, Tensor] | None  # of the two matmuls, each [experts, outputs]
 
     @property
     def row_limits(self) -> tuple[int, ...]:
@@ -51,6 +52,7 @@ class Experts:
     def operation(self, rows: int) -> str:
         shape = f"{self.routing.top_k} of {self.count} {self.activation} experts"
         shape += f" of {self.gate_up.description} and {self.down.description}"
+        shape += " with biases" * bool(self.biases)
         return f"mixture of {shape} for {self._pairs_at_a_time(rows)} pairs at a time"
 
     def candidates(self, rows: int) -> tuple[str | MatmulTile, ...]:
@@ -66,8 +68,9 @@ class Experts:
         choice = self.context.chosen(self.operation(len(x)), self.candidates(len(x)))
         pairs = routing.route(logits, self.routing)
         if isinstance(choice, MatmulTile):
-            inner = matmul.multiply(x, self.gate_up, pairs, choice, self.activation)
-            outputs = matmul.multiply(inner, self.down, pairs, choice, LinearKind.PLAIN)
+            first, second = self.biases or (None, None)
+            inner = matmul.multiply(x, self.gate_up, first, pairs, choice, self.activation)
+            outputs = matmul.multiply(inner, self.down, second, pairs, choice, LinearKind.PLAIN)
         else:
             gate_up, down = self.gate_up.tensors.elements.mT, self.down.tensors.elements.mT
             both = _grouped_mm(x.index_select(0, pairs.rows), gate_up, pairs.ends)
@@ -85,4 +88,5 @@ class Experts:
             and self.down.tensors.elements.dtype == torch.bfloat16
             and not any(side % _SIDE_MULTIPLE for side in self.down.shape)
             and self.count <= _MAX_GROUPS
+            and not self.biases
         )

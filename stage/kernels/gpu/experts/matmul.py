@@ -19,7 +19,12 @@ _REORDERED = 1024  # inputs, for one program
 
 
 def multiply(
-    x: Tensor, weights: DeviceWeight, pairs: Pairs, tile: MatmulTile, kind: LinearKind
+    x: Tensor,
+    weights: DeviceWeight,
+    bias: Tensor | None,
+    pairs: Pairs,
+    tile: MatmulTile,
+    kind: LinearKind,
 ) -> Tensor:
     """Return a row for each pair. `x` has the batch's rows if it is gated, or else the pairs'."""
     assert x.is_contiguous()
@@ -38,6 +43,7 @@ def multiply(
     _expert_matmul[together, cdiv(lanes, tile.outputs), cdiv(most_blocks, together)](
         out=out,
         x=x,
+        bias=bias,
         pair_rows=pair_rows,
         ends=pairs.ends,
         outputs=out.shape[1],
@@ -54,6 +60,7 @@ def multiply(
 def _expert_matmul(
     out: tl.tensor,
     x: tl.tensor,
+    bias: tl.tensor,
     pair_rows: tl.tensor,
     ends: tl.tensor,
     outputs: tl.tensor,
@@ -87,6 +94,8 @@ def _expert_matmul(
             block = blocks.load_columns(sources, is_pair, at, inputs, BLOCK_INPUTS, IS_RAGGED)
             sums = blocks.add_product(sums, weight, values, scales, block, FORMAT)
         sums = blocks.scale_rows(sums, weight, sizes, expert, own, FORMAT)
+        if bias is not None:
+            sums += tl.load(bias + expert * sizes.outputs + own).to(tl.float32)
         targets = out + pair.to(tl.int64) * outputs
         blocks.store_outputs(targets, is_pair, first_lane, sums, outputs, CURVE)
 

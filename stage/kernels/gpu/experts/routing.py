@@ -6,9 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from stage.kernels import base
 from stage.kernels.base import Routing
-from stage.kernels.gpu.jit import INFINITY, cdiv, kernel, next_power_of_2
+from stage.kernels.gpu.jit import INFINITY, cdiv, helper, kernel, next_power_of_2
 
+_LEAST_SHARE = tl.constexpr(base.LEAST_SHARE)
 _BLOCK = 1024  # of pairs to search, or of a row's elements to add up
 
 
@@ -31,8 +33,22 @@ def route(logits: Tensor, routing: Routing) -> Pairs:
         places=torch.empty_like(chosen),
         shares=torch.empty_like(chosen, dtype=torch.float32),
     )
-    padded = next_power_of_2(count)
-    _route[(rows,)](chosen, pairs.shares, logits, count, padded, top_k, routing.is_normalised)
+    groups = routing.groups if routing.top_groups < routing.groups else 1
+    _route[(rows,)](
+        chosen=chosen,
+        shares=pairs.shares,
+        logits=logits,
+        bias=routing.bias,
+        COUNT=count,
+        PADDED=next_power_of_2(count),
+        TOP_K=top_k,
+        IS_NORMALISED=routing.is_normalised,
+        IS_SIGMOID=routing.is_sigmoid,
+        GROUPS=groups,
+        PADDED_GROUPS=next_power_of_2(groups),
+        TOP_GROUPS=routing.top_groups,
+        SCALE=routing.scale,
+    )
     _sort_pairs[(count,)](pairs, chosen, rows, top_k, _BLOCK)
     return pairs
 
@@ -50,27 +66,58 @@ def _route(
     chosen: tl.tensor,
     shares: tl.tensor,
     logits: tl.tensor,
+    bias: tl.tensor,
     COUNT: tl.constexpr,
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
     IS_NORMALISED: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
     """Even a row of NaN, which padding may be, gets experts that differ. Its shares are NaN."""
     row, expert = tl.program_id(0), tl.arange(0, PADDED)
-    values = tl.load(logits + row * COUNT + expert, expert < COUNT, -INFINITY).to(tl.float32)
-    scores = tl.where(values == values, values, -INFINITY)
-    ranks = tl.where(expert < COUNT, TOP_K, -1)  # TOP_K until an expert is chosen
+    is_allowed = expert < COUNT
+    scores = tl.load(logits + row * COUNT + expert, is_allowed, -INFINITY).to(tl.float32)
+    if IS_SIGMOID:
+        scores = 1 / (1 + tl.exp(-scores))
+        weights = scores + 0 * tl.sum(scores, axis=0)  # so that any NaN spoils the row
+    else:
+        weights = tl.exp(scores - tl.max(tl.where(scores == scores, scores, -INFINITY), axis=0))
+        weights /= tl.sum(weights, axis=0)
+    if bias is not None:
+        scores = weights + tl.load(bias + expert, is_allowed, 0)
+    if GROUPS > 1:
+        group = tl.arange(0, PADDED_GROUPS)
+        is_member = expert[None, :] // (COUNT // GROUPS) == group[:, None]
+        members = tl.where(is_member & (scores == scores)[None, :], scores[None, :], -INFINITY)
+        best = tl.max(members, axis=1)
+        first = tl.min(tl.where(members == best[:, None], expert[None, :], PADDED), axis=1)
+        second = tl.max(tl.where(expert[None, :] == first[:, None], -INFINITY, members), axis=1)
+        is_kept = _ranks(best + second, group < GROUPS, TOP_GROUPS) < TOP_GROUPS
+        is_allowed = tl.max((is_member & is_kept[:, None]).to(tl.int32), axis=0) > 0
+    ranks = _ranks(scores, is_allowed, TOP_K)
+    is_chosen = ranks < TOP_K
+    if IS_NORMALISED:
+        weights /= tl.sum(tl.where(is_chosen, weights, 0), axis=0) + _LEAST_SHARE
+    tl.store(chosen + row * TOP_K + ranks, expert, is_chosen)
+    tl.store(shares + row * TOP_K + ranks, weights * SCALE, is_chosen)
+
+
+@helper
+def _ranks(scores: tl.tensor, is_allowed: tl.tensor, TOP_K: tl.constexpr) -> tl.tensor:
+    """Return the rank of each of the best allowed scores, and at least `TOP_K` for the others."""
+    index = tl.arange(0, scores.shape[0])
+    scores = tl.where(scores == scores, scores, -INFINITY)
+    ranks = tl.where(is_allowed, TOP_K, TOP_K + 1)
     for rank in range(TOP_K):
         is_free = ranks == TOP_K
         top = tl.max(tl.where(is_free, scores, -INFINITY), axis=0)
-        best = tl.min(tl.where(is_free & (scores == top), expert, PADDED), axis=0)
-        ranks = tl.where(expert == best, rank, ranks)
-    is_chosen, weights = (ranks >= 0) & (ranks < TOP_K), tl.exp(values - tl.max(scores, axis=0))
-    weights /= tl.sum(weights, axis=0)
-    if IS_NORMALISED:
-        weights /= tl.sum(tl.where(is_chosen, weights, 0), axis=0)
-    tl.store(chosen + row * TOP_K + ranks, expert, is_chosen)
-    tl.store(shares + row * TOP_K + ranks, weights, is_chosen)
+        best = tl.min(tl.where(is_free & (scores == top), index, scores.shape[0]), axis=0)
+        ranks = tl.where(index == best, rank, ranks)
+    return ranks
 
 
 @kernel

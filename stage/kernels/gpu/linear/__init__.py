@@ -61,7 +61,7 @@ class Linear:
 
     def __call__(self, x: Tensor, /) -> Tensor:
         choice = self.context.chosen(self.operation(len(x)), self.candidates(len(x)))
-        weight, (elements, _, _, input_order) = self.weight, self.weight.tensors
+        weight, (elements, _, _, input_order, _) = self.weight, self.weight.tensors
         if input_order is not None:
             x = x.index_select(1, input_order)
         if isinstance(choice, MatmulTile):
@@ -75,7 +75,7 @@ class Linear:
 
     def lookup(self, tokens: Tensor) -> Tensor:
         """Return these rows of the weight as float32."""
-        elements, _, _, input_order = self.weight.tensors
+        elements, _, _, input_order, _ = self.weight.tensors
         if not self.weight.format:
             return functional.embedding(tokens, elements).float()
         rows = blocks.widened(self.weight, torch.float32, tokens.contiguous())

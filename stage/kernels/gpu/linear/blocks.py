@@ -4,7 +4,7 @@ Widening costs more instructions than the product does. So scales multiply sums 
 a row's scale its whole sum, and a group's scale the sum over one block of inputs.
 
 A *lane* is a row of a weight as a kernel counts them: in a gated weight, gate's and up's alternate.
-`FORMAT` is None for a plain weight, and otherwise the first three fields of its `Format`.
+`FORMAT` is None for a plain weight, and otherwise the first four fields of its `Format`.
 """
 
 import torch
@@ -15,7 +15,9 @@ from stage.kernels.gpu import rowwise
 from stage.kernels.gpu.conversions import (
     INTEGER_DIVISOR,
     multiply_add,
+    place_fp4,
     to_type,
+    widen_fp4,
     widen_fp8,
     widen_integers,
 )
@@ -81,6 +83,8 @@ def load_weights(
         scales = _spread(_load_scales(weight, sizes, expert, row, first, FORMAT, BLOCK), BLOCK)
         if FORMAT[0]:
             values = widen_fp8(values)
+        elif FORMAT[3]:
+            values = widen_fp4(_unpack(values, True, DTYPE), DTYPE)
         else:
             if weight.zeros is None:
                 offsets = tl.full((1, 1), -128 / INTEGER_DIVISOR, tl.float32)
@@ -89,25 +93,28 @@ def load_weights(
                 offsets = _spread(
                     -widen_integers(zeros, tl.full((1, 1), 0, tl.float32), DTYPE), BLOCK
                 )
-            values = widen_integers(_upper_nibbles(values) if BITS == 4 else values, offsets, DTYPE)
+            if BITS == 4:
+                values = _unpack(values, False, DTYPE)
+            values = widen_integers(values, offsets, DTYPE)
     return values, scales
 
 
 @helper
-def _upper_nibbles(words: tl.tensor) -> tl.tensor:
-    """Unpack words of int4, two at a time, into 16 times each value. On Hopper no data moves."""
+def _unpack(words: tl.tensor, IS_FP4: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Unpack words into 16 times each int4, or FP4 that is placed. On Hopper no data moves."""
     ROWS: tl.constexpr = words.shape[0]
     INPUTS: tl.constexpr = words.shape[1] * 8
     pairs = tl.join(
-        tl.join(_pair(words << 4), _pair(words)), tl.join(_pair(words >> 4), _pair(words >> 8))
+        tl.join(_pair(words << 4, IS_FP4, DTYPE), _pair(words, IS_FP4, DTYPE)),
+        tl.join(_pair(words >> 4, IS_FP4, DTYPE), _pair(words >> 8, IS_FP4, DTYPE)),
     )
     runs = tl.reshape(pairs, (ROWS, INPUTS // _RUN, 4, 2, 2, 2))
     return tl.reshape(tl.permute(runs, (0, 1, 5, 4, 2, 3)), (ROWS, INPUTS))
 
 
 @helper
-def _pair(words: tl.tensor) -> tl.tensor:
-    both = words & 0x00F000F0
+def _pair(words: tl.tensor, IS_FP4: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    both = place_fp4(words, DTYPE) if IS_FP4 else words & 0x00F000F0
     return tl.join(both.to(tl.int16), (both >> 16).to(tl.int16))
 
 
@@ -123,7 +130,14 @@ def _load_scales(
 ) -> tl.tensor:
     """Return the float32 factors that turn the widened values of a block into its weights."""
     scales = _load_by_group(weight.scales, sizes, expert, row, first, FORMAT[2], BLOCK)
-    return scales.to(tl.float32) * (1 if FORMAT[0] else INTEGER_DIVISOR / 2 ** (8 - FORMAT[1]))
+    if not FORMAT[3]:
+        scales = scales.to(tl.float32)
+        scales *= 1 if FORMAT[0] else INTEGER_DIVISOR / 2 ** (8 - FORMAT[1])
+    elif weight.row_scales is None:  # MXFP4 stores exponents
+        scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        scales = widen_fp8(scales).to(tl.float32)
+    return scales
 
 
 @helper
@@ -187,7 +201,7 @@ def add_product(
     else:
         if FORMAT[0] or x.dtype == tl.float32:  # the scales of FP8 are too small for float16
             scaled = (values.to(tl.float32) * scales).to(x.dtype)
-        elif weight.scales.dtype.element_ty == x.dtype:
+        elif FORMAT[3] or weight.scales.dtype.element_ty == x.dtype:
             scaled = values * scales.to(x.dtype)
         else:  # what rounding takes from a scale is given back, so a weight is rounded only once
             rounded = scales.to(x.dtype)
@@ -205,10 +219,12 @@ def scale_rows(
     row: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """Complete the sums of a weight that has one scale for each row."""
-    if FORMAT is not None:  # noqa: SIM102, since Triton would evaluate both sides of an `and`
+    """Complete the sums of a weight that has a scale for each row."""
+    if FORMAT is not None:
         if FORMAT[2] is None:
             sums *= _load_scales(weight, sizes, expert, row, 0, FORMAT, 1)
+        elif weight.row_scales is not None:
+            sums *= tl.load(weight.row_scales + expert * sizes.outputs + row)
     return sums
 
 
@@ -256,6 +272,8 @@ def _widen(
     if chosen is not None:
         row = tl.load(chosen + row)
     values, scales = load_weights(weight, sizes, 0, row, first, FORMAT, tl.float32, BLOCK, True)
-    column = first + tl.arange(0, BLOCK)[None, :]
+    wide, column = values.to(tl.float32) * scales, first + tl.arange(0, BLOCK)[None, :]
+    if weight.row_scales is not None:
+        wide *= tl.load(weight.row_scales + row)
     targets = out + index.to(tl.int64) * sizes.inputs + column
-    tl.store(targets, values.to(tl.float32) * scales, (index < rows) & (column < sizes.inputs))
+    tl.store(targets, wide, (index < rows) & (column < sizes.inputs))

@@ -32,7 +32,7 @@ def applies(context: LaunchContext, weight: DeviceWeight, dtype: torch.dtype) ->
 
 
 def multiply(x: Tensor, weight: DeviceWeight, bias: Tensor | None) -> Tensor:
-    elements, scales, _, _ = weight.tensors
+    elements, scales, *_ = weight.tensors
     assert x.is_contiguous() and scales is not None
     groups, padded_rows = len(scales), cdiv(len(x), _ROW_MULTIPLE) * _ROW_MULTIPLE
     rounded = x.new_empty(padded_rows, x.shape[1], dtype=torch.uint8)

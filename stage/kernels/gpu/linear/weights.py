@@ -20,6 +20,7 @@ class Format(NamedTuple):
     is_fp8: bool
     bits: int
     group_size: int | None  # None if a row has one scale
+    is_fp4: bool
     scale_dtype: torch.dtype
     has_zeros: bool
     is_reordered: bool
@@ -27,10 +28,12 @@ class Format(NamedTuple):
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "Format":
+        is_grouped = weight.group_size < weight.shape[1] or weight.is_fp4
         return cls(
             is_fp8=weight.values.dtype == FP8,
             bits=weight.bits,
-            group_size=weight.group_size if weight.group_size < weight.shape[1] else None,
+            group_size=weight.group_size if is_grouped else None,
+            is_fp4=weight.is_fp4,
             scale_dtype=weight.scales.dtype,
             has_zeros=weight.zeros is not None,
             is_reordered=weight.input_order is not None,
@@ -38,7 +41,8 @@ class Format(NamedTuple):
         )
 
     def __str__(self) -> str:
-        values = "reordered " * self.is_reordered + ("FP8" if self.is_fp8 else f"int{self.bits}")
+        kind = "FP" if self.is_fp8 or self.is_fp4 else "int"
+        values = f"{'reordered ' * self.is_reordered}{kind}{self.bits}"
         scales = f"{str(self.scale_dtype).removeprefix('torch.')} scales"
         scales += f"{' and zeros' * self.has_zeros} by {self.group_size or 'row'}"
         return f"{values} ({scales}{', for FP8 inputs' * self.allows_fp8_inputs})"
@@ -47,10 +51,11 @@ class Format(NamedTuple):
 class Tensors(NamedTuple):
     """The tensors of a weight. For experts, each has one more dimension in front."""
 
-    elements: Tensor  # a row for each output: the kernels' dtype, bytes, or words of int4
+    elements: Tensor  # a row for each output: the kernels' dtype, bytes, or words of 4 bits
     scales: Tensor | None = None  # [groups, outputs], so that those of a block are neighbours
     zeros: Tensor | None = None  # likewise, and in the upper bits of their bytes
     input_order: Tensor | None = None  # int32: the input that each column multiplies
+    row_scales: Tensor | None = None  # of NVFP4, whose other scales are bytes, as MXFP4's are
 
 
 class Sizes(NamedTuple):
@@ -77,12 +82,13 @@ class DeviceWeight:
         values, scales = weight.values.view(torch.uint8).to(device), weight.scales.to(device)
         if form.is_fp8:  # a kernel may widen a NaN to a number, so the row's scales take its place
             scales = scales.masked_fill((values | 128).amax(dim=1, keepdim=True) == 255, torch.nan)
-        zeros, order = weight.zeros, weight.input_order
+        zeros, order, own = weight.zeros, weight.input_order, weight.row_scales
         tensors = Tensors(
             elements=_in_words(values) if form.bits == 4 else values.contiguous(),
-            scales=_by_group(scales),
+            scales=_by_group(scales.view(torch.uint8) if form.is_fp4 else scales),
             zeros=None if zeros is None else _by_group(zeros.to(device) << 8 - form.bits),
             input_order=None if order is None else order.to(device),
+            row_scales=None if own is None else own.to(device).contiguous(),
         )
         return cls(tensors, shape, form)
 
@@ -119,7 +125,7 @@ class DeviceWeight:
         """Return what a kernel passes on to the functions of `blocks`."""
         (outputs, inputs), elements = self.shape, self.tensors.elements
         sizes = Sizes(outputs, inputs, elements.shape[-1], outputs + -outputs % TABLE_MULTIPLE)
-        return {"weight": self.tensors, "sizes": sizes, "FORMAT": self.format and self.format[:3]}
+        return {"weight": self.tensors, "sizes": sizes, "FORMAT": self.format and self.format[:4]}
 
 
 def _by_group(table: Tensor) -> Tensor:
@@ -128,7 +134,7 @@ def _by_group(table: Tensor) -> Tensor:
 
 
 def _in_words(pairs: Tensor) -> Tensor:
-    """Repack int4 so that each thread of a tensor core finds its own weights in one word.
+    """Repack 4 bits so that each thread of a tensor core finds its own weights in one word.
 
     Of a run of 32 inputs, thread t of four multiplies the pairs that begin at 2t, 2t + 8, 2t + 16
     and 2t + 24. Its word has their first members in its lower half, and the others in its upper.

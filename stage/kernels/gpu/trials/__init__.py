@@ -7,7 +7,7 @@ import torch
 from stage.kernels.base import ModelShape
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.linear import FP8_INPUTS
-from stage.kernels.gpu.trials import attention, matmuls, rowwise
+from stage.kernels.gpu.trials import attention, latent, matmuls, rowwise
 from stage.kernels.gpu.trials.base import Trial
 from stage.kernels.reference import ReferenceKernels
 
@@ -16,13 +16,17 @@ __all__ = ["Trial", "for_model", "reference_for"]
 
 def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
     """Yield a trial of every operation, first those on which a decode step spends the most."""
-    yield attention.attention_trial(kernels, shape, is_decode=True)
+    if shape.latent:
+        yield from latent.trials(kernels, shape, shape.latent)
+    else:
+        yield attention.attention_trial(kernels, shape, is_decode=True)
     yield from matmuls.linear_trials(kernels)
     yield from matmuls.experts_trials(kernels)
     yield from rowwise.norm_trials(kernels)
-    yield attention.attention_trial(kernels, shape, is_decode=False)
+    if not shape.latent:
+        yield attention.attention_trial(kernels, shape, is_decode=False)
+        yield attention.copy_trial(kernels, shape)
     yield rowwise.sampling_trial(kernels, shape.vocab)
-    yield attention.copy_trial(kernels, shape)
     yield from matmuls.lookup_trials(kernels)
 
 

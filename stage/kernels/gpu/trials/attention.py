@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stage.cache.layout import PageLayout, pages_for
 from stage.kernels.base import (
     Attention,
     AttentionSpans,
@@ -21,6 +20,7 @@ from stage.kernels.base import (
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.attention import tiles
 from stage.kernels.gpu.trials.base import EPS, HOST, LAUNCHES, Check, Random, Trial, Work, Workload
+from stage.kernels.gpu.trials.pools import copy_pool, random_pool
 from stage.kernels.quantization import quantize_rows
 
 # Spans as (start, stop), by whether the pass decodes. The longest checked ones are split.
@@ -43,7 +43,7 @@ class RandomPass:
 
     @classmethod
     def draw(cls, random: Random, shape: ModelShape, ranges: list[tuple[int, int]]) -> "RandomPass":
-        pool = _pool(random, shape, len(ranges), max(stop for _, stop in ranges))
+        pool = random_pool(random, shape, len(ranges), max(stop for _, stop in ranges))
         spans = np.array([(*each, 0, slot) for slot, each in enumerate(ranges)], np.int32)
         rows = sum(stop - start for start, stop in ranges)
         qkv = random(rows, shape.heads + 2 * shape.kv_heads, shape.head_dim)
@@ -55,14 +55,19 @@ class RandomPass:
             qkv = (values.float() * scales[..., None]).to(qkv.dtype)
             qk_norm.weights.sign_()
         spec = AttentionSpec(shape.scale, qk_norm=qk_norm if shape.qk_norm else None)
+        if shape.has_sinks:
+            spec = spec._replace(sinks=2 + random(shape.heads, dtype=torch.float32))
+        if shape.scales_queries:  # powers of two, which change no rounding
+            steps = random(shape.heads * shape.head_dim, dtype=torch.float32).sign()
+            spec = spec._replace(query_table=0, query_scales=2**steps / 2)
         specs = [spec._replace(window=window) for window in (shape.windows[0], shape.windows[-1])]
         return cls(pool, spans, rows == len(ranges), qkv.flatten(1), specs)
 
     def copy_to(self, device: torch.device) -> "RandomPass":
-        norm = self.specs[0].qk_norm
-        norm = norm and norm._replace(weights=norm.weights.to(device))
-        specs = [spec._replace(qk_norm=norm) for spec in self.specs]
-        return replace(self, pool=_copy_to(device, self.pool), qkv=self.qkv.to(device), specs=specs)
+        specs = [_spec_on(device, spec) for spec in self.specs]
+        return replace(
+            self, pool=copy_pool(device, self.pool), qkv=self.qkv.to(device), specs=specs
+        )
 
     def bind(self, kernels: Kernels) -> Callable[[], Attention]:
         """Send the metadata to the device. The result begins the pass, as a program would."""
@@ -96,16 +101,18 @@ def attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool) 
         candidates=tiles.candidates(shape, kernels.context, kernels.dtype, is_decode),
         make_check=make_check,
         make_workload=make_workload,
-        variant=" with q and k norms" * shape.qk_norm + _shards(shape),
+        variant=" with q and k norms" * shape.qk_norm
+        + " with scaled queries" * shape.scales_queries
+        + _shards(shape),
     )
 
 
 def copy_trial(kernels: TritonKernels, shape: ModelShape) -> Trial:
     def make_check() -> Check:
-        drawn = _pool(Random(HOST, kernels.dtype), shape, sequences=2, tokens=1)
+        drawn = random_pool(Random(HOST, kernels.dtype), shape, sequences=2, tokens=1)
 
         def check(each: Kernels) -> Work:
-            pool = _copy_to(each.device, drawn)
+            pool = copy_pool(each.device, drawn)
             copies = torch.tensor([[1, 5, 0, 1], [0, 0, 0, 0]], dtype=torch.int32).to(each.device)
 
             def work() -> list[Tensor]:
@@ -120,42 +127,14 @@ def copy_trial(kernels: TritonKernels, shape: ModelShape) -> Trial:
     return Trial(name, ["Triton"], make_check, variant=_shards(shape))
 
 
+def _spec_on(device: torch.device, spec: AttentionSpec) -> AttentionSpec:
+    scales, sinks = (x if x is None else x.to(device) for x in (spec.query_scales, spec.sinks))
+    norm = spec.qk_norm and spec.qk_norm._replace(weights=spec.qk_norm.weights.to(device))
+    return spec._replace(qk_norm=norm, query_scales=scales, sinks=sinks)
+
+
 def _shards(shape: ModelShape) -> str:
     return f", in {shape.page_shards} shards" * (shape.page_shards > 1)
-
-
-def _pool(random: Random, shape: ModelShape, sequences: int, tokens: int) -> KVPool:
-    """Return a pool of two layers in which every sequence's pages are full and scattered."""
-    count = pages_for(tokens)
-    layout = PageLayout(2, shape.kv_heads, shape.head_dim, 0, shape.page_shards)
-    pages = random(sequences * count + 1, *layout.shape)
-    order = [*np.random.default_rng(0).permutation(sequences * count), *[sequences * count] * count]
-    tables = torch.tensor(order, dtype=torch.int32).view(1, -1, count).to(pages.device)
-    angles = random(tokens, shape.head_dim // 2, dtype=torch.float32)
-    rope = torch.stack([angles.cos(), angles.sin()], 1)[None]
-    pool = KVPool(pages, tables, rope, shape.heads, shape.windows)
-    return _in_eight_bits(pool, shape.kv_dtype) if shape.kv_dtype else pool
-
-
-def _in_eight_bits(pool: KVPool, dtype: torch.dtype) -> KVPool:
-    """Round a pool's KV. Its RoPE makes only quarter turns, which keep keys on their steps."""
-    layout = PageLayout(pool.layers, pool.kv_heads, pool.head_dim, dtype.itemsize, pool.shards)
-    pages = pool.pages.new_empty(len(pool.pages), *layout.shape, dtype=dtype)
-    cos, sin = pool.cos_sin_cache.unbind(dim=2)
-    turns = torch.stack([cos.abs() >= sin.abs(), cos.abs() < sin.abs()], dim=2)
-    rounded = replace(pool, pages=pages, cos_sin_cache=pool.cos_sin_cache.sign() * turns)
-    for layer, vectors in enumerate(pool.pages.unbind(dim=2)):  # which bounds the float32 copies
-        rounded.elements[:, :, layer], rounded.scales[:, :, layer] = quantize_rows(vectors, dtype)
-    return rounded
-
-
-def _copy_to(device: torch.device, pool: KVPool) -> KVPool:
-    return replace(
-        pool,
-        pages=pool.pages.to(device, copy=True),
-        page_tables=pool.page_tables.to(device),
-        cos_sin_cache=pool.cos_sin_cache.to(device),
-    )
 
 
 def _stored_vectors(pool: KVPool) -> Tensor:

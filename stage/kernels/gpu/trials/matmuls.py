@@ -53,7 +53,7 @@ def experts_trials(kernels: TritonKernels) -> Iterator[Trial]:
         first = mixtures[0]
         check = partial(_experts_check, first, kernels.dtype, below + 3)
         workload = partial(_mixtures, mixtures, kernels.dtype, rows)
-        variant = ", normalised" * first.routing.is_normalised
+        variant = f", with {first.routing._replace(bias=None)}"
         yield Trial(name, first.candidates(rows), check, workload, variant)
 
 
@@ -69,6 +69,9 @@ def random_weight(random: Random, like: DeviceWeight, max_outputs: int | None = 
     if form.is_fp8:
         values = values.masked_fill_(values & 127 == 127, 0).view(FP8)  # which were NaN
     scales = (1 + random(*groups, dtype=torch.float32).abs()) * inputs**-0.5 / 2**form.bits
+    row_scales = None
+    if form.scale_dtype == FP8:  # whose normal numbers begin at 1/64
+        scales, row_scales = 1024 * scales, (2 + random(outputs, 1).float().tanh()) / 2048
     order = random(inputs, dtype=torch.float32).argsort().int() if form.is_reordered else None
     return QuantizedWeight(
         values=values,
@@ -78,6 +81,7 @@ def random_weight(random: Random, like: DeviceWeight, max_outputs: int | None = 
         zeros=random.bytes(2**form.bits, *groups) if form.has_zeros else None,
         input_order=order,
         allows_fp8_inputs=form.allows_fp8_inputs,
+        row_scales=row_scales,
     )
 
 
@@ -127,9 +131,15 @@ def _experts_check(like: Experts, dtype: torch.dtype, rows: int) -> Check:
         for _ in range(min(like.count, _DISTINCT_EXPERTS))
     ]
 
+    routing, biases = like.routing, None
+    if routing.bias is not None:
+        routing = routing._replace(bias=random(like.count, dtype=torch.float32) / 8)
+    if like.biases:
+        biases = random(*like.biases[0].shape), random(*like.biases[1].shape)
+
     def check(kernels: Kernels) -> Work:
         weights = islice(cycle(distinct), like.count)
-        experts = kernels.experts(weights, like.count, like.routing, like.activation)
+        experts = kernels.experts(weights, like.count, routing, like.activation, biases)
         return lambda: [experts(x, logits)]
 
     return check

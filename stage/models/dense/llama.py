@@ -1,11 +1,14 @@
 """Llama, and the layers that its descendants reuse."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch, Linear, Norm
-from stage.layers.mlp import PROJECTIONS, load_experts, load_mlp
+from stage.layers.experts import load_experts
+from stage.layers.mlp import PROJECTIONS, load_mlp
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig
 from stage.models.base import Model
@@ -23,25 +26,29 @@ class LlamaLayer:
     def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
         self.index, self.kv_layer = index, config.cache_groups.places[index].layer
         name, hidden = f"model.layers.{index}", config.hidden_size
-        attn, eps, offset = f"{name}.self_attn", config.eps, config.norm_offset
 
         def norm(own_name: str) -> Norm:
-            return weights.norm(f"{name}.{own_name}", hidden, eps, offset)
+            return weights.norm(f"{name}.{own_name}", hidden, config.eps, config.norm_offset)
 
         self.before_attention, self.before_mlp = map(norm, self.input_norms)
         self.after_attention, self.after_mlp = (norm(n) if n else None for n in self.output_norms)
-        self.qkv_proj = self.load_qkv(config, weights, attn)
-        width = config.num_heads * config.head_dim
-        self.o_proj = weights.split_by_input(f"{attn}.o_proj", hidden, width, config.out_bias)
-        norms = f"{attn}.q_norm", f"{attn}.k_norm"
-        qk_norm = weights.qk_norm(norms, config.head_dim, eps, offset) if config.qk_norm else None
-        self.spec = config.attention_spec(index, qk_norm)
+        self.load_attention(config, weights, f"{name}.self_attn")
         self.feed_forward = self.load_feed_forward(config, weights, name)
 
-    def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
-        q, kv = config.num_heads, config.num_kv_heads
-        heads = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        return weights.split_by_heads(heads, config.head_dim, config.hidden_size, config.qkv_bias)
+    def load_attention(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
+        order = config.attention[self.index].rope.element_order(config.head_dim)
+        self.qkv_proj = self.load_qkv(config, weights, name, order)
+        sizes = config.hidden_size, config.num_heads * config.head_dim
+        self.o_proj = weights.split_by_input(f"{name}.o_proj", *sizes, config.out_bias)
+        norms, eps, offset = (f"{name}.q_norm", f"{name}.k_norm"), config.eps, config.norm_offset
+        qk_norm = weights.qk_norm(norms, order, eps, offset) if config.qk_norm else None
+        self.spec = config.attention_spec(self.index, qk_norm)
+
+    def load_qkv(
+        self, config: ModelConfig, weights: WeightLoader, name: str, order: Tensor
+    ) -> Linear:
+        """Build q, k and v. `order` is that of the elements of each head of q and of k."""
+        return load_separate_qkv(config, weights, name, order)
 
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
         name, hidden, experts = f"{layer}.mlp", config.hidden_size, config.experts
@@ -58,8 +65,20 @@ class LlamaLayer:
         return Branch(self.feed_forward(x), self.after_mlp)
 
 
+def load_separate_qkv(
+    config: ModelConfig, weights: WeightLoader, name: str, order: Tensor
+) -> Linear:
+    heads = {
+        f"{name}.q_proj": (config.num_heads, order),
+        f"{name}.k_proj": (config.num_kv_heads, order),
+        f"{name}.v_proj": (config.num_kv_heads, torch.arange(config.head_dim)),
+    }
+    return weights.split_by_heads(heads, config.hidden_size, config.qkv_bias)
+
+
 class Llama(Model):
     layer_type = LlamaLayer
+    layers: Sequence[LlamaLayer]
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
@@ -72,7 +91,7 @@ class Llama(Model):
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
-        return read_llama_fields(raw).with_one_window({**raw, "sliding_window": None})
+        return read_llama_fields(raw).without_windows(raw)
 
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor:
         return self.embed_tokens.lookup(tokens)

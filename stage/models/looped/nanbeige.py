@@ -7,7 +7,7 @@ from torch import Tensor
 from stage.kernels.base import Attention, Branch
 from stage.loading.fields import RawConfig, flag, listed, require_off, size
 from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.llama import Llama
+from stage.models.dense.llama import Llama
 
 _UNSUPPORTED_OPTIONS = (
     *("enable_double_loop_split", "loop_share_kv", "enable_hyper_connection", "enable_mhc"),
@@ -29,7 +29,7 @@ class Nanbeige(Llama):
         require_off(raw, *_UNSUPPORTED_OPTIONS)
         losses = listed(raw, "loop_loss_weights")
         shared = read_llama_fields(raw, loops=len(losses) + 1 if losses else size(raw, "num_loops"))
-        shared = shared.with_one_window({**raw, "sliding_window": None})
+        shared = shared.without_windows(raw)
         return NanbeigeConfig(**vars(shared), norm_in_coda=flag(raw, "skip_loop_final_norm"))
 
     def end_loop(self, state: Tensor, branch: Branch) -> Tensor:

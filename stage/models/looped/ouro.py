@@ -4,8 +4,8 @@ from stage.layers.exit_gate import linear_gate
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, size
 from stage.models.config import ModelConfig
-from stage.models.llama import Llama, LlamaLayer
-from stage.models.qwen import read_qwen_fields
+from stage.models.dense.llama import Llama, LlamaLayer
+from stage.models.dense.qwen import read_qwen_fields
 
 
 class OuroLayer(LlamaLayer):

@@ -1,11 +1,13 @@
 """Phi-3 and Phi-4: Llama with fused projections, and RoPE that may turn only part of a head."""
 
+from torch import Tensor
+
 from stage.kernels.base import Linear
 from stage.layers.rope import rope_fields
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, require_off
 from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.llama import Llama, LlamaLayer
+from stage.models.dense.llama import Llama, LlamaLayer
 
 _DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
 _DEFAULTS |= {"original_max_position_embeddings": 4096}
@@ -14,8 +16,9 @@ _DEFAULTS |= {"original_max_position_embeddings": 4096}
 class Phi3Layer(LlamaLayer):
     mlp_projections = "gate_up_proj", "down_proj"
 
-    def load_qkv(self, config: ModelConfig, weights: WeightLoader, name: str) -> Linear:
-        order = config.attention[self.index].rope.element_order(config.head_dim)
+    def load_qkv(
+        self, config: ModelConfig, weights: WeightLoader, name: str, order: Tensor
+    ) -> Linear:
         heads = config.num_heads, config.num_kv_heads
         return weights.split_fused_qkv(f"{name}.qkv_proj", heads, order, config.hidden_size)
 

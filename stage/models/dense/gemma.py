@@ -1,7 +1,6 @@
 """Gemma 3: four norms a layer, and windowed and full layers that each have their own RoPE."""
 
 import math
-import re
 from dataclasses import replace
 
 from torch import Tensor
@@ -11,8 +10,9 @@ from stage.layers.attention import FULL, SLIDING
 from stage.layers.mlp import read_activation
 from stage.layers.rope import Rope, read_rope
 from stage.loading.fields import RawConfig, invalid, number, require_off, section, size
-from stage.models.config import ModelConfig, read_llama_fields, stored_dtype
-from stage.models.llama import Llama, LlamaLayer
+from stage.models.base import text_config, text_weight_name
+from stage.models.config import ModelConfig, read_llama_fields
+from stage.models.dense.llama import Llama, LlamaLayer
 
 # Published configs leave out whatever has transformers' default.
 _DEFAULTS = {
@@ -66,19 +66,11 @@ class Gemma3Text(Llama):
 class Gemma3(Gemma3Text):
     """This is the text model of a checkpoint that can also see images."""
 
-    @staticmethod
-    def read_config(raw: RawConfig) -> ModelConfig:
-        outer = {
-            "dtype": stored_dtype(raw),
-            "tie_word_embeddings": raw.get("tie_word_embeddings", True),
-        }
-        return Gemma3Text.read_config({**section(raw, "text_config"), **outer})
+    weight_name = staticmethod(text_weight_name)
 
     @staticmethod
-    def weight_name(stored: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
-            return None
-        return Gemma3Text.weight_name(stored.replace("language_model.", "", 1))
+    def read_config(raw: RawConfig) -> ModelConfig:
+        return Gemma3Text.read_config(text_config(raw))
 
 
 def _read_ropes(raw: RawConfig, config: ModelConfig) -> tuple[Rope, Rope]:

@@ -1,20 +1,13 @@
-"""Mistral, which is Llama with a sliding window, and Mixtral, which has experts too."""
+"""Mixtral: Mistral with experts."""
 
 from dataclasses import replace
 
 from stage.kernels.base import Linear, Routing
-from stage.layers.mlp import ExpertsConfig, load_experts
+from stage.layers.experts import ExpertsConfig, load_experts
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, size
 from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.llama import Llama, LlamaLayer
-
-
-class Mistral(Llama):
-    @staticmethod
-    def read_config(raw: RawConfig) -> ModelConfig:
-        raw = {"sliding_window": 4096, **raw}
-        return read_llama_fields(raw).with_one_window(raw, is_free=True)
+from stage.models.dense.llama import Llama, LlamaLayer
 
 
 class MixtralLayer(LlamaLayer):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from stage.layers.rope import NO_ROPE
 from stage.loading.fields import RawConfig, flag, listed, size
 from stage.models.config import ModelConfig, read_llama_fields
-from stage.models.llama import Llama
+from stage.models.dense.llama import Llama
 
 
 class SmolLM3(Llama):

@@ -12,7 +12,7 @@ from stage.layers.attention import LayerAttention
 from stage.layers.mlp import load_mlp
 from stage.layers.rope import Rope
 from stage.layers.weight_loader import WeightLoader
-from stage.loading.fields import RawConfig, flag, number, require, require_off, size
+from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
 from stage.models.base import Model
 from stage.models.config import ModelConfig, stored_dtype
 
@@ -26,9 +26,7 @@ class HuginnBlock:
         self.mlp = load_mlp(weights, f"{name}.mlp", ffn, hidden, config.activation, ("fc", "proj"))
         self.spec = config.attention_spec(0)
 
-        # Huginn rotates adjacent pairs, and the kernels rotate halves. Reordering q and k alike
-        # turns one into the other and changes no dot product.
-        order, bias = torch.arange(head_dim).view(-1, 2).T.flatten(), None
+        order, bias = config.attention[0].rope.element_order(head_dim, is_interleaved=True), None
         if config.qkv_bias:
             qk = weights.tensor(f"{name}.attn.qk_bias", 2, 1, heads, head_dim).flatten()
             bias = torch.cat([qk, qk.new_zeros(hidden)])
@@ -78,15 +76,18 @@ class Huginn(Model):
         require_off(raw, "bias")
         require(raw, "injection_type", "linear")
         hidden, heads = size(raw, "n_embd"), size(raw, "n_heads")
+        if hidden % heads:
+            raise invalid("n_heads", heads, "a number that divides n_embd")
         require(raw, "num_key_value_heads", heads)
         head_dim, layers = hidden // heads, size(raw, "n_layers_in_recurrent_block")
+        prelude, coda = size(raw, "n_layers_in_prelude"), size(raw, "n_layers_in_coda")
         rope = Rope(number(raw, "rope_base", 50000), (1.0,) * (head_dim // 2))
         return ModelConfig(
             hidden_size=hidden,
             intermediate_size=size(raw, "intermediate_size"),
-            prelude_layers=size(raw, "n_layers_in_prelude"),
+            prelude_layers=prelude,
             num_layers=layers,
-            coda_layers=size(raw, "n_layers_in_coda"),
+            coda_layers=coda,
             loops=size(raw, "mean_recurrence"),
             num_heads=heads,
             num_kv_heads=heads,
@@ -94,7 +95,7 @@ class Huginn(Model):
             vocab_size=size(raw, "padded_vocab_size", size(raw, "vocab_size")),
             max_positions=size(raw, "block_size"),
             eps=number(raw, "norm_eps", 1e-6),
-            attention=(LayerAttention(rope, head_dim**-0.5),) * layers,
+            attention=(LayerAttention(rope, head_dim**-0.5),) * (prelude + layers + coda),
             tie_embeddings=flag(raw, "tie_embeddings"),
             qkv_bias=flag(raw, "qk_bias"),
             stored_dtype=stored_dtype(raw),

@@ -1,0 +1,145 @@
+"""A mixture of experts: many gated MLPs, of which a router chooses a few for each token."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stage.kernels.base import Experts, Kernels, Linear, LinearKind, Routing
+from stage.kernels.quantization import Weight, select_rows
+from stage.kernels.reference import route
+from stage.layers.fusion import build_linear, fused, in_one_form
+from stage.layers.mlp import PROJECTIONS, in_both_halves, load_halves
+from stage.layers.weight_loader import WeightLoader
+from stage.loading.fields import invalid
+from stage.loading.weight_reader import release_freed_memory
+
+log = logging.getLogger(__name__)
+
+Expert = tuple[list[Weight], Weight]  # gate and up, fused if they can be, and then down
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    width: int  # the intermediate size of each
+    routing: Routing
+    layers: tuple[int, ...]  # those that have experts; the others have one MLP
+    shared_width: int = 0  # of an MLP that every token takes besides
+    bias_name: str | None = None  # of the routing's bias, within the mixture
+
+    def __post_init__(self) -> None:
+        top_k, groups, top_groups = self.routing.top_k, self.routing.groups, self.routing.top_groups
+        if groups > 1 and (self.count % groups or self.count < 2 * groups):
+            raise invalid("n_group", groups, "a number of equal groups of at least two experts")
+        if top_groups > groups:
+            raise invalid("topk_group", top_groups, "at most n_group")
+        if top_k > self.count // groups * top_groups:
+            raise invalid(
+                "num_experts_per_tok", top_k, "at most the number of experts to choose from"
+            )
+
+
+class Mixture(NamedTuple):
+    """All that the kernels need to know of a mixture, apart from its weights."""
+
+    num_experts: int
+    routing: Routing
+    activation: LinearKind
+    biases: tuple[Tensor, Tensor] | None = None
+
+
+def load_experts(
+    weights: WeightLoader,
+    name: str,
+    config: ExpertsConfig,
+    hidden: int,
+    activation: LinearKind,
+    projections: tuple[str, str, str] = PROJECTIONS,
+) -> Linear:
+    """Build a mixture of experts, stored one by one or stacked. Each is split like an MLP."""
+    count, width, (gate, up, down) = config.count, config.width, projections
+    kernels, ranks, routing = weights.kernels, weights.ranks, config.routing
+
+    def one_by_one() -> Iterator[Expert]:
+        for expert in (f"{name}.experts.{index}" for index in range(count)):
+            columns, own = ranks.slice_inputs(weights.matrix(f"{expert}.{down}", hidden, width))
+            parts = (weights.matrix(f"{expert}.{n}", width, hidden, rows=own) for n in (gate, up))
+            yield fused(list(parts)), columns
+
+    def stacked() -> Iterator[Expert]:
+        gate_ups = weights.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
+        downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
+        for gate_up, (columns, own) in zip(gate_ups, map(ranks.slice_inputs, downs), strict=True):
+            yield [select_rows(gate_up, in_both_halves(own, width))], columns
+
+    router = kernels.linear(
+        weights.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
+    )
+    if config.bias_name:
+        routing = routing._replace(bias=weights.vector(f"{name}.{config.bias_name}", count))
+    stored = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
+    experts = build_experts(weights, name, stored, Mixture(count, routing, activation))
+    if not config.shared_width:
+        return ranks.summed(lambda x: experts(x, router(x)))
+    first, columns = load_halves(
+        weights,
+        f"{name}.shared_experts",
+        config.shared_width,
+        hidden,
+        activation,
+        projections,
+        False,
+    )
+    last = kernels.linear(columns, None, LinearKind.PLAIN)
+    return ranks.summed(lambda x: experts(x, router(x)).add_(last(first(x))))
+
+
+def build_experts(
+    weights: WeightLoader, name: str, stored: Iterable[Expert], mixture: Mixture
+) -> Experts:
+    """Build this rank's share of the experts, whose outputs have yet to be summed over ranks."""
+    kernels = weights.kernels
+    if not weights.is_stored_quantized:  # so the first expert's form tells that of all
+        return kernels.experts(((gate_up, down) for (gate_up,), down in stored), *mixture)
+    stored = list(stored)
+    gate_ups = in_one_form([part for parts, _ in stored for part in parts])
+    downs = in_one_form([down for _, down in stored])
+    if not (gate_ups and downs and len(gate_ups) == len(downs)):
+        log.warning(
+            "the experts of %s are quantised in different ways, which makes them slow", name
+        )
+        return _build_unfused(kernels, stored, mixture)
+    stored.clear()
+
+    def handed_over() -> Iterator[tuple[Weight, Weight]]:
+        """Let go of each expert once the kernels have it, so that the layer is held only once."""
+        while downs:
+            yield gate_ups.pop(0), downs.pop(0)
+            release_freed_memory()
+
+    return kernels.experts(handed_over(), *mixture)
+
+
+def _build_unfused(kernels: Kernels, stored: list[Expert], mixture: Mixture) -> Experts:
+    """Run every expert on every row, since a graph cannot read on the host which were chosen."""
+    count, routing, activation, biases = mixture
+    own_biases = zip(*biases, strict=True) if biases else [(None, None)] * count
+    mlps = [
+        (
+            build_linear(kernels, parts, first, activation),
+            kernels.linear(down, last, LinearKind.PLAIN),
+        )
+        for (parts, down), (first, last) in zip(stored, own_biases, strict=True)
+    ]
+
+    def experts(x: Tensor, logits: Tensor) -> Tensor:
+        chosen, shares = route(logits, routing)
+        outputs = torch.stack([down(up(x)) for up, down in mlps], dim=1)
+        outputs = outputs.take_along_dim(chosen[..., None], dim=1)
+        return (outputs * shares[..., None]).sum(dim=1).to(x.dtype)
+
+    return experts

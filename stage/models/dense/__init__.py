@@ -1,0 +1,1 @@
+"""Families in which every token runs each layer once, with all its weights."""

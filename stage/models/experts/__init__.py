@@ -1,0 +1,1 @@
+"""Families in which a token chooses a few of a layer's MLPs."""

@@ -1,0 +1,1 @@
+"""Families that run a block of layers several times for each token."""
