@@ -64,12 +64,13 @@ def _loader(
 ) -> WeightLoader:
     stored_as = find_format(checkpoint.config, checkpoint.read)
     family = model_class(checkpoint.config["model_type"])
-    config = family.read_config(checkpoint.config)
-    drafts = tuple(f"model.layers.{config.num_layers + i}." for i in range(config.draft_layers))
 
     def rename(stored: str) -> str | None:
-        name = None if stored_as and is_activation_scale(stored) else family.weight_name(stored)
-        return None if name and name.startswith(drafts) else name
+        return None if stored_as and is_activation_scale(stored) else family.weight_name(stored)
 
-    source = open_source(rename)
+    source, index = open_source(rename), family.read_config(checkpoint.config).num_layers
+    # Layers for drafts follow the model's own, and are known by their norm of the embedding.
+    while isinstance(source, tensors.Headers) and source.has(f"model.layers.{index}.enorm.weight"):
+        source.skip(f"model.layers.{index}.")
+        index += 1
     return WeightLoader(source, kernels, stored_as, quantization, collectives)

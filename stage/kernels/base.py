@@ -321,6 +321,9 @@ class Kernels(Protocol):
     def linear(self, weight: Weight, bias: Tensor | None, kind: LinearKind) -> Linear:
         """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
 
+    def float32_linear(self, weight: Weight) -> Linear:
+        """Build a linear layer whose weight, arithmetic and outputs are float32 in any dtype."""
+
     def experts(
         self,
         weights: Iterable[tuple[Weight, Weight]],

@@ -1,7 +1,7 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -33,6 +33,9 @@ class ReferenceKernels:
             return activate(out, kind).to(self.dtype) if kind.is_gated else out
 
         return linear
+
+    def float32_linear(self, weight: Weight) -> base.Linear:
+        return replace(self, dtype=torch.float32).linear(weight, None, base.LinearKind.PLAIN)
 
     def experts(
         self,

@@ -76,9 +76,7 @@ def load_experts(
         for gate_up, (columns, own) in zip(gate_ups, map(ranks.slice_inputs, downs), strict=True):
             yield [select_rows(gate_up, in_both_halves(own, width))], columns
 
-    router = kernels.linear(
-        weights.stored_matrix(f"{name}.gate", count, hidden), None, LinearKind.PLAIN
-    )
+    router = _build_router(kernels, weights.stored_matrix(f"{name}.gate", count, hidden), routing)
     if config.bias_name:
         routing = routing._replace(bias=weights.vector(f"{name}.{config.bias_name}", count))
     stored = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
@@ -96,6 +94,13 @@ def load_experts(
     )
     last = kernels.linear(columns, None, LinearKind.PLAIN)
     return ranks.summed(lambda x: experts(x, router(x)).add_(last(first(x))))
+
+
+def _build_router(kernels: Kernels, weight: Weight, routing: Routing) -> Linear:
+    """Build the router. Models that choose by a sigmoid were trained with float32 logits."""
+    if routing.is_sigmoid:
+        return kernels.float32_linear(weight)
+    return kernels.linear(weight, None, LinearKind.PLAIN)
 
 
 def build_experts(

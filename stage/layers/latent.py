@@ -66,12 +66,8 @@ class LatentAttention:
 
     def _load_heads(self, weights: WeightLoader, name: str, pairs: Tensor) -> None:
         config, kernels = self._config, weights.kernels
-        hidden, heads, plain, value = (
-            config.hidden,
-            config.heads,
-            config.plain_dim,
-            config.value_dim,
-        )
+        hidden, heads = config.hidden, config.heads
+        plain, value = config.plain_dim, config.value_dim
         q_proj = f"{name}.q_b_proj" if config.query_rank else f"{name}.q_proj"
         queries = {q_proj: (heads, torch.cat([torch.arange(plain), plain + pairs]))}
         self._q_proj = weights.split_by_heads(queries, config.query_rank or hidden, bias=False)

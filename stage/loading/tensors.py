@@ -30,6 +30,11 @@ class Headers:
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
+    def skip(self, prefix: str) -> None:
+        """Forget the tensors whose names begin with the prefix."""
+        for name in [name for name in self._stored_names if name.startswith(prefix)]:
+            self._unused.discard(self._stored_names.pop(name))
+
     def stored_name(self, name: str) -> str:
         return self._stored_names.get(name, name)
 

@@ -35,7 +35,6 @@ class ModelConfig:
     activation: LinearKind = LinearKind.SILU_GATED
     experts: ExpertsConfig | None = None
     latent: LatentConfig | None = None
-    draft_layers: int = 0  # which are stored after the model's own, and are not loaded
     prelude_layers: int = 0
     coda_layers: int = 0
     qkv_bias: bool = False

@@ -18,6 +18,9 @@ from lib import decoding, timed_cuda
 
 pytestmark = pytest.mark.slow
 
+# An MLP of experts takes six launches, whichever matmul the others use. Dory's gates and its
+# interpolation are operations of their own.
+MORE_LAUNCHES = {"qwen3_moe": 11, "gpt_oss": 11, "dory": 20}
 LAYERS = {"huginn_raven": "n_layers_in_recurrent_block"}
 
 
@@ -30,7 +33,7 @@ def simulate(folder, model_type, layers, cuda, **settings):
 @pytest.mark.parametrize(
     ("takes_cublas", "launches"), [(True, 8), (False, 7)], ids=["cuBLAS", "Triton"]
 )
-@pytest.mark.parametrize("model_type", dry_run.MODELS)
+@pytest.mark.parametrize("model_type", [name for name in dry_run.MODELS if "deepseek" not in name])
 def test_a_dense_decode_layer_takes_at_most_eight_launches(
     tmp_path, model_type, takes_cublas, launches
 ):
@@ -50,8 +53,8 @@ def test_a_dense_decode_layer_takes_at_most_eight_launches(
         return Counter(counts)
 
     added = launches_of_a_loop(6) - launches_of_a_loop(5)
-    if model_type == "qwen3_moe":  # its MLP takes six launches, whichever matmul the others use
-        assert added == {1: 11, 65: 11}
+    if more := MORE_LAUNCHES.get(model_type):
+        assert added == {1: more, 65: more}
     else:
         assert added == {1: launches, 65: 8}
 

@@ -78,7 +78,7 @@ class AnswerParser:
         A listed tool that `tool_choice` rules out does not, since the agent would run it.
         """
         is_unlisted = name not in self._listed and bool(_TOOL_NAME.fullmatch(name))
-        return name in self.tools or (is_unlisted and not self._has_format)
+        return name in self.tools or (is_unlisted and bool(self.tools) and not self._has_format)
 
     def start_call(self, name: str) -> None:
         self._stop_if_one_is_enough()

@@ -1,6 +1,7 @@
 """Splitting a reply in OpenAI's Harmony format, which is a row of messages on named channels."""
 
 import re
+from collections.abc import Callable
 
 from router.text.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from router.text.parsers.json_calls import Harmony
@@ -13,14 +14,16 @@ _WORDS = re.compile(r"[\w .:/=-]*")
 class ChannelSplitter:
     """A channel splitter does a thought splitter's work for Harmony, and drops the headers.
 
-    The `analysis` channel is reasoning, if it is to be split off. A message with a recipient is a
-    call, whose header is passed on in the one spelling that the `Harmony` form reads.
+    The `analysis` channel is reasoning, if it is to be split off. A JSON object for a recipient
+    that may be called is a call, whose header is passed on as the `Harmony` form reads it.
     """
 
     is_over = False  # a thought may follow any message
 
-    def __init__(self, splits_reasoning: bool, has_format: bool) -> None:
-        self.is_thinking = False
+    def __init__(
+        self, splits_reasoning: bool, has_format: bool, may_call: Callable[[str], bool]
+    ) -> None:
+        self.is_thinking, self._may_call = False, may_call
         self._splits_reasoning, self._has_format = splits_reasoning, has_format
         self._is_cut = False
         self._new: dict[bool, str] = {}  # by `is_thinking`, for the kinds that have had any text
@@ -57,17 +60,25 @@ class ChannelSplitter:
     def _begin_message(self, header: str) -> Parse[None]:
         """Begin a message, and move past JSON in it, whose strings may hold any marker."""
         scanner, is_final = self._scanner, f"{CHANNEL}final" in header
-        recipient = None if is_final else re.search(f"{_RECIPIENT}([^ <]+)", header)
-        is_thought = f"{CHANNEL}analysis" in header and not recipient
+        found = None if is_final else re.search(f"{_RECIPIENT}([^ <]+)", header)
+        recipient, is_call = found[1] if found else "", False
+        if recipient and self._may_call(re.sub(Harmony.affixes, "", recipient)):
+            is_call, _ = yield from scanner.look_ahead(_skip_to_object(scanner))
+        is_thought = f"{CHANNEL}analysis" in header and not is_call
         self.is_thinking = is_thought and self._splits_reasoning
         self._gap = "\n" * (self.is_thinking in self._new)
-        if recipient:
-            self._add(Harmony.marker + Harmony.head.replace(Harmony.address, recipient[1]))
+        if is_call:
+            self._add(Harmony.marker + Harmony.head.replace(Harmony.address, recipient))
             yield from scanner.skip()
-            if (yield from scanner.peek()) == "{":
-                yield from scanner.skip_json()
+            yield from scanner.skip_json()
         elif is_final and self._has_format:
             yield from scanner.skip_to()
+
+
+def _skip_to_object(scanner: Scanner) -> Parse[bool]:
+    """Move past white space, and tell whether a JSON object follows."""
+    yield from scanner.skip()
+    return (yield from scanner.peek()) == "{"
 
 
 def _skip_header(scanner: Scanner) -> Parse[bool]:

@@ -66,7 +66,7 @@ class ReplyParser:
     ) -> None:
         self.answer = answer = AnswerParser(form, offer, has_format)
         self.thought = (
-            ChannelSplitter(thought is not Thought.NONE, has_format)
+            ChannelSplitter(thought is not Thought.NONE, has_format, answer.may_call)
             if markers == HARMONY
             else ThoughtSplitter(thought, markers, answer.call_starts, answer.find_last_calls)
         )

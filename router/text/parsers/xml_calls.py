@@ -20,10 +20,14 @@ class TaggedForm(ToolForm):
 
     key_tag: str  # a frame
     value_end: str  # if it begins with a line break, values have one on each side
+    quotes = ""  # any of which may stand around a name that ends its tag, or none
 
     def __init__(self) -> None:
-        self.function = self.head.partition("NAME")[0].strip()  # "" if a bare name begins a call
-        self.parameter = self.key_tag.partition("NAME")[0]
+        name = '"NAME"' if self.quotes else "NAME"
+        self._head, key_tag = self.head.replace(name, "NAME"), self.key_tag.replace(name, "NAME")
+        self.function = self._head.partition("NAME")[0].strip()  # "" if a bare name begins a call
+        self.parameter = key_tag.partition("NAME")[0]
+        self._rest_of_key_tag = key_tag.removeprefix(self.parameter)
         self.end_parameter = self.value_end.strip()
         self.closing_tags = tuple((self.tail + self.closing).split())
         self.end_function, *self.outer_ends = self.closing_tags
@@ -37,8 +41,8 @@ class TaggedForm(ToolForm):
 
     def _read_call(self, scanner: Scanner, calls: CallWriter) -> Parse[bool]:
         """Read a call, and return whether another may follow it inside the same marker."""
-        head = yield from read_frame(scanner, self.head)
-        if not (head and calls.may_call(name := head["NAME"].rstrip())):
+        head = yield from read_frame(scanner, self._head)
+        if not (head and calls.may_call(name := self._unquoted(head["NAME"].rstrip()))):
             return False
         following: str | None = yield from self.read_next_tag(scanner)
         if not (following or self.function):  # only a tag shows a bare name to be whole
@@ -70,9 +74,8 @@ class TaggedForm(ToolForm):
 
     def read_key(self, scanner: Scanner) -> Parse[tuple[str, bool]]:
         """Read the rest of a key tag. Return its key, or "", and whether it announces a string."""
-        rest = self.key_tag.removeprefix(self.parameter)
-        fields = (yield from read_frame(scanner, rest, or_cut=True)) or {}
-        return fields.get("NAME", ""), fields.get("IS_TEXT") == "true"
+        fields = (yield from read_frame(scanner, self._rest_of_key_tag, or_cut=True)) or {}
+        return self._unquoted(fields.get("NAME", "")), fields.get("IS_TEXT") == "true"
 
     def read_next_tag(self, scanner: Scanner) -> Parse[str]:
         """Read the start of a parameter or the end of the call, and return which it was."""
@@ -87,6 +90,9 @@ class TaggedForm(ToolForm):
         """Tell whether another call begins here, which ends one that has left closing tags out."""
         is_at_call, _ = yield from scanner.look_ahead(scanner.accept(*self.call_starts))
         return is_at_call
+
+    def _unquoted(self, name: str) -> str:
+        return name[1:].removesuffix(name[0]) if name.startswith(tuple(self.quotes)) else name
 
     def _arguments(self, arguments: Json) -> str:
         return "".join(
@@ -123,6 +129,7 @@ class MiniMaxM2(TaggedForm):
     marker, separator, closing = "<minimax:tool_call>", "", "\n</minimax:tool_call>"
     head, tail = '\n<invoke name="NAME">\n', "</invoke>"
     key_tag, value_end = '<parameter name="NAME">', "</parameter>\n"
+    quotes = "\"'"
 
 
 class DeepSeekV32(TaggedForm):

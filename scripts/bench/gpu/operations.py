@@ -89,7 +89,7 @@ class Bench:
         sides = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
         pair = tuple(self._weight(form, *each) for each in sides)
         mixture = self.kernels.experts([pair] * EXPERTS, EXPERTS, ROUTING, GATED)
-        x, logits = self.random(rows, HIDDEN), skewed_logits(self.random, rows, EXPERTS)
+        x, logits = self.random(rows, HIDDEN), skewed_logits(self.random, rows, EXPERTS, ROUTING)
         return self._row(
             f"experts for {rows:,} rows, {form}",
             self._tune(mixture.operation(rows)),

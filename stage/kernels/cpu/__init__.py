@@ -18,7 +18,7 @@ from stage.kernels.cpu.linear import HeadLinear, PanelLinear
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import Weight, widened
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
@@ -37,9 +37,12 @@ class CpuKernels:
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
         bias = None if bias is None else bias.to(self.dtype, copy=True)
         if not (isinstance(weight, Tensor) and onednn.is_faster(self.dtype)):
-            return self._panel_linear(weight, bias, kind)
+            return self._panel_linear(weight, bias, kind, self.dtype)
         linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
         return (lambda x: rowwise.act_and_mul(linear(x), kind)) if kind.is_gated else linear
+
+    def float32_linear(self, weight: Weight) -> base.Linear:
+        return self._panel_linear(widened(weight), None, base.LinearKind.PLAIN, torch.float32)
 
     def experts(
         self,
@@ -55,14 +58,14 @@ class CpuKernels:
         return HeadLinear(weights, self.dtype, self._arena)
 
     def embedding(self, weight: Weight) -> base.Embedding:
-        return self._panel_linear(weight, None, base.LinearKind.PLAIN)
+        return self._panel_linear(weight, None, base.LinearKind.PLAIN, self.dtype)
 
     def _panel_linear(
-        self, weight: Weight, bias: Tensor | None, kind: base.LinearKind
+        self, weight: Weight, bias: Tensor | None, kind: base.LinearKind, dtype: torch.dtype
     ) -> PanelLinear:
-        panels = Panels(weight, 1, kind.is_gated, self.dtype, self._arena)
+        panels = Panels(weight, 1, kind.is_gated, dtype, self._arena)
         panels.store(0, weight)
-        return PanelLinear(panels, bias, kind, self.dtype)
+        return PanelLinear(panels, bias, kind, dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return memory.allocate(shape, dtype)

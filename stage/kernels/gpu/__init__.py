@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from stage.kernels import base
 from stage.kernels.gpu import attention, rowwise, sampling
@@ -35,6 +36,10 @@ class TritonKernels:
         linear = Linear(self.context, self.dtype, self._upload(weight), bias, kind)
         self.linears.add(linear)
         return linear
+
+    def float32_linear(self, weight: Weight) -> base.Linear:
+        wide = widened(weight).to(self.device, torch.float32)
+        return lambda x: functional.linear(x.float(), wide)
 
     def experts(
         self,

@@ -20,7 +20,7 @@ _SPARSE_TYPES = "indexed_attention", "deepseek_sparse_attention"
 
 
 def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
-    """Read the experts and the draft layers, as DeepSeek V3 and its descendants describe them."""
+    """Read the experts, as DeepSeek V3 and its descendants describe them."""
     require(raw, "scoring_func", "sigmoid")
     require(raw, "topk_method", "noaux_tc")
     require(raw, "moe_layer_freq", 1)
@@ -32,10 +32,8 @@ def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
         top_groups=size(raw, "topk_group", 1),
         scale=number(raw, "routed_scaling_factor", 1),
     )
-    first, width = (
-        size(raw, "first_k_dense_replace", 1, least=0),
-        size(raw, "moe_intermediate_size"),
-    )
+    first = size(raw, "first_k_dense_replace", 1, least=0)
+    width = size(raw, "moe_intermediate_size")
     usual = ["dense" if i < first else "sparse" for i in range(config.num_layers)]
     kinds = for_each_layer(raw, "mlp_layer_types", usual, ("dense", "sparse"))
     experts = ExpertsConfig(
@@ -46,8 +44,7 @@ def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
         shared_width=width * size(raw, "n_shared_experts", 1, least=0),
         bias_name="gate.e_score_correction_bias",
     )
-    drafts = size(raw, "num_nextn_predict_layers", size(raw, "num_mtp_layers", 1, least=0), least=0)
-    return replace(config, experts=experts, draft_layers=drafts)
+    return replace(config, experts=experts)
 
 
 def with_indexer(
@@ -77,12 +74,12 @@ def with_indexer(
 
 def read_latent_fields(raw: RawConfig) -> ModelConfig:
     rope_dim, plain_dim = size(raw, "qk_rope_head_dim", 64), size(raw, "qk_nope_head_dim")
+    if rope_dim % 2:
+        raise invalid("qk_rope_head_dim", rope_dim, "an even number")
     config = read_llama_fields({**raw, "head_dim": rope_dim, "num_key_value_heads": 1})
     rope, scale = rope_fields(raw), (plain_dim + rope_dim) ** -0.5
-    if rope.get("mscale_all_dim") and (rope.get("rope_type") or rope.get("type")) not in (
-        None,
-        "default",
-    ):
+    is_scaled = (rope.get("rope_type") or rope.get("type")) not in (None, "default")
+    if is_scaled and rope.get("mscale_all_dim"):
         scale *= yarn_sharpness(number(rope, "factor"), number(rope, "mscale_all_dim")) ** 2
     latent = LatentConfig(
         shape=LatentShape(size(raw, "kv_lora_rank", 512), rope_dim),

@@ -61,6 +61,4 @@ class MiniMaxM2(Llama):
             layers=tuple(range(config.num_layers)),
             bias_name="e_score_correction_bias",
         )
-        return replace(
-            config, experts=experts, draft_layers=size(raw, "num_mtp_modules", 0, least=0)
-        )
+        return replace(config, experts=experts)

@@ -72,12 +72,8 @@ class DoryAttention:
 
 
 def _load_mlp(config: DoryConfig, weights: WeightLoader, name: str) -> Linear:
-    hidden, width, bias, ranks = (
-        config.hidden_size,
-        config.intermediate_size,
-        config.mlp_bias,
-        weights.ranks,
-    )
+    hidden, width = config.hidden_size, config.intermediate_size
+    bias, ranks = config.mlp_bias, weights.ranks
     columns, own = ranks.slice_inputs(weights.matrix(f"{name}.down_proj", hidden, width, bias))
     outputs = {f"{name}.{half}_proj": (width, own) for half in ("gate", "up")}
     first = weights.split_by_output(outputs, hidden, LinearKind.PLAIN, bias)
@@ -138,11 +134,15 @@ class Dory(Model):
         require(raw, "rope_scaling", None)
         raw, kinds = {**_DEFAULTS, **raw}, listed(raw, "layer_types")
         halves = 2 if kinds and "mlp" in kinds else 1
-        total, first, last = (
-            size(raw, name, 8, least=0) // halves
-            for name in ("num_hidden_layers", "n_input_layers", "n_output_layers")
-        )
-        looped = size(raw, "n_recurrent_layers", (total - first - last) * halves) // halves
+
+        def layers(name: str, default: int) -> int:
+            if (count := size(raw, name, default, least=0)) % halves:
+                raise invalid(name, count, "an even number, since layer_types counts half layers")
+            return count // halves
+
+        total = layers("num_hidden_layers", 8)
+        first, last = layers("n_input_layers", 8), layers("n_output_layers", 8)
+        looped = layers("n_recurrent_layers", (total - first - last) * halves)
         if not looped or first + looped + last != total:
             raise invalid("n_recurrent_layers", looped * halves, "the layers that the others leave")
         raw |= {"num_hidden_layers": total, "layer_types": kinds and kinds[::halves]}
@@ -185,10 +185,8 @@ class Dory(Model):
 
 
 def _read_rope(raw: RawConfig, config: ModelConfig, window: int) -> Rope:
-    ropes, kind = (
-        section(raw, "rope_parameters") or _DEFAULT_ROPES,
-        FULL if window == NO_WINDOW else SLIDING,
-    )
+    ropes = section(raw, "rope_parameters") or _DEFAULT_ROPES
+    kind = FULL if window == NO_WINDOW else SLIDING
     fields = {"rope_theta": raw.get("rope_theta"), **section(ropes, kind)}
     rope = read_rope(fields, config.head_dim, config.max_positions)
     if kind not in ropes or rope.short_context:

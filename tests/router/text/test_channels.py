@@ -18,8 +18,8 @@ CALL = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1
 OFFER = ToolOffer((), [Tool("f", {}, False, "")])
 
 
-def create(thought=Thought.OPTIONAL, has_format=False):
-    return ReplyParser(thought, Harmony(), OFFER, has_format, HARMONY)
+def create(thought=Thought.OPTIONAL, has_format=False, offer=OFFER):
+    return ReplyParser(thought, Harmony(), offer, has_format, HARMONY)
 
 
 def parse(text, **options):
@@ -48,6 +48,13 @@ def parse(text, **options):
 def test_a_message_with_a_recipient_is_a_call(thought, header):
     expected = ("Hm." * bool(thought), "", [("f", '{"a": 1}')])
     assert parse(f'{thought}{header}<|message|>{{"a": 1}}') == expected
+
+
+def test_a_message_for_a_recipient_that_is_no_call_loses_only_its_header():
+    code = f"<|channel|>analysis to=python code<|message|>print(1){NEXT}"
+    assert parse(f"{code}{FINAL}One.") == ("print(1)", "One.", [])
+    assert parse(CALL.replace('{"a": 1}', "a = 1")) == ("", "a = 1", [])
+    assert parse(CALL, offer=ToolOffer((), [])) == ("", '{"a": 1}', [])
 
 
 def test_messages_of_one_kind_are_joined_in_any_order():

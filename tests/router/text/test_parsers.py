@@ -158,6 +158,8 @@ def test_text_that_only_looks_like_a_call_stays_text(form, text):
         (NAMED["glm45"], "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"),
         (NAMED["glm47"], "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1\n</tool_call>"),
         (NAMED["minimax_m2"], '<invoke name="f"><parameter name="a">1</parameter></invoke>'),
+        (NAMED["minimax_m2"], "<invoke name='f'><parameter name=a>1</parameter></invoke>"),
+        (NAMED["minimax_m2"], "<invoke name=f><parameter name='a'>1</parameter></invoke>"),
         (
             NAMED["kimi_k2"],
             "<|tool_calls_section_begin|>\n<|tool_call_begin|> f:12 <|tool_call_argument_begin|> "

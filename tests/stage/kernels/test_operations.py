@@ -53,6 +53,15 @@ def test_linear_equals_the_reference(kind, stored, shape):
         assert_close(ours(x.to(tuned.device)), reference(x))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_float32_linear_rounds_neither_its_weight_nor_its_outputs(kind):
+    pair, weight = both(kind), torch.randn(37, 70)
+    for kernels, rows in product(pair, (1, 50)):
+        x = torch.randn(rows, 70).to(kernels.dtype)
+        out = kernels.float32_linear(weight)(x.to(kernels.device))
+        torch.testing.assert_close(out.cpu(), x.float() @ weight.T, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("stored", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_embedding_equals_the_reference_as_a_table_and_as_a_head(kind, stored):

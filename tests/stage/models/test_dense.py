@@ -137,11 +137,7 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
         ("config.json", "{", "cannot read .*config.json"),
         ("model.safetensors.index.json", '{"weight_map": []}', "weight_map .* is no mapping"),
         ("model.safetensors.index.json", '{"weight_map": {"a": "../b"}}', "outside its folder"),
-        (
-            "hf_quant_config.json",
-            '{"quantization": {"quant_algo": "NVFP4"}}',
-            "'NVFP4' in hf_quant",
-        ),
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "INT8"}}', "'INT8' in hf_quant"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "cannot read .*model.safetensors"),
     ],

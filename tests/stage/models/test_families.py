@@ -113,13 +113,24 @@ def test_weights_under_the_names_that_transformers_5_holds_in_memory_load_too(tm
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
-def test_a_layer_for_drafts_is_skipped_but_no_layer_after_it(tmp_path, family):
+def test_a_layer_for_drafts_is_skipped_but_no_ordinary_layer(tmp_path, family):
     model = save_family(tmp_path, family)
-    edit_weights(tmp_path, lambda w: w.update({"model.layers.2.enorm.weight": torch.ones(64)}))
+    drafts = {f"model.layers.2.{name}.weight": torch.ones(64) for name in ("enorm", "hnorm")}
+    edit_weights(tmp_path, lambda weights: weights.update(drafts))
     assert_as(model, tmp_path, PROMPTS[:1])
-    edit_weights(tmp_path, lambda w: w.update({"model.layers.3.enorm.weight": torch.ones(64)}))
-    with pytest.raises(SetupError, match=r"layers\.3\.enorm\.weight has no place"):
-        local.load(tmp_path)
+    with pytest.raises(SetupError, match=r"layers\.1\..* has no place"):
+        local.load(tmp_path, hf_overrides={"num_hidden_layers": 1, "num_nextn_predict_layers": 1})
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [("deepseek_v3", "qk_rope_head_dim", 7), ("dory", "n_input_layers", 3)],
+)
+def test_a_count_that_must_be_even_is_refused_by_name(tmp_path, family, name, value):
+    save_family(tmp_path, family)
+    halves = {"layer_types": ["full_attention", "mlp"] * 5, "num_hidden_layers": 10}
+    with pytest.raises(SetupError, match=f"{name} in config.json is {value}; set it to an even"):
+        local.load(tmp_path, hf_overrides=(halves if family == "dory" else {}) | {name: value})
 
 
 @pytest.mark.parametrize(

@@ -95,16 +95,14 @@ def attend(
     scale: float,
     chosen: Tensor | None,
 ) -> Tensor:
-    (count, heads, dim), tile = (
-        inputs.plain.shape,
-        context.chosen(operation(pool), candidates(context)),
-    )
+    count, heads, dim = inputs.plain.shape
+    tile = context.chosen(operation(pool), candidates(context))
     out, blocks = inputs.key.new_empty(heads, count, dim), cdiv(heads, tile.heads)
     parts = lse = None
     if (splits := count_splits(context, count * blocks)) > 1:
         parts = out.new_empty(heads * count * splits, dim, dtype=torch.float32)
         lse = parts.new_empty(len(parts))
-    _attend_latent[blocks, splits, count](
+    _attend_latent[count * blocks, splits](
         out=out,
         parts=parts,
         lse=lse,
@@ -252,8 +250,9 @@ def _attend_latent(
     TOKENS: tl.constexpr,
 ) -> None:
     """The heads are the products' columns, so that even a few of them fill a tensor core."""
-    head = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    row = tl.program_id(2).to(tl.int64)
+    BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    head = tl.program_id(0) % BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     position = position_of(layer_rows, row)
     own = load_queries(queries, row, position, head, SIZES, HEADS, PADDED, PADDED_ROPE)
     length = position + 1
@@ -277,7 +276,7 @@ def _attend_latent(
         acc = tl.dot(tl.trans(values), weights.to(values.dtype), acc, input_precision="ieee")
 
     total = tl.where(total == 0, 1, total)  # a split with no tokens keeps NO_SCORE as its maximum
-    index, element = head * tl.num_programs(2) + row, tl.arange(0, PADDED)[:, None]
+    index, element = head * (tl.num_programs(0) // BLOCKS) + row, tl.arange(0, PADDED)[:, None]
     target = out
     if parts is not None:
         target, index = parts, index * tl.num_programs(1) + tl.program_id(1)

@@ -12,16 +12,18 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from stage.kernels.base import Kernels
+from stage.kernels.base import Kernels, Routing
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.experts import Experts
 from stage.kernels.gpu.linear import Linear
 from stage.kernels.gpu.linear.weights import DeviceWeight
 from stage.kernels.gpu.trials.base import Check, Random, Trial, Work, Workload, in_turn
 from stage.kernels.quantization import FP8, QuantizedWeight, Weight
+from stage.kernels.reference import route
 
 _REFERENCE_OUTPUTS = 8192  # at a time, since the reference widens its weights to float32
 _DISTINCT_EXPERTS = 7  # that a check draws and then repeats
+_NUDGES, _NUDGE = 16, 1e-3  # how often and how far logits are moved in the search for near ties
 
 
 def linear_trials(kernels: TritonKernels) -> Iterator[Trial]:
@@ -85,9 +87,19 @@ def random_weight(random: Random, like: DeviceWeight, max_outputs: int | None = 
     )
 
 
-def skewed_logits(random: Random, rows: int, count: int) -> Tensor:
+def skewed_logits(random: Random, rows: int, count: int, routing: Routing) -> Tensor:
     """Return a router's logits under which some experts get many times their share, as is usual."""
-    return random(rows, count) + random(count)
+    dtype = torch.float32 if routing.is_sigmoid else None
+    return random(rows, count, dtype=dtype) + random(count, dtype=dtype)
+
+
+def _without_near_ties(logits: Tensor, routing: Routing, random: Random) -> Tensor:
+    """Put a clear row in the place of each one whose choice of experts a rounding could change."""
+    chosen, is_clear = route(logits, routing)[0].sort().values, torch.ones_like(logits[:, 0]).bool()
+    for _ in range(_NUDGES):
+        nudge = _NUDGE * random(*logits.shape, dtype=torch.float32)
+        is_clear &= (route(logits + nudge, routing)[0].sort().values == chosen).all(dim=1)
+    return logits.where(is_clear[:, None], logits.index_select(0, is_clear.int().argmax()[None]))
 
 
 def _linear_check(like: Linear, rows: int) -> Check:
@@ -125,7 +137,8 @@ def _lookup_check(like: Linear) -> Check:
 
 def _experts_check(like: Experts, dtype: torch.dtype, rows: int) -> Check:
     random = Random(like.context.device, dtype)
-    x, logits = random(rows, like.down.shape[0]), skewed_logits(random, rows, like.count)
+    x = random(rows, like.down.shape[0])
+    logits = skewed_logits(random, rows, like.count, like.routing)
     distinct = [
         (random_weight(random, like.gate_up), random_weight(random, like.down))
         for _ in range(min(like.count, _DISTINCT_EXPERTS))
@@ -134,6 +147,7 @@ def _experts_check(like: Experts, dtype: torch.dtype, rows: int) -> Check:
     routing, biases = like.routing, None
     if routing.bias is not None:
         routing = routing._replace(bias=random(like.count, dtype=torch.float32) / 8)
+        logits = _without_near_ties(logits, routing, random)
     if like.biases:
         biases = random(*like.biases[0].shape), random(*like.biases[1].shape)
 
@@ -148,5 +162,6 @@ def _experts_check(like: Experts, dtype: torch.dtype, rows: int) -> Check:
 def _mixtures(mixtures: list[Experts], dtype: torch.dtype, rows: int) -> Workload:
     first = mixtures[0]
     random = Random(first.context.device, dtype)
-    x, logits = random(rows, first.down.shape[0]), skewed_logits(random, rows, first.count)
+    x = random(rows, first.down.shape[0])
+    logits = skewed_logits(random, rows, first.count, first.routing)
     return in_turn(mixtures, rows, lambda mixture: mixture(x, logits))
