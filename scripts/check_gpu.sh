@@ -27,7 +27,7 @@ each_part() {
   $1 "handoff" 25 "torch numpy nixl" scripts/bench/gpu/reads.py
   $1 "stage operations" 130 "$stage" scripts/bench/gpu/operations.py
   # Without conftest.py, whose clusters need every package. Compiling takes most of their time.
-  $1 "stage tests" 115 "$stage pytest pytest-xdist llguidance" -m pytest -q --noconftest \
+  $1 "stage tests" 115 "$stage pytest pytest-xdist llguidance msgspec" -m pytest -q --noconftest \
     --numprocesses logical --maxprocesses 12 -k triton tests/stage/kernels/test_candidates.py \
     tests/stage/devices/test_triton_engine.py tests/stage/kernels/test_operations.py \
     tests/stage/kernels/test_low_bits.py

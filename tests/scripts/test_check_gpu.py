@@ -30,7 +30,7 @@ esac
 # As if nothing but pytest, the stage's five packages and their own needs were installed.
 BARE = """
 import sys, pytest
-for name in "hypothesis numba llvmlite nixl zmq msgspec psutil pydantic fastapi".split():
+for name in "hypothesis numba llvmlite nixl zmq psutil pydantic fastapi".split():
     sys.modules[name] = None
 sys.path.append("scripts/bench")
 import tests.support.devices.gpu, gpu.kernels, gpu.operations
@@ -198,9 +198,9 @@ def test_an_archive_over_the_limit_is_refused_with_the_numbers(packing, monkeypa
     assert not packing.ARCHIVE.exists()
 
 
-def test_the_stage_part_needs_only_pytest_and_its_five_packages():
+def test_the_stage_part_needs_none_of_the_packages_of_the_cpu_or_the_cluster():
     files = "tests/stage/kernels/test_operations.py", "tests/stage/devices/test_triton_engine.py"
-    command = [sys.executable, "-c", BARE, "--noconftest", "-k", "mistral", *files]
+    command = [sys.executable, "-c", BARE, "--noconftest", "-k", "qwen2", *files]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert " 1 passed" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 

@@ -149,10 +149,10 @@ class Dory(Model):
         loops = size(raw, "n_recurrent_loops", 2)
         config = read_llama_fields(raw | {"rope_parameters": None}, loops)
         config = config.with_windows(raw, [(index + 1) % 4 > 0 for index in range(total)])
-        layers = tuple(replace(x, rope=_read_rope(raw, config, x.window)) for x in config.attention)
+        roped = tuple(replace(x, rope=_read_rope(raw, config, x.window)) for x in config.attention)
         config = replace(config, prelude_layers=first, num_layers=looped, coda_layers=last)
         return DoryConfig(
-            **vars(replace(config, attention=layers, qk_norm=True, scales_queries=True)),
+            **vars(replace(config, attention=roped, qk_norm=True, scales_queries=True)),
             scale_unit=number(raw, "initializer_range", 0.0177),
             initial_rate=number(raw, "ngpt_alpha_init", 0.05),
         )
