@@ -53,9 +53,10 @@ class TaggedForm(ToolForm):
         parameters = _Parameters(self, scanner, calls, tool)
         while following == self.parameter:
             key, is_text = yield from self.read_key(scanner)
-            if not (key and (yield from scanner.peek())):  # the tag is broken, or the reply ends
-                if key:
-                    calls.add_arguments(f'{separator}"{_escape(key)}')
+            if key is None:
+                return False
+            if not (yield from scanner.peek()):  # the reply ends
+                calls.add_arguments(f'{separator}"{_escape(key)}')
                 return False
             calls.add_arguments(f'{separator}"{_escape(key)}": ')
             following, separator = (yield from parameters.read_value(key, is_text)), ", "
@@ -72,10 +73,11 @@ class TaggedForm(ToolForm):
             calls.end_call()
         return is_closed and not is_last
 
-    def read_key(self, scanner: Scanner) -> Parse[tuple[str, bool]]:
-        """Read the rest of a key tag. Return its key, or "", and whether it announces a string."""
+    def read_key(self, scanner: Scanner) -> Parse[tuple[str | None, bool]]:
+        """Read the rest of a key tag. Return its key, if any, and whether it announces a string."""
         fields = (yield from read_frame(scanner, self._rest_of_key_tag, or_cut=True)) or {}
-        return self._unquoted(fields.get("NAME", "")), fields.get("IS_TEXT") == "true"
+        key = fields.get("NAME")
+        return self._unquoted(key) if key else None, fields.get("IS_TEXT") == "true"
 
     def read_next_tag(self, scanner: Scanner) -> Parse[str]:
         """Read the start of a parameter or the end of the call, and return which it was."""
