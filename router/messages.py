@@ -27,11 +27,13 @@ class WorkerInfo:
     caches_prefixes: bool = True
     address: str = ""  # to which routers connect
     short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
-    max_import_pages: tuple[int, ...] = (2**31,)  # that any prompt needs in each cache group
+    max_import_pages: tuple[int, ...] = (2**31,)  # that any prompt needs in each paged group
+    state_pages: int = 0  # of a recurrent state; if there is one, a hit needs a snapshot of it
     cache_epoch: int = 0  # with which it starts, since a disk keeps the epoch across restarts
 
     def import_pages(self, tokens: int) -> float:
-        return sum(min(tokens / PAGE_TOKENS, most) for most in self.max_import_pages)
+        paged = sum(min(tokens / PAGE_TOKENS, most) for most in self.max_import_pages)
+        return paged + self.state_pages
 
 
 def attempt_id(router: str, generation: str, number: int) -> str:
@@ -87,7 +89,7 @@ class StepReport(Struct, array_like=True, gc=False):
     """A step report holds all that one step has for one router."""
 
     outputs: list[Output]
-    # The prefixes that have entered the worker's cache (True) or have left it (False).
+    # The prefixes and snapshots that have entered the worker's cache (True) or left it (False).
     cache_events: dict[bytes, bool] = {}
     epoch: int = 0  # of its prefix cache, from which a router learns of other routers' resets
     host_events: dict[bytes, bool] = {}  # as `cache_events`, for its host memory
@@ -104,7 +106,7 @@ class Answer(RpcReply):
 
 
 CODEC = Codec(
-    14,
+    15,
     *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
     *(StepReport, Started, Answer),
 )

@@ -22,7 +22,7 @@ ToolCallParser = Literal[
 ]
 ReasoningParser = Literal[
     "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral",
-    "openai_gptoss",
+    "openai_gptoss", "nemotron_v3",
 ]
 # fmt: on
 _ADMIN_TENANT = "admin-key"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 PAGE_TOKENS = 16
 HASH_BYTES = 32
+SNAPSHOT_SUFFIX_BYTES = 3
 MAX_LOGPROBS = 20  # alternatives for each token
 # A grammar's error begins with this. The fault is the request's, so a retry would meet it again.
 GRAMMAR_ERROR = "the grammar cannot go on"
@@ -116,6 +117,7 @@ class Holder(NamedTuple):
 
     worker: str
     pages: int
+    snapshot: int = 0  # of those pages, the most after which it has a recurrent state
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +137,7 @@ class Request:
     page_hashes: bytes = b""  # of the prompt's first pages, joined, which the router has made
     holder: Holder | None = None  # from which the worker that computes the prompt may load
     source_keeps: bool = False  # whether an import's source, and not its importer, should cache it
+    generation_prompt_len: int = 0  # the prompt's last tokens, which the next turn may write anew
 
     @property
     def log_extra(self) -> dict[str, object]:
@@ -252,6 +255,14 @@ _DEFAULT_ROOT = Namespace().root
 def max_cached_pages(prompt_len: int) -> int:
     """Return the most pages that a cache hit may cover. The last token must still be computed."""
     return (prompt_len - 1) // PAGE_TOKENS
+
+
+def snapshot_name(prefix_hash: bytes, pages_after: int = 0) -> bytes:
+    """Return the name of a page of the recurrent state after a prefix, by default of its last.
+
+    That one is evicted first, so to a router it stands for the whole snapshot.
+    """
+    return prefix_hash + pages_after.to_bytes(SNAPSHOT_SUFFIX_BYTES)
 
 
 def prefix_hashes(tokens: Sequence[int], parent: bytes = _DEFAULT_ROOT) -> list[bytes]:

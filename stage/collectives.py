@@ -1,8 +1,9 @@
 """The interface through which the ranks of one worker act together. `pd.worker` implements it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -22,6 +23,34 @@ class Partition:
     def padded_width(self, count: int) -> int:
         """Return the size of every rank's share of things that need not divide, such as tokens."""
         return -(-count // self.degree)
+
+
+@dataclass(frozen=True)
+class PageCut:
+    """A page moves in *parts*, of which the ranks of every degree in a cluster hold whole ones.
+
+    A page of KV has shards, which ranks repeat if there are too few. No rank repeats any of a
+    recurrent state, so that may have more shards. Then a shard of KV is cut into several parts, and
+    one of a state is a single part.
+    """
+
+    shards: int = 1
+    parts: int = 1  # of each shard of KV
+    state_shards: int = 0
+
+    @classmethod
+    def with_states(cls, shards: int, degrees: Iterable[int]) -> Self:
+        partitions = [Partition(0, degree) for degree in degrees]
+        count = math.lcm(*(each.degree for each in partitions))
+        most = max(-(-len(each.of(count)) // len(each.of(shards))) for each in partitions)
+        return cls(shards, 1 << (most - 1).bit_length(), count)
+
+    def held(self, partition: Partition, is_state: bool = False) -> range:
+        """Return the parts with which a rank's page begins. Those of KV fill it."""
+        if is_state:
+            return partition.of(self.state_shards)
+        own = partition.of(self.shards)
+        return range(own.start * self.parts, own.stop * self.parts)
 
 
 class Collectives(Protocol):

@@ -5,6 +5,7 @@ that it moves in the same order, and the connector knows no more about them than
 those that it has been given until exactly one `Received`, `Loaded` or `Released` ends the lease.
 
 A *load* is a hand-off of cached pages, which are asked for by name and have no hidden state.
+The last `state_pages` of either hold a recurrent state, which ranks share out in another way.
 """
 
 from collections.abc import Sequence
@@ -98,7 +99,7 @@ class Connector(Protocol):
     def poll(self) -> list[ConnectorEvent]:
         """Return the events since the last poll, in order."""
 
-    def open(self, request: Request, num_pages: int) -> str:
+    def open(self, request: Request, num_pages: int, state_pages: int) -> str:
         """Ask an import's source for its prompt, of so many pages, and return the lease."""
 
     def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
@@ -111,7 +112,12 @@ class Connector(Protocol):
         """Say that the device has written all pages of an export, and its hidden state."""
 
     def load(
-        self, peer: str, names: Sequence[tuple[int, bytes]], pages: Sequence[int], priority: int
+        self,
+        peer: str,
+        names: Sequence[tuple[int, bytes]],
+        pages: Sequence[int],
+        priority: int,
+        state_pages: int,
     ) -> str:
         """Ask a peer for cached pages, to be read into these, and return the lease."""
 

@@ -46,7 +46,7 @@ class Engine:
         if (latest := self._batch) and not (batches and batches[-1] is latest):
             batches.append(latest)  # a CPU is still running it inside `submit`
         kv_cache = self.scheduler.kv_cache
-        held = kv_cache.pool.num_used * PAGE_TOKENS / len(kv_cache.groups)
+        held = kv_cache.pool.num_used * PAGE_TOKENS / len(kv_cache.groups.paged)
         swap_s = held * cost_model.loops * cost_model.costs.kv_read
         return max(sum(map(cost_model.predict, batches)), swap_s)
 

@@ -52,7 +52,7 @@ class StageSettings:
 
     # Speculative decoding.
     speculate: int = field(default=0, metadata={"ge": 0, "le": 64})
-    proposer: Literal["auto", "loops", "lookup"] = "auto"
+    proposer: Literal["auto", "loops", "mtp", "lookup"] = "auto"
     draft_loops: int | None = field(default=None, metadata={"ge": 1})
     ridge_rows: float | None = field(default=None, metadata={"ge": 1})
 
@@ -75,6 +75,11 @@ class StageSettings:
         """The most rows in one pass. Each needs a token of the pool, so a small pool lowers it."""
         return min(self.token_budget, self.kv_tokens or self.token_budget)
 
+    @property
+    def state_blocks(self) -> int:
+        """The most recurrent states of one sequence: those of a round, and up to two snapshots."""
+        return self.speculate + 3
+
     def drafts_with_loops(self, loops: int) -> bool:
-        """Return whether drafts come from the model's first loops, and not from the text."""
+        """Return whether drafts come from the model's first loops."""
         return loops > 1 if self.proposer == "auto" else self.proposer == "loops"

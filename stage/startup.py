@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 
 from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
-from stage.cache.layout import KVLayers, shard_heads
 from stage.cache.sizing import MemoryNeeds, resolve_max_model_len, tier_bytes
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
@@ -27,8 +26,9 @@ from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.models.counting import count_parameters, guess_costs
-from stage.runner.buffers import Buffers
+from stage.runner.buffers import Buffers, row_width
 from stage.runner.model_runner import ModelRunner
+from stage.runner.page_plan import PagePlan
 from stage.runner.programs import Programs
 from stage.runner.ranks import Primary, Secondary
 from stage.scheduler.exits import loop_limits
@@ -134,23 +134,16 @@ class Stage:
         self.limits = loop_limits(settings, loops, model_type.has_gate)
         settings = replace(settings, loops=loops, swap_space=settings.swap_share)
         planes = 1 if settings.kv_layout == "shared" else loops
-        groups = config.cache_groups
-        layers = KVLayers(
-            groups.prelude_per_page, groups.layers_per_page, planes, groups.coda_per_page
-        )
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
         config.check_kv_dtype(settings.kv_cache_dtype)
-        kv_bytes = (kv_dtype or dtype).itemsize
 
-        loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)
+        config, loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)
+        settings = replace(settings, proposer="mtp") if config.has_draft_layer else settings
         config.check_degree(partition.degree, loader.input_multiple)
-        heads, kv_heads = (len(partition.of(n)) for n in (config.num_heads, config.num_kv_heads))
-        width = shard_heads(config.num_kv_heads, self._degrees)
-        self.whole_page, layout = (
-            config.page_layout(layers, count, kv_bytes, shards=count // width)
-            for count in (config.num_kv_heads, kv_heads)
-        )
-        self._layers, self._layout = layers, layout
+        heads = len(partition.of(config.num_heads))
+        plan = PagePlan.of(config, planes, (dtype, kv_dtype or dtype), partition, self._degrees)
+        self._plan, self.page_cut, groups, layout = plan, plan.cut, plan.groups, plan.layout
+        state_pages = settings.state_blocks * groups.state_pages
         page_bytes = partition.degree * layout.page_bytes
         host_bytes = tier_bytes("--kv-offloading-size", settings.kv_offloading_size, page_bytes)
         folder = None
@@ -164,12 +157,14 @@ class Stage:
         counts = whole.layers, whole.head
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
+        row_bytes = row_width(model_type, config) * torch.float32.itemsize
         needs = MemoryNeeds(
             weights=own.size(wide),
             narrow_weights=own.size(narrow),
-            page=len(groups) * layout.page_bytes,
-            row=len(groups) * model_type.state_width(config) * torch.float32.itemsize,
+            page=len(groups.paged) * layout.page_bytes,
+            row=len(groups.paged) * row_bytes,
             offloaded=host_bytes // partition.degree,
+            states=state_pages * (layout.page_bytes + row_bytes),
         )
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
@@ -178,7 +173,7 @@ class Stage:
         loader.finish()
         shape = ModelShape(
             heads=heads,
-            kv_heads=kv_heads,
+            kv_heads=layout.kv_heads,
             head_dim=layout.head_dim,
             qk_norm=config.qk_norm,
             vocab=config.vocab_size,
@@ -189,6 +184,7 @@ class Stage:
             has_sinks=config.has_sinks,
             scales_queries=config.scales_queries,
             latent=config.latent.shape if config.latent else None,
+            states=plan.states,
         )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
@@ -197,7 +193,7 @@ class Stage:
         self.settings = self._size_pool(settings, needs, config.max_positions)
         assert self.settings.kv_tokens and self.settings.max_model_len
         self.max_model_len = self.settings.max_model_len
-        pages = self.settings.kv_tokens // PAGE_TOKENS * len(groups)
+        pages = self.settings.kv_tokens // PAGE_TOKENS * len(groups.paged) + state_pages
         self.profile = EngineProfile(
             pages=pages,
             max_model_len=self.max_model_len,
@@ -226,13 +222,15 @@ class Stage:
             "config.json": json.dumps(checkpoint.config, sort_keys=True),
             "is always short": str(self.max_model_len <= config.short_context),
         }
-        self._disk = DiskPages(folder, meaning, self.whole_page, partition) if folder else None
+        page = plan.cut, plan.part_bytes
+        self._disk = DiskPages(folder, meaning, *page, partition) if folder else None
         if self._disk and not (self._joins_late or partition.rank):
             self._disk.resume()
 
     def _signature(self, loader: WeightLoader) -> dict[str, str]:
         """KV means the same to two engines, of whatever degrees, only if they agree on all this."""
-        settings, config, page = self.settings, self.model.config, self.whole_page.shape
+        settings, config, plan = self.settings, self.model.config, self._plan
+        page = f"{plan.whole.shape} {plan.cut}" if plan.states else plan.whole.shape
         checksum = (
             sum(each for (each,) in self._collectives.exchange([loader.checksum])) % CHECKSUMS
         )
@@ -291,8 +289,8 @@ class Stage:
             gate = random_gate(model.state_width(model.config), model.kernels.device)
         elif settings.exit_mode == "convergence":
             gate = convergence_gate(model.config.hidden_size)
-        buffers = Buffers(model, self._layout, pages, settings.max_model_len, settings)
-        programs = Programs(model, self._layers, buffers, gate)
+        buffers = Buffers(model, self._plan, pages, settings.max_model_len, settings)
+        programs = Programs(model, self._plan.layers, buffers, gate)
         runner = ModelRunner(programs, stream := self._device.create_stream(settings.max_rows))
         runner.capture_graphs(settings.max_num_seqs, settings.speculate, only_largest=is_trial)
         return programs, stream, runner
@@ -313,7 +311,7 @@ class Stage:
     def _create_copier(self, report: Callable[[CopyEnded], None]) -> RankCopier:
         profile, buffers = self.profile, self.buffers
         host_pages = profile.host_pages + self.settings.swap_pages(profile.pages)
-        pages, states = buffers.kv.pages, buffers.states
+        pages, states = buffers.kv.pages, buffers.rows
         return RankCopier(self._device, pages, states, host_pages, self._disk, report)
 
 

@@ -1,19 +1,22 @@
 """Opens a checkpoint's weights for a model to read, or only their headers, to check it early."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from itertools import count, takewhile
 
 import torch
 
+from stage.api import SetupError
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels.base import Kernels
 from stage.kernels.reference import ReferenceKernels
+from stage.layers.draft_layer import DraftNames
 from stage.layers.weight_loader import WeightLoader
 from stage.loading import tensors
 from stage.loading.quantized.formats import find_format
 from stage.loading.quantized.stored import is_activation_scale
 from stage.models import model_class
 from stage.models.checkpoint import Checkpoint
+from stage.models.config import ModelConfig
 from stage.settings import StageSettings
 
 _DEFAULTS = StageSettings()
@@ -25,14 +28,16 @@ def open_weights(
     stored_dtype: torch.dtype,
     kernels: Kernels,
     collectives: Collectives,
-) -> WeightLoader:
+) -> tuple[ModelConfig, WeightLoader]:
+    """Return the config, with a draft layer if one is to be loaded, and the weights."""
+
     def open_source(rename: tensors.Rename) -> tensors.TensorSource:
         if settings.load_format == "dummy":
             return tensors.RandomWeights(stored_dtype)
         paths = [checkpoint.folder / name for name in checkpoint.weight_files]
         return tensors.SafetensorsFiles(paths, rename, is_sliced=collectives.partition.degree > 1)
 
-    return _loader(checkpoint, open_source, kernels, settings.quantization, collectives)
+    return _loader(checkpoint, open_source, kernels, settings, collectives)
 
 
 def check_model(
@@ -43,11 +48,13 @@ def check_model(
 ) -> None:
     """Raise what `Stage` would for this config, and for weights that have these headers."""
     model_type = model_class(checkpoint.config["model_type"])
-    config = model_type.read_config(checkpoint.config)
-    config.check_kv_dtype(settings.kv_cache_dtype)
     kernels = ReferenceKernels(torch.float32, torch.device("meta"))
-    open_source = partial(tensors.Headers, headers or {})
-    loader = _loader(checkpoint, open_source, kernels, settings.quantization)
+
+    def open_source(rename: tensors.Rename) -> tensors.TensorSource:
+        return tensors.Headers(headers, rename) if headers else tensors.RandomWeights(torch.float32)
+
+    config, loader = _loader(checkpoint, open_source, kernels, settings)
+    config.check_kv_dtype(settings.kv_cache_dtype)
     for degree in degrees:
         config.check_degree(degree, loader.input_multiple)
     if headers:
@@ -59,18 +66,42 @@ def _loader(
     checkpoint: Checkpoint,
     open_source: Callable[[tensors.Rename], tensors.TensorSource],
     kernels: Kernels,
-    quantization: str | None,
+    settings: StageSettings,
     collectives: Collectives = SINGLE_RANK,
-) -> WeightLoader:
-    stored_as = find_format(checkpoint.config, checkpoint.read)
+) -> tuple[ModelConfig, WeightLoader]:
     family = model_class(checkpoint.config["model_type"])
+    config = family.read_config(checkpoint.config)
+    stored_as = find_format(checkpoint.config, checkpoint.read)
 
     def rename(stored: str) -> str | None:
         return None if stored_as and is_activation_scale(stored) else family.weight_name(stored)
 
-    source, index = open_source(rename), family.read_config(checkpoint.config).num_layers
-    # Layers for drafts follow the model's own, and are known by their norm of the embedding.
-    while isinstance(source, tensors.Headers) and source.has(f"model.layers.{index}.enorm.weight"):
-        source.skip(f"model.layers.{index}.")
-        index += 1
-    return WeightLoader(source, kernels, stored_as, quantization, collectives)
+    source = open_source(rename)
+    if _drafts_with_layer(settings, source, family.draft_names(config)):
+        config = config.with_draft_layer()
+    if isinstance(source, tensors.Headers):
+        for prefix in _draft_prefixes(source, config.num_layers):
+            source.allow_unused(prefix, forgets=not config.has_draft_layer)
+    return config, WeightLoader(source, kernels, stored_as, settings.quantization, collectives)
+
+
+def _drafts_with_layer(
+    settings: StageSettings, source: tensors.TensorSource, names: DraftNames | None
+) -> bool:
+    """Tell whether drafts come from an MTP layer. Random weights have one if it is asked for."""
+    if not settings.speculate or settings.proposer not in ("auto", "mtp"):
+        return False
+    is_stored = bool(names and source.has(f"{names.embedding_norm}.weight"))
+    is_made_up = names and isinstance(source, tensors.RandomWeights)
+    if settings.proposer == "mtp" and not (is_stored or is_made_up):
+        raise SetupError(
+            "drafts from an MTP layer were asked for, but this checkpoint has none that can be "
+            "run; give only --speculate K, which then drafts in another way"
+        )
+    return is_stored or settings.proposer == "mtp"
+
+
+def _draft_prefixes(source: tensors.Headers, first: int) -> list[str]:
+    """Return the names of the draft layers. Some follow the model's own, and have an `enorm`."""
+    following = (f"model.layers.{index}." for index in count(first))
+    return ["mtp.", *takewhile(lambda prefix: source.has(f"{prefix}enorm.weight"), following)]

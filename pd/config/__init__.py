@@ -196,7 +196,7 @@ def _flatten(content: Mapping[str, Any], prefix: str = "") -> Iterator[_Entry]:
     written = content if isinstance(content, Section) else Section()
     for key, value in content.items():
         name = (spelling := f"{prefix}{key}").replace("-", "_")
-        is_option = name in SETTINGS or name in vllm.OPTIONS
+        is_option = name in SETTINGS or name in vllm.NAMES
         if isinstance(value, dict) and not (prefix or is_option):
             yield from _flatten(value, f"{key}.")
         elif value is None and name in _SECRETS and key in written.blanks:
@@ -219,11 +219,11 @@ def _name_in(text: str) -> str:
 
 def _validate(entries: Iterable[_Entry], where: str, note: Callable[[str], None]) -> dict[str, Any]:
     checked, lines = dict[str, Any](), dict[str, int | None]()
-    for spelling, value, line in entries:
+    for spelling, value, line in _with_speculation(entries, where, note):
         name = spelling.replace("-", "_")
         if name.startswith("no_") and name[3:] in _SWITCHES:
             name, value = name[3:], _negate(name, value, where)
-        if name not in SETTINGS and name not in vllm.OPTIONS:
+        if name not in SETTINGS and name not in vllm.NAMES:
             shown = _name_in(spelling) + "..." * (_name_in(spelling) != spelling)
             raise SetupError(
                 f"unknown setting {shown!r}{where}; the nearest is "
@@ -241,6 +241,19 @@ def _validate(entries: Iterable[_Entry], where: str, note: Callable[[str], None]
         if name == "quantization" and converted is None:
             note(f"quantization {value} changes nothing here: a checkpoint names its own")
     return checked
+
+
+def _with_speculation(
+    entries: Iterable[_Entry], where: str, note: Callable[[str], None]
+) -> Iterator[_Entry]:
+    """Put our settings in the place of vLLM's `speculative_config`."""
+    for entry in entries:
+        if (name := entry.name.replace("-", "_")) == vllm.SPECULATION and entry.value is not None:
+            place = f"{name}{where}" if where else as_flag(name)
+            settings = vllm.read_speculation(entry.value, place, note)
+            yield from (_Entry(*each, entry.line) for each in settings.items())
+        else:
+            yield entry
 
 
 def _negate(name: str, value: Any, where: str) -> bool | None:

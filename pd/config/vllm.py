@@ -3,6 +3,8 @@
 This table also makes those of docs/from-vllm.md.
 """
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,9 +108,9 @@ ROWS = (
     ),
     Row("kv_offloading_backend", ("native",), _TIERS),
     Row(
-        "speculative_config speculative_model num_speculative_tokens",
+        "speculative_model num_speculative_tokens",
         _NONE,
-        "--speculate K drafts from the text, or from a looped model's first loops",
+        "--speculate K drafts from an MTP layer, a looped model's first loops or the text",
     ),
     Row("rope_scaling rope_theta", _NONE, "--hf-overrides takes it as a key of config.json"),
     Row("kv_cache_memory_bytes num_gpu_blocks_override", _NONE, "--kv-tokens sizes the KV pool"),
@@ -145,6 +147,8 @@ ROWS = (
     Row("uds root_path ssl_ca_certs middleware", _NONE, "put a proxy in front for that"),
 )
 OPTIONS = {name: row for row in ROWS for name in row.names}
+SPECULATION = "speculative_config"  # which stands for two of our settings
+NAMES = {*OPTIONS, SPECULATION}
 SWITCHES = {name[:-1] for row in ROWS for name in row.options.split() if name.endswith("!")}
 
 # vLLM's values of the options that we share. None is our default.
@@ -159,6 +163,29 @@ VALUES: dict[str, dict[str, str | None]] = {
     "max_model_len": {"auto": None, "-1": None},
     "quantization": dict.fromkeys(_IN_CHECKPOINT),
 }
+
+
+_LOOKUP_KEYS = "prompt_lookup_min", "prompt_lookup_max"
+
+
+def read_speculation(value: Any, place: str, note: Callable[[str], None]) -> dict[str, Any]:
+    """Return the settings that vLLM's `speculative_config` stands for, or raise `SetupError`."""
+    example = '{"method": "mtp", "num_speculative_tokens": 2}'
+    try:
+        given = dict(json.loads(value) if isinstance(value, str) else value)
+    except (ValueError, TypeError):
+        raise SetupError(f"{place} is no JSON object; write it as in '{example}'") from None
+    given = {key: own for key, own in given.items() if own is not None}
+    method, drafts = str(given.pop("method", "none")), given.pop("num_speculative_tokens", None)
+    if method != "ngram" and method.rpartition("_")[2] != "mtp":  # as in `deepseek_mtp`
+        raise SetupError(f"{place} has the method {method[:40]}; only mtp and ngram are supported")
+    for key in given:
+        if key not in _LOOKUP_KEYS:
+            raise SetupError(f"{place} has {key!s:.40}, which is not supported; leave it out")
+        note(f"{key} in {place} changes nothing here: the longest recent match is used")
+    if drafts is None:
+        raise SetupError(f"{place} needs num_speculative_tokens, as in '{example}'")
+    return {"speculate": drafts, "stage.proposer": "lookup" if method == "ngram" else "mtp"}
 
 
 def check(name: str, value: Any, place: str) -> str:

@@ -74,9 +74,9 @@ class NixlConnector:
     def poll(self) -> list[ConnectorEvent]:
         return self.events.take_all()
 
-    def open(self, request: Request, num_pages: int) -> str:
+    def open(self, request: Request, num_pages: int, state_pages: int) -> str:
         lease = next(self._lease_ids)
-        self.thread.call(self._handler.importer.open, lease, request, num_pages)
+        self.thread.call(self._handler.importer.open, lease, request, num_pages, state_pages)
         return lease
 
     def receive(self, lease: str, pages: Sequence[int | None], row: int) -> None:
@@ -89,10 +89,16 @@ class NixlConnector:
         self.thread.call(self._handler.exporter.commit, lease, tuple(pages), row, stats)
 
     def load(
-        self, peer: str, names: Sequence[tuple[int, bytes]], pages: Sequence[int], priority: int
+        self,
+        peer: str,
+        names: Sequence[tuple[int, bytes]],
+        pages: Sequence[int],
+        priority: int,
+        state_pages: int,
     ) -> str:
         lease = next(self._lease_ids)
-        self.thread.call(self._handler.load, lease, peer, tuple(names), tuple(pages), priority)
+        names, pages = tuple(names), tuple(pages)
+        self.thread.call(self._handler.load, lease, peer, names, pages, priority, state_pages)
         return lease
 
     def lend(self, lease: str, pages: Sequence[int | None]) -> None:
@@ -146,10 +152,11 @@ class _TransferHandler:
         names: Sequence[tuple[int, bytes]],
         pages: Sequence[int],
         priority: int,
+        state_pages: int,
     ) -> None:
         """A load from a peer that is down ends at once, so that its request computes instead."""
         if peer in self._peers:
-            self.importer.load(lease, peer, names, pages, priority)
+            self.importer.load(lease, peer, names, pages, priority, state_pages)
         else:
             self._events.put(Released(lease))
 

@@ -93,7 +93,7 @@ class GroupReader:
         # They go first, since on one host our own read copies inside its call.
         self._tell_secondaries(StartRead(number, peer, region, source, target))
         read = JointRead([*awaited.values(), self._own.read(peer, region, source, target)])
-        if region == "pages":
+        if region != "rows":
             self._timed.append((read, len(target) * self._page_bytes, began))
         self._collect()  # also so that no secondary blocks on a pipe full of answers
         return read

@@ -40,6 +40,7 @@ class _Import:
     peer: str
     tokens: int
     num_pages: int
+    state_pages: int  # the last of those
     confirmed_at: float  # when the peer was last known to keep the lease
     state: _State = _State.READING_PAGES
     offer: Offer | None = None  # the offer with the most pages so far
@@ -69,11 +70,11 @@ class Importer:
     def busy(self) -> bool:
         return bool(self._reading)
 
-    def open(self, lease: str, request: Request, num_pages: int) -> None:
+    def open(self, lease: str, request: Request, num_pages: int, state_pages: int = 0) -> None:
         peer = request.source
         assert peer is not None
-        now = self._context.clock()
-        self._imports[lease] = _Import(lease, peer, len(request.prompt), num_pages, now)
+        now, tokens = self._context.clock(), len(request.prompt)
+        self._imports[lease] = _Import(lease, peer, tokens, num_pages, state_pages, now)
         self._context.send(
             peer, Export(lease, replace(request, outputs=(), depths=(), grammar=None))
         )
@@ -85,10 +86,11 @@ class Importer:
         names: Sequence[tuple[int, bytes]],
         pages: Sequence[int],
         priority: int,
+        state_pages: int = 0,
     ) -> None:
         now = self._context.clock()
         self._imports[lease] = _Import(
-            lease, peer, 0, len(pages), now, pages=pages, loading_since=now
+            lease, peer, 0, len(pages), state_pages, now, pages=pages, loading_since=now
         )
         self._context.send(peer, Borrow(lease, tuple(names), priority))
 
@@ -173,10 +175,12 @@ class Importer:
     def _read_pages(self, entry: _Import, remote: Sequence[int | None]) -> None:
         """Read in the order of the local pages, so that neighbours move as one descriptor."""
         start, entry.num_requested_pages = entry.num_requested_pages, len(remote)
-        pairs = zip(entry.pages[start:], remote[start:], strict=False)
-        if wanted := sorted((a, b) for a, b in pairs if a is not None and b is not None):
-            targets, sources = zip(*wanted, strict=True)
-            self._read(entry, "pages", sources, targets)
+        border = max(start, entry.num_pages - entry.state_pages)
+        for region, part in ("pages", slice(start, border)), ("states", slice(border, None)):
+            pairs = zip(entry.pages[part], remote[part], strict=False)
+            if wanted := sorted((a, b) for a, b in pairs if a is not None and b is not None):
+                targets, sources = zip(*wanted, strict=True)
+                self._read(entry, region, sources, targets)
 
     def _read(self, entry: _Import, region: str, src: Sequence[int], dst: Sequence[int]) -> None:
         read = self._start_read(entry.peer, region, src, dst)

@@ -37,8 +37,8 @@ class Rank:
             checkpoint, spec.stage, device, collectives, spec.degrees, is_prefill, spec.joins_late
         )
         self.stage = stage
-        regions, shards = stage.buffers.transfer_regions, stage.whole_page.shards
-        self.reader = RankReader(spec.id, regions, collectives.partition, shards, device.attach)
+        regions, cut = stage.buffers.transfer_regions, stage.page_cut
+        self.reader = RankReader(spec.id, regions, collectives.partition, cut, device.attach)
         ends = group.own_ends(group.reads) if group else []
         self.read_pipes = [Pipe(end, group_reader.CODEC) for end in ends]
 

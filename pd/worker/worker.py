@@ -56,7 +56,8 @@ class Worker:
             pages=stage.profile.pages,
             max_model_len=stage.max_model_len,
             short_context=stage.profile.short_context,
-            max_import_pages=stage.profile.groups.pages_to_move(stage.max_model_len),
+            max_import_pages=stage.profile.groups.paged.pages_to_move(stage.max_model_len),
+            state_pages=stage.profile.groups.state_pages,
             limits=stage.limits,
             vocab=vocab,
             costs=stage.profile.costs,
@@ -138,7 +139,7 @@ class Worker:
             case messages.Subscribe():
                 self._router_names.add(router)
                 host = self._sources.host_pool
-                self._routers.subscribe(router, self._kv_cache.pool.cached[0], host.cached[0])
+                self._routers.subscribe(router, self._kv_cache.pool.announced, host.announced)
                 answer(messages.Answer())
             case messages.Ping():
                 self._routers.channel.send(router, message)

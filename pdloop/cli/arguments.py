@@ -45,12 +45,12 @@ def separate(args: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str], d
             theirs[name] = attached[0] if attached else True
         elif own.get(flag) is False:
             ours.append("=".join([flag, *attached]))
-        elif flag in own or name in vllm.OPTIONS or name == "model":
+        elif flag in own or name in vllm.NAMES or name == "model":
             if not (attached or (words and not _is_option(words[0], own))):
                 raise SetupError(f"{flag} needs a value")
             values = attached or [words.popleft()]
             # Until the model is known, a word that follows a value is the model.
-            if (name in config.LISTS or name in vllm.OPTIONS) and (models or has_model_flag):
+            if (name in config.LISTS or name in vllm.NAMES) and (models or has_model_flag):
                 while words and not words[0].startswith("-"):
                     values.append(words.popleft())
             if name == "model":
@@ -75,11 +75,11 @@ def _is_option(word: str, own: Mapping[str, bool]) -> bool:
     """Tell a known flag from a value, which an unset shell variable may have left out."""
     flag = vllm.SHORT_FLAGS.get(given := word.partition("=")[0], given).replace("_", "-")
     name = flag.removeprefix("--").removeprefix("no-").replace("-", "_")
-    return flag.startswith("--") and (flag in own or name in vllm.OPTIONS or name == "model")
+    return flag.startswith("--") and (flag in own or name in vllm.NAMES or name == "model")
 
 
 def _advice(name: str) -> str:
-    known = {each.rpartition(".")[2]: each for each in (*vllm.OPTIONS, *config.SETTINGS)}
+    known = {each.rpartition(".")[2]: each for each in (*vllm.NAMES, *config.SETTINGS)}
     if nearest := get_close_matches(name, known, n=1, cutoff=0.75):
         return f"the nearest is {config.as_flag(known[nearest[0]])}, and see --help"
     return "pdloop has nothing like it, so leave it out, or see --help and docs/from-vllm.md"
@@ -92,7 +92,7 @@ def _spell(word: str) -> tuple[str, list[str]]:
         given, equals, value = "-O", "=", given[2:]
     flag, dot, _ = given.partition(".")  # vLLM sets a key of a JSON value by `--flag.key`
     flag = vllm.SHORT_FLAGS.get(flag, flag).replace("_", "-")
-    if dot and flag == "--hf-overrides":
+    if dot and flag in ("--hf-overrides", "--speculative-config"):
         raise SetupError(f"{given} is not supported; give {flag} one JSON object")
-    is_theirs = flag.removeprefix("--").replace("-", "_") in vllm.OPTIONS
+    is_theirs = flag.removeprefix("--").replace("-", "_") in vllm.NAMES
     return given if dot and not is_theirs else flag, [value] if equals else []

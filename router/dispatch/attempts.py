@@ -75,7 +75,7 @@ class Attempts:
                     candidates.put_last(worker)
             if holder := selector.holder_for(pair.prefill):
                 fleet.add_peer(holder.worker, pair.prefill)
-                request = replace(request, holder=Holder(holder.worker.id, holder.pages))
+                request = replace(request, holder=Holder(holder.worker.id, *holder[1:]))
             if pair.is_split:
                 fleet.add_peer(pair.prefill, pair.decode)
                 source, keeps = pair.prefill.id, selector.keeper(pair) is pair.prefill

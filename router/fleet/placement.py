@@ -6,7 +6,7 @@ others wait. The cheapest pair wins. The placement modes differ only in the pair
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import IsEligible, WorkerIndex
 from router.fleet.load import LoadEstimate
-from router.fleet.prefixes import hit_pages, lacks_in
+from router.fleet.prefixes import hit_pages, lacks_in, snapshot_pages
 from router.supervision import LoadTotals, Role, WorkerState
 from stage.api import PAGE_TOKENS, Request, max_cached_pages
 
@@ -28,6 +28,7 @@ class Holding(NamedTuple):
 
     worker: WorkerHandle
     pages: int
+    usable: int  # of those: all, or with a recurrent state those up to its last snapshot
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class PairSelector:
         info = next(iter(index)).info
         assert info is not None
         self._loops, self._gap_target = info.limits.loops, info.gap_target
+        self._needs_snapshot = bool(info.state_pages)
 
         self._prefixes = prefixes if info.caches_prefixes else ()
         self._prompt_len, params = len(request.prompt), request.params
@@ -79,11 +81,8 @@ class PairSelector:
         self._workers = list(chain(*shortlists.values()))
         self.step_costs, self.prompt_costs = index.costs(info.costs)
         self._moved = self._moved_pages(request, moves_from) if info.caches_prefixes else None
-        pools = (
-            Holding(each, hit_pages(self._usable_prefixes, lacks_in(each.load.cached)))
-            for each in self._workers
-        )
-        self._holder = self._moved or max(pools, key=lambda each: each.pages)
+        pools = map(self._holding, self._workers)
+        self._holder = self._moved or max(pools, key=lambda each: (each.usable, each.pages))
 
         self._num_outputs = params.max_tokens - len(request.outputs)
         if params.stop_token_ids:
@@ -142,6 +141,16 @@ class PairSelector:
             lead = prefill.pages - int.from_bytes(deciding) % (prefill.pages + decode.pages)
         return prefill if lead > 0 else decode
 
+    def _holding(self, worker: WorkerHandle) -> Holding:
+        pages = hit_pages(self._usable_prefixes, lacks_in(worker.load.cached))
+        return Holding(worker, pages, self._usable(pages, worker.load.cached))
+
+    def _usable(self, pages: int, *caches: Container[bytes]) -> int:
+        """Return how many of these leading pages make a hit, given the snapshots in some caches."""
+        if not self._needs_snapshot:
+            return pages
+        return max(snapshot_pages(self._usable_prefixes, pages, each) for each in caches)
+
     def _moved_pages(self, request: Request, last: WorkerHandle | None) -> Holding | None:
         """Return a stream's last worker, if that can still give it the KV of its prompt."""
         if not last or last.state not in (WorkerState.READY, WorkerState.DRAINING):
@@ -149,7 +158,8 @@ class PairSelector:
         is_all_named = len(self._prefixes) == self._prompt_len // PAGE_TOKENS
         if not (is_all_named and last.load.cached.issuperset(self._prefixes[-1:])):
             return None
-        return Holding(last, max_cached_pages(self._prompt_len + len(request.outputs)))
+        pages = max_cached_pages(self._prompt_len + len(request.outputs))
+        return Holding(last, pages, pages)
 
     def _split_pairs(self) -> Iterator[WorkerPair]:
         """Pair each decode worker with the cheapest prefill worker that it does not avoid."""
@@ -222,12 +232,16 @@ class PairSelector:
         """Estimate the time to compute what a worker lacks, or to load some of that first."""
         offloaded = PAGE_TOKENS * hit_pages(self._usable_prefixes, lacks_in(worker.offloaded))
         cached = max(worker.load.cached_tokens(self._usable_prefixes), offloaded)
-        seconds = self.prompt_costs.prompt(self._loops, cached, self._prompt_len)
-        if (holder := self.holder_for(worker)) and (held := holder.pages * PAGE_TOKENS) > cached:
-            rest_s = self.prompt_costs.prompt(
-                self._loops, min(held, self._prompt_len), self._prompt_len
-            )
-            return min(seconds, self._transfer_s(held - cached, holder.worker) + rest_s)
+        caches = worker.load.cached, worker.offloaded
+        start = PAGE_TOKENS * self._usable(cached // PAGE_TOKENS, *caches)
+        seconds = self.prompt_costs.prompt(self._loops, start, self._prompt_len)
+        if holder := self.holder_for(worker):
+            pages = min(holder.pages, len(self._usable_prefixes))
+            if (held := PAGE_TOKENS * max(holder.usable, self._usable(pages, *caches))) > start:
+                rest_s = self.prompt_costs.prompt(
+                    self._loops, min(held, self._prompt_len), self._prompt_len
+                )
+                return min(seconds, self._transfer_s(max(0, held - cached), holder.worker) + rest_s)
         return seconds
 
     def _transfer_s(self, tokens: int, peer: WorkerHandle) -> float:

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Container, Sequence
 
+from stage.api import snapshot_name
+
 _MIN_WINDOW_PAGES = 64  # a shorter run of cached pages is found for sure only at a prompt's start
 
 
@@ -19,3 +21,8 @@ def hit_pages(prefixes: Sequence[bytes], lacks: Callable[[bytes], bool]) -> int:
         if not lacks(prefixes[start]):
             return bisect_left(prefixes, True, start, key=lacks)
     return 0
+
+
+def snapshot_pages(prefixes: Sequence[bytes], pages: int, cached: Container[bytes]) -> int:
+    """Return the most of so many leading pages after which a cache has a recurrent state."""
+    return next((n for n in range(pages, 0, -1) if snapshot_name(prefixes[n - 1]) in cached), 0)

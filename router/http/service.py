@@ -96,6 +96,7 @@ class Service:
             tenant=http.state.tenant,
             cache_epoch=self.fleet.cache_epoch,
             short_context=self.worker_info.short_context,
+            keeps_snapshots=bool(self.worker_info.state_pages),
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         if parsed.items_to_store:  # the router holds them until the reply has ended

@@ -70,6 +70,7 @@ class InputProcessor:
     tenant: str
     cache_epoch: int = 0
     short_context: int = 0
+    keeps_snapshots: bool = False  # whether the model has a recurrent state
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
@@ -125,7 +126,13 @@ class InputProcessor:
         is_plain = thought is Thought.NONE and not tools.declarations and markers != HARMONY
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
         self._add_choices(
-            parsed, body, prompt, params, context, create_parser=None if is_plain else parser
+            parsed,
+            body,
+            prompt,
+            params,
+            context,
+            create_parser=None if is_plain else parser,
+            opening=self.encoder.generation_prompt_len(chat) if self.keeps_snapshots else 0,
         )
         return self._check_logprobs(parsed)
 
@@ -234,8 +241,12 @@ class InputProcessor:
         context: Sequence[int],
         echo: Sequence[str] = (),
         create_parser: Callable[[], ReplyParser] | None = None,
+        opening: int = 0,
     ) -> None:
-        """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
+        """Add a prompt's `n` generations. The reply continues the text of the `context` tokens.
+
+        `opening` counts the tokens of the template's generation prompt.
+        """
         decode, first = lambda _: "", len(parsed.generations)
         stops, hidden, known = [stop for stop in body.stop if stop], {}, None
         if tokenizer := self.encoder.tokenizer:
@@ -258,7 +269,9 @@ class InputProcessor:
             if index:
                 params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                request(f"{parsed.id}-{first + index}", tokens, params),
+                request(
+                    f"{parsed.id}-{first + index}", tokens, params, generation_prompt_len=opening
+                ),
                 prefixes,
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),

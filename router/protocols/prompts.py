@@ -33,6 +33,11 @@ class PromptEncoder:
             error.param = chat.param if error.param == "messages" else error.param
             raise
 
+    def generation_prompt_len(self, chat: Conversation) -> int:
+        tokenizer = self.require_tokenizer(chat.param)
+        text = tokenizer.chats.generation_prompt(chat)
+        return len(tokenizer.encode(text, add_special_tokens=False))
+
     def encode(self, text: str, add_special_tokens: bool, salt: bytes, param: str) -> Prompt:
         tokenizer, limit = self.require_tokenizer(param), self.max_model_len
         prompt = self.cache.encode(tokenizer, text, salt, limit, add_special_tokens)

@@ -89,14 +89,18 @@ class ChatRenderer:
             offer = replace(offer, may_call_several=bool(native) or not offer.must_call)
         return RenderedChat(text, form, self._thought(chat, text), offer, self._markers)
 
+    def generation_prompt(self, chat: Conversation) -> str:
+        """Return the text with which the template begins a reply, and may not write it later."""
+        with suppress(ApiError):
+            render = partial(self._template.render, sample("user"), variables=_variables(chat))
+            whole = render(add_generation_prompt=chat.add_generation_prompt)
+            pairs = enumerate(zip(whole, render(add_generation_prompt=False) + "\0", strict=False))
+            return next((whole[at:] for at, (ours, theirs) in pairs if ours != theirs), "")
+        return ""
+
     def _render_whole(self, chat: Conversation, form: ToolForm, abilities: Ability) -> str:
         """Render a chat with the least mending under which none of it is lost."""
-        variables = dict(chat.variables)
-        if effort := chat.reasoning_effort:
-            passed_on = {} if effort == "none" else {"reasoning_effort": effort}
-            variables = {"enable_thinking": effort != "none"} | passed_on | variables
-        if "enable_thinking" in variables:  # DeepSeek's and Kimi's templates have another name
-            variables.setdefault("thinking", variables["enable_thinking"])
+        variables = _variables(chat)
 
         def render(can: Ability, messages: list[Json], tools: Sequence[Json]) -> str:
             history = MendedChat(messages, tools, form, can)
@@ -159,3 +163,13 @@ class ChatRenderer:
         with suppress(ApiError):
             return self._template.render(messages, tools=tools, variables=variables)
         return ""
+
+
+def _variables(chat: Conversation) -> dict[str, Any]:
+    variables = dict(chat.variables)
+    if effort := chat.reasoning_effort:
+        passed_on = {} if effort == "none" else {"reasoning_effort": effort}
+        variables = {"enable_thinking": effort != "none"} | passed_on | variables
+    if "enable_thinking" in variables:  # DeepSeek's and Kimi's templates have another name
+        variables.setdefault("thinking", variables["enable_thinking"])
+    return variables

@@ -49,6 +49,9 @@ class _Expectation(NamedTuple):
     overdue: int
 
 
+_EXPIRED = _Expectation(math.inf, -1)
+
+
 @dataclass(eq=False, slots=True)
 class _Run:
     """Pages of one chain that were freed together and are worth the same. The last goes first."""
@@ -85,6 +88,13 @@ class EvictionOrder:
                 limit = now + max(self._capacity, _GRACE * interval)
                 new = _Expectation(now + interval, max(overdue if due < math.inf else 0, limit))
             self._expected |= dict.fromkeys(run, new)
+
+    def expire(self, pages: list[int]) -> None:
+        """Say that pages are more overdue than any that may still be used."""
+        self._expected |= dict.fromkeys(pages, _EXPIRED)
+
+    def is_expired(self, page: int) -> bool:
+        return self._expected.get(page) is _EXPIRED
 
     def add(self, pages: list[int], spare: Container[int]) -> None:
         """Add a chain's pages, or move them. One is spare if another worker or a tier has it."""

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, repeat
 from typing import NamedTuple, Self
 
-from stage.cache.kinds import CacheKind, Full
+from stage.cache.kinds import CacheKind, Full, Recurrent
 
 _MAX_PADDING = 0.1  # the share by which unused layers may enlarge the pages of a kind
 
@@ -21,7 +22,8 @@ class CacheGroups:
     """A group is some layers of one kind. A sequence has a page table for each group.
 
     A kind with more layers than fit in a page has several groups. Those that keep every token come
-    first, since routers are told only what the first group has cached.
+    first, since routers are told only what the first group has cached. All recurrent layers
+    form one group, which comes last.
     """
 
     kinds: tuple[CacheKind, ...] = (Full(),)  # of each group
@@ -63,12 +65,28 @@ class CacheGroups:
     def __len__(self) -> int:
         return len(self.kinds)
 
+    @cached_property
+    def state(self) -> Recurrent | None:
+        return last if isinstance(last := self.kinds[-1], Recurrent) else None
+
+    @cached_property
+    def paged(self) -> Self:
+        """These groups without that of the recurrent state."""
+        return replace(self, kinds=self.kinds[:-1]) if self.state else self
+
+    @property
+    def state_pages(self) -> int:
+        return self.state.pages if self.state else 0
+
+    def with_state(self, pages: int) -> Self:
+        return replace(self, kinds=(*self.kinds, Recurrent(pages))) if pages else self
+
     def longest_hit(self, hashes: Sequence[bytes], cached: Sequence[Container[bytes]]) -> int:
         """Return the longest prefix, in pages, that every group accepts."""
         pages, offered = len(hashes), None
         while pages != offered:
             offered = pages
-            for kind, own in zip(self.kinds, cached, strict=True):
+            for kind, own in zip(self.kinds, cached, strict=False):
                 pages = kind.longest_hit(hashes, own, pages)
         return pages
 

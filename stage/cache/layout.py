@@ -21,6 +21,7 @@ class KVLayers:
     core: int
     planes: int  # 1 if all loops share one
     coda: int
+    draft: int = 0  # a draft layer's one, and the room for the hidden state that a page keeps
 
     def loop_start(self, depth: int) -> int:
         return self.prelude + min(depth, self.planes - 1) * self.core
@@ -30,8 +31,12 @@ class KVLayers:
         return self.prelude + self.planes * self.core
 
     @property
-    def total(self) -> int:
+    def draft_start(self) -> int:
         return self.coda_start + self.coda
+
+    @property
+    def total(self) -> int:
+        return self.draft_start + self.draft
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import filterfalse
 
-from stage.api import TierUsage
+from stage.api import HASH_BYTES, TierUsage, snapshot_name
 from stage.cache.eviction import EvictionOrder, ReuseHistory
 from stage.cache.id_allocator import IdAllocator
 
@@ -23,7 +23,7 @@ class PagePool:
         self._ref_counts: Counter[int] = Counter()
         self._evictable = EvictionOrder(total, history)
         self._name_of: dict[int, PageName] = {}
-        self._changed: set[bytes] = set()  # since `take_cache_events`; a second change cancels one
+        self._changed: set[PageName] = set()  # not yet reported; a second change cancels one
 
     @property
     def num_free(self) -> int:
@@ -78,6 +78,14 @@ class PagePool:
         self._evictable.expect(cached := list(filter(self._name_of.__contains__, pages)), interval)
         self._release(list(filter(self._evictable.pages.__contains__, cached)))
 
+    def expire(self, pages: list[int]) -> None:
+        """Have these cached pages evicted before all others, unless they are expected again."""
+        self._evictable.expire(pages)
+        self._release(list(filter(self._evictable.pages.__contains__, pages)))
+
+    def is_expired(self, page: int) -> bool:
+        return self._evictable.is_expired(page)
+
     def mark_stored(self, pages: Iterable[int]) -> None:
         """Note that a tier has these pages too."""
         self._stored.update(filter(self._name_of.__contains__, pages))
@@ -99,10 +107,18 @@ class PagePool:
         for page in list(self._name_of):
             self._evict(page)
 
+    @property
+    def announced(self) -> list[bytes]:
+        """All the names that `take_cache_events` has reported as cached, or is about to."""
+        return [name[1] for name in self._name_of.values() if _is_announced(name)]
+
     def take_cache_events(self) -> dict[bytes, bool]:
-        """Return the prefixes that the first group has cached (True) or evicted (False) lately."""
+        """Return the names that have been cached (True) or evicted (False) lately.
+
+        They are those of the first group's pages, and one for each snapshot.
+        """
         changed, self._changed = self._changed, set()
-        return {prefix_hash: prefix_hash in self.cached[0] for prefix_hash in changed}
+        return {name: name in self.cached[group] for group, name in changed}
 
     def _release(self, pages: list[int]) -> None:
         spare = self.spare.intersection(pages) | self._stored.intersection(pages)
@@ -119,5 +135,9 @@ class PagePool:
             self._uncached.free([page])
 
     def _record_change(self, name: PageName) -> None:
-        if name[0] == 0:
-            self._changed ^= {name[1]}
+        if _is_announced(name):
+            self._changed ^= {name}
+
+
+def _is_announced(name: PageName) -> bool:
+    return name[0] == 0 or name[1] == snapshot_name(name[1][:HASH_BYTES])

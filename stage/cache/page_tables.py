@@ -22,9 +22,10 @@ class TableUpdate(NamedTuple):
 class PageTables:
     """The tables record what changes in them, so that only that has to be sent to the device."""
 
-    def __init__(self, groups: int = 1) -> None:
-        self.by_group: list[list[int]] = [[] for _ in range(groups)]
-        self.capacity = 0  # the tokens up to which every table reaches
+    def __init__(self, paged: int = 1, has_state: bool = False) -> None:
+        self.by_group: list[list[int]] = [[] for _ in range(paged + has_state)]
+        self._paged = paged
+        self.capacity = 0  # the tokens up to which every paged group's table reaches
         self.updates: list[TableUpdate] = []  # that the device has not been sent
 
     def __getitem__(self, cell: Cell) -> int:
@@ -34,13 +35,14 @@ class PageTables:
 
     @property
     def pages(self) -> list[int]:
-        """All the pages that the tables hold, in the order of their tokens."""
-        in_order = chain.from_iterable(zip_longest(*self.by_group, fillvalue=NO_PAGE))
+        """All the pages that the tables hold, in the order of their tokens, and then any states."""
+        paged, states = self.by_group[: self._paged], self.by_group[self._paged :]
+        in_order = chain(chain.from_iterable(zip_longest(*paged, fillvalue=NO_PAGE)), *states)
         return [page for page in in_order if page != NO_PAGE]
 
     def cells(self, entries: Iterable[int]) -> dict[Cell, int]:
-        """Return the pages that these entries have in any table."""
-        cells = ((entry, group) for entry in entries for group in range(len(self.by_group)))
+        """Return the pages that these entries have in the table of any paged group."""
+        cells = ((entry, group) for entry in entries for group in range(self._paged))
         return {cell: page for cell in cells if (page := self[cell]) != NO_PAGE}
 
     def state_row(self, prompt_len: int) -> int:
@@ -60,7 +62,7 @@ class PageTables:
             for entry, page in pages.items():
                 table[entry] = page
             self.updates.append(TableUpdate(group, first, table[first:stop]))
-            self.capacity = min(map(len, self.by_group)) * PAGE_TOKENS
+            self.capacity = min(map(len, self.by_group[: self._paged])) * PAGE_TOKENS
 
     def clear(self) -> None:
         self.by_group, self.capacity, self.updates = [[] for _ in self.by_group], 0, []

@@ -22,6 +22,7 @@ class MemoryNeeds:
     page: int  # of 16 tokens, which take a page in each cache group
     row: int  # of the hidden states that go with those pages
     offloaded: int = 0  # this rank's share of the host memory for cached pages
+    states: int = 0  # of the pages that the pool has besides, for one sequence's recurrent states
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class GpuMemory:
 def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageSettings:
     page_cost = round(needs.page * (1 + settings.swap_share))
     fixed = {"for weights": needs.narrow_weights, "to run": OVERHEAD}
+    states = round(needs.states * (1 + settings.swap_share))
+    fixed |= {"for recurrent states": states} if states else {}
     fixed |= {"for --kv-offloading-size": needs.offloaded} if needs.offloaded else {}
     pool = "for KV and its swap space", page_cost, _DEFAULT_POOL // needs.page
     pages = _pages(settings, "memory", memory, fixed, *pool)
@@ -47,16 +50,18 @@ def fit_gpu(
     """Size a pool to a share of the whole GPU, so that it does not matter who starts first."""
     running = max(0, (gpu.peak or 0) - needs.weights)
     fixed = {"for weights": needs.weights, "to run": running + _GPU_OVERHEAD}
+    fixed |= {"for recurrent states": needs.states} if needs.states else {}
     pool = "for KV", needs.page + needs.row, _DEFAULT_GPU_PAGES
     pages = _pages(settings, "GPU memory", gpu.total // gpu.sharers, fixed, *pool)
-    wanted = needs.weights + running + pages * (needs.page + needs.row)
+    wanted = needs.weights + running + needs.states + pages * (needs.page + needs.row)
     if wanted > gpu.available:
         lower = "--gpu-memory-utilization" if settings.kv_tokens is None else "--kv-tokens"
         raise SetupError(
             f"too little GPU memory: a worker needs {_gib(wanted)}, but other processes leave "
             f"{_gib(gpu.available)} of the GPU's {_gib(gpu.total)}; end them, or lower {lower}"
         )
-    if (copies := round(settings.swap_share * pages * needs.page) + needs.offloaded) > host:
+    swapped = round(settings.swap_share * (pages * needs.page + needs.states))
+    if (copies := swapped + needs.offloaded) > host:
         lower = "--kv-offloading-size" if needs.offloaded else "stage.swap_space"
         raise SetupError(
             f"too little memory: a worker needs {_gib(copies)} of the host's for copies of KV, "

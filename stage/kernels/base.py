@@ -18,6 +18,7 @@ from torch import Tensor
 from stage.api import PAGE_TOKENS
 from stage.cache.layout import SCALE_BYTES
 from stage.kernels.quantization import Weight
+from stage.kernels.states import RecurrentSpec, StateLayout, StatePool
 
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
 NO_SLOT = -1
@@ -60,6 +61,7 @@ class ModelShape(NamedTuple):
     has_sinks: bool = False
     scales_queries: bool = False
     latent: LatentShape | None = None
+    states: StateLayout | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class KVPool:
     heads: int  # query heads
     windows: tuple[int, ...]  # each that some layer has
     has_sinks: bool = False
+    states: StatePool | None = None
 
     @property
     def is_latent(self) -> bool:
@@ -175,11 +178,16 @@ class LinearKind(StrEnum):
     SILU_GATED = "SiLU-gated"  # silu(gate) * up, from a weight with gate's rows and then up's
     GELU_GATED = "GELU-gated"  # likewise, with GELU's tanh form
     CLAMPED_GATED = "clamped-gated"  # likewise, with gate and up clamped and 1 added to up
+    SQUARED_RELU = "squared-ReLU"
     BRANCH = "branch"  # ends a residual branch, so its output is only for a `Branch`
 
     @property
     def is_gated(self) -> bool:
         return self in GATE_CURVES
+
+    @property
+    def has_activation(self) -> bool:
+        return self not in (LinearKind.PLAIN, LinearKind.BRANCH)
 
 
 # Each activation is x * sigmoid(a * x + b * x^3). These are a, b and the clamp's limit, if any.
@@ -285,6 +293,13 @@ class Attention(Protocol):
         earlier token wins. A row that sees at most `top_k` tokens gets 0 to `top_k` - 1.
         """
 
+    def recur(self, projected: Tensor, rates: Tensor, layer: int, spec: RecurrentSpec) -> Tensor:
+        """Take the rows through a recurrent layer, up to and including its gated norm.
+
+        `projected` has the channels and then the gates. `rates` has the logit of each value head's
+        step size, and then those of beta. `layer` counts among the recurrent layers.
+        """
+
 
 class Routing(NamedTuple):
     """How a row chooses its experts, and the share of each in its output.
@@ -332,7 +347,7 @@ class Kernels(Protocol):
         activation: LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> Experts:
-        """Build `count` gated MLPs, from the weights of each one's two matmuls as they are read.
+        """Build `count` MLPs, from the weights of each one's two matmuls as they are read.
 
         The experts' weights for one matmul have the same form: type, bits, group size, type of
         scales, and whether there are zeros and an input order. Biases are [experts, outputs].
@@ -347,6 +362,9 @@ class Kernels(Protocol):
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        """Return `x` times the sigmoid of a logit for each element, or of one for each row."""
+
     def build_attn_metadata(
         self, pool: KVPool, spans: AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
@@ -355,7 +373,9 @@ class Kernels(Protocol):
         `is_decode` promises that every span is one row, and that no two share a slot.
         """
 
-    def attention(self, pool: KVPool, attn_metadata: Tensor, is_decode: bool) -> Attention: ...
+    def attention(
+        self, pool: KVPool, attn_metadata: Tensor, is_decode: bool, state_rows: Tensor | None = None
+    ) -> Attention: ...
 
     def copy_kv(self, pool: KVPool, copies: Tensor, layers: int) -> None:
         """Copy tokens' KV from one plane of `layers` layers to the planes that follow it.

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
-from stage.kernels import base, noise
+from stage.kernels import base, noise, reference_recurrent
 from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8, widened
+from stage.kernels.states import RecurrentSpec
 
 _CPU = torch.device("cpu")
 
@@ -30,7 +31,7 @@ class ReferenceKernels:
             if self.has_fp8_inputs and not isinstance(weight, Tensor):
                 x = rounded_to_fp8(x, weight.group_size)
             out = functional.linear(x.float(), widened(weight).float(), bias).to(self.dtype)
-            return activate(out, kind).to(self.dtype) if kind.is_gated else out
+            return activate(out, kind).to(self.dtype) if kind.has_activation else out
 
         return linear
 
@@ -83,13 +84,18 @@ class ReferenceKernels:
 
         return norm
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return (x.float() * logits.float().sigmoid()).to(x.dtype)
+
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
         return spans
 
-    def attention(self, pool: base.KVPool, spans: Tensor, is_decode: bool) -> base.Attention:
-        return _Attention(pool, spans)
+    def attention(
+        self, pool: base.KVPool, spans: Tensor, is_decode: bool, state_rows: Tensor | None = None
+    ) -> base.Attention:
+        return _Attention(pool, spans, state_rows)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         for page, token, first, times in copies.tolist():
@@ -127,7 +133,9 @@ class _Embedding:
 
 
 def activate(gate_up: Tensor, kind: base.LinearKind) -> Tensor:
-    """Return a gated activation in float32."""
+    """Return an activation in float32."""
+    if kind is base.LinearKind.SQUARED_RELU:
+        return gate_up.float().relu().square()
     gate, up = gate_up.float().chunk(2, dim=-1)
     if kind is base.LinearKind.SILU_GATED:
         return functional.silu(gate) * up
@@ -163,6 +171,7 @@ def _ranked(scores: Tensor) -> Tensor:
 class _Attention:
     pool: base.KVPool
     spans: Tensor
+    state_rows: Tensor | None
 
     def __call__(self, qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
         pool, spans = self.pool, self.spans
@@ -193,6 +202,11 @@ class _Attention:
             best = _ranked(weights[row].float() @ (queries @ keys.T).relu())[:top_k]
             chosen[row, : len(best)] = best.sort().values
         return chosen
+
+    def recur(self, projected: Tensor, rates: Tensor, layer: int, spec: RecurrentSpec) -> Tensor:
+        assert self.pool.states and self.state_rows is not None
+        inputs = self.pool.states, self.state_rows, projected, rates
+        return reference_recurrent.recur(*inputs, layer, spec)
 
     def _stored_keys(
         self, inputs: base.SharedKey, layer: int, first: int

@@ -1,4 +1,4 @@
-"""A mixture of experts: many gated MLPs, of which a router chooses a few for each token."""
+"""A mixture of experts: many MLPs, of which a router chooses a few for each token."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -30,6 +30,8 @@ class ExpertsConfig:
     layers: tuple[int, ...]  # those that have experts; the others have one MLP
     shared_width: int = 0  # of an MLP that every token takes besides
     bias_name: str | None = None  # of the routing's bias, within the mixture
+    is_shared_gated: bool = False  # by the sigmoid of one logit for each token
+    latent_width: int = 0  # of the experts' inputs and outputs, if that is not the hidden size
 
     def __post_init__(self) -> None:
         top_k, groups, top_groups = self.routing.top_k, self.routing.groups, self.routing.top_groups
@@ -58,42 +60,64 @@ def load_experts(
     config: ExpertsConfig,
     hidden: int,
     activation: LinearKind,
-    projections: tuple[str, str, str] = PROJECTIONS,
+    projections: tuple[str, ...] = PROJECTIONS,
 ) -> Linear:
     """Build a mixture of experts, stored one by one or stacked. Each is split like an MLP."""
-    count, width, (gate, up, down) = config.count, config.width, projections
-    kernels, ranks, routing = weights.kernels, weights.ranks, config.routing
-
-    def one_by_one() -> Iterator[Expert]:
-        for expert in (f"{name}.experts.{index}" for index in range(count)):
-            columns, own = ranks.slice_inputs(weights.matrix(f"{expert}.{down}", hidden, width))
-            parts = (weights.matrix(f"{expert}.{n}", width, hidden, rows=own) for n in (gate, up))
-            yield fused(list(parts)), columns
-
-    def stacked() -> Iterator[Expert]:
-        gate_ups = weights.stack(f"{name}.experts.gate_up_proj", count, 2 * width, hidden)
-        downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
-        for gate_up, (columns, own) in zip(gate_ups, map(ranks.slice_inputs, downs), strict=True):
-            yield [select_rows(gate_up, in_both_halves(own, width))], columns
-
+    kernels, count, routing = weights.kernels, config.count, config.routing
     router = _build_router(kernels, weights.stored_matrix(f"{name}.gate", count, hidden), routing)
     if config.bias_name:
         routing = routing._replace(bias=weights.vector(f"{name}.{config.bias_name}", count))
-    stored = stacked() if weights.has(f"{name}.experts.gate_up_proj") else one_by_one()
+    stored = _read_experts(weights, name, config, config.latent_width or hidden, projections)
     experts = build_experts(weights, name, stored, Mixture(count, routing, activation))
+    if latent := config.latent_width:
+        narrowed = weights.replicated(f"{name}.fc1_latent_proj", latent, hidden)
+        widened = weights.replicated(f"{name}.fc2_latent_proj", hidden, latent)
+
+    def routed(x: Tensor) -> Tensor:
+        return widened(experts(narrowed(x), router(x))) if latent else experts(x, router(x))
+
     if not config.shared_width:
-        return ranks.summed(lambda x: experts(x, router(x)))
-    first, columns = load_halves(
-        weights,
-        f"{name}.shared_experts",
-        config.shared_width,
-        hidden,
-        activation,
-        projections,
-        False,
-    )
+        return weights.ranks.summed(routed)
+    shared = _load_shared(weights, name, config, hidden, activation, projections)
+    return weights.ranks.summed(lambda x: routed(x).add_(shared(x)))
+
+
+def _read_experts(
+    weights: WeightLoader, name: str, config: ExpertsConfig, hidden: int, names: tuple[str, ...]
+) -> Iterator[Expert]:
+    """Yield this rank's share of each expert. `names` end with that of the second matmul."""
+    count, width, (*halves, down), ranks = config.count, config.width, names, weights.ranks
+    stacked = f"{name}.experts.{'gate_up_proj' if len(halves) == 2 else halves[0]}"
+    if weights.has(stacked):
+        firsts = weights.stack(stacked, count, len(halves) * width, hidden)
+        downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
+        for first, (columns, own) in zip(firsts, map(ranks.slice_inputs, downs), strict=True):
+            rows = in_both_halves(own, width) if len(halves) == 2 else own
+            yield [select_rows(first, rows)], columns
+        return
+    for expert in (f"{name}.experts.{index}" for index in range(count)):
+        columns, own = ranks.slice_inputs(weights.matrix(f"{expert}.{down}", hidden, width))
+        parts = [weights.matrix(f"{expert}.{half}", width, hidden, rows=own) for half in halves]
+        yield fused(parts), columns
+
+
+def _load_shared(
+    weights: WeightLoader,
+    name: str,
+    config: ExpertsConfig,
+    hidden: int,
+    activation: LinearKind,
+    projections: tuple[str, ...],
+) -> Linear:
+    """Build this rank's share of the MLP that every token takes."""
+    kernels, width = weights.kernels, config.shared_width
+    own = f"{name}.shared_expert" if config.is_shared_gated else f"{name}.shared_experts"
+    first, columns = load_halves(weights, own, width, hidden, activation, projections, False)
     last = kernels.linear(columns, None, LinearKind.PLAIN)
-    return ranks.summed(lambda x: experts(x, router(x)).add_(last(first(x))))
+    if not config.is_shared_gated:
+        return lambda x: last(first(x))
+    gate = kernels.linear(weights.stored_matrix(f"{own}_gate", 1, hidden), None, LinearKind.PLAIN)
+    return lambda x: last(kernels.sigmoid_gate(first(x), gate(x)))
 
 
 def _build_router(kernels: Kernels, weight: Weight, routing: Routing) -> Linear:

@@ -73,6 +73,6 @@ def build_linear(
 
     def linear(x: Tensor) -> Tensor:
         out = torch.cat([each(x) for each in linears], dim=1)
-        return activate(out, kind).to(out.dtype) if kind.is_gated else out
+        return activate(out, kind).to(out.dtype) if kind.has_activation else out
 
     return linear

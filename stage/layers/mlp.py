@@ -1,4 +1,4 @@
-"""The gated MLP that is the feed-forward branch of most layers."""
+"""The MLP that is the feed-forward branch of most layers."""
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def load_mlp(
     projections: tuple[str, ...],
     bias: bool = False,
 ) -> Linear:
-    """Build an MLP, split by its width. With two projections, the first holds both gate and up."""
+    """Build an MLP, split by its width. One projection may hold both its gate and its up."""
     first, columns = load_halves(weights, name, width, hidden, activation, projections, bias)
     last_bias = weights.tensor(f"{name}.{projections[-1]}.bias", hidden) if bias else None
     last = weights.ranks.branch_end(columns, last_bias)
@@ -49,7 +49,8 @@ def load_halves(
     """Return this rank's share of an MLP's first matmul, and its columns of the second's weight."""
     *gate_up, down = (f"{name}.{each}" for each in projections)
     columns, own = weights.ranks.slice_inputs(weights.matrix(down, hidden, width, bias))
-    outputs = (width, own) if len(gate_up) == 2 else (2 * width, in_both_halves(own, width))
+    is_fused = activation.is_gated and len(gate_up) == 1
+    outputs = (2 * width, in_both_halves(own, width)) if is_fused else (width, own)
     first = weights.split_by_output(dict.fromkeys(gate_up, outputs), hidden, activation, bias)
     return first, columns
 

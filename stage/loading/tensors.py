@@ -30,10 +30,12 @@ class Headers:
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
-    def skip(self, prefix: str) -> None:
-        """Forget the tensors whose names begin with the prefix."""
+    def allow_unused(self, prefix: str, forgets: bool) -> None:
+        """Let the tensors whose names begin so stay unread. With `forgets`, none can be read."""
         for name in [name for name in self._stored_names if name.startswith(prefix)]:
-            self._unused.discard(self._stored_names.pop(name))
+            self._unused.discard(self._stored_names[name])
+            if forgets:
+                del self._stored_names[name]
 
     def stored_name(self, name: str) -> str:
         return self._stored_names.get(name, name)

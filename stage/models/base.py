@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Linear
+from stage.layers.draft_layer import DraftLayer, DraftNames
 from stage.layers.exit_gate import Gate
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, require, section
 from stage.models.config import ModelConfig, stored_dtype
 
 _ROPE_TABLES = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mm_projector)\.")
 
 
 class Model(ABC):
@@ -30,6 +31,7 @@ class Model(ABC):
 
     lm_head: Linear  # turns the coda's output into logits
     gate: Gate | None = None
+    draft_layer: DraftLayer | None = None
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         self.config = config
@@ -49,6 +51,11 @@ class Model(ABC):
         """Return the name by which the family reads a stored tensor, or None to skip it."""
         return None if stored.endswith(_ROPE_TABLES) else stored
 
+    @staticmethod
+    def draft_names(config: ModelConfig) -> DraftNames | None:
+        """Return where a checkpoint may have a draft layer, if the family can run one."""
+        return None
+
     @abstractmethod
     def prelude(self, tokens: Tensor, attention: Attention | None) -> Tensor: ...
 
@@ -65,11 +72,11 @@ class Model(ABC):
         return torch.stack(tables).to(self.kernels.device)
 
 
-def text_config(raw: RawConfig) -> RawConfig:
-    """Return the config of the text model inside one that can also see images."""
+def text_config(raw: RawConfig, is_tied: bool = True) -> RawConfig:
+    """Return the config of the text model inside one that sees images. `is_tied` is a default."""
     require(raw, "is_causal", True)
     text, tie = section(raw, "text_config"), "tie_word_embeddings"
-    return {**text, "dtype": stored_dtype(raw), tie: raw.get(tie, text.get(tie, True))}
+    return {**text, "dtype": stored_dtype(raw), tie: raw.get(tie, text.get(tie, is_tied))}
 
 
 def text_weight_name(stored: str) -> str | None:

@@ -13,6 +13,7 @@ from stage.layers.attention import LayerAttention, read_windows
 from stage.layers.experts import ExpertsConfig
 from stage.layers.latent import LatentConfig
 from stage.layers.mlp import read_activation
+from stage.layers.recurrent import RecurrentConfig
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
 
@@ -31,10 +32,14 @@ class ModelConfig:
     eps: float
     tie_embeddings: bool
     stored_dtype: str
-    attention: tuple[LayerAttention, ...] = field(repr=False)  # from the prelude's first layer on
+    # Of each layer that attends: the prelude's, the loop's, the coda's and the draft layer.
+    attention: tuple[LayerAttention, ...] = field(repr=False)
     activation: LinearKind = LinearKind.SILU_GATED
     experts: ExpertsConfig | None = None
     latent: LatentConfig | None = None
+    recurrent: RecurrentConfig | None = None
+    attention_layers: tuple[int, ...] = ()  # those that attend, unless all do
+    has_draft_layer: bool = False  # which is loaded; it counts as the layer after the last
     prelude_layers: int = 0
     coda_layers: int = 0
     qkv_bias: bool = False
@@ -71,8 +76,9 @@ class ModelConfig:
 
     @cached_property
     def cache_groups(self) -> CacheGroups:
+        """The paged groups. A draft layer has its place as a coda's layer would."""
         kinds, first = [layer.cache_kind for layer in self.attention], self.prelude_layers
-        end = first + self.num_layers
+        end = len(kinds) - self.coda_layers - self.has_draft_layer
         return CacheGroups.of(kinds[first:end], prelude=kinds[:first], coda=kinds[end:])
 
     def page_layout(self, layers: KVLayers, heads: int, element: int, shards: int) -> PageLayout:
@@ -84,6 +90,31 @@ class ModelConfig:
     def short_context_within(self, max_model_len: int) -> int:
         """Return the length past which LongRoPE changes its factors, or 0 if they never change."""
         return self.short_context if self.short_context < max_model_len else 0
+
+    def attention_index(self, layer: int) -> int:
+        """Return a layer's index among those that attend."""
+        return self.attention_layers.index(layer) if self.attention_layers else layer
+
+    def with_recurrent(self, own: RecurrentConfig, attending: tuple[int, ...], key: str) -> Self:
+        """Say which layers are recurrent and which attend, as the config's `key` has it."""
+        if not attending:
+            raise SetupError(f"{key} in config.json has no attention layer; choose another model")
+        attention, recurrent = self.attention[: len(attending)], own if own.layers else None
+        return replace(self, attention=attention, attention_layers=attending, recurrent=recurrent)
+
+    def with_draft_layer(self) -> Self:
+        """Add a layer after the last, which attends and has any experts and indexer."""
+        index, experts, latent = self.num_layers, self.experts, self.latent
+        if latent and latent.indexed_layers:
+            latent = replace(latent, indexed_layers=(*latent.indexed_layers, index))
+        return replace(
+            self,
+            has_draft_layer=True,
+            attention=(*self.attention, self.attention[-1]),
+            attention_layers=self.attention_layers and (*self.attention_layers, index),
+            experts=experts and replace(experts, layers=(*experts.layers, index)),
+            latent=latent,
+        )
 
     def attention_spec(self, layer: int, qk_norm: QKNorm | None = None) -> AttentionSpec:
         own, group = self.attention[layer], self.cache_groups.places[layer].group
@@ -116,19 +147,21 @@ class ModelConfig:
         """Refuse a number of ranks among which the model cannot be split evenly."""
         heads, kv_heads, experts = self.num_heads, self.num_kv_heads, self.experts
         widths = {"attention": heads * (self.latent.value_dim if self.latent else self.head_dim)}
-        if not experts or len(experts.layers) < self.num_layers:
+        if not experts or len(experts.layers) - self.has_draft_layer < self.num_layers:
             widths["MLP"] = self.intermediate_size
         if experts:
             widths["expert"] = experts.width
+        key_heads = self.recurrent.shape.key_heads if self.recurrent else heads
         degrees = [1] + [
             n
             for n in range(2, heads + 1)
-            if heads % n == 0
+            if heads % n == key_heads % n == 0
             and max(n, kv_heads) % min(n, kv_heads) == 0
             and not any(width % (n * input_multiple) for width in widths.values())
         ]
         if degree not in degrees:
             sizes = "".join(f", an {name} width of {width}" for name, width in widths.items())
+            sizes += f", {key_heads} recurrent key heads" if self.recurrent else ""
             groups = f", quantised in runs of {input_multiple}" if input_multiple > 1 else ""
             raise SetupError(
                 f"a tensor-parallel degree of {degree} does not divide this model, which has "

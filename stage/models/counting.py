@@ -53,21 +53,23 @@ def guess_costs(
     config: ModelConfig, own: Parameters, each: ParameterBytes, page: PageLayout, heads: int
 ) -> Costs:
     """Estimate a rank's costs, for use until batches have been timed."""
-    in_loop = own.active * config.num_layers / len(config.attention)
+    outside = config.prelude_layers + config.coda_layers + config.has_draft_layer
+    in_loop = own.active * config.num_layers / (config.num_layers + outside)
+    attending = len(config.attention) - outside
     kv_bytes = page.page_bytes / page.kv_layers / PAGE_TOKENS
     return Costs(
         coda=((own.active - in_loop) * each.layers + own.head * each.head) * _BYTE_S,
         loop=in_loop * each.layers * _BYTE_S,
         row=in_loop * _MULTIPLY_S,
-        kv_read=config.num_layers * kv_bytes * _BYTE_S,
-        attention=config.num_layers * heads * 2 * page.head_dim * _MULTIPLY_S,
+        kv_read=attending * kv_bytes * _BYTE_S,
+        attention=attending * heads * 2 * page.head_dim * _MULTIPLY_S,
     )
 
 
 class _MetaLoader(WeightLoader):
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """Return a matrix on the meta device, or zeros for a vector or a bias."""
-        is_small = math.prod(shape) == max(shape) or name.endswith("bias")
+        """Return a matrix on the meta device, or zeros for a vector, a bias or a convolution."""
+        is_small = math.prod(shape) == max(shape) or name.endswith(("bias", "conv1d.weight"))
         return torch.zeros(shape) if is_small else torch.empty(shape, device="meta")
 
 

@@ -13,7 +13,8 @@ from stage.api import MAX_LOGPROBS, PAGE_TOKENS
 from stage.cache.page_tables import NO_PAGE, TableUpdate
 from stage.devices.base import NO_ATTENTION, Call, Column, Table, Write
 from stage.kernels.base import NO_TOKEN
-from stage.runner.programs import Programs, Results
+from stage.kernels.states import describe_states
+from stage.runner.programs import IN_OWN_ROW, IN_ROW_BEFORE, Programs, Results
 from stage.sampling.state import SamplingState, is_final
 from stage.scheduler.batch import Span
 
@@ -41,10 +42,9 @@ class InputBuilder:
     def write_page_tables(self, updates: Mapping[int, list[TableUpdate]]) -> Call:
         """Build the call that updates these slots' tables. A later update of an entry wins."""
         kv, pages = self._buffers.kv, dict[int, int]()
-        _, slots, entries = kv.page_tables.shape
         for slot, own in updates.items():
             for group, first_entry, new in own:
-                pages.update(enumerate(new, (group * slots + slot) * entries + first_entry))
+                pages.update(enumerate(new, self._buffers.table_start(group, slot) + first_entry))
         values = np.array([*pages.values()], np.int32)
         values[values == NO_PAGE] = kv.zero_page
         return self.write(Write(Table.PAGE_TABLES, np.array([*pages]), values))
@@ -65,9 +65,12 @@ class InputBuilder:
         depths = [span.depth for span in rows.spans]
         starts = {depth: self._layers.loop_start(depth) for depth in set(depths)}
         planes = [starts[depth] for depth in depths]
-        columns = []
+        columns = list[Column]()
+        if self._buffers.kv.states:
+            spans = [(s.start, s.stop, s.sequence.slot, s.blocks) for s in rows.spans]
+            columns.append(describe_states(spans, rows.padded))
         if self._buffers.rope_starts is not None:
-            columns = [np.array([any(span.sequence.is_short for span in rows.spans)], np.int64)]
+            columns.append(np.array([any(s.sequence.is_short for s in rows.spans)], np.int64))
         return self._call(self._programs.loop, rows, planes, columns)
 
     def copy_kv(self, rows: Rows, group: int = 0) -> Call:
@@ -78,6 +81,41 @@ class InputBuilder:
             first = self._layers.loop_start(span.skipped.start - 1)
             copy[:] = span.sequence.page_tables[entry, group], token, first, len(span.skipped)
         return Call(self._programs.copy_kv, NO_ATTENTION, [copies])
+
+    def draft_layer(self, rows: Rows, is_draft: bool = False) -> Call:
+        """Build the call that runs the draft layer, as a part of every coda.
+
+        A chunk's first row finds the hidden state before it in a page, and so does a page's first
+        token. So that is where a chunk's last row and a page's last token leave theirs.
+        """
+        buffers, kv = self._buffers, self._buffers.kv
+        known, sources, pages, following = (list[int]() for _ in range(4))
+        for span in rows.spans:
+            sequence, start, stop, is_chunk = (
+                span.sequence,
+                span.start,
+                span.stop,
+                span.offset is not None,
+            )
+            table, read = sequence.page_tables.by_group[0], sequence.tokens[start:stop]
+            known += *read, *_UNREAD * (stop - start - len(read))
+            before = table[(start - 1) // PAGE_TOKENS] if start else kv.zero_page
+            sources.append(before if is_chunk or not start % PAGE_TOKENS else IN_OWN_ROW)
+            sources += [IN_ROW_BEFORE] * (stop - start - 1)
+            for after in range(start + 1, stop + 1):
+                is_kept = not after % PAGE_TOKENS or (is_chunk and after == stop)
+                pages.append(table[(after - 1) // PAGE_TOKENS] if is_kept else kv.scratch_page)
+                is_inner = is_chunk and after < stop
+                following.append(
+                    buffers.scratch_index
+                    if is_inner
+                    else buffers.ring_indices(sequence.slot, after)
+                )
+        paddings = 0, kv.zero_page, kv.scratch_page, buffers.scratch_index
+        pairs = zip((known, sources, pages, following), paddings, strict=True)
+        columns = [_column(values, rows, padding) for values, padding in pairs]
+        program, plane = self._programs.draft_layer, self._layers.draft_start
+        return self._call(program, rows, plane, columns, is_draft=is_draft)
 
     def sample(self, rows: Rows, is_draft: bool = False, alternatives: bool = False) -> Call:
         """Build the call that samples the token after each row.

@@ -68,6 +68,10 @@ class ModelRunner:
                 yield sample, False, max_seqs * (max_drafts + 1)
         if layers.coda:
             yield inputs.write_coda_kv, False, any_rows
+        if layers.draft:
+            yield inputs.draft_layer, False, any_rows
+            for is_draft in (False, True):
+                yield partial(inputs.draft_layer, is_draft=is_draft), True, max_seqs
         if layers.planes > 1:
             yield inputs.copy_kv, False, any_rows
 
@@ -79,7 +83,9 @@ class ModelRunner:
         return SubmittedBatch(self._stream.record_event(), readers)
 
     def _run(self, current: Pass) -> ResultReader:
-        spans = current.spans
+        spans, is_draft = current.spans, current.purpose is CodaPurpose.DRAFT
+        if self._layers.draft and current.operation is Operation.CODA:
+            self._call(partial(self._inputs.draft_layer, is_draft=is_draft), spans)
         match current.operation, current.purpose:
             case Operation.PRELUDE, _:
                 reader = self._prelude(spans)
@@ -88,7 +94,7 @@ class ModelRunner:
             case Operation.CODA, CodaPurpose.CHUNK:
                 reader = self._complete_chunks(spans)
             case _:
-                reader = self._sample(spans, is_draft=current.purpose is CodaPurpose.DRAFT)
+                reader = self._sample(spans, is_draft)
         if self._layers.planes > 1 and (left := [span for span in spans if span.skipped]):
             for group in self._groups:
                 self._call(partial(self._inputs.copy_kv, group=group), left)

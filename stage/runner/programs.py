@@ -21,6 +21,8 @@ from stage.sampling import logprobs
 Results = Sequence[Tensor]
 
 _SCORED_ROWS = 128  # at a time, since each has a whole vocabulary of logits
+# Where a row of the draft layer finds the hidden state before it, unless that is in a page.
+IN_OWN_ROW, IN_ROW_BEFORE = -1, -2
 
 
 class Program(StrEnum):
@@ -30,6 +32,7 @@ class Program(StrEnum):
     PRELUDE = auto()
     LOOP = auto()
     COPY_KV = auto()
+    DRAFT_LAYER = auto()
     SAMPLE = auto()
     WRITE_CODA_KV = auto()
     SCORE_PROMPT = auto()
@@ -50,7 +53,7 @@ class Programs:
         sampling = self.buffers.sampling
         match table:
             case Table.PAGE_TABLES:
-                self.buffers.kv.page_tables.view(-1).index_copy_(0, indices, values)
+                self.buffers.tables.index_copy_(0, indices, values)
             case Table.MASKS:
                 sampling.masks.index_copy_(0, indices, values)
             case Table.COUNTS:
@@ -65,30 +68,26 @@ class Programs:
         self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor, is_decode: bool = False
     ) -> Results:
         """Embed tokens. One that the host has not read back yet is taken from the device."""
-        tokens = known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
+        tokens = self._tokens(state_indices, known)
         self.buffers.tokens.index_copy_(0, state_indices, tokens)  # penalties count drafts there
         attention = self._attention(attn_metadata, is_decode) if self.layers.prelude else None
         self.buffers.states.index_copy_(0, state_indices, self.model.prelude(tokens, attention))
         return ()
 
     def loop(
-        self,
-        attn_metadata: Tensor,
-        state_indices: Tensor,
-        is_short: Tensor | None = None,
-        *,
-        is_decode: bool,
+        self, attn_metadata: Tensor, state_indices: Tensor, *columns: Tensor, is_decode: bool
     ) -> Results:
         """Run one loop, and return each row's exit gate if the model has one.
 
-        `is_short` has one element, which chooses LongRoPE's factors for all rows. They are copied
-        into the pool's own table, so that one graph serves both sets.
+        With recurrent layers, the first column has the state rows. With LongRoPE, the last has one
+        element, which chooses the factors for all rows. Those are copied into the pool's own
+        table, so that one graph serves both sets.
         """
-        if (starts := self.buffers.rope_starts) is not None and is_short is not None:
-            self.buffers.kv.cos_sin_cache[:, : starts.shape[2]] = starts.index_select(0, is_short)[
-                0
-            ]
-        states, attention = self.buffers.states, self._attention(attn_metadata, is_decode)
+        states, pool = self.buffers.states, self.buffers.kv
+        if (starts := self.buffers.rope_starts) is not None:
+            pool.cos_sin_cache[:, : starts.shape[2]] = starts.index_select(0, columns[-1])[0]
+        state_rows = columns[0] if pool.states else None
+        attention = self.model.kernels.attention(pool, attn_metadata, is_decode, state_rows)
         state = self._run_loop(states.index_select(0, state_indices), attention)
         # The loop may have overwritten its input, so that is read again.
         gates = (self.gate(states.index_select(0, state_indices), state),) if self.gate else ()
@@ -98,6 +97,40 @@ class Programs:
     def copy_kv(self, _: Tensor, copies: Tensor) -> Results:
         """Copy a token's last KV into the loops that it skipped, for later tokens to attend to."""
         self.model.kernels.copy_kv(self.buffers.kv, copies, self.layers.core)
+        return ()
+
+    def draft_layer(
+        self,
+        attn_metadata: Tensor,
+        state_indices: Tensor,
+        known: Tensor,
+        sources: Tensor,
+        pages: Tensor,
+        following: Tensor,
+        is_draft: bool,
+        is_decode: bool,
+    ) -> Results:
+        """Write the draft layer's KV, and pass each row's hidden state on to its page or successor.
+
+        For a draft, the layer's output takes the place of that state, to be sampled from.
+        """
+        buffers, layer, kept = self.buffers, self.model.draft_layer, self.buffers.page_states
+        assert layer is not None and kept is not None
+        hidden, source = buffers.states.index_select(0, state_indices), sources[:, None]
+        previous = buffers.previous.index_select(0, state_indices)
+        previous = previous.where(source == IN_OWN_ROW, hidden.roll(1, dims=0))
+        previous = previous.where(source < 0, kept[:, 0].index_select(0, sources.clamp(min=0)))
+        buffers.previous.index_copy_(0, state_indices, previous)
+        embedded = self.model.prelude(self._tokens(state_indices, known), None)
+        embedded = embedded * (source != buffers.kv.zero_page)  # a first token follows no state
+        attention = self._attention(attn_metadata, is_decode)
+        if is_draft:
+            hidden = layer(embedded, previous, attention)
+            buffers.states.index_copy_(0, state_indices, hidden)
+        else:
+            layer.attend(embedded, previous, attention)
+        buffers.previous.index_copy_(0, following, hidden)
+        kept.index_copy_(0, pages, hidden.to(kept.dtype)[:, None].expand(-1, kept.shape[1], -1))
         return ()
 
     def sample(
@@ -150,6 +183,9 @@ class Programs:
         """Wait until every rank has run all its earlier calls."""
         self.model.ranks.all_reduce(zero)
         return ()
+
+    def _tokens(self, state_indices: Tensor, known: Tensor) -> Tensor:
+        return known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))
 
     def _coda(self, attn_metadata: Tensor, state_indices: Tensor, is_decode: bool) -> Tensor:
         attention = self._attention(attn_metadata, is_decode) if self.layers.coda else None

@@ -81,7 +81,7 @@ class Admission:
         if not self._has_room(local):
             return local
         longer = self._loads.lengthen(sequence, local)
-        if self._loads.overlaps(sequence, longer):
+        if self._loads.overlaps(longer):
             return None
         return longer if longer is local or self._has_room(longer) else local
 

@@ -42,6 +42,8 @@ class Span:
     offset: int | None = None  # for part of a chunk: where its states are in the chunk buffer
     skipped: range = NO_LOOPS  # loops that it skips: their KV is copied from the loop before them
     gate: ExitRule | None = None  # the rule that waits for this loop's exit gate
+    # In a loop: the block of its recurrent state, and the blocks for those after its last rows.
+    blocks: tuple[int, ...] = ()
 
 
 def chunk_span(sequence: Sequence, chunk: Chunk) -> Span:

@@ -170,13 +170,14 @@ class Batcher:
 
     def _loop_tokens(self) -> list[Span]:
         """One that loops again keeps its place, unless others are waiting for their turn."""
-        spans, sequences = [], self._take(WorkKey.DECODE_RECURRENT)
+        spans, sequences, states = [], self._take(WorkKey.DECODE_RECURRENT), self._kv_cache.states
         others_wait = len(sequences) < len(self._queues[WorkKey.DECODE_RECURRENT])
         for sequence in sequences:
             start, depth, rule = sequence.num_computed, sequence.depth, sequence.exit_rule
             gate = rule if rule and rule.needs_gate(depth + 1) else None
             stop = start + 1 + sequence.num_drafts
-            spans.append(Span(sequence.view, start, stop, depth, None, NO_LOOPS, gate))
+            blocks = states.advance(sequence, start, range(start + 1, stop + 1)) if states else ()
+            spans.append(Span(sequence.view, start, stop, depth, None, NO_LOOPS, gate, blocks))
             sequence.depth += 1
             if others_wait or not rule or sequence.depth >= rule.earliest:
                 self._queues.advance(sequence)
@@ -189,6 +190,8 @@ class Batcher:
             chunk = sequence.chunk
             assert chunk is not None
             spans += chunk_loop_spans(sequence, chunk)
+            if states := self._kv_cache.states:  # such a model has one loop, and so one span
+                spans[-1].blocks = states.advance(sequence, chunk.start, [chunk.stop])
             sequence.depth += 1
             if all(rule.latest <= sequence.depth for *_, rule in chunk.runs):
                 completed.append(chunk_span(sequence, chunk))

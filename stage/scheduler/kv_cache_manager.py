@@ -1,4 +1,4 @@
-"""Allocates and frees the KV pages, slots and host copies of sequences."""
+"""Allocates and frees the pages, slots and host copies of sequences."""
 
 import math
 from bisect import bisect_left
@@ -12,8 +12,9 @@ from stage.cache.layout import pages_for
 from stage.cache.page_pool import PageName, PagePool
 from stage.cache.page_tables import NO_PAGE, Cell, PageTables
 from stage.scheduler.profile import EngineProfile
-from stage.scheduler.sequence import Sequence, Wait
+from stage.scheduler.sequence import HeldStates, Sequence, Wait
 from stage.scheduler.sources.copier import Copier, HostCopy
+from stage.scheduler.states import States
 from stage.settings import StageSettings
 
 
@@ -24,7 +25,9 @@ class Allocation:
     hit: int  # the leading pages that the prefix cache saves it from computing
     start: int  # the oldest token that would still go through the model
     entries: list[abc.Sequence[int]]  # of its page tables, that are given a page
-    cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those entries
+    names: list[abc.Sequence[bytes]]  # of the leading entries, which a cache may fill
+    cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those
+    position: int  # of the recurrent state that it gets, if the model has one
     loads: dict[str, list[Cell]] = field(default_factory=dict)  # that the hit needs, by source
     local_hit: int = 0  # as it would be without those
 
@@ -38,9 +41,13 @@ class Allocation:
 
     @property
     def cells_to_load(self) -> list[Cell]:
-        """The cells within the hit for which the pool has no page, in the order of their tokens."""
-        cells = ((at, group) for group, own in enumerate(self.entries) for at in own)
-        return sorted((at, g) for at, g in cells if at < self.hit and at not in self.cached[g])
+        """The cells within the hit for which the pool has no page, group by group."""
+        return [
+            (at, group)
+            for group, own in enumerate(self.entries)
+            for at in own[: bisect_left(own, len(self.names[group]))]
+            if at not in self.cached[group]
+        ]
 
     def targets(self, tables: PageTables, cells: abc.Iterable[Cell]) -> list[int | None]:
         """Return the page to which each cell's KV must be brought, or None if it needs none."""
@@ -65,6 +72,8 @@ class KVCacheManager:
         # In host memory, the pages of preempted sequences follow those of the cache.
         self._swap_space = IdAllocator(settings.swap_pages(profile.pages), profile.host_pages)
         self._watermark = math.ceil(settings.watermark * profile.pages)
+        kind = self.groups.state
+        self.states = States(kind, self.pool, settings, self._watermark) if kind else None
 
     def usable_hashes(self, sequence: Sequence) -> list[bytes]:
         """Return the hashes of the pages that a sequence may take from any cache."""
@@ -76,32 +85,47 @@ class KVCacheManager:
         """Choose the pages with which a sequence goes on after its cache hit, or after this one."""
         hashes = self.usable_hashes(sequence)
         hit = self.groups.longest_hit(hashes, self.pool.cached) if hit is None else hit
-        start = min(max(sequence.num_computed, hit * PAGE_TOKENS), len(sequence.tokens) - 1)
-        return self._plan(sequence, hashes, hit, start)
+        position = max(sequence.num_computed, hit * PAGE_TOKENS)
+        return self._plan(sequence, hashes, hit, min(position, len(sequence.tokens) - 1), position)
 
     def plan_import(self, sequence: Sequence) -> Allocation:
         """Choose the pages of an import, which uses any that are cached, even after a gap."""
-        return self._plan(sequence, self.usable_hashes(sequence), 0, sequence.prompt_len - 1)
+        start = sequence.prompt_len - 1
+        return self._plan(sequence, self.usable_hashes(sequence), 0, start, sequence.prompt_len)
 
     def on_arrival(self, sequence: Sequence) -> None:
         """Note how long a conversation was away, and have its pages kept while it waits."""
         hashes = self._hashes(sequence)
         sequence.reuse_interval = self.history.interval(hashes)
-        cached = self.pool.cached
-        self.pool.expect([has[each] for each in hashes for has in cached if each in has], 0)
+        for kind, has in zip(self.groups.kinds, self.pool.cached, strict=True):
+            self.pool.expect([has[name] for name in kind.find(hashes, has)], 0)
 
-    def on_finish(self, sequence: Sequence) -> None:
-        """Note when a sequence's conversation may be back."""
-        hashes, pages = self._hashes(sequence), sequence.page_tables.pages
+    def on_finish(self, sequence: Sequence) -> dict[PageName, int]:
+        """Note when a sequence's conversation may be back, and return the snapshots to keep."""
+        hashes, pages, snapshots = self._hashes(sequence), sequence.page_tables.pages, {}
         if pages and (hashes := hashes[: sequence.num_cached_pages]):
-            self.pool.expect(pages, sequence.reuse_interval)
+            if self.states:
+                self.cache_last_state(sequence)
+                snapshots = self.states.review(sequence, hashes)
+            self.pool.expect([*pages, *snapshots.values()], sequence.reuse_interval)
             self.history.record(hashes, len(pages))
             if not sequence.is_spare:
                 self.pool.spare.difference_update(pages)
+        return snapshots
+
+    def cache_last_state(self, sequence: Sequence) -> None:
+        """Keep a snapshot from which a reply that stops here can be continued."""
+        hashes = self._hashes(sequence)[: sequence.num_cached_pages]
+        if self.states and (named := self.states.cache_last_border(sequence, hashes)):
+            self.on_cached(sequence, named)
+
+    def state_pages(self, sequence: Sequence, position: int) -> list[int]:
+        """Return the pages of a sequence's recurrent state after so many tokens, if it has one."""
+        return self.states.pages(sequence, position) if self.states else []
 
     def named_pages(self, sequence: Sequence, first: int, stop: int) -> dict[PageName, int]:
         """Return the pages of these entries that have a name, in the order of their tokens."""
-        tables = list(enumerate(sequence.page_tables.by_group))
+        tables = list(enumerate(sequence.page_tables.by_group[: len(self.groups.paged)]))
         return {
             (group, prefix_hash): table[at]
             for at, prefix_hash in enumerate(self._hashes(sequence)[first:stop], first)
@@ -140,11 +164,14 @@ class KVCacheManager:
         # It has been chosen for a chunk, so at least one token must be left for that.
         hashes = self.usable_hashes(sequence)[: max_cached_pages(sequence.prefill_len)]
         allocation = self.plan(sequence, self.groups.longest_hit(hashes, self.pool.cached))
-        if allocation.start <= sequence.num_computed:
-            return
-        if self._pages_left(allocation, self.pool.freed_by(sequence.page_tables.pages)) >= 0:
+        if allocation.start > sequence.num_computed and (
+            self._pages_left(allocation, self.pool.freed_by(sequence.page_tables.pages)) >= 0
+        ):
             self._free_pages(sequence)
             self._fill_tables(sequence, allocation)
+        if self.states:
+            shared = self.groups.paged.longest_hit(hashes, self.pool.cached)
+            self.states.want_fork(sequence, shared * PAGE_TOKENS)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Extend the page tables to hold `tokens` tokens, and return whether that was possible."""
@@ -152,7 +179,7 @@ class KVCacheManager:
             return False  # it has to be preempted, and to replay with LongRoPE's long factors
         if tokens <= sequence.page_tables.capacity:
             return True
-        return self._extend(sequence, [pages_for(tokens)] * len(self.groups))
+        return self._extend(sequence, [pages_for(tokens)] * len(self.groups.paged))
 
     def on_written(self, sequence: Sequence, written: int) -> None:
         """Cache the full pages of the first `written` tokens, and free any left behind."""
@@ -163,6 +190,12 @@ class KVCacheManager:
             self._cache_pages(sequence, full_pages)
         if oldest // PAGE_TOKENS > sequence.oldest_needed // PAGE_TOKENS:
             self._move_on(sequence, oldest)
+        if self.states and (sequence.states.wanted or sequence.states.cached):
+            hashes = self._hashes(sequence)[: sequence.num_cached_pages]
+            if named := self.states.cache_wanted(sequence, written, hashes):
+                self.on_cached(sequence, named)
+                self.version += 1
+            self.states.release_snapshots(sequence, written)
 
     def reset_prefix_cache(self, epoch: int) -> None:
         """Empty the cache. The epoch always rises, since a router may know only an older one."""
@@ -172,7 +205,9 @@ class KVCacheManager:
     def swap_out(self, sequence: Sequence) -> bool:
         """Copy the KV that is still of use to the host, and return whether there was room."""
         written = pages_for(min(sequence.num_computed + 1, len(sequence.tokens)))
-        cells = sequence.page_tables.cells(range(written))
+        cells, group = sequence.page_tables.cells(range(written)), len(self.groups.paged)
+        state = self.state_pages(sequence, sequence.num_computed)
+        cells |= {(at, group): page for at, page in enumerate(state)}
         if fits := len(cells) <= self._swap_space.num_free:
             host_pages = self._swap_space.allocate(len(cells))
             copy = HostCopy(is_load=False, pages=list(cells.values()), host_pages=host_pages)
@@ -207,20 +242,28 @@ class KVCacheManager:
             hashes += prefix_hashes(tokens, hashes[-1] if hashes else sequence.namespace.root)
         return hashes
 
-    def _plan(self, sequence: Sequence, hashes: list[bytes], hit: int, start: int) -> Allocation:
+    def _plan(
+        self, sequence: Sequence, hashes: list[bytes], hit: int, start: int, position: int
+    ) -> Allocation:
         entries, reusable = self._entries(sequence, start), min(len(hashes), start // PAGE_TOKENS)
+        names = [kind.names(hashes, reusable) for kind in self.groups.paged.kinds]
+        if state := self.groups.state:  # a snapshot is only read, so it takes a second block
+            names.append(
+                state.names(hashes, hit if hit * PAGE_TOKENS > sequence.num_computed else 0)
+            )
+            entries.append(range(len(names[-1]) + state.pages))
         cached = [
-            {at: has[hashes[at]] for at in own[: bisect_left(own, reusable)] if hashes[at] in has}
-            for own, has in zip(entries, self.pool.cached, strict=True)
+            {at: has[named[at]] for at in own[: bisect_left(own, len(named))] if named[at] in has}
+            for own, named, has in zip(entries, names, self.pool.cached, strict=True)
         ]
-        return Allocation(hit, start, entries, cached)
+        return Allocation(hit, start, entries, names, cached, position)
 
     def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
-        """Return the entries that a sequence holds in each group, to go on from `start`."""
+        """Return the entries that a sequence holds in each paged group, to go on from `start`."""
         stop, chunk = len(sequence.tokens), self._settings.token_budget
         if self._settings.page_growth == "reserved":  # then it never needs another page
             stop = chunk = max(sequence.max_kv_len, start + 1)
-        return [kind.entries_to_hold(start, stop, chunk) for kind in self.groups.kinds]
+        return [kind.entries_to_hold(start, stop, chunk) for kind in self.groups.paged.kinds]
 
     def _pages_left(self, allocation: Allocation, freed: set[int]) -> int:
         """Return how many pages stay free if `freed` become so, and the allocation is made."""
@@ -236,13 +279,15 @@ class KVCacheManager:
             pages = {entry: cached[entry] if entry in cached else next(blank) for entry in entries}
             sequence.page_tables.write(group, pages)
         sequence.num_cached_pages, sequence.oldest_needed = 0, allocation.start
+        if self.states:
+            self.states.begin(sequence, allocation.position, is_snapshot=bool(allocation.names[-1]))
         if not allocation.loads:
             self.skip_cached(sequence, allocation.hit)
 
     def _extend(self, sequence: Sequence, lengths: list[int]) -> bool:
         """Make each table at least so long, if there are pages enough for all."""
         tables = sequence.page_tables
-        added = [range(len(own), stop) for own, stop in zip(tables.by_group, lengths, strict=True)]
+        added = [range(len(own), stop) for own, stop in zip(tables.by_group, lengths, strict=False)]
         if fits := sum(map(len, added)) <= self.pool.num_free:
             for group, entries in enumerate(added):
                 pages = self.pool.allocate(len(entries))
@@ -262,7 +307,7 @@ class KVCacheManager:
     def _move_on(self, sequence: Sequence, oldest: int) -> None:
         """Trade the pages that are left behind for the next ones, before others can take them."""
         tables, left = sequence.page_tables, list[int]()
-        for group, kind in enumerate(self.groups.kinds):
+        for group, kind in enumerate(self.groups.paged.kinds):
             if entries := kind.entries_left_behind(sequence.oldest_needed, oldest):
                 left += (tables[entry, group] for entry in entries)
                 tables.write(group, dict.fromkeys(entries, NO_PAGE))
@@ -274,3 +319,4 @@ class KVCacheManager:
     def _free_pages(self, sequence: Sequence) -> None:
         self.release(sequence.page_tables.pages)
         sequence.page_tables.clear()
+        sequence.states = HeldStates()

@@ -21,7 +21,7 @@ class Lease:
     name: str
     importer: str | None  # the peer that reads an export; None for an import or a loan
     priority: int
-    cells: list[Cell]  # of the pages that it moves
+    cells: list[Cell]  # of the pages that it moves, before those of any recurrent state
     sequence: Sequence | None  # that computes or awaits its pages; None once it has stopped
     pinned: list[int] = field(default_factory=list)
     ended_by: Cause | None = None  # after that, it only waits to be released
@@ -43,16 +43,17 @@ class Leases(dict[str, Lease]):
         self._loans: set[str] = set()  # the leases of cached pages that a peer is loading
 
     def open_export(self, name: str, importer: str, sequence: Sequence) -> None:
-        cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
+        cells = self._kv_cache.groups.paged.cells_to_move(sequence.prompt_len)
         self._exports_by_peer[importer] += 1
         lease = Lease(name, importer, sequence.request.priority, cells, sequence)
         self[name] = self.of[sequence] = lease
 
     def open_import(self, sequence: Sequence, goes_first: bool) -> None:
         """With `goes_first`, the source takes the prompt ahead of the others of its priority."""
-        cells = self._kv_cache.groups.cells_to_move(sequence.prompt_len)
+        groups = self._kv_cache.groups
+        cells, states = groups.paged.cells_to_move(sequence.prompt_len), groups.state_pages
         request = replace(sequence.request, is_resumed=goes_first or sequence.request.is_resumed)
-        name = self._connector.open(request, len(cells))
+        name = self._connector.open(request, len(cells) + states, states)
         self[name] = self.of[sequence] = Lease(name, None, request.priority, cells, sequence)
 
     def lend(self, wanted: Wanted) -> None:
@@ -71,10 +72,11 @@ class Leases(dict[str, Lease]):
         """Have the pages of an import read, but for those that came from the prefix cache."""
         lease, tables, tokens = self.of[sequence], sequence.page_tables, sequence.prompt_len
         targets = allocation.targets(tables, lease.cells)
-        self._pin(lease, [page for page in targets if page is not None])
         moved = {at for (at, _), page in zip(lease.cells, targets, strict=True) if page is not None}
         in_last_page = (tokens - 1) % PAGE_TOKENS + 1
         sequence.transferred_tokens = (len(moved) - 1) * PAGE_TOKENS + in_last_page
+        targets += self._kv_cache.state_pages(sequence, tokens)
+        self._pin(lease, [page for page in targets if page is not None])
         self._connector.receive(lease.name, targets, tables.state_row(tokens))
 
     def offer(self, sequence: Sequence, written: int) -> None:
@@ -85,6 +87,7 @@ class Leases(dict[str, Lease]):
         new = [tables.by_group[group][at] for at, group in lease.cells[len(lease.pinned) : ready]]
         self._pin(lease, new)
         if is_whole:
+            self._pin(lease, self._kv_cache.state_pages(sequence, written))
             row = tables.state_row(written)
             self._connector.commit(lease.name, lease.pinned, row, sequence.prefill_stats)
             self._detach(lease)

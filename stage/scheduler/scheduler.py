@@ -154,7 +154,8 @@ class Scheduler:
                 self._finish(sequence)
 
     def _new_sequence(self, request: Request, grammar: Grammar | None = None) -> Sequence:
-        tables, short_context = PageTables(len(self._profile.groups)), self._profile.short_context
+        groups, short_context = self._profile.groups, self._profile.short_context
+        tables = PageTables(len(groups.paged), has_state=bool(groups.state))
         arrival, now = next(self._arrivals), self._clock()
         return Sequence(request, arrival, tables, grammar, short_context, arrived_at=now)
 
@@ -211,8 +212,7 @@ class Scheduler:
             self.leases.cancel(lease, reason, Cause.PROMPT)
         self.queues.stop(sequence, None)
         self.loads.cancel(sequence)
-        self.kv_cache.on_finish(sequence)
-        self.sources.stores.on_finish(sequence)
+        self.sources.stores.on_finish(sequence, snapshots=self.kv_cache.on_finish(sequence))
         self.kv_cache.drop_host_copy(sequence)
         self._scanned_version = None
         if not sequence.num_tickets:
@@ -276,6 +276,7 @@ class Scheduler:
             return
         assert sequence and not sequence.num_tickets
         sequence.suspend()
+        self.kv_cache.cache_last_state(sequence)
         if sequence.has_stale_kv:
             sequence.rewind()
         elif self.kv_cache.swap_out(sequence):

@@ -70,6 +70,16 @@ class Chunk:
         return [rule.latest for start, stop, rule in self.runs for _ in range(start, stop)]
 
 
+@dataclass(slots=True)
+class HeldStates:
+    """The recurrent states of a sequence, each known by the number of tokens that it sums up."""
+
+    blocks: dict[int, int] = field(default_factory=dict)  # that have them, or will have
+    spare: list[int] = field(default_factory=list)  # blocks that have pages, but no state
+    wanted: dict[int, bool] = field(default_factory=dict)  # snapshots, and whether each is a fork
+    cached: set[int] = field(default_factory=set)  # snapshots, which nothing may write to
+
+
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class SequenceView:
     """All that the runner may read of a sequence, for as long as that stays in one slot.
@@ -135,6 +145,7 @@ class Sequence:
     # What it holds.
     slot: int | None = None
     view: SequenceView = field(init=False)  # while it has a slot
+    states: HeldStates = field(default_factory=HeldStates)
     page_hashes: list[bytes] = field(default_factory=list)  # of the pages that it may share
     _full_depth_len: int = field(init=False)
     reuse_interval: int | None = None  # since its conversation's last turn, by `ReuseHistory`
@@ -192,6 +203,11 @@ class Sequence:
     def prefill_len(self) -> int:
         """The tokens whose depths are known: the prompt, and every output but the last."""
         return max(self.prompt_len, len(self.tokens) - 1)
+
+    @property
+    def history_len(self) -> int:
+        """The prompt's tokens that the next turn is expected to repeat, and a hit may cover."""
+        return self.prompt_len - max(1, self.request.generation_prompt_len)
 
     @property
     def prefill_stats(self) -> PrefillStats:
@@ -276,6 +292,8 @@ class Sequence:
     ) -> Chunk:
         """Cut the next chunk. `rule_for` gives the rule for the output of an index."""
         start, self.depth = self.num_computed, 0
+        # A chunk leaves only its last recurrent state, so it ends where a snapshot is wanted.
+        max_tokens = min([max_tokens, *(at - start for at in self.states.wanted if at > start)])
         if start < self.exit_from:
             stop = min(self.exit_from, start + max_tokens)
             self.chunk = Chunk(start, stop, offset, ((start, stop, ExitRule(loops, loops)),))

@@ -1,16 +1,16 @@
-"""KV pages as entries of a folder. Each shard of a page is one, so any degree can read them."""
+"""KV pages as entries of a folder. Each part of a page is one, so any degree can read them."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from torch import Tensor
 
-from stage.cache.layout import PageLayout
+from stage.api import HASH_BYTES
 from stage.cache.page_pool import PageName
-from stage.collectives import Partition
+from stage.collectives import PageCut, Partition
 from stage.scheduler.sources.copier import Search
 from stage.tiers.folder import EntryFolder
 
@@ -24,17 +24,14 @@ class DiskPages:
         self,
         folder: EntryFolder,
         meaning: Mapping[str, object],
-        whole_page: PageLayout,
+        cut: PageCut,
+        part_bytes: int,
         partition: Partition,
     ) -> None:
         """`meaning` holds all that decides a page's bytes, apart from its name."""
         self._folder, self.max_bytes, self.epoch = folder, folder.max_bytes, 0
         self._root = hashlib.sha256(json.dumps([_FORMAT_VERSION, meaning], sort_keys=True).encode())
-        self._all_shards, self._own_shards = (
-            range(whole_page.shards),
-            partition.of(whole_page.shards),
-        )
-        self._shard_bytes = whole_page.page_bytes // whole_page.shards
+        self._cut, self._part_bytes, self._partition = cut, part_bytes, partition
         self.publish = folder.publish
         self._lookups = ThreadPoolExecutor(1, "disk lookups")
 
@@ -54,25 +51,25 @@ class DiskPages:
         self._lookups.submit(self._folder.raise_epoch, epoch)
 
     def touch(self, name: PageName, stamp_ns: int) -> bool:
-        touch = partial(self._folder.touch, size=self._shard_bytes, stamp_ns=stamp_ns)
-        return all(touch(self._key(name, shard)) for shard in self._own_shards)
+        touch = partial(self._folder.touch, size=self._part_bytes, stamp_ns=stamp_ns)
+        return all(map(touch, self._keys(name, self._partition)))
 
     def read(self, name: PageName, page: Tensor) -> bool:
-        return all(self._folder.read(key, shard) for key, shard in self._shards(name, page))
+        return all(self._folder.read(key, part) for key, part in self._parts(name, page))
 
     def write(self, name: PageName, page: Tensor, stamp_ns: int) -> bool:
-        shards = self._shards(name, page)
-        return all(self._folder.write(key, shard, stamp_ns) for key, shard in shards)
+        return all(self._folder.write(key, part, stamp_ns) for key, part in self._parts(name, page))
 
     def _has(self, name: PageName) -> bool:
-        keys = (self._key(name, shard) for shard in self._all_shards)
-        return all(self._folder.has(key, self._shard_bytes) for key in keys)
+        return all(self._folder.has(key, self._part_bytes) for key in self._keys(name, Partition()))
 
-    def _shards(self, name: PageName, page: Tensor) -> list[tuple[bytes, memoryview]]:
-        rows = page.numpy().reshape(len(self._own_shards), -1)
-        pairs = zip(self._own_shards, rows, strict=True)
-        return [(self._key(name, shard), row.data) for shard, row in pairs]
+    def _parts(self, name: PageName, page: Tensor) -> list[tuple[bytes, memoryview]]:
+        rows = page.numpy().reshape(-1, self._part_bytes)
+        pairs = zip(self._keys(name, self._partition), rows, strict=False)
+        return [(key, row.data) for key, row in pairs]
 
-    def _key(self, name: PageName, shard: int) -> bytes:
-        (key := self._root.copy()).update(b"%d %d %b" % (shard, *name))
-        return key.digest()
+    def _keys(self, name: PageName, partition: Partition) -> Iterator[bytes]:
+        """Yield the keys of a rank's parts of a page. A snapshot's pages have longer names."""
+        for part in self._cut.held(partition, is_state=len(name[1]) > HASH_BYTES):
+            (key := self._root.copy()).update(b"%d %d %b" % (part, *name))
+            yield key.digest()

@@ -37,6 +37,26 @@ def test_flags_beat_set_which_beats_the_file(load):
     assert (loaded.router.port, loaded.stage.kv_tokens, loaded.router.host) == (3, 32, "h")
 
 
+def test_vllms_speculative_config_is_read_from_a_file(load):
+    stage = load("speculative-config:\n  method: mtp\n  num_speculative_tokens: 3").stage
+    assert (stage.speculate, stage.proposer) == (3, "mtp")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("mtp", "--speculative-config is no JSON object"),
+        ('{"method": "eagle3", "num_speculative_tokens": 2}', "has the method eagle3; only mtp"),
+        ('{"method": "mtp", "model": "m"}', "has model, which is not supported"),
+        ('{"method": "mtp"}', "needs num_speculative_tokens"),
+        ('{"method": "mtp", "num_speculative_tokens": 99}', "speculate cannot be 99"),
+    ],
+)
+def test_a_speculative_config_that_cannot_be_followed_is_refused(load, given, message):
+    with pytest.raises(SetupError, match=message):
+        load(speculative_config=given)
+
+
 def test_once_any_count_is_given_the_others_default_to_zero(load):
     assert counts(load()) == (1, 1, 0)
     assert counts(load(both="2")) == (0, 0, 2)

@@ -33,7 +33,9 @@ def simulate(folder, model_type, layers, cuda, **settings):
 @pytest.mark.parametrize(
     ("takes_cublas", "launches"), [(True, 8), (False, 7)], ids=["cuBLAS", "Triton"]
 )
-@pytest.mark.parametrize("model_type", [name for name in dry_run.MODELS if "deepseek" not in name])
+@pytest.mark.parametrize(
+    "model_type", [*dry_run.LAUNCHED["bfloat16"], "gpt_oss", "dory", "ministral3"]
+)
 def test_a_dense_decode_layer_takes_at_most_eight_launches(
     tmp_path, model_type, takes_cublas, launches
 ):

@@ -5,13 +5,14 @@ from collections import Counter
 import pytest
 
 from stage.api import PAGE_TOKENS, FinishReason
-from stage.cache.kinds import CacheKind, Full, Window
+from stage.cache.kinds import CacheKind, Full, Recurrent, Window
 from stage.cache.layout import pages_for
 from stage.scheduler import policy
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import Wait, WorkKey
+from stage.scheduler.states import States
 from tests.support.engines.machine import Machine
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,43 @@ def test_conversations_are_right_whatever_their_pages_are_loaded_from():
     faults = ["a load was given up", "killed while it lends"]
     for case in ["reply in the hit", "from peer", "from host", "from disk", *faults]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
+
+
+HYBRID = Full(), Recurrent(2)
+
+
+@pytest.mark.parametrize("name", policy.POLICIES)
+def test_a_recurrent_state_is_right_in_any_order_of_events(name):
+    seen = explore(name, seeds=10, kinds=HYBRID if "refill" in name else (Window(20), *HYBRID))
+    for case in ["copy", "replay", "resumed", "cache hit", "right", "wrong"]:
+        assert seen[case] >= 3, f"the run hardly reached: {case}"
+
+
+def test_conversations_with_a_recurrent_state_are_right_from_every_source():
+    seen = explore("mixed", seeds=30, kinds=HYBRID, is_talk=True)
+    for case in ["reply in the hit", "from peer", "from host", "from disk", "a load was given up"]:
+        assert seen[case] >= 3, f"the run hardly reached: {case}"
+
+
+def test_a_snapshot_that_is_cached_for_the_wrong_prefix_is_noticed(monkeypatch):
+    def names(self, hashes, pages):
+        return original(self, hashes, min(pages, 1))
+
+    def longest_hit(self, hashes, cached, most):
+        return most * all(name in cached for name in self.names(hashes, most))
+
+    original = Recurrent.names
+    monkeypatch.setattr(Recurrent, "names", names)
+    monkeypatch.setattr(Recurrent, "longest_hit", longest_hit)
+    with pytest.raises(AssertionError, match="wrong"):
+        explore("mixed", kinds=HYBRID, is_talk=True)
+
+
+def test_a_snapshot_that_is_overwritten_is_noticed(monkeypatch):
+    monkeypatch.setattr(States, "_is_kept", lambda *_: False)
+    monkeypatch.setattr(States, "release_snapshots", lambda *_: None)
+    with pytest.raises(AssertionError, match="invariant 13"):
+        explore("mixed", kinds=HYBRID, is_talk=True)
 
 
 class FirstPageAndBlock(CacheKind):

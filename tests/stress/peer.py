@@ -20,7 +20,7 @@ from pd.handoff.group_reader import CODEC, GroupReader, SecondaryReader
 from pd.handoff.messages import Commit
 from pd.handoff.rank_reader import RankReader
 from stage.api import PAGE_TOKENS, Holder, Phase, Request, SamplingParams, Token
-from stage.collectives import Partition
+from stage.collectives import PageCut, Partition
 from stage.connector import Failed, Loaded
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, PassResult
@@ -76,7 +76,7 @@ class Memory:
         )
         self.rows = np.zeros((PAGES, ROW_WORDS), np.int64)
         buffers = {"pages": torch.from_numpy(self.pages), "rows": torch.from_numpy(self.rows)}
-        self.reader = RankReader(name, buffers, partition, HEADS)
+        self.reader = RankReader(name, buffers, partition, PageCut(HEADS))
 
     def run(self, is_prompt, spans):
         """Return the bytes that were compared."""

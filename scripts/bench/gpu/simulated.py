@@ -23,6 +23,7 @@ from lib import (
     DEEPSEEK_SHAPE,
     EXPERTS_SHAPE,
     GPT_OSS_SHAPE,
+    HYBRID_SHAPE,
     LLAMA_70B_SHAPE,
     LLAMA_SHAPE,
     OURO_SHAPE,
@@ -37,6 +38,7 @@ WITH_EXPERTS = {
     "Qwen3-30B-A3B": (EXPERTS_SHAPE, (1, 256)),
     "gpt-oss-120b": (GPT_OSS_SHAPE, (1, 256)),
     "DeepSeek V3, 16 ranks": (DEEPSEEK_SHAPE, (1, 256), 16),
+    "Qwen3.5-35B-A3B, 2 ranks": (HYBRID_SHAPE, (1, 256), 2),
 }
 WITH_RANKS = {f"Llama-70B, {n} ranks": (LLAMA_70B_SHAPE, (1, 256), n) for n in (4, 8)}
 CONTEXT, ROUNDS, TOKENS = 256, 3, 16

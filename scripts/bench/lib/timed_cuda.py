@@ -197,6 +197,10 @@ class TimedCuda(TorchDispatchMode):
             _, _, width, _, dim, rope = arguments["SIZES"]
             out, flops = arguments["out"], 2 * arguments["HEADS"] * (2 * dim + rope)
             self.kernels.append(Kernel(name, 2 * out.nbytes, 0, width * out.itemsize, flops))
+        elif name == "_scan":  # each stream reads and writes its state; prompts are not counted
+            heads, _, key_dim, dim, _ = arguments["SIZES"]
+            states = 2 * 4 * arguments["rows"] * heads * key_dim * dim * (arguments["CHUNK"] == 1)
+            self.kernels.append(Kernel(name, states + arguments["mixed"].nbytes))
         elif name != "_attend":
             self._add(name, _tensors(arguments))
         elif arguments["IS_WIDE"]:  # the first section is charged with all

@@ -39,6 +39,8 @@ class CpuKernels:
         if not (isinstance(weight, Tensor) and onednn.is_faster(self.dtype)):
             return self._panel_linear(weight, bias, kind, self.dtype)
         linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
+        if kind is base.LinearKind.SQUARED_RELU:
+            return lambda x: linear(x).relu().square()
         return (lambda x: rowwise.act_and_mul(linear(x), kind)) if kind.is_gated else linear
 
     def float32_linear(self, weight: Weight) -> base.Linear:
@@ -73,18 +75,24 @@ class CpuKernels:
     def norm(self, weight: Tensor, eps: float) -> base.Norm:
         return rowwise.RmsNorm(weight, eps, self.dtype)
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(x, logits)
+
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
         uses_amx = self._has_amx and not is_decode
         return attention.build_metadata(spans, rows, pool.heads // pool.kv_heads, uses_amx)
 
-    def attention(self, pool: base.KVPool, metadata: Tensor, is_decode: bool) -> base.Attention:
+    def attention(
+        self, pool: base.KVPool, metadata: Tensor, is_decode: bool, state_rows: Tensor | None = None
+    ) -> base.Attention:
         if self._viewed is None or self._viewed[0] is not pool:
             view, groups = partial(layout.Pages.of, pool, self.dtype), range(len(pool.page_tables))
             self._viewed = pool, [[view(amx, group) for group in groups] for amx in (False, True)]
         uses_amx = self._has_amx and not is_decode
-        return attention.PagedAttention(self._viewed[1][uses_amx], metadata, uses_amx)
+        pages = self._viewed[1][uses_amx]
+        return attention.PagedAttention(pages, metadata, uses_amx, pool.states, state_rows)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         layout.copy_kv(pool, copies, layers)

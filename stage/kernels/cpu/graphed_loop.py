@@ -28,7 +28,7 @@ class GraphedLoop:
     def __call__(self, state: Tensor, attention: Attention, /) -> Tensor:
         assert isinstance(attention, PagedAttention)
         graph = None if DRY_RUN.get() else self._graph_for(state, attention)
-        return graph.replay(state, attention.metadata) if graph else self._loop(state, attention)
+        return graph.replay(*_inputs(state, attention)) if graph else self._loop(state, attention)
 
     def _graph_for(self, state: Tensor, attention: PagedAttention) -> CpuGraph | None:
         key = rows, kernel = state.shape[0], attention.uses_amx
@@ -49,8 +49,12 @@ class GraphedLoop:
         return self._large.get(key)
 
     def _record(self, rows: int, like: Tensor, attention: PagedAttention) -> CpuGraph:
-        def loop(state: Tensor, metadata: Tensor) -> Tensor:
-            return self._loop(state, attention._replace(metadata=metadata))
+        def loop(state: Tensor, metadata: Tensor, state_rows: Tensor | None = None) -> Tensor:
+            return self._loop(state, attention._replace(metadata=metadata, state_rows=state_rows))
 
-        inputs = (each.new_zeros(rows, each.shape[1]) for each in (like, attention.metadata))
+        inputs = (each.new_zeros(rows, each.shape[1]) for each in _inputs(like, attention))
         return CpuGraph(loop, self._memory, *inputs)
+
+
+def _inputs(state: Tensor, attention: PagedAttention) -> list[Tensor]:
+    return [each for each in (state, attention.metadata, attention.state_rows) if each is not None]

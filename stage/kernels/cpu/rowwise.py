@@ -1,4 +1,4 @@
-"""RMS norm and the gated activation, each fused into one kernel that works row by row."""
+"""RMS norm, the gated activation and the sigmoid gate, each in one kernel that works by rows."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, handle, helper, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
-from stage.kernels.cpu.primitives.simd import address, unpack
-from stage.kernels.cpu.primitives.softmax import gated
+from stage.kernels.cpu.primitives.simd import address, unpack, widen
+from stage.kernels.cpu.primitives.softmax import gated, sigmoid_times
 from stage.kernels.cpu.primitives.vector import WIDE, load, store, total
 
 _TASK_ROWS = 8  # fewer are not worth another thread
@@ -50,6 +50,28 @@ def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
     launch(_act_and_mul, row_tasks(rows), handle(out), handle(gate_up), GATE_CURVES[kind])
     return out
+
+
+def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    launch(_sigmoid_gate, row_tasks(x.shape[0]), handle(out), handle(x), handle(logits))
+    return out
+
+
+@kernel
+def _sigmoid_gate(thread: Thread, out_handle: Handle, x_handle: Handle, in_handle: Handle) -> None:
+    out, x, logits = unpack(out_handle), unpack(x_handle), unpack(in_handle)
+    rows, width = out.shape
+    for task in claim_tasks(thread):
+        for row in rows_of(task, rows):
+            own = address(logits, (row,))
+            for at in range(0, width, WIDE):
+                if logits.shape[1] == 1:
+                    logit = load(own, 0, 0, WIDE) + widen(own[0])
+                else:
+                    logit = load(own, at, width, WIDE)
+                value = load(address(x, (row,)), at, width, WIDE)
+                store(address(out, (row,)), at, width, sigmoid_times(value, logit))
 
 
 @kernel

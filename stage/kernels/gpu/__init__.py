@@ -79,6 +79,9 @@ class TritonKernels:
         self.norms.add(norm)
         return norm
 
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
+        return rowwise.sigmoid_gate(x, logits)
+
     def build_attn_metadata(
         self, pool: base.KVPool, spans: base.AttentionSpans, rows: int, is_decode: bool
     ) -> NDArray[np.int32]:
@@ -88,9 +91,13 @@ class TritonKernels:
         return metadata.build(pool, spans, rows, plan)
 
     def attention(
-        self, pool: base.KVPool, attn_metadata: Tensor, is_decode: bool
+        self,
+        pool: base.KVPool,
+        attn_metadata: Tensor,
+        is_decode: bool,
+        state_rows: Tensor | None = None,
     ) -> base.Attention:
-        return attention.Attention(self.context, pool, attn_metadata, is_decode)
+        return attention.Attention(self.context, pool, attn_metadata, is_decode, state_rows)
 
     def copy_kv(self, pool: base.KVPool, copies: Tensor, layers: int) -> None:
         kv_write.copy_kv(pool, copies, layers)

@@ -1,4 +1,4 @@
-"""Norms, each fused with adding a branch to the residual, and the gated activation."""
+"""Norms, each fused with adding a branch to the residual, activations and the sigmoid gate."""
 
 from dataclasses import dataclass
 
@@ -110,6 +110,46 @@ def gated(gate: tl.tensor, up: tl.tensor, CURVE: tl.constexpr) -> tl.tensor:
         gate = tl.where(gate > CURVE[2], CURVE[2], gate)
         up = tl.where(up > CURVE[2], CURVE[2], tl.where(up < -CURVE[2], -CURVE[2], up)) + 1
     return gate / (1 + tl.exp(-gate * (CURVE[0] + CURVE[1] * gate * gate))) * up
+
+
+def activate(x: Tensor, kind: LinearKind) -> Tensor:
+    """Apply any activation that a matmul's kind has."""
+    if kind.is_gated:
+        return act_and_mul(x, kind)
+    return _scaled(x, None) if kind is LinearKind.SQUARED_RELU else x
+
+
+def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
+    assert logits.is_contiguous()
+    return _scaled(x, logits)
+
+
+def _scaled(x: Tensor, logits: Tensor | None) -> Tensor:
+    assert x.is_contiguous()
+    out, shared = torch.empty_like(x), 1 if logits is None else x.shape[1] // logits.shape[1]
+    _scale[(cdiv(x.numel(), _GATED_BLOCK),)](out, x, logits, *x.shape, shared, _GATED_BLOCK)
+    return out
+
+
+@kernel
+def _scale(
+    out: tl.tensor,
+    x: tl.tensor,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    SHARED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Scale each element by the sigmoid of a logit that `SHARED` have, or else by its own ReLU."""
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets // WIDTH < rows
+    values = tl.load(x + offsets, mask).to(tl.float32)
+    if logits is None:
+        values = tl.where(values < 0, 0, values * values)
+    else:
+        values /= 1 + tl.exp(-tl.load(logits + offsets // SHARED, mask).to(tl.float32))
+    tl.store(out + offsets, values, mask)
 
 
 def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch, Linear, Norm
+from stage.layers.draft_layer import DraftLayer
 from stage.layers.experts import load_experts
 from stage.layers.mlp import PROJECTIONS, load_mlp
 from stage.layers.weight_loader import WeightLoader
@@ -23,9 +24,10 @@ class LlamaLayer:
     output_norms: ClassVar[tuple[str | None, ...]] = None, None
     mlp_projections: ClassVar[tuple[str, ...]] = PROJECTIONS
 
-    def __init__(self, config: ModelConfig, weights: WeightLoader, index: int) -> None:
-        self.index, self.kv_layer = index, config.cache_groups.places[index].layer
-        name, hidden = f"model.layers.{index}", config.hidden_size
+    def __init__(
+        self, config: ModelConfig, weights: WeightLoader, index: int, name: str | None = None
+    ) -> None:
+        self.index, name, hidden = index, name or f"model.layers.{index}", config.hidden_size
 
         def norm(own_name: str) -> Norm:
             return weights.norm(f"{name}.{own_name}", hidden, config.eps, config.norm_offset)
@@ -36,13 +38,15 @@ class LlamaLayer:
         self.feed_forward = self.load_feed_forward(config, weights, name)
 
     def load_attention(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
-        order = config.attention[self.index].rope.element_order(config.head_dim)
+        own = config.attention_index(self.index)
+        self.kv_layer = config.cache_groups.places[own].layer
+        order = config.attention[own].rope.element_order(config.head_dim)
         self.qkv_proj = self.load_qkv(config, weights, name, order)
         sizes = config.hidden_size, config.num_heads * config.head_dim
         self.o_proj = weights.split_by_input(f"{name}.o_proj", *sizes, config.out_bias)
         norms, eps, offset = (f"{name}.q_norm", f"{name}.k_norm"), config.eps, config.norm_offset
         qk_norm = weights.qk_norm(norms, order, eps, offset) if config.qk_norm else None
-        self.spec = config.attention_spec(self.index, qk_norm)
+        self.spec = config.attention_spec(own, qk_norm)
 
     def load_qkv(
         self, config: ModelConfig, weights: WeightLoader, name: str, order: Tensor
@@ -87,7 +91,15 @@ class Llama(Model):
             "model.embed_tokens", config.vocab_size, hidden, config.tie_embeddings
         )
         self.layers = [self.layer_type(config, weights, i) for i in range(config.num_layers)]
-        self.norm = weights.norm("model.norm", hidden, config.eps, config.norm_offset)
+        eps, offset = config.eps, config.norm_offset
+        self.norm = weights.norm("model.norm", hidden, eps, offset)
+        if config.has_draft_layer and (names := self.draft_names(config)):
+            layer = self.load_last_layer(weights)
+            self.draft_layer = DraftLayer(weights, names, layer, hidden, eps, offset)
+
+    def load_last_layer(self, weights: WeightLoader) -> LlamaLayer:
+        """Load the layer that follows the model's own, and is for drafts."""
+        return self.layer_type(self.config, weights, self.config.num_layers)
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from stage.kernels.base import Attention, Branch, LatentShape, Routing
+from stage.layers.draft_layer import DraftNames
 from stage.layers.experts import ExpertsConfig
 from stage.layers.latent import LatentAttention, LatentConfig
 from stage.layers.rope import rope_fields, yarn_sharpness
@@ -19,12 +20,8 @@ _DEFAULTS |= {"first_k_dense_replace": 3, "max_position_embeddings": 4096}
 _SPARSE_TYPES = "indexed_attention", "deepseek_sparse_attention"
 
 
-def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
-    """Read the experts, as DeepSeek V3 and its descendants describe them."""
-    require(raw, "scoring_func", "sigmoid")
-    require(raw, "topk_method", "noaux_tc")
-    require(raw, "moe_layer_freq", 1)
-    routing = Routing(
+def read_routing(raw: RawConfig) -> Routing:
+    return Routing(
         top_k=size(raw, "num_experts_per_tok", 8),
         is_normalised=flag({"norm_topk_prob": True, **raw}, "norm_topk_prob"),
         is_sigmoid=True,
@@ -32,6 +29,18 @@ def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
         top_groups=size(raw, "topk_group", 1),
         scale=number(raw, "routed_scaling_factor", 1),
     )
+
+
+def draft_names(config: ModelConfig) -> DraftNames:
+    names = "enorm", "hnorm", "eh_proj", "shared_head.norm"
+    return DraftNames._make(f"model.layers.{config.num_layers}.{name}" for name in names)
+
+
+def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
+    """Read the experts, as DeepSeek V3 and its descendants describe them."""
+    require(raw, "scoring_func", "sigmoid")
+    require(raw, "topk_method", "noaux_tc")
+    require(raw, "moe_layer_freq", 1)
     first = size(raw, "first_k_dense_replace", 1, least=0)
     width = size(raw, "moe_intermediate_size")
     usual = ["dense" if i < first else "sparse" for i in range(config.num_layers)]
@@ -39,7 +48,7 @@ def with_experts(config: ModelConfig, raw: RawConfig) -> ModelConfig:
     experts = ExpertsConfig(
         count=size(raw, "n_routed_experts", raw.get("num_experts")),
         width=width,
-        routing=routing,
+        routing=read_routing(raw),
         layers=tuple(i for i, kind in enumerate(kinds) if kind == "sparse"),
         shared_width=width * size(raw, "n_shared_experts", 1, least=0),
         bias_name="gate.e_score_correction_bias",
@@ -99,12 +108,18 @@ class DeepseekLayer(LlamaLayer):
     def load_attention(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
         assert config.latent is not None
         own = config.attention[self.index]
+        self.kv_layer = config.cache_groups.places[self.index].layer
         self.latent_attention = LatentAttention(weights, name, config.latent, own, self.index)
+
+    def attend(self, x: Tensor, attention: Attention) -> Branch:
+        """Attend with no earlier layer's choice of tokens, as a draft layer does."""
+        return Branch(self.latent_attention(x, attention, self.kv_layer, None)[0])
 
 
 class DeepseekV3(Llama):
     layer_type = DeepseekLayer
     layers: Sequence[DeepseekLayer]
+    draft_names = staticmethod(draft_names)
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:

@@ -5,7 +5,13 @@ from dataclasses import replace
 from stage.loading.fields import RawConfig, flag, for_each_layer, invalid, size
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama
-from stage.models.experts.deepseek import DeepseekV3, read_latent_fields, with_experts, with_indexer
+from stage.models.experts.deepseek import (
+    DeepseekV3,
+    draft_names,
+    read_latent_fields,
+    with_experts,
+    with_indexer,
+)
 
 _DEFAULTS_4 = {
     "rms_norm_eps": 1e-5,
@@ -22,6 +28,8 @@ _OWN, _SHARED = "full", "shared"  # a layer has an indexer, or takes an earlier 
 
 
 class Glm4Moe(Llama):
+    draft_names = staticmethod(draft_names)
+
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         raw = {**_DEFAULTS_4, **raw}

@@ -97,10 +97,10 @@ class Loads(dict[LoadId, Load]):
                 best, most_saved_s = longer, saved_s
         return best
 
-    def overlaps(self, sequence: Sequence, allocation: Allocation) -> bool:
+    def overlaps(self, allocation: Allocation) -> bool:
         """Return whether these loads begin with a page that is on its way for another sequence."""
         firsts = (cells[0] for cells in allocation.loads.values())
-        names = [(group, sequence.page_hashes[at]) for at, group in firsts]
+        names = [(group, allocation.names[group][at]) for at, group in firsts]
         return any(name in load.names for load in self.values() if load.sequence for name in names)
 
     def start(self, sequence: Sequence, allocation: Allocation) -> None:
@@ -115,7 +115,7 @@ class Loads(dict[LoadId, Load]):
             if not each.lookup:
                 each.deadline = max(each.deadline, each.began + all_compute_s)
         for name, cells in allocation.loads.items():
-            names = [(group, sequence.page_hashes[at]) for at, group in cells]
+            names = [(group, allocation.names[group][at]) for at, group in cells]
             kv_cache.pool.hold(pages := [sequence.page_tables[cell] for cell in cells])
             source = self._sources[name]
             waiter.load_ids.add(load_id := source.load(sequence, names, pages))
@@ -127,7 +127,8 @@ class Loads(dict[LoadId, Load]):
         arrived = dict(compress(zip(load.names, load.pinned, strict=True), done))
         if arrived and load.sequence:
             load.source.cost.observe(len(arrived), seconds, self._clock())
-            load.sequence.loaded |= {at: load.source.name for at, _ in compress(load.cells, done)}
+            cells, paged = compress(load.cells, done), len(kv_cache.groups.paged)
+            load.sequence.loaded |= {at: load.source.name for at, group in cells if group < paged}
         if load.epoch == kv_cache.epoch:
             kv_cache.pool.cache(arrived, is_spare=bool(load.sequence and load.sequence.is_spare))
         self.detach(load_id, is_whole=len(arrived) == len(load.pinned))
@@ -178,22 +179,23 @@ class Loads(dict[LoadId, Load]):
         claims = {source.name: has for source in sources if (has := source.claims(sequence))}
         if not claims or sequence in kv_cache.swapped:
             return
-        hashes, hit = kv_cache.usable_hashes(sequence), local.hit
-        lacking = [set(hashes).difference(cached) for cached in kv_cache.pool.cached]
-        providers = [dict[bytes, str]() for _ in lacking]
+        hashes, hit, groups = kv_cache.usable_hashes(sequence), local.hit, kv_cache.groups
+        pairs = zip(groups.kinds, kv_cache.pool.cached, strict=True)
+        providers = [dict.fromkeys(kind.find(hashes, cached), "") for kind, cached in pairs]
         for name, has in claims.items():
-            found = [[each for each in own if each in has[at]] for at, own in enumerate(lacking)]
-            if not any(found):
-                continue
-            for group, own in enumerate(found):
-                lacking[group].difference_update(own)
-                providers[group] |= dict.fromkeys(own, name)
-            within_reach = [set(hashes) - own for own in lacking]
-            if (longest := kv_cache.groups.longest_hit(hashes, within_reach)) > hit:
+            before = sum(map(len, providers))
+            providers = [
+                dict.fromkeys(kind.find(hashes, own), name) | known
+                for kind, own, known in zip(groups.kinds, has, providers, strict=True)
+            ]
+            is_more = sum(map(len, providers)) > before
+            if is_more and (longest := groups.longest_hit(hashes, providers)) > hit:
                 allocation, hit = kv_cache.plan(sequence, longest), longest
                 loads = defaultdict[str, list[Cell]](list)
-                for at, group in allocation.cells_to_load:
-                    loads[providers[group][hashes[at]]].append((at, group))
+                # A recurrent state comes last, as the connector demands.
+                cells, last = allocation.cells_to_load, len(groups.paged)
+                for at, group in sorted(cells, key=lambda cell: (cell[1] == last, cell)):
+                    loads[providers[group][allocation.names[group][at]]].append((at, group))
                 yield replace(allocation, loads=loads, local_hit=local.hit)
 
     def _compute_s(self, start: int, stop: int) -> float:

@@ -34,7 +34,7 @@ class Sources:
         host = HostTier(copier, profile.host_pages, page_bytes, len(groups), kv_cache.history)
         near: list[Tier] = [host] if profile.host_pages else []
         far: list[Tier] = [DiskTier(copier, disk, groups, page_bytes, clock)] if disk else []
-        by_speed = [*near, PeerSource(connector, len(groups), page_bytes), *far]
+        by_speed = [*near, PeerSource(connector, groups, page_bytes), *far]
         self.host_pool, self._tiers = host.pool, near + far
         self.loads = Loads(by_speed, kv_cache, cost_model, clock, settings.always_load)
         self.stores = Stores(self._tiers, kv_cache, clock)

@@ -49,10 +49,10 @@ class Stores(dict[int, Store]):
             self._start(dict(named), None, is_final=False)
             self._kv_cache.pool.free(page for _, page in named)
 
-    def on_finish(self, sequence: Sequence) -> None:
+    def on_finish(self, sequence: Sequence, snapshots: dict[PageName, int]) -> None:
         if self._tiers:
             self.flush()
-            pages = self._kv_cache.named_pages(sequence, 0, sequence.num_cached_pages)
+            pages = self._kv_cache.named_pages(sequence, 0, sequence.num_cached_pages) | snapshots
             self._start(pages, sequence.reuse_interval, is_final=True)
 
     def end(self, ended: CopyEnded) -> None:

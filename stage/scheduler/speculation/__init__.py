@@ -13,6 +13,7 @@ from stage.scheduler.cost_model import CostModel
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence
+from stage.scheduler.speculation.draft_layer import DraftLayerProposer
 from stage.scheduler.speculation.lookup import PromptLookup
 from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from stage.settings import StageSettings
@@ -44,7 +45,9 @@ class Speculator:
     ) -> None:
         self.drafted = self.accepted = 0
         self.proposer: Proposer | None = None
-        if settings.speculate:
+        if settings.speculate and settings.proposer == "mtp":
+            self.proposer = DraftLayerProposer(settings, cost_model)
+        elif settings.speculate:
             is_shallow = settings.drafts_with_loops(cost_model.loops)
             self.proposer = (ShallowLoops if is_shallow else PromptLookup)(settings, cost_model)
         self._budget, self._queues, self._kv_cache = settings.token_budget, queues, kv_cache
@@ -62,6 +65,8 @@ class Speculator:
             following = sequence.num_computed + 1
             drafts = min(wanted, room, sequence.max_kv_len - following)
             if drafts and self._kv_cache.grow(sequence, following + drafts):
+                if states := self._kv_cache.states:
+                    drafts = states.room_for_drafts(sequence, drafts)
                 sequence.num_drafts, room = drafts, room - drafts
         return self.proposer.propose(sequences)
 

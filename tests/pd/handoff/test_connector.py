@@ -9,7 +9,7 @@ from pd.handoff.group_reader import GroupReader
 from pd.handoff.rank_reader import RankReader
 from pd.handoff.settings import HandoffSettings
 from stage.api import Phase, PrefillStats, Request, SamplingParams
-from stage.collectives import Partition
+from stage.collectives import PageCut, Partition
 from stage.connector import Failed, Offered, Released, Requested
 from tests.support.serving.cluster import until
 from transport.reader import NixlRead, NixlReader
@@ -24,7 +24,7 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
         NixlConnector(
             n,
             f"ipc://{tmp_path}/{n}",
-            GroupReader(RankReader(n, buffers, Partition(), 8)),
+            GroupReader(RankReader(n, buffers, Partition(), PageCut(8))),
             settings,
         )
         for n in "pd"

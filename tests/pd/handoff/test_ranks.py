@@ -8,7 +8,7 @@ import torch
 
 from pd.handoff.rank_reader import RankReader, find_sources
 from stage.cache.layout import shard_heads
-from stage.collectives import Partition
+from stage.collectives import PageCut, Partition
 
 PAIRS = list(product([1, 2, 4, 8], repeat=2))
 
@@ -19,7 +19,7 @@ def test_each_rank_reads_exactly_its_own_shards_and_repeated_ones_spread_the_loa
         used = set()
         for partition in (Partition(rank, decode) for rank in range(decode)):
             found = {}
-            for rank, theirs, ours in find_sources(shards, partition, prefill):
+            for rank, theirs, ours in find_sources(PageCut(shards), partition, prefill):
                 held = Partition(rank, prefill).of(shards)
                 found |= {place: held[index] for index, place in zip(theirs, ours, strict=True)}
                 used.add(rank)
@@ -31,7 +31,7 @@ def test_each_rank_reads_exactly_its_own_shards_and_repeated_ones_spread_the_loa
 def test_a_page_takes_one_descriptor_for_each_rank_that_it_comes_from(prefill, decode):
     def reader(partition):
         pages = torch.zeros(8, len(partition.of(8)), 30, 2, 16, 4)
-        return RankReader("w", {"pages": pages, "rows": torch.zeros(8, 4)}, partition, 8)
+        return RankReader("w", {"pages": pages, "rows": torch.zeros(8, 4)}, partition, PageCut(8))
 
     with mock.patch("nixl.nixl_agent") as agent:
         ours = reader(Partition(0, decode))

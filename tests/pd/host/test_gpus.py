@@ -24,7 +24,7 @@ from pd.worker.rank import Rank, SecondaryRank
 from pd.worker.spec import LaunchRequest
 from router.supervision import Role
 from stage.api import SetupError
-from stage.collectives import Partition
+from stage.collectives import PageCut, Partition
 from stage.devices.cuda import CudaRuntime
 from stage.settings import StageSettings
 from tests.support.serving import cluster
@@ -162,7 +162,7 @@ def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned)
     pool = mock.MagicMock(is_cuda=True, device=torch.device("cuda", 1))
     pool.flatten.return_value, pool.__len__.return_value = pool, 1
     pool.data_ptr.return_value = pool[0].nbytes = 64
-    stage = mock.Mock(whole_page=mock.Mock(shards=2))
+    stage = mock.Mock(page_cut=PageCut(2))
     stage.buffers.transfer_regions = {"pages": pool, "rows": pool}
     agent = mock.Mock(get_new_notifs=poll)
     with (
@@ -366,7 +366,7 @@ def test_real_nixl_is_told_that_a_pool_is_on_the_gpu_and_refuses_one_that_is_not
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     buffers = {name: torch.zeros(4, 256).as_subclass(Impostor) for name in ("pages", "rows")}
     with pytest.raises(SetupError, match="cannot register the pages as VRAM"):
-        RankReader("alone", buffers, Partition(), 256)
+        RankReader("alone", buffers, Partition(), PageCut(256))
 
 
 def test_each_side_of_a_read_is_described_as_the_memory_that_it_is():

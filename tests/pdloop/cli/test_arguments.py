@@ -65,6 +65,17 @@ def parse(monkeypatch):
             {"kv_offloading_size": 4.5, "kv_disk_path": "/kv", "kv_disk_size": 100},
             3,
         ),
+        (
+            """m -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""",
+            {"speculate": 2, "stage": {"proposer": "mtp"}},
+            0,
+        ),
+        (
+            """m --speculative-config '{"method": "ngram", "num_speculative_tokens": 5, """
+            """"prompt_lookup_max": 4}'""",
+            {"speculate": 5, "stage": {"proposer": "lookup"}},
+            1,
+        ),
         ("--api-key k m", {"api_key": "k"}, 0),
         ("--api-key a --api-key b m", {"api_key": ["a", "b"]}, 0),
         ("m --api-key a b --port 1", {"api_key": ["a", "b"], "port": 1}, 0),

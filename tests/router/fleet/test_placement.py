@@ -11,7 +11,15 @@ from router.fleet.load import WorkerLoad
 from router.fleet.placement import PairSelector, WorkerPair
 from router.messages import WorkerInfo
 from router.supervision import LoadTotals, Role, WorkerState
-from stage.api import Costs, EngineStats, LoopLimits, Request, SamplingParams, prefix_hashes
+from stage.api import (
+    Costs,
+    EngineStats,
+    LoopLimits,
+    Request,
+    SamplingParams,
+    prefix_hashes,
+    snapshot_name,
+)
 from stage.scheduler.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
 
@@ -111,6 +119,19 @@ def test_a_prompt_goes_to_its_cached_prefix_until_that_is_evicted():
     assert cluster.place((*known, 0))[0] == "p0"
 
 
+def test_with_a_recurrent_state_pages_count_only_up_to_a_snapshot():
+    cluster = Cluster("p0", "p1", "d0", state_pages=3)
+    prompt = cluster.text(1000)
+    for name, pages, snapshot in [("p0", 62, 5), ("p1", 41, 40)]:
+        cluster.cache(name, prompt[: 16 * pages])
+        events = {snapshot_name(prefix_hashes(prompt)[snapshot - 1]): True}
+        cluster.workers[name].load.apply_cache_events(events)
+    holder = cluster.selector(prompt).holder_for(cluster.workers["p0"])
+    assert (holder.worker.id, holder.pages, holder.usable) == ("p1", 41, 40)
+    cluster.workers["p0"].avoided_until["p1"] = 1
+    assert cluster.place(prompt)[0] == "p1"
+
+
 def test_a_prefix_that_is_still_being_computed_counts_as_cached():
     cluster = Cluster("p0", "p1", "d0")
     shared = cluster.text(1000)
@@ -133,7 +154,7 @@ def test_a_worker_is_told_the_peer_whose_pool_has_the_most_unless_their_link_has
     text = cluster.text(1000)
     cluster.cache("p0", text[:320])
     cluster.cache("d0", text[:640])
-    assert cluster.selector(text).holder_for(p0) == (d0, 40)
+    assert cluster.selector(text).holder_for(p0) == (d0, 40, 40)
     assert cluster.selector(text).holder_for(d0) is None
     assert cluster.selector(cluster.text(1000)).holder_for(p0) is None
     d0.avoided_until["p1"] = 5
@@ -178,7 +199,7 @@ def test_a_stream_goes_straight_to_a_decode_worker_if_its_last_one_can_give_it_i
     selector = cluster.selector(prompt, outputs=(1,) * 40, moves_from=last)
     pair = selector.select(adaptive=False)
     assert (pair.prefill.id, pair.decode.id) == ("d0" if moves else "p0", "d0")
-    assert selector.holder_for(pair.prefill) == ((last, 12) if moves else None)
+    assert selector.holder_for(pair.prefill) == ((last, 12, 12) if moves else None)
 
 
 def test_a_short_cached_prefix_is_not_worth_a_long_wait():

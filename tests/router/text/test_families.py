@@ -41,6 +41,10 @@ from tests.support.serving.scripted import LIMITS
 
 NEXT = "<|end|><|start|>assistant"
 CITY = '{"city": "Oslo", "days": 2}'
+XML_CALLS = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n"
+    "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>"
+)
 # For each template: its parser, a thought as the model writes it after the prompt, and calls.
 FAMILIES = {
     "gpt_oss": (
@@ -88,6 +92,8 @@ FAMILIES = {
         "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value><arg_key>days"
         "</arg_key><arg_value>2</arg_value></tool_call><tool_call>clock</tool_call>",
     ),
+    "qwen3_5": ("qwen3_xml", "Hm.\n</think>\n\n", XML_CALLS),
+    "nemotron3": ("qwen3_xml", "Hm.\n</think>\n", XML_CALLS),
     "minimax": (
         "minimax_m2",
         "Hm.\n</think>\n\n",
@@ -108,7 +114,9 @@ MINIMAX = (
     '{% for k, v in c.function.arguments | items %}<parameter name="{{ k }}">{{ v }}</parameter>\n'
     "{% endfor %}</invoke>\n{% endfor %}</minimax:tool_call>{% endif %}{% endfor %}ai: <think>"
 )
-MARKER = re.compile(r"｜DSML｜|</?[|｜]?(?!DSML|invoke|parameter)[\w:▁]+[|｜]?>|\[/?[A-Z_]+\]")
+MARKER = re.compile(
+    r"｜DSML｜|</?[|｜]?(?!DSML|invoke|parameter|function>)[\w:▁]+[|｜]?>|\[/?[A-Z_]+\]"
+)
 STOPS = ["<|call|>", "<|return|>", "<|user|>", "<|observation|>"]
 
 
@@ -171,6 +179,19 @@ def prompt(tokenizer, kind=ChatBody, **body):
 def grammar(model, tokenizer, **body):
     spec = process(tokenizer, messages=HELLO, **{"enable_thinking": True} | body).grammar_spec
     return build_grammar(msgspec.json.decode(spec, type=GrammarSpec), model.vocabulary)
+
+
+@pytest.mark.parametrize(
+    ("body", "opening"),
+    [
+        ({}, "<|im_start|>assistant\n<think>\n"),
+        ({"enable_thinking": False}, "<|im_start|>assistant\n<think>\n\n</think>\n\n"),
+        ({"add_generation_prompt": False}, ""),
+    ],
+)
+def test_the_generation_prompt_is_found_whatever_the_request_makes_of_it(load, body, opening):
+    chat = ChatBody.parse(json.dumps(body | {"messages": HELLO}).encode()).conversation()
+    assert load("qwen3_5").chats.generation_prompt(chat) == opening
 
 
 @EACH_FAMILY

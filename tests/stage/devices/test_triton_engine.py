@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 
 # The interpreter takes milliseconds for each head of each layer.
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+RECURRENT_HEADS = "linear_num_key_heads", "linear_num_value_heads", "n_groups", "mamba_num_heads"
 SIZES = {
     "ouro": SMALL,
     "huginn_raven": {"n_heads": 1, "n_layers_in_recurrent_block": 1, "n_layers_in_coda": 1},
@@ -116,7 +117,8 @@ def test_triton_gives_the_expected_tokens_of_the_reference_checkpoints(name):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in WRAPPERS])
 def test_triton_runs_each_family_as_transformers_does(family, tmp_path):
     kv_heads = FAMILIES[family].get("num_key_value_heads", 1)  # few are interpreted sooner
-    model = save_family(tmp_path, family, num_key_value_heads=kv_heads)
+    few = {name: n // 4 for name, n in FAMILIES[family].items() if name in RECURRENT_HEADS}
+    model = save_family(tmp_path, family, num_key_value_heads=kv_heads, **few)
     prompts = [list(range(47)), [5]]
     stage = local.load(tmp_path, gpu.device(), max_num_batched_tokens=24)
     engine = stage.create_engine(local.NoPeers())

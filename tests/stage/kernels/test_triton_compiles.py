@@ -17,7 +17,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 # For one program. sm_80 itself has more, but sm_86 runs its code with the least.
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TENSOR_COLUMNS = 512
-OTHER_MODELS = "gpt_oss:bfloat16 deepseek_v32:bfloat16 dory:bfloat16 ministral3:bfloat16"
+OTHER_FAMILIES = "gpt_oss deepseek_v32 dory ministral3 qwen3_5_moe_text nemotron_h"
+OTHER_MODELS = " ".join(f"{name}:bfloat16" for name in OTHER_FAMILIES.split())
+EVERYWHERE = "latent", "recurrent"
 
 
 # sm_80 and sm_89 share their tensor cores' instructions, so each kind meets both 16-bit types.
@@ -36,7 +38,7 @@ def test_triton_kernels_compile_fit_their_card_and_compile_only_in_the_warm_up(
     version, capability, parts
 ):
     command = [sys.executable, "-m", "tests.support.devices.dry_run", str(capability)]
-    command += [*parts.split(), f"latent:{parts.rpartition(':')[2]}"]
+    command += [*parts.split(), *(f"{each}:{parts.rpartition(':')[2]}" for each in EVERYWHERE)]
     environment, expected_version = os.environ | {"TRITON_INTERPRET": "0"}, triton.__version__
     if version == "lowest":
         environment["PYTHONPATH"], expected_version = (

@@ -54,7 +54,7 @@ def test_each_family_equals_transformers(tmp_path, family, kernels):
     assert_as(save_family(tmp_path, family), tmp_path, kernels=kernels)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "dory"])
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"dory", "nemotron_h"}))
 def test_a_config_as_transformers_4_wrote_it_loads_too(tmp_path, family):
     model = save_family(tmp_path, family)
     whole = json.loads((tmp_path / "config.json").read_text())
@@ -150,7 +150,8 @@ def test_options_that_change_the_weights_equal_transformers(tmp_path, family, ch
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, family):
     save_family(tmp_path, family)
-    stage, skipped = local.load(tmp_path, kernels="reference"), ("vision", "projector", "bias")
+    stage = local.load(tmp_path, kernels="reference")
+    skipped = "vis", "projector", "bias", "conv1d"
     stored = load_file(tmp_path / "model.safetensors")
     matrices = [
         w for name, w in stored.items() if w.dim() > 1 and not any(map(name.count, skipped))
@@ -159,7 +160,8 @@ def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, famil
     assert layers + head + table == sum(map(torch.numel, matrices))
     experts = stage.model.config.experts
     unchosen = experts and len(experts.layers) * (experts.count - experts.routing.top_k)
-    assert layers - active == (unchosen * 3 * 64 * experts.width if experts else 0)
+    across = 2 * 32 if family == "nemotron_h" else 3 * 64  # its experts are ungated and latent
+    assert layers - active == (unchosen * across * experts.width if experts else 0)
 
 
 def test_counting_parameters_does_not_import_torchs_compiler(tmp_path):
@@ -268,6 +270,7 @@ def test_the_headers_alone_show_whether_weights_fit_their_config(tmp_path, famil
         name: ("F32", w.shape) for name, w in load_file(tmp_path / "model.safetensors").items()
     }
     check_model(Checkpoint(tmp_path), headers)
-    del headers[next(each for each in headers if ".1.self_attn.o_proj.weight" in each)]
-    with pytest.raises(SetupError, match=r"model\.layers\.1\.self_attn\.o_proj\.weight is missing"):
+    name = "2.mixer.o_proj.weight" if family == "nemotron_h" else "1.self_attn.o_proj.weight"
+    del headers[next(each for each in headers if each.endswith(f".{name}"))]
+    with pytest.raises(SetupError, match=rf"model\.layers\.{name} is missing"):
         check_model(Checkpoint(tmp_path), headers)

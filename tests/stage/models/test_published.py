@@ -19,7 +19,10 @@ LAYERS = 4
 SHRUNK = {"num_hidden_layers": LAYERS, "vocab_size": 256, "hidden_size": 128, "index_topk": 4}
 SHRUNK |= {"intermediate_size": 64, "moe_intermediate_size": 64, "q_lora_rank": 64}
 SHRUNK |= {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 2}
-SHRUNK |= dict.fromkeys(["n_routed_experts", "num_experts", "num_local_experts"], 16)
+SHRUNK |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_num_heads": 8}
+SHRUNK |= {"moe_shared_expert_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+SHRUNK |= {"hybrid_override_pattern": "M*EM", "layers_block_type": ["mamba", "attention", "moe"]}
+SHRUNK |= dict.fromkeys(["n_routed_experts", "num_experts", "num_local_experts"], 24)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,9 @@ def shrunk(config):
     layers = config.get("num_hidden_layers")
     lists = {k: v[:LAYERS] for k, v in config.items() if isinstance(v, list) and len(v) == layers}
     inner = {"text_config": shrunk(config["text_config"])} if "text_config" in config else {}
-    return config | {key: SHRUNK[key] for key in config.keys() & SHRUNK} | lists | inner
+    own = config | lists | {key: SHRUNK[key] for key in config.keys() & SHRUNK} | inner
+    has_no_experts = "hybrid_override_pattern" in config and "n_routed_experts" not in config
+    return own | {"hybrid_override_pattern": "M*-M"} if has_no_experts else own
 
 
 def test_each_is_taken_as_it_is(published):
@@ -49,7 +54,8 @@ def test_each_is_taken_as_it_is(published):
         check_model(find_checkpoint(str(folder), None, weights=False), None, degrees=[1, 4])
     counts = Counter(map(family_of, published.values()))
     assert counts.keys() >= {"gpt_oss", "deepseek_v32", "kimi_k2", "kimi_k25", "glm_moe_dsa"}
-    assert counts.total() >= 42
+    assert (counts["qwen3_5"], counts["qwen3_5_moe"], counts["nemotron_h"]) == (2, 6, 9)
+    assert counts.total() >= 59
 
 
 def test_each_serves_a_request_once_shrunk(published, tmp_path):

@@ -27,6 +27,7 @@ from stage.devices.gpu import GpuDevice
 from stage.kernels.base import LatentShape, LinearKind, ModelShape, Routing
 from stage.kernels.gpu import trials
 from stage.kernels.quantization import FP8
+from stage.kernels.states import RecurrentShape, StateLayout
 from stage.layers.weight_loader import WeightLoader
 from tests.support.devices import libraries
 from tests.support.devices.low_bits import FORMATS, random_weight
@@ -60,7 +61,13 @@ MODELS = {
     | {"n_routed_experts": 256, "moe_intermediate_size": 2048, "first_k_dense_replace": 1},
     "dory": _llama(2560, 7168, 4, 16, 4, 256, 131072) | {"n_input_layers": 1, "n_output_layers": 1},
     "ministral3": _llama(4096, 14336, 1, 32, 8, 128, 131072),
+    "qwen3_5_moe_text": _llama(2048, 1, 2, 16, 2, 256, 248320)
+    | {"full_attention_interval": 2, "num_experts": 256},
+    "nemotron_h": _llama(4096, 2688, 3, 32, 2, 128, 131072)
+    | {"hybrid_override_pattern": "M*E", "n_routed_experts": 512, "moe_latent_size": 1024}
+    | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376},
 }
+SETTINGS = {"qwen3_5_moe_text": {"speculate": 2, "proposer": "mtp", "ridge_rows": 1000}}
 LAUNCHED = {
     "bfloat16": ["ouro", "nanbeige", "qwen3", "qwen3_moe", "gemma3_text", "huginn_raven"],
     "float16": ["ouro", "nanbeige", "qwen3", "huginn_raven"],
@@ -154,7 +161,8 @@ def launches(capability, dtype, launched, model_types):
         config = MODELS[model_type]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
-            stage = load(Path(folder), DryCuda(capability), dtype=dtype, max_num_batched_tokens=17)
+            settings = {"dtype": dtype, "max_num_batched_tokens": 17} | SETTINGS.get(model_type, {})
+            stage = load(Path(folder), DryCuda(capability), **settings)
         warm = {each.hash for each in launched}
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
         local.run(stage.create_engine(local.NoPeers()), requests)
@@ -210,6 +218,13 @@ def latent_candidates(cuda, dtype):
     try_candidates(cuda, DryGpu(cuda, 2**34, 1).kernels(dtype), shape, ("attention", "indexer"))
 
 
+def recurrent_candidates(cuda, dtype):
+    """Try Qwen3.5's Gated DeltaNet, and Nemotron-H-56B's Mamba-2, which has the largest heads."""
+    for shard in RecurrentShape(2, 4, 128, 128, 4, True), RecurrentShape(1, 32, 256, 64, 4, False):
+        shape = ModelShape(8, 1, 128, False, 8, states=StateLayout.of(shard, 1, 2**17))
+        try_candidates(cuda, DryGpu(cuda, 2**34, 1).kernels(dtype), shape, "recurrence")
+
+
 def spills_in_loops(kernel):
     """Only loops that multiply on tensor cores count, so other kernels need no disassembly."""
     if "mma" not in kernel.asm["ptx"]:
@@ -254,6 +269,7 @@ MAIN_FORMATS = "fp8 by row", "int4 by 32 reordered"
 CANDIDATES = {
     "plain": plain_candidates,
     "latent": latent_candidates,
+    "recurrent": recurrent_candidates,
     "low-bits": partial(low_bit_candidates, MAIN_FORMATS),
     "all-low-bits": partial(low_bit_candidates, dict.fromkeys([*MAIN_FORMATS, *FORMATS])),
 }

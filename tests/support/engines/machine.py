@@ -14,6 +14,7 @@ It drives two prefill and two decode engines, and after every move checks these 
 10. What can never fit is refused before it is queued, and batches keep to their budget.
 11. A request that fails fails alone: all others get the right tokens, depths and scores.
 12. A sequence holds no page that it has left behind, and nothing from before a reset is cached.
+13. No pass writes to a snapshot.
 """
 
 import random
@@ -29,8 +30,9 @@ from stage.api import (
     Request,
     SamplingParams,
     prefix_hashes,
+    snapshot_name,
 )
-from stage.cache.kinds import Full, Window
+from stage.cache.kinds import Full, Recurrent, Window
 from stage.cache.page_tables import NO_PAGE
 from stage.scheduler.sequence import Wait, WorkKey
 from tests.support.engines.simulation import DENSE, POISON, VOCAB, AnyTokens, World, attend
@@ -42,11 +44,34 @@ BEFORE_RUNNING = {Wait.OFFER, Wait.LOOKUP, Wait.ADMISSION, Wait.READS}
 LAYOUTS = DENSE, DENSE, (Window(20),), (Full(), Window(5)), (Full(), Window(32), Window(32))
 
 
+class MostlyRightDrafts:
+    """This proposer knows the reply, so that rounds keep none, some or all of their drafts."""
+
+    def __init__(self, world, rng):
+        self._world, self._random, self._texts = world, rng, {}
+
+    def plan(self, sequences, streams, others):
+        return [self._random.randint(0, self._world.settings.speculate) for _ in sequences]
+
+    def propose(self, sequences):
+        for each in sequences:
+            if each not in self._texts:
+                reply = self._world.expected_tokens(each.request)
+                self._texts[each] = [*each.request.prompt, *reply, *[1] * 9]
+            right = self._texts[each][each.num_computed + 1 :][: each.num_drafts]
+            each.drafts[:] = [token ^ (self._random.random() < 0.2) for token in right]
+        return []
+
+    def observe(self, drafted, accepted):
+        pass
+
+
 class Machine:
     def __init__(self, seed, policy, faults, short_context=0, kinds=None, is_talk=False):
         """With `is_talk`, few requests run at once, and most of them continue a conversation."""
         self.random, self.is_talk = (rng := random.Random(seed)), is_talk
-        loops = rng.choice([1, 2, 4, 4])
+        self.is_hybrid = bool(kinds) and isinstance(kinds[-1], Recurrent)
+        loops = 1 if self.is_hybrid else rng.choice([1, 2, 4, 4])
         mode = (
             rng.choice(["gate", "gate", "delayed", "convergence", "random_lookahead", "trace"])
             if loops > 1
@@ -60,7 +85,7 @@ class Machine:
             exit_mode=mode,
             exit_trace=(2, 1, loops, loops, loops - 1) if mode == "trace" else (),
             speculate=rng.choice([0, 1, 3]) if mode != "trace" else 0,
-            proposer=rng.choice(["auto", "lookup"]),
+            proposer=rng.choice(["auto", "mtp" if self.is_hybrid else "lookup"]),
         )
         self.nodes = [self.new_node(n) for n in ("prefill 0", "prefill 1", "decode 0", "decode 1")]
         self.epoch = 0
@@ -91,7 +116,7 @@ class Machine:
 
     def new_node(self, name):
         rng = self.random
-        return self.world.add_node(
+        node = self.world.add_node(
             name,
             pages=rng.randint(6, 10),
             lazy=rng.random() < 0.7,
@@ -109,6 +134,10 @@ class Machine:
             max_scan=rng.choice([2, 32]),
             gap_target=rng.choice([None, None, 2]),
         )
+        settings = self.world.settings
+        if self.is_hybrid and settings.speculate and settings.proposer == "auto":
+            node.scheduler.speculator.proposer = MostlyRightDrafts(self.world, rng)
+        return node
 
     def run(self, moves):
         for move in self.random.choices(list(self.moves), list(self.moves.values()), k=moves):
@@ -163,6 +192,8 @@ class Machine:
             params = replace(params, exit_from=rng.randrange(len(prompt)))
         priority, namespace = rng.choice([0, 0, 0, -1, 1, 1]), Namespace(epoch=self.epoch)
         request = Request(name, tuple(prompt), params, priority, namespace=namespace)
+        if self.is_hybrid:
+            request = replace(request, generation_prompt_len=rng.choice([0, 0, 3]))
         if rng.random() < 0.3 and prompt[0] != POISON:
             request = self.resumed(request)
         if rng.random() < 0.7:
@@ -170,11 +201,13 @@ class Machine:
             request = replace(request, phase=Phase.IMPORT, source=source)
             request = replace(request, source_keeps=rng.random() < 0.5)
         if holder != (request.source or node.name) and rng.random() < 0.7:
-            request = replace(request, holder=Holder(holder, rng.choice([1, 2, 3, 4, 9])))
+            pages = rng.choice([1, 2, 3, 4, 9])
+            request = replace(request, holder=Holder(holder, pages, snapshot=pages))
         text = [*prompt, *self.world.expected_tokens(request)] if len(prompt) < 300 else []
         for is_short in (False, True):
             root = replace(namespace, is_short=is_short).root
-            self.hashes[self.epoch].update(prefix_hashes(text, root))
+            self.hashes[self.epoch].update(hashes := prefix_hashes(text, root))
+            self.hashes[self.epoch].update(map(snapshot_name, hashes))
         self.live[name] = request, node
         node.engine.add(request, AnyTokens() if params.seed % 3 == 0 else None)
 
@@ -362,6 +395,7 @@ class Machine:
             unwritten = tables.cells(range(first, max(map(len, tables.by_group)))).values()
             assert all(holders[p] == 1 and p not in pool._name_of for p in unwritten), "invariant 2"
             self.check_left_behind(sequence)
+        assert pool._name_of.keys().isdisjoint(self.states_to_be_written(node)), "invariant 13"
         slots = [sequence.slot for sequence in sequences if sequence.slot is not None]
         assert len(slots) == len(set(slots)) == node.kv_cache.slots.num_used, "invariant 2"
         in_host = sum(map(len, node.kv_cache.swapped.values()))
@@ -373,19 +407,26 @@ class Machine:
         assert sources.stores or sources.loads or not sources.host_pool.num_used, "invariant 2"
 
         self.cached[node] ^= (events := pool.take_cache_events()).keys()
-        assert self.cached[node] == pool.cached[0].keys(), "invariant 2"
+        assert self.cached[node] == set(pool.announced), "invariant 2"
         if any(events.values()):
             assert self.cached[node] <= self.hashes[node.kv_cache.epoch], "invariant 12"
         for sequence in queues.waiting:
             assert sequence.max_kv_len <= pool.total * PAGE_TOKENS, "invariant 10"
             assert sequence.times_bypassed <= node.settings.max_bypass, "invariant 3"
 
+    def states_to_be_written(self, node):
+        for ticket in node.device.queue if self.is_hybrid else ():
+            for span in (span for each in ticket.batch.passes for span in each.spans):
+                for block in span.blocks[1:]:
+                    yield from node.device._block(ticket.tables[span.sequence.slot], block)
+
     def check_left_behind(self, sequence):
         """Pages are freed once in 16 tokens, when results are collected."""
         if sequence.num_tickets or sequence.slot is None:
             return
         oldest = max(0, min(sequence.num_computed, len(sequence.tokens) - 1) - PAGE_TOKENS)
-        for kind, table in zip(self.world.kinds, sequence.page_tables.by_group, strict=True):
+        paged = self.world.kinds[: len(self.world.kinds) - self.is_hybrid]
+        for kind, table in zip(paged, sequence.page_tables.by_group, strict=False):
             used = {at // PAGE_TOKENS for at in attend(kind, range(oldest + 1))}
             held = {at for at, page in enumerate(table[: oldest // PAGE_TOKENS]) if page != NO_PAGE}
             assert held <= used, "invariant 12"

@@ -54,7 +54,7 @@ class _Side:
                     name,
                     its.buffers.transfer_regions,
                     Partition(rank, degree),
-                    its.whole_page.shards,
+                    its.page_cut,
                 )
                 for rank, its in enumerate(stage.ranks)
             ]
@@ -68,8 +68,8 @@ class _Side:
         events, self._events[:] = list(self._events), []
         return events
 
-    def open(self, request, num_pages):
-        self.importer.open(lease := f"{self.name}/{next(self._leases)}", request, num_pages)
+    def open(self, request, *counts):
+        self.importer.open(lease := f"{self.name}/{next(self._leases)}", request, *counts)
         return lease
 
     def load(self, *arguments):

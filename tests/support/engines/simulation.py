@@ -1,12 +1,14 @@
 """Real engines and real hand-off state machines over a fake device, network and clock.
 
 Nothing happens until a test makes it happen, so any order of events can be forced. The fake model
-hashes all the KV that a real one would read, so a wrong page gives a wrong token.
+hashes all the KV that a real one would read, so a wrong page gives a wrong token. Its recurrent
+state changes with every token, so a token that runs twice or from the wrong snapshot does too.
 """
 
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count, product
 
 import numpy as np
@@ -18,7 +20,7 @@ from pd.handoff.seals import SEALS_PER_PAGE, SealAllocator
 from pd.handoff.settings import HandoffSettings
 from stage.api import PAGE_TOKENS, Phase, Request, SamplingParams, Token
 from stage.cache.groups import CacheGroups
-from stage.cache.kinds import Full, Window
+from stage.cache.kinds import Full, Recurrent, Window
 from stage.engine import Engine
 from stage.scheduler.batch import CodaPurpose, Operation, PassResult
 from stage.scheduler.exits import loop_limits
@@ -76,6 +78,8 @@ def embed(token, is_short):
 
 def attend(kind, known):
     """What a layer of this kind reads for the last token. A made-up kind says so itself."""
+    if isinstance(kind, Recurrent):
+        return [reduce(mix, known, piece) for piece in range(kind.pages)]
     if isinstance(kind, Full | Window):
         return known[-getattr(kind, "size", len(known)) :]
     return kind.attend(known)
@@ -162,6 +166,7 @@ class FakeDevice:
         self.rows = np.zeros(pages, np.int64)
         self.queue, self.history, self.lazy = deque(), [], lazy
         self._kinds, self._tables = kinds, np.zeros((min(slots, pages), len(kinds), pages), int)
+        self._paged = len(CacheGroups(kinds).paged)
         self._states, self._tokens = {}, {}
 
     def submit(self, batch):
@@ -185,14 +190,28 @@ class FakeDevice:
             ticket.results = [self._run(each, ticket) for each in ticket.batch.passes]
 
     def pages_to_be_written(self):
-        return {
-            page
-            for ticket in self.queue
-            for each in ticket.batch.passes
-            for span in each.spans
-            for at in range(span.start, span.stop)
-            for page in ticket.tables[span.sequence.slot, :, at // PAGE_TOKENS].tolist()
-        }
+        pages = set()
+        for ticket in self.queue:
+            for span in (span for each in ticket.batch.passes for span in each.spans):
+                tables = ticket.tables[span.sequence.slot]
+                entries = [at // PAGE_TOKENS for at in range(span.start, span.stop)]
+                pages.update(tables[: self._paged, entries].flat)
+                pages.update(*(self._block(tables, block) for block in span.blocks[1:]))
+        return pages
+
+    def _block(self, tables, block):
+        return tables[-1, block * self._kinds[-1].pages :][: self._kinds[-1].pages]
+
+    def _recur(self, span, tables, at, value):
+        """Return the state after a row. Each of its pages has one number."""
+        source, *targets = span.blocks
+        if at == span.start:
+            stored = self.pages[self._block(tables, source), 0, 0].tolist()
+            self._running = stored if at else range(len(stored))
+        self._running = [mix(each, int(value)) for each in self._running]
+        if (index := at + len(targets) - span.stop) >= 0:
+            self.pages[self._block(tables, targets[index])] = np.c_[self._running][:, None]
+        return self._running
 
     def newest_state(self, sequence):
         if len(sequence.tokens) == sequence.prompt_len <= sequence.page_tables.capacity:
@@ -234,6 +253,9 @@ class FakeDevice:
         elif current.operation is Operation.RECURRENT:
             read = []
             for group, (kind, table) in enumerate(zip(self._kinds, tables, strict=True)):
+                if isinstance(kind, Recurrent):
+                    read += self._recur(span, tables, at, store[index])
+                    continue
                 self.pages[table[entry], span.depth, token] = store[index] + group
                 plane = self.pages[table[: entry + 1], span.depth].ravel() - group
                 read += attend(kind, plane[: at + 1].tolist())
@@ -274,17 +296,19 @@ class Node:
 
     def __init__(self, world, name, pages, lazy, host_pages, has_disk, settings):
         self.world, self.name, self.settings = world, name, replace(world.settings, **settings)
-        max_model_len, pages = pages * PAGE_TOKENS, pages * len(world.kinds)
+        groups, max_model_len = CacheGroups(world.kinds), pages * PAGE_TOKENS
+        pages = pages * len(groups.paged) + self.settings.state_blocks * groups.state_pages
         self.device = FakeDevice(pages, world.loops, world.kinds, self.settings.max_num_seqs, lazy)
         self.seals = np.zeros(SEALS_PER_PAGE * pages, np.int64)
         self.regions = {"pages": self.device.pages, "rows": self.device.rows, "seals": self.seals}
+        self.regions["states"] = self.device.pages
         self.events, self.calls, self.reads = [], deque(), []
         seals = SealAllocator(self.seals)
         context = HandoffContext(
             world.handoff, self._send, self.events.append, lambda: world.now, seals
         )
         self.exporter, self.importer = Exporter(context), Importer(context, self._read)
-        limits, groups = loop_limits(self.settings, world.loops, True), CacheGroups(world.kinds)
+        limits = loop_limits(self.settings, world.loops, True)
         profile = EngineProfile(
             pages,
             max_model_len,
@@ -320,9 +344,9 @@ class Node:
         events, self.events[:] = list(self.events), []
         return events
 
-    def open(self, request, num_pages):
+    def open(self, request, *counts):
         lease = f"{self.name}/{next(self._leases)}"
-        self.calls.append((self.importer.open, lease, request, num_pages))
+        self.calls.append((self.importer.open, lease, request, *counts))
         return lease
 
     def receive(self, lease, pages, row):
@@ -334,9 +358,9 @@ class Node:
     def commit(self, lease, pages, row, stats):
         self.calls.append((self.exporter.commit, lease, tuple(pages), row, stats))
 
-    def load(self, peer, names, pages, priority):
+    def load(self, peer, names, pages, *rest):
         lease = f"{self.name}/{next(self._leases)}"
-        self.calls.append((self.importer.load, lease, peer, names, tuple(pages), priority))
+        self.calls.append((self.importer.load, lease, peer, names, tuple(pages), *rest))
         return lease
 
     def lend(self, lease, pages):

@@ -54,6 +54,8 @@ def save_tokenizer(folder, template=CHATML):
 def randomise(model):
     for name, weight in model.named_parameters():
         weight.data.normal_(1 if "norm" in name else 0, 0.2)
+        if name.endswith("A_log"):  # a slow decay, so that a wrong state is not forgotten
+            weight.data -= torch.linspace(2, 6, len(weight))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.2)

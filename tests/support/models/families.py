@@ -37,6 +37,24 @@ DORY = {"num_hidden_layers": 5, "n_input_layers": 1, "n_output_layers": 1, "n_re
 DORY |= {"layer_types": [MIXED["layer_types"][n] for n in (0, 0, 1, 0, 1)], "sliding_window": 21}
 DORY |= {"head_dim": 16, "initializer_range": 0.2, "ngpt_alpha_init": 0.3}
 
+# The keys and the values differ in width, and there are more value heads than key heads.
+DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 12}
+DELTA |= {"linear_value_head_dim": 8, "num_hidden_layers": 3, "head_dim": 16}
+DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 16}
+MAMBA = {"n_groups": 4, "mamba_num_heads": 8, "ssm_state_size": 12, "mamba_head_dim": 8}
+MAMBA |= {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"]
+}
+MAMBA |= {"head_dim": 16, "n_routed_experts": 5, "moe_intermediate_size": 16, "chunk_size": 16}
+MAMBA |= {"moe_shared_expert_intermediate_size": 24, "moe_latent_size": 32, "num_hidden_layers": 5}
+
+HYBRIDS = {
+    "qwen3_next": DELTA | SHARED_EXPERT | {"mlp_only_layers": [1]},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe": DELTA | SHARED_EXPERT,
+    "nemotron_h": MAMBA | {"routed_scaling_factor": 1.5},
+}
 FAMILIES = {
     "llama": {"rope_parameters": LLAMA3},
     "mistral": {"sliding_window": 21, "rope_parameters": LINEAR},
@@ -63,15 +81,17 @@ FAMILIES = {
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}
     | {"head_dim": 16, "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}},
     "dory": DORY,
+    **HYBRIDS,
 }
 # These hold their text model inside one that can also see images.
 WRAPPERS = {
     "gemma3": {"mm_tokens_per_image": 4},
     "mistral3": {},
     "kimi_k25": {"projection_hidden_size": 8},
+    "qwen3_5_moe": {},
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-_VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+_VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4, "depth": 1, "num_heads": 1}
 
 
 def save_family(folder, family, **changes):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels.base import AttentionSpans, AttentionSpec, SharedKey
+from stage.kernels.cpu import recurrent
 from stage.kernels.cpu.attention import latent, on_amx, on_vectors
 from stage.kernels.cpu.attention.blocks import rows_per_block
 from stage.kernels.cpu.attention.layout import BLOCK_ROWS, PLANE, POSITION, SLOT, Pages
@@ -15,12 +16,15 @@ from stage.kernels.cpu.attention.rotary import write_kv
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives import amx, tile
 from stage.kernels.cpu.primitives.jit import array, entry, handle, optional_array
+from stage.kernels.states import RecurrentSpec, StatePool
 
 
 class PagedAttention(NamedTuple):
     pages: list[Pages]  # for each cache group
     metadata: Tensor
     uses_amx: bool
+    states: StatePool | None = None
+    state_rows: Tensor | None = None
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         pages, rows = self.pages[spec.cache_group], qkv.shape[0]
@@ -43,6 +47,10 @@ class PagedAttention(NamedTuple):
     def choose_tokens(self, inputs: SharedKey, weights: Tensor, layer: int, top_k: int) -> Tensor:
         layer_rows = latent.LayerRows(self.metadata.numpy(), layer, self.pages[0])
         return latent.choose_tokens(layer_rows, inputs, weights, top_k)
+
+    def recur(self, projected: Tensor, rates: Tensor, layer: int, spec: RecurrentSpec) -> Tensor:
+        assert self.states and self.state_rows is not None
+        return recurrent.recur(self.states, self.state_rows, projected, rates, layer, spec)
 
 
 @entry

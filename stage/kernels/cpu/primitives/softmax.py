@@ -9,7 +9,8 @@ from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, inline
 from stage.kernels.cpu.primitives.simd import ROUNDER, from_bits, is_bfloat16, to_bits
 from stage.kernels.cpu.primitives.vector import Vector, as_exponent, at_least, at_most
 
-Curve = tuple[float, float, float]  # one of `GATE_CURVES`, or zeros
+Curve = tuple[float, float, float]  # one of `GATE_CURVES`, or one of the next two
+NO_CURVE, SQUARED_RELU = (0.0, 0.0, 0.0), (0.0, 1.0, 0.0)
 
 LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
@@ -71,6 +72,16 @@ def gated(out: Pointer, gate: Vector, up: Vector, curve: Curve) -> Vector:
         gate, up = at_most(gate, limit), at_least(at_most(up, limit), -limit) + float32(1)
     exponent = gate * (float32(-curve[0] * LOG2_E) - float32(curve[1] * LOG2_E) * gate * gate)
     return gate / (float32(1) + exp2_for(out, at_most(exponent, _OVERFLOW))) * up
+
+
+@inline
+def sigmoid_times(x: Vector, logit: Any) -> Vector:
+    return x / (float32(1) + exp2(at_most(logit * -LOG2_E, _OVERFLOW)))
+
+
+@inline
+def silu(x: Vector) -> Vector:
+    return sigmoid_times(x, x)
 
 
 @inline

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stage.kernels.base import AttentionSpec, KVPool, SharedKey
+from stage.kernels.gpu import recurrent
 from stage.kernels.gpu.attention import flash, indexer, kv_write, latent, metadata, paged, tiles
 from stage.kernels.gpu.jit import LaunchContext
+from stage.kernels.states import RecurrentSpec
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Attention:
     pool: KVPool
     attn_metadata: Tensor
     is_decode: bool
+    state_rows: Tensor | None = None
     _flash_batch: flash.Batch | None = None
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
@@ -50,3 +53,8 @@ class Attention:
     def choose_tokens(self, inputs: SharedKey, weights: Tensor, layer: int, top_k: int) -> Tensor:
         rows = latent.LayerRows.of(self.pool, self.attn_metadata, layer)
         return indexer.choose_tokens(self.context, self.pool, rows, inputs, weights, top_k)
+
+    def recur(self, projected: Tensor, rates: Tensor, layer: int, spec: RecurrentSpec) -> Tensor:
+        assert self.pool.states and self.state_rows is not None
+        inputs = self.pool.states, self.state_rows, projected, rates
+        return recurrent.recur(*inputs, layer, spec, self.is_decode)

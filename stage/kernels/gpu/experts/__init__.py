@@ -37,7 +37,7 @@ _GROUPED_MAJORS, _SIDE_MULTIPLE, _MAX_GROUPS = (9, 10), 8, 1023
 class Experts:
     context: LaunchContext
     count: int
-    gate_up: DeviceWeight  # each expert's is [2 * width, hidden]
+    gate_up: DeviceWeight  # each expert's is [2 * width, hidden], or [width, hidden] with no gate
     down: DeviceWeight  # and [hidden, width]
     routing: Routing
     activation: LinearKind
@@ -70,11 +70,12 @@ class Experts:
         if isinstance(choice, MatmulTile):
             first, second = self.biases or (None, None)
             inner = matmul.multiply(x, self.gate_up, first, pairs, choice, self.activation)
+            inner = inner if self.activation.is_gated else rowwise.activate(inner, self.activation)
             outputs = matmul.multiply(inner, self.down, second, pairs, choice, LinearKind.PLAIN)
         else:
             gate_up, down = self.gate_up.tensors.elements.mT, self.down.tensors.elements.mT
             both = _grouped_mm(x.index_select(0, pairs.rows), gate_up, pairs.ends)
-            outputs = _grouped_mm(rowwise.act_and_mul(both, self.activation), down, pairs.ends)
+            outputs = _grouped_mm(rowwise.activate(both, self.activation), down, pairs.ends)
         return routing.combine(outputs, pairs)
 
     def _pairs_at_a_time(self, rows: int) -> int:

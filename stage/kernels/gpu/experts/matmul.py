@@ -26,10 +26,10 @@ def multiply(
     tile: MatmulTile,
     kind: LinearKind,
 ) -> Tensor:
-    """Return a row for each pair. `x` has the batch's rows if it is gated, or else the pairs'."""
+    """Return a row for each pair. `x` has the batch's rows in the first matmul, or the pairs'."""
     assert x.is_contiguous()
     total, count, (lanes, inputs) = len(pairs.rows), len(pairs.ends), weights.shape
-    pair_rows, padded = pairs.rows if kind.is_gated else None, next_power_of_2(count)
+    pair_rows, padded = pairs.rows if kind.has_activation else None, next_power_of_2(count)
     if (order := weights.tensors.input_order) is not None:
         reordered = x.new_empty(total, inputs)
         _reorder_inputs[total, cdiv(inputs, _REORDERED)](

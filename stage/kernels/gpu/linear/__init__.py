@@ -65,13 +65,14 @@ class Linear:
         if input_order is not None:
             x = x.index_select(1, input_order)
         if isinstance(choice, MatmulTile):
-            return matmul.multiply(self.context, x, weight, self.bias, self.kind, choice)
+            out = matmul.multiply(self.context, x, weight, self.bias, self.kind, choice)
+            return out if self.kind.is_gated else rowwise.activate(out, self.kind)
         if choice == FP8_INPUTS:
             out = fp8_inputs.multiply(x, weight, self.bias)
         else:
             wide = blocks.widened(weight, x.dtype) if weight.format else elements
             out = functional.linear(x, wide, self.bias)
-        return rowwise.act_and_mul(out, self.kind) if self.kind.is_gated else out
+        return rowwise.activate(out, self.kind)
 
     def lookup(self, tokens: Tensor) -> Tensor:
         """Return these rows of the weight as float32."""

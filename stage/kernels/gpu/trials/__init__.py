@@ -7,7 +7,7 @@ import torch
 from stage.kernels.base import ModelShape
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.linear import FP8_INPUTS
-from stage.kernels.gpu.trials import attention, latent, matmuls, rowwise
+from stage.kernels.gpu.trials import attention, latent, matmuls, recurrent, rowwise
 from stage.kernels.gpu.trials.base import Trial
 from stage.kernels.reference import ReferenceKernels
 
@@ -20,6 +20,8 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
         yield from latent.trials(kernels, shape, shape.latent)
     else:
         yield attention.attention_trial(kernels, shape, is_decode=True)
+    if shape.states:
+        yield recurrent.trial(kernels, shape, shape.states)
     yield from matmuls.linear_trials(kernels)
     yield from matmuls.experts_trials(kernels)
     yield from rowwise.norm_trials(kernels)

@@ -108,7 +108,7 @@ def _linear_check(like: Linear, rows: int) -> Check:
     bias = None if like.bias is None else random(outputs)
 
     def check(kernels: Kernels) -> Work:
-        if isinstance(kernels, TritonKernels) or bias is not None or like.kind.is_gated:
+        if isinstance(kernels, TritonKernels) or bias is not None or like.kind.has_activation:
             linear = kernels.linear(weight, bias, like.kind)
             return lambda: [out.sum(dim=0) if (out := linear(x)).dim() == 3 else out]
         starts = range(0, outputs, _REFERENCE_OUTPUTS)
