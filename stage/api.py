@@ -138,6 +138,7 @@ class Request:
     holder: Holder | None = None  # from which the worker that computes the prompt may load
     source_keeps: bool = False  # whether an import's source, and not its importer, should cache it
     generation_prompt_len: int = 0  # the prompt's last tokens, which the next turn may write anew
+    ends_with_user: bool = False  # then the user's next turn may rewrite all that follows
 
     @property
     def log_extra(self) -> dict[str, object]:

@@ -176,7 +176,9 @@ def read_speculation(value: Any, place: str, note: Callable[[str], None]) -> dic
     except (ValueError, TypeError):
         raise SetupError(f"{place} is no JSON object; write it as in '{example}'") from None
     given = {key: own for key, own in given.items() if own is not None}
-    method, drafts = str(given.pop("method", "none")), given.pop("num_speculative_tokens", None)
+    if "method" not in given:
+        raise SetupError(f"{place} needs a method, mtp or ngram, as in '{example}'")
+    method, drafts = str(given.pop("method")), given.pop("num_speculative_tokens", None)
     if method != "ngram" and method.rpartition("_")[2] != "mtp":  # as in `deepseek_mtp`
         raise SetupError(f"{place} has the method {method[:40]}; only mtp and ngram are supported")
     for key in given:

@@ -124,6 +124,7 @@ class InputProcessor:
         if not (chat.splits_reasoning or spec.holds_answer):  # a thought fits no schema
             thought = Thought.NONE
         is_plain = thought is Thought.NONE and not tools.declarations and markers != HARMONY
+        opening = self.encoder.generation_prompt_len(chat) if self.keeps_snapshots else 0
         parser = partial(ReplyParser, thought, form, tools, bool(spec.format), markers)
         self._add_choices(
             parsed,
@@ -132,7 +133,8 @@ class InputProcessor:
             params,
             context,
             create_parser=None if is_plain else parser,
-            opening=self.encoder.generation_prompt_len(chat) if self.keeps_snapshots else 0,
+            generation_prompt_len=opening,
+            ends_with_user=chat.messages[-1]["role"] == "user",
         )
         return self._check_logprobs(parsed)
 
@@ -241,12 +243,9 @@ class InputProcessor:
         context: Sequence[int],
         echo: Sequence[str] = (),
         create_parser: Callable[[], ReplyParser] | None = None,
-        opening: int = 0,
+        **of_request: Any,
     ) -> None:
-        """Add a prompt's `n` generations. The reply continues the text of the `context` tokens.
-
-        `opening` counts the tokens of the template's generation prompt.
-        """
+        """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
         decode, first = lambda _: "", len(parsed.generations)
         stops, hidden, known = [stop for stop in body.stop if stop], {}, None
         if tokenizer := self.encoder.tokenizer:
@@ -269,9 +268,7 @@ class InputProcessor:
             if index:
                 params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                request(
-                    f"{parsed.id}-{first + index}", tokens, params, generation_prompt_len=opening
-                ),
+                request(f"{parsed.id}-{first + index}", tokens, params, **of_request),
                 prefixes,
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),

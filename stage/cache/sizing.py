@@ -90,6 +90,8 @@ def _pages(
     cure = f"lower --kv-tokens to {tokens}" if tokens > 0 else "choose a smaller model"
     if settings.kv_tokens is None and settings.gpu_memory_utilization < 1:
         cure = f"raise --gpu-memory-utilization, {cure}"
+    if "for recurrent states" in fixed and settings.speculate:
+        cure = f"lower --speculate, {cure}"
     if "for --kv-offloading-size" in fixed:
         cure = f"lower --kv-offloading-size, {cure}"
     parts = ", ".join(f"{_gib(size)} {what}" for what, size in fixed.items())

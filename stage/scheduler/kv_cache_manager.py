@@ -97,6 +97,8 @@ class KVCacheManager:
         """Note how long a conversation was away, and have its pages kept while it waits."""
         hashes = self._hashes(sequence)
         sequence.reuse_interval = self.history.interval(hashes)
+        if self.states:
+            self.states.on_arrival(hashes)
         for kind, has in zip(self.groups.kinds, self.pool.cached, strict=True):
             self.pool.expect([has[name] for name in kind.find(hashes, has)], 0)
 
@@ -104,10 +106,11 @@ class KVCacheManager:
         """Note when a sequence's conversation may be back, and return the snapshots to keep."""
         hashes, pages, snapshots = self._hashes(sequence), sequence.page_tables.pages, {}
         if pages and (hashes := hashes[: sequence.num_cached_pages]):
+            self.pool.expect(pages, sequence.reuse_interval)
             if self.states:
                 self.cache_last_state(sequence)
                 snapshots = self.states.review(sequence, hashes)
-            self.pool.expect([*pages, *snapshots.values()], sequence.reuse_interval)
+                self.pool.expect(snapshots.values(), sequence.reuse_interval)
             self.history.record(hashes, len(pages))
             if not sequence.is_spare:
                 self.pool.spare.difference_update(pages)

@@ -234,7 +234,9 @@ class Scheduler:
         """Make room. No batch may be in flight, since a victim could be in it."""
         while blocked := self.queues[Wait.PAGE]:
             self.queues.advance(sequence := min(blocked, key=lambda each: each.sort_key))
-            if sequence in blocked and not self.sources.drop_stores():
+            if sequence not in blocked or self.sources.drop_stores():
+                continue
+            if not ((states := self.kv_cache.states) and states.give_back(self.queues.running)):
                 self._evict(self._preemption.victim_for_growth(sequence))
         while victims := self._scan():
             for victim in victims:
@@ -259,6 +261,8 @@ class Scheduler:
                 params, loops = sequence.request.params, self._profile.limits.loops
                 self.queues.start(sequence, may_exit_early(self._settings, loops, params))
         self._scanned_version, self._free_at_scan = kv_cache.version, kv_cache.pool.num_free
+        if kv_cache.states:
+            kv_cache.states.is_tight = bool(self.admission.head and kv_cache.slots.num_free)
         if not ((head := self.admission.head) and head.allocation):
             return []
         priority = head.sequence.request.priority

@@ -3,7 +3,7 @@
 A pass reads the state at its span's start from one block of pages, and writes later ones to blocks.
 It overwrites the one that it has read, unless that is to become a snapshot or is one. So no state
 is ever copied. A sequence is admitted with the blocks that it needs. Any further one, for a
-snapshot or a draft, is taken only if the pool has room.
+snapshot or a draft, is taken only if the pool has room, and given back when others wait for pages.
 """
 
 from collections import abc
@@ -16,6 +16,9 @@ from stage.scheduler.sequence import HeldStates, Sequence
 from stage.settings import StageSettings
 
 _MIN_FORK_TOKENS = 2 * PAGE_TOKENS  # that the snapshot at a fork must save
+_MAX_SIZE_RATIO = (
+    8  # of a snapshot's pages to those of its prefix, beyond which it is evicted first
+)
 
 
 class States:
@@ -24,7 +27,16 @@ class States:
     ) -> None:
         self._kind, self._pool, self._settings, self._watermark = kind, pool, settings, watermark
         self._group = len(pool.cached) - 1
-        self._forks: set[int] = set()  # the last pages of the snapshots at which prompts part
+        self.is_tight = False  # whether a request is waiting for pages
+        # The last pages of the snapshots at which prompts part, and of those at users' turns.
+        self._forks, self._anchors = set[int](), set[int]()
+
+    def on_arrival(self, hashes: list[bytes]) -> None:
+        """A snapshot that one conversation has left behind, and another prompt hits, is a fork."""
+        cached = self._pool.cached[self._group]
+        pages = self._kind.longest_hit(hashes, cached, len(hashes))
+        if pages and self._pool.is_expired(last := cached[snapshot_name(hashes[pages - 1])]):
+            self._forks.add(last)
 
     def begin(self, sequence: Sequence, position: int, is_snapshot: bool) -> None:
         """Note that a sequence's first block has the state at this position, or will have."""
@@ -46,6 +58,8 @@ class States:
 
     def room_for_drafts(self, sequence: Sequence, drafts: int) -> int:
         """Return for how many of these drafts there are blocks. A snapshot comes first."""
+        if self.is_tight:
+            return 0
         self._recycle(sequence, start := sequence.num_computed)
         kept = self._is_kept(sequence, start)
         self._reserve(sequence, drafts + kept)
@@ -63,7 +77,18 @@ class States:
             held.spare.append(held.blocks.pop(start))
         targets = [held.spare.pop() for _ in stops]
         held.blocks.update(zip(stops, targets, strict=True))
+        if self.is_tight:
+            self._free_spares(sequence)
         return source, *targets
+
+    def give_back(self, sequences: abc.Iterable[Sequence]) -> bool:
+        """Free the blocks that these can do without, and return whether there were any."""
+        before = self._pool.num_free
+        for sequence in sequences:
+            if not sequence.num_drafts:
+                self._recycle(sequence, sequence.num_computed)
+                self._free_spares(sequence)
+        return self._pool.num_free > before
 
     def cache_wanted(
         self, sequence: Sequence, written: int, hashes: list[bytes]
@@ -84,10 +109,8 @@ class States:
         """Let go of the snapshots that no pass in flight reads any more."""
         held = sequence.states
         for position in [each for each in held.cached if each < written]:
-            self._pool.free(self.pages(sequence, position))
             held.cached.remove(position)
-            entries = self._entries(held.blocks.pop(position))
-            sequence.page_tables.write(self._group, dict.fromkeys(entries, NO_PAGE))
+            self._free_block(sequence, held.blocks.pop(position))
 
     def cache_last_border(self, sequence: Sequence, hashes: list[bytes]) -> dict[PageName, int]:
         """Cache the snapshot of a reply that stops here, within these hashes, and return it."""
@@ -97,31 +120,42 @@ class States:
     def review(self, sequence: Sequence, hashes: list[bytes]) -> dict[PageName, int]:
         """Return the snapshots on a finished sequence's chain that are still worth keeping.
 
-        Those of earlier turns are the first to be evicted, unless other prompts part there.
+        Those of earlier turns are the first to be evicted, unless other prompts part there. That of
+        the user's latest turn stays too, since a template may drop later thoughts at the next one.
         """
         pool, cached, kept = self._pool, self._pool.cached[self._group], dict[PageName, int]()
-        for pages, prefix_hash in enumerate(hashes, start=1):
-            if (last := cached.get(snapshot_name(prefix_hash))) is None or pool.is_expired(last):
-                continue
+        found = enumerate((cached.get(snapshot_name(each)) for each in hashes), start=1)
+        lasts = {n: last for n, last in found if last is not None and not pool.is_expired(last)}
+        border = sequence.history_len // PAGE_TOKENS
+        if sequence.request.ends_with_user:
+            self._anchors.difference_update(lasts.values())
+            self._anchors.update([last for pages, last in lasts.items() if pages <= border][-1:])
+        for pages, last in lasts.items():
             names = filter(cached.__contains__, self._kind.names(hashes, pages))
             named = {(self._group, name): cached[name] for name in names}
-            if last in self._forks or pages >= sequence.history_len // PAGE_TOKENS:
+            is_needed = pages >= border or last in self._forks or last in self._anchors
+            if is_needed and self._is_worth_its_size(pages):
                 kept |= named
             else:
                 pool.expire(list(named.values()))
         return kept
 
+    def _is_worth_its_size(self, prefix_pages: int) -> bool:
+        return prefix_pages * _MAX_SIZE_RATIO >= self._kind.pages
+
     def _cache(
         self, sequence: Sequence, position: int, hashes: list[bytes], is_fork: bool
     ) -> dict[PageName, int]:
+        """Cache a snapshot, and return its pages if tiers should have them too."""
         names = self._kind.names(hashes, position // PAGE_TOKENS)
         pages = self.pages(sequence, position)
         named = {(self._group, name): page for name, page in zip(names, pages, strict=True)}
         self._pool.cache(named, is_spare=False)  # no other worker has it
         self._pool.expect(pages, sequence.reuse_interval)
         (self._forks.add if is_fork else self._forks.discard)(pages[-1])
+        self._anchors.discard(pages[-1])
         sequence.states.cached.add(position)
-        return named
+        return named if self._is_worth_its_size(position // PAGE_TOKENS) else {}
 
     def _last_border(self, sequence: Sequence, limit: int) -> int:
         """Return the reply's last page border up to `limit` whose state is held, or else 0."""
@@ -155,6 +189,17 @@ class States:
             pages = zip(self._entries(block), pool.allocate(self._kind.pages), strict=True)
             sequence.page_tables.write(self._group, dict(pages))
         return True
+
+    def _free_spares(self, sequence: Sequence) -> None:
+        """A sequence whose latest state is a snapshot needs one, to write its next state to."""
+        held = sequence.states
+        while len(held.spare) > (max(held.blocks) in held.cached):
+            self._free_block(sequence, held.spare.pop())
+
+    def _free_block(self, sequence: Sequence, block: int) -> None:
+        tables, entries = sequence.page_tables, self._entries(block)
+        self._pool.free(tables.by_group[self._group][entries.start : entries.stop])
+        tables.write(self._group, dict.fromkeys(entries, NO_PAGE))
 
     def _entries(self, block: int) -> range:
         return range(block * self._kind.pages, (block + 1) * self._kind.pages)

@@ -1,5 +1,6 @@
 """Where recurrent states are kept as snapshots, on a fake device and with real models."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from stage.api import Holder, Request, SamplingParams, SetupError, prefix_hashes, snapshot_name
 from stage.cache.kinds import Full, Recurrent
 from tests.support.engines import local
+from tests.support.engines.machine import MostlyRightDrafts
 from tests.support.engines.pair import split
 from tests.support.engines.ranks import group
 from tests.support.engines.simulation import World, request
@@ -79,6 +81,49 @@ def test_the_snapshots_of_earlier_turns_make_room_before_a_fork_or_another_conve
         _, text = hit(world, node, replace(request("c", 1, 20), prompt=(*text, *[7] * 12)))
     assert len(snapshots(node, text)) < 9  # of the 18 that were made
     assert snapshots(node, others[1].prompt) == [64, 96]
+
+
+def test_the_users_latest_turn_keeps_its_snapshot_in_a_full_pool_through_rounds_of_calls():
+    node = (world := World(1, kinds=HYBRID)).add_node("w", 50)
+    for name in "abcdefgh":
+        hit(world, node, request(name, 100))
+    _, text = hit(world, node, asked := replace(request("u", 70, 20), ends_with_user=True))
+    for _ in range(4):
+        _, text = hit(world, node, replace(request("t", 1, 20), prompt=(*text, *[7] * 20)))
+    assert hit(world, node, replace(asked, prompt=(*asked.prompt, *[8] * 40)))[0] == 64
+
+
+def test_a_snapshot_that_was_left_behind_and_is_hit_again_counts_as_a_fork():
+    node = (world := World(1, kinds=HYBRID)).add_node("w", 99)
+    hit(world, node, short := request("s", 99, 1))
+    for name in "ab":
+        hit(world, node, replace(short, prompt=short.prompt + request(name, 60).prompt))
+    last = node.kv_cache.pool.cached[-1][snapshot_name(prefix_hashes(short.prompt)[5])]
+    assert not node.kv_cache.pool.is_expired(last)
+
+
+def test_the_snapshots_of_short_requests_do_not_push_a_long_prompt_out():
+    node = (world := World(1, kinds=(Full(), Recurrent(20)))).add_node("w", 200)
+    hit(world, node, long := request("long", 200, 1))
+    for name in "abcdefghijkl":
+        hit(world, node, request(name, 20, 20))
+    assert hit(world, node, long)[0] == 192
+
+
+def test_the_states_for_drafts_are_given_back_when_a_request_waits_for_pages():
+    world = World(1, kinds=(Full(), Recurrent(10)), speculate=5, enable_prefix_caching=False)
+    node = world.add_node("w", 10)
+    node.scheduler.speculator.proposer = MostlyRightDrafts(world, random.Random(0))
+    node.engine.add(first := request("a", 5, 120))
+    world.run_until(lambda: node.kv_cache.pool.num_used > 60)
+    others = [request(name, 5, 100) for name in "bcd"]
+    for each in others:
+        node.engine.add(each)
+    world.run_until(lambda: world.tokens("d"))
+    assert len(world.tokens("a")) < 60 and not any(node.scheduler.preemptions.values())
+    world.settle()
+    for each in (first, *others):
+        world.assert_right(each)
 
 
 def test_a_sequence_needs_only_one_state_if_nothing_is_cached_or_drafted():
