@@ -118,9 +118,10 @@ class KVCacheManager:
 
     def cache_last_state(self, sequence: Sequence) -> None:
         """Keep a snapshot from which a reply that stops here can be continued."""
-        hashes = self._hashes(sequence)[: sequence.num_cached_pages]
-        if self.states and (named := self.states.cache_last_border(sequence, hashes)):
-            self.on_cached(sequence, named)
+        if self.states:
+            self.states.cache_last_border(
+                sequence, self._hashes(sequence)[: sequence.num_cached_pages]
+            )
 
     def state_pages(self, sequence: Sequence, position: int) -> list[int]:
         """Return the pages of a sequence's recurrent state after so many tokens, if it has one."""

@@ -35,7 +35,7 @@ class States:
         """A snapshot that one conversation has left behind, and another prompt hits, is a fork."""
         cached = self._pool.cached[self._group]
         pages = self._kind.longest_hit(hashes, cached, len(hashes))
-        if pages and self._pool.is_expired(last := cached[snapshot_name(hashes[pages - 1])]):
+        if pages and self._pool.is_expired(last := cached[self._kind.names(hashes, pages)[-1]]):
             self._forks.add(last)
 
     def begin(self, sequence: Sequence, position: int, is_snapshot: bool) -> None:
@@ -112,10 +112,10 @@ class States:
             held.cached.remove(position)
             self._free_block(sequence, held.blocks.pop(position))
 
-    def cache_last_border(self, sequence: Sequence, hashes: list[bytes]) -> dict[PageName, int]:
-        """Cache the snapshot of a reply that stops here, within these hashes, and return it."""
-        position = self._last_border(sequence, len(hashes) * PAGE_TOKENS)
-        return self._cache(sequence, position, hashes, is_fork=False) if position else {}
+    def cache_last_border(self, sequence: Sequence, hashes: list[bytes]) -> None:
+        """Cache the snapshot of a reply that stops here, within these hashes."""
+        if position := self._last_border(sequence, len(hashes) * PAGE_TOKENS):
+            self._cache(sequence, position, hashes, is_fork=False)
 
     def review(self, sequence: Sequence, hashes: list[bytes]) -> dict[PageName, int]:
         """Return the snapshots on a finished sequence's chain that are still worth keeping.

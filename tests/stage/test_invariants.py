@@ -78,7 +78,7 @@ def test_a_snapshot_that_is_cached_for_the_wrong_prefix_is_noticed(monkeypatch):
     original = Recurrent.names
     monkeypatch.setattr(Recurrent, "names", names)
     monkeypatch.setattr(Recurrent, "longest_hit", longest_hit)
-    with pytest.raises(AssertionError, match="wrong"):
+    with pytest.raises(AssertionError, match=r"wrong|invariant 12"):  # a wrong reply may be cached
         explore("mixed", kinds=HYBRID, is_talk=True)
 
 

@@ -49,7 +49,7 @@ def assert_same(tokens, expected, tolerance=1e-4):
 
 def assert_like_one_rank(folder, degree, params=None, **settings):
     alone = local.load(folder, peer_degrees=[degree], **settings)
-    with group(folder, degree, **settings) as stage:
+    with group(folder, degree, peer_degrees=[1], **settings) as stage:
         assert_same(outputs(stage, folder, **params or {}), outputs(alone, folder, **params or {}))
     assert stage.signature == alone.signature
     return stage

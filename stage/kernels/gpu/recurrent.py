@@ -299,23 +299,30 @@ def _chunk(
     between = tl.cumsum(tl.where(earlier < row, log_decays, 0), axis=0)
     decays, from_start = tl.exp(between), tl.exp(tl.cumsum(log_decays, axis=0))
     to_end = tl.exp(tl.sum(tl.where(earlier > row, tl.trans(log_decays), 0), axis=1))[:, None]
+    weights = tl.where(earlier <= row, decays * _sliced_dot(q, tl.trans(k), PRECISION), 0)
+    sums = from_start * _sliced_dot(q, state, PRECISION)
     if IS_DELTA:
-        products = strengths * decays * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        products = strengths * decays * _sliced_dot(k, tl.trans(k), PRECISION)
+        updates = strengths * (v - from_start * _sliced_dot(k, state, PRECISION))
         inverse = tl.where(earlier < row, -products, 0)
         for solved in range(2, q.shape[0]):
             own = tl.sum(tl.where(row == solved, inverse, 0), axis=0)
             own += tl.sum(own[:, None] * inverse, axis=0)
             inverse = tl.where(row == solved, own[None, :], inverse)
-        updates = strengths * (v - from_start * tl.dot(k, state, input_precision=PRECISION))
         updates += tl.dot(inverse, updates, input_precision=PRECISION)
     else:
         updates = strengths * v
-    products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    weights = tl.where(earlier <= row, decays * products, 0)
-    sums = tl.dot(weights, updates, input_precision=PRECISION)
-    sums += from_start * tl.dot(q, state, input_precision=PRECISION)
+    sums += tl.dot(weights, updates, input_precision=PRECISION)
     added = tl.dot(tl.trans(k), to_end * updates, input_precision=PRECISION)
     return state * tl.exp(tl.sum(log_decays)) + added, sums
+
+
+@helper
+def _sliced_dot(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Multiply in slices of the inner dimension, so that no warp has to hold the whole of `a`."""
+    SLICES: tl.constexpr = b.shape[0] // 16
+    left = tl.permute(tl.reshape(a, a.shape[0], SLICES, 16), 1, 0, 2)
+    return tl.sum(tl.dot(left, tl.reshape(b, SLICES, 16, b.shape[1]), input_precision=PRECISION), 0)
 
 
 @kernel

@@ -38,7 +38,7 @@ def test_a_worker_is_unfit_once_endless_reads_hold_too_much_of_its_pool(tmp_path
 
     def stall(pages):
         request = Request("r", (1,) * 16 * len(pages), SamplingParams(), 0, Phase.IMPORT, "p")
-        lease = decode.open(request, len(pages))
+        lease = decode.open(request, len(pages), 0)
         prefill.commit(next_event(prefill, Requested).lease, pages, 0, PrefillStats())
         next_event(decode, Offered)
         decode.receive(lease, pages, 0)

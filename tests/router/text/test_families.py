@@ -246,7 +246,7 @@ def test_a_grammar_allows_what_the_model_would_write_and_nothing_that_misfits(mo
     lead = f"<|channel|>commentary<|message|>So.{NEXT}" if final else "So."
     schema = json.loads(json.dumps(WEATHER["parameters"]).replace(', "maxLength": 6', ""))
     weather = {"type": "function", "function": WEATHER | {"parameters": schema, "strict": True}}
-    wrong, formatted = re.sub(r"\b2(?=[<}])", "10", calls), json_format({"type": "integer"})
+    wrong, formatted = re.sub(r"\b2(?=\n?[<}])", "10", calls), json_format({"type": "integer"})
     texts = [calls, wrong, lead + calls, lead + wrong, f"{final}12", f"{final}Hi"]
     for fields, allowed in [
         ({"tool_choice": "required", "parallel_tool_calls": True}, [0]),

@@ -120,7 +120,7 @@ class Machine:
             name,
             pages=rng.randint(6, 10),
             lazy=rng.random() < 0.7,
-            host_pages=rng.choice([0, 0, 3, 20]),
+            host_pages=rng.choice([0, 3, 20, 60] if self.is_talk else [0, 0, 3, 20]),
             has_disk=rng.random() < 0.4,
             always_load=rng.random() < 0.7,
             max_num_seqs=rng.randint(1, 6),

@@ -262,6 +262,9 @@ class FakeDevice:
             store[index] = loop(read, span.depth)
             if span.gate:
                 result.gates.append(gate(store[index]))
+        elif current.purpose is CodaPurpose.DRAFT and not span.depth:  # of an MTP layer
+            guess = self._tokens[sequence.slot, at + 1] = choose(at)
+            return Token(guess, 0, 0.0)
         elif current.purpose is not CodaPurpose.CHUNK:
             chosen = self._tokens[sequence.slot, at + 1] = choose(int(store[index]))
             return Token(chosen, span.depth, 0.0)
