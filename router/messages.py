@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stage.api import PAGE_TOKENS, Costs, LoopLimits, Output, Request, StepRecord
+from stage.api import PAGE_TOKENS, Costs, LoopLimits, Output, Request, StepRecord, Vision
 from transport.codec import Codec
 from transport.memory import PeerInfo
 from transport.rpc import RpcReply, RpcRequest
@@ -30,6 +30,7 @@ class WorkerInfo:
     max_import_pages: tuple[int, ...] = (2**31,)  # that any prompt needs in each paged group
     state_pages: int = 0  # of a recurrent state; if there is one, a hit needs a snapshot of it
     cache_epoch: int = 0  # with which it starts, since a disk keeps the epoch across restarts
+    vision: Vision | None = None  # if it takes images
 
     def import_pages(self, tokens: int) -> float:
         paged = sum(min(tokens / PAGE_TOKENS, most) for most in self.max_import_pages)
@@ -59,6 +60,13 @@ class Submit(Struct):
 
 class Abort(Struct):
     request_id: str
+
+
+class Pixels(Struct):
+    """This answers `WantPixels`, unless the attempt has ended."""
+
+    frame_hash: bytes
+    rgb: bytes
 
 
 class AddPeer(Struct):
@@ -101,12 +109,19 @@ class Started(Struct):
     log_ids: list[str]  # since a prefill worker knows an attempt only by its lease
 
 
+class WantPixels(Struct, frozen=True):
+    """A worker has to encode the frame of an attempt that has this index."""
+
+    attempt: str
+    index: int
+
+
 class Answer(RpcReply):
     steps: tuple[StepRecord, ...] = ()
 
 
 CODEC = Codec(
-    15,
-    *(Subscribe, Submit, Abort, AddPeer, Ping, GetSteps, ResetPrefixCache),
-    *(StepReport, Started, Answer),
+    16,
+    *(Subscribe, Submit, Abort, Pixels, AddPeer, Ping, GetSteps, ResetPrefixCache),
+    *(StepReport, Started, WantPixels, Answer),
 )

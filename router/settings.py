@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator
+from yarl import URL
 
 
 def _as_browsers_send(origin: str) -> str:
@@ -14,6 +15,17 @@ def _as_browsers_send(origin: str) -> str:
     return origin
 
 
+def _as_in_a_url(host: str) -> str:
+    try:
+        written = URL.build(scheme="http", host=host.strip("[]")).raw_host
+    except ValueError:
+        written = None
+    if not written or "*" in written:
+        raise ValueError("a host should be like images.example.org, with no scheme, port or *")
+    return written
+
+
+Host = Annotated[str, AfterValidator(_as_in_a_url)]
 Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 # fmt: off
 ToolCallParser = Literal[
@@ -51,6 +63,12 @@ class RouterSettings:
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: ReasoningParser | None = None
     placement: Literal["split", "adaptive"] = "split"
+
+    allowed_media_domains: tuple[Host, ...] = ()
+    max_images: int = field(default=999, metadata={"ge": 1})  # per request
+    max_image_pixels: int = field(default=2**26, metadata={"ge": 1, "le": 2**26})
+    image_timeout_s: float = field(default=10, metadata={"gt": 0, "le": 3600})
+    image_cache_bytes: int = field(default=2**28, metadata={"ge": 0})  # for each router
 
     worker_silence_s: float = field(default=1.5, metadata={"ge": 1.5})
     worker_timeout_s: float = field(default=8, metadata={"ge": 2})

@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 PAGE_TOKENS = 16
 HASH_BYTES = 32
@@ -121,6 +122,46 @@ class Holder(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Vision:
+    """How a served model takes images. Lengths are in pixels."""
+
+    family: Literal["idefics3", "gemma3", "qwen"]
+    token: int  # that holds the place of an image's embeddings in a prompt
+    token_side: int  # of the square that one such token stands for
+    resample: int  # Pillow's number for the filter
+    frame_side: int = 0  # if all frames have one size
+    longest_edge: int = 0  # to which an image is first scaled, if it is
+    splits: bool = False  # whether a large image is cut into tiles
+    areas: tuple[int, int] = (0, 0)  # the least and the most, if a frame has its image's shape
+    # A frame of n tokens takes as long to encode as n * (a + b * n) rows of the language model.
+    costs: tuple[float, float] = (0, 0)
+
+
+class Frame(NamedTuple):
+    """An image or one of its tiles, which the tower turns into a run of the prompt's tokens."""
+
+    hash: bytes  # of its pixels, as they were prepared
+    start: int
+    height: int  # in tokens
+    width: int
+    cost: float = 0  # of encoding it, in rows of the language model
+
+    @property
+    def length(self) -> int:
+        return self.height * self.width
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+def frames_between(media: Sequence[Frame], start: int, stop: int) -> range:
+    """Return the indices of the frames that have any of these tokens."""
+    first = bisect_right(media, start, key=lambda frame: frame.stop)
+    return range(first, bisect_right(media, stop - 1, key=lambda frame: frame.start))
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     prompt: tuple[int, ...]
@@ -139,6 +180,8 @@ class Request:
     source_keeps: bool = False  # whether an import's source, and not its importer, should cache it
     generation_prompt_len: int = 0  # the prompt's last tokens, which the next turn may write anew
     ends_with_user: bool = False  # then the user's next turn may rewrite all that follows
+    media: tuple[Frame, ...] = ()  # whose pixels a worker asks for only if it must encode them
+    attempt: str = ""  # the id by which its router knows it, also where a lease is its `id`
 
     @property
     def log_extra(self) -> dict[str, object]:
@@ -220,9 +263,11 @@ class Costs(NamedTuple):
         attention = context * (self.kv_read + self.attention)
         return self.coda + loops * (self.loop + streams * self.row + attention)
 
-    def prompt(self, loops: int, start: int, stop: int) -> float:
-        """Return the seconds that these prompt tokens add to the passes that carry them."""
-        return loops * (stop - start) * (self.row + self.attention * (start + stop + 1) / 2)
+    def prompt(self, loops: int, start: int, stop: int, media: Sequence[Frame] = ()) -> float:
+        """Return the seconds that these prompt tokens and their frames add to a device's work."""
+        frames = sum(media[at].cost for at in frames_between(media, start, stop)) if media else 0
+        token_s = self.row + self.attention * (start + stop + 1) / 2
+        return loops * (stop - start) * token_s + frames * self.row
 
 
 class TierUsage(NamedTuple):
@@ -241,6 +286,7 @@ class EngineStats:
     preemptions: dict[str, int] = field(default_factory=dict)  # by mode: copy, replay or revoke
     drafted: int = 0
     accepted: int = 0
+    encoded_frames: int = 0
     transfer_bytes: int = 0
     transfer_s: float = 0.0
     costs: Costs | None = None
@@ -266,12 +312,19 @@ def snapshot_name(prefix_hash: bytes, pages_after: int = 0) -> bytes:
     return prefix_hash + pages_after.to_bytes(SNAPSHOT_SUFFIX_BYTES)
 
 
-def prefix_hashes(tokens: Sequence[int], parent: bytes = _DEFAULT_ROOT) -> list[bytes]:
-    """Return the hash that names each full page. It covers the page's tokens and its parent's hash.
+def prefix_hashes(
+    tokens: Sequence[int], parent: bytes = _DEFAULT_ROOT, frames: Iterable[Frame] = (), at: int = 0
+) -> list[bytes]:
+    """Return the hash that names each full page, of tokens that begin at the position `at`.
 
-    The first page's parent is the root of a namespace, or else the last link of a chain to extend.
+    It covers the page's tokens, the frames that begin among them, and its parent's hash. The first
+    page's parent is the root of a namespace, or else the last link of a chain to extend.
     """
     hashes, text, size = [], array("i", tokens).tobytes(), PAGE_TOKENS * array("i").itemsize
-    for stop in range(size, len(text) + 1, size):
-        hashes.append(parent := hashlib.sha256(parent + text[stop - size : stop]).digest())
+    pages = [text[stop - size : stop] for stop in range(size, len(text) + 1, size)]
+    for frame in frames:
+        if 0 <= (page := (frame.start - at) // PAGE_TOKENS) < len(pages):
+            pages[page] += b"%d %d %d %b" % (frame.start, frame.height, frame.width, frame.hash)
+    for content in pages:
+        hashes.append(parent := hashlib.sha256(parent + content).digest())
     return hashes

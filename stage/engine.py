@@ -60,6 +60,7 @@ class Engine:
             preemptions=dict(scheduler.preemptions),
             drafted=scheduler.speculator.drafted,
             accepted=scheduler.speculator.accepted,
+            encoded_frames=scheduler.encoder.num_encoded,
             transfer_bytes=transfer_bytes,
             transfer_s=transfer_s,
             costs=scheduler.cost_model.costs,
@@ -84,7 +85,9 @@ class Engine:
             submitted = time.perf_counter()
             self._in_flight.append((batch, self._runner.submit(batch), submitted))
         self.idle = not self._in_flight and not scheduler.queues[Wait.PAGE]
-        if self.idle and not (scheduler.leases or scheduler.sources.is_busy):
+        if self.idle and not (
+            scheduler.leases or scheduler.sources.is_busy or scheduler.encoder.owner
+        ):
             self._check_empty()
         # With nothing to submit, the oldest result may free more work while the device has some.
         self._collect(keep=self._run_ahead() if batch else len(self._in_flight) - 1)

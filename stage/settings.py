@@ -15,6 +15,8 @@ class StageSettings:
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     load_format: Literal["auto", "dummy"] = "auto"
     hf_overrides: dict[str, Any] | None = None  # keys that replace those of config.json
+    mm_processor_kwargs: dict[str, Any] | None = None  # and those of preprocessor_config.json
+    language_model_only: bool = False  # then no tower is loaded, and images are refused
     max_model_len: int | None = field(default=None, metadata={"ge": 2})
     kv_tokens: int | None = field(default=None, metadata={"ge": 16})
     gpu_memory_utilization: float = field(default=0.9, metadata={"gt": 0, "le": 1})

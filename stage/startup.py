@@ -26,13 +26,14 @@ from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.models.counting import count_parameters, guess_costs
+from stage.runner import frames
 from stage.runner.buffers import Buffers, row_width
 from stage.runner.model_runner import ModelRunner
 from stage.runner.page_plan import PagePlan
 from stage.runner.programs import Programs
 from stage.runner.ranks import Primary, Secondary
 from stage.scheduler.exits import loop_limits
-from stage.scheduler.profile import EngineProfile
+from stage.scheduler.profile import EngineProfile, TowerProfile
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sources.copier import CopyEnded
 from stage.settings import EXPERTS_TOKEN_BUDGET, StageSettings
@@ -40,7 +41,7 @@ from stage.tiers.disk import DiskPages
 from stage.tiers.folder import EntryFolder
 from stage.tiers.group_copier import GroupCopier
 from stage.tiers.rank_copier import RankCopier
-from stage.weights import open_weights
+from stage.weights import build_model, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -100,13 +101,17 @@ class Stage:
                 Scheduler(self.settings, profile, copier, connector, disk), runner, connector
             )
 
+        def warm_up() -> None:
+            self._time_request(engine(), *trial)
+            runner.try_tower(max_rows=1)
+
         # This first trial tells no other rank.
-        self._device.compile(lambda: self._time_request(engine(), *trial), report)
+        self._device.compile(warm_up, report)
         if self._collectives.partition.degree > 1:
             runner = ModelRunner(
                 self._programs, Primary(self._programs, self._stream, self._collectives)
             )
-        self._time_request(engine(), *trial)
+        warm_up()
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             times = [self._time_request(engine(), length, 0) for length in (1, 1, rows, rows)]
@@ -158,9 +163,12 @@ class Stage:
         wide = loader.parameter_bytes(dtype.itemsize, *counts)
         narrow = loader.parameter_bytes(min(dtype.itemsize, stored.itemsize), *counts)
         row_bytes = row_width(model_type, config) * torch.float32.itemsize
+        in_tower = tower.parameters if (tower := config.tower) else 0
+        self.vision = tower.priced(own.active) if tower else None
         needs = MemoryNeeds(
-            weights=own.size(wide),
-            narrow_weights=own.size(narrow),
+            weights=own.size(wide) + in_tower * dtype.itemsize,
+            narrow_weights=own.size(narrow) + in_tower * min(dtype.itemsize, stored.itemsize),
+            frames=frames.room_bytes(tower, dtype.itemsize) if tower else 0,
             page=len(groups.paged) * layout.page_bytes,
             row=len(groups.paged) * row_bytes,
             offloaded=host_bytes // partition.degree,
@@ -169,8 +177,7 @@ class Stage:
         # A model that cannot fit is refused here, before the long wait for its weights.
         estimate = self._size_pool(settings, needs, config.max_positions)
 
-        self.model = model_type(config, loader)
-        loader.finish()
+        self.model = build_model(model_type, config, loader)
         shape = ModelShape(
             heads=heads,
             kv_heads=layout.kv_heads,
@@ -185,6 +192,9 @@ class Stage:
             scales_queries=config.scales_queries,
             latent=config.latent.shape if config.latent else None,
             states=plan.states,
+            has_reach=bool(tower and tower.sees_ahead),
+            rotates_by_row=bool(tower and tower.rope_sections),
+            tower=frames.attention_shape(tower) if tower else None,
         )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
@@ -204,6 +214,11 @@ class Stage:
             page_bytes=page_bytes,
             host_pages=host_bytes // page_bytes,
         )
+        if tower:
+            piece = frames.piece_tokens(tower, self.settings.max_rows)
+            self.profile = replace(
+                self.profile, tower=TowerProfile(tower.layers + 1, piece, tower.sees_ahead)
+            )
         is_lowered = settings.max_model_len is None and self.max_model_len < config.max_positions
         if is_lowered and not partition.rank:
             log.info(

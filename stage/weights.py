@@ -1,6 +1,8 @@
 """Opens a checkpoint's weights for a model to read, or only their headers, to check it early."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from itertools import count, takewhile
 
 import torch
@@ -15,9 +17,14 @@ from stage.loading import tensors
 from stage.loading.quantized.formats import find_format
 from stage.loading.quantized.stored import is_activation_scale
 from stage.models import model_class
+from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.models.config import ModelConfig
+from stage.models.vision.config import Processor, TowerConfig
+from stage.models.vision.tower import TOWER, Tower
 from stage.settings import StageSettings
+
+log = logging.getLogger(__name__)
 
 _DEFAULTS = StageSettings()
 
@@ -29,7 +36,7 @@ def open_weights(
     kernels: Kernels,
     collectives: Collectives,
 ) -> tuple[ModelConfig, WeightLoader]:
-    """Return the config, with a draft layer if one is to be loaded, and the weights."""
+    """Return the config, with any draft layer and tower that are to be loaded, and the weights."""
 
     def open_source(rename: tensors.Rename) -> tensors.TensorSource:
         if settings.load_format == "dummy":
@@ -37,7 +44,18 @@ def open_weights(
         paths = [checkpoint.folder / name for name in checkpoint.weight_files]
         return tensors.SafetensorsFiles(paths, rename, is_sliced=collectives.partition.degree > 1)
 
-    return _loader(checkpoint, open_source, kernels, settings, collectives)
+    config, loader, limit = _loader(checkpoint, open_source, kernels, settings, collectives)
+    if limit and not collectives.partition.rank:
+        log.warning("only text is served, since %s", limit)
+    return config, loader
+
+
+def build_model(family: type[Model], config: ModelConfig, loader: WeightLoader) -> Model:
+    model = family(config, loader)
+    if family.tower_type and config.tower:
+        model.tower = family.tower_type(config.tower, loader)
+    loader.finish()
+    return model
 
 
 def check_model(
@@ -53,13 +71,12 @@ def check_model(
     def open_source(rename: tensors.Rename) -> tensors.TensorSource:
         return tensors.Headers(headers, rename) if headers else tensors.RandomWeights(torch.float32)
 
-    config, loader = _loader(checkpoint, open_source, kernels, settings)
+    config, loader, _ = _loader(checkpoint, open_source, kernels, settings)
     config.check_kv_dtype(settings.kv_cache_dtype)
     for degree in degrees:
         config.check_degree(degree, loader.input_multiple)
     if headers:
-        model_type(config, loader)
-        loader.finish()
+        build_model(model_type, config, loader)
 
 
 def _loader(
@@ -68,7 +85,8 @@ def _loader(
     kernels: Kernels,
     settings: StageSettings,
     collectives: Collectives = SINGLE_RANK,
-) -> tuple[ModelConfig, WeightLoader]:
+) -> tuple[ModelConfig, WeightLoader, str]:
+    """Return also why a model that could see images will not, unless the user wants that."""
     family = model_class(checkpoint.config["model_type"])
     config = family.read_config(checkpoint.config)
     stored_as = find_format(checkpoint.config, checkpoint.read)
@@ -79,10 +97,50 @@ def _loader(
     source = open_source(rename)
     if _drafts_with_layer(settings, source, family.draft_names(config)):
         config = config.with_draft_layer()
+    limit = ""
+    if checkpoint.config.get("vision_config") and not settings.language_model_only:
+        try:
+            tower = _read_tower(checkpoint, family.tower_type, config, source, settings)
+            config = replace(config, tower=tower)
+        except SetupError as error:
+            if settings.mm_processor_kwargs:
+                raise SetupError(f"--mm-processor-kwargs cannot apply, since {error}") from None
+            limit = str(error)
     if isinstance(source, tensors.Headers):
+        source.allow_unused(f"{TOWER}.head." if config.tower else "vision.", forgets=True)
         for prefix in _draft_prefixes(source, config.num_layers):
             source.allow_unused(prefix, forgets=not config.has_draft_layer)
-    return config, WeightLoader(source, kernels, stored_as, settings.quantization, collectives)
+    return (
+        config,
+        WeightLoader(source, kernels, stored_as, settings.quantization, collectives),
+        limit,
+    )
+
+
+def _read_tower(
+    checkpoint: Checkpoint,
+    kind: type[Tower] | None,
+    text: ModelConfig,
+    source: tensors.TensorSource,
+    settings: StageSettings,
+) -> TowerConfig:
+    if not kind:
+        raise SetupError("this family's images are not supported")
+    if not (stored := checkpoint.image_processor):
+        raise SetupError("the checkpoint has no preprocessor_config.json; add it to serve images")
+    if isinstance(source, tensors.Headers) and not source.has(f"{TOWER}.{kind.names.patches}.bias"):
+        raise SetupError("the checkpoint has no weights of its tower")
+    processor = Processor(stored, settings.mm_processor_kwargs or {})
+    tower = kind.read_config(checkpoint.config, processor, text.hidden_size)
+    processor.check_all_read()
+    if tower.vision.token >= text.vocab_size:
+        raise SetupError(f"the token of images, {tower.vision.token}, is outside the vocabulary")
+    if tower.sees_ahead and tower.max_tokens > settings.token_budget:
+        raise SetupError(
+            f"an image's {tower.max_tokens} tokens must share a batch; "
+            "raise --max-num-batched-tokens to serve images"
+        )
+    return tower
 
 
 def _drafts_with_layer(

@@ -103,8 +103,11 @@ FLAGS = frozenset(
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
     | {"kv_offloading_size", "kv_disk_path", "kv_disk_size"}
+    | {"allowed_media_domains", "language_model_only", "mm_processor_kwargs"}
 )
-LISTS = frozenset({"api_key", "served_model_name", "allowed_origins"})  # they take several values
+_ALLOWED = "allowed_origins", "allowed_media_domains"
+LISTS = frozenset({"api_key", "served_model_name", *_ALLOWED})  # they take several values
+JSON_OBJECTS = "hf_overrides", "mm_processor_kwargs"
 _TOP_LEVEL = FLAGS | {"tenants"}
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 SETTINGS: dict[str, tuple[str, Field[Any]]] = {
@@ -113,7 +116,7 @@ SETTINGS: dict[str, tuple[str, Field[Any]]] = {
     for setting in fields(kind)
 }
 _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
-_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching"}
+_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching", "language_model_only"}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])")
 
 
@@ -219,7 +222,7 @@ def _name_in(text: str) -> str:
 
 def _validate(entries: Iterable[_Entry], where: str, note: Callable[[str], None]) -> dict[str, Any]:
     checked, lines = dict[str, Any](), dict[str, int | None]()
-    for spelling, value, line in _with_speculation(entries, where, note):
+    for spelling, value, line in _translated(entries, where, note):
         name = spelling.replace("-", "_")
         if name.startswith("no_") and name[3:] in _SWITCHES:
             name, value = name[3:], _negate(name, value, where)
@@ -243,14 +246,14 @@ def _validate(entries: Iterable[_Entry], where: str, note: Callable[[str], None]
     return checked
 
 
-def _with_speculation(
+def _translated(
     entries: Iterable[_Entry], where: str, note: Callable[[str], None]
 ) -> Iterator[_Entry]:
-    """Put our settings in the place of vLLM's `speculative_config`."""
+    """Put our settings in the place of those of vLLM's options that stand for some."""
     for entry in entries:
-        if (name := entry.name.replace("-", "_")) == vllm.SPECULATION and entry.value is not None:
+        if (name := entry.name.replace("-", "_")) in vllm.TRANSLATED and entry.value is not None:
             place = f"{name}{where}" if where else as_flag(name)
-            settings = vllm.read_speculation(entry.value, place, note)
+            settings = vllm.TRANSLATED[name](entry.value, place, note)
             yield from (_Entry(*each, entry.line) for each in settings.items())
         else:
             yield entry
@@ -286,7 +289,7 @@ def _convert(name: str, value: Any, where: str) -> Any:
     elif isinstance(text, str):
         text = _from_text(name, setting.type, text)
     try:
-        if name == "hf_overrides":
+        if name in JSON_OBJECTS:
             if isinstance(text, str):
                 return _JSON_OBJECT.validate_json(text)
             return _JSON_OBJECT.validate_python(yaml_text.with_numbers(text))
@@ -317,7 +320,7 @@ def _several(name: str, given: Any, where: str) -> Any:
         str(each) if isinstance(each, Number | int | float) else each
         for each in (given if isinstance(given, list | tuple) else [given])
     ]
-    if name != "allowed_origins":
+    if name not in _ALLOWED:
         if not values:
             raise SetupError(f"{name}{where} is an empty list; give a value, or leave it out")
         return values[0] if len(values) == 1 else values
@@ -325,4 +328,4 @@ def _several(name: str, given: Any, where: str) -> Any:
         lists = (json.loads(each) if str(each).startswith("[") else [each] for each in values)
         return [origin for origins in lists for origin in origins]
     except (ValueError, TypeError):
-        raise SetupError(f"{name}{where} is no JSON list; put each origin in quotes") from None
+        raise SetupError(f"{name}{where} is no JSON list; put each item in quotes") from None

@@ -4,11 +4,15 @@ This table also makes those of docs/from-vllm.md.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stage.api import SetupError
+
+Note = Callable[[str], None]  # takes a line for the log
 
 ANY = None
 SHORT_FLAGS = {
@@ -86,13 +90,24 @@ ROWS = (
     ),
     Row("max_logprobs", tuple(map(str, range(21))), "a request may ask for up to 20"),
     Row("guided_decoding_backend", ANY, "llguidance makes all structured output"),
-    Row("chat_template_content_format", ANY, "a template gets each content as one string"),
     Row(
-        "limit_mm_per_prompt mm_processor_cache_gb mm_encoder_tp_mode language_model_only! "
-        "skip_mm_profiling!",
+        "chat_template_content_format",
         ANY,
-        "pdloop takes only text",
+        "a template gets a list of parts only for images, or if it needs one",
     ),
+    Row(
+        "mm_processor_cache_gb mm_processor_cache_type disable_mm_preprocessor_cache!",
+        ANY,
+        "--set router.image_cache_bytes sizes the cache of decoded images",
+    ),
+    Row(
+        "mm_encoder_tp_mode mm_encoder_attn_backend skip_mm_profiling! interleave_mm_strings!",
+        ANY,
+        "each rank runs the whole tower, and images keep their places among a turn's texts",
+    ),
+    Row("allowed_local_media_path", _NONE, "no file is ever read; send images as data URLs"),
+    Row("media_io_kwargs video_pruning_rate", _NONE, "only images are taken, and put on white"),
+    Row("enable_mm_embeds!", _OFF, "send the images themselves"),
     Row("disable_fastapi_docs!", ANY, "there is no such page, only /openapi.json"),
     Row("allowed_methods allowed_headers", ANY, "--allowed-origins allows them all"),
     Row("pipeline_parallel_size", ("1",), "--tensor-parallel-size N splits a model over N devices"),
@@ -147,8 +162,6 @@ ROWS = (
     Row("uds root_path ssl_ca_certs middleware", _NONE, "put a proxy in front for that"),
 )
 OPTIONS = {name: row for row in ROWS for name in row.names}
-SPECULATION = "speculative_config"  # which stands for two of our settings
-NAMES = {*OPTIONS, SPECULATION}
 SWITCHES = {name[:-1] for row in ROWS for name in row.options.split() if name.endswith("!")}
 
 # vLLM's values of the options that we share. None is our default.
@@ -165,10 +178,11 @@ VALUES: dict[str, dict[str, str | None]] = {
 }
 
 
+_LIMIT = re.compile(r"(\w+)\s*=\s*(\d+)")  # as older releases of vLLM wrote limits
 _LOOKUP_KEYS = "prompt_lookup_min", "prompt_lookup_max"
 
 
-def read_speculation(value: Any, place: str, note: Callable[[str], None]) -> dict[str, Any]:
+def read_speculation(value: Any, place: str, note: Note) -> dict[str, Any]:
     """Return the settings that vLLM's `speculative_config` stands for, or raise `SetupError`."""
     example = '{"method": "mtp", "num_speculative_tokens": 2}'
     try:
@@ -188,6 +202,37 @@ def read_speculation(value: Any, place: str, note: Callable[[str], None]) -> dic
     if drafts is None:
         raise SetupError(f"{place} needs num_speculative_tokens, as in '{example}'")
     return {"speculate": drafts, "stage.proposer": "lookup" if method == "ngram" else "mtp"}
+
+
+def read_media_limits(value: Any, place: str, note: Note) -> dict[str, Any]:
+    """Return the settings that `limit_mm_per_prompt` stands for. No other medium is ever taken."""
+    try:
+        if isinstance(value, str):
+            is_json = value.lstrip().startswith("{")
+            value = json.loads(value) if is_json else dict(_LIMIT.findall(value)) or None
+        count = value.get("image")
+        count = count.get("count") if isinstance(count, dict) else count
+    except (ValueError, AttributeError):
+        raise SetupError(
+            f"""{place} is no JSON object; write it as in '{{"image": 8}}'"""
+        ) from None
+    return {"language_model_only": True} if str(count) == "0" else {"router.max_images": count}
+
+
+def _read_one_limit(medium: str, count: Any, place: str, note: Note) -> dict[str, Any]:
+    return read_media_limits({medium: count}, place, note)
+
+
+# Each of these options stands for some of our settings.
+TRANSLATED: dict[str, Callable[[Any, str, Note], dict[str, Any]]] = {
+    "speculative_config": read_speculation,
+    "limit_mm_per_prompt": read_media_limits,
+}
+TRANSLATED |= {
+    f"limit_mm_per_prompt.{medium}": partial(_read_one_limit, medium)
+    for medium in ("image", "video", "audio")
+}
+NAMES = {*OPTIONS, *TRANSLATED}
 
 
 def check(name: str, value: Any, place: str) -> str:

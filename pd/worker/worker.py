@@ -44,6 +44,7 @@ class Worker:
             self._engine.scheduler.kv_cache,
             self._engine.scheduler.sources,
         )
+        self._encoder, self._wanted = self._engine.scheduler.encoder, list[messages.WantPixels]()
         self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
@@ -65,6 +66,7 @@ class Worker:
             caches_prefixes=stage.settings.enable_prefix_caching,
             address=self._routers.address,
             cache_epoch=self._kv_cache.epoch,
+            vision=stage.vision,
         )
         self._send(info)
 
@@ -90,6 +92,7 @@ class Worker:
                 self._engine.add(request, grammar)
             outputs = self._engine.step(self._before_batch)
             self._report(outputs)
+            self._ask_for_pixels()
             self._report_stats()
             if self._engine.idle:
                 if self._cores:
@@ -99,7 +102,21 @@ class Worker:
                 wait([self._channel, self._routers.channel, *mailboxes], wait_s)
         return fatal_error
 
+    def _ask_for_pixels(self) -> None:
+        """Ask once for each frame. A router that loses its link to a worker gives the worker up."""
+        asked, self._wanted = self._wanted, self._missing()
+        for each in self._wanted:
+            if (
+                each not in asked
+                and (router := messages.router_of(each.attempt)) in self._router_names
+            ):
+                self._routers.channel.send(router, each)
+
+    def _missing(self) -> list[messages.WantPixels]:
+        return [messages.WantPixels(request.attempt, at) for request, at in self._encoder.missing]
+
     def _before_batch(self) -> None:
+        self._ask_for_pixels()
         if started := self._engine.scheduler.started:
             self._engine.scheduler.started = []
             for router in self._router_names:
@@ -132,6 +149,9 @@ class Worker:
                     (self._grammars if request.grammar else self._engine).add(request)
             case messages.Abort(request_id):
                 self._abort(request_id)
+            case messages.Pixels(frame_hash, rgb):
+                self._encoder.receive(frame_hash, rgb)
+                self._wanted = [each for each in self._wanted if each in self._missing()]
             case messages.AddPeer(peer, peer_info):
                 if peer not in self._known_peers:
                     self._known_peers.add(peer)

@@ -1,5 +1,7 @@
 """Building request bodies from a caller's arguments. The router checks their values."""
 
+import base64
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
@@ -39,6 +41,8 @@ def from_prompts(prompts: Prompt | Iterable[Prompt], params: Params) -> list[Htt
     for number, (given, body) in enumerate(zip(listed, _bodies(params, len(listed)), strict=True)):
         prompt = given
         if isinstance(given, Mapping):
+            if given.get("multi_modal_data"):
+                raise ValueError("multi_modal_data is not supported; put images into a chat")
             prompt = given.get("prompt_token_ids", given.get("prompt"))
         text = prompt if isinstance(prompt, str) else None
         body["prompt"] = [_as_list(prompt, f"prompt {number}") if text is None else text]
@@ -61,9 +65,33 @@ def from_chats(
     bodies = _bodies(params, len(listed), has_tools=bool(options.get("tools")))
     for messages, body in zip(listed, bodies, strict=True):
         logprobs = {"logprobs": body["logprobs"] is not None, "top_logprobs": body["logprobs"]}
-        body |= {**logprobs, **options, "messages": messages, "chat_template_kwargs": variables}
+        body |= {
+            **logprobs,
+            **options,
+            "messages": _with_data_urls(messages),
+            "chat_template_kwargs": variables,
+        }
         requests.append(HttpRequest("/internal/chat", body))
     return requests
+
+
+def _with_data_urls(messages: Any) -> Any:
+    """Turn each of Pillow's images, in a part as vLLM or transformers takes it, into a data URL."""
+
+    def converted(part: Any) -> Any:
+        image = part.get("image_pil", part.get("image")) if isinstance(part, Mapping) else None
+        if image is None or not hasattr(image, "getexif"):
+            return part
+        plain = image.convert("RGB") if image.mode == "CMYK" else image  # which PNG cannot hold
+        plain.save(file := io.BytesIO(), "PNG", compress_level=1, exif=image.getexif())
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    def with_parts(turn: Any) -> Any:
+        has_parts = isinstance(turn, Mapping) and isinstance(turn.get("content"), list | tuple)
+        return {**turn, "content": list(map(converted, turn["content"]))} if has_parts else turn
+
+    return list(map(with_parts, messages)) if is_chat(messages) else messages
 
 
 def is_chat(given: object) -> bool:

@@ -91,6 +91,15 @@ def serve(
     kv_cache_dtype: Annotated[Text, flag("NAME", "auto, int8 or fp8.", "auto")] = None,
     load_format: Annotated[Text, flag("NAME", "auto, or dummy: random weights.", "auto")] = None,
     hf_overrides: Annotated[Text, flag("JSON", "Keys that replace those of config.json.")] = None,
+    language_model_only: Annotated[
+        bool | None, typer.Option(help="Load no tower, and refuse images.", show_default="off")
+    ] = None,
+    mm_processor_kwargs: Annotated[
+        Text, flag("JSON", "Keys that replace those of preprocessor_config.json.")
+    ] = None,
+    allowed_media_domains: Annotated[
+        Texts, flag("HOST...", "Hosts from which images may be fetched.", "none")
+    ] = None,
     max_model_len: Annotated[Text, flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[

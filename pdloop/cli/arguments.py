@@ -92,7 +92,9 @@ def _spell(word: str) -> tuple[str, list[str]]:
         given, equals, value = "-O", "=", given[2:]
     flag, dot, _ = given.partition(".")  # vLLM sets a key of a JSON value by `--flag.key`
     flag = vllm.SHORT_FLAGS.get(flag, flag).replace("_", "-")
-    if dot and flag in ("--hf-overrides", "--speculative-config"):
+    name = flag.removeprefix("--").replace("-", "_")
+    if dot and given.removeprefix("--").replace("-", "_") in vllm.NAMES:
+        return given, [value] if equals else []
+    if dot and name in (*config.JSON_OBJECTS, *vllm.TRANSLATED):
         raise SetupError(f"{given} is not supported; give {flag} one JSON object")
-    is_theirs = flag.removeprefix("--").replace("-", "_") in vllm.NAMES
-    return given if dot and not is_theirs else flag, [value] if equals else []
+    return given if dot and name not in vllm.NAMES else flag, [value] if equals else []

@@ -17,6 +17,7 @@ from router.errors import STARTING, ApiError
 from router.fleet.handle import WorkerHandle
 from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet
+from router.messages import Pixels, WantPixels
 from router.settings import RouterSettings
 from stage.api import GRAMMAR_ERROR, FinishReason, Output
 
@@ -51,12 +52,14 @@ class Dispatcher:
         # The requests whose replies are not yet sent in full, by their first choice.
         self._admitted: dict[Generation, tuple[OutputQueue, LogprobReservation]] = {}
         self._recount_timer: asyncio.TimerHandle | None = None
+        self._sending: set[asyncio.Task[None]] = set()
         self._depths: list[int] = []
         self._gaps_s: list[float] = []
         self._idle = asyncio.Event()
         self._idle.set()
         fleet.on_outputs = self._handle_outputs
         fleet.on_started = self._attempts.record_started
+        fleet.on_wanted = self._on_wanted
         fleet.on_change = self._use_workers
         fleet.on_leaving = self._migrate_from
         fleet.on_failure = self._resume_after_crash
@@ -156,6 +159,20 @@ class Dispatcher:
                 self.limiter.release(reservation)
         self._recount_timer = None
         self._recount_later()
+
+    def _on_wanted(self, worker: WorkerHandle, wanted: WantPixels) -> None:
+        if attempt := self._attempts.running.get(wanted.attempt):  # or else it is being aborted
+            task = asyncio.create_task(self._send_pixels(worker, attempt[0], wanted.index))
+            self._sending.add(task)
+            task.add_done_callback(self._sending.remove)
+
+    async def _send_pixels(self, worker: WorkerHandle, generation: Generation, index: int) -> None:
+        try:
+            rgb = await generation.pixels[index]()
+        except (ValueError, MemoryError):
+            self._fail(generation, ApiError(500, "an image could not be decoded a second time"))
+        else:
+            self._fleet.send(worker, Pixels(generation.request.media[index].hash, rgb))
 
     # Outputs.
 

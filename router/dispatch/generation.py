@@ -1,7 +1,7 @@
 """The router's state for each choice. Workers hold only attempts, each under its own id."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
@@ -83,6 +83,7 @@ class Generation:
     is_follower: bool = False
     followers: list["Generation"] = field(default_factory=list)
     echo: Sequence[str] = ()  # the text of each prompt token, if the reply echoes the prompt
+    pixels: Sequence[Callable[[], Awaitable[bytes]]] = ()  # of each frame of its request
     timeline: Timeline = field(default_factory=Timeline)
 
     # The latest attempt.
@@ -121,9 +122,11 @@ class Generation:
     def next_attempt(self, router: str) -> Request:
         """Build the next attempt. Prompt log-probs are requested once, as they bypass the cache."""
         request = self.request
+        attempt = attempt_id(router, request.id, self.attempts)
         return replace(
             request,
-            id=attempt_id(router, request.id, self.attempts),
+            id=attempt,
+            attempt=attempt,
             params=replace(request.params, prompt_logprobs=None) if self.tokens else request.params,
             is_resumed=self.attempts > 0,
             outputs=tuple(self.tokens),

@@ -67,6 +67,7 @@ class PairSelector:
         self._loops, self._gap_target = info.limits.loops, info.gap_target
         self._needs_snapshot = bool(info.state_pages)
 
+        self._media = request.media
         self._prefixes = prefixes if info.caches_prefixes else ()
         self._prompt_len, params = len(request.prompt), request.params
         usable = 0 if params.prompt_logprobs is not None else max_cached_pages(self._prompt_len)
@@ -234,15 +235,16 @@ class PairSelector:
         cached = max(worker.load.cached_tokens(self._usable_prefixes), offloaded)
         caches = worker.load.cached, worker.offloaded
         start = PAGE_TOKENS * self._usable(cached // PAGE_TOKENS, *caches)
-        seconds = self.prompt_costs.prompt(self._loops, start, self._prompt_len)
+        seconds = self._compute_s(start)
         if holder := self.holder_for(worker):
             pages = min(holder.pages, len(self._usable_prefixes))
             if (held := PAGE_TOKENS * max(holder.usable, self._usable(pages, *caches))) > start:
-                rest_s = self.prompt_costs.prompt(
-                    self._loops, min(held, self._prompt_len), self._prompt_len
-                )
+                rest_s = self._compute_s(min(held, self._prompt_len))
                 return min(seconds, self._transfer_s(max(0, held - cached), holder.worker) + rest_s)
         return seconds
+
+    def _compute_s(self, start: int) -> float:
+        return self.prompt_costs.prompt(self._loops, start, self._prompt_len, self._media)
 
     def _transfer_s(self, tokens: int, peer: WorkerHandle) -> float:
         """Estimate the time to move KV from or to a peer, which first has to end its step."""

@@ -26,6 +26,7 @@ class Fleet:
     # The dispatcher sets these.
     on_outputs: Callable[[list[Output]], None]
     on_started: Callable[[WorkerHandle, list[str]], None]  # with the log ids
+    on_wanted: Callable[[WorkerHandle, messages.WantPixels], None]
     on_change: Callable[[], None]  # a worker has changed, or is confirmed alive
     on_leaving: Callable[[WorkerHandle], None]  # it drains, or has a new role
     on_failure: Callable[[WorkerHandle, str], None]  # with the reason
@@ -188,6 +189,8 @@ class Fleet:
                 self.on_outputs(message.outputs)
             case messages.Started(log_ids):
                 self.on_started(worker, log_ids)
+            case messages.WantPixels():
+                self.on_wanted(worker, message)
             case messages.Answer():
                 worker.calls.finish(message.call_id, message)
             case messages.Ping():

@@ -21,6 +21,7 @@ from router.protocols.responses.body import ResponsesBody
 from router.protocols.responses.reply import ResponsesReply
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from router.text.conversation import Json
+from router.text.prompt_cache import salt_of
 
 
 def generation_routes(service: Service) -> APIRouter:
@@ -91,7 +92,8 @@ def model_routes(service: Service) -> APIRouter:
     def add(path: str, schema: type[BodyT], method: Callable[[Tokenizing, BodyT], Json]) -> None:
         @routes.post(path)
         async def answer(http: Request) -> Response:
-            process = partial(method, Tokenizing(service.encoder))
+            salt = salt_of(service.settings.cache_owner(http.state.tenant), None)
+            process = partial(method, Tokenizing(service.encoder, salt))
             return json_response(await service.read(http, schema, process))
 
     add("/tokenize", TokenizeBody, Tokenizing.tokenize)

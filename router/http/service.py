@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ from router.fleet.workers import Fleet
 from router.http.body_reader import BodyReader
 from router.http.responses import wait_for_disconnect
 from router.http.stored_responses import StoredResponses
+from router.images.prompt import Hold, ImagePrompt, UnreadImagesError
+from router.images.store import ImageStore
 from router.messages import WorkerInfo
 from router.protocols.input_processor import InputProcessor, ParsedRequest
 from router.protocols.json_text import limit_values
@@ -48,11 +50,11 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
-class _Unexpanded:
-    """A body waits for stored items as bytes, which take far less memory than its parsed form."""
+class _Incomplete:
+    """A body waits for what it needs as bytes, which take far less memory than its parsed form."""
 
     raw: bytes
-    references: References
+    needs: References | Callable[[Hold], Awaitable[None]]  # stored items, or its images to be read
 
 
 class Service:
@@ -69,6 +71,7 @@ class Service:
         self.body_reader, self.supervisor = BodyReader(settings, counters), supervisor
         self.stored_responses = StoredResponses(supervisor, settings)
         self._prompts = PromptCache(settings.prompt_cache_bytes)
+        self._images: ImageStore | None = None
 
     @property
     def worker_info(self) -> WorkerInfo:
@@ -79,8 +82,12 @@ class Service:
 
     @property
     def encoder(self) -> PromptEncoder:
-        info = self.worker_info
-        return PromptEncoder(self.model.tokenizer, info.vocab, info.max_model_len, self._prompts)
+        """A new encoder, for one request."""
+        info, tokenizer, images = self.worker_info, self.model.tokenizer, None
+        if info.vision and tokenizer:
+            self._images = self._images or ImageStore(info.vision, self.settings)
+            images = ImagePrompt(self._images, tokenizer)
+        return PromptEncoder(tokenizer, info.vocab, info.max_model_len, self._prompts, images)
 
     async def parse(
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
@@ -99,9 +106,9 @@ class Service:
             keeps_snapshots=bool(self.worker_info.state_pages),
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
-        if parsed.items_to_store:  # the router holds them until the reply has ended
-            release = self.body_reader.hold(sum(map(len, parsed.items_to_store)))
-            _when_request_ends(release)
+        # The router holds these until the reply has ended.
+        if held := sum(map(len, parsed.items_to_store or ())) + parsed.image_bytes:
+            _when_request_ends(self.body_reader.hold(held))
         if parsed.grammar_spec:
             grammar = await self._wait_for_grammar(http, parsed, parsed.grammar_spec)
             for generation in parsed.generations:
@@ -111,11 +118,11 @@ class Service:
     async def read(
         self, http: Request, schema: type[BodyT], process: Callable[[BodyT], ResultT]
     ) -> ResultT:
-        """Read a body and the stored items that it names, and process it off the event loop."""
+        """Read a body with its stored items and its images, and process it off the event loop."""
 
         def parse_and_process(
             raw: bytes | bytearray, stored: list[bytes] | None = None
-        ) -> ResultT | _Unexpanded | ApiError:
+        ) -> ResultT | _Incomplete | ApiError:
             try:
                 with limit_values(self.settings.max_body_values):
                     body = schema.parse(raw)
@@ -123,33 +130,37 @@ class Service:
                     if stored is not None:
                         body.expand(stored)
                     elif references := body.references():
-                        return _Unexpanded(bytes(raw), references)
+                        return _Incomplete(bytes(raw), references)
                     return process(body)
+            except UnreadImagesError as unread:
+                return _Incomplete(bytes(raw), unread.read)
             except ApiError as error:
                 # The traceback would keep the parsed body alive until the next garbage collection.
                 error.__context__ = None
                 return error.with_traceback(None)
 
-        async with self.body_reader.read(http) as raw:
+        reader, stored = self.body_reader, None
+        async with reader.read(http) as raw:
             result = await asyncio.to_thread(parse_and_process, raw)
-        if isinstance(result, _Unexpanded):
-            async with self._fetch(http.state.tenant, result) as stored:
-                result = await asyncio.to_thread(parse_and_process, result.raw, stored)
+        with ExitStack() as held:
+
+            def hold(size: int) -> None:
+                held.callback(reader.hold(size))
+
+            if isinstance(result, _Incomplete):
+                hold(size := len(result.raw))
+            while isinstance(result, _Incomplete):
+                if isinstance(needs := result.needs, References):
+                    stored = await self.stored_responses.items(http.state.tenant, needs, size)
+                    hold(fetched := sum(map(len, stored)))
+                    size += fetched  # they count as if the body had sent them
+                else:
+                    await needs(hold)
+                async with reader.permit(size):
+                    result = await asyncio.to_thread(parse_and_process, result.raw, stored)
         if isinstance(result, ApiError):
             raise result
-        assert not isinstance(result, _Unexpanded)
         return result
-
-    @asynccontextmanager
-    async def _fetch(self, tenant: str, body: _Unexpanded) -> AsyncIterator[list[bytes]]:
-        """Yield the stored items that a body names, under the limits of one that had sent them."""
-        reader, sent = self.body_reader, len(body.raw)
-        with ExitStack() as held:
-            held.callback(reader.hold(sent))
-            stored = await self.stored_responses.items(tenant, body.references, sent)
-            held.callback(reader.hold(fetched := sum(map(len, stored))))
-            async with reader.permit(sent + fetched):
-                yield stored
 
     async def _wait_for_grammar(self, http: Request, parsed: ParsedRequest, spec: bytes) -> str:
         """Admit a request and build its grammar, unless its client leaves or the cluster stops.

@@ -89,6 +89,7 @@ _WORKER_GAUGES: _WorkerMetrics = {
 _WORKER_COUNTERS: _WorkerMetrics = {
     "spec_decode_num_draft_tokens": ("Tokens drafted.", lambda worker: worker.stats.drafted),
     "spec_decode_num_accepted_tokens": ("Drafts accepted.", lambda worker: worker.stats.accepted),
+    "encoded_frames": ("Images or tiles encoded.", lambda worker: worker.stats.encoded_frames),
     "transfer_bytes": ("KV read from other workers.", lambda worker: worker.stats.transfer_bytes),
     "transfer_seconds": ("Time spent on KV transfers.", lambda worker: worker.stats.transfer_s),
 }

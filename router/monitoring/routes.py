@@ -117,6 +117,7 @@ def create_routes(
                 "model": service.model.name,
                 "has_tokenizer": tokenizer is not None,
                 "has_chat": bool(tokenizer and tokenizer.template.source),
+                "has_images": bool(info and info.vision),
                 "limits": info and info.limits,
                 "problem": find_problem(),
                 "now": time.monotonic(),

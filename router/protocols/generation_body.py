@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from router.errors import ApiError
 from router.protocols.formats import FormatFields
 from router.protocols.schemas import Body, Object, TokenIds, to_api_error
+from router.protocols.turns import Turns
 from router.text.conversation import Conversation, Json
 from stage.api import MAX_LOGPROBS, SetupError
 
@@ -113,7 +114,7 @@ class GenerationBody(Body, SamplingFields, FormatFields):
         """Return the names of the tools whose calls the reply gives as raw text."""
         return frozenset()
 
-    def items_to_store(self) -> list[bytes] | None:
+    def items_to_store(self, can_see: bool) -> list[bytes] | None:
         """Return the history that is stored with the reply, or None if the reply is not stored."""
         return None
 
@@ -138,10 +139,10 @@ class ConversationFields(Object):
     separate_reasoning: bool = True
 
     @abstractmethod
-    def conversation(self) -> Conversation:
+    def conversation(self, can_see: bool = False) -> Conversation:
         """Return the request's messages and tools in the form that templates read."""
 
-    def _conversation(self, messages: list[Json], **fields: Any) -> Conversation:
+    def _conversation(self, turns: Turns, **fields: Any) -> Conversation:
         continues = self.continue_final_message
         if continues and self.add_generation_prompt:
             param = "add_generation_prompt"
@@ -150,7 +151,8 @@ class ConversationFields(Object):
         switch = {} if is_on is None else {"enable_thinking": is_on}
         budgets = [each for each in self._thought_budgets() if each is not None and each >= 0]
         return Conversation(
-            messages,
+            turns.messages,
+            images=turns.images,
             add_generation_prompt=not continues and self.add_generation_prompt is not False,
             continue_final_message=continues,
             variables=switch | self.chat_template_kwargs,

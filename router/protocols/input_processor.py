@@ -12,6 +12,7 @@ import msgspec
 
 from router.dispatch.generation import Generation, Timeline
 from router.errors import ApiError, refusal
+from router.images.prompt import Media
 from router.protocols.completions.body import CompletionBody
 from router.protocols.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.prompts import PromptEncoder
@@ -34,6 +35,7 @@ from stage.api import (
 )
 
 _SEED_BITS = 53  # a JavaScript client must be able to hold a seed and send it back
+_NO_MEDIA = Media()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class ParsedRequest:
     custom_tools: frozenset[str]
     items_to_store: list[bytes] | None
     grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
+    image_bytes: int = 0  # of the files that its generations hold
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
 
 
@@ -94,7 +97,7 @@ class InputProcessor:
         return self._check_logprobs(parsed)
 
     def chat(self, body: ConversationBody) -> ParsedRequest:
-        chat = body.conversation()
+        chat = body.conversation(can_see=bool(self.encoder.images))
         eos = self.eos_token_ids | self.encoder.require_tokenizer(chat.param).end_of_turn
         params = replace(self._sampling_params(body, eos), logprobs=body.num_logprobs())
         text, form, thought, tools, markers = self.encoder.render(chat)
@@ -116,7 +119,11 @@ class InputProcessor:
             raise refusal(f"{spec.place}: {problem}")
         parsed = self._parsed_request("chatcmpl", body, 1, spec)
         salt = self._salt(body)
+        if chat.images and params.exit_from is not None:
+            raise refusal("exit_from: it cannot be used with images")
+        text = self.encoder.with_images(text, chat, salt, self.encoder.max_model_len)
         prompt = self.encoder.encode(text, body.add_special_tokens, salt, chat.param)
+        media = self.encoder.media(chat, prompt)
         max_tokens = self.encoder.cut_to_room(prompt.tokens, body.output_limit())
         params = self._fit_to_prompt(params, prompt, max_tokens, chat.param)
         self._check_total_tokens(len(prompt.tokens) * body.n, "n")
@@ -133,10 +140,11 @@ class InputProcessor:
             params,
             context,
             create_parser=None if is_plain else parser,
+            media=media,
             generation_prompt_len=opening,
             ends_with_user=chat.messages[-1]["role"] == "user",
         )
-        return self._check_logprobs(parsed)
+        return self._check_logprobs(replace(parsed, image_bytes=media.held_bytes))
 
     def _salt(self, body: GenerationBody) -> bytes:
         return salt_of(self.settings.cache_owner(self.tenant), body.cache_salt)
@@ -148,7 +156,8 @@ class InputProcessor:
         if prompts * body.n > limit:
             message = f"the request asks for {prompts * body.n} sequences, but the limit is {limit}"
             raise ApiError(400, message, "prompt" if prompts > limit else "n")
-        usage = body.stream_options
+        usage, can_see = body.stream_options, bool(self.encoder.images)
+        items = body.items_to_store(can_see) if self.settings.max_stored_bytes else None
         return ParsedRequest(
             id=f"{kind}-{uuid.uuid4().hex}",
             tenant=self.tenant,
@@ -161,7 +170,7 @@ class InputProcessor:
             loops=self.limits.loops,
             echoed_fields=body.echoed_fields(),
             custom_tools=body.custom_tools(),
-            items_to_store=body.items_to_store() if self.settings.max_stored_bytes else None,
+            items_to_store=items,
             grammar_spec=self._encode_spec(spec, prompts * body.n) if spec.is_needed else None,
         )
 
@@ -243,6 +252,7 @@ class InputProcessor:
         context: Sequence[int],
         echo: Sequence[str] = (),
         create_parser: Callable[[], ReplyParser] | None = None,
+        media: Media = _NO_MEDIA,
         **of_request: Any,
     ) -> None:
         """Add a prompt's `n` generations. The reply continues the text of the `context` tokens."""
@@ -258,17 +268,18 @@ class InputProcessor:
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
         salt, tokens = self._salt(body), prompt.tokens
         namespace = Namespace(salt, self.cache_epoch, is_short=len(tokens) <= self.short_context)
-        prefixes = self.encoder.cache.page_hashes(prompt, namespace.root)
+        prefixes = self.encoder.cache.page_hashes(prompt, namespace.root, media.frames)
         if params.exit_from is not None:
             del prefixes[params.exit_from // PAGE_TOKENS :]
         priority = self.settings.limit_priority(self.tenant, body.priority)
         request = partial(Request, priority=priority, namespace=namespace, log_id=self.log_id)
+        request = partial(request, media=media.frames, **of_request)
         params = replace(params, seed=seed)
         for index in range(body.n):
             if index:
                 params = replace(params, seed=_choice_seed(seed, index), prompt_logprobs=None)
             generation = Generation(
-                request(f"{parsed.id}-{first + index}", tokens, params, **of_request),
+                request(f"{parsed.id}-{first + index}", tokens, params),
                 prefixes,
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),
@@ -277,6 +288,7 @@ class InputProcessor:
                 choice=first + index,
                 is_follower=index > 0,
                 echo=echo,
+                pixels=media.pixels,
                 timeline=Timeline(self.arrived),
             )
             parsed.generations.append(generation)

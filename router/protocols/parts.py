@@ -1,7 +1,8 @@
-"""The parts of a turn's content, in any API, as text for a model that only reads."""
+"""The parts of a turn's content, in any API, as text in which images have stand-ins."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator
@@ -37,18 +38,36 @@ def _as_parts(content: Any) -> list[Json]:
     return content
 
 
-def text_of(content: Any, *, is_from_tool: bool = False) -> str:
-    """Join parts with line breaks, or raise `ValueError` for one that the model cannot read.
+def text_of(
+    content: Any, *, is_from_tool: bool = False, add_image: Callable[[str], str] | None = None
+) -> str:
+    """Join texts with line breaks, or raise `ValueError` for a part that the model cannot read.
 
     A tool's part is described instead. It stays in the history, so a refusal would be for good.
+    If the model can see, `add_image` takes an image's source and returns its stand-in.
     """
-    texts = []
+    texts, separator = list[str](), ""
     for part in _as_parts(content):
         text = _read(part, is_from_tool)
+        if text is None and add_image and (source := image_source(part)) is not None:
+            texts.append(add_image(source))
+            separator = ""
+            continue
         if text is None and not is_from_tool:
-            raise ValueError(f"{part['type'][:32]} parts are not supported, only text")
-        texts.append(_describe(part) if text is None else text)
-    return "\n".join(texts)
+            kinds = "text, and images with a URL or with data" if add_image else "text"
+            raise ValueError(f"{part['type'][:32]} parts are not supported, only {kinds}")
+        texts += separator, _describe(part, bool(add_image)) if text is None else text
+        separator = "\n"
+    return "".join(texts)
+
+
+def image_source(part: Json) -> str | None:
+    """Return an image's URL or base64, as OpenAI, Anthropic, MCP or transformers has it."""
+    if part["type"] not in ("image", "image_url", "input_image"):
+        return None
+    holder = part.get("image_url", part.get("source", part.get("image", part)))
+    source = holder.get("url", holder.get("data")) if isinstance(holder, dict) else holder
+    return source if isinstance(source, str) else None
 
 
 def _read(part: Json, is_from_tool: bool = False) -> str | None:
@@ -78,9 +97,10 @@ def _read(part: Json, is_from_tool: bool = False) -> str | None:
     return "\n".join([*headings, text_of(content, is_from_tool=is_from_tool)])
 
 
-def _describe(part: Json) -> str:
+def _describe(part: Json, can_see: bool) -> str:
     if medium := _MEDIA.search(part["type"]):
-        return f"[The {medium[0]} is left out, since this model reads only text.]"
+        kinds = "text and images that are sent to it" if can_see else "text"
+        return f"[The {medium[0]} is left out, since this model reads only {kinds}.]"
     fields = {key: value for key, value in part.items() if key != "cache_control"}
     return _BASE64.sub("...", json.dumps(fields, ensure_ascii=False))
 

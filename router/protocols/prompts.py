@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from router.errors import ApiError, ContextLengthError
+from router.images.prompt import ImagePrompt, Media
 from router.text.chat_renderer import RenderedChat
 from router.text.conversation import Conversation
 from router.text.prompt_cache import Prompt, PromptCache
@@ -20,6 +21,7 @@ class PromptEncoder:
     vocab: int
     max_model_len: int
     cache: PromptCache = field(default_factory=lambda: PromptCache(0))
+    images: ImagePrompt | None = None  # if the model can see; it serves only one request
 
     def require_tokenizer(self, param: str | None) -> Tokenizer:
         if self.tokenizer is None:
@@ -32,6 +34,15 @@ class PromptEncoder:
         except ApiError as error:
             error.param = chat.param if error.param == "messages" else error.param
             raise
+
+    def with_images(self, text: str, chat: Conversation, salt: bytes, max_tokens: int) -> str:
+        """Return a rendered chat with the text of its images' frames in their places."""
+        if not (chat.images and self.images):
+            return text
+        return self.images.expand(text, chat.images, salt, max_tokens)
+
+    def media(self, chat: Conversation, prompt: Prompt) -> Media:
+        return self.images.locate(prompt.tokens) if chat.images and self.images else Media()
 
     def generation_prompt_len(self, chat: Conversation) -> int:
         tokenizer = self.require_tokenizer(chat.param)

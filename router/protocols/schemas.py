@@ -23,6 +23,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens", "repetition_detection"], ()),
     **dict.fromkeys(["prompt_logprobs", "logprob_token_ids", "exit_from"], ()),
     **dict.fromkeys(["chat_template", "prompt_embeds", "audio", "web_search_options"], ()),
+    **dict.fromkeys(["multi_modal_data", "image_data", "mm_processor_kwargs"], ({}, [])),
     **dict.fromkeys(["reasoning_effort", "thinking_token_budget"], ()),
     **dict.fromkeys(["num_steps", "total_ut_steps", "early_exit_threshold", "max_loop"], ()),
     **dict.fromkeys(["reasoning", "structural_tag", "guided_whitespace_pattern"], ()),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from router.errors import ApiError
 from router.protocols.chat.body import ChatFields, Messages
-from router.protocols.generation_body import ConversationBody
+from router.protocols.generation_body import ConversationBody, ConversationFields
 from router.protocols.prompts import PromptEncoder
 from router.protocols.schemas import Body, TokenIds
 from router.text.conversation import Conversation, Json
@@ -18,8 +18,8 @@ class TokenizeBody(Body, ChatFields):
     add_special_tokens: bool | None = None  # None means true for a prompt, false for messages
     return_token_strs: bool = False
 
-    def conversation(self) -> Conversation:
-        return self._chat(self.messages or [])
+    def conversation(self, can_see: bool = False) -> Conversation:
+        return self._chat(self.messages or [], can_see)
 
 
 class DetokenizeBody(Body):
@@ -31,10 +31,11 @@ class DetokenizeBody(Body):
 @dataclass(frozen=True)
 class Tokenizing:
     encoder: PromptEncoder
+    salt: bytes = b""  # under which images are remembered
 
     def tokenize(self, body: TokenizeBody) -> Json:
         if body.messages is not None and body.prompt is None:
-            text, param = self.encoder.render(body.conversation()).text, "messages"
+            text, param = self._render(body), "messages"
         elif body.prompt is not None and body.messages is None:
             text, param = body.prompt, "prompt"
             if body.tools:
@@ -52,7 +53,7 @@ class Tokenizing:
         }
 
     def count(self, body: ConversationBody) -> Json:
-        text = self.encoder.render(body.conversation()).text
+        text = self._render(body)
         return {"input_tokens": len(self._encode(text, body.add_special_tokens, "messages"))}
 
     def detokenize(self, body: DetokenizeBody) -> Json:
@@ -64,6 +65,11 @@ class Tokenizing:
     @property
     def _limit(self) -> int:
         return max(_LIMIT, self.encoder.max_model_len)
+
+    def _render(self, body: ConversationFields) -> str:
+        encoder = self.encoder
+        chat = body.conversation(can_see=bool(encoder.images))
+        return encoder.with_images(encoder.render(chat).text, chat, self.salt, self._limit)
 
     def _encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         tokenizer = self.encoder.require_tokenizer(param)

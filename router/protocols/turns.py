@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Protocol, Self
 
 from router.errors import refusal
 from router.protocols.parts import Parts, Text, text_of
 from router.protocols.schemas import Object
 from router.protocols.tools import as_object
-from router.text.conversation import Json
+from router.text.conversation import ImagePart, Json, image_stand_in
 
 _STATUS_PREFIXES = {
     **dict.fromkeys(["failed", "error"], "Error: "),
@@ -23,9 +23,9 @@ class ResultFields(Object):
     status: str = "completed"
     is_error: bool = False
 
-    def _result_text(self, parts: Parts) -> str:
+    def _result_text(self, parts: Parts, turns: "Turns") -> str:
         prefix = _STATUS_PREFIXES.get("failed" if self.is_error else self.status, "")
-        return prefix + text_of(parts, is_from_tool=True)
+        return prefix + turns.text_of(parts, is_from_tool=True)
 
 
 class TurnSource(Protocol):
@@ -35,29 +35,38 @@ class TurnSource(Protocol):
 class Turns:
     """Turns stay as the client cut them. The chat renderer joins them if its template needs it."""
 
-    def __init__(self, system: Text | None = None) -> None:
+    def __init__(self, system: Text | None = None, can_see: bool = False) -> None:
+        self.images: list[ImagePart] = []
+        self._can_see, self._place, self._images_before = can_see, "", 0
         self.messages: list[Json] = [{"role": "system", "content": system}] if system else []
         self._unanswered = OrderedDict[str, None]()  # the ids of the latest reply's calls
         self._num_calls = 0
         self._has_results = False  # since the latest reply
 
-    def read(self, entries: Iterable[TurnSource], param: str) -> list[Json]:
-        """Add the entries of the body's field `param`, and return all turns."""
+    def read(self, entries: Iterable[TurnSource], param: str) -> Self:
+        """Add the entries of the body's field `param`."""
         for number, entry in enumerate(entries):
+            self._place, self._images_before = f"{param}.{number}", len(self.images)
             try:
                 entry.add_to(self)
             except ValueError as error:
-                raise refusal(f"{param}.{number}: {error}") from None
-        return self.messages
+                raise refusal(f"{self._place}: {error}") from None
+        return self
 
     @property
     def last(self) -> Json:
         return self.messages[-1] if self.messages else {"role": None}
 
+    def text_of(self, parts: Parts, is_from_tool: bool) -> str:
+        """Read the parts of a user or a tool, who alone may show images."""
+        add_image = self._add_image if self._can_see else None
+        return text_of(parts, is_from_tool=is_from_tool, add_image=add_image)
+
     def add(self, role: str, parts: Parts) -> None:
         """Begin a turn. Agents put a tool's pictures into a user's turn that follows its result."""
         is_from_tool = role == "user" and self._has_results
-        self.messages.append({"role": role, "content": text_of(parts, is_from_tool=is_from_tool)})
+        text = self.text_of(parts, is_from_tool) if role == "user" else text_of(parts)
+        self.messages.append({"role": role, "content": text})
         if role == "assistant":
             self._unanswered.clear()
             self._has_results = False
@@ -89,6 +98,12 @@ class Turns:
         else:
             source = f"The tool {name}" if name else "A tool"
             self.messages.append({"role": "user", "content": f"{source} reports:\n{text}"})
+
+    def _add_image(self, source: str) -> str:
+        number = len(self.images)
+        place = f"{self._place}: image {number - self._images_before + 1}"
+        self.images.append(ImagePart(source, place))
+        return image_stand_in(number)
 
     def _reply(self) -> Json:
         if self.last["role"] != "assistant":

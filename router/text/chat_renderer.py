@@ -110,6 +110,7 @@ class ChatRenderer:
                 continue_final_message=chat.continue_final_message,
                 tools=history.tools,
                 variables=variables,
+                has_images=bool(chat.images),
             )
             return history.complete(prompt)
 

@@ -10,11 +10,13 @@ from typing import Any
 import jinja2
 
 from router.errors import ApiError
+from router.text.conversation import IMAGE_STAND_IN, image_stand_in
 from router.text.sandbox import compile_template
 from stage.api import SetupError
 
 _THOUGHT_FIELDS = "reasoning_content", "thinking", "reasoning"  # the first that a turn has counts
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+_PARTS = [{"type": "text", "text": "two-"}, {"type": "text", "text": "parts"}]
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
@@ -43,6 +45,10 @@ class ChatTemplate:
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         if override:
             self._check_syntax()
+        # Those of models that see may take a list of parts, or even nothing else.
+        self._needs_parts = False
+        self._needs_parts = self._writes(_PARTS, "user") and not self._writes("two-parts", "user")
+        self._roles_with_parts = {role for role in ("user", "tool") if self._writes(_PARTS, role)}
         # Some templates loop over `tools` without asking whether there are any.
         self._no_tools: list[Any] | None = None if self._takes(None) or not self._takes([]) else []
         # DeepSeek's join a call's arguments to a text, and so fail on an object.
@@ -58,6 +64,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        has_images: bool = False,
     ) -> str:
         """Render messages as a prompt. The template writes any special tokens itself."""
         if not self.source:
@@ -66,6 +73,9 @@ class ChatTemplate:
         if reserved := sorted(self._reserved.intersection(variables or ())):
             param = "chat_template_kwargs"
             raise ApiError(400, f"{param} may not set {reserved[0]}", param)
+        if has_images:
+            roles = self._roles_with_parts
+            messages = [_with_parts(turn) if turn["role"] in roles else turn for turn in messages]
         try:
             return self._render(
                 list(map(_with_json_text, messages)) if self._needs_json_text else messages,
@@ -83,6 +93,8 @@ class ChatTemplate:
             turn if turn.keys().isdisjoint(_THOUGHT_FIELDS) else _with_thought_aliases(turn)
             for turn in messages
         ]
+        if self._needs_parts:
+            messages = [_with_parts(turn, is_needed=True) for turn in messages]
         source = self._choose(self._override, options.get("tools"))
         template, continues = self._compile(source), options.pop("continue_final_message", False)
         if continues or not (template and messages):
@@ -90,6 +102,14 @@ class ChatTemplate:
             return str(self._apply(messages, chat_template=source, **options))
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
         return template.render(self._special_tokens | defaults | options, messages=messages)
+
+    def _writes(self, content: object, role: str) -> bool:
+        turn = {"role": role, "content": content, "tool_call_id": _CALL["id"]}
+        before: list[Any] = [{"role": "user", "content": "?"}, _CALLING] if role == "tool" else []
+        try:
+            return "two-parts" in self._render([*before, turn], tools=[])
+        except Exception:
+            return False
 
     def _takes(self, tools: list[Any] | None, *turns: dict[str, Any]) -> bool:
         try:
@@ -106,6 +126,18 @@ class ChatTemplate:
             raise SetupError(f"--chat-template is not valid Jinja: {problem}") from None
         except Exception:  # a valid template may reject this sample chat and accept others
             return
+
+
+def _with_parts(turn: dict[str, Any], is_needed: bool = False) -> dict[str, Any]:
+    """Give a turn with images a list of parts, in which each image is followed by its stand-in."""
+    if not isinstance(turn["content"], str):
+        return turn
+    first, *rest = IMAGE_STAND_IN.split(turn["content"])
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for number, text in zip(rest[::2], rest[1::2], strict=True):
+        texts = filter(None, [image_stand_in(number), text])
+        parts += {"type": "image"}, *({"type": "text", "text": each} for each in texts)
+    return turn | {"content": parts} if rest or is_needed else turn
 
 
 def _with_json_text(turn: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,30 @@
 """A chat as every API states it, once its body has been translated."""
 
+import re
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
+
+# In a turn's text, this and a number stand for an image. Clients cannot guess it.
+_IMAGE = uuid.uuid4().hex
+IMAGE_STAND_IN = re.compile(rf"{_IMAGE}(\d+)_")
+_URL = re.compile(r"(?!data:)[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
+
+
+def image_stand_in(number: int | str) -> str:
+    return f"{_IMAGE}{number}_"
+
+
+class ImagePart(NamedTuple):
+    source: str  # a URL, a data URL or bare base64
+    place: str  # where the body has it, for messages about it
+
+    @property
+    def is_url(self) -> bool:
+        return bool(_URL.match(self.source))
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    images: Sequence[ImagePart] = ()  # by the numbers of their stand-ins
 
     @property
     def is_thinking_off(self) -> bool:

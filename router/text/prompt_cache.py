@@ -3,19 +3,17 @@
 import hashlib
 import marshal
 import sys
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from router.lru import LruCache
 from router.text.tokenizer import Tokenizer
-from stage.api import PAGE_TOKENS, prefix_hashes
+from stage.api import PAGE_TOKENS, Frame, frames_between, prefix_hashes
 
 _IDS_IN_PIECE = 64 * PAGE_TOKENS  # of a prompt that is sent as token ids
-_ENTRY_BYTES = 512  # for an entry's key, its small objects and its place in the table
 _HASH_BYTES = 88  # a `bytes` of 32, and the pointer to it
 
 
@@ -41,13 +39,10 @@ def salt_of(owner: str, cache_salt: str | None) -> bytes:
     return hashlib.sha256(msgspec.json.encode([owner, cache_salt])).digest()
 
 
-class PromptCache:
-    """Threads may share a prompt cache. When it is full, it drops the least recently used."""
-
+class PromptCache(LruCache):
     def __init__(self, max_bytes: int) -> None:
-        self.used_bytes, self._max_bytes = 0, max_bytes
-        self._entries = OrderedDict[Hashable, tuple[Any, int]]()  # each with its size
-        self._lock, self._numbers = threading.Lock(), count()
+        super().__init__(max_bytes)
+        self._numbers = count()
         self._ids: dict[int, int] = {}  # one object for each id, so that a token takes 8 bytes
 
     def encode(
@@ -61,7 +56,7 @@ class PromptCache:
                 tokenizer.encode(text, add_special_tokens=add_special_tokens), salt
             )
         texts = tokenizer.borders.cut(text)
-        pieces = [self._get((salt, each)) for each in texts]
+        pieces = [self.get((salt, each)) for each in texts]
         new = [each for each, piece in zip(texts, pieces, strict=True) if not piece]
         if tokenizer.surely_exceeds("".join(new), limit):
             return None
@@ -69,7 +64,7 @@ class PromptCache:
         for each, ids in zip(new, tokenizer.encode_each(new), strict=True):
             piece = self._piece(ids, tuple(map(self._ids.setdefault, ids, ids)))
             made.setdefault(each, piece)
-            self._put((salt, each), piece, sys.getsizeof(each) + sys.getsizeof(piece.tokens))
+            self.put((salt, each), piece, sys.getsizeof(each) + sys.getsizeof(piece.tokens))
         pieces = [piece or made[each] for each, piece in zip(texts, pieces, strict=True)]
         before, after = tokenizer.wrapping if add_special_tokens else ([], [])
         tokens = list(before)
@@ -82,15 +77,16 @@ class PromptCache:
     def from_ids(self, ids: list[int], salt: bytes) -> Prompt:
         return Prompt(tuple(ids), self._cut_ids(ids, salt))
 
-    def page_hashes(self, prompt: Prompt, root: bytes) -> list[bytes]:
+    def page_hashes(self, prompt: Prompt, root: bytes, media: Sequence[Frame] = ()) -> list[bytes]:
         """Return the prompt's `prefix_hashes`. A root covers its salt, so it keeps them apart."""
         hashes, tokens, stop = [root], prompt.tokens, 0
         for piece in prompt.pieces:
             start, border, stop = stop - stop % PAGE_TOKENS, stop, stop + piece.length
-            key = hashes[-1], tokens[start:border], piece.number
-            if (more := self._get(key)) is None:
-                more = tuple(prefix_hashes(tokens[start:stop], hashes[-1]))
-                self._put(key, more, len(more) * _HASH_BYTES)
+            frames = [media[at] for at in frames_between(media, start, stop)] if media else []
+            key = hashes[-1], tokens[start:border], piece.number, *frames
+            if (more := self.get(key)) is None:
+                more = tuple(prefix_hashes(tokens[start:stop], hashes[-1], frames, start))
+                self.put(key, more, len(more) * _HASH_BYTES)
             hashes += more
         return hashes[1:]
 
@@ -99,26 +95,10 @@ class PromptCache:
         for start in range(0, len(ids), _IDS_IN_PIECE):
             part = ids[start : start + _IDS_IN_PIECE]
             packed = marshal.dumps(part, 2)  # the quickest way to bytes; they are never loaded
-            if not (piece := self._get((salt, packed))):
-                self._put((salt, packed), piece := self._piece(part, ()), len(packed))
+            if not (piece := self.get((salt, packed))):
+                self.put((salt, packed), piece := self._piece(part, ()), len(packed))
             pieces.append(piece)
         return pieces
 
     def _piece(self, ids: Sequence[int], kept: tuple[int, ...]) -> Piece:
         return Piece(next(self._numbers), len(ids), (min(ids), max(ids)) if ids else (), kept)
-
-    def _get(self, key: Hashable) -> Any:
-        with self._lock:
-            if entry := self._entries.get(key):
-                self._entries.move_to_end(key)
-                return entry[0]
-        return None
-
-    def _put(self, key: Hashable, value: object, size: int) -> None:
-        size += _ENTRY_BYTES
-        with self._lock:
-            if size <= self._max_bytes and key not in self._entries:
-                self._entries[key] = value, size
-                self.used_bytes += size
-            while self.used_bytes > self._max_bytes:
-                self.used_bytes -= self._entries.popitem(last=False)[1][1]

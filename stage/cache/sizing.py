@@ -23,6 +23,7 @@ class MemoryNeeds:
     row: int  # of the hidden states that go with those pages
     offloaded: int = 0  # this rank's share of the host memory for cached pages
     states: int = 0  # of the pages that the pool has besides, for one sequence's recurrent states
+    frames: int = 0  # the room in which the tower encodes; a GPU's is measured instead
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageS
     fixed = {"for weights": needs.narrow_weights, "to run": OVERHEAD}
     states = round(needs.states * (1 + settings.swap_share))
     fixed |= {"for recurrent states": states} if states else {}
+    fixed |= {"for images (see --mm-processor-kwargs)": needs.frames} if needs.frames else {}
     fixed |= {"for --kv-offloading-size": needs.offloaded} if needs.offloaded else {}
     pool = "for KV and its swap space", page_cost, _DEFAULT_POOL // needs.page
     pages = _pages(settings, "memory", memory, fixed, *pool)

@@ -21,7 +21,7 @@ from stage.devices.pinned_pool import PinnedPool
 
 _STATIC_BYTES = 2**22
 _ALIGNMENT = 16  # Triton would compile a kernel again for a pointer that is less aligned
-_DTYPES = {"int32": torch.int32, "int64": torch.int64, "float32": torch.float32}
+_DTYPES = {name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float32")}
 
 
 def buckets(max_rows: int) -> list[int]:

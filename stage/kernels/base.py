@@ -29,6 +29,7 @@ LEAST_SHARE = 1e-20  # added to the sum of a row's shares of its experts, which 
 
 # Each row is (start, stop, plane, slot): consecutive rows of a pass are the tokens `start` to
 # `stop` of the sequence in `slot`, and `plane` is the first KV layer of the part that they run.
+# If the pool `has_reach`, a fifth column counts the tokens that all these rows see, even ahead.
 AttentionSpans = NDArray[np.int32]
 
 
@@ -62,6 +63,9 @@ class ModelShape(NamedTuple):
     scales_queries: bool = False
     latent: LatentShape | None = None
     states: StateLayout | None = None
+    has_reach: bool = False
+    rotates_by_row: bool = False
+    tower: "ModelShape | None" = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class KVPool:
     windows: tuple[int, ...]  # each that some layer has
     has_sinks: bool = False
     states: StatePool | None = None
+    has_reach: bool = False
+    rotates_by_row: bool = False  # `cos_sin_cache` has a pass's rows in place of positions
 
     @property
     def is_latent(self) -> bool:
@@ -179,6 +185,7 @@ class LinearKind(StrEnum):
     GELU_GATED = "GELU-gated"  # likewise, with GELU's tanh form
     CLAMPED_GATED = "clamped-gated"  # likewise, with gate and up clamped and 1 added to up
     SQUARED_RELU = "squared-ReLU"
+    GELU = "GELU"  # in its tanh form
     BRANCH = "branch"  # ends a residual branch, so its output is only for a `Branch`
 
     @property
@@ -219,7 +226,7 @@ class Branch(NamedTuple):
 
 class Norm(Protocol):
     def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
-        """Add the branch to `x` in place, and return the RMS norm of each row of `x`.
+        """Add the branch to `x` in place, and return the norm of each row of `x`.
 
         The branch's output may be overwritten.
         """
@@ -277,6 +284,12 @@ class Attention(Protocol):
         `layer` counts within the pages of its cache group. A token attends to its own k and v as
         they are stored. `qkv` may be overwritten.
         """
+
+    def store(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        """Do the first half of a call, for rows of a prompt, and return their rotated queries."""
+
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        """Do the second half. The queries must be contiguous."""
 
     def attend_latent(
         self, inputs: SharedKey, layer: int, scale: float, chosen: Tensor | None
@@ -360,7 +373,8 @@ class Kernels(Protocol):
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
-    def norm(self, weight: Tensor, eps: float) -> Norm: ...
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> Norm:
+        """Build an RMS norm, or with a bias a layer norm, which cannot be that of a `Branch`."""
 
     def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
         """Return `x` times the sigmoid of a logit for each element, or of one for each row."""

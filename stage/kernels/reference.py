@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -74,13 +75,16 @@ class ReferenceKernels:
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
-    def norm(self, weight: Tensor, eps: float) -> base.Norm:
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
         def norm(x: Tensor, add: base.Branch | None = None) -> Tensor:
             if add and add.norm and add.is_post_norm:
                 x.copy_(add.norm(x + add.output))
             elif add:
                 x += add.norm(add.output) if add.norm else add.output
-            return functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(self.dtype)
+            given = x.float(), weight.shape, weight.float()
+            if bias is None:
+                return functional.rms_norm(*given, eps).to(self.dtype)
+            return functional.layer_norm(*given, bias.float(), eps).to(self.dtype)
 
         return norm
 
@@ -136,6 +140,8 @@ def activate(gate_up: Tensor, kind: base.LinearKind) -> Tensor:
     """Return an activation in float32."""
     if kind is base.LinearKind.SQUARED_RELU:
         return gate_up.float().relu().square()
+    if kind is base.LinearKind.GELU:
+        return functional.gelu(gate_up.float(), approximate="tanh")
     gate, up = gate_up.float().chunk(2, dim=-1)
     if kind is base.LinearKind.SILU_GATED:
         return functional.silu(gate) * up
@@ -174,14 +180,25 @@ class _Attention:
     state_rows: Tensor | None
 
     def __call__(self, qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
-        pool, spans = self.pool, self.spans
-        span_rows = qkv.split((spans[:, 1] - spans[:, 0]).tolist())
-        tables = pool.page_tables[spec.cache_group]
-        outputs = [
-            _attend(rows, start, plane + layer, tables[slot], pool, spec)
-            for rows, (start, _, plane, slot) in zip(span_rows, spans.tolist(), strict=True)
-        ]
-        return torch.cat(outputs).to(qkv.dtype)
+        return self.attend(self._store(qkv, layer, spec), layer, spec).to(qkv.dtype)
+
+    def store(self, qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
+        return self._store(qkv, layer, spec).to(qkv.dtype)
+
+    def attend(self, queries: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
+        spans = self._spans(layer, spec)
+        outputs = [_attend(queries[span.rows], span, self.pool, spec) for span in spans]
+        return torch.cat(outputs).to(queries.dtype)
+
+    def _store(self, qkv: Tensor, layer: int, spec: base.AttentionSpec) -> Tensor:
+        spans = self._spans(layer, spec)
+        return torch.cat([_store(qkv[span.rows], span, self.pool, spec) for span in spans])
+
+    def _spans(self, layer: int, spec: base.AttentionSpec) -> Iterator["_Span"]:
+        row, tables = 0, self.pool.page_tables[spec.cache_group]
+        for start, stop, plane, slot, *reach in self.spans.tolist():
+            rows = torch.arange(row, row := row + stop - start)
+            yield _Span(rows, torch.arange(start, stop), plane + layer, tables[slot], sum(reach))
 
     def attend_latent(
         self, inputs: base.SharedKey, layer: int, scale: float, chosen: Tensor | None
@@ -231,14 +248,21 @@ class _Attention:
             yield queries.float(), stored[pages, plane + layer, tokens % PAGE_TOKENS].float()
 
 
-def _attend(
-    qkv: Tensor,
-    start: int,
-    layer: int,
-    table: Tensor,
-    pool: base.KVPool,
-    spec: base.AttentionSpec,
-) -> Tensor:
+class _Span(NamedTuple):
+    rows: Tensor
+    positions: Tensor
+    layer: int
+    table: Tensor
+    reach: int
+
+    def cells(self, positions: Tensor) -> tuple[Tensor | slice | int, ...]:
+        """Index all heads' keys and values of these tokens."""
+        pages, offsets = self.table[positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        return pages, slice(None), self.layer, slice(None), slice(None), offsets
+
+
+def _store(qkv: Tensor, span: _Span, pool: base.KVPool, spec: base.AttentionSpec) -> Tensor:
+    """Write a span's keys and values, and return its queries in float32."""
     heads = [pool.heads, pool.kv_heads, pool.kv_heads]
     q, k, v = qkv.float().unflatten(1, (-1, pool.head_dim)).split(heads, dim=1)
     if qk_norm := spec.qk_norm:
@@ -246,26 +270,23 @@ def _attend(
             functional.rms_norm(x, weight.shape, weight, qk_norm.eps).to(qkv.dtype).float()
             for x, weight in zip((q, k), qk_norm.weights, strict=True)
         )
-    positions = torch.arange(start + len(qkv))
-    pages, offsets, new = (
-        table[positions // PAGE_TOKENS],
-        positions % PAGE_TOKENS,
-        positions[start:],
-    )
-    cos_sin = pool.cos_sin_cache[spec.rope_table, new]
-    kv = torch.stack([_rotate(k, cos_sin), v], dim=2).to(qkv.dtype)  # [tokens, KV heads, 2, dim]
-    kv = kv.unflatten(1, (pool.shards, -1))
-    between = slice(None), layer, slice(None), slice(None)  # all heads' keys and values
-    written, read = (pages[new], *between, offsets[new]), (pages, *between, offsets)
+    rotations = pool.cos_sin_cache[:, span.rows if pool.rotates_by_row else span.positions]
+    kv = torch.stack([_rotate(k, rotations[spec.rope_table]), v], dim=2).to(qkv.dtype)
+    kv, written = kv.unflatten(1, (pool.shards, -1)), span.cells(span.positions)
     if pool.is_quantized:
         kv, pool.scales[written] = quantize_rows(kv, pool.pages.dtype)
     pool.elements[*written, :] = kv
-    kv = pool.elements[*read, :].float()
+    q = _rotate(q, rotations[spec.rope_tables[0]]).flatten(1)
+    return q if spec.query_scales is None else q * spec.query_scales
+
+
+def _attend(queries: Tensor, span: _Span, pool: base.KVPool, spec: base.AttentionSpec) -> Tensor:
+    q, new = queries.float().view(len(queries), pool.heads, -1), span.positions[:, None]
+    positions = torch.arange(max(int(new[-1]) + 1, span.reach))
+    kv = pool.elements[*(read := span.cells(positions)), :].float()
     kv = kv * pool.scales[read][..., None] if pool.is_quantized else kv
     keys, values = kv.flatten(1, 2).unbind(dim=2)
-    q = _rotate(q, pool.cos_sin_cache[spec.rope_tables[0], new])
-    q = q if spec.query_scales is None else q * spec.query_scales.view(pool.heads, -1)
-    is_seen = (positions <= new[:, None]) & (positions > new[:, None] - spec.window)
+    is_seen = ((positions <= new) | (positions < span.reach)) & (positions > new - spec.window)
     mask = torch.where(is_seen, 0.0, -torch.inf)
     if spec.sinks is not None:  # a sink is one more token, whose key and value are 0
         keys, values = (functional.pad(x, (0, 0, 0, 0, 0, 1)) for x in (keys, values))

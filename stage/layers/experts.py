@@ -89,8 +89,16 @@ def _read_experts(
     count, width, (*halves, down), ranks = config.count, config.width, names, weights.ranks
     stacked = f"{name}.experts.{'gate_up_proj' if len(halves) == 2 else halves[0]}"
     if weights.has(stacked):
-        firsts = weights.stack(stacked, count, len(halves) * width, hidden)
-        downs = weights.stack(f"{name}.experts.down_proj", count, hidden, width)
+        stacks = {
+            stacked: (len(halves) * width, hidden),
+            f"{name}.experts.down_proj": (hidden, width),
+        }
+        # Qwen3-VL stores both transposed, which only one that is not square can show.
+        is_transposed = any(
+            weights.shape(each) == (count, inputs, outputs) and inputs != outputs
+            for each, (outputs, inputs) in stacks.items()
+        )
+        firsts, downs = (weights.stack(n, count, *its, is_transposed) for n, its in stacks.items())
         for first, (columns, own) in zip(firsts, map(ranks.slice_inputs, downs), strict=True):
             rows = in_both_halves(own, width) if len(halves) == 2 else own
             yield [select_rows(first, rows)], columns

@@ -25,7 +25,7 @@ _PACKED = ".qweight", ".weight_packed", "_blocks"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
 _CHECKSUM_BLOCK = 2**20  # bytes
 _SIDE = 4096  # of the weight by which the size of random ones is estimated
-_IN_A_LAYER = re.compile(r".*\.\d+\.")
+_IN_A_LAYER = re.compile(r"(?!vision\.).*\.\d+\.")
 
 
 class ParameterBytes(NamedTuple):
@@ -77,6 +77,10 @@ class WeightReader:
 
     def has_matrix(self, name: str) -> bool:
         return any(self.has(name + suffix) for suffix in _VALUES)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        header = self._source.header(name) if isinstance(self._source, Headers) else None
+        return header[1] if header else ()
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         release_freed_memory()

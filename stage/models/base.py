@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -13,9 +14,11 @@ from stage.layers.exit_gate import Gate
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, require, section
 from stage.models.config import ModelConfig, stored_dtype
+from stage.models.vision.tower import PROJECTOR, TOWER, Tower
 
 _ROPE_TABLES = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
-_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|mm_projector)\.")
+_TOWERS = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model|visual)(?=\.)")
+_PROJECTORS = re.compile(r"^(model\.)?(multi_modal_projector|mm_projector|connector)(?=\.)")
 
 
 class Model(ABC):
@@ -28,10 +31,13 @@ class Model(ABC):
     is_looped: ClassVar[bool] = False
     has_gate: ClassVar[bool] = False
     overflows_float16: ClassVar[bool] = False  # with its published weights
+    tower_type: ClassVar[type[Tower] | None] = None
 
     lm_head: Linear  # turns the coda's output into logits
     gate: Gate | None = None
     draft_layer: DraftLayer | None = None
+    tower: Tower | None = None
+    deepstack: Sequence[Tensor] = ()  # what the runner has for each row, after the first layers
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         self.config = config
@@ -80,7 +86,6 @@ def text_config(raw: RawConfig, is_tied: bool = True) -> RawConfig:
 
 
 def text_weight_name(stored: str) -> str | None:
-    """Return a tensor's name within such a text model, or None if it is for images."""
-    if _VISION.match(stored):
-        return None
-    return Model.weight_name(stored.replace("language_model.", "", 1))
+    """Return a tensor's name within such a text model, or within its tower or its projector."""
+    name = _PROJECTORS.sub(PROJECTOR, _TOWERS.sub(TOWER, stored))
+    return Model.weight_name(re.sub(r"(language|text)_model\.", "", name, count=1))

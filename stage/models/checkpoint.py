@@ -18,7 +18,13 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", _ADAPTER_CONFIG, *QUANTIZATION_FILES),
+    *(
+        "chat_template.jinja",
+        "preprocessor_config.json",
+        "processor_config.json",
+        _ADAPTER_CONFIG,
+        *QUANTIZATION_FILES,
+    ),
 )
 
 
@@ -41,6 +47,12 @@ class Checkpoint:
     @property
     def config(self) -> dict[str, Any]:
         return with_overrides(self.read("config.json"), self.overrides)
+
+    @property
+    def image_processor(self) -> RawConfig:
+        """The settings of its image processor, from where transformers 5 or 4 has put them."""
+        nested = section(self.read("processor_config.json"), "image_processor")
+        return nested or self.read("preprocessor_config.json")
 
     @property
     def weight_files(self) -> list[str]:

@@ -16,6 +16,7 @@ from stage.layers.mlp import read_activation
 from stage.layers.recurrent import RecurrentConfig
 from stage.layers.rope import Rope, read_rope, rope_fields
 from stage.loading.fields import RawConfig, flag, invalid, number, require, require_off, size
+from stage.models.vision.config import TowerConfig
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class ModelConfig:
     recurrent: RecurrentConfig | None = None
     attention_layers: tuple[int, ...] = ()  # those that attend, unless all do
     has_draft_layer: bool = False  # which is loaded; it counts as the layer after the last
+    tower: TowerConfig | None = None  # which is loaded
     prelude_layers: int = 0
     coda_layers: int = 0
     qkv_bias: bool = False

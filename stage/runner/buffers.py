@@ -5,6 +5,7 @@ read back.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.kernels.states import StatePool
 from stage.models.base import Model
 from stage.models.config import ModelConfig
+from stage.runner.frames import FrameRoom
 from stage.runner.page_plan import PagePlan
 from stage.scheduler.batch import Span
 from stage.scheduler.sequence import SequenceView
@@ -63,6 +65,18 @@ class Buffers:
         self.kv = KVPool(
             stored, tables, cos_sin_cache, heads, config.windows, config.has_sinks, states
         )
+        self.frame_room = FrameRoom(model.tower, settings.max_rows) if model.tower else None
+        if config.tower and self.frame_room:
+            model.deepstack = self.frame_room.deepstack.unbind()
+            self.kv = replace(self.kv, has_reach=config.tower.sees_ahead)
+        # If positions have three axes, this is the whole table, and the axis of each of its pairs.
+        self.rope_by_axes: tuple[Tensor, Tensor] | None = None
+        if config.tower and (sections := config.tower.rope_sections):
+            pairs = range(cos_sin_cache.shape[-1])
+            axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs]
+            self.rope_by_axes = cos_sin_cache[0], torch.tensor(axes).to(device)
+            by_row = cos_sin_cache.new_zeros(1, settings.max_rows, *cos_sin_cache.shape[2:])
+            self.kv = replace(self.kv, cos_sin_cache=by_row, rotates_by_row=True)
         # If sequences can be short or long, these are the first rows of that cache for each kind.
         self.rope_starts: Tensor | None = None
         if short := config.short_context_within(positions):

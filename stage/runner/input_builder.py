@@ -14,6 +14,7 @@ from stage.cache.page_tables import NO_PAGE, TableUpdate
 from stage.devices.base import NO_ATTENTION, Call, Column, Table, Write
 from stage.kernels.base import NO_TOKEN
 from stage.kernels.states import describe_states
+from stage.runner import frame_inputs
 from stage.runner.programs import IN_OWN_ROW, IN_ROW_BEFORE, Programs, Results
 from stage.sampling.state import SamplingState, is_final
 from stage.scheduler.batch import Span
@@ -71,7 +72,7 @@ class InputBuilder:
             columns.append(describe_states(spans, rows.padded))
         if self._buffers.rope_starts is not None:
             columns.append(np.array([any(s.sequence.is_short for s in rows.spans)], np.int64))
-        return self._call(self._programs.loop, rows, planes, columns)
+        return self._call(self._programs.loop, rows, planes, [*columns, *self._positions(rows)])
 
     def copy_kv(self, rows: Rows, group: int = 0) -> Call:
         copies = np.zeros((rows.padded, 4), np.int32)
@@ -91,12 +92,8 @@ class InputBuilder:
         buffers, kv = self._buffers, self._buffers.kv
         known, sources, pages, following = (list[int]() for _ in range(4))
         for span in rows.spans:
-            sequence, start, stop, is_chunk = (
-                span.sequence,
-                span.start,
-                span.stop,
-                span.offset is not None,
-            )
+            sequence, start, stop = span.sequence, span.start, span.stop
+            is_chunk = span.offset is not None
             table, read = sequence.page_tables.by_group[0], sequence.tokens[start:stop]
             known += *read, *_UNREAD * (stop - start - len(read))
             before = table[(start - 1) // PAGE_TOKENS] if start else kv.zero_page
@@ -105,17 +102,15 @@ class InputBuilder:
             for after in range(start + 1, stop + 1):
                 is_kept = not after % PAGE_TOKENS or (is_chunk and after == stop)
                 pages.append(table[(after - 1) // PAGE_TOKENS] if is_kept else kv.scratch_page)
-                is_inner = is_chunk and after < stop
-                following.append(
-                    buffers.scratch_index
-                    if is_inner
-                    else buffers.ring_indices(sequence.slot, after)
-                )
+                successor = buffers.ring_indices(sequence.slot, after)
+                following.append(buffers.scratch_index if is_chunk and after < stop else successor)
         paddings = 0, kv.zero_page, kv.scratch_page, buffers.scratch_index
         pairs = zip((known, sources, pages, following), paddings, strict=True)
         columns = [_column(values, rows, padding) for values, padding in pairs]
         program, plane = self._programs.draft_layer, self._layers.draft_start
-        return self._call(program, rows, plane, columns, is_draft=is_draft)
+        return self._call(
+            program, rows, plane, [*columns, *self._positions(rows)], is_draft=is_draft
+        )
 
     def sample(self, rows: Rows, is_draft: bool = False, alternatives: bool = False) -> Call:
         """Build the call that samples the token after each row.
@@ -157,6 +152,10 @@ class InputBuilder:
         columns = np.arange(rows.padded), np.zeros(rows.padded, np.int64)
         return self._score(rows, columns, MAX_LOGPROBS)
 
+    def _positions(self, rows: Rows) -> list[Column]:
+        has_axes = self._buffers.kv.rotates_by_row
+        return [frame_inputs.positions(rows.spans, rows.padded)] if has_axes else []
+
     def _score(self, rows: Rows, columns: Sequence[Column], num_logprobs: int) -> Call:
         program = self._programs.score_prompt
         return self._call(program, rows, self._coda_start, columns, num_logprobs=num_logprobs)
@@ -177,6 +176,10 @@ class InputBuilder:
                 fields += span.start, span.stop, 0, span.sequence.slot
             spans = np.array(fields, np.int32).reshape(-1, 4)
             spans[:, 2], options["is_decode"] = planes, rows.is_decode
+            if buffers.kv.has_reach and not rows.is_decode:
+                frames = map(frame_inputs.frame_of, rows.spans)
+                reach = np.array([frame.stop if frame else 0 for frame in frames], np.int32)
+                spans = np.column_stack([spans, reach])
             attn_metadata = self._programs.model.kernels.build_attn_metadata(
                 buffers.kv, spans, rows.padded, rows.is_decode
             )

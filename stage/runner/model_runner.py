@@ -7,7 +7,10 @@ from itertools import accumulate
 
 import torch
 
+from stage.api import Frame
 from stage.devices.base import Call, Event, Outputs, Stream
+from stage.runner import frame_inputs
+from stage.runner.frames import piece_tokens
 from stage.runner.input_builder import InputBuilder, Rows, scored_tokens
 from stage.runner.programs import Programs
 from stage.sampling import logprobs
@@ -36,7 +39,7 @@ class ModelRunner:
         self._groups = range(len(programs.buffers.kv.page_tables))
         self._sampling = SamplingState(programs.buffers.sampling)
         self._inputs = InputBuilder(programs, self._sampling)
-        self._layers = programs.layers
+        self._programs, self._layers = programs, programs.layers
         self._stream = stream
 
     @torch.inference_mode()
@@ -51,7 +54,19 @@ class ModelRunner:
                 if rows == largest or (rows < largest and not only_largest):
                     stream.capture(build(Rows([], rows, is_decode)))
         stream.run(self._inputs.worst_case_score(Rows([], stream.buckets[-1], is_decode=False)))
+        self.try_tower(stream.buckets[-1])
         stream.record_event().synchronize()
+
+    @torch.inference_mode()
+    def try_tower(self, max_rows: int) -> None:
+        """Take each kind of the tower's steps, if there is one, on a piece of so many rows."""
+        if not (config := self._programs.model.config.tower):
+            return
+        frame = Frame(b"", 0, 1, piece_tokens(config, max_rows))
+        pixels, tokens = bytes(3 * frame.length * config.vision.token_side**2), range(frame.length)
+        for step in sorted({0, 1, *(layer + 1 for layer in config.deepstack), config.layers}):
+            self._stream.run(frame_inputs.encode(self._programs, frame, pixels, step, tokens))
+        self._stream.record_event().synchronize()
 
     def _graphed(self, max_seqs: int, max_drafts: int) -> Iterator[tuple[Builder, bool, int]]:
         """Yield each kind of call that gets graphs: its builder, `is_decode` and its most rows."""
@@ -87,6 +102,8 @@ class ModelRunner:
         if self._layers.draft and current.operation is Operation.CODA:
             self._call(partial(self._inputs.draft_layer, is_draft=is_draft), spans)
         match current.operation, current.purpose:
+            case Operation.ENCODE, _:
+                reader = self._encode(current)
             case Operation.PRELUDE, _:
                 reader = self._prelude(spans)
             case Operation.RECURRENT, _:
@@ -100,6 +117,13 @@ class ModelRunner:
                 self._call(partial(self._inputs.copy_kv, group=group), left)
         return reader
 
+    def _encode(self, current: Pass) -> ResultReader:
+        assert current.piece is not None
+        (span,), (frame, pixels, _) = current.spans, current.piece
+        tokens = range(span.start, span.stop)
+        self._stream.run(frame_inputs.encode(self._programs, frame, pixels, span.depth, tokens))
+        return PassResult
+
     def _prelude(self, spans: list[Span]) -> ResultReader:
         self._call(self._inputs.prelude, spans)
         return PassResult
@@ -110,12 +134,22 @@ class ModelRunner:
         groups = [short, [s for s in spans if not s.sequence.is_short]] if short else [spans]
         places: dict[int, tuple[Outputs, int]] = {}  # of each gate, by the identity of its span
         for group in filter(None, groups):
-            outputs = self._call(self._inputs.loop, group)
+            outputs = self._loop_with_frame(group)
             if any(span.gate for span in group):
                 firsts = accumulate(map(_rows, group), initial=0)
                 places |= {id(s): (outputs, row) for row, s in zip(firsts, group, strict=False)}
         gated = [places[id(span)] for span in spans if span.gate] if places else []
         return lambda: PassResult(gates=[outputs[0][row] for outputs, row in gated])
+
+    def _loop_with_frame(self, spans: list[Span]) -> Outputs:
+        programs = self._programs
+        placed = list(frame_inputs.placements(programs, spans)) if programs.model.tower else []
+        for call in placed:
+            self._stream.run(call)
+        outputs = self._call(self._inputs.loop, spans)
+        for call in placed if programs.model.deepstack else ():
+            self._stream.run(call._replace(program=programs.clear_deepstack))
+        return outputs
 
     def _sample(self, spans: list[Span], is_draft: bool) -> ResultReader:
         for write in self._sampling.writes(spans, is_draft):

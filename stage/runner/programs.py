@@ -16,6 +16,7 @@ from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
 from stage.layers.exit_gate import Gate
 from stage.models.base import Model
 from stage.runner.buffers import Buffers
+from stage.runner.frames import FrameRoom
 from stage.sampling import logprobs
 
 Results = Sequence[Tensor]
@@ -29,6 +30,9 @@ class Program(StrEnum):
     """The names of the methods of `Programs`, by which rank 0 tells the others what to run."""
 
     WRITE = auto()
+    ENCODE = auto()
+    PLACE_FRAME = auto()
+    CLEAR_DEEPSTACK = auto()
     PRELUDE = auto()
     LOOP = auto()
     COPY_KV = auto()
@@ -64,6 +68,25 @@ class Programs:
                 sampling.biases[slot].zero_().index_add_(0, indices, values)
         return ()
 
+    def encode(
+        self, attn_metadata: Tensor, places: Tensor, pixels: Tensor, **where: int
+    ) -> Results:
+        """Take a step of the tower on a piece of a frame. This and the next two have no graphs."""
+        sizes = where["height"], where["width"]
+        self._room.encode(attn_metadata, places, pixels, where["step"], where["first"], sizes)
+        return ()
+
+    def place_frame(self, _: Tensor, state_indices: Tensor, first: int, row: int) -> Results:
+        """Embed a frame's placeholders, which begin at this row of the next loop."""
+        embeddings = self._room.place(first, row, len(state_indices))
+        self.buffers.states.index_copy_(0, state_indices, embeddings)
+        return ()
+
+    def clear_deepstack(self, _: Tensor, state_indices: Tensor, first: int, row: int) -> Results:
+        """Undo for later loops what `place_frame` has done with the same arguments."""
+        self._room.deepstack[:, row : row + len(state_indices)] = 0
+        return ()
+
     def prelude(
         self, attn_metadata: Tensor, state_indices: Tensor, known: Tensor, is_decode: bool = False
     ) -> Results:
@@ -81,11 +104,13 @@ class Programs:
 
         With recurrent layers, the first column has the state rows. With LongRoPE, the last has one
         element, which chooses the factors for all rows. Those are copied into the pool's own
-        table, so that one graph serves both sets.
+        table, so that one graph serves both sets. With three axes, the last has the positions.
         """
         states, pool = self.buffers.states, self.buffers.kv
         if (starts := self.buffers.rope_starts) is not None:
             pool.cos_sin_cache[:, : starts.shape[2]] = starts.index_select(0, columns[-1])[0]
+        if pool.rotates_by_row:
+            self._find_angles(columns[-1])
         state_rows = columns[0] if pool.states else None
         attention = self.model.kernels.attention(pool, attn_metadata, is_decode, state_rows)
         state = self._run_loop(states.index_select(0, state_indices), attention)
@@ -107,6 +132,7 @@ class Programs:
         sources: Tensor,
         pages: Tensor,
         following: Tensor,
+        *positions: Tensor,
         is_draft: bool,
         is_decode: bool,
     ) -> Results:
@@ -123,6 +149,8 @@ class Programs:
         buffers.previous.index_copy_(0, state_indices, previous)
         embedded = self.model.prelude(self._tokens(state_indices, known), None)
         embedded = embedded * (source != buffers.kv.zero_page)  # a first token follows no state
+        if positions:
+            self._find_angles(*positions)
         attention = self._attention(attn_metadata, is_decode)
         if is_draft:
             hidden = layer(embedded, previous, attention)
@@ -183,6 +211,18 @@ class Programs:
         """Wait until every rank has run all its earlier calls."""
         self.model.ranks.all_reduce(zero)
         return ()
+
+    @property
+    def _room(self) -> FrameRoom:
+        assert self.buffers.frame_room is not None
+        return self.buffers.frame_room
+
+    def _find_angles(self, positions: Tensor) -> None:
+        """Give each row the rotation of each pair, by its position on that pair's axis."""
+        assert self.buffers.rope_by_axes is not None
+        table, axes = self.buffers.rope_by_axes
+        cells = positions.index_select(1, axes)[:, None].expand(-1, 2, -1)
+        torch.gather(table, 0, cells, out=self.buffers.kv.cos_sin_cache[0, : len(cells)])
 
     def _tokens(self, state_indices: Tensor, known: Tensor) -> Tensor:
         return known.where(known != NO_TOKEN, self.buffers.tokens.index_select(0, state_indices))

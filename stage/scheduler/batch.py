@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
-from stage.api import Token
+from stage.api import Frame, Token
 from stage.cache.page_tables import TableUpdate
 from stage.scheduler.exits import ExitRule
 from stage.scheduler.sequence import Chunk, Sequence, SequenceView, WorkKey
@@ -15,6 +16,7 @@ NO_LOOPS = range(0)
 class Operation(Enum):
     """A part of the model."""
 
+    ENCODE = auto()  # a step of the tower, which is its span's depth, on tokens of a frame
     PRELUDE = auto()
     RECURRENT = auto()
     CODA = auto()
@@ -64,6 +66,14 @@ def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
             yield Span(sequence.view, start, stop, depth, offset, skipped, gate)
 
 
+class Piece(NamedTuple):
+    """What a pass of the tower needs besides its span, whose tokens count within the frame."""
+
+    frame: Frame
+    pixels: bytes  # all of the frame's, in RGB; only the first step has them
+    cost: float  # in rows of the language model
+
+
 @dataclass(frozen=True, slots=True)
 class Pass:
     """One operation on ragged spans, each at its own depth."""
@@ -71,6 +81,7 @@ class Pass:
     operation: Operation
     spans: list[Span]
     purpose: CodaPurpose | None = None
+    piece: Piece | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,11 +18,12 @@ from stage.scheduler.batch import (
     chunk_span,
 )
 from stage.scheduler.cost_model import CostModel
+from stage.scheduler.encoder import Encoder
 from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
-from stage.scheduler.sequence import Chunk, Sequence, WorkKey
+from stage.scheduler.sequence import Chunk, Sequence, Wait, WorkKey
 from stage.scheduler.sources.loads import Loads
 from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
@@ -41,10 +42,11 @@ class Batcher:
         kv_cache: KVCacheManager,
         cost_model: CostModel,
         loads: Loads,
+        encoder: Encoder,
     ) -> None:
         self.speculator = Speculator(settings, queues, kv_cache, cost_model)
         self._settings, self._budget = settings, settings.token_budget
-        self._loops, self._loads = cost_model.loops, loads
+        self._loops, self._loads, self._encoder = cost_model.loops, loads, encoder
         self._queues, self._kv_cache, self._cost_model = queues, kv_cache, cost_model
         # The priority and the uncached length of each.
         self._recent_prompts = deque[tuple[int, int]](maxlen=_RECENT_PROMPTS)
@@ -76,11 +78,15 @@ class Batcher:
                 return self._sample_tokens()
 
     def _start_chunks(self) -> list[Pass]:
-        """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams."""
+        """Cut a chunk from each prompt that fits, leaving up to half the batch to the streams.
+
+        If the first prompt has come to a frame, the batch is a part of its encoding instead.
+        """
         queues = self._queues
         prompts = queues[queues.chunk_work]
-        streams = len(queues.running) - len(prompts) + queues.draft_rows()
-        room, offset, spans = self._budget - min(streams, self._budget // 2), 0, []
+        streams = len(queues.running) - len(prompts) - len(queues[Wait.ENCODER])
+        streams += queues.draft_rows()
+        room, offset, spans = self._budget - min(streams, self._budget // 2), 0, list[Span]()
         seconds, ending = self._time_for_chunks(prompts), list[int]()
         # Prompts that arrive together share a batch if they all fit in it.
         are_new = len(prompts) > 1 and not any(each.started_at for each in prompts)
@@ -88,20 +94,28 @@ class Batcher:
         for sequence in sorted(prompts, key=lambda each: each.sort_key):
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
+            if sequence.request.media and not self._encoder.admits(sequence):
+                continue
             if not all_fit and (room := min(room, self._room_with(sequence, ending))) <= offset:
                 break
             if not sequence.started_at:
                 sequence.started_at, length = time.time(), sequence.prefill_len - start
                 self._recent_prompts.append((sequence.request.priority, length))
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
-            chunk = self._cut(sequence, int(min(room - offset, max(1, seconds / row_s))), offset)
+            limit = int(min(room - offset, max(1, seconds / row_s)))
+            is_encoding = self._encoder.has_work_for(sequence)
+            if spans and (is_encoding or offset + sequence.least_stop - start > room):
+                break
+            if is_encoding:
+                return self._encoder.cut_pieces(limit)
+            chunk = self._cut(sequence, limit, offset)
             spans.append(chunk_span(sequence, chunk))
             offset, seconds = offset + chunk.stop - start, seconds - (chunk.stop - start) * row_s
             if chunk.stop == sequence.prefill_len:
                 ending.append(chunk.stop - (sequence.cached_tokens or 0))
-            if offset == room or seconds < row_s:
+            if offset >= room or seconds < row_s:
                 break
-        return [Pass(Operation.PRELUDE, spans)]
+        return [Pass(Operation.PRELUDE, spans)] if spans else []
 
     def _room_with(self, prompt: Sequence, ending: list[int]) -> int:
         """Return the most rows of a batch that takes a chunk from this prompt.
@@ -138,15 +152,19 @@ class Batcher:
         So short prompts go first, and a long one waits for later arrivals only for a bounded time.
         """
         stop = start if sequence.depths else sequence.prompt_len  # a stream must not stall
-        left_s = self._cost_model.costs.prompt(self._loops, start, stop)
+        left_s = self._cost_model.costs.prompt(self._loops, start, stop, sequence.request.media)
         sequence.due_at = sequence.arrived_at + self._settings.shortest_first * left_s
 
     def _time_for_chunks(self, prompts: Collection[Sequence]) -> float:
         """Return the seconds that chunks may add to the streams' step under the gap target."""
         target, running = self._settings.gap_target, self._queues.running
-        if target is None or len(running) == len(prompts):
+        if target is None:
             return math.inf
-        lengths = [each.num_computed for each in running if each not in prompts]
+        others = (each for each in running if each not in prompts)
+        if not (
+            lengths := [each.num_computed for each in others if each.state is not Wait.ENCODER]
+        ):
+            return math.inf
         step_s = self._cost_model.costs.step(self._loops, len(lengths), sum(lengths))
         return (target - 1) * step_s / self._settings.max_prompt_batches
 
@@ -196,6 +214,7 @@ class Batcher:
             if all(rule.latest <= sequence.depth for *_, rule in chunk.runs):
                 completed.append(chunk_span(sequence, chunk))
                 sequence.complete_chunk()
+                self._encoder.on_chunk(sequence)
             self._queues.advance(sequence)
         return spans, completed
 

@@ -46,6 +46,7 @@ class CostModel:
         """Estimate a batch's seconds. A row of a prelude or a coda counts like one of a loop."""
         codas, loops, _, reads, pairs = _amounts(batch)
         rows = sum(span.stop - span.start for each in batch.passes for span in each.spans)
+        rows += round(sum(each.piece.cost for each in batch.passes if each.piece))
         return float(sum(map(mul, self.costs, (codas, loops, rows, reads, pairs))))
 
     def observe(self, batch: Batch, submitted: float, done: float) -> None:

@@ -242,8 +242,12 @@ class KVCacheManager:
             if not hashes and sequence.is_short == request.namespace.is_short:
                 given = request.page_hashes[: pages * HASH_BYTES]
                 hashes += (given[at : at + HASH_BYTES] for at in range(0, len(given), HASH_BYTES))
-            tokens = sequence.tokens[len(hashes) * PAGE_TOKENS : pages * PAGE_TOKENS]
-            hashes += prefix_hashes(tokens, hashes[-1] if hashes else sequence.namespace.root)
+            at, parent = (
+                len(hashes) * PAGE_TOKENS,
+                hashes[-1] if hashes else sequence.namespace.root,
+            )
+            tokens = sequence.tokens[at : pages * PAGE_TOKENS]
+            hashes += prefix_hashes(tokens, parent, request.media, at)
         return hashes
 
     def _plan(

@@ -7,7 +7,6 @@ from operator import attrgetter
 from stage.scheduler.sequence import Sequence, Wait, WorkKey
 
 _sort_key = attrgetter("sort_key")
-_NEEDS_A_PAGE = WorkKey.PROMPT_PRELUDE, WorkKey.DECODE_PRELUDE
 
 
 class WorkQueues(dict[WorkKey | Wait, dict[Sequence, None]]):
@@ -40,11 +39,13 @@ class WorkQueues(dict[WorkKey | Wait, dict[Sequence, None]]):
     def advance(self, sequence: Sequence) -> None:
         """Move a running sequence to the back of the queue that its progress calls for."""
         state = sequence.next_state()
-        if state in _NEEDS_A_PAGE:
-            if not self._grow(sequence, sequence.num_computed + 1):
-                state = Wait.PAGE
-            elif state is WorkKey.PROMPT_PRELUDE:
-                state = self.chunk_work
+        if state is WorkKey.DECODE_PRELUDE:
+            state = state if self._grow(sequence, sequence.num_computed + 1) else Wait.PAGE
+        elif state is WorkKey.PROMPT_PRELUDE:
+            state = self.chunk_work if self._grow(sequence, sequence.least_stop) else Wait.PAGE
+        self.move(sequence, state)
+
+    def move(self, sequence: Sequence, state: WorkKey | Wait) -> None:
         assert sequence.state is not None
         del self[sequence.state][sequence]
         sequence.state = state

@@ -32,6 +32,7 @@ from stage.scheduler.admission import Admission
 from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
 from stage.scheduler.batcher import Batcher
 from stage.scheduler.cost_model import CostModel
+from stage.scheduler.encoder import Encoder
 from stage.scheduler.exits import may_exit_early
 from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.leases import Leases
@@ -74,7 +75,8 @@ class Scheduler:
         self.loads = self.sources.loads
         self.admission = Admission(settings, kv_cache, queues, self.leases, self.loads)
         self._preemption = Preemption(kv_cache, queues, self.leases, self.sources.stores)
-        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model, self.loads)
+        self.encoder = encoder = Encoder(profile.tower, queues)
+        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model, self.loads, encoder)
         self.speculator = self._batcher.speculator
         self._settings, self._profile, self._arrivals = settings, profile, count()
         self._clock = clock
@@ -157,7 +159,8 @@ class Scheduler:
         groups, short_context = self._profile.groups, self._profile.short_context
         tables = PageTables(len(groups.paged), has_state=bool(groups.state))
         arrival, now = next(self._arrivals), self._clock()
-        return Sequence(request, arrival, tables, grammar, short_context, arrived_at=now)
+        traits = short_context, self._profile.tower.sees_ahead
+        return Sequence(request, arrival, tables, grammar, *traits, arrived_at=now)
 
     def _accept(self, sequence: Sequence) -> None:
         request, max_model_len = sequence.request, self._profile.max_model_len
@@ -211,6 +214,7 @@ class Scheduler:
         if lease := self.leases.of.get(sequence):
             self.leases.cancel(lease, reason, Cause.PROMPT)
         self.queues.stop(sequence, None)
+        self.encoder.release(sequence)
         self.loads.cancel(sequence)
         self.sources.stores.on_finish(sequence, snapshots=self.kv_cache.on_finish(sequence))
         self.kv_cache.drop_host_copy(sequence)
@@ -290,14 +294,17 @@ class Scheduler:
             self.preemptions["replay"] += 1
         self.kv_cache.free(sequence)
         self._enqueue(sequence)
+        self.encoder.release(sequence)
 
     # Batches and their results.
 
     def schedule(self) -> Batch | None:
-        if not (works := self._batcher.next_works()):
-            return None
-        passes = self._batcher.passes(works)
-        if self.admission.is_holding_back and passes and passes[-1].purpose is CodaPurpose.CHUNK:
+        passes = list[Pass]()
+        while not passes:  # since all its prompts may turn out to wait for the encoder
+            if not (works := self._batcher.next_works()):
+                return None
+            passes = self._batcher.passes(works)
+        if self.admission.is_holding_back and passes[-1].purpose is CodaPurpose.CHUNK:
             self._scanned_version = None
         views, updates = {span.sequence for each in passes for span in each.spans}, {}
         for view in views:

@@ -10,12 +10,14 @@ from typing import Self
 from stage.api import (
     PAGE_TOKENS,
     FinishReason,
+    Frame,
     LoadedTokens,
     Namespace,
     Phase,
     PrefillStats,
     Request,
     Token,
+    frames_between,
 )
 from stage.cache.page_tables import PageTables
 from stage.grammar import Grammar
@@ -41,6 +43,7 @@ class Wait(IntEnum):
     ADMISSION = auto()  # it is in the waiting queue, for pages or for a slot
     READS = auto()  # it has its pages, and an import or loads are filling them
     PAGE = auto()  # it cannot grow by its next token
+    ENCODER = auto()  # its next frame's pixels have not arrived, or another frame is in the tower
     GATE = auto()  # a gate has yet to say whether it loops again
     MASK = auto()  # its grammar has yet to see a token or a draft that is still on the device
     VERDICT = auto()  # where it goes on depends on how many of its drafts are accepted
@@ -95,11 +98,17 @@ class SequenceView:
     page_tables: PageTables
     grammar: Grammar | None = None
     is_short: bool = False  # whether its KV is made with LongRoPE's short factors
+    rope_shift: int = 0  # of the tokens after its last frame, if positions have three axes
 
     @property
     def needs_prompt_logprobs(self) -> bool:
         is_wanted = self.request.params.prompt_logprobs is not None
         return is_wanted and len(self.tokens) == self.prompt_len
+
+
+def rope_shift(frames: Iterable[Frame]) -> int:
+    """Return what these frames add to later positions. Each takes those of its longer side."""
+    return sum(max(frame.height, frame.width) - frame.length for frame in frames)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -114,6 +123,7 @@ class Sequence:
     page_tables: PageTables = field(default_factory=PageTables)
     grammar: Grammar | None = None
     short_context: int = 0  # the most tokens that LongRoPE's short factors serve, or 0
+    sees_ahead: bool = False  # whether a frame's tokens attend to all of the frame
     state: WorkKey | Wait | None = None  # None once it has finished
 
     # What is known, counted when results are collected.
@@ -210,6 +220,18 @@ class Sequence:
         return self.prompt_len - max(1, self.request.generation_prompt_len)
 
     @property
+    def frame(self) -> Frame | None:
+        """The frame that its next token belongs to, if any."""
+        media, start = self.request.media, self.num_computed
+        return next((media[at] for at in frames_between(media, start, start + 1)), None)
+
+    @property
+    def least_stop(self) -> int:
+        """The first position at which its next chunk may end."""
+        frame = self.frame if self.sees_ahead else None
+        return frame.stop if frame else self.num_computed + 1
+
+    @property
     def prefill_stats(self) -> PrefillStats:
         return PrefillStats(
             cached_tokens=self.cached_tokens or 0,
@@ -266,6 +288,7 @@ class Sequence:
             page_tables=self.page_tables,
             grammar=self.grammar,
             is_short=self.is_short,
+            rope_shift=rope_shift(self.request.media),
         )
 
     def skip_cached(self, tokens: int) -> None:
@@ -293,7 +316,10 @@ class Sequence:
         """Cut the next chunk. `rule_for` gives the rule for the output of an index."""
         start, self.depth = self.num_computed, 0
         # A chunk leaves only its last recurrent state, so it ends where a snapshot is wanted.
-        max_tokens = min([max_tokens, *(at - start for at in self.states.wanted if at > start)])
+        # It also ends before a frame, since that has yet to be encoded.
+        ends = *self.states.wanted, *(frame.start for frame in self.request.media)
+        max_tokens = min([max_tokens, *(at - start for at in ends if at > start)])
+        max_tokens = max(max_tokens, self.least_stop - start)
         if start < self.exit_from:
             stop = min(self.exit_from, start + max_tokens)
             self.chunk = Chunk(start, stop, offset, ((start, stop, ExitRule(loops, loops)),))

@@ -10,6 +10,7 @@ let running = null;
 export function setUpPlayground(status) {
   model = status;
   offer("chat-field", status.has_chat);
+  offer("images-field", status.has_chat && status.has_images);
   offer("loops-field", status.limits?.loops > 1);
   offer("gate-field", status.limits?.has_gate);
   byId("prompt").placeholder = status.has_tokenizer ? "Ask something" : "Token ids, such as 1 2 3";
@@ -42,7 +43,7 @@ async function generate(signal) {
   const showFacts = () => (byId("reply-facts").textContent = facts.join(" · "));
   byId("reply-facts").textContent = "waiting for the first token";
   try {
-    for await (const { choices } of events(...buildRequest(), signal)) {
+    for await (const { choices } of events(...(await buildRequest()), signal)) {
       const [choice] = choices;
       if (!choice) continue;
       const [depth] = choice.exit_depths ?? [];
@@ -78,16 +79,27 @@ function showPieces({ text, delta, token_ids: tokens }, depth) {
   }
 }
 
-function buildRequest() {
+async function buildRequest() {
   const filled = [...new FormData(form)].filter(([, value]) => value !== "");
   const fields = Object.fromEntries(filled.map(([name, value]) => [name, Number(value)]));
   const body = { ...fields, stream: true, return_token_ids: true };
   const text = byId("prompt").value;
-  if (model.has_chat && byId("chat").checked) {
-    return ["v1/chat/completions", { ...body, messages: [{ role: "user", content: text }] }];
+  const images = await Promise.all([...byId("images").files].map(imagePart));
+  if (images.length || (model.has_chat && byId("chat").checked)) {
+    const content = images.length ? [...images, { type: "text", text }] : text;
+    return ["v1/chat/completions", { ...body, messages: [{ role: "user", content }] }];
   }
   const prompt = model.has_tokenizer ? text : text.match(/[^\s,[\]]+/g)?.map(Number);
   return ["v1/completions", { ...body, prompt }];
+}
+
+function imagePart(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ type: "image_url", image_url: { url: reader.result } });
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
 }
 
 // The colour goes from orange for one loop, through green, to blue for the full depth.

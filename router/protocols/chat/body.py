@@ -91,7 +91,7 @@ class Message(ChatTurn, ResultFields):
         extra = self.model_extra or {}
         if self.role == "tool":
             turns.add_result(
-                self.tool_call_id, self._result_text(self.content), extra.get("name", "")
+                self.tool_call_id, self._result_text(self.content, turns), extra.get("name", "")
             )
         elif self.role == "assistant":
             self._add_reply(turns, extra)
@@ -183,9 +183,9 @@ class ChatFields(ConversationFields):
     parallel_tool_calls: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
 
-    def _chat(self, messages: list[Message]) -> Conversation:
+    def _chat(self, messages: list[Message], can_see: bool) -> Conversation:
         return self._conversation(
-            Turns().read(messages, "messages"),
+            Turns(can_see=can_see).read(messages, "messages"),
             tools=self._offer(),
             reasoning_effort=self.reasoning_effort,
         )
@@ -208,8 +208,8 @@ class ChatBody(ConversationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
 
-    def conversation(self) -> Conversation:
-        return self._chat(self.messages)
+    def conversation(self, can_see: bool = False) -> Conversation:
+        return self._chat(self.messages, can_see)
 
     def custom_tools(self) -> frozenset[str]:
         return frozenset(tool.custom.name for tool in self.tools if isinstance(tool, CustomTool))

@@ -64,7 +64,7 @@ class ToolResultBlock(ResultFields):
     content: Parts = Field([])
 
     def add_to(self, turns: Turns) -> None:
-        turns.add_result(self.tool_use_id, self._result_text(self.content))
+        turns.add_result(self.tool_use_id, self._result_text(self.content, turns))
 
 
 def _block_tag(block: Any) -> str:
@@ -146,15 +146,15 @@ class CountTokensBody(ConversationBody):
     output_config: OutputConfig = OutputConfig()
     older_format: SchemaFormat | None = Field(None, alias="output_format")
 
-    def conversation(self) -> Conversation:
-        messages = Turns(self.system).read(self.messages, "messages")
+    def conversation(self, can_see: bool = False) -> Conversation:
+        turns = Turns(self.system, can_see).read(self.messages, "messages")
         choice = self.tool_choice
         names = [choice.name] if choice.type == "tool" else None
         only_one = True if names else choice.disable_parallel_tool_use
         several = None if only_one is None else not only_one
         offer = offer_tools(self.tools, "input_schema", _MODES[choice.type], names, several)
-        chat = self._conversation(messages, tools=offer, reasoning_effort=self.output_config.effort)
-        last = messages[-1]
+        chat = self._conversation(turns, tools=offer, reasoning_effort=self.output_config.effort)
+        last = turns.last
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
             return replace(chat, add_generation_prompt=False, continue_final_message=True)
         return chat

@@ -16,7 +16,7 @@ from router.protocols.generation_body import (
     ThoughtBudget,
 )
 from router.protocols.json_text import parse_json
-from router.protocols.parts import Parts, Text, text_of
+from router.protocols.parts import Parts, Text, image_source, text_of
 from router.protocols.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
@@ -90,7 +90,7 @@ class OutputItem(CallFields, ResultFields):
     output: Parts = Field([])
 
     def add_to(self, turns: Turns) -> None:
-        turns.add_result(self.call_id, self._result_text(self.output), self.full_name)
+        turns.add_result(self.call_id, self._result_text(self.output, turns), self.full_name)
 
 
 class ReasoningItem(Object):
@@ -134,11 +134,12 @@ Item = Annotated[
 _ITEMS = TypeAdapter(list[Item])
 
 
-def _stored_form(item: Item) -> bytes:
+def _stored_form(item: Item, can_see: bool = False) -> bytes:
     """Encode only what the model reads of an item, so equal turns are equal bytes."""
     fields = {name: getattr(item, name) for name in type(item).model_fields}
     parts = {name: value for name, value in fields.items() if isinstance(value, list)}
-    return encode(fields | {name: text_of(parts[name], is_from_tool=True) for name in parts})
+    texts = (name for name in parts if not (can_see and any(map(image_source, parts[name]))))
+    return encode(fields | {name: text_of(parts[name], is_from_tool=True) for name in texts})
 
 
 def stored_output(output: list[Json]) -> dict[str, bytes]:
@@ -268,23 +269,24 @@ class ResponsesBody(ConversationBody):
             self.input[place] = items.pop()
         self._history = items
 
-    def items_to_store(self) -> list[bytes] | None:
-        return list(map(_stored_form, [*self._history, *self.input])) if self.store else None
+    def items_to_store(self, can_see: bool) -> list[bytes] | None:
+        items = *self._history, *self.input
+        return [_stored_form(item, can_see) for item in items] if self.store else None
 
-    def conversation(self) -> Conversation:
+    def conversation(self, can_see: bool = False) -> Conversation:
         if (logprobs := "message.output_text.logprobs") in self.include:
             raise ApiError(400, f"include: {logprobs} is not supported; use a chat", "include")
-        turns = Turns(self.instructions)
+        turns = Turns(self.instructions, can_see)
         turns.read(self._history, "previous_response_id")
-        messages = turns.read(self.input, "input")
-        if not (messages and (self.input or self._history)):
+        turns.read(self.input, "input")
+        if not (turns.messages and (self.input or self._history)):
             raise ApiError(400, "input: it holds no message", "input")
         is_named = self.tool_choice.type in ("function", "custom")
         several = False if is_named else self.parallel_tool_calls
         mode, names = self.tool_choice.mode_and_names()
         offer = offer_tools([*self._functions()], "parameters", mode, names, several)
         effort = self.reasoning.effort
-        return self._conversation(messages, param="input", tools=offer, reasoning_effort=effort)
+        return self._conversation(turns, param="input", tools=offer, reasoning_effort=effort)
 
     def echoed_fields(self) -> Json:
         choice = self.tool_choice

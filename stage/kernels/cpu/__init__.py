@@ -19,6 +19,7 @@ from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
 from stage.kernels.quantization import Weight, widened
+from stage.kernels.reference import activate
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
@@ -39,9 +40,9 @@ class CpuKernels:
         if not (isinstance(weight, Tensor) and onednn.is_faster(self.dtype)):
             return self._panel_linear(weight, bias, kind, self.dtype)
         linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
-        if kind is base.LinearKind.SQUARED_RELU:
-            return lambda x: linear(x).relu().square()
-        return (lambda x: rowwise.act_and_mul(linear(x), kind)) if kind.is_gated else linear
+        if kind.is_gated:
+            return lambda x: rowwise.act_and_mul(linear(x), kind)
+        return (lambda x: activate(linear(x), kind).to(x.dtype)) if kind.has_activation else linear
 
     def float32_linear(self, weight: Weight) -> base.Linear:
         return self._panel_linear(widened(weight), None, base.LinearKind.PLAIN, torch.float32)
@@ -72,8 +73,8 @@ class CpuKernels:
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return memory.allocate(shape, dtype)
 
-    def norm(self, weight: Tensor, eps: float) -> base.Norm:
-        return rowwise.RmsNorm(weight, eps, self.dtype)
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
+        return rowwise.Norm(weight, bias, eps, self.dtype)
 
     def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return rowwise.sigmoid_gate(x, logits)

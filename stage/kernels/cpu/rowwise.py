@@ -1,4 +1,4 @@
-"""RMS norm, the gated activation and the sigmoid gate, each in one kernel that works by rows."""
+"""Norms, the gated activation and the sigmoid gate, each in one kernel that works by rows."""
 
 from typing import Any
 
@@ -9,12 +9,20 @@ from torch import Tensor
 
 from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.cpu.graph import launch
-from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, handle, helper, inline
+from stage.kernels.cpu.primitives.jit import (
+    Array,
+    Handle,
+    Pointer,
+    handle,
+    helper,
+    inline,
+    optional_array,
+)
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import address, unpack, widen
 from stage.kernels.cpu.primitives.softmax import gated, sigmoid_times
-from stage.kernels.cpu.primitives.vector import WIDE, load, store, total
+from stage.kernels.cpu.primitives.vector import WIDE, keep, load, store, total
 
 _TASK_ROWS = 8  # fewer are not worth another thread
 
@@ -28,20 +36,21 @@ def rows_of(task: int, rows: int) -> range:
     return range(task * _TASK_ROWS, min(rows, (task + 1) * _TASK_ROWS))
 
 
-class RmsNorm:
-    def __init__(self, weight: Tensor, eps: float, dtype: torch.dtype) -> None:
+class Norm:
+    def __init__(self, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> None:
         self._weight = weight.to(torch.float32, copy=True).numpy()
+        self._bias = optional_array(None if bias is None else bias.to(torch.float32, copy=True))
         self._eps = eps
         self._dtype = dtype
 
     def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
         out = torch.empty_like(x, dtype=self._dtype)
         output, norm, is_post_norm = add or (None, None, False)
-        assert norm is None or isinstance(norm, RmsNorm)
+        assert norm is None or isinstance(norm, Norm)
         added = None if output is None else handle(output)
         branch = added, *((norm._weight, norm._eps) if norm else (None, 0.0)), is_post_norm
-        tasks = row_tasks(x.shape[0])
-        launch(_norm, tasks, handle(out), handle(x), self._weight, self._eps, *branch)
+        own = self._weight, self._bias, self._eps
+        launch(_norm, row_tasks(x.shape[0]), handle(out), handle(x), *own, *branch)
         return out
 
 
@@ -80,6 +89,7 @@ def _norm(
     out_handle: Handle,
     in_handle: Handle,
     weight: Array,
+    bias: Array,
     eps: float,
     branch: Any,
     branch_weight: Any,
@@ -93,7 +103,25 @@ def _norm(
             if branch is not None:
                 output, own = address(unpack(branch), (row,)), address(branch_weight, (0,))
                 _add_branch(state, output, own, width, branch_eps, is_post_norm)
-            normalise(address(out, (row,)), state, address(weight, (0,)), width, eps)
+            if len(bias):
+                _layer_norm(address(out, (row,)), state, weight, bias, eps)
+            else:
+                normalise(address(out, (row,)), state, address(weight, (0,)), width, eps)
+
+
+@inline
+def _layer_norm(out: Pointer, x: Pointer, weight: Array, bias: Array, eps: float) -> None:
+    width, sums, squares = len(weight), load(x, 0, 0, WIDE), load(x, 0, 0, WIDE)
+    for at in range(0, width, WIDE):
+        sums = sums + load(x, at, width, WIDE)
+    mean = float32(total(sums) / width)
+    for at in range(0, width, WIDE):
+        centred = keep(load(x, at, width, WIDE) - mean, 0, width - at, float32(0))
+        squares = squares + centred * centred
+    scale = float32(1 / np.sqrt(total(squares) / width + eps))
+    for at in range(0, width, WIDE):
+        scaled = (load(x, at, width, WIDE) - mean) * load(address(weight, (0,)), at, width, WIDE)
+        store(out, at, width, scaled * scale + load(address(bias, (0,)), at, width, WIDE))
 
 
 @inline

@@ -29,7 +29,7 @@ class TritonKernels:
         self.linears: WeakSet[Linear] = WeakSet()
         self.embeddings: WeakSet[Linear] = WeakSet()
         self.mixtures: WeakSet[Experts] = WeakSet()
-        self.norms: WeakSet[rowwise.RmsNorm] = WeakSet()
+        self.norms: WeakSet[rowwise.Norm] = WeakSet()
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> Linear:
         bias = None if bias is None else bias.to(self.device, self.dtype)
@@ -74,8 +74,11 @@ class TritonKernels:
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def norm(self, weight: Tensor, eps: float) -> base.Norm:
-        norm = rowwise.RmsNorm(self.context, weight.to(self.device, torch.float32), eps, self.dtype)
+    def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        norm = rowwise.Norm(
+            self.context, weight.to(self.device, torch.float32), bias, eps, self.dtype
+        )
         self.norms.add(norm)
         return norm
 

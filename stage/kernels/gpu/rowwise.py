@@ -24,25 +24,26 @@ _GATED_BLOCK = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class RmsNorm:
+class Norm:
     context: LaunchContext
     weight: Tensor  # float32
+    bias: Tensor | None  # which makes it a layer norm
     eps: float
     dtype: torch.dtype
 
     @property
     def operation(self) -> str:
-        return f"norm of width {len(self.weight)}"
+        return f"{'norm' if self.bias is None else 'layer norm'} of width {len(self.weight)}"
 
     def __call__(self, x: Tensor, add: Branch | None = None) -> Tensor:
         output, norm, is_post_norm = add or (None, None, False)
         assert x.is_contiguous() and (output is None or output.is_contiguous())
-        assert norm is None or isinstance(norm, RmsNorm)
+        assert norm is None or isinstance(norm, Norm)
         rows, width = x.shape
         out, padded = torch.empty_like(x, dtype=self.dtype), next_power_of_2(width)
         block_rows = max(1, BLOCK_ELEMENTS // 2 // padded)
         _norm[(cdiv(rows, block_rows),)](
-            *(out, x, self.weight, self.eps, rows),
+            *(out, x, self.weight, self.bias, self.eps, rows),
             *(output, 0 if output is None else output.numel() // x.numel()),
             *((norm.weight, norm.eps) if norm else (None, 0.0)),
             IS_POST_NORM=is_post_norm,
@@ -60,6 +61,7 @@ def _norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     rows: tl.tensor,
     branch: tl.tensor,
@@ -91,7 +93,12 @@ def _norm(
             added = _normalise(added, branch_weight, branch_eps, column, WIDTH)
             values += added.to(out.dtype.element_ty)
         tl.store(x + offsets, values, mask)
-    tl.store(out + offsets, _normalise(values, weight, eps, column, WIDTH), mask)
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values, axis=1)[:, None] / WIDTH, 0)
+    values = _normalise(values, weight, eps, column, WIDTH)
+    if bias is not None:
+        values += tl.load(bias + column, column < WIDTH, 0)
+    tl.store(out + offsets, values, mask)
 
 
 @helper
@@ -116,7 +123,7 @@ def activate(x: Tensor, kind: LinearKind) -> Tensor:
     """Apply any activation that a matmul's kind has."""
     if kind.is_gated:
         return act_and_mul(x, kind)
-    return _scaled(x, None) if kind is LinearKind.SQUARED_RELU else x
+    return _scaled(x, None, is_gelu=kind is LinearKind.GELU) if kind.has_activation else x
 
 
 def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
@@ -124,10 +131,11 @@ def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:
     return _scaled(x, logits)
 
 
-def _scaled(x: Tensor, logits: Tensor | None) -> Tensor:
+def _scaled(x: Tensor, logits: Tensor | None, is_gelu: bool = False) -> Tensor:
     assert x.is_contiguous()
     out, shared = torch.empty_like(x), 1 if logits is None else x.shape[1] // logits.shape[1]
-    _scale[(cdiv(x.numel(), _GATED_BLOCK),)](out, x, logits, *x.shape, shared, _GATED_BLOCK)
+    curve = GATE_CURVES[LinearKind.GELU_GATED] if is_gelu else None
+    _scale[(cdiv(x.numel(), _GATED_BLOCK),)](out, x, logits, *x.shape, shared, curve, _GATED_BLOCK)
     return out
 
 
@@ -139,13 +147,16 @@ def _scale(
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     SHARED: tl.constexpr,
+    CURVE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Scale each element by the sigmoid of a logit that `SHARED` have, or else by its own ReLU."""
+    """Scale each element along a curve, by its ReLU, or by the sigmoid of a shared logit."""
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = offsets // WIDTH < rows
     values = tl.load(x + offsets, mask).to(tl.float32)
-    if logits is None:
+    if CURVE is not None:
+        values /= 1 + tl.exp(-values * (CURVE[0] + CURVE[1] * values * values))
+    elif logits is None:
         values = tl.where(values < 0, 0, values * values)
     else:
         values /= 1 + tl.exp(-tl.load(logits + offsets // SHARED, mask).to(tl.float32))

@@ -13,6 +13,7 @@ from stage.loading.fields import RawConfig, invalid, number, require_off, sectio
 from stage.models.base import text_config, text_weight_name
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama, LlamaLayer
+from stage.models.vision.siglip import Gemma3Tower
 
 # Published configs leave out whatever has transformers' default.
 _DEFAULTS = {
@@ -64,8 +65,7 @@ class Gemma3Text(Llama):
 
 
 class Gemma3(Gemma3Text):
-    """This is the text model of a checkpoint that can also see images."""
-
+    tower_type = Gemma3Tower
     weight_name = staticmethod(text_weight_name)
 
     @staticmethod

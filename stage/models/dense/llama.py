@@ -1,6 +1,7 @@
 """Llama, and the layers that its descendants reuse."""
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import ClassVar
 
 import torch
@@ -110,9 +111,11 @@ class Llama(Model):
 
     def loop(self, state: Tensor, attention: Attention) -> Tensor:
         branch = None  # each norm first adds the previous branch to `state`, in the same kernel
-        for layer in self.layers:
+        for layer, added in zip(self.layers, chain(self.deepstack, repeat(None)), strict=False):
             branch = layer.attend(layer.before_attention(state, add=branch), attention)
             branch = layer.mlp(layer.before_mlp(state, add=branch))
+            if added is not None:
+                state += added[: len(state)]
         assert branch is not None
         return self.end_loop(state, branch)
 

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from stage.layers.attention import SLIDING
 from stage.loading.fields import RawConfig, flag, invalid, listed, size
+from stage.models.base import text_config, text_weight_name
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama
+from stage.models.vision.qwen import Qwen3VLTower
 
 
 def read_qwen_fields(raw: RawConfig, loops: int = 1) -> ModelConfig:
@@ -33,3 +35,18 @@ class Qwen3(Llama):
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         return replace(read_qwen_fields(raw), qk_norm=True)
+
+
+def vl_text_config(raw: RawConfig) -> RawConfig:
+    """Return the config of Qwen3-VL's text model, which has no windows."""
+    text = {"rope_theta": 500000, "max_position_embeddings": 128000, **text_config(raw, False)}
+    return text | {"use_sliding_window": False, "layer_types": None}
+
+
+class Qwen3VL(Llama):
+    tower_type = Qwen3VLTower
+    weight_name = staticmethod(text_weight_name)
+
+    @staticmethod
+    def read_config(raw: RawConfig) -> ModelConfig:
+        return Qwen3.read_config({"head_dim": 128, **vl_text_config(raw)})

@@ -7,7 +7,7 @@ from stage.layers.experts import ExpertsConfig
 from stage.loading.fields import RawConfig, flag, listed, size
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama
-from stage.models.dense.qwen import with_switched_window
+from stage.models.dense.qwen import Qwen3VL, vl_text_config, with_switched_window
 
 
 class Qwen3Moe(Llama):
@@ -25,3 +25,11 @@ class Qwen3Moe(Llama):
             layers=tuple(i for i in range(step - 1, config.num_layers, step) if i not in dense),
         )
         return replace(config, qk_norm=True, experts=experts)
+
+
+class Qwen3VLMoe(Qwen3VL):
+    @staticmethod
+    def read_config(raw: RawConfig) -> ModelConfig:
+        """The experts' shares are normalised, whatever the config says."""
+        defaults = {"num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+        return Qwen3Moe.read_config({**defaults, **vl_text_config(raw), "norm_topk_prob": True})

@@ -17,6 +17,7 @@ from stage.loading.fields import RawConfig, size
 from stage.models.base import text_config, text_weight_name
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama, LlamaLayer
+from stage.models.vision.qwen import Qwen35Tower
 
 _LINEAR = "linear_attention"
 _DEFAULTS = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
@@ -140,14 +141,14 @@ class Qwen3Next(Qwen35Text):
 
 
 class Qwen35(Qwen35Text):
-    """This is the text model of a checkpoint that can also see images."""
+    tower_type = Qwen35Tower
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         return Qwen35Text.read_config(text_config(raw, is_tied=False))
 
 
-class Qwen35Moe(Qwen35Text):
+class Qwen35Moe(Qwen35):
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         return Qwen35MoeText.read_config(text_config(raw, is_tied=False))

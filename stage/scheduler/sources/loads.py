@@ -92,7 +92,7 @@ class Loads(dict[LoadId, Load]):
         for longer in self._longer_hits(sequence, local):
             loads = longer.loads.items()
             load_s = max(self._sources[name].cost.predict(len(cells), now) for name, cells in loads)
-            saved_s = self._compute_s(local.start, longer.start) - load_s
+            saved_s = self._compute_s(sequence, local.start, longer.start) - load_s
             if self._always_load or saved_s > most_saved_s:
                 best, most_saved_s = longer, saved_s
         return best
@@ -106,7 +106,7 @@ class Loads(dict[LoadId, Load]):
     def start(self, sequence: Sequence, allocation: Allocation) -> None:
         """Start the loads of a sequence that has just been given these pages."""
         now, kv_cache = self._clock(), self._kv_cache
-        compute_s = self._compute_s(allocation.local_hit * PAGE_TOKENS, allocation.start)
+        compute_s = self._compute_s(sequence, allocation.local_hit * PAGE_TOKENS, allocation.start)
         waiter = _Waiter(now, now + self._min_patience_s, allocation.start, compute_s)
         self.waiting[sequence] = waiter
         # Loads share a link, and their sequences would share the device too.
@@ -198,5 +198,6 @@ class Loads(dict[LoadId, Load]):
                     loads[providers[group][allocation.names[group][at]]].append((at, group))
                 yield replace(allocation, loads=loads, local_hit=local.hit)
 
-    def _compute_s(self, start: int, stop: int) -> float:
-        return self._cost_model.costs.prompt(self._cost_model.loops, start, stop)
+    def _compute_s(self, sequence: Sequence, start: int, stop: int) -> float:
+        costs, loops = self._cost_model.costs, self._cost_model.loops
+        return costs.prompt(loops, start, stop, sequence.request.media)

@@ -11,8 +11,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from router.errors import STARTING, ApiError
+from tests.support.models.seeing import Seeing, picture, saved
 from tests.support.serving.agents import TOOLS
-from tests.support.serving.cluster import KEY, PATIENT, stopped, until
+from tests.support.serving.cluster import KEY, PATIENT, serve, stopped, until
 from tests.support.serving.faulty import MIDWAY, faulty, holding
 from tests.support.serving.http import ids, saying
 
@@ -107,6 +108,21 @@ def change_status(page, change):
         route.fulfill(json=status)
 
     page.route(STATUS, fulfill)
+
+
+def test_the_playground_sends_pictures_only_to_a_model_that_can_see(visit, tiny_cluster, tmp_path):
+    page = visit(tiny_cluster)
+    expect(page.locator(".worker")).to_have_count(2)
+    expect(page.get_by_label("images")).to_be_hidden()
+    Seeing(tmp_path, "qwen3_vl")
+    with serve(tmp_path, "--both", 1, "--dtype", "float32", "--kv-tokens", 256) as server:
+        with page.context.browser.new_page() as other:
+            other.goto(server.url)
+            file = {"name": "a.png", "mimeType": "image/png", "buffer": saved(picture(40, 24))}
+            other.get_by_label("images").set_input_files(file)
+            ask(other, "What?", max_tokens=2)
+            expect(other.locator("#reply-facts")).to_contain_text("first token after")
+        until(lambda: server.count("encoded_frames") == 1)
 
 
 def status_of(server, key):

@@ -216,9 +216,9 @@ def test_the_check_of_each_triton_operation_catches_a_fault(operation, monkeypat
         kernels.norm(torch.ones(32), 1e-5),
         kernels.linear(torch.ones(32, 32), None, LinearKind.SILU_GATED),
     )
-    norm, sample, attention = rowwise.RmsNorm.__call__, kernels.sample, kernels.attention
+    norm, sample, attention = rowwise.Norm.__call__, kernels.sample, kernels.attention
     monkeypatch.setattr(
-        rowwise.RmsNorm,
+        rowwise.Norm,
         "__call__",
         lambda self, x, add=None: norm(self, x, add and add._replace(is_post_norm=False)),
     )

@@ -55,7 +55,7 @@ def test_each_is_taken_as_it_is(published):
     counts = Counter(map(family_of, published.values()))
     assert counts.keys() >= {"gpt_oss", "deepseek_v32", "kimi_k2", "kimi_k25", "glm_moe_dsa"}
     assert (counts["qwen3_5"], counts["qwen3_5_moe"], counts["nemotron_h"]) == (2, 6, 9)
-    assert counts.total() >= 59
+    assert counts.total() >= 66
 
 
 def test_each_serves_a_request_once_shrunk(published, tmp_path):

@@ -39,13 +39,13 @@ def expected_cases(folder):
     return [json.loads(line) for line in (folder / "expected.jsonl").read_text().splitlines()]
 
 
-def save_tokenizer(folder, template=CHATML):
+def save_tokenizer(folder, template=CHATML, specials=()):
     """One token for each byte, so that any character outside ASCII spans several."""
     pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_special_tokens([*SPECIAL, *specials])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=SPECIAL[0], chat_template=template
     ).save_pretrained(folder)

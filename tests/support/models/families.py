@@ -81,6 +81,9 @@ FAMILIES = {
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 32}
     | {"head_dim": 16, "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}},
     "dory": DORY,
+    "idefics3": {"model_type": "llama"},
+    "qwen3_vl": {"head_dim": 16},
+    "qwen3_vl_moe": EXPERTS | {"head_dim": 16},
     **HYBRIDS,
 }
 # These hold their text model inside one that can also see images.
@@ -88,7 +91,7 @@ WRAPPERS = {
     "gemma3": {"mm_tokens_per_image": 4},
     "mistral3": {},
     "kimi_k25": {"projection_hidden_size": 8},
-    "qwen3_5_moe": {},
+    **{name: {} for name in ("qwen3_5_moe", "idefics3", "qwen3_vl", "qwen3_vl_moe")},
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4, "depth": 1, "num_heads": 1}

@@ -11,7 +11,15 @@ from stage.kernels.base import AttentionSpans, AttentionSpec, SharedKey
 from stage.kernels.cpu import recurrent
 from stage.kernels.cpu.attention import latent, on_amx, on_vectors
 from stage.kernels.cpu.attention.blocks import rows_per_block
-from stage.kernels.cpu.attention.layout import BLOCK_ROWS, PLANE, POSITION, SLOT, Pages
+from stage.kernels.cpu.attention.layout import (
+    BLOCK_ROWS,
+    FIELDS,
+    PLANE,
+    POSITION,
+    REACH,
+    SLOT,
+    Pages,
+)
 from stage.kernels.cpu.attention.rotary import write_kv
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives import amx, tile
@@ -27,12 +35,24 @@ class PagedAttention(NamedTuple):
     state_rows: Tensor | None = None
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
-        pages, rows = self.pages[spec.cache_group], qkv.shape[0]
-        out = torch.empty(rows, pages.heads * pages.head_dim, dtype=qkv.dtype)
+        self._write(qkv, layer, spec)
+        return self.attend(qkv, layer, spec)
+
+    def store(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        self._write(qkv, layer, spec)
+        return qkv[:, : self.pages[0].heads * self.pages[0].head_dim]
+
+    def _write(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> None:
         norm = (array(spec.qk_norm.weights), spec.qk_norm.eps) if spec.qk_norm else (None, 0.0)
-        shared = handle(qkv), self.metadata.numpy(), layer, pages
         rotation = *spec.rope_tables, *norm, optional_array(spec.query_scales)
-        launch(write_kv, rows, *shared, rotation)
+        shared = handle(qkv), self.metadata.numpy(), layer, self.pages[spec.cache_group]
+        launch(write_kv, qkv.shape[0], *shared, rotation)
+
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        """Any columns after the queries are left unread."""
+        pages, rows = self.pages[spec.cache_group], queries.shape[0]
+        out = torch.empty(rows, pages.heads * pages.head_dim, dtype=queries.dtype)
+        shared = handle(queries), self.metadata.numpy(), layer, pages
         attend = on_amx.attend if self.uses_amx else on_vectors.attend
         how = spec.window, spec.scale, optional_array(spec.sinks)
         launch(attend, rows * pages.kv_heads, *shared, handle(out), *how)
@@ -58,7 +78,7 @@ def build_metadata(
     spans: AttentionSpans, rows: int, group: int, uses_amx: bool
 ) -> NDArray[np.int32]:
     """Describe each row, as `layout` says, for `group` query heads on each KV head."""
-    metadata, row = np.empty((rows, 4), np.int32), 0
+    metadata, row = np.empty((rows, FIELDS), np.int32), 0
     most = rows_per_block(amx.ROWS if uses_amx else tile.ROWS, group)
     for span in range(len(spans)):
         start, stop = spans[span, 0], spans[span, 1]
@@ -66,5 +86,6 @@ def build_metadata(
             metadata[row, POSITION], metadata[row, PLANE] = position, spans[span, 2]
             count = 0 if (position - start) % most else min(most, stop - position)
             metadata[row, SLOT], metadata[row, BLOCK_ROWS] = spans[span, 3], count
+            metadata[row, REACH] = spans[span, 4] if spans.shape[1] > 4 else 0
             row += 1
     return metadata

@@ -16,6 +16,7 @@ from stage.kernels.cpu.attention.layout import (
     KEYS,
     PLANE,
     POSITION,
+    REACH,
     SLOT,
     VALUES,
     Pages,
@@ -51,7 +52,8 @@ class Tile(NamedTuple):
 
     first: int  # among all the block's queries
     height: int
-    visible: int  # the chunk's tokens that the block's first row sees
+    visible: int  # the chunk's tokens that the block's first row sees, by its position
+    reach: int  # those that all its rows see besides
     window: int
 
 
@@ -167,12 +169,24 @@ def first_chunk(block: Block, row: int) -> int:
 
 
 @inline
+def end_of_context(block: Block, row: int) -> int:
+    own = block.metadata[row, POSITION] + max(1, block.metadata[row, BLOCK_ROWS])
+    return as_index(max(own, block.metadata[row, REACH]))
+
+
+@inline
+def tile_at(block: Block, first_query: int, height: int, first_token: int) -> Tile:
+    visible, reach = block.metadata[block.row, POSITION] + 1, block.metadata[block.row, REACH]
+    return Tile(first_query, height, visible - first_token, reach - first_token, block.window)
+
+
+@inline
 def locate(
     own: Scratch, side: int, pages: Pages, block: Block, reader: tuple[int, int], first: int
 ) -> None:
     """Find the pages of a chunk for a row and a head. Past its last page, that one is repeated."""
     (row, head), metadata, strides = reader, block.metadata, pages.elements.strides
-    last = (metadata[row, POSITION] + max(0, metadata[row, BLOCK_ROWS] - 1)) // PAGE_TOKENS
+    last = (end_of_context(block, row) - 1) // PAGE_TOKENS
     shard, head = divmod(head, pages.elements.shape[2])
     in_shard = (metadata[row, PLANE] + block.layer) * strides[1] + head * strides[2]
     rows, row_bytes = PAGE_TOKENS >> (pages.steps - 1), pages.head_dim * pages.steps * strides[4]
@@ -212,7 +226,8 @@ def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -
     scale = float32(scale * LOG2_E)
     for row in range(tile.height):
         stop = tile.visible + own.rows[row]
-        _shift(own, pages.scales, tile.first + row, row, stop - tile.window, stop, scale)
+        start, stop = max(0, stop - tile.window), max(stop, tile.reach)
+        _shift(own, pages.scales, tile.first + row, row, start, stop, scale)
     for part in range(tile.height * (CHUNK // _PART)):
         row, start = divmod(part * _PART, CHUNK)
         _weigh(own, out, pages.scales, tile.first + row, row, start)
@@ -224,7 +239,7 @@ def weigh_tile(own: Scratch, pages: Pages, out: Array, tile: Tile, scale: Any) -
 @inline
 def count_tokens(own: Scratch, tile: Tile) -> int:
     """Count the chunk's tokens that the tile's last query sees."""
-    return as_index(min(CHUNK, tile.visible + own.rows[tile.height - 1]))
+    return as_index(min(CHUNK, max(tile.visible + own.rows[tile.height - 1], tile.reach)))
 
 
 @inline

@@ -16,7 +16,7 @@ from stage.kernels.cpu.primitives.products import interleaved, left_type
 VALUES, KEYS = range(2)
 # The columns of attention's metadata, which has a row for each token. Consecutive rows of a
 # sequence form a block, whose first row has their number, and whose other rows have 0.
-POSITION, PLANE, SLOT, BLOCK_ROWS = range(4)
+POSITION, PLANE, SLOT, BLOCK_ROWS, REACH = range(FIELDS := 5)
 
 
 class Pages(NamedTuple):
@@ -32,6 +32,7 @@ class Pages(NamedTuple):
     head_dim: int
     steps: int  # n
     left: Array  # has the type in which queries and probabilities are multiplied
+    rotates_by_row: bool
 
     @classmethod
     def of(cls, pool: KVPool, dtype: torch.dtype, uses_amx: bool, group: int = 0) -> "Pages":
@@ -47,6 +48,7 @@ class Pages(NamedTuple):
             pool.head_dim,
             interleaved(pool.pages.dtype),
             array(torch.empty(0, dtype=left)),
+            pool.rotates_by_row,
         )
 
 

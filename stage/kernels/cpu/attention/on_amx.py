@@ -10,7 +10,7 @@ from numpy import float32
 
 from stage.kernels.cpu.attention import blocks
 from stage.kernels.cpu.attention.blocks import CHUNK, Block, Scratch, Tile, first_chunk, locate
-from stage.kernels.cpu.attention.layout import BLOCK_ROWS, POSITION, Pages
+from stage.kernels.cpu.attention.layout import BLOCK_ROWS, Pages
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
@@ -50,14 +50,13 @@ def _attend_block(
     own: Scratch, panels: Array, pages: Pages, block: Block, out: Array, scale: Any
 ) -> None:
     queries, reader, side = blocks.count_queries(pages, block), (block.row, block.head), 0
-    position = as_index(block.metadata[block.row, POSITION])
-    begin, end = first_chunk(block, block.row), position + block.metadata[block.row, BLOCK_ROWS]
+    begin, end = first_chunk(block, block.row), blocks.end_of_context(block, block.row)
     locate(own, side, pages, block, reader, begin)
     for first in range(begin, end, CHUNK):
         locate(own, 1 - side, pages, block, reader, first + CHUNK)
         blocks.prepare_chunk(own, side, pages, pages.scales, end - first)
         _gather(own, side, panels, pages, min(CHUNK, end - first))
-        tile = Tile(0, queries, position + 1 - first, block.window)
+        tile = blocks.tile_at(block, as_index(0), queries, first)
         _attend_chunk(own, panels, pages, out, tile, scale)
         side = 1 - side
 

@@ -18,7 +18,7 @@ from stage.kernels.cpu.attention.blocks import (
     first_chunk,
     locate,
 )
-from stage.kernels.cpu.attention.layout import BLOCK_ROWS, KEYS, POSITION, VALUES, Pages
+from stage.kernels.cpu.attention.layout import BLOCK_ROWS, KEYS, VALUES, Pages
 from stage.kernels.cpu.primitives.jit import Array, Handle, Pointer, as_index, inline
 from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.operands import VECTORS, rows_from
@@ -67,9 +67,8 @@ def _attend_block(
     own: Scratch, pages: Pages, block: Block, following: tuple[int, int], out: Array, scale: Any
 ) -> None:
     """Go through the chunks. The last prefetches for the row and the head that are `following`."""
-    metadata, queries, side = block.metadata, blocks.count_queries(pages, block), as_index(0)
-    position = as_index(metadata[block.row, POSITION])
-    begin, end = first_chunk(block, block.row), position + metadata[block.row, BLOCK_ROWS]
+    queries, side = blocks.count_queries(pages, block), as_index(0)
+    begin, end = first_chunk(block, block.row), blocks.end_of_context(block, block.row)
     locate(own, side, pages, block, (block.row, block.head), begin)
     for first in range(begin, end, CHUNK):
         for head in range(block.heads):
@@ -80,7 +79,7 @@ def _attend_block(
                 upcoming, start = following, first_chunk(block, following[0])
             locate(own, 1 - side, pages, block, upcoming, start)
             blocks.prepare_chunk(own, side, pages, pages.scales, end - first)
-            tile = Tile(head * queries, queries, position + 1 - first, block.window)
+            tile = blocks.tile_at(block, head * queries, queries, first)
             _attend_chunk(own, side, pages, out, tile, scale)
             side = 1 - side
 

@@ -71,9 +71,10 @@ def write_kv(
         for row in range(first, first + metadata[first, BLOCK_ROWS]):
             position, kv_layer = as_index(metadata[row, POSITION]), metadata[row, PLANE] + layer
             page = as_index(pages.tables[metadata[row, SLOT], position // PAGE_TOKENS])
+            angles = row if pages.rotates_by_row else position
             for head in range(pages.heads + kv_heads):
                 is_key = as_index(head >= pages.heads)
-                rotate(address(qkv, (row, head * head_dim)), pages, rotation, is_key, position)
+                rotate(address(qkv, (row, head * head_dim)), pages, rotation, is_key, angles)
             _scale(address(qkv, (row,)), rotation[4])
             for head in range(kv_heads):
                 key = address(qkv, (row, (pages.heads + head) * head_dim))

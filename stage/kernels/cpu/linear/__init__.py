@@ -17,10 +17,11 @@ from stage.kernels.cpu.memory import Arena
 from stage.kernels.cpu.primitives import amx, tile
 from stage.kernels.cpu.primitives.jit import Array, array, handle
 from stage.kernels.cpu.primitives.products import INPUTS_PER_WORD
-from stage.kernels.cpu.primitives.softmax import NO_CURVE, SQUARED_RELU
+from stage.kernels.cpu.primitives.softmax import GELU, NO_CURVE, SQUARED_RELU
 from stage.kernels.quantization import Weight
 
 _WORTH_WIDENING = 16  # rows in a block; with fewer, integer dot products beat AMX
+_CURVES = GATE_CURVES | {LinearKind.SQUARED_RELU: SQUARED_RELU, LinearKind.GELU: GELU}
 _NO_FACTORS = torch.zeros(1, 2)
 
 
@@ -31,8 +32,7 @@ class PanelLinear:
         self._panels, self._dtype, self.lookup = panels, dtype, panels.rows
         arrays = panels.arrays(bias)
         offsets = offsets_for(arrays.values.shape[1], arrays.values.strides[1])
-        curve = GATE_CURVES.get(kind, SQUARED_RELU if kind.has_activation else NO_CURVE)
-        self._operands = panels.each, arrays, offsets, curve
+        self._operands = panels.each, arrays, offsets, _CURVES.get(kind, NO_CURVE)
         self._orders = None if panels.orders is None else array(panels.orders)
         if amx.serves(dtype):  # A warm-up may have too few rows to compile this kernel.
             self._multiply(torch.empty(0, panels.inputs, dtype=dtype), None, uses_amx=True)

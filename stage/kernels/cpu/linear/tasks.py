@@ -18,8 +18,8 @@ from stage.kernels.cpu.primitives.simd import (
     location,
     unpack,
 )
-from stage.kernels.cpu.primitives.softmax import Curve, gated
-from stage.kernels.cpu.primitives.vector import at_least, encode, load, store
+from stage.kernels.cpu.primitives.softmax import Curve, activated, gated
+from stage.kernels.cpu.primitives.vector import encode, load, store
 
 ENCODED_ROWS = 12  # by one task
 _HALF = COLUMNS // 2
@@ -92,9 +92,8 @@ def finish(
         if curve[0]:
             store(target, column, outputs, gated(target, low, high, curve))
         else:
-            if curve[1]:  # `SQUARED_RELU`
-                low, high = at_least(low, 0), at_least(high, 0)
-                low, high = low * low, high * high
+            if curve[1]:
+                low, high = activated(target, low, curve), activated(target, high, curve)
             store(target, column, outputs, low)
             store(target, column + _HALF, outputs, high)
 

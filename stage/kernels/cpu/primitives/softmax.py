@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from numpy import float32, int32
 
+from stage.kernels.base import GATE_CURVES, LinearKind
 from stage.kernels.cpu.primitives.jit import Array, Pointer, helper, inline
 from stage.kernels.cpu.primitives.simd import ROUNDER, from_bits, is_bfloat16, to_bits
 from stage.kernels.cpu.primitives.vector import Vector, as_exponent, at_least, at_most
 
-Curve = tuple[float, float, float]  # one of `GATE_CURVES`, or one of the next two
-NO_CURVE, SQUARED_RELU = (0.0, 0.0, 0.0), (0.0, 1.0, 0.0)
+Curve = tuple[float, float, float]  # one of `GATE_CURVES`, or one of the next three
+NO_CURVE, SQUARED_RELU, GELU = (0.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 2.0, 0.0)
+_GELU_CURVE = GATE_CURVES[LinearKind.GELU_GATED]
 
 LOG2_E = float32(np.log2(np.e))
 _LN2_HIGH = float32(355 / 512)  # few enough bits that its products with exponents are exact
@@ -70,8 +72,19 @@ def gated(out: Pointer, gate: Vector, up: Vector, curve: Curve) -> Vector:
     if curve[2]:
         limit = float32(curve[2])
         gate, up = at_most(gate, limit), at_least(at_most(up, limit), -limit) + float32(1)
-    exponent = gate * (float32(-curve[0] * LOG2_E) - float32(curve[1] * LOG2_E) * gate * gate)
-    return gate / (float32(1) + exp2_for(out, at_most(exponent, _OVERFLOW))) * up
+    return _along(out, gate, curve) * up
+
+
+@inline
+def activated(out: Pointer, x: Vector, curve: Curve) -> Vector:
+    """Apply `SQUARED_RELU` or `GELU`."""
+    return _along(out, x, _GELU_CURVE) if curve[1] == GELU[1] else at_least(x, 0) * at_least(x, 0)
+
+
+@inline
+def _along(out: Pointer, x: Vector, curve: Curve) -> Vector:
+    exponent = x * (float32(-curve[0] * LOG2_E) - float32(curve[1] * LOG2_E) * x * x)
+    return x / (float32(1) + exp2_for(out, at_most(exponent, _OVERFLOW)))
 
 
 @inline

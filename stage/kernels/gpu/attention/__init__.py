@@ -28,20 +28,25 @@ class Attention:
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         """Write the rows' KV and attend. The output of padding rows may be uninitialised."""
+        return self.attend(qkv if self.is_decode else self.store(qkv, layer, spec), layer, spec)
+
+    def store(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         assert qkv.is_contiguous()
-        context, pool, rows = self.context, self.pool, len(qkv)
-        plan = tiles.plan(pool, context, qkv.dtype, rows, self.is_decode)
-        if not self.is_decode:
-            qkv = kv_write.rotate_and_store(pool, self.attn_metadata, qkv, layer, spec)
+        return kv_write.rotate_and_store(self.pool, self.attn_metadata, qkv, layer, spec)
+
+    def attend(self, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        """In a decode pass, this takes q, k and v as they are."""
+        assert queries.is_contiguous()
+        context, pool, rows = self.context, self.pool, len(queries)
+        plan = tiles.plan(pool, context, queries.dtype, rows, self.is_decode)
         if plan.has_flash:
             if self._flash_batch is None:
-                self._flash_batch = flash.Batch.of(
-                    pool, metadata.sequences(self.attn_metadata, rows)
-                )
-            out = flash.attend(pool, self._flash_batch, qkv, layer, spec)
+                sequences = metadata.sequences(self.attn_metadata, rows)
+                self._flash_batch = flash.Batch.of(pool, sequences)
+            out = flash.attend(pool, self._flash_batch, queries, layer, spec)
         else:
-            out = qkv.new_empty(rows, pool.heads * pool.head_dim)
-        paged.attend(out, qkv, pool, self.attn_metadata, layer, spec, context, plan)
+            out = queries.new_empty(rows, pool.heads * pool.head_dim)
+        paged.attend(out, queries, pool, self.attn_metadata, layer, spec, context, plan)
         return out
 
     def attend_latent(

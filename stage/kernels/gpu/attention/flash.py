@@ -42,13 +42,13 @@ def version() -> str | None:
 
 
 def applies(shape: KVPool | ModelShape, context: LaunchContext, dtype: torch.dtype) -> bool:
-    """It has one scale for a head of 8-bit KV, where ours has one for each token, and no sinks."""
+    """It has no sinks, no reach, and one scale for a head of 8-bit KV, not one for each token."""
     return (
         version() is not None
         and context.capability[0] == 9
         and dtype.itemsize == 2
         and shape.kv_dtype is None
-        and not shape.has_sinks
+        and not (shape.has_sinks or shape.has_reach)
         and shape.head_dim <= _MAX_HEAD_DIM
         and shape.head_dim % _HEAD_MULTIPLE == 0
     )

@@ -51,6 +51,7 @@ def pool_arguments(pool: KVPool, spec: AttentionSpec) -> dict[str, object]:
         "PADDED": tiles.padded_dim(pool.head_dim),
         "STRIDE": _stride(pool),
         "IS_FP8": pool.pages.dtype == FP8,
+        "BY_ROW": pool.rotates_by_row,
     }
 
 
@@ -202,6 +203,7 @@ def _rotate_and_store(
     PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     IS_FP8: tl.constexpr,
+    BY_ROW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each program rotates a block of query and key heads, and stores each key's value with it."""
@@ -213,7 +215,8 @@ def _rotate_and_store(
     position, plane, slot = tl.load(row_info), tl.load(row_info + 1), tl.load(row_info + 2)
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
-    rotated = load_rotated(source, element, mask, is_key, head, position, rotation, DIM)
+    angles = tl.minimum(row, rows - 1) if BY_ROW else position
+    rotated = load_rotated(source, element, mask, is_key, head, angles, rotation, DIM)
     tl.store(queries + (row * HEADS + head) * DIM + element, rotated, mask & (head < HEADS))
     page = tl.load(page_tables + slot.to(tl.int64) * max_pages + position // PAGE)
     keys = pages + keys_offset(

@@ -4,7 +4,7 @@ A graph fixes every launch and its arguments. So the kernels run a fixed number 
 find their tasks in the attention metadata, one array of int32:
 
     headers where the narrow splits, the wide splits and the merges begin, and where the merges end
-    rows    (position, first KV layer, slot), padding included
+    rows    (position, first KV layer, slot, reach), padding included
     flash   for FlashAttention alone, a list each of first rows, lengths, first KV layers and slots
     splits  (first row, rows, first token, end of the tokens, index, the tile's first part, splits)
     merges  (row, first part, distance between its parts, parts)
@@ -28,7 +28,7 @@ from stage.kernels.gpu.attention.tiles import NARROW_ROWS, Plan, Tiling
 from stage.kernels.gpu.jit import cdiv
 
 _MAX_WINDOWS, _WINDOW_FIELDS, _SEQUENCE_FIELDS = 2, 4, 4
-HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = _MAX_WINDOWS * _WINDOW_FIELDS, 3, 7, 4
+HEADER_FIELDS, ROW_FIELDS, SPLIT_FIELDS, MERGE_FIELDS = _MAX_WINDOWS * _WINDOW_FIELDS, 4, 7, 4
 MAX_PARTS = 32  # for one row
 
 Integers = NDArray[np.integer]
@@ -55,7 +55,8 @@ def _rows(
     pool: KVPool, spans: AttentionSpans, rows: int, span: Integers, offset: Integers
 ) -> NDArray[np.int32]:
     row_info = np.zeros((rows, ROW_FIELDS), np.int32)
-    row_info[: len(span), 0], row_info[: len(span), 1:] = spans[span, 0] + offset, spans[span, 2:]
+    row_info[: len(span), 0] = spans[span, 0] + offset
+    row_info[: len(span), 1 : spans.shape[1] - 1] = spans[span, 2:]
     row_info[len(span) :, 2] = pool.scratch_slot
     return row_info
 
@@ -68,11 +69,11 @@ def build(pool: KVPool, spans: AttentionSpans, rows: int, plan: Plan) -> NDArray
     def splits(tiling: Tiling, is_its: NDArray[np.bool_], window: int, part: int) -> Integers:
         row = np.flatnonzero(is_its[span] & (offset % tiling.rows == 0))
         heights = np.minimum(tiling.rows, lengths[span[row]] - offset[row])
-        return _splits(row, heights, row_info[row, 0], window, tiling, part)
+        return _splits(row, heights, row_info[row], window, tiling, part)
 
     def tasks(window: int) -> tuple[Integers, Integers, Integers]:
         if plan.is_decode:
-            short = _splits(span, lengths, spans[:, 0], window, narrow, 0)
+            short = _splits(span, lengths, row_info[span], window, narrow, 0)
             return short, short[:0], short[:0]
         short = splits(narrow, lengths <= NARROW_ROWS, window, 0)
         long = short[:0]
@@ -106,14 +107,16 @@ def _sequences(spans: AttentionSpans, rows: int) -> Integers:
 
 
 def _splits(
-    row: Integers, rows: Integers, position: Integers, window: int, tiling: Tiling, part: int
+    row: Integers, rows: Integers, row_info: Integers, window: int, tiling: Tiling, part: int
 ) -> Integers:
-    """Split tiles, given by their first row, their height and their first position.
+    """Split tiles, given by their first row, their height and that row's description.
 
     The longest splits come first, so that the programs end together. Parts start from `part`.
     Each split begins with a page.
     """
-    begin, end = np.maximum(0, position + 1 - window) & -PAGE_TOKENS, position + rows
+    position, _, _, reach = row_info.T
+    begin = np.maximum(0, position + 1 - window) & -PAGE_TOKENS
+    end = np.maximum(position + rows, reach)
     length = end - begin
     even_share = max(tiling.min_split_tokens, cdiv(int(length.sum()), tiling.target_splits))
     wanted = np.minimum(MAX_PARTS, cdiv(length, even_share))

@@ -65,6 +65,7 @@ def attend(
             SCALE=LOG2_E.value * spec.scale,
             IS_DECODE=plan.is_decode,
             IS_WIDE=section > 0,
+            HAS_REACH=pool.has_reach and not plan.is_decode,
             QUERIES=tiling.queries,
             TOKENS=tiling.tokens,
             HAS_PDL=context.has_pdl,
@@ -100,9 +101,11 @@ def _attend(
     PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
     IS_FP8: tl.constexpr,
+    BY_ROW: tl.constexpr,
     SCALE: tl.constexpr,
     IS_DECODE: tl.constexpr,
     IS_WIDE: tl.constexpr,
+    HAS_REACH: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
     HAS_PDL: tl.constexpr,
@@ -136,10 +139,10 @@ def _attend(
         if IS_DECODE:
             # The split that ends with the new token stores its KV, and starts its softmax from it.
             qkv, is_last = source + row * ((HEADS + 2 * KV_HEADS) * DIM), end > start
-            heads = head[:, None]
-            q = load_rotated(qkv + heads * DIM, element, mask, 0, heads, start, rotation, DIM)
+            heads, angles = head[:, None], row if BY_ROW else start
+            q = load_rotated(qkv + heads * DIM, element, mask, 0, heads, angles, rotation, DIM)
             at, is_new = qkv + (HEADS + kv_head) * DIM, is_last & (element < DIM)
-            new_key = load_rotated(at, element, is_new, 1, 0, start, rotation, DIM)
+            new_key = load_rotated(at, element, is_new, 1, 0, angles, rotation, DIM)
             new_value = tl.load(at + KV_HEADS * DIM + element, is_new, 0)
             target = keys + tl.load(table + start // PAGE).to(tl.int64) * page_size
             new_key, new_value = store_kv(
@@ -155,9 +158,14 @@ def _attend(
 
         # Every query sees all tokens from `low` to `high`, so a wide tile masks only the others.
         softmax, kv, low, high = (maximum, total, acc), (keys, page_size, table), begin, begin
+        common, last, ages = start + 1, position, window.to(tl.uint32)
+        if HAS_REACH:  # a query counts ages from the last token that it sees
+            common = tl.maximum(common, tl.load(row_info + 3))
+            last = tl.maximum(position, common - 1)
+            ages = ages + (last - position).to(tl.uint32)
         if IS_WIDE:
             low += tl.cdiv(tl.maximum(start + rows - begin - window, 0), TOKENS) * TOKENS
-            high = low + tl.maximum(tl.minimum(end, start + 1) - low, 0) // TOKENS * TOKENS
+            high = low + tl.maximum(tl.minimum(end, common) - low, 0) // TOKENS * TOKENS
             for first in range(low, high, TOKENS):
                 block = _load_block(kv, first, None, DIM, PADDED, STRIDE, TOKENS)
                 softmax = _add_block(softmax, q, block, None, SCALE, IS_FP8)
@@ -166,8 +174,8 @@ def _attend(
             token = first + tl.arange(0, TOKENS)
             block = _load_block(kv, first, token < end, DIM, PADDED, STRIDE, TOKENS)
             # As an unsigned number, the age of a later token is beyond any window.
-            age = position - tl.where(token < end, token, 2**31 - 1)[None, :]
-            is_seen = age.to(tl.uint32, bitcast=True) < window.to(tl.uint32)
+            age = last - tl.where(token < end, token, 2**31 - 1)[None, :]
+            is_seen = age.to(tl.uint32, bitcast=True) < ages
             softmax = _add_block(softmax, q, block, is_seen, SCALE, IS_FP8)
 
         maximum, total, acc = softmax

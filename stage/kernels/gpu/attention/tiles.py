@@ -79,7 +79,9 @@ def kv_heads_description(shape: KVPool | ModelShape) -> str:
 
 def operation(shape: KVPool | ModelShape, is_decode: bool) -> str:
     heads = f"{shape.heads} heads over {kv_heads_description(shape)}"
-    heads += " with sinks" * shape.has_sinks
+    heads += " with sinks" * shape.has_sinks + " that may see ahead" * (
+        shape.has_reach and not is_decode
+    )
     return f"{'decode' if is_decode else 'prompt'} attention of {heads}"
 
 

@@ -28,6 +28,8 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
     if not shape.latent:
         yield attention.attention_trial(kernels, shape, is_decode=False)
         yield attention.copy_trial(kernels, shape)
+    if shape.tower:
+        yield attention.attention_trial(kernels, shape.tower, is_decode=False)
     yield rowwise.sampling_trial(kernels, shape.vocab)
     yield from matmuls.lookup_trials(kernels)
 

@@ -45,6 +45,8 @@ class RandomPass:
     def draw(cls, random: Random, shape: ModelShape, ranges: list[tuple[int, int]]) -> "RandomPass":
         pool = random_pool(random, shape, len(ranges), max(stop for _, stop in ranges))
         spans = np.array([(*each, 0, slot) for slot, each in enumerate(ranges)], np.int32)
+        if shape.has_reach:  # every second span sees all of itself
+            spans = np.column_stack([spans, spans[:, 1] * (1 - spans[:, 3] % 2)])
         rows = sum(stop - start for start, stop in ranges)
         qkv = random(rows, shape.heads + 2 * shape.kv_heads, shape.head_dim)
         qk_norm = QKNorm(random(2, shape.head_dim, dtype=torch.float32), EPS)
@@ -103,6 +105,7 @@ def attention_trial(kernels: TritonKernels, shape: ModelShape, is_decode: bool) 
         make_workload=make_workload,
         variant=" with q and k norms" * shape.qk_norm
         + " with scaled queries" * shape.scales_queries
+        + " with angles by row" * shape.rotates_by_row
         + _shards(shape),
     )
 

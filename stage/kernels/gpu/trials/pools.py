@@ -28,6 +28,7 @@ def random_pool(random: Random, shape: ModelShape, sequences: int, tokens: int) 
     if shape.kv_dtype or (latent and latent.top_k):
         rope = rope.sign() * torch.stack([cos.abs() >= sin.abs(), cos.abs() < sin.abs()], dim=1)
     pool = KVPool(pages, tables, rope[None], shape.heads, shape.windows, shape.has_sinks)
+    pool = replace(pool, has_reach=shape.has_reach, rotates_by_row=shape.rotates_by_row)
     return _in_eight_bits(pool, shape.kv_dtype) if shape.kv_dtype else pool
 
 

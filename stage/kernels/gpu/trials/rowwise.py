@@ -30,7 +30,7 @@ _SAMPLING_WAYS = [
 
 def norm_trials(kernels: TritonKernels) -> Iterator[Trial]:
     for name, norm in sorted({norm.operation: norm for norm in kernels.norms}.items()):
-        check = partial(_norm_check, len(norm.weight), kernels.dtype)
+        check = partial(_norm_check, len(norm.weight), norm.bias is not None, kernels.dtype)
         yield Trial(name, rowwise.WARPS, check, partial(_norms, norm))
 
 
@@ -41,7 +41,7 @@ def sampling_trial(kernels: TritonKernels, vocab: int) -> Trial:
     )
 
 
-def _norm_check(width: int, dtype: torch.dtype) -> Check:
+def _norm_check(width: int, has_bias: bool, dtype: torch.dtype) -> Check:
     """Try each form of a branch, with its output whole and in parts."""
     random = Random(HOST, dtype)
     weights, whole = random(2, width), random(3, width)
@@ -51,8 +51,9 @@ def _norm_check(width: int, dtype: torch.dtype) -> Check:
     )
 
     def check(kernels: Kernels) -> Work:
-        norm, second = (kernels.norm(weight, EPS) for weight in weights)
-        forms = (None, False), (second, False), (second, True)
+        norm = kernels.norm(weights[0], EPS, weights[1] if has_bias else None)
+        second = kernels.norm(weights[1], EPS)
+        forms = [(None, False), *[(second, False), (second, True)] * (not has_bias)]
         summed = parts if isinstance(kernels, TritonKernels) else parts.sum(dim=0)
         start, *outputs = (each.to(kernels.device) for each in (residual, whole, summed))
 
@@ -67,7 +68,7 @@ def _norm_check(width: int, dtype: torch.dtype) -> Check:
     return check
 
 
-def _norms(norm: rowwise.RmsNorm) -> Workload:
+def _norms(norm: rowwise.Norm) -> Workload:
     x, output = norm.weight.new_zeros(2, 1, len(norm.weight))
     return lambda: [norm(x, Branch(output)) for _ in range(LAUNCHES)]
 

@@ -1,0 +1,1 @@
+"""The towers that turn images into tokens of a language model."""
