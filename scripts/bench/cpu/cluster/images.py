@@ -30,7 +30,7 @@ def draw(seed: int) -> Image.Image:
 
 
 def ours(server: Server, image: Image.Image) -> tuple[float, float, float]:
-    """Return the seconds to the first token of two turns, and the frames that the second encodes."""
+    """Return the seconds to two turns' first tokens, and the frames that the second encodes."""
     image.save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     turns = [{"role": "user", "content": [{"type": "image_url", "image_url": url}, QUESTION]}]
@@ -46,7 +46,9 @@ def ours(server: Server, image: Image.Image) -> tuple[float, float, float]:
 
 
 @torch.inference_mode()
-def theirs(model: torch.nn.Module, processor: transformers.ProcessorMixin, image: Image.Image) -> float:
+def theirs(
+    model: torch.nn.Module, processor: transformers.ProcessorMixin, image: Image.Image
+) -> float:
     began, turns = time.perf_counter(), [{"role": "user", "content": [{"type": "image"}, QUESTION]}]
     text = processor.apply_chat_template(turns, add_generation_prompt=True)
     model.generate(**processor(text=text, images=[image], return_tensors="pt"), max_new_tokens=1)
