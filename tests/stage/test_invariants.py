@@ -37,9 +37,10 @@ def test_invariants_hold_in_any_order_of_events(name):
     seen = explore(name)
     aborts = [("abort", wait) for wait in (Wait.OFFER, Wait.ADMISSION, Wait.READS, None)]
     endings = set(FinishReason) - {FinishReason.ABORT}  # an abort has no output
+    waits = set(Wait) - {Wait.ENCODER}  # the fake model has no tower
     faults = ["never", "twice", "late", "resumed"]
     cache = ["copy", "replay", "revoke", "cache hit", "freed behind a window"]
-    for case in [*aborts, *faults, *endings, *Wait, *cache, "right", "wrong"]:
+    for case in [*aborts, *faults, *endings, *waits, *cache, "right", "wrong"]:
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert min(seen["round with a grammar"], seen["chunk with a gate"], seen["outgrew"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")

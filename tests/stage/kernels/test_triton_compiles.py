@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 # For one program. sm_80 itself has more, but sm_86 runs its code with the least.
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TENSOR_COLUMNS = 512
-OTHER_FAMILIES = "gpt_oss deepseek_v32 dory ministral3 qwen3_5_moe_text nemotron_h"
+OTHER_FAMILIES = "gpt_oss deepseek_v32 dory ministral3 qwen3_5_moe_text nemotron_h gemma3 qwen3_vl"
 OTHER_MODELS = " ".join(f"{name}:bfloat16" for name in OTHER_FAMILIES.split())
 EVERYWHERE = "latent", "recurrent"
 

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scripts.bench.lib.compiling import MachineCode, compile_launches, constants
-from stage.api import Request, SamplingParams
+from stage.api import Frame, Request, SamplingParams
 from stage.devices.gpu import GpuDevice
 from stage.kernels.base import LatentShape, LinearKind, ModelShape, Routing
 from stage.kernels.gpu import trials
@@ -66,6 +66,17 @@ MODELS = {
     "nemotron_h": _llama(4096, 2688, 3, 32, 2, 128, 131072)
     | {"hybrid_override_pattern": "M*E", "n_routed_experts": 512, "moe_latent_size": 1024}
     | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376},
+}
+_TOWER = {"hidden_size": 1152, "intermediate_size": 4304}
+MODELS["gemma3"] = {  # whose frame is smaller than the published one, to fit the small batches
+    "text_config": MODELS["gemma3_text"] | {"model_type": "gemma3_text"},
+    "vision_config": _TOWER
+    | {"num_hidden_layers": 2, "num_attention_heads": 16, "patch_size": 14, "image_size": 224},
+    "mm_tokens_per_image": 16,
+}
+MODELS["qwen3_vl"] = {
+    "text_config": _llama(4096, 12288, 2, 32, 8, 128, 151936) | {"model_type": "qwen3_vl_text"},
+    "vision_config": _TOWER | {"depth": 2, "deepstack_visual_indexes": [0]},
 }
 SETTINGS = {"qwen3_5_moe_text": {"speculate": 2, "proposer": "mtp", "ridge_rows": 1000}}
 LAUNCHED = {
@@ -161,13 +172,29 @@ def launches(capability, dtype, launched, model_types):
         config = MODELS[model_type]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+            Path(folder, "preprocessor_config.json").write_text('{"do_resize": true}')
             settings = {"dtype": dtype, "max_num_batched_tokens": 17} | SETTINGS.get(model_type, {})
             stage = load(Path(folder), DryCuda(capability), **settings)
         warm = {each.hash for each in launched}
         requests = [Request(str(n), (1,) * n, EVERYTHING) for n in (1, 20)]
-        local.run(stage.create_engine(local.NoPeers()), requests)
+        engine = stage.create_engine(local.NoPeers())
+        local.run(engine, requests)
+        if "vision_config" in config:
+            see_a_frame(engine, stage.vision)
         late += {each.name for each in launched if each.hash not in warm}
     return late
+
+
+def see_a_frame(engine, vision):
+    frame, step = Frame(b"frame", 1, 4, 4), engine.step
+
+    def step_with_pixels():
+        if engine.scheduler.encoder.missing:
+            engine.scheduler.encoder.receive(frame.hash, bytes(3 * 16 * vision.token_side**2))
+        return step()
+
+    engine.step = step_with_pixels
+    local.run(engine, [Request("image", (1, *[vision.token] * 16, 1), EVERYTHING, media=(frame,))])
 
 
 def try_candidates(cuda, kernels, shape, operations, is_tried=lambda: True):
