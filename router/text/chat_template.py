@@ -43,10 +43,10 @@ class ChatTemplate:
         self._compile, self._special_tokens = cache(compile_template), tokenizer.special_tokens_map
         # Through these, a client could replace the template or change what rendering returns.
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
+        self._needs_parts = False
         if override:
             self._check_syntax()
         # Those of models that see may take a list of parts, or even nothing else.
-        self._needs_parts = False
         self._needs_parts = self._writes(_PARTS, "user") and not self._writes("two-parts", "user")
         self._roles_with_parts = {role for role in ("user", "tool") if self._writes(_PARTS, role)}
         # Some templates loop over `tools` without asking whether there are any.

@@ -57,7 +57,11 @@ def parse(monkeypatch):
             {"reasoning_parser": "qwen3", "tool_call_parser": "qwen3_coder"},
             1,
         ),
-        ("m --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --seed 0", {}, 3),
+        (
+            "m --limit-mm-per-prompt.image 0 --cudagraph-capture-sizes 1 2 4 --seed 0",
+            {"language_model_only": True},
+            2,
+        ),
         ("m -tp 4 --prefill_tp=2", {"tensor_parallel_size": 4, "prefill_tp": 2}, 0),
         (
             "m --kv-offloading-size 4.5 --kv-offloading-backend native --cpu-offload-gb 0 "

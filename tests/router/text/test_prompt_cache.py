@@ -117,7 +117,9 @@ def work(monkeypatch, tokenizer):
     texts, hashed, encode = [], [], tokenizer.encode_each
     monkeypatch.setattr(tokenizer, "encode_each", lambda new: texts.extend(new) or encode(new))
     monkeypatch.setattr(
-        prompt_cache, "prefix_hashes", lambda ids, at: hashed.extend(ids) or prefix_hashes(ids, at)
+        prompt_cache,
+        "prefix_hashes",
+        lambda ids, *rest: hashed.extend(ids) or prefix_hashes(ids, *rest),
     )
 
     def look():
