@@ -13,6 +13,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]  # a mapping has `prompt` or `p
 Chat = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 _FORMAT_TYPES = "text", "json_object", "json_schema"
+_PNG_MODES = "1", "L", "LA", "I;16", "P", "RGB", "RGBA"
 
 
 class ChatOptions(TypedDict, total=False):
@@ -82,7 +83,7 @@ def _with_data_urls(messages: Any) -> Any:
         image = part.get("image_pil", part.get("image")) if isinstance(part, Mapping) else None
         if image is None or not hasattr(image, "getexif"):
             return part
-        plain = image.convert("RGB") if image.mode == "CMYK" else image  # which PNG cannot hold
+        plain = image if image.mode in _PNG_MODES else image.convert("RGBA")
         plain.save(file := io.BytesIO(), "PNG", compress_level=1, exif=image.getexif())
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 
 from fastapi import Request
@@ -50,6 +50,22 @@ class BodyReader:
         self._check_total(size, uncounted=size)
         self._counters.add(Resource.UPLOAD_BYTES, size)
         return partial(self._counters.add, Resource.UPLOAD_BYTES, -size)
+
+    @contextmanager
+    def growing(self) -> Iterator[Callable[[int], None]]:
+        """Yield a function that holds more and more bytes for one body, until the block ends."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            self._check_total(held + size, uncounted=size)
+            self._counters.add(Resource.UPLOAD_BYTES, size)
+            held += size
+
+        try:
+            yield hold
+        finally:
+            self._counters.add(Resource.UPLOAD_BYTES, -held)
 
     async def _receive(self, http: Request, body: bytearray) -> None:
         seconds = self._settings.upload_timeout_s

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -142,11 +141,7 @@ class Service:
         reader, stored = self.body_reader, None
         async with reader.read(http) as raw:
             result = await asyncio.to_thread(parse_and_process, raw)
-        with ExitStack() as held:
-
-            def hold(size: int) -> None:
-                held.callback(reader.hold(size))
-
+        with reader.growing() as hold:
             if isinstance(result, _Incomplete):
                 hold(size := len(result.raw))
             while isinstance(result, _Incomplete):
@@ -155,7 +150,7 @@ class Service:
                     hold(fetched := sum(map(len, stored)))
                     size += fetched  # they count as if the body had sent them
                 else:
-                    await needs(hold)
+                    await _unless_client_leaves(http, needs(hold))
                 async with reader.permit(size):
                     result = await asyncio.to_thread(parse_and_process, result.raw, stored)
         if isinstance(result, ApiError):
@@ -190,6 +185,19 @@ class Service:
             served = ", ".join(map(repr, self.model.names))
             message = f"the model {name[:200]!r} does not exist; this server has {served}"
             raise ApiError(404, message, "model", "model_not_found")
+
+
+async def _unless_client_leaves(http: Request, work: Awaitable[None]) -> None:
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.create_task(wait_for_disconnect(http.receive))
+    try:
+        done, _ = await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        leaving.cancel()
+    if working not in done:
+        raise ApiError(499, "the client left before its images were read")
+    working.result()
 
 
 def _when_request_ends(callback: Callable[[], None]) -> None:

@@ -3,16 +3,18 @@
 import base64
 import io
 from contextlib import suppress
+from urllib.parse import unquote
 
 from PIL import Image, ImageOps
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
+_MAX_SIDE = 2**16 - 1  # since scaling takes about 50 bytes for each pixel of a side, and the GIL
 
 
 def from_base64(source: str) -> bytes:
     """Return the file in a data URL or in bare base64, of either alphabet and padded or not."""
     try:
-        return base64.b64decode(source.rpartition(",")[2] + "==", altchars=b"-_")
+        return base64.b64decode(unquote(source.rpartition(",")[2]) + "==", altchars=b"-_")
     except ValueError:
         raise ValueError("is not valid base64") from None
 
@@ -29,6 +31,8 @@ def open_image(file: bytes, max_pixels: int) -> Image.Image:
         raise ValueError(problem if file else "is empty") from None
     if image.width * image.height > max_pixels:
         raise too_large
+    if max(image.size) > _MAX_SIDE:
+        raise ValueError(f"has a side of more than {_MAX_SIDE} pixels; crop it")
     return image
 
 
@@ -42,6 +46,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # `convert` would clip its 16 bits
         image = image.point(lambda value: value / 257)
+        if "transparency" in image.info:
+            image.info["transparency"] //= 257
     if not image.has_transparency_data:
         return image.convert("RGB")
     white = Image.new("RGB", image.size, "white")

@@ -8,6 +8,7 @@ import sys
 import zlib
 from dataclasses import replace
 from unittest.mock import patch
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -16,7 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from pdloop.api.requests import from_chats
+from router.counters import Resource, SharedCounters
 from router.errors import ApiError
+from router.http.body_reader import BodyReader
 from router.images import decoding
 from router.images.frames import FAMILIES
 from router.images.prompt import ImagePrompt
@@ -98,6 +102,7 @@ GREY = CLEAN.convert("L")
         (saved(GREY), GREY, 0),
         (saved(GREY.convert("LA")), GREY, 0),
         (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY, 0.5),
+        (saved(Image.new("I;16", (8, 8), 30000), transparency=30000), Image.new("1", (8, 8), 1), 0),
         (saved(CLEAN, "WEBP", lossless=True), CLEAN, 0),
         (saved(CLEAN, "BMP"), CLEAN, 0),
         (saved(CLEAN, "GIF", save_all=True, append_images=[picture(48, 32, seed=5)]), CLEAN, 6),
@@ -111,7 +116,7 @@ def test_a_picture_as_people_save_it_is_the_clean_one(file, clean, mean_error):
 def test_base64_is_read_however_it_is_written():
     text = base64.b64encode(file := saved(CLEAN) + b"\xff\xfe").decode()
     forms = text, text.rstrip("="), base64.encodebytes(file).decode(), data_url(file)
-    forms += (base64.urlsafe_b64encode(file).decode(),)
+    forms += base64.urlsafe_b64encode(file).decode(), quote(text, safe="")
     assert {decoding.from_base64(each) for each in forms} == {file}
 
 
@@ -147,6 +152,7 @@ def encoder_for(folder, store=None, template=None, max_len=9999, cache=None, **s
         (data_url(claiming(10**5, 10**5)), "has more than the limit of 67108864 pixels"),
         (data_url(claiming(10**4, 10**4)), "has more than the limit"),
         (data_url(claiming(9000, 9000)), "has more than the limit"),
+        (data_url(claiming(2 * 10**7, 1)), "has a side of more than 65535 pixels"),
         (data_url(picture(603, 3)), "has one side over 200 times"),
         ("file:///picture.png", "has a URL that is neither HTTP nor"),
         ("http://127.0.0.1:9/a.png", "has a URL of a host that --allowed-media-domains does not"),
@@ -272,3 +278,20 @@ def test_a_template_that_reads_only_lists_of_parts_gets_them(folder):
     encoder = encoder_for(folder, template=ONLY_PARTS)
     prompt, _ = encode(encoder, [{"role": "user", "content": "Hello"}])
     assert encoder.tokenizer.decode(prompt.tokens) == "user:Hello"
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBX", "CMYK", "YCbCr", "HSV"])
+def test_the_python_api_takes_an_image_in_any_of_pillows_modes(mode):
+    turn = {"role": "user", "content": [{"type": "image", "image": CLEAN.convert(mode)}]}
+    (sent,) = from_chats([turn], None, {})
+    url = sent.body["messages"][0]["content"][0]["image_url"]["url"]
+    assert np.abs(read(decoding.from_base64(url)) - np.asarray(CLEAN)).mean() < 2
+
+
+def test_bytes_that_are_fetched_in_small_pieces_count_towards_the_limit_on_uploads():
+    counters = SharedCounters.create()
+    reader = BodyReader(RouterSettings(max_upload_bytes=2**20, max_body_bytes=2**20), counters)
+    with pytest.raises(ApiError, match="over the limit"), reader.growing() as hold:
+        for _ in range(17):
+            hold(2**16)
+    assert counters.total(Resource.UPLOAD_BYTES) == 0
