@@ -151,7 +151,7 @@ def test_options_that_change_the_weights_equal_transformers(tmp_path, family, ch
 def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, family):
     save_family(tmp_path, family)
     stage = local.load(tmp_path, kernels="reference")
-    skipped = "vis", "projector", "bias", "conv1d"
+    skipped = "vis", "projector", "connector", "bias", "conv1d"
     stored = load_file(tmp_path / "model.safetensors")
     matrices = [
         w for name, w in stored.items() if w.dim() > 1 and not any(map(name.count, skipped))
