@@ -6,6 +6,8 @@ from typing import Any, Literal
 # A chunk reads nearly every expert, and at the usual budget each gets too few rows to pay for that.
 EXPERTS_TOKEN_BUDGET = 8192
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 
 @dataclass(frozen=True)
 class StageSettings:
@@ -17,6 +19,7 @@ class StageSettings:
     hf_overrides: dict[str, Any] | None = None  # keys that replace those of config.json
     mm_processor_kwargs: dict[str, Any] | None = None  # and those of preprocessor_config.json
     language_model_only: bool = False  # then no tower is loaded, and images are refused
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # of sampled tokens
     max_model_len: int | None = field(default=None, metadata={"ge": 2})
     kv_tokens: int | None = field(default=None, metadata={"ge": 16})
     gpu_memory_utilization: float = field(default=0.9, metadata={"gt": 0, "le": 1})

@@ -305,7 +305,7 @@ class Stage:
         elif settings.exit_mode == "convergence":
             gate = convergence_gate(model.config.hidden_size)
         buffers = Buffers(model, self._plan, pages, settings.max_model_len, settings)
-        programs = Programs(model, self._plan.layers, buffers, gate)
+        programs = Programs(model, self._plan.layers, buffers, gate, settings.logprobs_mode)
         runner = ModelRunner(programs, stream := self._device.create_stream(settings.max_rows))
         runner.capture_graphs(settings.max_num_seqs, settings.speculate, only_largest=is_trial)
         return programs, stream, runner

@@ -103,7 +103,7 @@ FLAGS = frozenset(
     | {"api_key", "hf_overrides", "chat_template", "tool_call_parser", "reasoning_parser", "ray"}
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
     | {"kv_offloading_size", "kv_disk_path", "kv_disk_size"}
-    | {"allowed_media_domains", "language_model_only", "mm_processor_kwargs"}
+    | {"allowed_media_domains", "language_model_only", "mm_processor_kwargs", "logprobs_mode"}
 )
 _ALLOWED = "allowed_origins", "allowed_media_domains"
 LISTS = frozenset({"api_key", "served_model_name", *_ALLOWED})  # they take several values

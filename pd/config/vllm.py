@@ -148,7 +148,6 @@ ROWS = (
     ),
     Row("return_tokens_as_token_ids!", _OFF, "send the field of that name in each request"),
     Row("enable_force_include_usage!", _OFF, "send stream_options.include_usage in each request"),
-    Row("logprobs_mode", ("raw_logprobs",), "log-probs come from the unmodified logits"),
     Row("response_role", ("assistant",), "a reply's role is assistant"),
     Row("download_dir", _NONE, "set the variable HF_HUB_CACHE"),
     Row("hf_token", _NONE, "set the variable HF_TOKEN"),

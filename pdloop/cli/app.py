@@ -100,6 +100,9 @@ def serve(
     allowed_media_domains: Annotated[
         Texts, flag("HOST...", "Hosts from which images may be fetched.", "none")
     ] = None,
+    logprobs_mode: Annotated[
+        Text, flag("NAME", "raw_ or processed_, and then logprobs or logits.", "raw_logprobs")
+    ] = None,
     max_model_len: Annotated[Text, flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, flag("N", "Size of each KV pool.", "from free memory")] = None,
     gpu_memory_utilization: Annotated[

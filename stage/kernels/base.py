@@ -407,11 +407,18 @@ class Kernels(Protocol):
         """
 
     def sample(
-        self, logits: Tensor, metadata: SamplingMetadata, tables: SamplingTables
+        self,
+        logits: Tensor,
+        metadata: SamplingMetadata,
+        tables: SamplingTables,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return each row's token, sampled by Gumbel-max, and the log-sum-exp of its raw logits.
 
         Biases apply first, then penalties, the mask, temperature, min-p, top-k and top-p. The last
         two each keep the smallest set of likeliest tokens that reaches their bound, and all tokens
         that tie with its last.
+
+        `kept`, in float32, gets the logits after all of those but temperature, with minus infinity
+        for the tokens that are cut. A row of temperature 0 has no cuts after the mask.
         """

@@ -114,12 +114,18 @@ class ReferenceKernels:
         return loop
 
     def sample(
-        self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables
+        self,
+        logits: Tensor,
+        metadata: base.SamplingMetadata,
+        tables: base.SamplingTables,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         logits = logits.float()
-        scores = [_penalise(each, row, metadata, tables) for row, each in enumerate(logits)]
+        scores = [_penalise(each, row, metadata, tables) for row, each in enumerate(logits.clone())]
         how = metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p, metadata.key
         tokens = torch.tensor(list(map(_sample_row, scores, *(each.tolist() for each in how))))
+        if kept is not None:
+            torch.stack(scores, out=kept)
         log_sums = logits.logsumexp(dim=-1)
         return tokens.where(log_sums.isfinite(), base.NO_TOKEN), log_sums
 
@@ -331,6 +337,7 @@ def _penalise(
 def _sample_row(
     logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, key: int
 ) -> int:
+    """Return the token, and set the logits of those that are cut to minus infinity."""
     if not logits.logsumexp(dim=0).isfinite():
         return base.NO_TOKEN
     if temperature == 0:
@@ -343,5 +350,6 @@ def _sample_row(
         ranked = scores.sort(descending=True).values
         last = (ranked.softmax(dim=0).cumsum(dim=0) < top_p).sum()
         scores[scores < ranked[last]] = -torch.inf
+    logits[scores == -torch.inf] = -torch.inf
     uniform = noise.uniform(noise.scramble(key, torch.arange(len(scores)))).double()
     return int((scores - (-uniform.log()).log()).argmax())

@@ -18,6 +18,7 @@ from stage.models.base import Model
 from stage.runner.buffers import Buffers
 from stage.runner.frames import FrameRoom
 from stage.sampling import logprobs
+from stage.settings import LogprobsMode
 
 Results = Sequence[Tensor]
 
@@ -49,6 +50,7 @@ class Programs:
     layers: KVLayers
     buffers: Buffers
     gate: Gate | None
+    logprobs_mode: LogprobsMode
 
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
@@ -179,7 +181,13 @@ class Programs:
         buffers, kernels = self.buffers, self.model.kernels
         logits = self.model.lm_head(self._coda(attn_metadata, state_indices, is_decode))
         metadata = SamplingMetadata._make([*columns, buffers.tokens.index_select(0, state_indices)])
-        tokens, log_sums = kernels.sample(logits, metadata, buffers.sampling)
+        source, _, form = self.logprobs_mode.partition("_")
+        kept = torch.empty_like(logits, dtype=torch.float32) if source == "processed" else None
+        tokens, log_sums = kernels.sample(logits, metadata, buffers.sampling, kept)
+        if kept is not None:
+            logits = logprobs.apply_temperature(kept, metadata.temperature, form == "logprobs")
+        if self.logprobs_mode != "raw_logprobs":
+            log_sums = logits.logsumexp(dim=1) if form == "logprobs" else torch.zeros_like(log_sums)
         valid = tokens.clamp(min=0)  # a failed row runs on with token 0 until it is collected
         buffers.tokens.index_copy_(0, following, valid)
         buffers.sampling.counts.view(-1).index_add_(0, count_cells + valid, increments)

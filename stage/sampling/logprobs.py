@@ -1,4 +1,4 @@
-"""Computes the log-probs of tokens, which are those of the model itself, before any penalty.
+"""Computes the log-probs of tokens.
 
 A result is each row's token and its log-prob. If alternatives are asked for, those follow, and
 then their log-probs.
@@ -6,6 +6,7 @@ then their log-probs.
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from stage.api import Token
@@ -19,6 +20,14 @@ def score(logits: Tensor, tokens: Tensor, num_logprobs: int) -> Sequence[Tensor]
     log_sums = logits.logsumexp(dim=1)
     tokens = tokens.masked_fill(~log_sums.isfinite(), NO_TOKEN)
     return with_logprobs(logits, tokens, log_sums, num_logprobs)
+
+
+def apply_temperature(logits: Tensor, temperature: Tensor, is_shifted: bool) -> Tensor:
+    """A shift changes no probability, and lets nothing overflow however small a temperature is."""
+    if is_shifted:
+        logits = logits - logits.amax(dim=1, keepdim=True)
+    scaled = logits / temperature.where(temperature > 0, 1)[:, None]
+    return scaled.clamp(max=torch.finfo(scaled.dtype).max)
 
 
 def to_tokens(

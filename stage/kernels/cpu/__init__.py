@@ -105,6 +105,10 @@ class CpuKernels:
         return GraphedLoop(loop)
 
     def sample(
-        self, logits: Tensor, metadata: base.SamplingMetadata, tables: base.SamplingTables
+        self,
+        logits: Tensor,
+        metadata: base.SamplingMetadata,
+        tables: base.SamplingTables,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return sampling.sample(logits, metadata, tables)
+        return sampling.sample(logits, metadata, tables, kept)

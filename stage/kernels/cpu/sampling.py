@@ -28,26 +28,36 @@ _scramble, _uniform = inline(noise.scramble), inline(noise.uniform)
 
 
 def sample(
-    logits: Tensor, metadata: SamplingMetadata, tables: SamplingTables
+    logits: Tensor, metadata: SamplingMetadata, tables: SamplingTables, kept: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     tokens, lse = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
     arrays = (type(each)(*map(array, each)) for each in cast("Any", (metadata, tables)))
-    launch(_sample, len(logits), array(tokens), array(lse), array(logits), *arrays)
+    outputs = tokens, lse, torch.empty(0, logits.shape[1]) if kept is None else kept
+    launch(_sample, len(logits), *map(array, outputs), array(logits), *arrays)
     return tokens, lse
 
 
 @kernel
 def _sample(
-    thread: Thread, tokens: Array, lse: Array, logits: Array, metadata: Any, tables: Any
+    thread: Thread,
+    tokens: Array,
+    lse: Array,
+    kept: Array,
+    logits: Array,
+    metadata: Any,
+    tables: Any,
 ) -> None:
-    row = np.empty(logits.shape[1], float32)
+    spare = np.empty(logits.shape[1], float32)
     for i in claim_tasks(thread):
+        row = kept[i] if len(kept) else spare
         encode(address(row, (0,)), address(logits, (i,)), 0, len(row), True)
-        tokens[i], lse[i] = _sample_row(row, i, metadata, tables)
+        tokens[i], lse[i] = _sample_row(row, i, metadata, tables, len(kept) > 0)
 
 
 @helper
-def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int, float]:
+def _sample_row(
+    logits: Array, i: Any, metadata: Any, tables: Any, marks_cuts: bool
+) -> tuple[int, float]:
     weights, top = np.empty(len(logits), float32), row_max(logits)
     lse = top + np.log(_fill_weights(weights, logits, top, float32(1)))
     if metadata.penalty_slot[i] != NO_SLOT or metadata.mask_slot[i] != NO_SLOT:
@@ -65,6 +75,9 @@ def _sample_row(logits: Array, i: Any, metadata: Any, tables: Any) -> tuple[int,
         total = _keep_top(weights, metadata.top_k[i], True)
     if metadata.top_p[i] < 1:
         _keep_top(weights, metadata.top_p[i] * total, False)
+    if marks_cuts and (metadata.min_p[i] > 0 or metadata.top_k[i] > 0 or metadata.top_p[i] < 1):
+        for token in range(len(logits)):
+            logits[token] = logits[token] if weights[token] else -np.inf
     return _gumbel_argmax(weights, metadata.key[i]), lse
 
 

@@ -112,6 +112,10 @@ class TritonKernels:
         return loop  # `CudaGraphStream` captures whole programs
 
     def sample(
-        self, logits: Tensor, params: base.SamplingMetadata, tables: base.SamplingTables
+        self,
+        logits: Tensor,
+        metadata: base.SamplingMetadata,
+        tables: base.SamplingTables,
+        kept: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return sampling.sample(self.context, logits, params, tables)
+        return sampling.sample(self.context, logits, metadata, tables, kept)

@@ -5,7 +5,8 @@ its probability divided by that of the likeliest token.
 
 Top-p needs no search for its cutoff. A token is drawn as if there were none, and stands if the
 likelier tokens hold less than `top_p` of the mass. If not, the draw is repeated among those alone,
-with the same noise. That gives the token that a draw within the nucleus would.
+with the same noise. That gives the token that a draw within the nucleus would. Only a caller that
+wants to know which tokens are cut pays for the search.
 """
 
 from typing import NamedTuple
@@ -41,17 +42,19 @@ def sample(
     logits: Tensor,
     metadata: base.SamplingMetadata,
     tables: base.SamplingTables,
+    kept: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     assert logits.is_contiguous()
     rows, vocab = logits.shape
     tile = context.chosen(operation(vocab), TILES)
     block = min(tile.tokens, next_power_of_2(vocab))
     tokens = logits.new_empty(rows, dtype=torch.int64)
-    lse, scores, maxima = (
-        logits.new_empty(rows, *size, dtype=torch.float32) for size in ((), (vocab,), (block,))
-    )
+    lse, maxima = (logits.new_empty(rows, *size, dtype=torch.float32) for size in ((), (block,)))
+    scores = torch.empty_like(logits, dtype=torch.float32) if kept is None else kept
     _sample[(rows,)](
-        tokens, lse, scores, maxima, logits, metadata, tables, vocab, block, num_warps=tile.warps
+        *(tokens, lse, scores, maxima, logits, metadata, tables, vocab, block),
+        MARKS_CUTS=kept is not None,
+        num_warps=tile.warps,
     )
     return tokens, lse
 
@@ -67,6 +70,7 @@ def _sample(
     tables: tl.tuple,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    MARKS_CUTS: tl.constexpr,
 ) -> None:
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits, scores, maxima = logits + row * VOCAB, scores + row * VOCAB, maxima + row * BLOCK
@@ -80,7 +84,7 @@ def _sample(
         higher = tl.maximum(highest, block)
         highest, sums = higher, sums * tl.exp(highest - higher) + tl.exp(block - higher)
         block = _penalise(block, ids, row, metadata, tables, VOCAB)
-        tl.store(scores + ids, block, ids < tl.where(is_drawn, VOCAB, 0))
+        tl.store(scores + ids, block, ids < tl.where(is_drawn | MARKS_CUTS, VOCAB, 0))
         best, best_ids = tl.where(block > best, block, best), tl.where(block > best, ids, best_ids)
     top_logit = tl.max(highest, axis=0)
     row_lse = top_logit + tl.log(tl.sum(sums * tl.exp(highest - top_logit), axis=0))
@@ -93,15 +97,26 @@ def _sample(
         top_k, floor = tl.load(metadata.top_k + row), tl.full((), -INFINITY, tl.float32)
         if (top_k > 0) & (top_k < VOCAB):
             # The k-th of the lanes' maxima is a lower bound, and nearly always the answer.
-            floor = _kth_largest(maxima, top_k, floor, top, BLOCK, BLOCK)
-            floor = _kth_largest(scores, top_k, floor, top, VOCAB, BLOCK)
+            floor = _cutoff(maxima, top_k, floor, top, None, BLOCK, BLOCK)
+            floor = _cutoff(scores, top_k, floor, top, None, VOCAB, BLOCK)
         token, mass = _draw(scores, top, floor, False, row, metadata, VOCAB, BLOCK)
-        top_p, floor = tl.load(metadata.top_p + row), tl.load(scores + token)
+        cutoff, top_p, floor = floor, tl.load(metadata.top_p + row), tl.load(scores + token)
         while (top_p < 1) & (floor < top):
             other, likelier = _draw(scores, top, floor, True, row, metadata, VOCAB, BLOCK)
             stands = likelier < top_p * mass
             token = tl.where(stands, token, other)
             floor = tl.where(stands, top, tl.load(scores + other))
+        if MARKS_CUTS:
+            temperature = tl.load(metadata.temperature + row)
+            if top_p < 1:
+                cutoff = _cutoff(scores, top_p * mass, cutoff, top, temperature, VOCAB, BLOCK)
+            cutoff = tl.minimum(cutoff, tl.load(scores + token))  # however the sums have rounded
+            min_p = tl.load(metadata.min_p + row)
+            tl.debug_barrier()
+            for first in range(0, VOCAB, BLOCK):
+                block = _load(scores, first + lane, VOCAB)
+                is_cut = (block < cutoff) | (_weigh(block, top, temperature) < min_p)
+                tl.store(scores + first + lane, -INFINITY, is_cut & (first + lane < VOCAB))
     tl.store(tokens + row, tl.where(is_finite, token, NO_TOKEN))
     tl.store(lse + row, row_lse)
 
@@ -147,26 +162,36 @@ def _first_best(best: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tupl
 
 
 @helper
-def _kth_largest(
+def _weigh(block: tl.tensor, top: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.where(block == top, 1, tl.exp((block - top) / temperature))
+
+
+@helper
+def _cutoff(
     values: tl.tensor,
-    k: tl.tensor,
+    target: tl.tensor,
     low: tl.tensor,
-    high: tl.tensor,
+    top: tl.tensor,
+    temperature: tl.tensor,
     LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Bisect between two bounds, trying `low` first. A bound moves on to the nearest value."""
-    probe = low
+    """Find the value down to which the count, or with a temperature the weight, reaches `target`.
+
+    This bisects between `low`, which it tries first, and `top`. A bound moves to the nearest value.
+    """
+    probe, high = low, top
     while low < high:
-        count = tl.full((BLOCK,), 0, tl.int32)
+        total = tl.full((BLOCK,), 0, tl.float32)
         above = tl.full((BLOCK,), INFINITY, tl.float32)
         below = tl.full((BLOCK,), -INFINITY, tl.float32)
         for first in range(0, LENGTH, BLOCK):
             block = _load(values, first + tl.arange(0, BLOCK), LENGTH)
-            count += (block > probe).to(tl.int32)
+            share = 1.0 if temperature is None else _weigh(block, top, temperature)
+            total += tl.where(block > probe, share, 0)
             above = tl.minimum(above, tl.where(block > probe, block, INFINITY))
             below = tl.maximum(below, tl.where(block > probe, -INFINITY, block))
-        is_higher = tl.sum(count, axis=0) >= k
+        is_higher = tl.sum(total, axis=0) >= target
         low = tl.where(is_higher, tl.min(above, axis=0), low)
         high = tl.where(is_higher, high, tl.max(below, axis=0))
         middle = low * 0.5 + high * 0.5
@@ -195,7 +220,7 @@ def _draw(
     for first in range(0, VOCAB, BLOCK):
         ids = first + lane
         block = _load(scores, ids, VOCAB)
-        weights = tl.where(block == top, 1, tl.exp((block - top) / temperature))
+        weights = _weigh(block, top, temperature)
         passes = block > floor if IS_STRICT else block >= floor
         weights = tl.where(passes & (weights >= min_p), weights, 0)
         word = _hash_round(_hash_round(ids.to(tl.uint32) ^ SALT) ^ key)

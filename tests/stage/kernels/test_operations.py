@@ -308,14 +308,16 @@ def test_a_page_may_lie_beyond_32_bit_offsets(kind):
     paged.assert_attends([AttentionSpan(1, 20, 0, pages)], layer=1)
 
 
-def sample(kernels, logits, hows, penalties=(1.0, 0.0, 0.0, NO_SLOT, NO_SLOT), tables=None):
+def sample(
+    kernels, logits, hows, penalties=(1.0, 0.0, 0.0, NO_SLOT, NO_SLOT), tables=None, kept=None
+):
     """Each row in its own way: (temperature, top-k, top-p, min-p). Row r has r % 3 drafts."""
     word = noise.seed_word(7)
     rows = [(*how, *penalties, noise.key(word, r), r % 3, r % 2) for r, how in enumerate(hows)]
     columns = (torch.tensor(column).to(kernels.device) for column in zip(*rows, strict=True))
     tables = tables or SamplingTables.allocate(1, logits.shape[1], "cpu")
     given = SamplingMetadata(*columns), SamplingTables(*(t.to(kernels.device) for t in tables))
-    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), *given)]
+    return [result.cpu() for result in kernels.sample(logits.to(kernels.device), *given, kept)]
 
 
 @pytest.mark.parametrize(("vocab", "tile"), [(1003, 0), (20_000, 0), (20_000, 1)])
@@ -346,6 +348,19 @@ def test_penalties_drafts_and_masks_change_the_token_as_in_the_reference(kind, s
     unchanged = sample(plain, logits, hows)
     assert torch.equal(tokens, expected[0]) and not torch.equal(tokens, unchanged[0])
     assert_close(log_totals, logits.float().logsumexp(dim=1))
+
+
+@pytest.mark.parametrize("vocab", [70, 5000])
+@pytest.mark.parametrize("kind", PATHS)
+def test_the_kept_logits_equal_the_reference_and_change_no_token(kind, vocab):
+    pair, masks = both(kind), torch.randint(-(2**31), 2**31, (1, -(-vocab // 32))).int()
+    tables = SamplingTables(torch.randint(6, (1, vocab)).int(), torch.randn(1, vocab), masks)
+    hows = list(product([0.0, 0.7], [0, 20], [1.0, 0.8, 1e-9], [0.0, 0.05]))
+    given = torch.randn(len(hows), vocab) * 2, hows, (1.3, 0.4, 0.7, 0, 0), tables
+    kept = [torch.empty(len(hows), vocab, device=kernels.device) for kernels in pair]
+    for kernels, own in zip(pair, kept, strict=True):
+        assert torch.equal(sample(kernels, *given, own)[0], sample(kernels, *given)[0])
+    torch.testing.assert_close(kept[0].cpu(), kept[1])
 
 
 @pytest.mark.skipif(gpu.IS_REAL, reason="only the interpreter can count loads")

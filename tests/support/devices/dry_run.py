@@ -79,6 +79,7 @@ MODELS["qwen3_vl"] = {
     "vision_config": _TOWER | {"depth": 2, "deepstack_visual_indexes": [0]},
 }
 SETTINGS = {"qwen3_5_moe_text": {"speculate": 2, "proposer": "mtp", "ridge_rows": 1000}}
+SETTINGS["nanbeige"] = {"logprobs_mode": "processed_logprobs"}
 LAUNCHED = {
     "bfloat16": ["ouro", "nanbeige", "qwen3", "qwen3_moe", "gemma3_text", "huginn_raven"],
     "float16": ["ouro", "nanbeige", "qwen3", "huginn_raven"],
