@@ -145,6 +145,8 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
     options += ["--prefill", 2, "--decode", 2, "--both", 1, "--prefill-tp", 1, "--decode-tp", 1]
     options += ["-tp", 2, "--set", "stage.ridge_rows=99", "--set", "stage.proposer=lookup"]
     options += ["--log-level", "warning", "--set", "router.worker_timeout_s=4"]
+    # Faults this dense can hit one request three times by chance, which by default gives it up.
+    options += ["--set", "router.max_crashes=6"]
     options += ["--kv-offloading-size", TIER_GIB, "--kv-disk-size", TIER_GIB]
     options += ["--kv-disk-path", tmp_path / "disk", "--set", "stage.always_load=true"]
     with serve(save_looped(tmp_path, "ouro"), *options) as server:
