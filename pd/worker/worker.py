@@ -151,7 +151,7 @@ class Worker:
                 self._abort(request_id)
             case messages.Pixels(frame_hash, rgb):
                 self._encoder.receive(frame_hash, rgb)
-                self._wanted = [each for each in self._wanted if each in self._missing()]
+                self._wanted = list(filter(self._missing().__contains__, self._wanted))
             case messages.AddPeer(peer, peer_info):
                 if peer not in self._known_peers:
                     self._known_peers.add(peer)

@@ -150,7 +150,10 @@ class Service:
                     hold(fetched := sum(map(len, stored)))
                     size += fetched  # they count as if the body had sent them
                 else:
-                    await _unless_client_leaves(http, needs(hold))
+                    reading = asyncio.ensure_future(needs(hold))
+                    if reading not in await _race_with_disconnect(http, reading):
+                        raise ApiError(499, "the client left before its images were read")
+                    reading.result()
                 async with reader.permit(size):
                     result = await asyncio.to_thread(parse_and_process, result.raw, stored)
         if isinstance(result, ApiError):
@@ -167,12 +170,7 @@ class Service:
         _when_request_ends(lambda: dispatcher.withdraw(generations))
         building = asyncio.ensure_future(self.model.build_grammar(spec, parsed.tenant))
         failing = asyncio.create_task(outputs.get())  # nothing runs yet, so only an error can come
-        tasks = building, failing, asyncio.create_task(wait_for_disconnect(http.receive))
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
+        done = await _race_with_disconnect(http, building, failing)
         if failing in done:
             failing.result()
         if building in done:
@@ -187,17 +185,17 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
 
-async def _unless_client_leaves(http: Request, work: Awaitable[None]) -> None:
-    working = asyncio.ensure_future(work)
-    leaving = asyncio.create_task(wait_for_disconnect(http.receive))
+async def _race_with_disconnect(
+    http: Request, *given: asyncio.Future[Any]
+) -> set[asyncio.Future[Any]]:
+    """Wait until a task ends or the client leaves. Return those that ended, and cancel the rest."""
+    tasks = *given, asyncio.create_task(wait_for_disconnect(http.receive))
     try:
-        done, _ = await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
-        leaving.cancel()
-    if working not in done:
-        raise ApiError(499, "the client left before its images were read")
-    working.result()
+        for task in tasks:
+            task.cancel()
+    return done
 
 
 def _when_request_ends(callback: Callable[[], None]) -> None:

@@ -10,19 +10,24 @@ from stage.models.dense.llama import Llama
 from stage.models.dense.qwen import Qwen3VL, vl_text_config, with_switched_window
 
 
+def read_expert_layers(raw: RawConfig, num_layers: int) -> tuple[int, ...]:
+    step, dense = size(raw, "decoder_sparse_step", 1), listed(raw, "mlp_only_layers") or ()
+    return tuple(i for i in range(step - 1, num_layers, step) if i not in dense)
+
+
 class Qwen3Moe(Llama):
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         config = read_llama_fields(raw).with_one_window(with_switched_window(raw))
         count = size(raw, "num_experts", size(raw, "num_local_experts", 128, least=0), least=0)
-        step, dense = size(raw, "decoder_sparse_step", 1), listed(raw, "mlp_only_layers") or ()
+        layers = read_expert_layers(raw, config.num_layers)
         if not count:
             return replace(config, qk_norm=True)
         experts = ExpertsConfig(
             count=count,
             width=size(raw, "moe_intermediate_size", 768),
             routing=Routing(size(raw, "num_experts_per_tok", 8), flag(raw, "norm_topk_prob")),
-            layers=tuple(i for i in range(step - 1, config.num_layers, step) if i not in dense),
+            layers=layers,
         )
         return replace(config, qk_norm=True, experts=experts)
 

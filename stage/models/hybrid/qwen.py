@@ -17,6 +17,7 @@ from stage.loading.fields import RawConfig, size
 from stage.models.base import text_config, text_weight_name
 from stage.models.config import ModelConfig, read_llama_fields
 from stage.models.dense.llama import Llama, LlamaLayer
+from stage.models.experts.qwen import read_expert_layers
 from stage.models.vision.qwen import Qwen35Tower
 
 _LINEAR = "linear_attention"
@@ -134,9 +135,8 @@ class Qwen3Next(Qwen35Text):
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:
         raw = {**_DEFAULTS, "num_key_value_heads": 2, "num_experts_per_tok": 10, **raw}
-        config, step = _read_layers(raw), size(raw, "decoder_sparse_step", 1)
-        dense = fields.listed(raw, "mlp_only_layers") or ()
-        layers = tuple(i for i in range(step - 1, config.num_layers, step) if i not in dense)
+        config = _read_layers(raw)
+        layers = read_expert_layers(raw, config.num_layers)
         return _with_experts(config, raw, layers) if raw.get("num_experts") != 0 else config
 
 

@@ -55,10 +55,6 @@ class TowerConfig:
         return self.merge**2
 
     @property
-    def patch_values(self) -> int:
-        return _CHANNELS * self.repeats * self.patch**2
-
-    @property
     def layer_parameters(self) -> int:
         return self.layers * self.hidden * (4 * self.hidden + 2 * self.intermediate)
 
