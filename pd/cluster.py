@@ -13,21 +13,22 @@ from typing import Any
 import uvloop
 
 from pd.config import Config
+from pd.control.adapters import Adapters
+from pd.control.changes import Changes
 from pd.control.members import Members, Progress
-from pd.control.preflight import preflight
 from pd.control.relay import Relay
 from pd.control.routers import Routers
 from pd.control.scaling import Scaler
+from pd.control.served import Served
+from pd.control.versions import Versions
 from pd.control.workers import Workers
 from pd.host import gpus
 from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import Assignment, Done, GetActivity, Role, StoreQuery
-from router.text.chat_template import read_template
+from router.supervision import GetActivity, Role, StoreQuery
 from stage.api import SetupError
-from stage.models.checkpoint import Checkpoint, find_checkpoint
 from transport.rpc import RpcReply
 
 log = logging.getLogger(__name__)
@@ -59,18 +60,16 @@ def serve(
             usable = gpus.visible(config.stage.device)
             if config.stage.device == "cuda":
                 gpus.check_degree(max(config.cluster.degrees), len(usable))
-        checkpoint = _find_checkpoint(config)
+        config = (served := Served.find(config)).config
         progress(f"loading {config.cluster.model}")
         if config.stage.kv_layout == "shared":
             log.warning(
                 "stage.kv_layout shared changes the model's outputs, and ruins those of Ouro"
             )
-        with closing(launch(config, checkpoint.folder)) as launcher:
-            assignment = _assignment(config, checkpoint, launcher)
+        with closing(launch(config, served.checkpoint.folder)) as launcher:
             config = replace(config, router=replace(config.router, port=listener.port))
-            uvloop.run(
-                _run(config, assignment, launcher, routers, progress, partial(ready, listener.url))
-            )
+            served = replace(served, config=config)
+            uvloop.run(_run(served, launcher, routers, progress, partial(ready, listener.url)))
 
 
 def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> None:
@@ -86,19 +85,21 @@ def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> 
 
 
 async def _run(
-    config: Config,
-    assignment: Assignment,
+    served: Served,
     launcher: Launcher,
     routers: Routers,
     progress: Progress,
     ready: Callable[[], None],
 ) -> None:
+    config, assignment = served.config, served.assignment(launcher.keys)
     signals, drain_s = _stop_signals(), config.cluster.drain_timeout_s
     members = Members(launcher.address, launcher.keys, config.router, progress)
     workers = Workers(members, launcher, config)
     scaler = Scaler(workers, members, drain_s)
     relay = Relay(members, partial(_describe, config, members, scaler, routers))
-    routers.supervise(assignment, members, relay, partial(_answer, relay, scaler))
+    adapters = Adapters(members, relay, served.names, served.adapters)
+    changes = Changes(members, relay, scaler, Versions(members, relay, config), adapters)
+    routers.supervise(assignment, members, relay, partial(_answer, relay, changes))
     try:
         workers.add(map(Role, config.cluster.roles))
         if await _wait_for_first(_started(members, routers, relay), signals.get()):
@@ -112,7 +113,7 @@ async def _run(
     finally:
         members.close()
         await routers.stop()  # first, so that streams are told why they end
-        await scaler.stop()
+        await changes.stop()
         await workers.stop()
 
 
@@ -129,18 +130,12 @@ async def _drain(relay: Relay, seconds: float) -> None:
     await draining
 
 
-async def _answer(relay: Relay, scaler: Scaler, request: Any) -> RpcReply:
+async def _answer(relay: Relay, changes: Changes, request: Any) -> RpcReply:
     if isinstance(request, GetActivity):
         return await relay.activity(request)
     if isinstance(request, StoreQuery):
         return await relay.query_store(request)
-    try:
-        await scaler.scale(request.counts)
-    except (ValueError, SetupError) as error:
-        return Done(str(error), is_callers_fault=isinstance(error, ValueError))
-    finally:
-        relay.flush()
-    return Done()
+    return await changes.make(request)
 
 
 def _stop_signals() -> asyncio.Queue[signal.Signals]:
@@ -156,34 +151,6 @@ async def _wait_for_first(*awaitables: Awaitable[object]) -> object:
     futures = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
     return [future.result() for future in futures if not future.cancel()][-1]
-
-
-def _find_checkpoint(config: Config) -> Checkpoint:
-    cluster, stage = config.cluster, config.stage
-    checkpoint = find_checkpoint(
-        cluster.model,
-        cluster.revision,
-        weights=stage.load_format != "dummy",
-        overrides=stage.hf_overrides,
-        preflight=partial(preflight, config=config),
-    )
-    if max(cluster.degrees) > 1:  # so that a wrong degree is refused before its ranks are started
-        preflight(checkpoint, None, config)
-    return checkpoint
-
-
-def _assignment(config: Config, checkpoint: Checkpoint, launcher: Launcher) -> Assignment:
-    """Read the user's files once, so that a later router is like the first."""
-    template = config.router.chat_template
-    return Assignment(
-        model=config.cluster.model,
-        folder=str(checkpoint.folder),
-        may_lack_tokenizer=config.stage.load_format == "dummy",
-        chat_template=read_template(template) if template else None,
-        eos_token_ids=checkpoint.eos_token_ids,
-        generation_config=dict(checkpoint.read("generation_config.json")),
-        keys=launcher.keys,
-    )
 
 
 def _describe(config: Config, members: Members, scaler: Scaler, routers: Routers) -> dict[str, Any]:

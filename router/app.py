@@ -33,6 +33,8 @@ def create_app(service: Service, request_log: RequestLog, monitor: Monitor) -> A
         monitoring.create_routes(service, monitor, cluster_status),
         monitoring.static_routes(),
         control.create_routes(service, cluster_status),
+        control.adapter_routes(service),
+        control.weight_routes(service),
     ]
     return _assemble(routers, service.settings, request_log)
 

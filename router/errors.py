@@ -1,10 +1,12 @@
 """Errors as clients see them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 STARTING = "the cluster is still starting"
+ABORTED = "the request was aborted, since the cluster was paused"
+_MAX_LISTED = 16  # of the models that are served
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -34,6 +36,12 @@ class ApiError(Exception):
 def refusal(message: str) -> ApiError:
     """Build a 400 from a message that begins with a place in the body, such as `tools.0: ...`."""
     return ApiError(400, message, re.split("[.:]", message)[0])
+
+
+def unknown_model(name: str, served: Sequence[str]) -> ApiError:
+    others = ", ".join(map(repr, served[:_MAX_LISTED])) + ", ..." * (len(served) > _MAX_LISTED)
+    message = f"the model {name[:200]!r} does not exist; this server has {others}"
+    return ApiError(404, message, "model", "model_not_found")
 
 
 def overloaded(problem: str) -> ApiError:

@@ -121,7 +121,7 @@ class Answer(RpcReply):
 
 
 CODEC = Codec(
-    16,
+    17,
     *(Subscribe, Submit, Abort, Pixels, AddPeer, Ping, GetSteps, ResetPrefixCache),
     *(StepReport, Started, WantPixels, Answer),
 )

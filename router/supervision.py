@@ -47,6 +47,24 @@ class WorkerStatus:
     is_loading: bool = False  # it is starting, has been heard from, and is not silent
 
 
+class PauseMode(StrEnum):
+    """What a pause does with the requests that have begun. All others wait."""
+
+    WAIT = "wait"  # they run to their end
+    ABORT = "abort"
+    KEEP = "keep"  # they stop, and go on after it, with whatever weights there are then
+
+
+class Serving(Struct, frozen=True):
+    """This says what the cluster serves now."""
+
+    weights: int = 0  # their fingerprint
+    weight_version: str = "default"
+    adapters: dict[str, int] = {}  # each one's hash, by its name
+    pause: PauseMode | None = None
+    is_paused: bool = False  # by the admin, and not only for an update
+
+
 @dataclass
 class Loss:
     """A worker or a router that has failed."""
@@ -86,13 +104,14 @@ def sum_totals(*parts: Totals) -> Totals:
 class Assignment(Struct):
     """This first message has what a router needs to load the tokenizer and to reach workers."""
 
-    model: str
+    names: tuple[str, ...]  # of the base model
     folder: str
     may_lack_tokenizer: bool
     chat_template: str | None
     eos_token_ids: frozenset[int]
     generation_config: dict[str, Any]
     keys: CurveKeys | None
+    default_adapter: str = ""  # for requests that name no model
 
 
 class ClusterUpdate(Struct):
@@ -105,6 +124,7 @@ class ClusterUpdate(Struct):
     num_failures: int
     is_draining: bool = False
     description: dict[str, Any] = {}  # the settings and the routers
+    serving: Serving = Serving()
 
 
 class LoadUpdate(Struct):
@@ -116,6 +136,16 @@ class LoadUpdate(Struct):
 
 class WaitUntilIdle(RpcRequest):
     """A router replies `Done` once it has answered all that it had accepted."""
+
+
+class WaitUntilPaused(RpcRequest):
+    """A router replies `Done` once none of its requests may run any more, or the pause is over."""
+
+
+class WaitUntilUnused(RpcRequest):
+    """A router replies `Done` once none of its requests has this adapter."""
+
+    adapter: int
 
 
 class Flush(RpcRequest):
@@ -133,6 +163,7 @@ class FatalError(Struct):
     """A router or a worker cannot start or cannot go on, and asks to be ended."""
 
     reason: str
+    is_planned: bool = False  # nothing has failed, but only a successor can do what was asked
 
 
 class Heartbeat(Struct):
@@ -158,10 +189,34 @@ class WorkerUnreachable(Struct):
     reason: str
 
 
-class Scale(RpcRequest):
-    """The supervisor replies `Done` once the cluster has these counts of workers."""
+# Changes. The supervisor replies `Done` once one is made and all routers know of it.
 
+
+class Scale(RpcRequest):
     counts: dict[Role, int]
+
+
+class SetPause(RpcRequest):
+    mode: PauseMode | None
+
+
+class UpdateWeights(RpcRequest):
+    path: str
+    version: str | None
+    mode: PauseMode
+
+
+class LoadAdapter(RpcRequest):
+    name: str
+    path: str
+    may_replace: bool
+
+
+class UnloadAdapter(RpcRequest):
+    name: str
+
+
+Change = Scale | SetPause | UpdateWeights | LoadAdapter | UnloadAdapter
 
 
 # Stored responses. A router sends the first four, and the others answer its queries.
@@ -234,9 +289,18 @@ class Done(RpcReply):
 
 
 CODEC = Codec(
-    2,
-    *(Assignment, ClusterUpdate, LoadUpdate, WaitUntilIdle, Flush),
-    *(Loaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable, Scale),
+    3,
+    *(
+        Assignment,
+        ClusterUpdate,
+        LoadUpdate,
+        WaitUntilIdle,
+        WaitUntilPaused,
+        WaitUntilUnused,
+        Flush,
+    ),
+    *(Loaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable),
+    *(Scale, SetPause, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
     *(GetActivity, Activity, Done),
 )

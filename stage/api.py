@@ -12,12 +12,17 @@ PAGE_TOKENS = 16
 HASH_BYTES = 32
 SNAPSHOT_SUFFIX_BYTES = 3
 MAX_LOGPROBS = 20  # alternatives for each token
+FINGERPRINT = "weights fingerprint"  # its key in an engine's signature
 # A grammar's error begins with this. The fault is the request's, so a retry would meet it again.
 GRAMMAR_ERROR = "the grammar cannot go on"
 
 
 class SetupError(Exception):
     """A start-up fault that the user can fix. Its message is one line that gives cause and cure."""
+
+
+class NeedsRestart(SetupError):
+    """A worker cannot take new weights in place, but its successor can load them."""
 
 
 class ParamError(ValueError):
@@ -98,11 +103,14 @@ class Namespace:
     salt: bytes = b""  # stands for the tenant and the request's `cache_salt`
     epoch: int = 0  # each reset of the prefix cache raises it
     is_short: bool = False  # whether KV is made with LongRoPE's short factors
+    weights: int = 0  # their fingerprint, or 0 for whichever an engine has
+    adapter: int = 0  # the hash of its files, or 0 for none
 
     @property
     def root(self) -> bytes:
         """The parent of the first page's hash."""
-        return hashlib.sha256(b"%d %d %b" % (self.epoch, self.is_short, self.salt)).digest()
+        fields = self.epoch, self.is_short, self.weights, self.adapter, self.salt
+        return hashlib.sha256(b"%d %d %d %d %b" % fields).digest()
 
 
 class Phase(StrEnum):
@@ -294,6 +302,7 @@ class EngineStats:
     timed_chunks: int = 0  # and those that finished a chunk of a prompt
     tiers: dict[str, TierUsage] = field(default_factory=dict)  # the pool, and host or disk if used
     awaited_peers: tuple[str, ...] = ()  # from which waiting requests are still to load
+    adapters: dict[int, int] = field(default_factory=dict)  # in its slots, each with its users
 
 
 _DEFAULT_ROOT = Namespace().root

@@ -68,6 +68,7 @@ class Engine:
             timed_chunks=scheduler.cost_model.timed[CodaPurpose.CHUNK],
             tiers=scheduler.sources.usage,
             awaited_peers=scheduler.sources.awaited_peers(self.requests.values()),
+            adapters=scheduler.kv_cache.adapters.resident,
         )
 
     def step(self, before_batch: Callable[[], None] | None = None) -> list[Output]:

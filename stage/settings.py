@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 # A chunk reads nearly every expert, and at the usual budget each gets too few rows to pay for that.
 EXPERTS_TOKEN_BUDGET = 8192
+HIGHEST_LORA_RANK = 512
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
@@ -45,6 +46,12 @@ class StageSettings:
     kv_disk_path: str | None = field(default=None, metadata={"min_length": 1})
     kv_disk_size: float = field(default=16, metadata={"gt": 0, "le": 2**30})
     always_load: bool = False
+
+    # LoRA adapters.
+    enable_lora: bool = False
+    max_loras: int = field(default=8, metadata={"ge": 1, "le": 1024})  # slots on each device
+    max_lora_rank: int = field(default=16, metadata={"ge": 1, "le": HIGHEST_LORA_RANK})
+    lora_experts: bool = True  # whether slots have room for deltas of routed experts
 
     # Loops and early exit.
     loops: int | None = field(default=None, metadata={"ge": 1, "le": 1024})

@@ -5,12 +5,23 @@ import logging
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from stage.api import PAGE_TOKENS, Request, SamplingParams, SetupError
+from stage.api import (
+    FINGERPRINT,
+    PAGE_TOKENS,
+    Namespace,
+    NeedsRestart,
+    Request,
+    SamplingParams,
+    SetupError,
+)
 from stage.cache.sizing import MemoryNeeds, resolve_max_model_len, tier_bytes
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.connector import Connector
@@ -18,8 +29,10 @@ from stage.devices.base import Device, Stream
 from stage.engine import Engine
 from stage.kernels.base import ModelShape
 from stage.kernels.quantization import EIGHT_BIT_TYPES
+from stage.kernels.weight_memory import OTHER_FORM
 from stage.layers.exit_gate import convergence_gate, random_gate
 from stage.layers.weight_loader import WeightLoader
+from stage.loading.adapter_files import AdapterFiles
 from stage.loading.quantized.formats import find_format
 from stage.loading.weight_reader import CHECKSUMS
 from stage.models import model_class
@@ -27,11 +40,12 @@ from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
 from stage.models.counting import count_parameters, guess_costs
 from stage.runner import frames
+from stage.runner.adapter_bank import AdapterBank, slots_bytes
 from stage.runner.buffers import Buffers, row_width
 from stage.runner.model_runner import ModelRunner
 from stage.runner.page_plan import PagePlan
 from stage.runner.programs import Programs
-from stage.runner.ranks import Primary, Secondary
+from stage.runner.ranks import Change, DropAdapter, Overwrite, Primary, Secondary
 from stage.scheduler.exits import loop_limits
 from stage.scheduler.profile import EngineProfile, TowerProfile
 from stage.scheduler.scheduler import Scheduler
@@ -41,7 +55,7 @@ from stage.tiers.disk import DiskPages
 from stage.tiers.folder import EntryFolder
 from stage.tiers.group_copier import GroupCopier
 from stage.tiers.rank_copier import RankCopier
-from stage.weights import build_model, open_weights
+from stage.weights import build_model, check_new_weights, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +80,18 @@ class Stage:
         peer_degrees: Iterable[int] = (),
         is_prefill: bool = False,
         joins_late: bool = False,
+        weights: Path | None = None,
     ) -> None:
-        """With `joins_late`, the cluster already serves, so the start does not depend on a disk."""
+        """With `joins_late`, the cluster already serves, so the start does not depend on a disk.
+
+        `weights` is the folder of an update, whose weights stand in for the checkpoint's.
+        """
         self._joins_late = joins_late
         self._device, self._collectives, self._is_prefill = device, collectives, is_prefill
         self._degrees = collectives.partition.degree, *peer_degrees
         try:
-            checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
-            self._load(checkpoint, replace(settings, device=device.name))
+            self._checkpoint = replace(checkpoint, overrides=settings.hf_overrides or {})
+            self._load(self._checkpoint, replace(settings, device=device.name), weights)
         except SetupError as error:
             if settings.hf_overrides and "config.json" in str(error):
                 raise SetupError(f"with --hf-overrides applied, {error}") from None
@@ -97,9 +115,9 @@ class Stage:
 
         def engine(profile: EngineProfile | None = None, disk: DiskPages | None = None) -> Engine:
             profile = profile or replace(self.profile, host_pages=0)
-            return Engine(
-                Scheduler(self.settings, profile, copier, connector, disk), runner, connector
-            )
+            scheduler = Scheduler(self.settings, profile, copier, connector, disk)
+            scheduler.can_serve = self._can_serve
+            return Engine(scheduler, runner, connector)
 
         def warm_up() -> None:
             self._time_request(engine(), *trial)
@@ -121,11 +139,46 @@ class Stage:
 
     def create_secondary(self) -> Secondary:
         """Return what any rank but the first runs in place of an engine."""
-        return Secondary(
-            self._programs, self._stream, self._create_copier(self._collectives.report)
-        )
+        copier = self._create_copier(self._collectives.report)
+        return Secondary(self._programs, self._stream, copier, self._apply)
 
-    def _load(self, checkpoint: Checkpoint, settings: StageSettings) -> None:
+    def check_weights(self, folder: Path) -> int:
+        return check_new_weights(self.model, self._checkpoint, self.settings, folder)
+
+    def change(self, change: Change) -> Future[Any] | None:
+        """Change the weights or the adapters on all ranks. No batch may use what is replaced.
+
+        A new adapter is ready, or is refused, when the future that this returns is done.
+        """
+        self._collectives.broadcast(change)
+        return self._apply(change)
+
+    def _apply(self, change: Change) -> Future[Any] | None:
+        match change:
+            case Overwrite(folder):
+                self._overwrite(Path(folder))
+            case AdapterFiles() if self._adapters:
+                return self._adapters.add(change)
+            case DropAdapter(adapter) if self._adapters:
+                self._adapters.drop(adapter)
+        return None
+
+    def _overwrite(self, folder: Path) -> None:
+        model, ranks = self.model, self._collectives
+        opened = self._checkpoint, self.settings, torch.float32, model.kernels, ranks, folder
+        config, loader, _ = open_weights(*opened)
+        build_model(type(model), config, loader)
+        if self._adapters and loader.adapted and not self._adapters.fits(loader.adapted):
+            raise NeedsRestart(OTHER_FORM)
+        self._sign(loader)
+        if self._disk:
+            self._disk.set_meaning(self._meaning | self.signature)
+
+    def _can_serve(self, namespace: Namespace) -> bool:
+        has_adapter = not namespace.adapter or namespace.adapter in (self._adapters or ())
+        return has_adapter and namespace.weights in (0, self.fingerprint)
+
+    def _load(self, checkpoint: Checkpoint, settings: StageSettings, weights: Path | None) -> None:
         device, ranks, partition = self._device, self._collectives, self._collectives.partition
         if settings.dtype == "auto":
             settings = replace(settings, dtype=device.fastest_dtype())
@@ -142,7 +195,10 @@ class Stage:
         kv_dtype = EIGHT_BIT_TYPES.get(settings.kv_cache_dtype)
         config.check_kv_dtype(settings.kv_cache_dtype)
 
-        config, loader = open_weights(checkpoint, settings, stored, device.kernels(dtype), ranks)
+        kernels = device.kernels(dtype)
+        config, loader, limit = open_weights(checkpoint, settings, stored, kernels, ranks, weights)
+        if limit and not partition.rank:
+            log.warning("only text is served, since %s", limit)
         settings = replace(settings, proposer="mtp") if config.has_draft_layer else settings
         config.check_degree(partition.degree, loader.input_multiple)
         heads = len(partition.of(config.num_heads))
@@ -178,6 +234,11 @@ class Stage:
         estimate = self._size_pool(settings, needs, config.max_positions)
 
         self.model = build_model(model_type, config, loader)
+        self._adapters = None
+        if loader.adapted:
+            needs = replace(needs, adapters=slots_bytes(loader.adapted, settings))
+            estimate = self._size_pool(settings, needs, config.max_positions)
+            self._adapters = AdapterBank(self.model, loader.adapted, settings, device.host_memory)
         shape = ModelShape(
             heads=heads,
             kv_heads=layout.kv_heads,
@@ -195,6 +256,7 @@ class Stage:
             has_reach=bool(tower and tower.sees_ahead),
             rotates_by_row=bool(tower and tower.rope_sections),
             tower=frames.attention_shape(tower) if tower else None,
+            adapter_rank=settings.max_lora_rank * settings.enable_lora,
         )
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
@@ -231,31 +293,30 @@ class Stage:
         self.buffers = self._programs.buffers
         for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
             log.warning("%s", warning)
-        self.signature = self._signature(loader)
+        self._sign(loader)
         # Within LongRoPE's short context, no page's namespace says which factors it was made with.
-        meaning = self.signature | {
+        self._meaning = {
             "config.json": json.dumps(checkpoint.config, sort_keys=True),
             "is always short": str(self.max_model_len <= config.short_context),
         }
-        page = plan.cut, plan.part_bytes
+        meaning, page = self._meaning | self.signature, (plan.cut, plan.part_bytes)
         self._disk = DiskPages(folder, meaning, *page, partition) if folder else None
         if self._disk and not (self._joins_late or partition.rank):
             self._disk.resume()
 
-    def _signature(self, loader: WeightLoader) -> dict[str, str]:
+    def _sign(self, loader: WeightLoader) -> None:
         """KV means the same to two engines, of whatever degrees, only if they agree on all this."""
         settings, config, plan = self.settings, self.model.config, self._plan
         page = f"{plan.whole.shape} {plan.cut}" if plan.states else plan.whole.shape
-        checksum = (
-            sum(each for (each,) in self._collectives.exchange([loader.checksum])) % CHECKSUMS
-        )
-        return {
+        shares = self._collectives.exchange([loader.checksum])
+        self.fingerprint = sum(each for (each,) in shares) % CHECKSUMS
+        self.signature = {
             "dtype": settings.dtype,
             "weight type": loader.weight_type,
             "KV type": settings.kv_cache_dtype,
             "loops": str(settings.loops),
             "page layout": f"{settings.device} {settings.kernels} {settings.kv_layout} {page}",
-            "weights fingerprint": f"{checksum:016x}",
+            FINGERPRINT: f"{self.fingerprint:016x}",
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
         }
@@ -305,7 +366,10 @@ class Stage:
         elif settings.exit_mode == "convergence":
             gate = convergence_gate(model.config.hidden_size)
         buffers = Buffers(model, self._plan, pages, settings.max_model_len, settings)
-        programs = Programs(model, self._plan.layers, buffers, gate, settings.logprobs_mode)
+        if self._adapters:
+            self._adapters.create_entries(settings.max_rows)
+        layers, mode = self._plan.layers, settings.logprobs_mode
+        programs = Programs(model, layers, buffers, gate, mode, self._adapters)
         runner = ModelRunner(programs, stream := self._device.create_stream(settings.max_rows))
         runner.capture_graphs(settings.max_num_seqs, settings.speculate, only_largest=is_trial)
         return programs, stream, runner

@@ -1,9 +1,11 @@
-"""Opens a checkpoint's weights for a model to read, or only their headers, to check it early."""
+"""Opens a checkpoint's weights for a model to read, or to check them or their headers early."""
 
-import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from stage.api import SetupError
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels.base import Kernels
 from stage.kernels.reference import ReferenceKernels
+from stage.layers.adapters import AdaptedLayers
 from stage.layers.draft_layer import DraftNames
 from stage.layers.weight_loader import WeightLoader
 from stage.loading import tensors
@@ -24,8 +27,6 @@ from stage.models.vision.config import Processor, TowerConfig
 from stage.models.vision.tower import TOWER, Tower
 from stage.settings import StageSettings
 
-log = logging.getLogger(__name__)
-
 _DEFAULTS = StageSettings()
 
 
@@ -35,25 +36,24 @@ def open_weights(
     stored_dtype: torch.dtype,
     kernels: Kernels,
     collectives: Collectives,
-) -> tuple[ModelConfig, WeightLoader]:
-    """Return the config, with any draft layer and tower that are to be loaded, and the weights."""
+    folder: Path | None = None,
+) -> tuple[ModelConfig, WeightLoader, str]:
+    """Return what `_loader` does, for the checkpoint's own weights or for those in `folder`."""
 
     def open_source(rename: tensors.Rename) -> tensors.TensorSource:
-        if settings.load_format == "dummy":
+        if settings.load_format == "dummy" and not folder:
             return tensors.RandomWeights(stored_dtype)
-        paths = [checkpoint.folder / name for name in checkpoint.weight_files]
+        paths = _paths(folder or checkpoint.folder)
         return tensors.SafetensorsFiles(paths, rename, is_sliced=collectives.partition.degree > 1)
 
-    config, loader, limit = _loader(checkpoint, open_source, kernels, settings, collectives)
-    if limit and not collectives.partition.rank:
-        log.warning("only text is served, since %s", limit)
-    return config, loader
+    return _loader(checkpoint, open_source, kernels, settings, collectives)
 
 
 def build_model(family: type[Model], config: ModelConfig, loader: WeightLoader) -> Model:
-    model = family(config, loader)
-    if family.tower_type and config.tower:
-        model.tower = family.tower_type(config.tower, loader)
+    with loader.kernels.memory.building():
+        model = family(config, loader)
+        if family.tower_type and config.tower:
+            model.tower = family.tower_type(config.tower, loader)
     loader.finish()
     return model
 
@@ -79,6 +79,56 @@ def check_model(
         build_model(model_type, config, loader)
 
 
+def check_new_weights(
+    served: Model, checkpoint: Checkpoint, settings: StageSettings, folder: Path
+) -> int:
+    """Read all the weights in a folder and return their fingerprint, unless they cannot be served.
+
+    This holds one tensor at a time and changes nothing, so any thread may do it.
+    """
+    family, new = type(served), replace(checkpoint, folder=folder)
+    old_traits, new_traits = (_traits(each) for each in (checkpoint, new))
+    for name, value in old_traits.items():
+        if new_traits.get(name) != value:
+            is_short = isinstance(value, int | float | str)
+            both = f" ({new_traits.get(name)} in place of {value})" if is_short else ""
+            raise SetupError(f"its config.json is another model's, since its {name} differs{both}")
+
+    def open_source(rename: tensors.Rename) -> tensors.TensorSource:
+        return tensors.FiniteFiles(_paths(folder), rename, served.kernels.dtype)
+
+    settings = replace(settings, quantization=None, enable_lora=False)
+    config, loader, limit = _loader(checkpoint, open_source, _Discarding(torch.float32), settings)
+    if config != served.config:
+        raise SetupError(limit or "it has a tower or an MTP layer that the served weights lack")
+    build_model(family, config, loader)
+    return loader.checksum
+
+
+class _Discarding(ReferenceKernels):
+    """These kernels build layers that hold no matrix."""
+
+    def linear(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    def experts(self, weights: Iterable[Any], *_: Any, **__: Any) -> Any:
+        deque(weights, maxlen=0)
+
+    float32_linear = head_linear = embedding = linear
+
+
+def _traits(checkpoint: Checkpoint) -> dict[str, object]:
+    """Return all that the config says of a model, but the type in which it is stored."""
+    raw = checkpoint.config
+    config = model_class(raw["model_type"]).read_config(raw)
+    kind = {"model_type": raw["model_type"], "quantisation": find_format(raw, checkpoint.read)}
+    return kind | vars(config) | {"stored_dtype": None}
+
+
+def _paths(folder: Path) -> list[Path]:
+    return [folder / name for name in Checkpoint(folder).weight_files]
+
+
 def _loader(
     checkpoint: Checkpoint,
     open_source: Callable[[tensors.Rename], tensors.TensorSource],
@@ -86,7 +136,10 @@ def _loader(
     settings: StageSettings,
     collectives: Collectives = SINGLE_RANK,
 ) -> tuple[ModelConfig, WeightLoader, str]:
-    """Return also why a model that could see images will not, unless the user wants that."""
+    """Return the config, with any draft layer and tower that are to be loaded, and the weights.
+
+    Return also why a model that could see images will not, unless the user wants that.
+    """
     family = model_class(checkpoint.config["model_type"])
     config = family.read_config(checkpoint.config)
     stored_as = find_format(checkpoint.config, checkpoint.read)
@@ -110,11 +163,12 @@ def _loader(
         source.allow_unused(f"{TOWER}.head." if config.tower else "vision.", forgets=True)
         for prefix in _draft_prefixes(source, config.num_layers):
             source.allow_unused(prefix, forgets=not config.has_draft_layer)
-    return (
-        config,
-        WeightLoader(source, kernels, stored_as, settings.quantization, collectives),
-        limit,
-    )
+    adapted = None
+    if settings.enable_lora:  # PEFT knows no draft layer, and a tower's rows have no adapter
+        drafting = [f"model.layers.{config.num_layers}."] * config.has_draft_layer
+        adapted = AdaptedLayers(kernels, ("vision.", "mtp.", *drafting), settings.lora_experts)
+    loader = WeightLoader(source, kernels, stored_as, settings.quantization, collectives, adapted)
+    return config, loader, limit
 
 
 def _read_tower(

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, asdict, dataclass, field, fields
 from decimal import Decimal
 from difflib import get_close_matches
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 class ClusterSettings:
     model: str = field(default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"min_length": 1})
     revision: str | None = None
+    lora_modules: tuple[str, ...] = ()  # each is NAME=PATH
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
@@ -104,9 +105,11 @@ FLAGS = frozenset(
     | {"max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculate", "loops"}
     | {"kv_offloading_size", "kv_disk_path", "kv_disk_size"}
     | {"allowed_media_domains", "language_model_only", "mm_processor_kwargs", "logprobs_mode"}
+    | {"enable_lora", "lora_modules", "max_loras", "max_lora_rank"}
 )
 _ALLOWED = "allowed_origins", "allowed_media_domains"
-LISTS = frozenset({"api_key", "served_model_name", *_ALLOWED})  # they take several values
+# These take several values.
+LISTS = frozenset({"api_key", "served_model_name", "lora_modules", *_ALLOWED})
 JSON_OBJECTS = "hf_overrides", "mm_processor_kwargs"
 _TOP_LEVEL = FLAGS | {"tenants"}
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
@@ -116,7 +119,7 @@ SETTINGS: dict[str, tuple[str, Field[Any]]] = {
     for setting in fields(kind)
 }
 _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
-_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching", "language_model_only"}
+_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching", "language_model_only", "enable_lora"}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])")
 
 
@@ -152,6 +155,8 @@ def load(
                 "set prefill, decode or both to 1 or more"
             )
     _check_tiers(given)
+    if given.get("lora_modules") and not given.setdefault("enable_lora", True):
+        raise SetupError("--lora-modules needs adapters; leave it or --no-enable-lora out")
     if path := given.get("kv_disk_path"):  # so that it means the same to every worker
         given["kv_disk_path"] = str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111
     if given.get("placement") == "adaptive":
@@ -164,6 +169,13 @@ def load(
     config = Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
     keys.check_tenants(config.router)
     return config
+
+
+def check_adapter_name(name: str, taken: Collection[str]) -> None:
+    if not (name.strip() and name.isprintable()):
+        raise SetupError(f"an adapter cannot be named {name!r}; choose printable characters")
+    if name in taken:
+        raise SetupError(f"the name {name!r} is the model's or another adapter's; choose another")
 
 
 def _check_tiers(given: dict[str, Any]) -> None:
@@ -280,6 +292,8 @@ def nearest_setting(name: str) -> str:
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
+    if name == "lora_modules":
+        return vllm.read_adapters(value, f"{name}{where}" if where else as_flag(name))
     _, setting = SETTINGS[name]
     kind: Any = Annotated[setting.type, pydantic.Field(**setting.metadata)]
     # Numbers and booleans are validated as text, so that YAML's `yes` is not taken for 1.

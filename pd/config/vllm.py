@@ -151,8 +151,11 @@ ROWS = (
     Row("response_role", ("assistant",), "a reply's role is assistant"),
     Row("download_dir", _NONE, "set the variable HF_HUB_CACHE"),
     Row("hf_token", _NONE, "set the variable HF_TOKEN"),
-    Row("enable_lora!", _OFF, "merge the adapter into the checkpoint"),
-    Row("lora_modules max_loras max_lora_rank", _NONE, "merge the adapter into the checkpoint"),
+    Row(
+        "max_cpu_loras lora_dtype fully_sharded_loras! lora_extra_vocab_size",
+        ANY,
+        "every loaded adapter stays in host memory, in 16 bits and split among the ranks",
+    ),
     Row("shutdown_timeout", _NONE, "use --set cluster.drain_timeout_s"),
     Row("sse_keep_alive_interval", _NONE, "use --set router.sse_keep_alive_s"),
     Row("max_num_queued_reqs", _NONE, "use --set router.max_waiting"),
@@ -216,6 +219,26 @@ def read_media_limits(value: Any, place: str, note: Note) -> dict[str, Any]:
             f"""{place} is no JSON object; write it as in '{{"image": 8}}'"""
         ) from None
     return {"language_model_only": True} if str(count) == "0" else {"router.max_images": count}
+
+
+def read_adapters(value: Any, place: str) -> tuple[str, ...]:
+    """Return NAME=PATH for each adapter: of that form, a JSON object, or a pair of a mapping."""
+    if isinstance(value, dict) and not {"name", "path"} <= value.keys():
+        value = [{"name": name, "path": path} for name, path in value.items()]
+    adapters = []
+    for given in value if isinstance(value, list | tuple) else [value]:
+        try:
+            if isinstance(given, str) and not given.lstrip().startswith("{"):
+                name, path = given.split("=", 1)
+            else:
+                fields = json.loads(given) if isinstance(given, str) else given
+                name, path = fields["name"], fields["path"]
+        except (ValueError, KeyError, TypeError):
+            name = path = ""
+        if not (name and path) or "=" in str(name) or isinstance(path, dict | list):
+            raise SetupError(f"{place} cannot be {given!r:.200}; write each adapter as NAME=PATH")
+        adapters.append(f"{name}={path}")
+    return tuple(adapters)
 
 
 def _read_one_limit(medium: str, count: Any, place: str, note: Note) -> dict[str, Any]:

@@ -9,16 +9,20 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Protocol
 
+from msgspec import structs
+
 from pd.launchers.base import Process
 from pd.worker import messages
 from pd.worker.messages import HEARTBEAT_INTERVAL_S, on_rank
+from pd.worker.spec import WeightsSource
 from router.messages import WorkerInfo
 from router.settings import RouterSettings
-from router.supervision import FatalError, Loss, Role, WorkerState, WorkerStatus
-from stage.api import EngineStats, SetupError
+from router.supervision import FatalError, Loss, Role, Serving, WorkerState, WorkerStatus
+from stage.api import FINGERPRINT, EngineStats, SetupError
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
 from transport.keys import CurveKeys
+from transport.rpc import PendingCalls, RpcRequest
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +75,13 @@ class Member:
 
 @dataclass(eq=False)
 class WorkerMember(Member, WorkerStatus):
-    info: WorkerInfo | None = None
+    offer: WorkerInfo | None = None  # once it is warm
+    info: WorkerInfo | None = None  # the same, once it has been admitted to serve
+    weights: int = 0  # their fingerprint
+    asked_for: int = 0  # the fingerprint that was in force when it was last told to load weights
+    adapters: set[int] = field(default_factory=set)
+    obstacle: str = ""  # why it is warm, but will not be admitted as things are
+    calls: PendingCalls = field(default_factory=PendingCalls)
     has_spoken: bool = False
     stats: EngineStats = field(default_factory=EngineStats)
 
@@ -87,6 +97,9 @@ class Members:
         self.routers: set[Member] = set()  # those that are running
         self.workers: dict[str, WorkerMember] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
+        self.serving = Serving()
+        self.source: WeightsSource | None = None  # of the weights in force, after an update
+        self.on_warm: Callable[[WorkerMember], object] = self.admit
         # The relay sets these.
         self.on_change: Callable[[], None] = lambda: None  # a worker's status has changed
         self.on_failure: Callable[[], None] = lambda: None
@@ -111,10 +124,38 @@ class Members:
         del self.workers[name]
         self.on_change()
 
+    @property
+    def warm(self) -> list[WorkerMember]:
+        return [w for w in self.workers.values() if w.offer and w.state is not WorkerState.DOWN]
+
+    @property
+    def admitted(self) -> list[WorkerMember]:
+        return [worker for worker in self.warm if worker.info]
+
     def broadcast(self, message: object) -> None:
-        for worker in self.workers.values():
-            if worker.info and worker.state is not WorkerState.DOWN:
-                self._channel.send(worker.id, message)
+        for worker in self.warm:
+            self._channel.send(worker.id, message)
+
+    async def call(self, worker: WorkerMember, request: RpcRequest) -> messages.Outcome | None:
+        """Return a warm worker's answer, or None if it is lost first."""
+        if worker.state is WorkerState.DOWN:
+            return None
+        send = partial(self._channel.send, worker.id)
+        outcome: messages.Outcome | None = await worker.calls.call(send, request, None)
+        return outcome
+
+    def admit(self, worker: WorkerMember) -> None:
+        """Let a warm worker serve."""
+        assert worker.offer is not None
+        worker.info, worker.ready_at, worker.obstacle = worker.offer, time.monotonic(), ""
+        infos = self.worker_info or worker.info, worker.info
+        self.worker_info = min(infos, key=lambda info: info.max_model_len)
+        self._set_state(worker, WorkerState.READY)
+        if self.is_in_service:
+            log.warning("%s is ready", worker.id)
+        elif all(other.state is WorkerState.READY for other in self.workers.values()):
+            self.is_in_service = True
+            self.started.set_result(None)
 
     def restore_address(self) -> None:
         self._channel.restore_address()
@@ -125,8 +166,9 @@ class Members:
             return
         worker.state = WorkerState.DOWN
         worker.fail(reason)
+        worker.calls.finish_all()
         idle = replace(worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
-        self._set_stats(worker, replace(idle, tiers={}, awaited_peers=()))
+        self._set_stats(worker, replace(idle, tiers={}, awaited_peers=(), adapters={}))
         self.num_failures += not is_planned
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
@@ -195,26 +237,28 @@ class Members:
                 self.progress(f"{name}: {text}", share)
             case WorkerInfo():
                 self._register(worker, message)
-            case FatalError(reason):
-                self.mark_down(name, on_rank(rank, reason))
+            case messages.Outcome():
+                worker.calls.finish(message.call_id, message)
+            case FatalError(reason, is_planned):
+                if is_planned:
+                    log.warning("%s must be replaced, since %s", name, reason)
+                self.mark_down(name, on_rank(rank, reason), is_planned=is_planned)
             case Unreadable(reason):
                 self.mark_down(name, f"it sent {reason}; install the same pdloop for every worker")
 
     def _register(self, worker: WorkerMember, info: WorkerInfo) -> None:
-        first = self.worker_info or info
+        """Once the cluster serves, other weights are no reason to refuse a worker."""
+        first = self.worker_info or next((each.offer for each in self.warm), None) or info
         for key, expected in first.signature.items():
-            if (found := info.signature.get(key)) != expected:
+            found = info.signature.get(key)
+            if found != expected and not (self.is_in_service and key == FINGERPRINT):
                 difference = f"its {key} is {found}, but the other workers' is {expected}"
                 self.mark_down(worker.id, f"{difference}; give all the same model and settings")
                 return
-        worker.info, worker.ready_at = info, time.monotonic()
-        self.worker_info = min(first, info, key=lambda info: info.max_model_len)
-        self._set_state(worker, WorkerState.READY)
-        if self.is_in_service:
-            log.warning("%s is ready", worker.id)
-        elif all(other.state is WorkerState.READY for other in self.workers.values()):
-            self.is_in_service = True
-            self.started.set_result(None)
+        worker.offer, worker.weights = info, int(info.signature.get(FINGERPRINT, "0"), 16)
+        if not self.is_in_service:
+            self.serving = structs.replace(self.serving, weights=worker.weights)
+        self.on_warm(worker)
 
     def _set_state(self, worker: WorkerMember, state: WorkerState) -> None:
         worker.state = state

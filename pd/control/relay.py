@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+from msgspec.structs import replace
+
 from pd.control.members import Members, WorkerMember
 from pd.control.response_store import ResponseStore
 from pd.worker.messages import RouterDown
@@ -87,7 +89,7 @@ class Relay:
     async def activity(self, question: GetActivity) -> Activity:
         """Add up all routers' activity. The totals are kept here, so a router's end lowers none."""
         self.flush()
-        answers: list[Activity] = await self._call_all(question, _CALL_TIMEOUT_S)
+        answers: list[Activity] = await self.call_all(question, _CALL_TIMEOUT_S)
         self.flush()
         return Activity(
             sum_totals(self._retired, *(router.totals for router in self._routers.values())),
@@ -98,16 +100,22 @@ class Relay:
             list(self._members.losses),
         )
 
+    async def publish(self, **changes: Any) -> None:
+        """Change fields of what is served, and wait until every router has been told or is lost."""
+        self._members.serving = replace(self._members.serving, **changes)
+        self.announce_now()
+        await self.call_all(supervision.Flush())
+
     async def drain(self) -> None:
         self.is_draining = True
         self.announce_now()
-        await self._call_all(supervision.WaitUntilIdle())
+        await self.call_all(supervision.WaitUntilIdle())
 
     async def query_store(self, query: supervision.StoreQuery) -> RpcReply:
         if not isinstance(reply := self._responses.answer(query), supervision.NotFound):
             return reply
         # A router does not wait for a response to be stored, so it may still be on its way here.
-        await self._call_all(supervision.Flush(), _CALL_TIMEOUT_S)
+        await self.call_all(supervision.Flush(), _CALL_TIMEOUT_S)
         return self._responses.answer(query)
 
     def flush(self) -> None:
@@ -126,7 +134,7 @@ class Relay:
         self._has_changed = False
         self._stale_stats.clear()
 
-    async def _call_all(self, request: RpcRequest, timeout_s: float | None = None) -> list[Any]:
+    async def call_all(self, request: RpcRequest, timeout_s: float | None = None) -> list[Any]:
         """Return the replies of the routers that answer in time."""
         calls = (router.link.call(request, timeout_s) for router in self._routers.values())
         return list(filter(None, await asyncio.gather(*calls)))
@@ -142,6 +150,7 @@ class Relay:
             num_failures=members.num_failures,
             is_draining=self.is_draining,
             description=self._describe(),
+            serving=members.serving,
         )
         for router in self._routers.values():
             update.infos = {name: infos[name] for name in infos.keys() - router.has_info_of}

@@ -59,7 +59,6 @@ class Scaler:
     def __init__(self, workers: Workers, members: Members, drain_s: float) -> None:
         self._workers, self._members, self._drain_s = workers, members, drain_s
         self._lock = asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -67,20 +66,7 @@ class Scaler:
         return {role: roles.count(role) for role in Role}
 
     async def scale(self, changes: Mapping[Role, int]) -> None:
-        """Change the worker counts, even if the caller leaves. A failed start changes nothing."""
-        self._tasks.add(task := asyncio.create_task(self._scale(changes)))
-        task.add_done_callback(self._tasks.discard)
-        await asyncio.wait([task])
-        if task.cancelled():
-            raise SetupError("the cluster is stopping")
-        task.result()
-
-    async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    async def _scale(self, changes: Mapping[Role, int]) -> None:
+        """Change the worker counts. A failed start changes nothing."""
         async with self._lock:
             wanted = self.counts | dict(changes)
             if not any(wanted.values()):
@@ -124,9 +110,12 @@ class Scaler:
 
 
 async def _wait_until_ready(workers: list[WorkerMember]) -> None:
-    await _wait_until(lambda: any(w.failure for w in workers) or all(w.info for w in workers))
-    if failed := next((worker for worker in workers if worker.failure), None):
-        raise SetupError(f"{failed.id} could not start: {failed.failure}")
+    def failed() -> WorkerMember | None:
+        return next((worker for worker in workers if worker.failure or worker.obstacle), None)
+
+    await _wait_until(lambda: bool(failed()) or all(worker.info for worker in workers))
+    if worker := failed():
+        raise SetupError(f"{worker.id} could not start: {worker.failure or worker.obstacle}")
 
 
 async def _wait_until(condition: Callable[[], bool], seconds: float = float("inf")) -> None:

@@ -71,6 +71,7 @@ class Workers(Supervisor[WorkerMember]):
     async def _run_process(self, slot: WorkerSlot) -> str:
         """Start the slot's worker, wait until it ends, and return the reason."""
         worker, config, info = slot.member, self._config, self._members.worker_info
+        worker.asked_for = self._members.serving.weights
         # A new worker must fit every request that has been accepted.
         stage = replace(config.stage, max_model_len=info.max_model_len) if info else config.stage
         launch = LaunchRequest(
@@ -86,6 +87,7 @@ class Workers(Supervisor[WorkerMember]):
             logs=config.cluster.logs,
             joins_late=self._members.is_in_service,
             waits_for_resources=slot.was_ready,
+            weights=self._members.source,
         )
         try:
             self._members.restore_address()

@@ -88,4 +88,4 @@ def rank_name(worker: str, rank: int) -> str:
     return f"{worker}@{rank}" if rank else worker
 
 
-CODEC = Codec(12, Export, Borrow, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)
+CODEC = Codec(13, Export, Borrow, Renew, Fetched, Ack, Cancel, Offer, Commit, Renewed, Gone)

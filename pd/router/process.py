@@ -99,12 +99,13 @@ class RouterLoop:
         )
         grammars = GrammarBuilders(BuilderSpec(given.folder, settings.grammar_timeout_s))
         return ServedModel(
-            names=settings.served_model_names or (given.model,),
+            names=given.names,
             eos_token_ids=given.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
             build_grammar=grammars.build,
             served_since=self._spec.began,
+            default_adapter=given.default_adapter,
         )
 
     def _send_heartbeat(self) -> None:
@@ -125,11 +126,16 @@ class RouterLoop:
                 self._fleet.apply_load(message)
 
     async def _answer(self, question: object) -> RpcReply:
-        if isinstance(question, supervision.GetActivity):
-            self._send_heartbeat()
-            return self._monitor.own_activity(question.records)
-        if isinstance(question, supervision.WaitUntilIdle):
-            await self._dispatcher.wait_until_idle()
+        match question:
+            case supervision.GetActivity(records):
+                self._send_heartbeat()
+                return self._monitor.own_activity(records)
+            case supervision.WaitUntilIdle():
+                await self._dispatcher.wait_until_idle()
+            case supervision.WaitUntilPaused():
+                await self._dispatcher.wait_until_paused()
+            case supervision.WaitUntilUnused(adapter):
+                await self._dispatcher.wait_until_unused(adapter)
         return supervision.Done()
 
 

@@ -18,7 +18,7 @@ from stage.runner.ranks import MESSAGES
 from transport.codec import Codec
 from transport.pipe import Pipe
 
-CODEC = Codec(2, *MESSAGES)
+CODEC = Codec(3, *MESSAGES)
 
 # The heartbeats end a group that has a dead or frozen rank, so a collective never has to.
 _NEVER = timedelta(days=20)

@@ -2,10 +2,13 @@
 
 from msgspec import Struct
 
+from pd.worker.spec import WeightsSource
 from router.messages import WorkerInfo
 from router.supervision import FatalError, Heartbeat
 from stage.api import EngineStats
+from stage.loading.adapter_files import AdapterFiles
 from transport.codec import Codec
+from transport.rpc import RpcReply, RpcRequest
 
 SUPERVISOR = "supervisor"  # its name on the channel
 HEARTBEAT_SUFFIX = " heartbeat"  # appended to a worker's id to name its heartbeat channel
@@ -40,6 +43,22 @@ class RouterDown(Struct):
     router: str
 
 
+class CheckWeights(RpcRequest):
+    source: WeightsSource
+
+
+class StoreWeights(RpcRequest):
+    source: WeightsSource | None  # None for the files with which the cluster has started
+
+
+class AddAdapter(RpcRequest):
+    files: AdapterFiles
+
+
+class RemoveAdapter(Struct):
+    id: int
+
+
 # From a worker, which also sends `Heartbeat`, `FatalError`, `EngineStats` and its `WorkerInfo`.
 
 
@@ -48,4 +67,15 @@ class StartupStep(Struct):
     share: float | None = None  # of the compiling that is done
 
 
-CODEC = Codec(13, PeerDown, RouterDown, StartupStep, Heartbeat, FatalError, WorkerInfo, EngineStats)
+class Outcome(RpcReply):
+    """This answers each of the supervisor's calls."""
+
+    error: str = ""
+    fingerprint: int = 0  # of the weights that were checked or stored
+
+
+CODEC = Codec(
+    14,
+    *(PeerDown, RouterDown, CheckWeights, StoreWeights, AddAdapter, RemoveAdapter),
+    *(StartupStep, Outcome, Heartbeat, FatalError, WorkerInfo, EngineStats),
+)

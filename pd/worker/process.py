@@ -12,7 +12,7 @@ from pd.worker.messages import CODEC, HEARTBEAT_SUFFIX, SUPERVISOR
 from pd.worker.spec import WorkerSpec
 from pd.worker.watchdog import Watchdog
 from router.supervision import FatalError
-from stage.api import SetupError
+from stage.api import NeedsRestart, SetupError
 from transport.channel import Channel
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,12 @@ def main() -> None:
         link.connect(SUPERVISOR, spec.supervisor)
     watchdog = Watchdog(heartbeats, spec.timeout_s, lambda: any(broken() for broken in checks))
     watchdog.start()
-    channel.send(SUPERVISOR, FatalError(_serve(spec, channel, watchdog)))
+    channel.send(SUPERVISOR, _serve(spec, channel, watchdog))
     # Wait to be killed. On a normal exit, finalisers would free memory that reads may still touch.
     threading.Event().wait()
 
 
-def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
+def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> FatalError:
     try:
         gc.disable()  # the collector would walk torch's objects again and again as torch loads
         from pd.worker.rank import SecondaryRank  # torch sizes its thread pool at import
@@ -48,12 +48,12 @@ def _serve(spec: WorkerSpec, channel: Channel, watchdog: Watchdog) -> str:
         gc.enable()
         worker = SecondaryRank(spec) if spec.rank else Worker(spec, channel)
         watchdog.watch(worker.loops())
-        return worker.run()
+        return FatalError(worker.run())
     except SetupError as error:
-        return str(error)
+        return FatalError(str(error), is_planned=isinstance(error, NeedsRestart))
     except Exception as error:
         log.exception("crashed")
-        return f"it crashed with {error!r}"
+        return FatalError(f"it crashed with {error!r}")
 
 
 if __name__ == "__main__":

@@ -32,11 +32,12 @@ class Rank:
         self.collectives = TorchCollectives(group, on_gpu) if group else None
         collectives = self.collectives or SINGLE_RANK
         checkpoint = Checkpoint(Path(spec.folder))
-        is_prefill = spec.role is Role.PREFILL
-        stage = Stage(
-            checkpoint, spec.stage, device, collectives, spec.degrees, is_prefill, spec.joins_late
+        self.stage = stage = Stage(
+            *(checkpoint, spec.stage, device, collectives, spec.degrees),
+            is_prefill=spec.role is Role.PREFILL,
+            joins_late=spec.joins_late,
+            weights=spec.weights.find() if spec.weights else None,
         )
-        self.stage = stage
         regions, cut = stage.buffers.transfer_regions, stage.page_cut
         self.reader = RankReader(spec.id, regions, collectives.partition, cut, device.attach)
         ends = group.own_ends(group.reads) if group else []

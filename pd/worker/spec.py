@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pd.handoff.settings import HandoffSettings
 from pd.host.lending import CoreAssignment
 from pd.logs import LogSettings
 from router.supervision import Role
+from stage.models.checkpoint import find_checkpoint
 from stage.settings import StageSettings
 from transport.keys import CurveKeys
 
@@ -37,6 +39,17 @@ class GroupSpec:
         return [pipes[self.rank - 1][1]] if self.rank else [first for first, _ in pipes]
 
 
+@dataclass(frozen=True)
+class WeightsSource:
+    """The weights of an update are in a folder that every node has, or in a commit on the hub."""
+
+    model: str
+    revision: str | None = None
+
+    def find(self) -> Path:
+        return find_checkpoint(self.model, self.revision, weights=True).folder
+
+
 @dataclass(frozen=True, kw_only=True)
 class LaunchRequest:
     """A launch request is the part of a worker's spec that the supervisor decides."""
@@ -53,6 +66,7 @@ class LaunchRequest:
     logs: LogSettings
     joins_late: bool = False  # the cluster is already in service
     waits_for_resources: bool = False  # wait without a time limit, since a lost node may come back
+    weights: WeightsSource | None = None  # of the latest update, if there has been one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """A worker's rank 0 runs its engine, and links that to the supervisor, routers and peers."""
 
 import gc
+import math
 import threading
 import time
 from dataclasses import asdict
@@ -9,8 +10,10 @@ from typing import Any
 
 from pd.handoff.connector import NixlConnector
 from pd.handoff.group_reader import GroupReader
+from pd.worker import messages as control
+from pd.worker.changes import Changes
 from pd.worker.matcher import GrammarCompiler
-from pd.worker.messages import SUPERVISOR, PeerDown, RouterDown, StartupStep
+from pd.worker.messages import SUPERVISOR, StartupStep
 from pd.worker.rank import Rank, watch_transfers
 from pd.worker.router_links import RouterLinks
 from pd.worker.spec import WorkerSpec
@@ -45,6 +48,7 @@ class Worker:
             self._engine.scheduler.sources,
         )
         self._encoder, self._wanted = self._engine.scheduler.encoder, list[messages.WantPixels]()
+        self._changes = Changes(stage, self._engine, Path(spec.folder), self._send)
         self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
@@ -76,7 +80,7 @@ class Worker:
         steps = WatchedLoop.of(
             threading.current_thread(),
             lambda: engine.steps,
-            lambda: _SLOWDOWN * engine.expected_step_s,
+            lambda: math.inf if self._changes.is_storing else _SLOWDOWN * engine.expected_step_s,
             lambda: bool(ranks and ranks.is_waiting),
         )
         return [steps, watch_transfers(self._connector.thread)]
@@ -93,11 +97,12 @@ class Worker:
             outputs = self._engine.step(self._before_batch)
             self._report(outputs)
             self._ask_for_pixels()
+            self._changes.poll()
             self._report_stats()
             if self._engine.idle:
                 if self._cores:
                     self._cores.lend()
-                mailboxes = self._connector.events, self._grammars.ready
+                mailboxes = self._connector.events, self._grammars.ready, self._changes.done
                 wait_s = _COPY_POLL_S if self._sources.is_copying else _REPORT_INTERVAL_S
                 wait([self._channel, self._routers.channel, *mailboxes], wait_s)
         return fatal_error
@@ -127,15 +132,25 @@ class Worker:
 
     def _handle_news(self, message: object) -> None:
         match message:
-            case PeerDown(peer):
+            case control.PeerDown(peer):
                 self._known_peers.add(peer)
                 self._connector.remove_peer(peer)
-            case RouterDown(router):
+            case control.RouterDown(router):
                 self._routers.forget(router)
                 self._router_names.discard(router)
                 for attempt in [*self._grammars.compiling, *self._engine.requests]:
                     if messages.router_of(attempt) == router:
                         self._abort(attempt)
+            case control.CheckWeights():
+                self._changes.check_weights(message)
+            case control.StoreWeights():
+                if self._cores:
+                    self._cores.claim()
+                self._changes.store_weights(message)
+            case control.AddAdapter():
+                self._changes.add_adapter(message)
+            case control.RemoveAdapter(adapter):
+                self._changes.drop_adapter(adapter)
             case _:
                 raise RuntimeError(f"the supervisor sent {message}")
 

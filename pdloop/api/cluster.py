@@ -5,7 +5,9 @@ import resource
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, Self, TypeVar, Unpack, cast
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
+from urllib.parse import urlencode
 
 from pdloop.api import requests
 from pdloop.api.batch import RequestBatch
@@ -27,7 +29,7 @@ class Cluster:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         server = ServerProcess({"model": model, "port": 0} | settings)
-        self.url = server.url
+        self.url, self._admin_key = server.url, server.admin_key
         self._client = client = BlockingClient(server.url, server.api_key, server.certificate)
         self._close = weakref.finalize(self, _stop, client, server, os.getpid())
         running = client.request("/cluster")
@@ -96,6 +98,39 @@ class Cluster:
         RequestBatch(self._client, [request], show_progress=False).check()
         return self._stream(request)
 
+    def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Serve an adapter from a folder or the hub. `SamplingParams(model=name)` chooses it."""
+        body = {"lora_name": name, "lora_path": _located(path), "load_inplace": load_inplace}
+        self._change("/v1/load_lora_adapter", body)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self._change("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def update_weights_from_disk(
+        self, model_path: str | os.PathLike[str], weight_version: str | None = None
+    ) -> str:
+        """Serve other weights of the same model, and return their version's name.
+
+        Running requests end first. Bad files raise `ValueError`, and change nothing.
+        """
+        body = {"model_path": _located(model_path), "weight_version": weight_version}
+        return str(self._change("/update_weights_from_disk", body)["weight_version"])
+
+    def pause(self, mode: Literal["wait", "abort", "keep"] = "abort") -> None:
+        """Make requests wait until `resume`. The mode says what becomes of those that run."""
+        self._change(f"/pause?{urlencode({'mode': mode})}", {})
+
+    def resume(self) -> None:
+        self._change("/resume", {})
+
+    def is_paused(self) -> bool:
+        return bool(self._client.request("/is_paused")["is_paused"])
+
+    def _change(self, path: str, body: Mapping[str, Any]) -> Any:
+        return self._client.request(path, body, self._admin_key)
+
     def _run(self, listed: list[HttpRequest], show_progress: bool) -> list[RequestOutput]:
         batch = RequestBatch(self._client, listed, show_progress)
         batch.check()
@@ -113,6 +148,11 @@ def _either(params: _Given | None, sampling_params: _Given | None) -> _Given | N
     if params is not None and sampling_params is not None:
         raise TypeError("params and sampling_params are one argument; give only one")
     return sampling_params if params is None else params
+
+
+def _located(path: str | os.PathLike[str]) -> str:
+    """Return a hub id as it is, and a folder as the server finds it from any working directory."""
+    return str(Path(path).absolute()) if Path(path).exists() else os.fspath(path)
 
 
 def _stop(client: BlockingClient, server: ServerProcess, owner: int) -> None:

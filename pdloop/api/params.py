@@ -16,6 +16,7 @@ _DEFAULT_LIMIT = DefaultLimit(16)
 class SamplingParams:
     """Each field means what it does in the HTTP API. None takes the default of model or server."""
 
+    model: str | None = None  # the name of an adapter
     n: int = 1
     max_tokens: int | None = _DEFAULT_LIMIT  # None is the rest of the context
     min_tokens: int = 0

@@ -30,10 +30,13 @@ class ServerProcess:
             )
         try:
             with ours:
-                self.url, self.api_key, self.certificate = _start(ours, settings)
+                fields = _start(ours, settings)
         except BaseException:
             self.stop()
             raise
+        self.url: str = fields["url"]
+        self.api_key, self.admin_key = fields["api_key"], fields["admin_key"]
+        self.certificate = fields["certificate"]
 
     def stop(self) -> None:
         with self._process:
@@ -44,13 +47,13 @@ class ServerProcess:
                 self._process.kill()
 
 
-def _start(server: Connection, settings: Mapping[str, Any]) -> tuple[str, str | None, str | None]:
+def _start(server: Connection, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Exchange JSON with the server, since a user's module may have the name of `transport`."""
     try:
         server.send_bytes(json.dumps(settings, default=str).encode())
-        fields = json.loads(server.recv_bytes())
+        fields: dict[str, Any] = json.loads(server.recv_bytes())
     except (EOFError, ConnectionError):
         raise RuntimeError(_ENDED) from None
     if "error" in fields:
         raise ValueError(fields["error"])
-    return fields["url"], fields["api_key"], fields["certificate"]
+    return fields

@@ -30,11 +30,15 @@ class CompletionOutput:
     token_ids: list[int]
     exit_depths: list[int]  # the loops run for each token
     logprobs: list[dict[int, Logprob]] | None  # for each token: itself and its alternatives
-    finish_reason: str | None  # "stop", "length" or "tool_calls"; None within a stream
+    finish_reason: str | None  # "stop", "length", "tool_calls" or "abort"; None within a stream
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     # The cached tokens that came from a "peer", the "host" or the "disk"; None within a stream.
     loaded_tokens: dict[str, int] | None = field(default=None, compare=False)
+    # The version of the weights that made its last token; None within a stream.
+    weight_version: str | None = field(default=None, compare=False)
+    # If a pause has let it span versions: each `version`, and the index of its `first_token`.
+    weight_versions: list[dict[str, Any]] | None = field(default=None, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:

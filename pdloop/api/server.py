@@ -43,7 +43,8 @@ def _serve(caller: Connection) -> None:
             progress.ready(url)
             router = settings.router
             key = next(iter(router.api_keys), None)
-            fields = {"url": url, "api_key": key, "certificate": router.ssl_certfile}
+            fields = {"url": url, "api_key": key, "admin_key": router.admin_key}
+            fields["certificate"] = router.ssl_certfile
             caller.send_bytes(json.dumps(fields).encode())
 
         cluster.serve(settings, progress.step, ready)

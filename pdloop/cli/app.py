@@ -77,7 +77,7 @@ def serve(
     port: Annotated[Text, flag("PORT", "0 takes any free port.", _DEFAULTS["port"])] = None,
     api_key: Annotated[Texts, flag("KEY...", "What clients send; or set PDLOOP_API_KEY.")] = None,
     admin_key: Annotated[
-        Text, flag("KEY", "For scaling, traces and cache resets; or set PDLOOP_ADMIN_KEY.")
+        Text, flag("KEY", "For changing the running cluster; or set PDLOOP_ADMIN_KEY.")
     ] = None,
     allowed_origins: Annotated[Texts, flag("URL...", "Web pages that may call the API.")] = None,
     ssl_certfile: Annotated[Text, flag("FILE", "Serve HTTPS with this PEM certificate.")] = None,
@@ -102,6 +102,16 @@ def serve(
     ] = None,
     logprobs_mode: Annotated[
         Text, flag("NAME", "raw_ or processed_, and then logprobs or logits.", "raw_logprobs")
+    ] = None,
+    enable_lora: Annotated[
+        bool | None, typer.Option(help="Serve LoRA adapters beside the model.", show_default="off")
+    ] = None,
+    lora_modules: Annotated[Texts, flag("NAME=PATH...", "Adapters to load at the start.")] = None,
+    max_loras: Annotated[
+        Text, flag("N", "Most adapters that a worker runs at once.", _DEFAULTS["max_loras"])
+    ] = None,
+    max_lora_rank: Annotated[
+        Text, flag("R", "The highest rank of an adapter.", _DEFAULTS["max_lora_rank"])
     ] = None,
     max_model_len: Annotated[Text, flag("N", "Most prompt plus output.", "the model's")] = None,
     kv_tokens: Annotated[Text, flag("N", "Size of each KV pool.", "from free memory")] = None,

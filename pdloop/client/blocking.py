@@ -58,16 +58,20 @@ class BlockingClient:
         except CancelledError:
             raise RuntimeError(_CLOSED) from None
 
-    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        future = self.start(self.fetch(path, body))
+    def request(
+        self, path: str, body: Mapping[str, Any] | None = None, key: str | None = None
+    ) -> Any:
+        future = self.start(self.fetch(path, body, key))
         try:
             return self.result(future)
         finally:
             future.cancel()
 
-    async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    async def fetch(
+        self, path: str, body: Mapping[str, Any] | None = None, key: str | None = None
+    ) -> Any:
         data = None if body is None else _encode(body)
-        return json.loads(await self._when_admitted(lambda: self._http.fetch(path, data)))
+        return json.loads(await self._when_admitted(lambda: self._http.fetch(path, data, key)))
 
     def events(self, path: str, body: Mapping[str, Any]) -> Generator[Any, None, None]:
         queue: SimpleQueue[Any] = SimpleQueue()

@@ -51,9 +51,9 @@ class HttpClient:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def fetch(self, path: str, body: bytes | None = None) -> bytes:
-        """Return the whole reply to a POST of `body`, or to a GET if there is none."""
-        async with self._send(path, body) as response:
+    async def fetch(self, path: str, body: bytes | None = None, key: str | None = None) -> bytes:
+        """Return the whole reply to a POST of `body`, or to a GET. `key` replaces the client's."""
+        async with self._send(path, body, key) as response:
             return await response.read()
 
     async def events(self, path: str, body: bytes) -> AsyncGenerator[bytes, None]:
@@ -67,9 +67,14 @@ class HttpClient:
             yield data
 
     @asynccontextmanager
-    async def _send(self, path: str, body: bytes | None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _send(
+        self, path: str, body: bytes | None, key: str | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, url = "GET" if body is None else "POST", self.url + path
-        request = self._session.request(method, url, data=body, allow_redirects=not self._is_timed)
+        headers = {"Authorization": f"Bearer {key}"} if key else None
+        request = self._session.request(
+            method, url, data=body, headers=headers, allow_redirects=not self._is_timed
+        )
         try:
             async with request as response:
                 if (status := response.status) != 200:

@@ -10,20 +10,24 @@ from typing import Protocol
 from router.counters import SharedCounters
 from router.dispatch.admission_limiter import AdmissionLimiter, LogprobReservation
 from router.dispatch.attempts import Attempts
-from router.dispatch.generation import Generation
+from router.dispatch.generation import Generation, bind
 from router.dispatch.output_queue import OutputQueue
+from router.dispatch.pause import Pause
 from router.dispatch.pending_queue import PendingQueue
-from router.errors import STARTING, ApiError
+from router.errors import ABORTED, STARTING, ApiError
 from router.fleet.handle import WorkerHandle
 from router.fleet.placement import WorkerPair
 from router.fleet.workers import Fleet
 from router.messages import Pixels, WantPixels
 from router.settings import RouterSettings
+from router.supervision import Serving
 from stage.api import GRAMMAR_ERROR, FinishReason, Output
 
 log = logging.getLogger(__name__)
 
 _STOPPING = "the cluster is stopping"
+_NEW_WEIGHTS = "the weights that began this reply are gone, since the model's files have changed"
+_POLL_INTERVAL_S = 0.02
 _GATHER_S = 0.05  # tokens are shown to the observers together, which is much cheaper
 _RECOUNT_S = 1  # what replies hold is counted this often, so that a token costs nothing
 
@@ -47,7 +51,7 @@ class Dispatcher:
         self.is_draining = False
         self.observers: list[RequestObserver] = []
         self._fleet, self._settings = fleet, settings
-        self._attempts = Attempts(fleet, settings)
+        self._attempts, self._pause = Attempts(fleet, settings), Pause()
         self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
         # The requests whose replies are not yet sent in full, by their first choice.
         self._admitted: dict[Generation, tuple[OutputQueue, LogprobReservation]] = {}
@@ -60,6 +64,7 @@ class Dispatcher:
         fleet.on_outputs = self._handle_outputs
         fleet.on_started = self._attempts.record_started
         fleet.on_wanted = self._on_wanted
+        fleet.on_serving = self._follow
         fleet.on_change = self._use_workers
         fleet.on_leaving = self._migrate_from
         fleet.on_failure = self._resume_after_crash
@@ -83,6 +88,7 @@ class Dispatcher:
         """Accept a request, once. It is counted and drained until `end` or `withdraw`."""
         if generations[0] not in self._admitted:
             self.check_accepting()
+            self._bind_new(generations)
             assert self._fleet.worker_info is not None
             context = self._fleet.worker_info.max_model_len
             self.limiter.admit(reservation := LogprobReservation(generations, is_streamed, context))
@@ -120,6 +126,7 @@ class Dispatcher:
             self.limiter.release(admitted[1])
             for generation in generations:
                 self.limiter.discard(generation)
+                self._pause.discard(generation)
                 self.unfinished.pop(generation, None)
             if not self._admitted:
                 self._idle.set()
@@ -127,6 +134,15 @@ class Dispatcher:
     async def wait_until_idle(self) -> None:
         """Return once all accepted requests have been answered."""
         await self._idle.wait()
+
+    async def wait_until_paused(self) -> None:
+        while self._pause.finishing:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    async def wait_until_unused(self, adapter: int) -> None:
+        for user in [each for each in self.unfinished if each.request.namespace.adapter == adapter]:
+            while user in self.unfinished:
+                await asyncio.sleep(_POLL_INTERVAL_S)
 
     def report_tokens(self) -> None:
         """Show the observers the tokens that they have not seen yet."""
@@ -141,7 +157,7 @@ class Dispatcher:
 
     def _enqueue(self, generations: Iterable[Generation]) -> None:
         for generation in generations:
-            if not generation.finish_reason:
+            if not (generation.finish_reason or self._pause.holds(generation)):
                 self._pending.add(generation)
         self._pending.start_ready()
 
@@ -224,9 +240,52 @@ class Dispatcher:
                 observer.on_first_token(generation)
         if delta.finish_reason:
             self._finish(generation, delta.finish_reason)
-        elif len(outputs.unread) >= self._settings.max_unread_tokens:
+        elif len(outputs.unread) >= self._settings.max_unread_tokens and not self._pause.mode:
             self._attempts.end(generation, abort=True)
             outputs.paused.append(generation)
+
+    # Changes of what is served.
+
+    def _bind_new(self, generations: Sequence[Generation]) -> None:
+        """What is served may have changed since a request was parsed. From now on it is held."""
+        serving, name = self._fleet.serving, generations[0].adapter_name
+        if name and name not in serving.adapters:
+            raise ApiError(404, f"the adapter {name!r} was unloaded", "model", "model_not_found")
+        adapter = serving.adapters.get(name, 0)
+        bind(generations, serving.weight_version, weights=serving.weights, adapter=adapter)
+
+    def _follow(self, before: Serving) -> None:
+        now, queues = self._fleet.serving, [outputs for outputs, _ in self._admitted.values()]
+        if (now.weights, now.weight_version) != (before.weights, before.weight_version):
+            for choices in (outputs.generations for outputs in queues):
+                unfinished = [each for each in choices if not each.finish_reason]
+                has_output = any(each.timeline.first_token for each in choices)
+                if has_output and unfinished and unfinished[0] not in self._pause.kept:
+                    self._fail(unfinished[0], ApiError(503, _NEW_WEIGHTS))
+                bind(choices, now.weight_version, weights=now.weights)
+        if now.pause and now.pause is not before.pause:
+            aborted, held = self._pause.begin(now.pause, (each.generations for each in queues))
+            for generation in held:
+                if generation in self._pending or generation.attempt in self._attempts.running:
+                    self._attempts.end(generation, abort=True)
+                    self._pending.discard(generation)
+                    self._pause.holds(generation)
+            for generation in aborted:
+                self._abort(generation)
+            for outputs in queues:  # a slow reader must not hold up the pause
+                outputs.wake_paused()
+        elif before.pause and not now.pause:
+            for generation in self._pause.end():
+                self._pending.add(generation)
+
+    def _abort(self, generation: Generation) -> None:
+        """End a reply with what it has so far."""
+        if generation.awaits_scores:
+            self._fail(generation, ApiError(503, ABORTED))
+        elif outputs := self.unfinished.get(generation):
+            last = Output(generation.attempt, finish_reason=FinishReason.ABORT)
+            outputs.put(generation.add_output(last, time.monotonic()))
+            self._finish(generation, FinishReason.ABORT)
 
     # Faults.
 
@@ -306,6 +365,7 @@ class Dispatcher:
         generation.finish_reason = finish_reason
         self._attempts.end(generation, abort=True)
         self._pending.discard(generation)
+        self._pause.discard(generation)
         self.limiter.discard(generation)
         del self.unfinished[generation]
         for observer in self.observers:

@@ -14,7 +14,7 @@ from router.text.detokenizer import Detokenizer
 from router.text.events import Event, ReasoningDelta, TextDelta
 from router.text.parsers.reply_parser import ReplyParser
 from router.text.stop_strings import StopStrings
-from stage.api import FinishReason, Output, PrefillStats, Request, Token
+from stage.api import FinishReason, Output, PrefillStats, Request, Token, prefix_hashes
 
 _MAX_INTERRUPTIONS = 4  # that a generation remembers
 
@@ -84,6 +84,8 @@ class Generation:
     followers: list["Generation"] = field(default_factory=list)
     echo: Sequence[str] = ()  # the text of each prompt token, if the reply echoes the prompt
     pixels: Sequence[Callable[[], Awaitable[bytes]]] = ()  # of each frame of its request
+    adapter_name: str = ""
+    versions: list[tuple[str, int]] = field(default_factory=list)  # each with its first output
     timeline: Timeline = field(default_factory=Timeline)
 
     # The latest attempt.
@@ -118,6 +120,13 @@ class Generation:
         """Whether the model has ended its turn by itself, having called a tool."""
         has_stopped = self.finish_reason is FinishReason.STOP and not self.stops.matched
         return has_stopped and bool(self.parser and self.parser.num_calls)
+
+    @property
+    def awaits_scores(self) -> bool:
+        """Whether its reply must begin with something about the prompt that has yet to come."""
+        params = self.request.params
+        is_scored = params.prompt_logprobs is not None or params.exit_from is not None
+        return is_scored and not self.timeline.first_token
 
     def next_attempt(self, router: str) -> Request:
         """Build the next attempt. Prompt log-probs are requested once, as they bypass the cache."""
@@ -195,3 +204,18 @@ class Generation:
         for follower in self.followers:
             follower.prefill_stats = PrefillStats(prompt_logprobs=stats.prompt_logprobs)
             follower.pair = self.pair  # these workers now have the prompt cached
+
+
+def bind(choices: Sequence[Generation], version: str, **of_namespace: int) -> None:
+    """Give a request's next tokens to these weights, or to this adapter, and rename its pages."""
+    renamed: dict[int, list[bytes]] = {}  # by the identity of a prompt, which its choices share
+    for choice in (each for each in choices if not each.finish_reason):
+        earlier = [each for each in choice.versions if each[1] < choice.num_outputs]
+        is_same = earlier and earlier[-1][0] == version
+        choice.versions = earlier if is_same else [*earlier, (version, choice.num_outputs)]
+        request = choice.request
+        if (namespace := replace(request.namespace, **of_namespace)) != request.namespace:  # type: ignore[arg-type]
+            if (key := id(request.prompt)) not in renamed:
+                renamed[key] = prefix_hashes(request.prompt, namespace.root, request.media)
+                del renamed[key][len(choice.prefixes) :]
+            choice.request, choice.prefixes = replace(request, namespace=namespace), renamed[key]

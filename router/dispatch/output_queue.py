@@ -31,10 +31,13 @@ class OutputQueue:
             if not reader.cancelled():
                 reader.set_result(None)
 
+    def wake_paused(self) -> None:
+        paused, self.paused = self.paused, []
+        self._wake(paused)
+
     async def get(self) -> OutputDelta:
         if self.paused and not self.unread:
-            paused, self.paused = self.paused, []
-            self._wake(paused)
+            self.wake_paused()
         if not self.unread:
             self._loop = self._loop or asyncio.get_running_loop()  # which costs a system call
             self._reader = reader = self._loop.create_future()

@@ -48,6 +48,9 @@ class PendingQueue:
         """Whether a worker's start keeps requests waiting. With no wait allowed, none does."""
         return self._wait_s > 0 and self._fleet.is_loading
 
+    def __contains__(self, generation: Generation) -> bool:
+        return generation in self._places
+
     def add(self, generation: Generation) -> None:
         """Within a priority, the likeliest culprits go first, so that they fail soonest."""
         self.discard(generation)

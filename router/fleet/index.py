@@ -103,14 +103,19 @@ class WorkerIndex:
         return (place.worker for place in ranking[role])
 
     def shortlist(
-        self, role: Role, prefixes: Sequence[bytes], is_eligible: IsEligible
+        self, role: Role, prefixes: Sequence[bytes], is_eligible: IsEligible, adapter: int = 0
     ) -> list[WorkerHandle]:
-        """Pick the least loaded, the least loaded in the other phase, and the best cache hits."""
+        """Pick the least loaded, the least loaded in the other phase, and the best cache hits.
+
+        With an adapter, pick also the least loaded that has it in a slot.
+        """
         chosen = list(islice(filter(is_eligible, self.by_load(role)), _SHORTLIST_SIZE))
         if self.count(role) <= _SHORTLIST_SIZE:
             return sorted(chosen, key=lambda worker: self._entries[worker].by_streams.order)
         other = self._by_streams if role is Role.PREFILL else self._by_prompts
         chosen += islice(filter(is_eligible, (place.worker for place in other[role])), 1)
+        holders = (each for each in self.by_load(role) if adapter in each.stats.adapters)
+        chosen += islice(filter(is_eligible, holders), 1 if adapter else 0)
         pages = 0
         while pages < len(prefixes) and (
             holder := self._holder(role, prefixes[pages], is_eligible)

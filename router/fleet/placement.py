@@ -67,14 +67,15 @@ class PairSelector:
         self._loops, self._gap_target = info.limits.loops, info.gap_target
         self._needs_snapshot = bool(info.state_pages)
 
-        self._media = request.media
+        self._media, self._adapter = request.media, request.namespace.adapter
         self._prefixes = prefixes if info.caches_prefixes else ()
         self._prompt_len, params = len(request.prompt), request.params
         usable = 0 if params.prompt_logprobs is not None else max_cached_pages(self._prompt_len)
         self._usable_prefixes = self._prefixes[:usable]
 
         shortlists = {
-            role: index.shortlist(role, self._usable_prefixes, is_eligible) for role in Role
+            role: index.shortlist(role, self._usable_prefixes, is_eligible, self._adapter)
+            for role in Role
         }
         for shortlist in shortlists.values() if shuffles else ():
             random.shuffle(shortlist)
@@ -185,6 +186,7 @@ class PairSelector:
         if pair.is_split:
             moved = self._prompt_len - pair.decode.load.cached_tokens(self._usable_prefixes)
             price += self._transfer_s(moved, pair.decode) + self._eviction_price(pair.decode)
+            price += self._wait_for_adapter_s(pair.decode)
         return price
 
     def _prompt_price(self, worker: WorkerHandle) -> float:
@@ -192,6 +194,7 @@ class PairSelector:
         wait_s = load.backlog_s + own_s
         # While no worker is free, later prompts wait for whatever this one has to compute.
         price = wait_s + own_s * self._shortest_queue + self._eviction_price(worker)
+        price += self._wait_for_adapter_s(worker)
         if streams := load.streaming:
             step_s, steps = self._step_s(load), load.tokens_to_come / streams
             chunk_s = (self._gap_target - 1) * step_s if self._gap_target else own_s
@@ -220,6 +223,15 @@ class PairSelector:
         to_end = max(0, math.ceil(lacking / used * load.streaming))
         steps_between_ends = load.tokens_to_come / load.streaming**2
         return to_end * steps_between_ends * self._step_s(load)
+
+    def _wait_for_adapter_s(self, worker: WorkerHandle) -> float:
+        """Estimate the time to fill a slot, and if all are in use to wait for a stream's end."""
+        slots, load = worker.stats.adapters, self._load(worker)
+        if not (self._adapter and worker.info) or self._adapter in slots:
+            return 0.0
+        is_full = sum(map(bool, slots.values())) >= worker.info.settings["max_loras"]
+        steps = 1 + (load.tokens_to_come / max(1, load.streaming) if is_full else 0)
+        return steps * self._step_s(load)
 
     def _eviction_price(self, worker: WorkerHandle) -> float:
         """Estimate what others will compute again, since the request pushes their pages out."""

@@ -10,7 +10,7 @@ from router import messages, supervision
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import WorkerIndex
 from router.messages import WorkerInfo
-from router.supervision import ClusterUpdate, LoadUpdate, Role, WorkerState, WorkerStatus
+from router.supervision import ClusterUpdate, LoadUpdate, Role, Serving, WorkerState, WorkerStatus
 from stage.api import Output
 from transport.channel import AsyncChannel
 from transport.codec import Unreadable
@@ -27,6 +27,7 @@ class Fleet:
     on_outputs: Callable[[list[Output]], None]
     on_started: Callable[[WorkerHandle, list[str]], None]  # with the log ids
     on_wanted: Callable[[WorkerHandle, messages.WantPixels], None]
+    on_serving: Callable[[Serving], None]  # with what was served before
     on_change: Callable[[], None]  # a worker has changed, or is confirmed alive
     on_leaving: Callable[[WorkerHandle], None]  # it drains, or has a new role
     on_failure: Callable[[WorkerHandle, str], None]  # with the reason
@@ -39,7 +40,7 @@ class Fleet:
         self.workers: dict[str, WorkerHandle] = {}
         self.worker_info: WorkerInfo | None = None  # the one with the smallest `max_model_len`
         self.description: dict[str, Any] = {}
-        self.num_failures = 0
+        self.num_failures, self.serving = 0, Serving()
         self.cache_epoch = 0  # the highest that a reset has set, through any router
         self.is_in_service = False
         self.ready, self.silent = WorkerIndex(), WorkerIndex()
@@ -68,6 +69,9 @@ class Fleet:
         lost = {listed[status.id]: status.failure for status in update.workers if status.failure}
         lost |= {worker: "it was removed" for worker in before if worker.id not in listed}
         self.workers = listed
+        served, self.serving = self.serving, update.serving
+        if served != self.serving:
+            self.on_serving(served)
         self._lose(lost)
         # Workers that swap roles could each be full of exports that wait for the other's pages.
         for worker, (role, state) in before.items():

@@ -16,7 +16,11 @@ from router.http.responses import error_response
 from router.settings import RouterSettings
 
 METHODS = ["GET", "HEAD", "POST", "DELETE"]
-CONTROL_PATHS = frozenset({"/cluster/scale", "/reset_prefix_cache"})  # they affect every client
+# These affect every client, and some read paths.
+CONTROL_PATHS = frozenset(
+    {"/cluster/scale", "/reset_prefix_cache", "/update_weights_from_disk", "/pause", "/resume"}
+    | {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
+)
 ADMIN_PATHS = CONTROL_PATHS | {"/debug/trace"}
 _SIGNS_OF_OTHERS = {"origin", "forwarded", "via", "x-real-ip"}
 _SIGNS_OF_OTHERS |= {"x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"}

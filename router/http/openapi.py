@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from router.http.control import ScaleBody
+from router.http import control
 from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
 from router.protocols.messages.body import CountTokensBody, MessagesBody
@@ -24,7 +24,10 @@ _BODIES: dict[str, type[Object]] = {
     "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
-    "/cluster/scale": ScaleBody,
+    "/cluster/scale": control.ScaleBody,
+    "/v1/load_lora_adapter": control.LoadAdapterBody,
+    "/v1/unload_lora_adapter": control.UnloadAdapterBody,
+    "/update_weights_from_disk": control.UpdateWeightsBody,
 }
 
 

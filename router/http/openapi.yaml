@@ -163,9 +163,40 @@ paths:
       responses:
         "200":
           description: The caches are empty.
-          content:
+          content: &success
             application/json:
               schema: {type: object, required: [success], properties: {success: {const: true}}}
+  /v1/load_lora_adapter:
+    post:
+      summary: Serve an adapter under a name. It needs the admin's rights.
+      responses: {"200": {description: Every worker has the adapter., content: *success}}
+  /v1/unload_lora_adapter:
+    post:
+      summary: Stop serving an adapter. It needs the admin's rights.
+      responses: {"200": {description: No new request can name the adapter., content: *success}}
+  /update_weights_from_disk:
+    post:
+      summary: Serve other weights of the same model. It needs the admin's rights.
+      responses: {"200": {description: "The new `weight_version` is served.", content: *success}}
+  /pause:
+    post:
+      summary: Make requests wait. It needs the admin's rights.
+      parameters: [{name: mode, in: query, schema: {enum: [abort, wait, keep], default: abort}}]
+      responses:
+        "200":
+          description: No request runs any more.
+          content: &status {application/json: {schema: {type: object, required: [status]}}}
+  /resume:
+    post:
+      summary: End a pause. It needs the admin's rights.
+      responses: {"200": {description: Requests run again., content: *status}}
+  /is_paused:
+    get:
+      summary: Tell whether the cluster has been paused.
+      responses:
+        "200":
+          description: Whether it has.
+          content: {application/json: {schema: {type: object, required: [is_paused]}}}
   /debug/trace:
     get:
       summary: Give the workers' recent steps. It needs the admin key, if there is one or there are several tenants.
@@ -265,7 +296,7 @@ components:
     Run:
       description: How a choice ran.
       type: object
-      required: [prefill, decode, transferred_tokens, loaded_tokens, resumes, seed]
+      required: [prefill, decode, transferred_tokens, loaded_tokens, resumes, seed, weight_version]
       properties:
         prefill: *text
         decode: *text
@@ -276,6 +307,11 @@ components:
           required: [peer, host, disk]
           properties: {peer: *count, host: *count, disk: *count}
         resumes: *count
+        weight_version: {type: string}
+        weight_versions:
+          type: array
+          items: {type: object, properties: {version: {type: string}, first_token: *count}}
+        adapter_hash: {type: string}
         seed: {type: integer}
     Completion:
       type: object
@@ -291,7 +327,7 @@ components:
             properties:
               <<: &choice
                 index: *count
-                finish_reason: {enum: [stop, length, tool_calls]}
+                finish_reason: {enum: [stop, length, tool_calls, abort]}
                 token_ids: *counts
                 exit_depths: *counts
                 pdloop: {$ref: "#/components/schemas/Run"}

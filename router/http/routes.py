@@ -34,7 +34,8 @@ def generation_routes(service: Service) -> APIRouter:
         async def generate(http: Request) -> Response:
             service.dispatcher.limiter.check_room()  # refuse before reading the body
             http.state.parsed = parsed = await service.parse(http, schema, process)  # for the log
-            reply = reply_type(parsed, service.model.name, service.model.tokenizer)
+            name = parsed.generations[0].adapter_name or service.model.names[0]
+            reply = reply_type(parsed, name, service.model.tokenizer)
             return ReplyResponse(reply, service.dispatcher, service.settings.sse_keep_alive_s)
 
         if reply_type is NativeReply:
@@ -78,11 +79,14 @@ def model_routes(service: Service) -> APIRouter:
         info = service.worker_info
         card = {"id": name, "object": "model", "created": created, "owned_by": "pdloop"}
         loops = {"loops": info.limits.loops, "has_exit_gate": info.limits.has_gate}
+        card["weight_version"] = (serving := service.fleet.serving).weight_version
+        if adapter := serving.adapters.get(name):
+            card |= {"parent": service.model.names[0], "adapter_hash": f"{adapter:016x}"}
         return card | {"max_model_len": info.max_model_len} | loops
 
     @routes.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(model_card, service.model.names))})
+        return json_response({"object": "list", "data": list(map(model_card, service.model_names))})
 
     @routes.get("/v1/models/{model:path}")
     async def one_model(model: str) -> Response:

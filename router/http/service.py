@@ -10,7 +10,7 @@ from fastapi import Request
 
 from router.counters import SharedCounters
 from router.dispatch.dispatcher import Dispatcher
-from router.errors import ApiError
+from router.errors import ApiError, unknown_model
 from router.fleet.workers import Fleet
 from router.http.body_reader import BodyReader
 from router.http.responses import wait_for_disconnect
@@ -34,18 +34,22 @@ ProcessFn = Callable[[InputProcessor, BodyT], ParsedRequest]  # a method of `Inp
 
 @dataclass(frozen=True)
 class ServedModel:
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # of the base
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     defaults: Mapping[str, Any]  # default values for the fields of `SamplingFields`
     # This takes a `GrammarSpec` and a tenant, and may raise `ApiError`.
     build_grammar: Callable[[bytes, str], Awaitable[str]]
     served_since: float  # when the cluster started, by the wall clock
+    default_adapter: str = ""  # for requests that name no model
 
     @property
     def name(self) -> str:
-        """The name that replies and metrics give."""
-        return self.names[0]
+        """The name that metrics give, and replies to requests that name no model."""
+        return self.default_adapter or self.names[0]
+
+    def adapter_for(self, name: str | None) -> str:
+        return self.default_adapter if name is None else "" if name in self.names else name
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,8 @@ class Service:
             cache_epoch=self.fleet.cache_epoch,
             short_context=self.worker_info.short_context,
             keeps_snapshots=bool(self.worker_info.state_pages),
+            serving=self.fleet.serving,
+            adapter_for=self.model.adapter_for,
         )
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         # The router holds these until the reply has ended.
@@ -178,11 +184,15 @@ class Service:
         dispatcher.end(generations)
         raise ApiError(499, "the client left before its grammar was built")
 
+    @property
+    def model_names(self) -> list[str]:
+        """The names of the base and of the adapters. The one that is the default comes first."""
+        names = [*self.model.names, *self.fleet.serving.adapters]
+        return sorted(names, key=lambda name: name != self.model.name)
+
     def check_name(self, name: str | None) -> None:
-        if name is not None and name not in self.model.names:
-            served = ", ".join(map(repr, self.model.names))
-            message = f"the model {name[:200]!r} does not exist; this server has {served}"
-            raise ApiError(404, message, "model", "model_not_found")
+        if not (name is None or name in self.model.names or name in self.fleet.serving.adapters):
+            raise unknown_model(name, self.model_names)
 
 
 async def _race_with_disconnect(

@@ -8,6 +8,7 @@ from msgspec.json import encode
 
 from router.dispatch.generation import Generation, OutputDelta
 from router.dispatch.output_queue import OutputQueue
+from router.errors import ABORTED, ApiError
 from router.protocols.input_processor import ParsedRequest
 from router.protocols.reply import Reply, named_event
 from router.text.conversation import Json
@@ -80,6 +81,8 @@ class BlocksReply(Reply):
             yield from self._begin()
 
     def _translate(self, delta: OutputDelta) -> Iterator[Json]:
+        if delta.finish_reason is FinishReason.ABORT:  # these APIs have no such reason
+            raise ApiError(503, ABORTED)
         blocks = self._blocks
         yield from self._begin_once()
         for event in delta.events:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from router.dispatch.generation import Generation, OutputDelta
 from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
+from router.fleet.placement import WorkerPair
 from router.protocols.reply import Reply, data_event
 from router.text.conversation import Json
 from router.text.events import Fold, TextDelta, fold
@@ -98,14 +99,7 @@ class ChoicesReply(Reply):
             choice["token_ids"] = [token.id for token in tokens]
             choice["exit_depths"] = [token.depth for token in tokens]
         if finish_reason and generation.pair:
-            choice["pdloop"] = {
-                "prefill": generation.pair.prefill.id,
-                "decode": generation.pair.decode.id,
-                "transferred_tokens": generation.prefill_stats.transferred_tokens,
-                "loaded_tokens": generation.prefill_stats.loaded_tokens._asdict(),
-                "resumes": generation.resumes,
-                "seed": generation.request.params.seed,
-            }
+            choice["pdloop"] = _describe(generation, generation.pair)
         return choice
 
     def _prompt_exit_depths(self, generation: Generation) -> list[int | None]:
@@ -133,6 +127,25 @@ class ChoicesReply(Reply):
         if self.parsed.return_tokens_as_token_ids or self._tokenizer is None:
             return f"token_id:{token}"
         return self._token_bytes(token).decode(errors="replace")
+
+
+def _describe(generation: Generation, pair: WorkerPair) -> Json:
+    """Return the `pdloop` field of a finished choice."""
+    versions = generation.versions
+    fields = {
+        "prefill": pair.prefill.id,
+        "decode": pair.decode.id,
+        "transferred_tokens": generation.prefill_stats.transferred_tokens,
+        "loaded_tokens": generation.prefill_stats.loaded_tokens._asdict(),
+        "resumes": generation.resumes,
+        "seed": generation.request.params.seed,
+        "weight_version": versions[-1][0],
+    }
+    if len(versions) > 1:
+        fields["weight_versions"] = [{"version": name, "first_token": at} for name, at in versions]
+    if adapter := generation.request.namespace.adapter:
+        fields["adapter_hash"] = f"{adapter:016x}"
+    return fields
 
 
 def finite(logprob: float) -> float:

@@ -17,6 +17,7 @@ from router.protocols.completions.body import CompletionBody
 from router.protocols.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.prompts import PromptEncoder
 from router.settings import RouterSettings
+from router.supervision import Serving
 from router.text.conversation import Json
 from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
@@ -74,6 +75,8 @@ class InputProcessor:
     cache_epoch: int = 0
     short_context: int = 0
     keeps_snapshots: bool = False  # whether the model has a recurrent state
+    serving: Serving = field(default_factory=Serving)
+    adapter_for: Callable[[str | None], str] = lambda _: ""  # the name, given a body's `model`
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
@@ -267,7 +270,9 @@ class InputProcessor:
             hidden = {token: text for token, text in named.items() if not decode([token])}
         seed = secrets.randbits(_SEED_BITS) if body.seed is None or body.seed == -1 else body.seed
         salt, tokens = self._salt(body), prompt.tokens
-        namespace = Namespace(salt, self.cache_epoch, is_short=len(tokens) <= self.short_context)
+        adapter_name, is_short = self.adapter_for(body.model), len(tokens) <= self.short_context
+        served = self.serving.weights, self.serving.adapters.get(adapter_name, 0)
+        namespace = Namespace(salt, self.cache_epoch, is_short, *served)
         prefixes = self.encoder.cache.page_hashes(prompt, namespace.root, media.frames)
         if params.exit_from is not None:
             del prefixes[params.exit_from // PAGE_TOKENS :]
@@ -289,6 +294,7 @@ class InputProcessor:
                 is_follower=index > 0,
                 echo=echo,
                 pixels=media.pixels,
+                adapter_name=adapter_name,
                 timeline=Timeline(self.arrived),
             )
             parsed.generations.append(generation)

@@ -11,6 +11,7 @@ _DEFAULT_POOL = 2 * _GIB  # the most that a pool in host memory takes unless it 
 _DEFAULT_GPU_PAGES = 2**18  # likewise on a GPU, where a tiny model would get millions
 OVERHEAD = _GIB // 2  # the interpreter, torch and a batch's activations
 _GPU_OVERHEAD = _GIB  # what torch cannot count: the context, loaded kernels, graphs and UCX
+_FOR_ADAPTERS = "for adapters (see --max-loras, --max-lora-rank and stage.lora_experts)"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class MemoryNeeds:
     offloaded: int = 0  # this rank's share of the host memory for cached pages
     states: int = 0  # of the pages that the pool has besides, for one sequence's recurrent states
     frames: int = 0  # the room in which the tower encodes; a GPU's is measured instead
+    adapters: int = 0  # the slots for them
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def fit_host(settings: StageSettings, needs: MemoryNeeds, memory: int) -> StageS
     states = round(needs.states * (1 + settings.swap_share))
     fixed |= {"for recurrent states": states} if states else {}
     fixed |= {"for images (see --mm-processor-kwargs)": needs.frames} if needs.frames else {}
+    fixed |= {_FOR_ADAPTERS: needs.adapters} if needs.adapters else {}
     fixed |= {"for --kv-offloading-size": needs.offloaded} if needs.offloaded else {}
     pool = "for KV and its swap space", page_cost, _DEFAULT_POOL // needs.page
     pages = _pages(settings, "memory", memory, fixed, *pool)
@@ -50,12 +53,13 @@ def fit_gpu(
     settings: StageSettings, needs: MemoryNeeds, gpu: GpuMemory, host: int
 ) -> StageSettings:
     """Size a pool to a share of the whole GPU, so that it does not matter who starts first."""
-    running = max(0, (gpu.peak or 0) - needs.weights)
+    running = max(0, (gpu.peak or 0) - needs.weights - needs.adapters)
     fixed = {"for weights": needs.weights, "to run": running + _GPU_OVERHEAD}
     fixed |= {"for recurrent states": needs.states} if needs.states else {}
+    fixed |= {_FOR_ADAPTERS: needs.adapters} if needs.adapters else {}
     pool = "for KV", needs.page + needs.row, _DEFAULT_GPU_PAGES
     pages = _pages(settings, "GPU memory", gpu.total // gpu.sharers, fixed, *pool)
-    wanted = needs.weights + running + needs.states + pages * (needs.page + needs.row)
+    wanted = sum(fixed.values()) - _GPU_OVERHEAD + pages * (needs.page + needs.row)
     if wanted > gpu.available:
         lower = "--gpu-memory-utilization" if settings.kv_tokens is None else "--kv-tokens"
         raise SetupError(

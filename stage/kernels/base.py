@@ -17,8 +17,10 @@ from torch import Tensor
 
 from stage.api import PAGE_TOKENS
 from stage.cache.layout import SCALE_BYTES
+from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas
 from stage.kernels.quantization import Weight
 from stage.kernels.states import RecurrentSpec, StateLayout, StatePool
+from stage.kernels.weight_memory import WeightMemory
 
 NO_TOKEN = -1  # sampled from a row whose logits are not finite
 NO_SLOT = -1
@@ -66,6 +68,7 @@ class ModelShape(NamedTuple):
     has_reach: bool = False
     rotates_by_row: bool = False
     tower: "ModelShape | None" = None
+    adapter_rank: int = 0  # the highest, if adapters are served
 
 
 @dataclass(frozen=True)
@@ -346,6 +349,9 @@ class Kernels(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def memory(self) -> WeightMemory: ...
+
     def linear(self, weight: Weight, bias: Tensor | None, kind: LinearKind) -> Linear:
         """Build a linear layer from an [out, in] weight that still has the checkpoint's dtype."""
 
@@ -359,17 +365,24 @@ class Kernels(Protocol):
         routing: Routing,
         activation: LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[PairDeltas, PairDeltas] | None = None,
     ) -> Experts:
         """Build `count` MLPs, from the weights of each one's two matmuls as they are read.
 
         The experts' weights for one matmul have the same form: type, bits, group size, type of
         scales, and whether there are zeros and an input order. Biases are [experts, outputs].
+        `deltas` add to the two matmuls, the first before its activation.
         """
 
     def head_linear(self, weights: Sequence[Weight]) -> Linear:
         """Build a layer with a weight for each head, from and to a strided [rows, heads, dim]."""
 
     def embedding(self, weight: Weight) -> Embedding: ...
+
+    def adapters(self, tables: AdapterTables) -> AddDeltas: ...
+
+    def activate(self, x: Tensor, kind: LinearKind) -> Tensor:
+        """Apply the activation that a matmul of this kind would."""
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 

@@ -1,7 +1,8 @@
 """Each operation in plain torch: slow, obvious, and the standard that the others are held to."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from torch.nn import functional
 
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise, reference_recurrent
+from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas, add_deltas
 from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8, widened
 from stage.kernels.states import RecurrentSpec
+from stage.kernels.weight_memory import WeightMemory
 
 _CPU = torch.device("cpu")
 
@@ -23,16 +26,18 @@ class ReferenceKernels:
     dtype: torch.dtype
     device: torch.device = _CPU
     has_fp8_inputs: bool = False  # a linear layer with low-bit weights rounds its inputs to FP8
+    memory: WeightMemory = field(default_factory=lambda: WeightMemory(_CPU), compare=False)
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
-        weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
-        bias = None if bias is None else bias.to(self.dtype).float()
+        weight = self.memory.keep_weight(weight, self.dtype)
+        bias = self.memory.keep_any(bias, self.dtype)
 
         def linear(x: Tensor) -> Tensor:
             if self.has_fp8_inputs and not isinstance(weight, Tensor):
                 x = rounded_to_fp8(x, weight.group_size)
-            out = functional.linear(x.float(), widened(weight).float(), bias).to(self.dtype)
-            return activate(out, kind).to(self.dtype) if kind.has_activation else out
+            wide = widened(weight).float(), None if bias is None else bias.float()
+            out = functional.linear(x.float(), *wide).to(self.dtype)
+            return self.activate(out, kind) if kind.has_activation else out
 
         return linear
 
@@ -46,11 +51,11 @@ class ReferenceKernels:
         routing: base.Routing,
         activation: base.LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[PairDeltas, PairDeltas] | None = None,
     ) -> base.Experts:
-        kinds = activation, base.LinearKind.PLAIN
         own_biases = zip(*biases, strict=True) if biases else [(None, None)] * count
         mlps = [
-            [self.linear(*each) for each in zip(pair, own, kinds, strict=True)]
+            [self.linear(*each, base.LinearKind.PLAIN) for each in zip(pair, own, strict=True)]
             for pair, own in zip(weights, own_biases, strict=True)
         ]
 
@@ -59,7 +64,8 @@ class ReferenceKernels:
             out = torch.zeros_like(x, dtype=torch.float32)
             for expert, (up, down) in enumerate(mlps):
                 rows, ranks = torch.where(chosen == expert)
-                out[rows] += shares[rows, ranks, None] * down(up(x[rows]))
+                own = run_expert(self, (up, down), activation, deltas, x[rows], rows, expert)
+                out[rows] += shares[rows, ranks, None] * own
             return out.to(self.dtype)
 
         return experts
@@ -70,21 +76,30 @@ class ReferenceKernels:
 
     def embedding(self, weight: Weight) -> base.Embedding:
         weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
-        return _Embedding(widened(weight).float(), self.dtype)
+        return _Embedding(self.memory.keep(widened(weight), torch.float32), self.dtype)
+
+    def adapters(self, tables: AdapterTables) -> AddDeltas:
+        return partial(add_deltas, tables)
+
+    def activate(self, x: Tensor, kind: base.LinearKind) -> Tensor:
+        return activate(x, kind).to(x.dtype)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
     def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
+        weight = self.memory.keep(weight, torch.float32)
+        bias = self.memory.keep_any(bias, torch.float32)
+
         def norm(x: Tensor, add: base.Branch | None = None) -> Tensor:
             if add and add.norm and add.is_post_norm:
                 x.copy_(add.norm(x + add.output))
             elif add:
                 x += add.norm(add.output) if add.norm else add.output
-            given = x.float(), weight.shape, weight.float()
+            given = x.float(), weight.shape, weight
             if bias is None:
                 return functional.rms_norm(*given, eps).to(self.dtype)
-            return functional.layer_norm(*given, bias.float(), eps).to(self.dtype)
+            return functional.layer_norm(*given, bias, eps).to(self.dtype)
 
         return norm
 
@@ -156,6 +171,24 @@ def activate(gate_up: Tensor, kind: base.LinearKind) -> Tensor:
     slope, _, limit = base.GATE_CURVES[kind]
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(slope * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def run_expert(
+    kernels: base.Kernels,
+    matmuls: tuple[base.Linear, base.Linear],
+    activation: base.LinearKind,
+    deltas: tuple[PairDeltas, PairDeltas] | None,
+    x: Tensor,
+    rows: Tensor,
+    expert: int,
+) -> Tensor:
+    """Take `x`, which has these rows of the batch, through one expert's plain matmuls."""
+    for index, matmul in enumerate(matmuls):
+        out = matmul(x)
+        if deltas:
+            deltas[index](out, x, rows, torch.full_like(rows, expert, dtype=torch.int32))
+        x = out if index else kernels.activate(out, activation)
+    return x
 
 
 def route(logits: Tensor, routing: base.Routing) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stage.kernels.quantization import Weight, widened
-
 # From the hidden states before and after a loop to one number for each row.
 Gate = Callable[[Tensor, Tensor], Tensor]
 
 
-def linear_gate(weight: Weight, bias: Tensor, device: torch.device) -> Gate:
-    row, bias = (each.to(device, torch.float32, copy=True) for each in (widened(weight), bias))
+def linear_gate(row: Tensor, bias: Tensor) -> Gate:
     return lambda _, state: torch.sigmoid((state * row).sum(dim=1) + bias)
 
 
@@ -31,4 +28,4 @@ def convergence_gate(width: int) -> Gate:
 def random_gate(width: int, device: torch.device) -> Gate:
     """Return an untrained gate, the same on every worker, to give the scheduler varied exits."""
     weight = torch.randn(width, generator=torch.Generator().manual_seed(0))
-    return linear_gate(weight / width**0.5, torch.zeros(1), device)
+    return linear_gate((weight / width**0.5).to(device), torch.zeros(1, device=device))

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stage.kernels.adapters import PairDeltas
 from stage.kernels.base import Experts, Kernels, Linear, LinearKind, Routing
 from stage.kernels.quantization import Weight, select_rows
-from stage.kernels.reference import route
+from stage.kernels.reference import route, run_expert
+from stage.layers.adapters import Projection
 from stage.layers.fusion import build_linear, fused, in_one_form
 from stage.layers.mlp import PROJECTIONS, in_both_halves, load_halves
 from stage.layers.weight_loader import WeightLoader
@@ -52,6 +54,7 @@ class Mixture(NamedTuple):
     routing: Routing
     activation: LinearKind
     biases: tuple[Tensor, Tensor] | None = None
+    deltas: tuple[PairDeltas, PairDeltas] | None = None
 
 
 def load_experts(
@@ -63,12 +66,16 @@ def load_experts(
     projections: tuple[str, ...] = PROJECTIONS,
 ) -> Linear:
     """Build a mixture of experts, stored one by one or stacked. Each is split like an MLP."""
-    kernels, count, routing = weights.kernels, config.count, config.routing
-    router = _build_router(kernels, weights.stored_matrix(f"{name}.gate", count, hidden), routing)
+    count, routing = config.count, config.routing
+    # Models that choose by a sigmoid were trained with float32 logits.
+    router = weights.gate(f"{name}.gate", count, hidden, is_float32=routing.is_sigmoid)
     if config.bias_name:
         routing = routing._replace(bias=weights.vector(f"{name}.{config.bias_name}", count))
     stored = _read_experts(weights, name, config, config.latent_width or hidden, projections)
-    experts = build_experts(weights, name, stored, Mixture(count, routing, activation))
+    deltas = weights.adapted.for_experts(name, len(projections) - 1) if weights.adapted else None
+    experts = build_experts(
+        weights, name, stored, Mixture(count, routing, activation, None, deltas)
+    )
     if latent := config.latent_width:
         narrowed = weights.replicated(f"{name}.fc1_latent_proj", latent, hidden)
         widened = weights.replicated(f"{name}.fc2_latent_proj", hidden, latent)
@@ -88,6 +95,14 @@ def _read_experts(
     """Yield this rank's share of each expert. `names` end with that of the second matmul."""
     count, width, (*halves, down), ranks = config.count, config.width, names, weights.ranks
     stacked = f"{name}.experts.{'gate_up_proj' if len(halves) == 2 else halves[0]}"
+
+    def register(index: int, own: Tensor) -> None:
+        if weights.adapted:
+            expert = f"{name}.experts.{index}"
+            firsts = (Projection(f"{expert}.{half}", width, hidden, own) for half in halves)
+            last = Projection(f"{expert}.{down}", hidden, width, columns=own)
+            weights.adapted.register_expert(name, firsts, last)
+
     if weights.has(stacked):
         stacks = {
             stacked: (len(halves) * width, hidden),
@@ -99,12 +114,16 @@ def _read_experts(
             for each, (outputs, inputs) in stacks.items()
         )
         firsts, downs = (weights.stack(n, count, *its, is_transposed) for n, its in stacks.items())
-        for first, (columns, own) in zip(firsts, map(ranks.slice_inputs, downs), strict=True):
+        pairs = zip(firsts, map(ranks.slice_inputs, downs), strict=True)
+        for index, (first, (columns, own)) in enumerate(pairs):
+            register(index, own)
             rows = in_both_halves(own, width) if len(halves) == 2 else own
             yield [select_rows(first, rows)], columns
         return
-    for expert in (f"{name}.experts.{index}" for index in range(count)):
+    for index in range(count):
+        expert = f"{name}.experts.{index}"
         columns, own = ranks.slice_inputs(weights.matrix(f"{expert}.{down}", hidden, width))
+        register(index, own)
         parts = [weights.matrix(f"{expert}.{half}", width, hidden, rows=own) for half in halves]
         yield fused(parts), columns
 
@@ -120,19 +139,12 @@ def _load_shared(
     """Build this rank's share of the MLP that every token takes."""
     kernels, width = weights.kernels, config.shared_width
     own = f"{name}.shared_expert" if config.is_shared_gated else f"{name}.shared_experts"
-    first, columns = load_halves(weights, own, width, hidden, activation, projections, False)
-    last = kernels.linear(columns, None, LinearKind.PLAIN)
+    first, columns, down = load_halves(weights, own, width, hidden, activation, projections, False)
+    last = weights.linear([columns], [down])
     if not config.is_shared_gated:
         return lambda x: last(first(x))
-    gate = kernels.linear(weights.stored_matrix(f"{own}_gate", 1, hidden), None, LinearKind.PLAIN)
+    gate = weights.gate(f"{own}_gate", 1, hidden)
     return lambda x: last(kernels.sigmoid_gate(first(x), gate(x)))
-
-
-def _build_router(kernels: Kernels, weight: Weight, routing: Routing) -> Linear:
-    """Build the router. Models that choose by a sigmoid were trained with float32 logits."""
-    if routing.is_sigmoid:
-        return kernels.float32_linear(weight)
-    return kernels.linear(weight, None, LinearKind.PLAIN)
 
 
 def build_experts(
@@ -163,11 +175,11 @@ def build_experts(
 
 def _build_unfused(kernels: Kernels, stored: list[Expert], mixture: Mixture) -> Experts:
     """Run every expert on every row, since a graph cannot read on the host which were chosen."""
-    count, routing, activation, biases = mixture
+    count, routing, activation, biases, deltas = mixture
     own_biases = zip(*biases, strict=True) if biases else [(None, None)] * count
     mlps = [
         (
-            build_linear(kernels, parts, first, activation),
+            build_linear(kernels, parts, first, LinearKind.PLAIN),
             kernels.linear(down, last, LinearKind.PLAIN),
         )
         for (parts, down), (first, last) in zip(stored, own_biases, strict=True)
@@ -175,7 +187,11 @@ def _build_unfused(kernels: Kernels, stored: list[Expert], mixture: Mixture) -> 
 
     def experts(x: Tensor, logits: Tensor) -> Tensor:
         chosen, shares = route(logits, routing)
-        outputs = torch.stack([down(up(x)) for up, down in mlps], dim=1)
+        rows = torch.arange(len(x), device=x.device)
+        each = (
+            run_expert(kernels, mlp, activation, deltas, x, rows, n) for n, mlp in enumerate(mlps)
+        )
+        outputs = torch.stack(list(each), dim=1)
         outputs = outputs.take_along_dim(chosen[..., None], dim=1)
         return (outputs * shares[..., None]).sum(dim=1).to(x.dtype)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stage.kernels.base import Kernels, Linear, LinearKind
 from stage.kernels.quantization import QuantizedWeight, Weight
-from stage.kernels.reference import activate
 
 
 def in_one_form(weights: Sequence[Weight]) -> list[Weight] | None:
@@ -73,6 +72,6 @@ def build_linear(
 
     def linear(x: Tensor) -> Tensor:
         out = torch.cat([each(x) for each in linears], dim=1)
-        return activate(out, kind).to(out.dtype) if kind.has_activation else out
+        return kernels.activate(out, kind) if kind.has_activation else out
 
     return linear

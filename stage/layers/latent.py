@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stage.kernels.base import Attention, KeyNorm, LatentShape, LinearKind, SharedKey
 from stage.kernels.quantization import widened
+from stage.layers.adapters import Projection
 from stage.layers.attention import LayerAttention
 from stage.layers.weight_loader import WeightLoader
 
@@ -65,19 +66,23 @@ class LatentAttention:
         self._key_norm = KeyNorm(weights.vector(f"{name}.kv_a_layernorm.weight", rank), None, _EPS)
 
     def _load_heads(self, weights: WeightLoader, name: str, pairs: Tensor) -> None:
-        config, kernels = self._config, weights.kernels
+        config = self._config
         hidden, heads = config.hidden, config.heads
         plain, value = config.plain_dim, config.value_dim
         q_proj = f"{name}.q_b_proj" if config.query_rank else f"{name}.q_proj"
         queries = {q_proj: (heads, torch.cat([torch.arange(plain), plain + pairs]))}
         self._q_proj = weights.split_by_heads(queries, config.query_rank or hidden, bias=False)
-        kv_b = weights.matrix(f"{name}.kv_b_proj", heads * (plain + value), config.shape.rank)
+        whole = f"{name}.kv_b_proj", heads * (plain + value), config.shape.rank
+        kv_b = weights.matrix(*whole)
         firsts = [head * (plain + value) for head in weights.ranks.partition.of(heads)]
         # Low bits are widened, since their groups would lie across the rows of the transpose.
         to_keys = [widened(kv_b[first : first + plain]).T for first in firsts]
         to_values = [kv_b[first + plain : first + plain + value] for first in firsts]
-        self._absorb_keys = kernels.head_linear(to_keys)
-        self._expand_values = kernels.head_linear(to_values)
+        key_rows, value_rows = torch.arange(plain + value).tensor_split([plain])
+        keys = [Projection(*whole, first + key_rows, is_transposed=True) for first in firsts]
+        values = [Projection(*whole, first + value_rows) for first in firsts]
+        self._absorb_keys = weights.head_linear(to_keys, keys)
+        self._expand_values = weights.head_linear(to_values, values)
         self._o_proj = weights.split_by_input(
             f"{name}.o_proj", hidden, heads * value, config.has_bias
         )
@@ -113,8 +118,8 @@ class _Indexer:
         self._key_and_weights = weights.split_by_output(
             outputs, config.hidden, LinearKind.PLAIN, False
         )
-        weight = weights.vector(f"{name}.k_norm.weight", dim)[order]
-        self._norm = KeyNorm(weight, weights.vector(f"{name}.k_norm.bias", dim)[order], _EPS)
+        weight = weights.vector(f"{name}.k_norm.weight", dim, order)
+        self._norm = KeyNorm(weight, weights.vector(f"{name}.k_norm.bias", dim, order), _EPS)
 
     def __call__(self, x: Tensor, compressed: Tensor, attention: Attention, layer: int) -> Tensor:
         """Scores are left without their constant factors, which change no choice."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from stage.kernels.base import Linear, LinearKind
 from stage.kernels.quantization import Weight
+from stage.layers.adapters import Projection
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, unsupported
 
@@ -31,9 +32,8 @@ def load_mlp(
     bias: bool = False,
 ) -> Linear:
     """Build an MLP, split by its width. One projection may hold both its gate and its up."""
-    first, columns = load_halves(weights, name, width, hidden, activation, projections, bias)
-    last_bias = weights.tensor(f"{name}.{projections[-1]}.bias", hidden) if bias else None
-    last = weights.ranks.branch_end(columns, last_bias)
+    first, columns, down = load_halves(weights, name, width, hidden, activation, projections, bias)
+    last = weights.branch_end(columns, down, bias)
     return lambda x: last(first(x))
 
 
@@ -45,14 +45,14 @@ def load_halves(
     activation: LinearKind,
     projections: tuple[str, ...],
     bias: bool,
-) -> tuple[Linear, Weight]:
+) -> tuple[Linear, Weight, Projection]:
     """Return this rank's share of an MLP's first matmul, and its columns of the second's weight."""
     *gate_up, down = (f"{name}.{each}" for each in projections)
     columns, own = weights.ranks.slice_inputs(weights.matrix(down, hidden, width, bias))
     is_fused = activation.is_gated and len(gate_up) == 1
     outputs = (2 * width, in_both_halves(own, width)) if is_fused else (width, own)
     first = weights.split_by_output(dict.fromkeys(gate_up, outputs), hidden, activation, bias)
-    return first, columns
+    return first, columns, Projection(down, hidden, width, columns=own)
 
 
 def in_both_halves(rows: Tensor, half: int) -> Tensor:

@@ -77,7 +77,9 @@ class GatedDeltaNet(_RecurrentLayer):
                 f"{name}.in_proj_z": (heads * shape.value_dim, rows.values),
             }
             rates = {f"{name}.in_proj_{each}": (heads, rows.heads) for each in "ab"}
-        norm = weights.vector(f"{name}.norm.weight", shape.value_dim).repeat(len(rows.heads))
+        norm = weights.keep(
+            weights.tensor(f"{name}.norm.weight", shape.value_dim).repeat(len(rows.heads))
+        )
         spec = _load_spec(weights, name, config, channels, norm.new_zeros(len(rows.heads)), norm)
         super().__init__(weights, name, config, index, projected, rates, spec)
 
@@ -94,8 +96,8 @@ class Mamba2(_RecurrentLayer):
         total, stored = width + shape.channels + heads, f"{name}.in_proj"
         projected = {stored: (total, torch.cat([width + channels, rows.values]))}
         rates = {stored: (total, total - heads + rows.heads)}
-        skip = weights.vector(f"{name}.D", heads)[rows.heads]
-        norm = weights.vector(f"{name}.norm.weight", width)[rows.values]
+        skip = weights.vector(f"{name}.D", heads, rows.heads)
+        norm = weights.vector(f"{name}.norm.weight", width, rows.values)
         spec = _load_spec(weights, name, config, channels, skip, norm)
         super().__init__(weights, name, config, index, projected, rates, spec)
 
@@ -134,11 +136,10 @@ def _load_spec(
 ) -> RecurrentSpec:
     shape, heads = config.shape, _Rows(weights, config.shape).heads
     taps = weights.tensor(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[channels, 0]
-    taps = taps.T.to(norm.device, torch.float32).contiguous()
+    taps = weights.keep(taps.T)
     bias = taps.new_zeros(len(channels))
     if config.has_conv_bias:
-        bias = weights.vector(f"{name}.conv1d.bias", shape.channels)[channels]
-    log_rates, step_bias = (
-        weights.vector(f"{name}.{each}", shape.value_heads)[heads] for each in ("A_log", "dt_bias")
-    )
-    return RecurrentSpec(taps, bias, -log_rates.exp(), step_bias, skip, norm, config.eps)
+        bias = weights.vector(f"{name}.conv1d.bias", shape.channels, channels)
+    rates = weights.keep(-weights.tensor(f"{name}.A_log", shape.value_heads)[heads].float().exp())
+    step_bias = weights.vector(f"{name}.dt_bias", shape.value_heads, heads)
+    return RecurrentSpec(taps, bias, rates, step_bias, skip, norm, config.eps)

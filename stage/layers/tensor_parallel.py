@@ -4,7 +4,7 @@ A weight that is split *by output* gives each rank some of the outputs. The next
 input*, so each rank computes a part of the sum from those, and one all-reduce adds the parts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stage.collectives import Collectives
-from stage.kernels.base import Embedding, Kernels, Linear, LinearKind
+from stage.kernels.base import Embedding, Kernels, Linear
 from stage.kernels.quantization import QuantizedWeight, Weight
 
 
@@ -58,18 +58,13 @@ class TensorParallel:
         """Return this rank's part of the bias of a sum over ranks. Rank 0 has all of it."""
         return torch.zeros_like(bias) if self.partition.rank else bias
 
-    def branch_end(self, columns: Weight, bias: Tensor | None) -> Linear:
-        """Build the layer that ends a branch from this rank's columns."""
-        bias = None if bias is None else self.added_once(bias)
-        return self.summed(self._kernels.linear(columns, bias, LinearKind.BRANCH))
-
     def norm_across(self, own_weight: Tensor, eps: float) -> Linear:
         """Build an RMS norm of rows of which each rank has as many elements, which may repeat."""
         kernels, degree = self._kernels, self.partition.degree
         if degree == 1:
             norm = kernels.norm(own_weight, eps)
             return lambda x: norm(x.contiguous())
-        weight = own_weight.to(kernels.device, torch.float32)
+        weight = kernels.memory.keep(own_weight, torch.float32)
 
         def across(x: Tensor) -> Tensor:
             squares = self.all_reduce(x.float().square().mean(dim=1, keepdim=True))
@@ -77,14 +72,14 @@ class TensorParallel:
 
         return across
 
-    def after_heads(self, weight: Weight, bias: Tensor | None) -> Linear:
-        """Build the layer that ends a branch from a whole weight, for this rank's heads."""
+    def after_heads(self, weight: Weight, build: Callable[[Weight, Tensor], Linear]) -> Linear:
+        """Build a layer for this rank's heads, by `build` from what `slice_inputs` returns."""
         columns, inputs = self.slice_inputs(weight)
-        linear = self.branch_end(columns, bias)
+        linear = build(columns, inputs)
         is_sorted = isinstance(weight, QuantizedWeight) and weight.input_order is not None
         if self.partition.degree == 1 or not is_sorted:
             return linear
-        inputs = inputs.to(self._kernels.device)  # they come from the heads of every rank
+        inputs = self._kernels.memory.keep(inputs)  # they come from the heads of every rank
         return lambda x: linear(torch.cat(self.gathered(x), dim=1).index_select(1, inputs))
 
     def summed(self, layer: Linear) -> Linear:

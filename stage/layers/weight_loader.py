@@ -1,7 +1,7 @@
 """Builds layers from named weights."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
 from stage.kernels.quantization import Weight, select_rows
+from stage.layers.adapters import AdaptedLayers, Projection
 from stage.layers.fusion import build_linear, fused
 from stage.layers.tensor_parallel import TensorParallel
 from stage.loading.quantized.base import QuantFormat
@@ -28,9 +29,11 @@ class WeightLoader(WeightReader):
         stored_as: QuantFormat | None = None,
         quantization: str | None = None,
         collectives: Collectives = SINGLE_RANK,
+        adapted: AdaptedLayers | None = None,
     ) -> None:
         super().__init__(source, stored_as, quantization, collectives.partition)
         self.kernels, self.ranks = kernels, TensorParallel(collectives, kernels)
+        self.adapted = adapted
 
     def finish(self) -> None:
         """Refuse any tensor that the model has not read, and free what loading left behind."""
@@ -42,13 +45,51 @@ class WeightLoader(WeightReader):
         """Build a norm that multiplies by its weight plus `offset`."""
         return self.kernels.norm(self.tensor(f"{name}.weight", width).float() + offset, eps)
 
-    def vector(self, name: str, length: int) -> Tensor:
-        """Return a small weight as kernels take it: in float32, and on their device."""
-        return self.tensor(name, length).to(self.kernels.device, torch.float32, copy=True)
+    def keep(self, values: Tensor) -> Tensor:
+        """Return small weights as kernels take them: in float32, and in their `WeightMemory`."""
+        return self.kernels.memory.keep(values, torch.float32)
+
+    def vector(self, name: str, length: int, own: Tensor | slice = slice(None)) -> Tensor:
+        """Read a small weight, and keep these of its elements."""
+        return self.keep(self.tensor(name, length)[own])
 
     def qk_norm(self, names: tuple[str, str], order: Tensor, eps: float, offset: float) -> QKNorm:
         weights = torch.stack([self.tensor(f"{name}.weight", len(order))[order] for name in names])
-        return QKNorm(weights.to(self.kernels.device, torch.float32) + offset, eps)
+        return QKNorm(self.keep(weights.float() + offset), eps)
+
+    def linear(
+        self,
+        parts: Sequence[Weight],
+        projections: Sequence[Projection],
+        bias: Tensor | None = None,
+        kind: LinearKind = LinearKind.PLAIN,
+    ) -> Linear:
+        """Build a layer from what `fused` returned, which holds these projections."""
+        if not (self.adapted and self.adapted.takes(projections[0].name)):
+            return build_linear(self.kernels, parts, bias, kind)
+        plain = build_linear(
+            self.kernels, parts, bias, LinearKind.PLAIN if kind.has_activation else kind
+        )
+        return self.adapted.wrap(plain, projections, kind)
+
+    def head_linear(self, weights: Sequence[Weight], heads: Sequence[Projection]) -> Linear:
+        linear = self.kernels.head_linear(weights)
+        if self.adapted and self.adapted.takes(heads[0].name):
+            return self.adapted.wrap_heads(linear, heads)
+        return linear
+
+    def gate(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, is_float32: bool = False
+    ) -> Linear:
+        """Build a small layer that chooses or weighs experts. It is whole and is never rounded."""
+        weight, whole = self.stored_matrix(name, outputs, inputs, bias), (name, outputs, inputs)
+        if not is_float32:
+            own_bias = self.tensor(f"{name}.bias", outputs) if bias else None
+            return self.linear([weight], [Projection(*whole)], own_bias)
+        linear = self.kernels.float32_linear(weight)
+        if self.adapted and self.adapted.takes(name):
+            return self.adapted.wrap(linear, [Projection(*whole)], LinearKind.PLAIN)
+        return linear
 
     def embedding_and_head(
         self, name: str, vocab: int, width: int, is_tied: bool
@@ -81,7 +122,9 @@ class WeightLoader(WeightReader):
 
     def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
         """Build a layer that every rank holds whole."""
-        return self.kernels.linear(self.matrix(name, outputs, inputs), None, LinearKind.PLAIN)
+        return self.linear(
+            [self.matrix(name, outputs, inputs)], [Projection(name, outputs, inputs)]
+        )
 
     def split_by_heads(
         self, heads: Mapping[str, tuple[int, Tensor]], inputs: int, bias: bool
@@ -109,8 +152,9 @@ class WeightLoader(WeightReader):
         rows = self.ranks.head_rows(counts, head_dim)
         rotated = rows.view(-1, head_dim)[: -len(self.ranks.partition.of(heads[1]))]
         rotated[:] = rotated[:, element_order]
-        weight = self.matrix(name, sum(counts) * head_dim, inputs, rows=rows)
-        return self.kernels.linear(weight, None if bias is None else bias[rows], LinearKind.PLAIN)
+        whole = name, sum(counts) * head_dim, inputs
+        weight, bias = self.matrix(*whole, rows=rows), None if bias is None else bias[rows]
+        return self.linear([weight], [Projection(*whole, rows)], bias)
 
     def split_by_output(
         self, outputs: Mapping[str, tuple[int, Tensor]], inputs: int, kind: LinearKind, bias: bool
@@ -119,11 +163,20 @@ class WeightLoader(WeightReader):
         named = outputs.items()
         parts = fused([self.matrix(name, count, inputs, bias, own) for name, (count, own) in named])
         biases = [self.tensor(f"{name}.bias", count)[own] for name, (count, own) in named if bias]
-        return build_linear(self.kernels, parts, torch.cat(biases) if bias else None, kind)
+        projections = [Projection(name, count, inputs, own) for name, (count, own) in named]
+        return self.linear(parts, projections, torch.cat(biases) if bias else None, kind)
 
     def split_by_input(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         """Build the layer that takes this rank's heads, and gives the whole output of a branch."""
-        weight = self.matrix(name, outputs, inputs, bias)
-        return self.ranks.after_heads(
-            weight, self.tensor(f"{name}.bias", outputs) if bias else None
-        )
+
+        def build(columns: Weight, own: Tensor) -> Linear:
+            return self.branch_end(columns, Projection(name, outputs, inputs, columns=own), bias)
+
+        return self.ranks.after_heads(self.matrix(name, outputs, inputs, bias), build)
+
+    def branch_end(self, columns: Weight, projection: Projection, has_bias: bool) -> Linear:
+        """Build the layer that ends a branch from this rank's columns of a weight."""
+        bias = None
+        if has_bias:
+            bias = self.ranks.added_once(self.tensor(f"{projection.name}.bias", len(columns)))
+        return self.ranks.summed(self.linear([columns], [projection], bias, LinearKind.BRANCH))

@@ -50,7 +50,7 @@ class HubModel:
         def is_from(*kinds: type) -> bool:
             return any(isinstance(each, kinds) for each in causes)
 
-        model = f"the model {self.name}"
+        model = f"the model {self.name:.200}"
         if is_from(errors.GatedRepoError):
             return (
                 f"{model} is gated; accept its terms at {constants.ENDPOINT}/{self.name}, "

@@ -117,6 +117,24 @@ class SafetensorsFiles(Headers):
         return tensor
 
 
+class FiniteFiles(SafetensorsFiles):
+    """This source refuses a tensor that is not finite, or would not be in the type that it gets."""
+
+    def __init__(self, paths: Sequence[Path], rename: Rename, dtype: torch.dtype) -> None:
+        super().__init__(paths, rename)
+        self._dtype = dtype
+
+    def _load(self, stored: str) -> Tensor:
+        tensor = super()._load(stored)
+        if self._headers[stored][0] in FLOAT_TYPES and tensor.numel():
+            extremes = torch.stack(tensor.aminmax())
+            if not extremes.isfinite().all():
+                raise SetupError(f"the weight {stored} holds NaN or infinity")
+            if stored.endswith(".weight") and not extremes.to(self._dtype).isfinite().all():
+                raise SetupError(f"the weight {stored} is too large for {self._dtype}")
+        return tensor
+
+
 class RandomWeights:
     """These weights are seeded by name, so that every worker gets the same ones."""
 

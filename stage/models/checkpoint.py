@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stage.api import SetupError
+from stage.loading.adapter_files import ADAPTER_CONFIG
 from stage.loading.fields import QUANTIZATION_FILES, RawConfig, section
+from stage.loading.folders import find_folder
 from stage.loading.overrides import with_overrides
 from stage.models import FAMILIES
 
 if TYPE_CHECKING:
     from stage.loading.hub import Headers
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -22,7 +23,7 @@ _SMALL_FILES = (
         "chat_template.jinja",
         "preprocessor_config.json",
         "processor_config.json",
-        _ADAPTER_CONFIG,
+        ADAPTER_CONFIG,
         *QUANTIZATION_FILES,
     ),
 )
@@ -91,16 +92,22 @@ class Checkpoint:
             )
 
     def check_no_adapter(self, model: str) -> None:
-        """Refuse a folder with an adapter, which transformers would apply and pdloop would not."""
-        if (self.folder / _ADAPTER_CONFIG).exists():
+        """Refuse a folder with an adapter, which would not be applied to its own weights."""
+        if (self.folder / ADAPTER_CONFIG).exists():
             raise SetupError(
-                f"the model {model} has an adapter ({_ADAPTER_CONFIG}), which is not supported; "
-                "merge it into its base model with PEFT's merge_and_unload and save that to a "
-                "new folder, or serve the base model from a folder without that file"
+                f"the model {model} has an adapter ({ADAPTER_CONFIG}), which cannot be part of a "
+                "base model; keep the two in separate folders, and load it as an adapter"
             )
 
     def missing_weight_files(self) -> list[str]:
         return [name for name in self.weight_files if not (self.folder / name).is_file()]
+
+
+def find_lone_adapter(model: str, revision: str | None) -> Path | None:
+    """Return the folder of `model` if that has an adapter and no model of its own."""
+    folder = find_folder(model, revision, _SMALL_FILES)[0]
+    is_lone = (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists()
+    return folder if is_lone else None
 
 
 def find_checkpoint(
@@ -116,14 +123,8 @@ def find_checkpoint(
     `preflight` may refuse it before its weights are downloaded: first from its config alone, and
     then with the headers of those weights.
     """
-    path, hub = Path(model).expanduser(), None
-    if not (path.exists() or model.startswith(("/", ".", "~"))):
-        from stage.loading.hub import HubModel  # a local model must not need that package
-
-        hub = HubModel(model, revision)
-    checkpoint = Checkpoint(
-        hub.fetch(revision, _SMALL_FILES) if hub else path.resolve(), overrides or {}
-    )
+    folder, hub = find_folder(model, revision, _SMALL_FILES)
+    checkpoint = Checkpoint(folder, overrides or {})
     checkpoint.check_no_adapter(model)
     if not (checkpoint.folder / "config.json").is_file():
         problem = "has no config.json" if checkpoint.folder.is_dir() else "is not a folder"

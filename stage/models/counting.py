@@ -102,6 +102,7 @@ class _CountingKernels(ReferenceKernels):
         routing: base.Routing,
         activation: base.LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: object = None,
     ) -> base.Experts:
         """Build only the first expert, since a large model has many thousands."""
         size = _elements(next(iter(weights)))

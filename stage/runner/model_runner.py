@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from stage.api import Frame
-from stage.devices.base import Call, Event, Outputs, Stream
+from stage.devices.base import NO_ATTENTION, Call, Event, Outputs, Stream
 from stage.runner import frame_inputs
+from stage.runner.adapter_bank import AdapterBank
 from stage.runner.frames import piece_tokens
 from stage.runner.input_builder import InputBuilder, Rows, scored_tokens
 from stage.runner.programs import Programs
@@ -41,6 +43,8 @@ class ModelRunner:
         self._inputs = InputBuilder(programs, self._sampling)
         self._programs, self._layers = programs, programs.layers
         self._stream = stream
+        self._filled: dict[int, int] = {}  # the adapter in each slot
+        self._entries: list[int] = []  # of the rows' adapters, as the device has them
 
     @torch.inference_mode()
     def capture_graphs(self, max_seqs: int, max_drafts: int, only_largest: bool = False) -> None:
@@ -171,7 +175,23 @@ class ModelRunner:
     def _call(self, build: Builder, spans: list[Span]) -> Outputs:
         is_decode = _is_decode(spans)
         rows = self._stream.padded(len(spans) if is_decode else sum(map(_rows, spans)))
+        if self._programs.adapters:
+            self._choose_adapters(self._programs.adapters, spans)
         return self._stream.run(build(Rows(spans, rows, is_decode)))
+
+    def _choose_adapters(self, bank: AdapterBank, spans: list[Span]) -> None:
+        """Tell the device what has changed of the rows' adapters. Between steps, little does."""
+        programs, entries = self._programs, list[int]()
+        for span in spans:
+            slot, adapter = span.sequence.adapter_slot, span.sequence.request.namespace.adapter
+            if slot is not None and self._filled.get(slot) != adapter:
+                self._filled[slot], options = adapter, {"slot": slot, "adapter": adapter}
+                self._stream.run(Call(programs.fill_adapter, NO_ATTENTION, (), options))
+            entries += [bank.entry(slot)] * (span.stop - span.start)
+        if entries != self._entries[: len(entries)]:
+            self._entries[: len(entries)] = entries
+            column = np.array(entries, np.int32)
+            self._stream.run(Call(programs.set_adapters, NO_ATTENTION, [column]))
 
 
 def _is_decode(spans: list[Span]) -> bool:

@@ -15,6 +15,7 @@ from stage.devices.base import Table
 from stage.kernels.base import NO_TOKEN, Attention, SamplingMetadata
 from stage.layers.exit_gate import Gate
 from stage.models.base import Model
+from stage.runner.adapter_bank import AdapterBank
 from stage.runner.buffers import Buffers
 from stage.runner.frames import FrameRoom
 from stage.sampling import logprobs
@@ -31,6 +32,8 @@ class Program(StrEnum):
     """The names of the methods of `Programs`, by which rank 0 tells the others what to run."""
 
     WRITE = auto()
+    FILL_ADAPTER = auto()
+    SET_ADAPTERS = auto()
     ENCODE = auto()
     PLACE_FRAME = auto()
     CLEAR_DEEPSTACK = auto()
@@ -51,6 +54,7 @@ class Programs:
     buffers: Buffers
     gate: Gate | None
     logprobs_mode: LogprobsMode
+    adapters: AdapterBank | None = None
 
     def __post_init__(self) -> None:
         self._run_loop = self.model.kernels.capture(self.model.loop)
@@ -68,6 +72,17 @@ class Programs:
                 sampling.counts[slot].zero_().index_add_(0, indices, values)
             case Table.SLOT_BIASES:
                 sampling.biases[slot].zero_().index_add_(0, indices, values)
+        return ()
+
+    def fill_adapter(self, _: Tensor, slot: int, adapter: int) -> Results:
+        assert self.adapters is not None
+        self.adapters.fill(slot, adapter)
+        return ()
+
+    def set_adapters(self, _: Tensor, entries: Tensor) -> Results:
+        """Say which adapter each row has, in all calls until the next of these."""
+        assert self.adapters is not None
+        self.adapters.set_entries(entries)
         return ()
 
     def encode(

@@ -5,6 +5,7 @@ its pages, and they may be offered to a peer or be given to an import.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,7 @@ import torch
 
 from stage.collectives import Collectives
 from stage.devices.base import NO_ATTENTION, Call, Column, Event, Outputs, Stream
+from stage.loading.adapter_files import AdapterFiles
 from stage.runner.programs import Program, Programs
 from stage.scheduler.sources.copier import CopyEnded
 from stage.tiers.group_copier import CancelCopy, StartDiskCopy, StartHostCopy
@@ -45,7 +47,22 @@ class RecordEvent:
     pass
 
 
-MESSAGES = RunCall, RecordEvent, StartHostCopy, StartDiskCopy, CancelCopy, CopyEnded
+@dataclass(frozen=True)
+class Overwrite:
+    folder: str  # of the new weights
+
+
+@dataclass(frozen=True)
+class DropAdapter:
+    id: int
+
+
+Change = Overwrite | AdapterFiles | DropAdapter  # of what a rank serves
+
+MESSAGES = (
+    *(RunCall, RecordEvent, StartHostCopy, StartDiskCopy, CancelCopy, CopyEnded),
+    *(Overwrite, AdapterFiles, DropAdapter),
+)
 
 
 class Primary:
@@ -70,8 +87,14 @@ class Primary:
 class Secondary:
     """A secondary is any other rank. It has no scheduler, and only does what it is sent."""
 
-    def __init__(self, programs: Programs, stream: Stream, copier: RankCopier) -> None:
-        self._programs, self._stream, self._copier = programs, stream, copier
+    def __init__(
+        self,
+        programs: Programs,
+        stream: Stream,
+        copier: RankCopier,
+        apply: Callable[[Change], object],
+    ) -> None:
+        self._programs, self._stream, self._copier, self._apply = programs, stream, copier, apply
         self._events: deque[Event] = deque()
 
     @torch.inference_mode()
@@ -88,5 +111,7 @@ class Secondary:
                 self._copier.start(number, copy)
             case CancelCopy(number):
                 self._copier.end(number)
+            case Overwrite() | AdapterFiles() | DropAdapter():
+                self._apply(message)
             case _:
                 raise RuntimeError(f"rank 0 sent {message}")

@@ -101,17 +101,31 @@ class Admission:
         return not candidate.allocation or self._has_room(candidate.allocation)
 
     def _has_room(self, allocation: Allocation) -> bool:
-        return self._kv_cache.slots.num_free > 0 and self._kv_cache.fits(allocation)
+        return self._kv_cache.has_slots(allocation) and self._kv_cache.fits(allocation)
 
     def _bypass(self, head: Candidate, others: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Let others of its priority pass a blocked head. `max_bypass` bounds how often."""
-        blocked, max_bypass = [head.sequence], self._settings.max_bypass
+        """Let others of its priority pass a blocked head. `max_bypass` bounds how often.
+
+        If all that it lacks is a slot for its adapter, requests for the base do not count.
+        """
+        blocked, max_bypass, kv_cache = [head.sequence], self._settings.max_bypass, self._kv_cache
         allowed = max_bypass - head.sequence.times_bypassed
-        for candidate in others if allowed > 0 and self._kv_cache.slots.num_free else ():
+        awaits_adapter = bool(
+            head.allocation and head.sequence.adapter and kv_cache.fits(head.allocation)
+        )
+        for candidate in (
+            others if (allowed > 0 or awaits_adapter) and kv_cache.slots.num_free else ()
+        ):
             sequence = candidate.sequence
-            if allowed <= 0 or sequence.request.priority > head.sequence.request.priority:
+            if sequence.request.priority > head.sequence.request.priority:
                 break
-            if candidate.importer in (None, head.importer) and self._fits(candidate):
+            if awaits_adapter and not sequence.adapter and self._fits(candidate):
+                yield candidate
+            elif (
+                allowed > 0
+                and candidate.importer in (None, head.importer)
+                and self._fits(candidate)
+            ):
                 yield candidate
                 allowed -= 1
                 for other in blocked:
@@ -119,3 +133,8 @@ class Admission:
             else:
                 blocked.append(sequence)
                 allowed = min(allowed, max_bypass - sequence.times_bypassed)
+                awaits_adapter &= bool(
+                    sequence.adapter
+                )  # one for the base may not be passed for ever
+            if allowed <= 0 and not awaits_adapter:
+                break

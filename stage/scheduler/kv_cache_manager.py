@@ -11,6 +11,7 @@ from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PageName, PagePool
 from stage.cache.page_tables import NO_PAGE, Cell, PageTables
+from stage.scheduler.adapter_slots import AdapterSlots
 from stage.scheduler.profile import EngineProfile
 from stage.scheduler.sequence import HeldStates, Sequence, Wait
 from stage.scheduler.sources.copier import Copier, HostCopy
@@ -28,6 +29,7 @@ class Allocation:
     names: list[abc.Sequence[bytes]]  # of the leading entries, which a cache may fill
     cached: list[dict[int, int]]  # the pages that the prefix cache has for some of those
     position: int  # of the recurrent state that it gets, if the model has one
+    adapter: int = 0  # which needs a slot too
     loads: dict[str, list[Cell]] = field(default_factory=dict)  # that the hit needs, by source
     local_hit: int = 0  # as it would be without those
 
@@ -63,6 +65,7 @@ class KVCacheManager:
         self.groups, self.history = profile.groups, ReuseHistory()
         self.pool = PagePool(profile.pages, len(self.groups), self.history)
         self.slots = IdAllocator(settings.max_num_seqs)
+        self.adapters = AdapterSlots(settings.max_loras)
         self.swapped: dict[Sequence, dict[Cell, int]] = {}  # with their pages in host memory
         self.epoch = 0  # the prefix cache serves only requests of this epoch
         self.version = 0  # counts the events after which a blocked request might fit
@@ -137,6 +140,12 @@ class KVCacheManager:
             if at < len(table) and table[at] != NO_PAGE
         }
 
+    def has_slots(self, allocation: Allocation, leaving: abc.Sequence[Sequence] = ()) -> bool:
+        """Return whether it and its adapter can have slots, once these sequences have left."""
+        adapters = [each.adapter for each in leaving]
+        has_slot = self.slots.num_free > 0 or bool(leaving)
+        return has_slot and self.adapters.has_room(allocation.adapter, adapters)
+
     def fits(self, allocation: Allocation, dropped: abc.Iterable[int] = ()) -> bool:
         """Return whether there is room to admit it, once the references `dropped` are gone."""
         freed = self.pool.freed_by(dropped) if dropped else set()
@@ -147,7 +156,7 @@ class KVCacheManager:
     def allocate(self, sequence: Sequence, allocation: Allocation) -> None:
         """Give a sequence its pages and a slot, and restore its host copy if it has one."""
         self._fill_tables(sequence, allocation)
-        sequence.take_slot(*self.slots.allocate(1))
+        sequence.take_slot(self.slots.allocate(1)[0], self.adapters.take(sequence.adapter))
         if saved := self.swapped.get(sequence):
             targets = allocation.targets(sequence.page_tables, saved)
             pairs = zip(targets, saved.values(), strict=True)
@@ -227,6 +236,7 @@ class KVCacheManager:
         self._free_pages(sequence)
         if sequence.slot is not None:
             self.slots.free([sequence.slot])
+            self.adapters.release(sequence.adapter)
             sequence.slot = None
 
     def release(self, pages: list[int]) -> None:
@@ -264,7 +274,7 @@ class KVCacheManager:
             {at: has[named[at]] for at in own[: bisect_left(own, len(named))] if named[at] in has}
             for own, named, has in zip(entries, names, self.pool.cached, strict=True)
         ]
-        return Allocation(hit, start, entries, names, cached, position)
+        return Allocation(hit, start, entries, names, cached, position, sequence.adapter)
 
     def _entries(self, sequence: Sequence, start: int) -> list[abc.Sequence[int]]:
         """Return the entries that a sequence holds in each paged group, to go on from `start`."""

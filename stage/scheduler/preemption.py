@@ -49,9 +49,9 @@ class Preemption:
         ending += (each.pinned for each in self._stores.values())
 
         def suffice(victims: list[Victim]) -> bool:
-            has_slot = kv_cache.slots.num_free > 0 or any(each.sequence for each in victims)
+            leaving = [each.sequence for each in victims if each.sequence]
             dropped = chain(*ending, *(each.pages for each in victims))
-            return has_slot and kv_cache.fits(allocation, dropped)
+            return kv_cache.has_slots(allocation, leaving) and kv_cache.fits(allocation, dropped)
 
         if not (lower and suffice(lower)):
             return []

@@ -18,6 +18,7 @@ from stage import connector as events
 from stage.api import (
     PAGE_TOKENS,
     FinishReason,
+    Namespace,
     Output,
     ParamError,
     Phase,
@@ -61,6 +62,8 @@ class Scheduler:
         disk: Disk | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        # This tells whether the engine has the weights and the adapter of a namespace.
+        self.can_serve: Callable[[Namespace], bool] = lambda _: True
         self.requests: dict[str, Sequence] = {}  # those not finished
         self.outputs: list[Output] = []  # the engine takes these after each step
         self.started: list[str] = []  # the log ids of resumed requests that have been admitted
@@ -103,6 +106,11 @@ class Scheduler:
 
     def reset_prefix_cache(self, epoch: int) -> None:
         self.kv_cache.reset_prefix_cache(epoch)
+        self.sources.reset()
+
+    def drop_cache(self) -> None:
+        """Empty the cache and keep its epoch, since new weights have another namespace."""
+        self.kv_cache.pool.clear_cache()
         self.sources.reset()
 
     def handle(self, event: events.ConnectorEvent) -> None:
@@ -167,6 +175,8 @@ class Scheduler:
         self.requests[request.id] = sequence
         log.debug("took %s to %s", request.id, _VERBS[request.phase], extra=request.log_extra)
         try:
+            if not self.can_serve(request.namespace):
+                raise ParamError("model", "is no longer loaded")
             if not request.prompt:
                 raise ParamError("prompt", "is empty")
             if not 0 <= request.params.max_tokens <= max_model_len - sequence.prompt_len:

@@ -99,6 +99,7 @@ class SequenceView:
     grammar: Grammar | None = None
     is_short: bool = False  # whether its KV is made with LongRoPE's short factors
     rope_shift: int = 0  # of the tokens after its last frame, if positions have three axes
+    adapter_slot: int | None = None
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -190,6 +191,10 @@ class Sequence:
         return self.state if isinstance(self.state, Wait) else None
 
     @property
+    def adapter(self) -> int:
+        return self.request.namespace.adapter
+
+    @property
     def is_export(self) -> bool:
         return self.request.phase is Phase.EXPORT
 
@@ -277,7 +282,7 @@ class Sequence:
             return WorkKey.PROMPT_PRELUDE
         return WorkKey.DECODE_PRELUDE
 
-    def take_slot(self, slot: int) -> None:
+    def take_slot(self, slot: int, adapter_slot: int | None = None) -> None:
         self.slot, self.has_advanced = slot, False
         self.view = SequenceView(
             request=self.request,
@@ -289,6 +294,7 @@ class Sequence:
             grammar=self.grammar,
             is_short=self.is_short,
             rope_shift=rope_shift(self.request.media),
+            adapter_slot=adapter_slot,
         )
 
     def skip_cached(self, tokens: int) -> None:

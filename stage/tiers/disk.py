@@ -30,10 +30,13 @@ class DiskPages:
     ) -> None:
         """`meaning` holds all that decides a page's bytes, apart from its name."""
         self._folder, self.max_bytes, self.epoch = folder, folder.max_bytes, 0
-        self._root = hashlib.sha256(json.dumps([_FORMAT_VERSION, meaning], sort_keys=True).encode())
+        self.set_meaning(meaning)
         self._cut, self._part_bytes, self._partition = cut, part_bytes, partition
         self.publish = folder.publish
         self._lookups = ThreadPoolExecutor(1, "disk lookups")
+
+    def set_meaning(self, meaning: Mapping[str, object]) -> None:
+        self._root = hashlib.sha256(json.dumps([_FORMAT_VERSION, meaning], sort_keys=True).encode())
 
     def resume(self) -> None:
         """Take over what an earlier cluster has left. Its limit may have been a higher one."""

@@ -27,6 +27,7 @@ from stage.kernels.gpu.trials.attention import RandomPass
 from stage.kernels.gpu.trials.base import Random
 from stage.kernels.gpu.trials.matmuls import random_weight, skewed_logits
 from stage.kernels.quantization import EIGHT_BIT_TYPES, Weight
+from stage.kernels.weight_memory import WeightMemory
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib.formats import valueless_weight
@@ -101,7 +102,7 @@ class Bench:
     def _weight(self, form: str, outputs: int, inputs: int) -> Weight:
         like = valueless_weight(form, outputs, inputs)
         return random_weight(
-            self.random, DeviceWeight.upload(like, torch.device("meta"), self.dtype)
+            self.random, DeviceWeight.upload(like, WeightMemory(torch.device("meta")), self.dtype)
         )
 
     def _tune(self, operation: str, shape: ModelShape = HEADS) -> str:

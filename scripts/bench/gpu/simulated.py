@@ -1,6 +1,7 @@
 """Measure how long a SIMULATED H100 waits for this host in steady decoding. It needs no GPU.
 
 On a quiet machine: .venv/bin/python scripts/bench/gpu/simulated.py [--json] [--experts] [--ranks]
+With --adapters, the streams share eight adapters.
 With --tiers, it measures beside the real threads that copy pages to host memory and a real disk.
 """
 
@@ -10,13 +11,19 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice, product
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 
+import safetensors.torch
+import torch
+
 from stage.api import SamplingParams
 from stage.engine import Engine
+from stage.loading.adapter_files import AdapterFiles
+from stage.startup import Stage
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import (
@@ -54,19 +61,35 @@ def one_round(cuda: TimedCuda, engine: Engine) -> tuple[float, float, float]:
     return host_s / TOKENS * 1e3, busy_s / TOKENS * 1e3, idle
 
 
+def add_adapters(stage: Stage) -> list[int]:
+    """Every projection is charged as if it had a delta, so one that is stored will do."""
+    name, hidden = "model.layers.0.self_attn.o_proj", stage.model.config.hidden_size
+    config = json.dumps({"r": 16, "target_modules": [name]}).encode()
+    shapes = {f"{name}.lora_A.weight": (16, hidden), f"{name}.lora_B.weight": (hidden, 16)}
+    weights = safetensors.torch.save({key: torch.ones(shape) for key, shape in shapes.items()})
+    for number in (numbers := list(range(1, 9))):
+        stage.change(AdapterFiles(number, config, weights)).result()
+    return numbers
+
+
 def measure(
-    card: Card, model: str, folder: Path, counts: tuple[int, ...], degree: int = 1
+    card: Card,
+    model: str,
+    folder: Path,
+    counts: tuple[int, ...],
+    degree: int = 1,
+    has_adapters: bool = False,
 ) -> Iterator[dict]:
-    with simulated_stage(
-        folder, cuda := TimedCuda(card), degree=degree, max_model_len=1024
-    ) as stage:
+    settings = {"degree": degree, "max_model_len": 1024, "enable_lora": has_adapters}
+    with simulated_stage(folder, cuda := TimedCuda(card), **settings) as stage:
+        adapters = add_adapters(stage) if has_adapters else [0]
         engine = stage.create_engine(SimpleNamespace(poll=list))
         gc.freeze()  # as a worker does
         for streams, penalties in product(counts, (False, True)):
             params = SamplingParams(512, top_p=0.9, repetition_penalty=1.1 if penalties else 1)
             rounds = []
             for _ in range(ROUNDS):
-                with steady(engine, streams, CONTEXT - TOKENS, params):
+                with steady(engine, streams, CONTEXT - TOKENS, params, adapters=adapters):
                     rounds.append(one_round(cuda, engine))
             names = "host_ms", "device_ms", "device_idle"
             figures = (round(median(each), 4) for each in zip(*rounds, strict=True))
@@ -120,9 +143,11 @@ def main() -> None:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--ranks", action="store_true", help="add groups of several cards")
     either.add_argument("--tiers", action="store_true", help="store and load pages meanwhile")
+    either.add_argument("--adapters", action="store_true", help="give the streams adapters")
     args, card = parser.parse_args(), Card()
     models = MODELS | (WITH_EXPERTS if args.experts else {}) | (WITH_RANKS if args.ranks else {})
-    rows_of, table_of = (measure_tiers, tiers_table) if args.tiers else (measure, table)
+    plain = partial(measure, has_adapters=args.adapters)
+    rows_of, table_of = (measure_tiers, tiers_table) if args.tiers else (plain, table)
     rows = [row for model, how in models.items() for row in rows_of(card, model, *how)]
     if args.json:
         print(json.dumps(rows, indent=2))

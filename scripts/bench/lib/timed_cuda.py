@@ -201,6 +201,10 @@ class TimedCuda(TorchDispatchMode):
             heads, _, key_dim, dim, _ = arguments["SIZES"]
             states = 2 * 4 * arguments["rows"] * heads * key_dim * dim * (arguments["CHUNK"] == 1)
             self.kernels.append(Kernel(name, states + arguments["mixed"].nbytes))
+        elif name in ("_shrink", "_expand"):  # as if each row had an adapter of its own, up to 8
+            own = arguments["x" if name == "_shrink" else "out"]
+            values = min(len(own), 8) * arguments["RANK"] * own.shape[1] * 2
+            self.kernels.append(Kernel(name, values + own.nbytes))
         elif name != "_attend":
             self._add(name, _tensors(arguments))
         elif arguments["IS_WIDE"]:  # the first section is charged with all

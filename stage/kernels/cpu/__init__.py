@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stage.kernels import base
-from stage.kernels.cpu import attention, graph, memory, onednn, rowwise, sampling
+from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas
+from stage.kernels.cpu import adapters, attention, graph, memory, onednn, rowwise, sampling
 from stage.kernels.cpu.attention import layout
 from stage.kernels.cpu.experts import PanelExperts
 from stage.kernels.cpu.graphed_loop import GraphedLoop
@@ -19,7 +20,6 @@ from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
 from stage.kernels.quantization import Weight, widened
-from stage.kernels.reference import activate
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
@@ -31,18 +31,16 @@ class CpuKernels:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._arena = memory.Arena()
+        self.memory = memory.Arena()
         self._has_amx = amx.serves(dtype)
         self._viewed: tuple[base.KVPool, list[list[layout.Pages]]] | None = None
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> base.Linear:
-        bias = None if bias is None else bias.to(self.dtype, copy=True)
+        bias = None if bias is None else bias.to(self.dtype)
         if not (isinstance(weight, Tensor) and onednn.is_faster(self.dtype)):
             return self._panel_linear(weight, bias, kind, self.dtype)
-        linear = onednn.OneDnnLinear(weight.to(self.dtype), bias)
-        if kind.is_gated:
-            return lambda x: rowwise.act_and_mul(linear(x), kind)
-        return (lambda x: activate(linear(x), kind).to(x.dtype)) if kind.has_activation else linear
+        linear = onednn.OneDnnLinear(weight.to(self.dtype), bias, self.memory)
+        return (lambda x: self.activate(linear(x), kind)) if kind.has_activation else linear
 
     def float32_linear(self, weight: Weight) -> base.Linear:
         return self._panel_linear(widened(weight), None, base.LinearKind.PLAIN, torch.float32)
@@ -54,11 +52,13 @@ class CpuKernels:
         routing: base.Routing,
         activation: base.LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[PairDeltas, PairDeltas] | None = None,
     ) -> base.Experts:
-        return PanelExperts(weights, count, routing, activation, biases, self.dtype, self._arena)
+        mixture = count, routing, activation, biases, deltas
+        return PanelExperts(weights, *mixture, self.dtype, self.memory)
 
     def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
-        return HeadLinear(weights, self.dtype, self._arena)
+        return HeadLinear(weights, self.dtype, self.memory)
 
     def embedding(self, weight: Weight) -> base.Embedding:
         return self._panel_linear(weight, None, base.LinearKind.PLAIN, self.dtype)
@@ -66,15 +66,22 @@ class CpuKernels:
     def _panel_linear(
         self, weight: Weight, bias: Tensor | None, kind: base.LinearKind, dtype: torch.dtype
     ) -> PanelLinear:
-        panels = Panels(weight, 1, kind.is_gated, dtype, self._arena)
+        panels = Panels(weight, 1, kind.is_gated, dtype, self.memory)
         panels.store(0, weight)
         return PanelLinear(panels, bias, kind, dtype)
+
+    def adapters(self, tables: AdapterTables) -> AddDeltas:
+        return adapters.bind(tables)
+
+    def activate(self, x: Tensor, kind: base.LinearKind) -> Tensor:
+        return rowwise.activate(x, kind)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return memory.allocate(shape, dtype)
 
     def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
-        return rowwise.Norm(weight, bias, eps, self.dtype)
+        weight = self.memory.keep(weight, torch.float32)
+        return rowwise.Norm(weight, self.memory.keep_any(bias, torch.float32), eps, self.dtype)
 
     def sigmoid_gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return rowwise.sigmoid_gate(x, logits)

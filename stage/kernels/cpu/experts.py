@@ -11,6 +11,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from stage.kernels.adapters import PairDeltas
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.linear import PanelLinear
@@ -22,6 +23,7 @@ from stage.kernels.cpu.primitives.jobs import Thread, kernel
 from stage.kernels.cpu.primitives.pool import claim_tasks
 from stage.kernels.cpu.primitives.simd import narrow, unpack, widen
 from stage.kernels.cpu.routing import RoutingArrays, choose
+from stage.kernels.cpu.rowwise import activate
 from stage.kernels.quantization import Weight
 
 
@@ -33,10 +35,16 @@ class PanelExperts:
         routing: Routing,
         activation: LinearKind,
         biases: tuple[Tensor, Tensor] | None,
+        deltas: tuple[PairDeltas, PairDeltas] | None,
         dtype: torch.dtype,
         arena: Arena,
     ) -> None:
-        self._routing, kinds = RoutingArrays.of(routing), (activation, LinearKind.PLAIN)
+        self._routing, self._activation, self._deltas = (
+            RoutingArrays.of(routing),
+            activation,
+            deltas,
+        )
+        kinds = LinearKind.PLAIN if deltas else activation, LinearKind.PLAIN
         stacks: list[Panels] = []
         for expert, pair in enumerate(weights):
             stacks = stacks or [
@@ -56,9 +64,17 @@ class PanelExperts:
         pairs = rows * top_k
         blocks = np.empty((min(pairs, logits.shape[1] + pairs // BLOCK_ROWS), 3), np.intp)
         grouped, out = torch.empty(pairs, hidden, dtype=x.dtype), torch.empty_like(x)
-        choice = places, shares, blocks
+        # Each pair's row and expert. While a graph is recorded, deltas read them before `_group`.
+        sources = (torch.zeros if self._deltas else torch.empty)(2, pairs, dtype=torch.int32)
+        choice = handle(sources), places, shares, blocks
         launch(_group, 1, handle(grouped), *choice, handle(x), handle(logits), self._routing)
-        outputs = self._down(self._up(grouped, blocks), blocks)
+        inner = self._up(grouped, blocks)
+        if self._deltas:
+            self._deltas[0](inner, grouped, sources[0], sources[1])
+            inner = activate(inner, self._activation)
+        outputs = self._down(inner, blocks)
+        if self._deltas:
+            self._deltas[1](outputs, inner, sources[0], sources[1])
         launch(_combine, rows, handle(out), handle(outputs), places, shares)
         return out
 
@@ -67,6 +83,7 @@ class PanelExperts:
 def _group(
     thread: Thread,
     grouped_handle: Handle,
+    sources_handle: Handle,
     places: Array,
     shares: Array,
     blocks: Array,
@@ -79,7 +96,7 @@ def _group(
     This is a single task. The blocks that it does not need are left empty.
     """
     grouped, x, logits = unpack(grouped_handle), unpack(x_handle), unpack(logits_handle)
-    counts = np.zeros(logits.shape[1], np.intp)
+    sources, counts = unpack(sources_handle), np.zeros(logits.shape[1], np.intp)
     for row in range(len(x)):
         choose(places[row], shares[row], logits[row], routing)
         for expert in places[row]:
@@ -97,6 +114,7 @@ def _group(
         for rank in range(places.shape[1]):
             expert = places[row, rank]
             places[row, rank], free[expert] = free[expert], free[expert] + 1
+            sources[0, places[row, rank]], sources[1, places[row, rank]] = row, expert
             target, source = grouped[places[row, rank]], x[row]
             for i in range(len(source)):
                 target[i] = source[i]

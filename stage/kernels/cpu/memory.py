@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stage.kernels.weight_memory import WeightMemory
+
 _HUGE_PAGE = 2**21
 _CACHE_LINE = 64
 _SLAB = 2**28
@@ -26,14 +28,15 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return raw[start : start + size].view(dtype).view(shape)
 
 
-class Arena:
+class Arena(WeightMemory):
     """An arena lays weights end to end, in about the order in which a pass reads them."""
 
     def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
         self._free = torch.empty(0, dtype=torch.uint8)
         self._successor = np.zeros(3, np.intp)
 
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = allocate((max(size, _SLAB),), torch.uint8)

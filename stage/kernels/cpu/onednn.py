@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from stage.kernels.weight_memory import WeightMemory
+
 _INSTRUCTIONS = {
     torch.bfloat16: {"bf16"},  # Arm's
     torch.float16: {"amx_fp16", "avx512_fp16"},
@@ -35,9 +37,12 @@ def _cpu_flags() -> frozenset[str]:
 
 
 class OneDnnLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, None)
-        self._bias = bias
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, memory: WeightMemory | None = None
+    ) -> None:
+        memory = memory or WeightMemory(weight.device)
+        self._weight = memory.adopt(torch.ops.mkldnn._reorder_linear_weight(weight, None))
+        self._bias = memory.keep_any(bias)
         self._multiply: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise.default
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from stage.kernels import reference
 from stage.kernels.base import GATE_CURVES, Branch, LinearKind
 from stage.kernels.cpu.graph import launch
 from stage.kernels.cpu.primitives.jit import (
@@ -38,8 +39,8 @@ def rows_of(task: int, rows: int) -> range:
 
 class Norm:
     def __init__(self, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> None:
-        self._weight = weight.to(torch.float32, copy=True).numpy()
-        self._bias = optional_array(None if bias is None else bias.to(torch.float32, copy=True))
+        self._weight = weight.numpy()
+        self._bias = optional_array(bias)
         self._eps = eps
         self._dtype = dtype
 
@@ -59,6 +60,10 @@ def act_and_mul(gate_up: Tensor, kind: LinearKind) -> Tensor:
     out = torch.empty(rows, width // 2, dtype=gate_up.dtype)
     launch(_act_and_mul, row_tasks(rows), handle(out), handle(gate_up), GATE_CURVES[kind])
     return out
+
+
+def activate(x: Tensor, kind: LinearKind) -> Tensor:
+    return act_and_mul(x, kind) if kind.is_gated else reference.activate(x, kind).to(x.dtype)
 
 
 def sigmoid_gate(x: Tensor, logits: Tensor) -> Tensor:

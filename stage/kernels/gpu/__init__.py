@@ -4,6 +4,7 @@ Each operation has several candidates. `trials` says how they are checked and ti
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from weakref import WeakSet
 
 import numpy as np
@@ -13,18 +14,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.kernels import base
-from stage.kernels.gpu import attention, rowwise, sampling
+from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas
+from stage.kernels.gpu import adapters, attention, rowwise, sampling
 from stage.kernels.gpu.attention import kv_write, metadata, tiles
 from stage.kernels.gpu.experts import Experts
 from stage.kernels.gpu.jit import LaunchContext
 from stage.kernels.gpu.linear import Linear
 from stage.kernels.gpu.linear.weights import DeviceWeight
 from stage.kernels.quantization import Weight, widened
+from stage.kernels.weight_memory import WeightMemory
 
 
 class TritonKernels:
     def __init__(self, dtype: torch.dtype, context: LaunchContext) -> None:
         self.dtype, self.device, self.context = dtype, context.device, context
+        self.memory = WeightMemory(self.device)
         # The layers that are in use, whose shapes are the ones to tune.
         self.linears: WeakSet[Linear] = WeakSet()
         self.embeddings: WeakSet[Linear] = WeakSet()
@@ -32,13 +36,14 @@ class TritonKernels:
         self.norms: WeakSet[rowwise.Norm] = WeakSet()
 
     def linear(self, weight: Weight, bias: Tensor | None, kind: base.LinearKind) -> Linear:
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        linear = Linear(self.context, self.dtype, self._upload(weight), bias, kind)
+        uploaded = DeviceWeight.upload(weight, self.memory, self.dtype)
+        bias = self.memory.keep_any(bias, self.dtype)
+        linear = Linear(self.context, self.dtype, uploaded, bias, kind)
         self.linears.add(linear)
         return linear
 
     def float32_linear(self, weight: Weight) -> base.Linear:
-        wide = widened(weight).to(self.device, torch.float32)
+        wide = self.memory.keep(widened(weight), torch.float32)
         return lambda x: functional.linear(x.float(), wide)
 
     def experts(
@@ -48,19 +53,21 @@ class TritonKernels:
         routing: base.Routing,
         activation: base.LinearKind,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[PairDeltas, PairDeltas] | None = None,
     ) -> base.Experts:
-        pairs = ((self._upload(gate_up), self._upload(down)) for gate_up, down in weights)
-        gate_up, down = DeviceWeight.stacks(pairs, count)
+        upload = partial(DeviceWeight.upload, memory=WeightMemory(self.device), dtype=self.dtype)
+        pairs = ((upload(gate_up), upload(down)) for gate_up, down in weights)
+        gate_up, down = DeviceWeight.stacks(pairs, count, self.memory)
         if biases:
-            first, second = (each.to(self.device, self.dtype).contiguous() for each in biases)
+            first, second = (self.memory.keep(each, self.dtype) for each in biases)
             biases = first, second
-        mixture = Experts(self.context, count, gate_up, down, routing, activation, biases)
+        mixture = Experts(self.context, count, gate_up, down, routing, activation, biases, deltas)
         self.mixtures.add(mixture)
         return mixture
 
     def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
         """Low bits are widened once, for cuBLAS. These are a small part of a layer's weights."""
-        stack = torch.stack([widened(each).to(self.device, self.dtype) for each in weights]).mT
+        stack = self.memory.keep(torch.stack(list(map(widened, weights))), self.dtype).mT
         return lambda x: torch.bmm(x.transpose(0, 1), stack).transpose(0, 1)
 
     def embedding(self, weight: Weight) -> base.Embedding:
@@ -68,17 +75,19 @@ class TritonKernels:
         self.embeddings.add(embedding)
         return embedding
 
-    def _upload(self, weight: Weight) -> DeviceWeight:
-        return DeviceWeight.upload(weight, self.device, self.dtype)
+    def adapters(self, tables: AdapterTables) -> AddDeltas:
+        return partial(adapters.add_deltas, tables)
+
+    def activate(self, x: Tensor, kind: base.LinearKind) -> Tensor:
+        return rowwise.activate(x, kind)
 
     def allocate_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def norm(self, weight: Tensor, eps: float, bias: Tensor | None = None) -> base.Norm:
-        bias = None if bias is None else bias.to(self.device, torch.float32)
-        norm = rowwise.Norm(
-            self.context, weight.to(self.device, torch.float32), bias, eps, self.dtype
-        )
+        weight = self.memory.keep(weight, torch.float32)
+        bias = self.memory.keep_any(bias, torch.float32)
+        norm = rowwise.Norm(self.context, weight, bias, eps, self.dtype)
         self.norms.add(norm)
         return norm
 

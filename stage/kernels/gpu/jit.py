@@ -30,6 +30,8 @@ kernel: Decorator = triton.jit(
         "window",
         "header",
         "max_pages",
+        "first",
+        "lanes",
     ]
 )
 

@@ -7,6 +7,7 @@ import torch
 
 from stage.api import SetupError
 from stage.kernels.base import GATE_CURVES, Linear, LinearKind, Routing
+from stage.layers.adapters import Projection
 from stage.layers.experts import Expert, ExpertsConfig, Mixture, build_experts
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, require, size
@@ -28,7 +29,7 @@ class GptOssLayer(LlamaLayer):
     def load_attention(self, config: ModelConfig, weights: WeightLoader, name: str) -> None:
         super().load_attention(config, weights, name)
         own = weights.ranks.head_rows([config.num_heads], head_dim=1)
-        self.spec = self.spec._replace(sinks=weights.vector(f"{name}.sinks", config.num_heads)[own])
+        self.spec = self.spec._replace(sinks=weights.vector(f"{name}.sinks", config.num_heads, own))
 
     def load_feed_forward(self, config: ModelConfig, weights: WeightLoader, layer: str) -> Linear:
         """The experts are stacked, and the rows of gate and up alternate."""
@@ -43,24 +44,24 @@ class GptOssLayer(LlamaLayer):
         downs = weights.stack(f"{name}.down_proj", count, hidden, width, is_transposed=True)
 
         def stored() -> Iterator[Expert]:
-            for gate_up, (down, inputs) in zip(
-                gate_ups, map(ranks.slice_inputs, downs), strict=True
-            ):
+            pairs = zip(gate_ups, map(ranks.slice_inputs, downs), strict=True)
+            for index, (gate_up, (down, inputs)) in enumerate(pairs):
                 if not torch.equal(2 * inputs, own):  # so the biases would be those of other rows
                     raise SetupError(f"{name} has reordered inputs; serve it with one rank")
+                if weights.adapted:
+                    first = Projection(f"{name}.{index}.gate_up_proj", 2 * width, hidden, rows)
+                    last = Projection(f"{name}.{index}.down_proj", hidden, width, columns=inputs)
+                    weights.adapted.register_expert(name, [first], last)
                 yield [gate_up[rows]], down
 
         biases = (
             weights.tensor(f"{name}.gate_up_proj_bias", count, 2 * width)[:, rows],
             ranks.added_once(weights.tensor(f"{name}.down_proj_bias", count, hidden)),
         )
-        mixture = Mixture(count, config.experts.routing, config.activation, biases)
+        deltas = weights.adapted.for_experts(name, halves=1) if weights.adapted else None
+        mixture = Mixture(count, config.experts.routing, config.activation, biases, deltas)
         experts = build_experts(weights, f"{layer}.mlp", stored(), mixture)
-        router = weights.kernels.linear(
-            weights.stored_matrix(f"{layer}.mlp.router", count, hidden, has_bias=True),
-            weights.tensor(f"{layer}.mlp.router.bias", count),
-            LinearKind.PLAIN,
-        )
+        router = weights.gate(f"{layer}.mlp.router", count, hidden, bias=True)
         return ranks.summed(lambda x: experts(x, router(x)))
 
 

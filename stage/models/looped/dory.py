@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stage.kernels.base import NO_WINDOW, Attention, Branch, Linear, LinearKind, Norm, QKNorm
 from stage.kernels.reference import activate
+from stage.layers.adapters import Projection
 from stage.layers.attention import FULL, SLIDING
 from stage.layers.rope import Rope, read_rope
 from stage.layers.weight_loader import WeightLoader
@@ -53,8 +54,8 @@ class DoryAttention:
         own, gates = weights.ranks.own_heads(heads, order), {f"{name}.gate_proj": (heads, order)}
 
         def scales(stored: str, initial: float) -> Tensor:
-            learned = weights.vector(f"{name}.{stored}", heads * dim)[own]
-            return (learned * initial / config.scale_unit).square()
+            learned = weights.tensor(f"{name}.{stored}", heads * dim)[own].float()
+            return weights.keep((learned * initial / config.scale_unit).square())
 
         self._qkv_proj = load_separate_qkv(config, weights, name, order)
         self._gate_proj = weights.split_by_heads(gates, hidden, bias=False)
@@ -73,15 +74,14 @@ class DoryAttention:
 
 def _load_mlp(config: DoryConfig, weights: WeightLoader, name: str) -> Linear:
     hidden, width = config.hidden_size, config.intermediate_size
-    bias, ranks = config.mlp_bias, weights.ranks
-    columns, own = ranks.slice_inputs(weights.matrix(f"{name}.down_proj", hidden, width, bias))
+    bias, down = config.mlp_bias, (f"{name}.down_proj", hidden, width)
+    columns, own = weights.ranks.slice_inputs(weights.matrix(*down, bias))
     outputs = {f"{name}.{half}_proj": (width, own) for half in ("gate", "up")}
     first = weights.split_by_output(outputs, hidden, LinearKind.PLAIN, bias)
-    learned = [weights.vector(f"{name}.suv_{half}", width)[own] for half in ("gate", "up")]
-    scales, norm = torch.cat(learned) * hidden**0.5, _unit_norm_across(weights, width)
-    last = ranks.branch_end(
-        columns, weights.tensor(f"{name}.down_proj.bias", hidden) if bias else None
-    )
+    learned = [weights.tensor(f"{name}.suv_{half}", width)[own] for half in ("gate", "up")]
+    scales = weights.keep(torch.cat(learned).float() * hidden**0.5)
+    norm = _unit_norm_across(weights, width)
+    last = weights.branch_end(columns, Projection(*down, columns=own), bias)
     return lambda x: last(norm(activate(first(x) * scales, config.activation)))
 
 
@@ -107,7 +107,9 @@ class Dory(Model):
         self.embed_tokens, head = weights.embedding_and_head(
             "model.embed_tokens", vocab, hidden, config.tie_embeddings
         )
-        scales = weights.vector("lm_head.logit_scale", vocab) / config.scale_unit
+        scales = weights.keep(
+            weights.tensor("lm_head.logit_scale", vocab).float() / config.scale_unit
+        )
         self.lm_head = lambda x: head(x).mul_(scales)
         layers = [DoryLayer(config, weights, index) for index in range(len(config.attention))]
         first, end = config.prelude_layers, config.prelude_layers + config.num_layers

@@ -1,5 +1,6 @@
 """Ouro: Llama's layers, looped, with a norm on each branch's output and an exit gate."""
 
+from stage.kernels.quantization import widened
 from stage.layers.exit_gate import linear_gate
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.fields import RawConfig, size
@@ -18,11 +19,9 @@ class Ouro(Llama):
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
-        self.gate = linear_gate(
-            weights.stored_matrix("model.early_exit_gate", 1, config.hidden_size, has_bias=True),
-            weights.tensor("model.early_exit_gate.bias", 1),
-            self.kernels.device,
-        )
+        name = "model.early_exit_gate"
+        row = widened(weights.stored_matrix(name, 1, config.hidden_size, has_bias=True))
+        self.gate = linear_gate(weights.keep(row), weights.vector(f"{name}.bias", 1))
 
     @staticmethod
     def read_config(raw: RawConfig) -> ModelConfig:

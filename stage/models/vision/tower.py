@@ -59,7 +59,7 @@ class Tower(ABC):
             LinearKind.PLAIN,
         )
         positions = weights.tensor(f"{TOWER}.{names.positions}.weight", config.grid**2, hidden)
-        self._positions = positions.to(device, torch.float32, copy=True)
+        self._positions = weights.keep(positions)
         own = config.normalisation
         self._mean, self._std = torch.tensor([own.mean, own.std]).to(device)[..., None, None]
         self.layers = [self._layer(f"{TOWER}.{names.layers}.{n}") for n in range(config.layers)]

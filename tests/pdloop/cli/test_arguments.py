@@ -105,7 +105,8 @@ def test_a_command_line_means_what_it_does_in_vllm(parse, caplog, line, settings
         ("m --data-parallel-size 4", "--both N"),
         ("m --rope-scaling '{}'", "--hf-overrides"),
         ("m --hf-token secret", "^(?!.*secret).*HF_TOKEN"),
-        ("m --enable-lora", "merge the adapter"),
+        ("m --lora-modules a", "NAME=PATH"),
+        ("m --lora-modules a=b --no-enable-lora", "needs adapters"),
         (
             "m --max-model-length 5",
             "unknown option --max-model-length; the nearest is --max-model-len,",

@@ -27,12 +27,12 @@ def test_the_document_has_every_route_of_the_reference_but_for_itself_and_the_pa
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(guarded, tmp_path, pytestconfig):
-    """Scaling is left out, since a valid body starts up to 3,072 workers."""
+    """Scaling could start 3,072 workers, a pause would hold all else, and a path is a hub id."""
     examples = round(pytestconfig.getoption("--stress-seconds") or 10)
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{guarded.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {KEY}", "--checks", CHECKS]
     command += ["--seed", str(pytestconfig.getoption("--stress-seed")), "--phases", "fuzzing"]
-    command += ["--max-examples", str(examples), "--exclude-path", "/cluster/scale"]
+    command += ["--max-examples", str(examples), "--exclude-path-regex", "scale|/pause|from_disk"]
     command += ["--suppress-health-check", "all", "--generation-database", "none"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout[-5000:]

@@ -19,7 +19,7 @@ SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 TENSOR_COLUMNS = 512
 OTHER_FAMILIES = "gpt_oss deepseek_v32 dory ministral3 qwen3_5_moe_text nemotron_h gemma3 qwen3_vl"
 OTHER_MODELS = " ".join(f"{name}:bfloat16" for name in OTHER_FAMILIES.split())
-EVERYWHERE = "latent", "recurrent"
+EVERYWHERE = "latent", "recurrent", "adapters"
 
 
 # sm_80 and sm_89 share their tensor cores' instructions, so each kind meets both 16-bit types.

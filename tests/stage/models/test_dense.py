@@ -151,12 +151,12 @@ def test_a_missing_or_broken_file_is_named(folder, name, content, message):
 
 
 @pytest.mark.parametrize("removed", [(), ("config.json", "model.safetensors")], ids=str)
-def test_an_adapter_is_refused_by_name_beside_a_model_or_alone(folder, removed):
+def test_an_adapter_is_never_passed_over_in_a_base_model(folder, removed):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     (folder / "adapter_model.safetensors").touch()
     for name in removed:
         (folder / name).unlink()
-    with pytest.raises(SetupError, match=r"has an adapter \(adapter_config.json\).*merge"):
+    with pytest.raises(SetupError, match=r"has an adapter \(adapter_config.json\).*load it as"):
         find_checkpoint(str(folder), None, weights=True)
 
 

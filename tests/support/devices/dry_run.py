@@ -79,6 +79,7 @@ MODELS["qwen3_vl"] = {
     "vision_config": _TOWER | {"depth": 2, "deepstack_visual_indexes": [0]},
 }
 SETTINGS = {"qwen3_5_moe_text": {"speculate": 2, "proposer": "mtp", "ridge_rows": 1000}}
+SETTINGS["qwen3_5_moe_text"] |= {"enable_lora": True, "max_loras": 1}
 SETTINGS["nanbeige"] = {"logprobs_mode": "processed_logprobs"}
 LAUNCHED = {
     "bfloat16": ["ouro", "nanbeige", "qwen3", "qwen3_moe", "gemma3_text", "huginn_raven"],
@@ -253,6 +254,14 @@ def recurrent_candidates(cuda, dtype):
         try_candidates(cuda, DryGpu(cuda, 2**34, 1).kernels(dtype), shape, "recurrence")
 
 
+def adapter_candidates(cuda, dtype):
+    for rank in (16, 256):
+        shape = ModelShape(8, 1, 128, False, 8, adapter_rank=rank)
+        kernels = DryGpu(cuda, 2**34, 1).kernels(dtype)
+        (trial,) = (t for t in trials.for_model(kernels, shape) if "adapters" in t.operation)
+        cuda.capture(trial.make_check()(kernels), None)
+
+
 def spills_in_loops(kernel):
     """Only loops that multiply on tensor cores count, so other kernels need no disassembly."""
     if "mma" not in kernel.asm["ptx"]:
@@ -296,6 +305,7 @@ def main(capability, *parts):
 MAIN_FORMATS = "fp8 by row", "int4 by 32 reordered"
 CANDIDATES = {
     "plain": plain_candidates,
+    "adapters": adapter_candidates,
     "latent": latent_candidates,
     "recurrent": recurrent_candidates,
     "low-bits": partial(low_bit_candidates, MAIN_FORMATS),

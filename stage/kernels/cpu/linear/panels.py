@@ -94,7 +94,7 @@ class Panels:
         self.depth = self.inputs + -self.inputs % self.stretch
         self._stretch_rows, panels = self.stretch // row_inputs, count * self.each
         self._values = arena.allocate((panels, self.depth // row_inputs, COLUMNS, steps), stored)
-        self._successor = arena.link(self._values[: self.each])
+        self._arena, self._successor = arena, arena.link(self._values[: self.each])
 
         self._scales = self._zeros = self._row_scales = self.orders = None
         if isinstance(like, QuantizedWeight):
@@ -105,7 +105,7 @@ class Panels:
             if like.row_scales is not None:
                 self._row_scales = arena.allocate((panels, 1, COLUMNS), torch.float32)
             if like.input_order is not None:
-                self.orders = torch.empty(count, self.inputs, dtype=torch.int32)
+                self.orders = arena.allocate((count, self.inputs), torch.int32)
 
     def store(self, index: int, weight: Weight) -> None:
         step = max(1, _PACKED_AT_ONCE // (COLUMNS * self.depth))
@@ -131,12 +131,14 @@ class Panels:
             values = values.view(np.int64 if self._bits == 8 else np.uint64)
         scales, zeros, row_scales = (None if x is None else array(x) for x in self._tables)
         is_grouped = self._group < self.inputs or zeros is not None or self._is_fp4
+        if bias is not None:
+            bias = self._arena.keep(bias[..., self._columns].view(-1, 1, COLUMNS), torch.float32)
         return PanelArrays(
             values,
             scales if is_grouped else None,
             zeros,
             row_scales if is_grouped else scales,
-            None if bias is None else array(bias.float()[..., self._columns].view(-1, 1, COLUMNS)),
+            None if bias is None else array(bias),
             self._successor,
             self._row_inputs,
             self._stretch_rows,

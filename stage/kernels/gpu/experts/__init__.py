@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, _grouped_mm
 
+from stage.kernels.adapters import PairDeltas
 from stage.kernels.base import LinearKind, Routing
 from stage.kernels.gpu import rowwise
 from stage.kernels.gpu.experts import matmul, routing
+from stage.kernels.gpu.experts.routing import Pairs
 from stage.kernels.gpu.jit import LaunchContext, cdiv
 from stage.kernels.gpu.linear.matmul import LARGE_TILE, MatmulTile, low_bit_tiles
 from stage.kernels.gpu.linear.weights import DeviceWeight
@@ -42,6 +44,7 @@ class Experts:
     routing: Routing
     activation: LinearKind
     biases: tuple[Tensor, Tensor] | None  # of the two matmuls, each [experts, outputs]
+    deltas: tuple[PairDeltas, PairDeltas] | None = None
 
     @property
     def row_limits(self) -> tuple[int, ...]:
@@ -67,16 +70,33 @@ class Experts:
     def __call__(self, x: Tensor, logits: Tensor, /) -> Tensor:
         choice = self.context.chosen(self.operation(len(x)), self.candidates(len(x)))
         pairs = routing.route(logits, self.routing)
-        if isinstance(choice, MatmulTile):
-            first, second = self.biases or (None, None)
-            inner = matmul.multiply(x, self.gate_up, first, pairs, choice, self.activation)
+        if isinstance(choice, MatmulTile) and not self.deltas:  # it gathers and gates by itself
+            inner = self._multiply(0, x, pairs, choice, self.activation)
             inner = inner if self.activation.is_gated else rowwise.activate(inner, self.activation)
-            outputs = matmul.multiply(inner, self.down, second, pairs, choice, LinearKind.PLAIN)
         else:
-            gate_up, down = self.gate_up.tensors.elements.mT, self.down.tensors.elements.mT
-            both = _grouped_mm(x.index_select(0, pairs.rows), gate_up, pairs.ends)
-            outputs = _grouped_mm(rowwise.activate(both, self.activation), down, pairs.ends)
-        return routing.combine(outputs, pairs)
+            both = self._multiply(0, x.index_select(0, pairs.rows), pairs, choice)
+            inner = rowwise.activate(both, self.activation)
+        return routing.combine(self._multiply(1, inner, pairs, choice), pairs)
+
+    def _multiply(
+        self,
+        index: int,
+        x: Tensor,
+        pairs: Pairs,
+        choice: str | MatmulTile,
+        kind: LinearKind = LinearKind.PLAIN,
+    ) -> Tensor:
+        """Run the first matmul or the second."""
+        weights, bias = (self.gate_up, self.down)[index], (self.biases or (None, None))[index]
+        if isinstance(choice, MatmulTile):
+            out = matmul.multiply(x, weights, bias, pairs, choice, kind)
+        else:
+            out = _grouped_mm(x, weights.tensors.elements.mT, pairs.ends)
+        if self.deltas:
+            places = torch.arange(len(x), dtype=torch.int32, device=x.device)
+            experts = torch.searchsorted(pairs.ends, places, out_int32=True, right=True)
+            self.deltas[index](out, x, pairs.rows, experts)
+        return out
 
     def _pairs_at_a_time(self, rows: int) -> int:
         limits = zip(_PAIR_LIMITS, self.row_limits, strict=True)

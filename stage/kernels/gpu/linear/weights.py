@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stage.kernels.quantization import FP8, QuantizedWeight, Weight
+from stage.kernels.weight_memory import WeightMemory
 
 INT4_RUN = 32  # the neighbouring inputs whose four bits are shuffled within four words
 TABLE_MULTIPLE = 4  # of outputs, to which scales and zeros are padded
@@ -74,32 +75,32 @@ class DeviceWeight:
     format: Format | None = None  # None unless it has low bits
 
     @classmethod
-    def upload(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> "DeviceWeight":
-        shape = weight.shape[0], weight.shape[1]
+    def upload(cls, weight: Weight, memory: WeightMemory, dtype: torch.dtype) -> "DeviceWeight":
+        shape, device = (weight.shape[0], weight.shape[1]), memory.device
         if isinstance(weight, Tensor):
-            return cls(Tensors(weight.to(device, dtype).contiguous()), shape)
+            return cls(Tensors(memory.keep(weight, dtype)), shape)
         form = Format.of(weight)
         values, scales = weight.values.view(torch.uint8).to(device), weight.scales.to(device)
         if form.is_fp8:  # a kernel may widen a NaN to a number, so the row's scales take its place
             scales = scales.masked_fill((values | 128).amax(dim=1, keepdim=True) == 255, torch.nan)
-        zeros, order, own = weight.zeros, weight.input_order, weight.row_scales
+        zeros = None if weight.zeros is None else weight.zeros.to(device) << 8 - form.bits
         tensors = Tensors(
-            elements=_in_words(values) if form.bits == 4 else values.contiguous(),
-            scales=_by_group(scales.view(torch.uint8) if form.is_fp4 else scales),
-            zeros=None if zeros is None else _by_group(zeros.to(device) << 8 - form.bits),
-            input_order=None if order is None else order.to(device),
-            row_scales=None if own is None else own.to(device).contiguous(),
+            elements=memory.keep(_in_words(values) if form.bits == 4 else values),
+            scales=memory.keep(_by_group(scales.view(torch.uint8) if form.is_fp4 else scales)),
+            zeros=None if zeros is None else memory.keep(_by_group(zeros)),
+            input_order=memory.keep_any(weight.input_order),
+            row_scales=memory.keep_any(weight.row_scales),
         )
         return cls(tensors, shape, form)
 
     @classmethod
     def stacks(
-        cls, experts: Iterable[Sequence["DeviceWeight"]], count: int
+        cls, experts: Iterable[Sequence["DeviceWeight"]], count: int, memory: WeightMemory
     ) -> list["DeviceWeight"]:
         """Stack the experts' weights for each matmul, with room for only one expert besides."""
         stacks: list[DeviceWeight] = []
         for expert, own in enumerate(experts):
-            stacks = stacks or [weight._empty_stack(count) for weight in own]
+            stacks = stacks or [weight._empty_stack(count, memory) for weight in own]
             for stack, weight in zip(stacks, own, strict=True):
                 assert weight.format == stack.format
                 for target, source in zip(stack.tensors, weight.tensors, strict=True):
@@ -107,10 +108,12 @@ class DeviceWeight:
                         target[expert] = source
         return stacks
 
-    def _empty_stack(self, count: int) -> "DeviceWeight":
-        values, *rest = self.tensors
-        others = (None if each is None else each.new_empty(count, *each.shape) for each in rest)
-        return replace(self, tensors=Tensors(values.new_empty(count, *values.shape), *others))
+    def _empty_stack(self, count: int, memory: WeightMemory) -> "DeviceWeight":
+        stacks = (
+            None if each is None else memory.allocate((count, *each.shape), each.dtype)
+            for each in self.tensors
+        )
+        return replace(self, tensors=Tensors._make(stacks))
 
     @property
     def nbytes(self) -> int:

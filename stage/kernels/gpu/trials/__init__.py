@@ -7,7 +7,7 @@ import torch
 from stage.kernels.base import ModelShape
 from stage.kernels.gpu import TritonKernels
 from stage.kernels.gpu.linear import FP8_INPUTS
-from stage.kernels.gpu.trials import attention, latent, matmuls, recurrent, rowwise
+from stage.kernels.gpu.trials import adapters, attention, latent, matmuls, recurrent, rowwise
 from stage.kernels.gpu.trials.base import Trial
 from stage.kernels.reference import ReferenceKernels
 
@@ -30,6 +30,8 @@ def for_model(kernels: TritonKernels, shape: ModelShape) -> Iterator[Trial]:
         yield attention.copy_trial(kernels, shape)
     if shape.tower:
         yield attention.attention_trial(kernels, shape.tower, is_decode=False)
+    if shape.adapter_rank:
+        yield adapters.trial(shape.adapter_rank, kernels.dtype)
     yield rowwise.sampling_trial(kernels, shape.vocab)
     yield from matmuls.lookup_trials(kernels)
 
