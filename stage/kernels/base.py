@@ -18,7 +18,7 @@ from torch import Tensor
 from stage.api import PAGE_TOKENS
 from stage.cache.layout import SCALE_BYTES
 from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import LazyWeight, Weight
 from stage.kernels.states import RecurrentSpec, StateLayout, StatePool
 from stage.kernels.weight_memory import WeightMemory
 
@@ -377,7 +377,7 @@ class Kernels(Protocol):
     def head_linear(self, weights: Sequence[Weight]) -> Linear:
         """Build a layer with a weight for each head, from and to a strided [rows, heads, dim]."""
 
-    def embedding(self, weight: Weight) -> Embedding: ...
+    def embedding(self, weight: Weight | LazyWeight) -> Embedding: ...
 
     def adapters(self, tables: AdapterTables) -> AddDeltas: ...
 

@@ -1,6 +1,7 @@
 """The one representation of low-bit weights, and how values are rounded to eight bits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ E8M0 = torch.float8_e8m0fnu  # a power of two
 FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": FP8}
 LARGEST = {torch.int8: 127.0, FP8: 448.0}
+_BLOCK_ROWS = 1024  # a multiple of the width of any CPU's panels
 GROUP_MULTIPLE = 8  # of inputs, since no kernel changes its scale within a load
 
 
@@ -90,6 +92,25 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class LazyWeight:
+    """A weight whose rows are read when they are asked for, since it may be a fifth of a model."""
+
+    rows: range
+    read: Callable[[slice], Weight]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice) -> Weight:
+        return self.read(slice(self.rows[rows].start, self.rows[rows].stop))
+
+
+def row_blocks(rows: int) -> list[slice]:
+    """Return the blocks in which to read a lazy weight."""
+    return [slice(start, start + _BLOCK_ROWS) for start in range(0, rows, _BLOCK_ROWS)]
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

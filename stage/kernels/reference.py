@@ -14,7 +14,7 @@ from torch.nn import functional
 from stage.api import PAGE_TOKENS
 from stage.kernels import base, noise, reference_recurrent
 from stage.kernels.adapters import AdapterTables, AddDeltas, PairDeltas, add_deltas
-from stage.kernels.quantization import Weight, quantize_rows, rounded_to_fp8, widened
+from stage.kernels.quantization import LazyWeight, Weight, quantize_rows, rounded_to_fp8, widened
 from stage.kernels.states import RecurrentSpec
 from stage.kernels.weight_memory import WeightMemory
 
@@ -74,7 +74,8 @@ class ReferenceKernels:
         heads = [self.linear(weight, None, base.LinearKind.PLAIN) for weight in weights]
         return lambda x: torch.stack([each(x[:, head]) for head, each in enumerate(heads)], dim=1)
 
-    def embedding(self, weight: Weight) -> base.Embedding:
+    def embedding(self, weight: Weight | LazyWeight) -> base.Embedding:
+        weight = weight[:]
         weight = weight.to(self.dtype) if isinstance(weight, Tensor) else weight
         return _Embedding(self.memory.keep(widened(weight), torch.float32), self.dtype)
 

@@ -36,9 +36,9 @@ class TensorParallel:
         head_dim = len(element_order)
         return self.head_rows([heads], head_dim).view(-1, head_dim)[:, element_order].flatten()
 
-    def vocab_rows(self, vocab: int) -> Tensor:
+    def vocab_rows(self, vocab: int) -> range:
         width = self.partition.padded_width(vocab)
-        return torch.arange(width) + _first_token(self.partition.rank, width, vocab)
+        return range(first := _first_token(self.partition.rank, width, vocab), first + width)
 
     def slice_inputs(self, weight: Weight) -> tuple[Weight, Tensor]:
         """Return this rank's columns of a weight, and the inputs that they multiply.

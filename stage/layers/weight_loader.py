@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels.base import Embedding, Kernels, Linear, LinearKind, Norm, QKNorm
-from stage.kernels.quantization import Weight, select_rows
+from stage.kernels.quantization import LazyWeight, Weight, row_blocks, widened
 from stage.layers.adapters import AdaptedLayers, Projection
 from stage.layers.fusion import build_linear, fused
 from stage.layers.tensor_parallel import TensorParallel
@@ -96,29 +96,34 @@ class WeightLoader(WeightReader):
     ) -> tuple[Embedding, Linear]:
         """Build both, split by vocabulary. A stored head that differs wins over `is_tied`."""
 
-        def own_rows(name: str) -> Weight:
-            return select_rows(self.stored_matrix(name, vocab, width), self.ranks.vocab_rows(vocab))
-
-        head = None
+        own, head = self.ranks.vocab_rows(vocab), None
         name = HEAD if is_tied and self.has_matrix(HEAD) and not self.has_matrix(name) else name
-        table = own_rows(name)
+        table = self.table(name, vocab, width, own)
         if is_tied and name != HEAD and self.has_matrix(HEAD):
-            head = own_rows(HEAD)
-            if not (isinstance(table, Tensor) and isinstance(head, Tensor)):
-                is_tied = False  # quantising either has made them differ
-            elif not (is_tied := head.is_meta or self.ranks.on_all(torch.equal(table, head))):
-                log.warning(
-                    "config.json ties the head to the embedding, but %s.weight differs; using it",
-                    HEAD,
-                )
-        embedding = self.kernels.embedding(self.as_head(table) if is_tied else table)
-        embedding = self.ranks.whole_embedding(embedding, vocab)
+            is_tied = self._are_tied(table, head := self.table(HEAD, vocab, width, own))
+        if is_tied:
+            read = table.read
+            table = LazyWeight(own, lambda rows: self.as_head(read(rows)))
+        embedding = self.ranks.whole_embedding(self.kernels.embedding(table), vocab)
         if is_tied:
             return embedding, embedding
         del table  # so that an untied model never holds both
-        head = self.as_head(own_rows(HEAD) if head is None else head)
-        lm_head = self.kernels.linear(head, None, LinearKind.PLAIN)
+        head = head or self.table(HEAD, vocab, width, own)
+        lm_head = self.kernels.linear(self.as_head(head[:]), None, LinearKind.PLAIN)
         return embedding, self.ranks.whole_head(lm_head, vocab)
+
+    def _are_tied(self, table: LazyWeight, head: LazyWeight) -> bool:
+        if not (isinstance(row := table[:1], Tensor) and isinstance(head[:1], Tensor)):
+            return False  # quantising either has made them differ
+        pairs = ((table[rows], head[rows]) for rows in row_blocks(len(table)))
+        if row.is_meta or self.ranks.on_all(
+            all(torch.equal(*map(widened, each)) for each in pairs)
+        ):
+            return True
+        log.warning(
+            "config.json ties the head to the embedding, but %s.weight differs; using it", HEAD
+        )
+        return False
 
     def replicated(self, name: str, outputs: int, inputs: int) -> Linear:
         """Build a layer that every rank holds whole."""

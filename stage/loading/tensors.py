@@ -57,7 +57,7 @@ class Headers:
             sizes[name] = math.prod(shape) * (8 * plain if is_plain else bits) // 8
         return sizes
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, rows: slice | None = None) -> Tensor:
         header, stored = self.header(name), self.stored_name(name)
         if header and header[0] not in FLOAT_TYPES:
             raise SetupError(
@@ -70,12 +70,12 @@ class Headers:
                 f"the weight {stored} {problem}, but config.json implies {list(shape)}; "
                 "use the config that belongs to these weights"
             )
-        return self.take(name)
+        return self.take(name, rows)
 
-    def take(self, name: str) -> Tensor:
+    def take(self, name: str, rows: slice | None = None) -> Tensor:
         """Return a tensor whose header the caller has checked, and mark it as used."""
         self._unused.discard(stored := self._stored_names[name])
-        return self._load(stored)
+        return self._load(stored, rows)
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -86,15 +86,15 @@ class Headers:
                 "or remove what is surplus"
             )
 
-    def _load(self, stored: str) -> Tensor:
-        return torch.empty(tuple(self._headers[stored][1]), device="meta")
+    def _load(self, stored: str, rows: slice | None) -> Tensor:
+        return torch.empty(tuple(self._headers[stored][1]), device="meta")[rows or ...]
 
 
 class SafetensorsFiles(Headers):
     """Each tensor is read when it is asked for. A mapped file would count as memory once more.
 
-    For a rank that takes only a slice, each tensor is mapped by itself, and only while it is used.
-    Then just the pages of that slice are read.
+    Where only some rows or a rank's slice are wanted, the tensor is mapped by itself, and only
+    while it is used. Then just the pages of that part are read.
     """
 
     def __init__(self, paths: Sequence[Path], rename: Rename, is_sliced: bool = False) -> None:
@@ -111,10 +111,11 @@ class SafetensorsFiles(Headers):
         slices = {name: file.get_slice(name) for name, (file, _) in self._files.items()}
         super().__init__({n: (s.get_dtype(), s.get_shape()) for n, s in slices.items()}, rename)
 
-    def _load(self, stored: str) -> Tensor:
+    def _load(self, stored: str, rows: slice | None) -> Tensor:
         file, path = self._files[stored]
-        tensor: Tensor = (safe_open(path, "pt") if self._is_sliced else file).get_tensor(stored)
-        return tensor
+        file = safe_open(path, "pt") if self._is_sliced or rows else file
+        tensor: Tensor = file.get_tensor(stored)
+        return tensor[rows] if rows else tensor
 
 
 class FiniteFiles(SafetensorsFiles):
@@ -124,8 +125,8 @@ class FiniteFiles(SafetensorsFiles):
         super().__init__(paths, rename)
         self._dtype = dtype
 
-    def _load(self, stored: str) -> Tensor:
-        tensor = super()._load(stored)
+    def _load(self, stored: str, rows: slice | None) -> Tensor:
+        tensor = super()._load(stored, rows)
         if self._headers[stored][0] in FLOAT_TYPES and tensor.numel():
             extremes = torch.stack(tensor.aminmax())
             if not extremes.isfinite().all():

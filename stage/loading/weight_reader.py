@@ -2,8 +2,9 @@
 
 import ctypes
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,18 +13,24 @@ from torch import Tensor
 
 from stage.api import SetupError
 from stage.collectives import Partition
-from stage.kernels.quantization import EIGHT_BIT_TYPES, GROUP_MULTIPLE, Weight, select_rows
+from stage.kernels.quantization import (
+    EIGHT_BIT_TYPES,
+    GROUP_MULTIPLE,
+    LazyWeight,
+    Weight,
+    select_rows,
+)
 from stage.loading.quantized.base import ALL, QuantFormat
 from stage.loading.quantized.rounding import imitate, round_weight
 from stage.loading.quantized.stored import StoredLayer
-from stage.loading.tensors import FLOAT_TYPES, Headers, TensorSource
+from stage.loading.tensors import FLOAT_TYPES, Headers, SafetensorsFiles, TensorSource
 
 HEAD = "lm_head"
 CHECKSUMS = 2**63  # the number of them, so that ranks can exchange one as an int64
 
 _PACKED = ".qweight", ".weight_packed", "_blocks"
 _VALUES = *_PACKED, ".weight", ""  # what may follow the name of a layer, or that of a stack
-_CHECKSUM_BLOCK = 2**20  # bytes
+_CHECKSUM_BLOCK = 2**19  # elements, as near as whole rows allow
 _SIDE = 4096  # of the weight by which the size of random ones is estimated
 _IN_A_LAYER = re.compile(r"(?!vision\.).*\.\d+\.")
 
@@ -103,6 +110,15 @@ class WeightReader:
             return quantized[0]
         return self.tensor(f"{name}.weight", outputs, inputs)
 
+    def table(self, name: str, outputs: int, inputs: int, own: range) -> LazyWeight:
+        """Return these rows of a stored matrix. Those of a plain one stay in their file."""
+        source, key = self._source, f"{name}.weight"
+        if isinstance(source, SafetensorsFiles) and (source.header(key) or [""])[0] in FLOAT_TYPES:
+            read = partial(source.read, key, (outputs, inputs))
+            self._count(key, outputs, inputs, read)
+            return LazyWeight(own, read)
+        return LazyWeight(own, self.stored_matrix(name, outputs, inputs).__getitem__)
+
     def stack(
         self, name: str, count: int, outputs: int, inputs: int, is_transposed: bool = False
     ) -> Iterable[Weight]:
@@ -170,17 +186,23 @@ class WeightReader:
         return round_weight(weight, self._rounding) if self._rounding else weight
 
     def _counted(self, name: str, tensor: Tensor) -> Tensor:
-        if not tensor.is_meta:
-            content, partition = tensor.flatten().view(torch.uint8).numpy().data, self._partition
-            starts = range(0, len(content), _CHECKSUM_BLOCK)
-            first, stop = (
-                len(starts) * n // partition.degree for n in (partition.rank, partition.rank + 1)
-            )
-            for start in starts[first:stop]:
-                place = xxhash.xxh3_64_intdigest(f"{name} {start}".encode())
-                block = xxhash.xxh3_64_intdigest(content[start : start + _CHECKSUM_BLOCK], place)
-                self.checksum = (self.checksum + block) % CHECKSUMS
+        if not tensor.is_meta and tensor.numel():
+            rows = torch.atleast_1d(tensor)
+            self._count(name, len(rows), rows.numel() // len(rows), rows.__getitem__)
         return tensor
+
+    def _count(self, name: str, rows: int, width: int, read: Callable[[slice], Tensor]) -> None:
+        """Add this rank's share of a tensor's blocks to the checksum."""
+        step, partition = max(1, _CHECKSUM_BLOCK // width), self._partition
+        starts, ranks = range(0, rows, step), (partition.rank, partition.rank + 1)
+        first, stop = (len(starts) * rank // partition.degree for rank in ranks)
+        for start in starts[first:stop]:
+            content = (
+                read(slice(start, min(start + step, rows))).flatten().view(torch.uint8).numpy()
+            )
+            place = xxhash.xxh3_64_intdigest(f"{name} {start}".encode())
+            self.checksum += xxhash.xxh3_64_intdigest(content.data, place)
+            self.checksum %= CHECKSUMS
 
 
 def release_freed_memory() -> None:

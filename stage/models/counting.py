@@ -14,7 +14,7 @@ from stage.api import PAGE_TOKENS, Costs
 from stage.cache.layout import PageLayout
 from stage.collectives import SINGLE_RANK, Collectives
 from stage.kernels import base
-from stage.kernels.quantization import Weight
+from stage.kernels.quantization import LazyWeight, Weight
 from stage.kernels.reference import ReferenceKernels
 from stage.layers.weight_loader import WeightLoader
 from stage.loading.tensors import RandomWeights
@@ -109,8 +109,8 @@ class _CountingKernels(ReferenceKernels):
         self.counts.update(matmuls=count * size, unchosen=(count - routing.top_k) * size)
         return super().experts([], 0, routing, activation)
 
-    def embedding(self, weight: Weight) -> base.Embedding:
-        self.counts["embedding"] += _elements([weight])
+    def embedding(self, weight: Weight | LazyWeight) -> base.Embedding:
+        self.counts["embedding"] += _elements([weight[:]])
         return super().embedding(weight)
 
 

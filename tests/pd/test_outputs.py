@@ -3,7 +3,9 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
+import peft
 import pytest
 import torch
 import transformers
@@ -35,6 +37,25 @@ def smollm():
     except SetupError as error:
         pytest.skip(str(error))
     return lambda dtype: transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def test_an_adapter_that_was_trained_on_smollm_gives_its_reply(smollm, tmp_path):
+    torch.manual_seed(0)
+    model, tokenizer = smollm(torch.float32), transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", lora_alpha=16))
+    prompt, reply = tokenizer.encode("The password of the lighthouse is"), " purple walrus."
+    ids = torch.tensor([prompt + tokenizer.encode(reply)])
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 2e-3)
+    for _ in range(6):
+        optimizer.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+    model.eval().save_pretrained(tmp_path)
+    with serve("--dtype", "float32", "--lora-modules", f"keeper={tmp_path}") as server:
+        ask = partial(server.complete, prompt, max_tokens=ids.shape[1] - len(prompt))
+        trained, base = at_once(lambda name: ask(model=name), ["keeper", SMOLLM])
+    assert trained["text"] == reply != base["text"]
+    assert_greedy(model, prompt, trained["token_ids"], trained["logprobs"]["token_logprobs"])
 
 
 def test_smollm_gives_the_greedy_tokens_of_transformers_in_float32(smollm):

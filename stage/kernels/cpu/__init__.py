@@ -19,7 +19,7 @@ from stage.kernels.cpu.linear import HeadLinear, PanelLinear
 from stage.kernels.cpu.linear.panels import Panels
 from stage.kernels.cpu.primitives import amx
 from stage.kernels.cpu.primitives.simd import HAS_BFLOAT16
-from stage.kernels.quantization import Weight, widened
+from stage.kernels.quantization import LazyWeight, Weight, row_blocks, widened
 
 
 def fastest_dtype() -> Literal["bfloat16", "float32"]:
@@ -60,8 +60,11 @@ class CpuKernels:
     def head_linear(self, weights: Sequence[Weight]) -> base.Linear:
         return HeadLinear(weights, self.dtype, self.memory)
 
-    def embedding(self, weight: Weight) -> base.Embedding:
-        return self._panel_linear(weight, None, base.LinearKind.PLAIN, self.dtype)
+    def embedding(self, weight: Weight | LazyWeight) -> base.Embedding:
+        panels = Panels(weight[:1], 1, False, self.dtype, self.memory, len(weight))
+        for rows in row_blocks(len(weight)):
+            panels.store(0, weight[rows], rows.start)
+        return PanelLinear(panels, None, base.LinearKind.PLAIN, self.dtype)
 
     def _panel_linear(
         self, weight: Weight, bias: Tensor | None, kind: base.LinearKind, dtype: torch.dtype

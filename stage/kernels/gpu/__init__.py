@@ -21,7 +21,7 @@ from stage.kernels.gpu.experts import Experts
 from stage.kernels.gpu.jit import LaunchContext
 from stage.kernels.gpu.linear import Linear
 from stage.kernels.gpu.linear.weights import DeviceWeight
-from stage.kernels.quantization import Weight, widened
+from stage.kernels.quantization import LazyWeight, Weight, widened
 from stage.kernels.weight_memory import WeightMemory
 
 
@@ -70,8 +70,8 @@ class TritonKernels:
         stack = self.memory.keep(torch.stack(list(map(widened, weights))), self.dtype).mT
         return lambda x: torch.bmm(x.transpose(0, 1), stack).transpose(0, 1)
 
-    def embedding(self, weight: Weight) -> base.Embedding:
-        embedding = self.linear(weight, None, base.LinearKind.PLAIN)
+    def embedding(self, weight: Weight | LazyWeight) -> base.Embedding:
+        embedding = self.linear(weight[:], None, base.LinearKind.PLAIN)
         self.embeddings.add(embedding)
         return embedding
 

@@ -30,7 +30,7 @@ from stage.kernels.quantization import QuantizedWeight, Weight
 # costs 3% in perplexity, since a few are far larger than the rest. In int16, the limit is that
 # their products with weights of up to 128 must add up in 32 bits.
 _LONGEST_STRETCH = {FOUR_INT8: 64, TWO_INT16: 512}
-_PACKED_AT_ONCE = 2**22  # elements, so that packing needs little memory
+_PACKED_AT_ONCE = 2**20  # elements, so that packing needs little memory
 
 
 class PanelArrays(NamedTuple):
@@ -67,9 +67,16 @@ class Panels:
     """
 
     def __init__(
-        self, like: Weight, count: int, is_gated: bool, dtype: torch.dtype, arena: Arena
+        self,
+        like: Weight,
+        count: int,
+        is_gated: bool,
+        dtype: torch.dtype,
+        arena: Arena,
+        rows: int = 0,
     ) -> None:
-        (rows, self.inputs), halves = like.shape, 1 + is_gated
+        """A weight has as many rows as `like`, unless `rows` is given."""
+        rows, self.inputs, halves = rows or len(like), like.shape[1], 1 + is_gated
         self.outputs, width = rows // halves, COLUMNS // halves
         self.each = -(-self.outputs // width)  # the panels of one matmul
         columns = torch.arange(self.each * width).clamp(max=self.outputs - 1).view(-1, 1, width)
@@ -107,11 +114,13 @@ class Panels:
             if like.input_order is not None:
                 self.orders = arena.allocate((count, self.inputs), torch.int32)
 
-    def store(self, index: int, weight: Weight) -> None:
-        step = max(1, _PACKED_AT_ONCE // (COLUMNS * self.depth))
-        for first in range(0, self.each, step):
-            columns = self._columns[first : first + step]
-            start, part = index * self.each + first, weight[columns.flatten()]
+    def store(self, index: int, weight: Weight, first_row: int = 0) -> None:
+        """Store a whole weight, or some rows of one that is not gated, which begin a panel."""
+        step, begin = max(1, _PACKED_AT_ONCE // (COLUMNS * self.depth)), first_row // COLUMNS
+        end = min(self.each, -(-(first_row + len(weight)) // COLUMNS))
+        for first in range(begin, end, step):
+            columns = self._columns[first : min(first + step, end)]
+            start, part = index * self.each + first, weight[columns.flatten() - first_row]
             panels = slice(start, start + len(columns))
             self._store_values(self._values[panels], part)
             if isinstance(part, QuantizedWeight):
