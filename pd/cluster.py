@@ -14,8 +14,11 @@ import uvloop
 
 from pd.config import Config
 from pd.control.adapters import Adapters
+from pd.control.auto_roles import AutoRoles
 from pd.control.changes import Changes
+from pd.control.explanation import explain
 from pd.control.members import Members, Progress
+from pd.control.pressure import Pressure
 from pd.control.relay import Relay
 from pd.control.routers import Routers
 from pd.control.scaling import Scaler
@@ -27,7 +30,7 @@ from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import GetActivity, Role, StoreQuery
+from router.supervision import Explain, Explained, GetActivity, Role, StoreQuery
 from stage.api import SetupError
 from transport.rpc import RpcReply
 
@@ -99,11 +102,19 @@ async def _run(
     relay = Relay(members, partial(_describe, config, members, scaler, routers))
     adapters = Adapters(members, relay, served.names, served.adapters)
     changes = Changes(members, relay, scaler, Versions(members, relay, config), adapters)
-    routers.supervise(assignment, members, relay, partial(_answer, relay, changes))
+    pressure = Pressure(members, relay.totals)
+    routers.supervise(
+        assignment, members, relay, partial(_answer, config, relay, changes, pressure)
+    )
+    watchers: list[asyncio.Task[None]] = []
     try:
         workers.add(map(Role, config.cluster.roles))
         if await _wait_for_first(_started(members, routers, relay), signals.get()):
             return
+        watchers.append(asyncio.create_task(pressure.run()))
+        if config.cluster.auto_roles:
+            auto_roles = AutoRoles(members, pressure, scaler, changes.make)
+            watchers.append(asyncio.create_task(auto_roles.run()))
         ready()
         outcome = await _wait_for_first(workers.exhausted(), routers.exhausted(), signals.get())
         if isinstance(outcome, SetupError):
@@ -111,6 +122,8 @@ async def _run(
         if outcome == signal.SIGTERM:
             await _wait_for_first(_drain(relay, drain_s), asyncio.sleep(drain_s), signals.get())
     finally:
+        for watcher in watchers:
+            watcher.cancel()
         members.close()
         await routers.stop()  # first, so that streams are told why they end
         await changes.stop()
@@ -130,7 +143,11 @@ async def _drain(relay: Relay, seconds: float) -> None:
     await draining
 
 
-async def _answer(relay: Relay, changes: Changes, request: Any) -> RpcReply:
+async def _answer(
+    config: Config, relay: Relay, changes: Changes, pressure: Pressure, request: Any
+) -> RpcReply:
+    if isinstance(request, Explain):
+        return Explained(explain(pressure.period(request.seconds), config.cluster.routers))
     if isinstance(request, GetActivity):
         return await relay.activity(request)
     if isinstance(request, StoreQuery):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator
@@ -25,6 +26,21 @@ def _as_in_a_url(host: str) -> str:
     return written
 
 
+def _as_a_prefix(prefix: str) -> str:
+    if not re.fullmatch("[a-zA-Z_][a-zA-Z0-9_:]*", prefix):
+        raise ValueError("a prefix should be like vllm: or pdloop_, with letters, digits, _ and :")
+    return prefix
+
+
+def _as_a_collector(endpoint: str) -> str:
+    url = URL(endpoint if "://" in endpoint else f"grpc://{endpoint}")
+    if url.scheme not in ("grpc", "http", "https") or not url.host or url.user:
+        raise ValueError(
+            "a collector should be like grpc://HOST:4317 or http://HOST:4318/v1/traces"
+        )
+    return str(url)
+
+
 Host = Annotated[str, AfterValidator(_as_in_a_url)]
 Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 # fmt: off
@@ -45,6 +61,9 @@ UNNAMED_TENANT = re.compile(rf"key-[0-9]+|{_ADMIN_TENANT}")  # the names that `t
 class Tenant:
     keys: tuple[str, ...] = field(repr=False)
     min_priority: int | None = None  # None is 0 if there are several tenants, and else no limit
+    weight: float = 1
+    max_running: int | None = None  # sequences, over all routers
+    max_waiting: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,8 @@ class RouterSettings:
     tool_call_parser: ToolCallParser | None = None
     reasoning_parser: ReasoningParser | None = None
     placement: Literal["split", "adaptive"] = "split"
+    metrics_prefix: Annotated[str, AfterValidator(_as_a_prefix)] = "pdloop_"
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_as_a_collector)] | None = None
 
     allowed_media_domains: tuple[Host, ...] = ()
     max_images: int = field(default=999, metadata={"ge": 1})  # per request
@@ -114,6 +135,14 @@ class RouterSettings:
         if self.admin_key:
             tenants.setdefault(self.admin_key, _ADMIN_TENANT)
         return tenants
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        """Every tenant's weight, over the largest. Clients with no key are the tenant ""."""
+        named = {name: tenant.weight for name, tenant in (self.tenants or {}).items()}
+        given = dict.fromkeys(["", *self.tenant_by_key.values()], 1.0) | named
+        largest = max(given.values())
+        return {name: weight / largest for name, weight in given.items()}
 
     def cache_owner(self, tenant: str) -> str:
         """Return what names a tenant's cached pages, also on a disk that outlives these settings.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -18,6 +18,8 @@ from transport.codec import Codec
 from transport.keys import CurveKeys
 from transport.rpc import RpcReply, RpcRequest
 
+MAX_PERIOD_S = 900  # that the cluster can explain
+Shortage = Literal["prefill", "decode", "memory", "link", "router"]
 Totals = dict[str, list[float]]  # for each counter or histogram, its cells
 
 
@@ -189,6 +191,26 @@ class WorkerUnreachable(Struct):
     reason: str
 
 
+class Explain(RpcRequest):
+    seconds: float
+
+
+class Explanation(Struct):
+    """This says what the cluster was short of in a recent period."""
+
+    short: Shortage | None
+    verdict: str
+    advice: str
+    seconds: float  # fewer than were asked for, if the cluster is younger
+    requests: int  # that got their first token
+    mean_seconds: dict[str, float]  # of each phase of a request
+    waiting_for: dict[Shortage, float]  # the mean number of sequences
+
+
+class Explained(RpcReply):
+    explanation: Explanation
+
+
 # Changes. The supervisor replies `Done` once one is made and all routers know of it.
 
 
@@ -302,5 +324,5 @@ CODEC = Codec(
     *(Loaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable),
     *(Scale, SetPause, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
-    *(GetActivity, Activity, Done),
+    *(GetActivity, Activity, Explain, Explained, Done),
 )

@@ -190,6 +190,9 @@ class Request:
     ends_with_user: bool = False  # then the user's next turn may rewrite all that follows
     media: tuple[Frame, ...] = ()  # whose pixels a worker asks for only if it must encode them
     attempt: str = ""  # the id by which its router knows it, also where a lease is its `id`
+    tenant: str = ""
+    weight: float = 1.0  # of its tenant's share, where the largest of any tenant is 1
+    own_priority: int = 0  # as it was asked for, which orders it only among its tenant's requests
 
     @property
     def log_extra(self) -> dict[str, object]:
@@ -226,6 +229,7 @@ class PrefillStats:
     computed_at: float = field(default=0.0, compare=False)
     exit_depths: tuple[int, ...] = ()  # the loops run on each prompt token from `exit_from` on
     loaded_tokens: LoadedTokens = field(default_factory=LoadedTokens)  # among `cached_tokens`
+    load_times: tuple[float, float] = field(default=(0.0, 0.0), compare=False)  # start and end
 
 
 class FinishReason(StrEnum):
@@ -283,6 +287,18 @@ class TierUsage(NamedTuple):
     max_bytes: int
 
 
+class Demand(NamedTuple):
+    """An engine's sequences by what they need now, and its device's time since it started."""
+
+    prompts: int = 0  # that are being computed, or wait only for that
+    streams: int = 0
+    lacking_pages: int = 0
+    lacking_slots: int = 0
+    behind_importers: int = 0  # prompts that wait until earlier ones have been read
+    busy_s: float = 0.0
+    bare_s: float = 0.0  # of those, what the streams' steps would have taken with one stream
+
+
 @dataclass(frozen=True)
 class EngineStats:
     """The gauges of an engine, and its counters since it started."""
@@ -303,6 +319,8 @@ class EngineStats:
     tiers: dict[str, TierUsage] = field(default_factory=dict)  # the pool, and host or disk if used
     awaited_peers: tuple[str, ...] = ()  # from which waiting requests are still to load
     adapters: dict[int, int] = field(default_factory=dict)  # in its slots, each with its users
+    tenant_seconds: dict[str, float] = field(default_factory=dict)  # of its device's time
+    demand: Demand = field(default_factory=Demand)
 
 
 _DEFAULT_ROOT = Namespace().root

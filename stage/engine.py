@@ -8,6 +8,7 @@ from typing import Protocol
 from stage.api import PAGE_TOKENS, EngineStats, Output
 from stage.connector import Connector
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, PassResult
+from stage.scheduler.demand import count_demand
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import Wait
 
@@ -69,6 +70,8 @@ class Engine:
             tiers=scheduler.sources.usage,
             awaited_peers=scheduler.sources.awaited_peers(self.requests.values()),
             adapters=scheduler.kv_cache.adapters.resident,
+            tenant_seconds=dict(scheduler.shares.seconds),
+            demand=count_demand(scheduler),
         )
 
     def step(self, before_batch: Callable[[], None] | None = None) -> list[Output]:
@@ -115,7 +118,8 @@ class Engine:
         while self._in_flight and (len(self._in_flight) > keep or self._in_flight[0][1].done()):
             batch, ticket, submitted = self._in_flight.popleft()
             results = ticket.collect()
-            self.scheduler.cost_model.observe(batch, submitted, time.perf_counter())
+            seconds = self.scheduler.cost_model.observe(batch, submitted, time.perf_counter())
+            self.scheduler.charge(batch, seconds)
             self.scheduler.update(batch, results)
 
     def _check_empty(self) -> None:

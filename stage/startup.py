@@ -119,9 +119,10 @@ class Stage:
             scheduler.can_serve = self._can_serve
             return Engine(scheduler, runner, connector)
 
-        def warm_up() -> None:
-            self._time_request(engine(), *trial)
+        def warm_up() -> float:
+            seconds = self._time_request(engine(), *trial)
             runner.try_tower(max_rows=1)
+            return seconds
 
         # This first trial tells no other rank.
         self._device.compile(warm_up, report)
@@ -129,13 +130,13 @@ class Stage:
             runner = ModelRunner(
                 self._programs, Primary(self._programs, self._stream, self._collectives)
             )
-        warm_up()
+        step_s = warm_up() / trial[1]
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             times = [self._time_request(engine(), length, 0) for length in (1, 1, rows, rows)]
             one, many = min(times[:2]), min(times[2:])
             self.settings = replace(self.settings, ridge_rows=max(1, round(rows * one / many, 1)))
-        return engine(self.profile, self._disk)
+        return engine(replace(self.profile, step_s=step_s), self._disk)
 
     def create_secondary(self) -> Secondary:
         """Return what any rank but the first runs in place of an engine."""

@@ -35,6 +35,7 @@ class ClusterSettings:
     prefill: int = field(default=1, metadata={"ge": 0, "le": 1024})
     decode: int = field(default=1, metadata={"ge": 0, "le": 1024})
     both: int = field(default=0, metadata={"ge": 0, "le": 1024})
+    auto_roles: bool = False
     routers: int = field(default=1, metadata={"ge": 1, "le": 64})
     tensor_parallel_size: int = field(default=1, metadata={"ge": 1, "le": 64})
     prefill_tp: int | None = field(default=None, metadata={"ge": 1, "le": 64})
@@ -106,6 +107,7 @@ FLAGS = frozenset(
     | {"kv_offloading_size", "kv_disk_path", "kv_disk_size"}
     | {"allowed_media_domains", "language_model_only", "mm_processor_kwargs", "logprobs_mode"}
     | {"enable_lora", "lora_modules", "max_loras", "max_lora_rank"}
+    | {"auto_roles", "otlp_traces_endpoint", "metrics_prefix"}
 )
 _ALLOWED = "allowed_origins", "allowed_media_domains"
 # These take several values.
@@ -119,7 +121,7 @@ SETTINGS: dict[str, tuple[str, Field[Any]]] = {
     for setting in fields(kind)
 }
 _SECRETS = {name for name, (_, setting) in SETTINGS.items() if not setting.repr}
-_SWITCHES = vllm.SWITCHES | {"enable_prefix_caching", "language_model_only", "enable_lora"}
+_SWITCHES = vllm.SWITCHES | {name for name in FLAGS if SETTINGS[name][1].type is bool}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])")
 
 
@@ -168,7 +170,21 @@ def load(
         sections[section][setting.name] = value
     config = Config(**{name: _SECTIONS[name](**values) for name, values in sections.items()})
     keys.check_tenants(config.router)
+    _check_auto_roles(config.cluster)
     return config
+
+
+def _check_auto_roles(cluster: ClusterSettings) -> None:
+    if cluster.auto_roles and not (cluster.prefill and cluster.decode):
+        raise SetupError(
+            "--auto-roles moves workers between two roles, and keeps one in each; "
+            "give --prefill and --decode 1 or more, or leave it out"
+        )
+    if cluster.auto_roles and cluster.degree("prefill") != cluster.degree("decode"):
+        raise SetupError(
+            "--auto-roles cannot change the number of a worker's ranks; "
+            "make --prefill-tp and --decode-tp the same, or leave it out"
+        )
 
 
 def check_adapter_name(name: str, taken: Collection[str]) -> None:

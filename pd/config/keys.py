@@ -1,6 +1,7 @@
 """Checking the settings that hold API keys. A message gives the place of a key, never its text."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from pd.config import yaml_text
@@ -11,7 +12,13 @@ from stage.api import SetupError
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\{\{.*\}\}|^\$env:|^os\.environ/")
 # A real key could look like these, so the environment may hold one.
 _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|(?i:\$\w*key\w*)|%[A-Za-z_]\w*%")
-_UNSUPPORTED_FIELDS = "weight", "max_running", "max_waiting"
+_COUNT = r"[1-9][0-9]{0,17}", int, "a whole number from 1 on"
+_NUMBERS: dict[str, tuple[str, Callable[[str], Any], str]] = {  # a pattern, a type and a wording
+    "min_priority": (r"-?[0-9]{1,18}", int, "a whole number of up to 18 digits"),
+    "weight": (r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?", float, "a number above 0, like 3 or 0.5,"),
+    "max_running": _COUNT,
+    "max_waiting": _COUNT,
+}
 _EXAMPLE = "NAME: {keys: [KEY, ...]}"
 
 
@@ -106,19 +113,18 @@ class _Reader:
         fields = {str(field).replace("-", "_"): value for field, value in listed}
         if len(fields) < len(listed):
             raise self._error(place, "has a field twice; keep one")
-        for field in fields:
-            if field in _UNSUPPORTED_FIELDS:
-                raise self._error(place, f"has {field}, which is not supported; leave it out")
-            if field not in ("keys", "min_priority"):
-                problem = f"has a field other than keys and min_priority; write {_EXAMPLE}"
-                raise self._error(place, problem)
+        if fields.keys() - {"keys", *_NUMBERS}:
+            problem = f"has a field other than keys, {', '.join(_NUMBERS)}; write {_EXAMPLE}"
+            raise self._error(place, problem)
         if "keys" not in fields:
             raise self._error(place, f"needs its keys, as in {_EXAMPLE}")
-        least = fields.get("min_priority")
-        if least is not None and not re.fullmatch("-?[0-9]{1,18}", str(least)):
-            raise self._error(place, "needs a whole number of up to 18 digits as its min_priority")
-        keys = self.keys(fields["keys"], f"{place}'s key list")
-        return Tenant(keys, None if least is None else int(least))
+        numbers = {}
+        for field, (pattern, kind, wording) in _NUMBERS.items():
+            if (value := fields.get(field)) is not None:
+                if not re.fullmatch(pattern, str(value)):
+                    raise self._error(place, f"needs {wording} as its {field}")
+                numbers[field] = kind(str(value))
+        return Tenant(self.keys(fields["keys"], f"{place}'s key list"), **numbers)
 
     def _refuse_variable(self, text: str, place: str) -> None:
         if self._is_from_environment:

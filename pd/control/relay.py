@@ -86,13 +86,16 @@ class Relay:
                 later = asyncio.get_running_loop().call_later
                 later(_EXIT_GRACE_S, self._members.mark_down, lost, reason)
 
+    def totals(self) -> Totals:
+        return sum_totals(self._retired, *(router.totals for router in self._routers.values()))
+
     async def activity(self, question: GetActivity) -> Activity:
         """Add up all routers' activity. The totals are kept here, so a router's end lowers none."""
         self.flush()
         answers: list[Activity] = await self.call_all(question, _CALL_TIMEOUT_S)
         self.flush()
         return Activity(
-            sum_totals(self._retired, *(router.totals for router in self._routers.values())),
+            self.totals(),
             sum(answer.waiting for answer in answers),
             sum(answer.running for answer in answers),
             [history for answer in answers for history in answer.histories],

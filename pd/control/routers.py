@@ -37,7 +37,8 @@ class Routers(Supervisor[RouterMember]):
     def __init__(self, config: Config, listener: Listener) -> None:
         super().__init__("router", config.cluster)
         self._config, self._listener, self._numbers = config, listener, count()
-        self._counters, self._began = SharedCounters.create(config.cluster.routers), time.time()
+        self._counters = SharedCounters.create(config.cluster.routers, config.router.weights)
+        self._began = time.time()
         self.slots = [ProcessSlot(n, self._new_router()) for n in range(config.cluster.routers)]
         for slot in self.slots:
             self._spawn(slot)

@@ -65,6 +65,10 @@ class Scaler:
         roles = [slot.member.role for slot in self._workers.slots]
         return {role: roles.count(role) for role in Role}
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     async def scale(self, changes: Mapping[Role, int]) -> None:
         """Change the worker counts. A failed start changes nothing."""
         async with self._lock:

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import uvloop
@@ -38,7 +39,7 @@ class RouterLoop:
 
     def __init__(self, spec: RouterSpec, link: Link) -> None:
         self._spec, self._link = spec, link
-        self._counters = SharedCounters(spec.counters, spec.slot)
+        self._counters = SharedCounters(spec.counters, spec.slot, spec.settings.weights)
         self._assignment, self._request_log = asyncio.Future[Assignment](), RequestLog()
         self._is_updated = asyncio.Event()
 
@@ -53,12 +54,14 @@ class RouterLoop:
                 self._http.serve(create_loading_app(settings, request_log))
             assignment = await self._assignment
             model = await asyncio.to_thread(self._load_model, assignment)
+            close_tracer = await asyncio.to_thread(self._start_tracing, model)
         except SetupError as error:
             link.send(supervision.FatalError(str(error)))
             await serving
         else:
             await self._serve(model, assignment, until=serving)
             await self._http.stop()
+            close_tracer()
 
     async def _serve(
         self, model: ServedModel, assignment: Assignment, until: asyncio.Task[None]
@@ -75,15 +78,16 @@ class RouterLoop:
         tokenizer = model.tokenizer
         summary = tokenizer.chats.summary if tokenizer and tokenizer.template.source else ""
         link.send(supervision.Loaded(summary))
-        accepting = asyncio.create_task(self._accept_once_informed())
+        tasks = [asyncio.create_task(each) for each in (self._accept(), self._monitor.watch())]
         while not until.done():
             self._send_heartbeat()
             await asyncio.wait([until], timeout=HEARTBEAT_INTERVAL_S)
-        accepting.cancel()
+        for task in tasks:
+            task.cancel()
         dispatcher.stop()  # first, so that streams get their error before the server stops
         fleet.close()
 
-    async def _accept_once_informed(self) -> None:
+    async def _accept(self) -> None:
         """A request with an old epoch bypasses the caches, so a later router first learns them."""
         await self._is_updated.wait()
         await self._fleet.wait_for_caches()
@@ -107,6 +111,19 @@ class RouterLoop:
             served_since=self._spec.began,
             default_adapter=given.default_adapter,
         )
+
+    def _start_tracing(self, model: ServedModel) -> Callable[[], None]:
+        """Return what sends the last spans."""
+        if not (endpoint := self._spec.settings.otlp_traces_endpoint):
+            return lambda: None
+        try:
+            from router.monitoring.tracing import Tracer
+        except ImportError:
+            problem = "--otlp-traces-endpoint needs OpenTelemetry"
+            raise SetupError(f"{problem}; install it with pip install 'pdloop[otel]'") from None
+        tracer = Tracer(endpoint, model.names[0])
+        self._request_log.trace = tracer.record
+        return tracer.close
 
     def _send_heartbeat(self) -> None:
         self._link.send(self._monitor.heartbeat())

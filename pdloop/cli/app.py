@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,14 +62,27 @@ def pdloop(_: Annotated[bool, _VERSION] = False) -> None:
     cls=ServeCommand,
     help="Compile and tune the kernels for `serve` with the same options.",
 )
+@app.command(
+    "run-batch", cls=ServeCommand, help="Answer a file of requests, with the options of `serve`."
+)
 @app.command(cls=ServeCommand)
 def serve(
     context: typer.Context,
     model: Model = None,
+    input_file: Annotated[
+        Path | None, typer.Option("-i", "--input-file", metavar="FILE", help="A batch, in JSONL.")
+    ] = None,
+    output_file: Annotated[
+        Path | None, typer.Option("-o", "--output-file", metavar="FILE", help="For its results.")
+    ] = None,
     file: ConfigFile = None,
     prefill: Annotated[Text, flag("N", "Prefill workers.", "1, or 0 beside another count")] = None,
     decode: Annotated[Text, flag("N", "Decode workers.", "1, or 0 beside another count")] = None,
     both: Annotated[Text, flag("N", "Workers that run requests whole.", "0")] = None,
+    auto_roles: Annotated[
+        bool | None,
+        typer.Option(help="Move workers to the role that is short.", show_default="off"),
+    ] = None,
     routers: Annotated[Text, flag("N", "Router processes that share the port.", "1")] = None,
     tensor_parallel_size: Annotated[Text, flag("N", "Ranks in each worker; also -tp.", "1")] = None,
     prefill_tp: Annotated[Text, flag("N", "Ranks in a prefill worker.", "as -tp")] = None,
@@ -84,6 +98,10 @@ def serve(
     ssl_keyfile: Annotated[Text, flag("FILE", "Its key.", "the certificate's file")] = None,
     log_level: Annotated[Text, flag("NAME", "debug, info, warning or error.", "info")] = None,
     log_format: Annotated[Text, flag("NAME", "text or json.", "text")] = None,
+    metrics_prefix: Annotated[
+        Text, flag("TEXT", "Of the metrics' names; vllm: suits gateways.", "pdloop_")
+    ] = None,
+    otlp_traces_endpoint: Annotated[Text, flag("URL", "A collector of OpenTelemetry.")] = None,
     ray: Annotated[Text, flag("WHERE", "Launch through Ray: local, auto or HOST:PORT.")] = None,
     device: Annotated[Text, flag("NAME", "auto, cpu or cuda.", "auto")] = None,
     dtype: Annotated[Text, flag("NAME", "auto, float32, bfloat16 or float16.", "auto")] = None,
@@ -157,10 +175,15 @@ def serve(
     flags = {
         name: value or None if name in config.LISTS else value for name, value in given.items()
     }
+    if (is_batch := context.info_name == "run-batch") and not (input_file and output_file):
+        raise SetupError("run-batch needs -i FILE for the requests, and -o FILE for the results")
     notes: list[str] = []
     settings = config.load(
         file, flags | context.meta[VLLM_OPTIONS], assignments or (), notes.append
     )
+    if is_batch and not log_level and settings.cluster.log_level == "info":
+        quiet = replace(settings.cluster, log_level="warning")  # or the log would bury the bar
+        settings = replace(settings, cluster=quiet)
     set_up_logging(settings.cluster.logs)
     for note in notes:
         log.warning("%s", note)
@@ -168,7 +191,11 @@ def serve(
 
     try:
         with StartupProgress(settings.cluster.log_format) as progress:
-            if context.info_name == "precompile":
+            if input_file and output_file:
+                from pdloop.cli.run_batch import run_batch
+
+                run_batch(settings, input_file, output_file, progress)
+            elif context.info_name == "precompile":
                 cluster.precompile(settings, progress.step, progress.precompiled)
             else:
                 cluster.serve(settings, progress.step, progress.ready)
@@ -214,6 +241,19 @@ def scale(
 
     key = clean_key(admin_key or api_key)
     scale_cluster(base_url(url), key, prefill=prefill, decode=decode, both=both)
+
+
+@app.command()
+def explain(
+    url: Url = _LOCAL_URL,
+    seconds: Annotated[float, flag("S", "The period, which ends now.", 60)] = 60,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    api_key: Key = None,
+) -> None:
+    """Say where a running cluster's time goes, what it is short of, and what to try."""
+    from pdloop.cli.explain import explain_cluster
+
+    explain_cluster(base_url(url), clean_key(api_key), seconds, as_json)
 
 
 app.command()(bench)

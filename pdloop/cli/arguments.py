@@ -12,9 +12,16 @@ from pd.config import vllm
 from stage.api import SetupError
 
 VLLM_OPTIONS = "vllm_options"  # their key in the context's `meta`
+_BATCH_FILES = "input_file", "output_file"
+_SHORT_FLAGS = {"-i": "--input-file", "-o": "--output-file"}
 
 
 class ServeCommand(TyperCommand):
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__(name, **options)
+        if name != "run-batch":
+            self.params = [each for each in self.params if each.name not in _BATCH_FILES]
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own = {
             flag: not getattr(param, "is_flag", False)
@@ -91,7 +98,7 @@ def _spell(word: str) -> tuple[str, list[str]]:
     if given[:2] == "-O" and given[2:].isdigit():
         given, equals, value = "-O", "=", given[2:]
     flag, dot, _ = given.partition(".")  # vLLM sets a key of a JSON value by `--flag.key`
-    flag = vllm.SHORT_FLAGS.get(flag, flag).replace("_", "-")
+    flag = (vllm.SHORT_FLAGS | _SHORT_FLAGS).get(flag, flag).replace("_", "-")
     name = flag.removeprefix("--").replace("-", "_")
     if dot and given.removeprefix("--").replace("-", "_") in vllm.NAMES:
         return given, [value] if equals else []

@@ -19,6 +19,7 @@ class LogprobReservation:
 
     def __init__(self, generations: Sequence[Generation], is_streamed: bool, context: int) -> None:
         self.generations, self.is_streamed = generations, is_streamed
+        self.tenant = generations[0].tenant
         self._scored = self.logprobs = sum(each.num_prompt_logprobs for each in generations)
         for request in () if is_streamed else (each.request for each in generations):
             tokens, alternatives = request.params.max_tokens, request.params.logprobs
@@ -40,6 +41,7 @@ class AdmissionLimiter:
     def __init__(self, settings: RouterSettings, counters: SharedCounters) -> None:
         self._counters, self._max_logprobs = counters, settings.max_prompt_logprobs
         self._waiting: set[Generation] = set()
+        self._tenants = settings.tenants or {}
         self._limits = {
             Resource.SEQUENCES: (settings.max_waiting, "sequences"),
             Resource.PROMPT_TOKENS: (settings.max_waiting_tokens, "prompt tokens"),
@@ -49,10 +51,10 @@ class AdmissionLimiter:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def check_room(self) -> None:
+    def check_room(self, tenant: str) -> None:
         """Refuse if there is no room for even the smallest request."""
-        self._take(sequences=1, tokens=1, logprobs=0)
-        self._add(sequences=-1, tokens=-1)
+        self._take(tenant, sequences=1, tokens=1, logprobs=0)
+        self._add(tenant, sequences=-1, tokens=-1)
 
     def admit(self, reservation: LogprobReservation) -> None:
         """Count a request's choices until `discard`, and its log-probs until `release`."""
@@ -60,13 +62,13 @@ class AdmissionLimiter:
             raise self._too_large(reservation)
         generations = reservation.generations
         tokens = sum(len(generation.request.prompt) for generation in generations)
-        self._take(len(generations), tokens, reservation.logprobs)
+        self._take(reservation.tenant, len(generations), tokens, reservation.logprobs)
         self._waiting.update(generations)
 
     def discard(self, generation: Generation) -> None:
         if generation in self._waiting:
             self._waiting.remove(generation)
-            self._add(sequences=-1, tokens=-len(generation.request.prompt))
+            self._add(generation.tenant, sequences=-1, tokens=-len(generation.request.prompt))
 
     def recount(self, reservation: LogprobReservation) -> ApiError | None:
         """Count what a reply has grown by. Return an error if it may grow no further.
@@ -76,15 +78,17 @@ class AdmissionLimiter:
         if reservation.is_streamed or (growth := reservation.held - reservation.logprobs) <= 0:
             return None
         reservation.logprobs += growth
-        self._add(logprobs=growth)
+        self._add(reservation.tenant, logprobs=growth)
         if reservation.logprobs > self._max_logprobs:
             return self._too_large(reservation)
-        if (total := self._counters.total(Resource.LOGPROBS)) > 2 * self._max_logprobs:
+        counters, resource = self._counters, Resource.LOGPROBS
+        total = counters.total(resource)
+        if total > 2 * self._max_logprobs and counters.holds_most(resource, reservation.tenant):
             return overloaded(f"replies hold {total} log-probs; the limit is {self._max_logprobs}")
         return None
 
     def release(self, reservation: LogprobReservation) -> None:
-        self._add(logprobs=-reservation.logprobs)
+        self._add(reservation.tenant, logprobs=-reservation.logprobs)
         reservation.logprobs = 0
 
     def _too_large(self, reservation: LogprobReservation) -> ApiError:
@@ -94,15 +98,27 @@ class AdmissionLimiter:
             400, f"{problem}; stream it, or lower max_tokens, n or logprobs", "logprobs"
         )
 
-    def _take(self, sequences: int, tokens: int, logprobs: int) -> None:
+    def _take(self, tenant: str, sequences: int, tokens: int, logprobs: int) -> None:
         """Add first and check then, so that two routers cannot both take the last of the room."""
-        self._add(sequences, tokens, logprobs)
-        amounts = sequences, tokens, logprobs
-        for (resource, (limit, unit)), amount in zip(self._limits.items(), amounts, strict=True):
-            if (total := self._counters.total(resource)) > limit:
-                self._add(-sequences, -tokens, -logprobs)
-                raise overloaded(f"{total - amount} {unit} are waiting, and the limit is {limit}")
+        self._add(tenant, sequences, tokens, logprobs)
+        if problem := self._find_excess(tenant, sequences, tokens, logprobs):
+            self._add(tenant, -sequences, -tokens, -logprobs)
+            raise overloaded(problem)
 
-    def _add(self, sequences: int = 0, tokens: int = 0, logprobs: int = 0) -> None:
+    def _find_excess(self, tenant: str, *amounts: int) -> str | None:
+        counters, named = self._counters, self._tenants.get(tenant)
+        if named and (limit := named.max_waiting):
+            own = counters.total(Resource.SEQUENCES, tenant)
+            if own > max(limit, amounts[0]):
+                return (
+                    f"{own - amounts[0]} of this tenant's sequences wait, and its limit is {limit}"
+                )
+        for (resource, (limit, unit)), amount in zip(self._limits.items(), amounts, strict=True):
+            total = counters.total(resource)
+            if total > limit and counters.holds_most(resource, tenant, besides=amount):
+                return f"{total - amount} {unit} are waiting, and the limit is {limit}"
+        return None
+
+    def _add(self, tenant: str, sequences: int = 0, tokens: int = 0, logprobs: int = 0) -> None:
         for resource, amount in zip(self._limits, (sequences, tokens, logprobs), strict=True):
-            self._counters.add(resource, amount)
+            self._counters.add(resource, amount, tenant)

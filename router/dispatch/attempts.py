@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from router.dispatch.generation import Generation
+from router.dispatch.running_limits import RunningLimits
 from router.fleet.handle import WorkerHandle
 from router.fleet.index import IsEligible
 from router.fleet.placement import PairSelector, WorkerPair
@@ -16,8 +17,8 @@ from stage.api import PAGE_TOKENS, Holder, Phase, Request
 
 
 class Attempts:
-    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self._fleet, self._settings = fleet, settings
+    def __init__(self, fleet: Fleet, settings: RouterSettings, limits: RunningLimits) -> None:
+        self._fleet, self._settings, self._limits = fleet, settings, limits
         self.running: dict[str, tuple[Generation, WorkerPair]] = {}
         self._suspects: dict[Generation, WorkerPair] = {}  # those that are running
         self._unstarted: dict[str, set[WorkerHandle]] = {}  # who may still queue a resumed attempt
@@ -51,7 +52,7 @@ class Attempts:
                 workers.discard(worker)
 
     def start(self, generations: Iterable[Generation]) -> list[Generation]:
-        """Start generations in order, until one has no eligible worker. Return the started ones.
+        """Start generations in order, until one has no worker or no place. Return those started.
 
         Only the decode worker gets the request, so no message about it can arrive before it.
         """
@@ -59,7 +60,7 @@ class Attempts:
         submits: defaultdict[WorkerHandle, list[Request]] = defaultdict(list)
         for generation in generations:
             is_eligible, candidates = self._eligibility(generation), fleet.candidates
-            if not any(map(is_eligible, candidates)):
+            if not (any(map(is_eligible, candidates)) and self._limits.take(generation)):
                 break
             request, prefixes = generation.next_attempt(fleet.name), generation.prefixes
             last = generation.pair.decode if generation.pair and generation.tokens else None
@@ -116,6 +117,7 @@ class Attempts:
     def end(self, generation: Generation, *, abort: bool) -> None:
         if running := self.running.pop(generation.attempt, None):
             _, pair = running
+            self._limits.release(generation)
             self._unstarted.pop(generation.attempt, None)
             self._end_prompt(generation, pair)
             self.clear_suspect(generation)

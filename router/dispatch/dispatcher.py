@@ -14,6 +14,7 @@ from router.dispatch.generation import Generation, bind
 from router.dispatch.output_queue import OutputQueue
 from router.dispatch.pause import Pause
 from router.dispatch.pending_queue import PendingQueue
+from router.dispatch.running_limits import RunningLimits
 from router.errors import ABORTED, STARTING, ApiError
 from router.fleet.handle import WorkerHandle
 from router.fleet.placement import WorkerPair
@@ -51,8 +52,9 @@ class Dispatcher:
         self.is_draining = False
         self.observers: list[RequestObserver] = []
         self._fleet, self._settings = fleet, settings
-        self._attempts, self._pause = Attempts(fleet, settings), Pause()
-        self._pending = PendingQueue(fleet, self._attempts, settings.worker_wait_s, self._time_out)
+        limits, wait_s = RunningLimits(settings, counters), settings.worker_wait_s
+        self._attempts, self._pause = Attempts(fleet, settings, limits), Pause()
+        self._pending = PendingQueue(fleet, self._attempts, limits, wait_s, self._time_out)
         # The requests whose replies are not yet sent in full, by their first choice.
         self._admitted: dict[Generation, tuple[OutputQueue, LogprobReservation]] = {}
         self._recount_timer: asyncio.TimerHandle | None = None

@@ -67,6 +67,7 @@ class Interruption:
     prefill: str
     decode: str
     cause: str
+    stalled_s: float | None = None  # until the next token
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +79,6 @@ class Generation:
     detokenizer: Detokenizer
     stops: StopStrings = field(default_factory=StopStrings)
     parser: ReplyParser | None = None  # None if the reply is plain text
-    tenant: str = ""
     choice: int = 0
     is_follower: bool = False
     followers: list["Generation"] = field(default_factory=list)
@@ -104,6 +104,10 @@ class Generation:
     depths: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     _text_length: int = 0
+
+    @property
+    def tenant(self) -> str:
+        return self.request.tenant
 
     @property
     def num_outputs(self) -> int:
@@ -193,7 +197,11 @@ class Generation:
     def _record_prefill(self, stats: PrefillStats, now: float) -> None:
         assert self.pair is not None
         self.failed_handoffs = 0
-        known = self.prefill_stats
+        known, since = self.prefill_stats, now - self.timeline.arrived
+        self.interruptions = tuple(
+            replace(each, stalled_s=each.stalled_s or since - each.after_s)
+            for each in self.interruptions
+        )
         if self.tokens:  # resumed: the client has already seen the first attempt's stats
             self.prefill_stats = replace(known, transferred_tokens=stats.transferred_tokens)
             return

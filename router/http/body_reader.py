@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager
+from enum import IntEnum
 from functools import partial
 
 from fastapi import Request
@@ -15,14 +16,21 @@ from router.settings import RouterSettings
 _SMALL_BYTES = 2**15
 _LARGE_BYTES = 2**18
 _MAX_PARSING = 2  # large bodies, since a parsed one takes several times its size in memory
+_MAX_SMALL = 16  # a longer queue for the threads would only keep other tenants' bodies waiting
+
+
+class _Size(IntEnum):
+    SMALL, MEDIUM, LARGE = range(3)
 
 
 class BodyReader:
     def __init__(self, settings: RouterSettings, counters: SharedCounters) -> None:
         self._settings, self._counters = settings, counters
-        self._large_permits = asyncio.Semaphore(_MAX_PARSING)
-        # These leave some of the event loop's threads free for small bodies.
-        self._medium_permits = asyncio.Semaphore(min(max(2, (os.cpu_count() or 1) // 2), 16))
+        # Medium bodies leave some of the event loop's threads free for small ones.
+        medium = min(max(2, (os.cpu_count() or 1) // 2), 16)
+        self._limits = {_Size.SMALL: _MAX_SMALL, _Size.MEDIUM: medium, _Size.LARGE: _MAX_PARSING}
+        # Permits go by a size and a tenant, or by a size and None for those that all share.
+        self._permits: dict[tuple[_Size, str | None], asyncio.Semaphore] = {}
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
@@ -31,58 +39,67 @@ class BodyReader:
             message = f"the Content-Encoding {encoding[:40]!r} is not supported; send plain JSON"
             raise ApiError(415, message, headers={"Accept-Encoding": "identity"})
         self._check_size(int(http.headers.get("content-length", 0)))
-        body = bytearray()
+        body, tenant = bytearray(), http.state.tenant
         try:
             await self._receive(http, body)
-            async with self.permit(len(body)):
+            async with self.permit(len(body), tenant):
                 yield body
         finally:
-            self._counters.add(Resource.UPLOAD_BYTES, -len(body))
+            self._counters.add(Resource.UPLOAD_BYTES, -len(body), tenant)
             body.clear()  # an error's traceback would keep it alive
 
-    def permit(self, size: int) -> AbstractAsyncContextManager[None]:
-        """Return what must be held while so many bytes are parsed."""
-        permits = self._large_permits if size > _LARGE_BYTES else self._medium_permits
-        return permits if size > _SMALL_BYTES else nullcontext()
+    @asynccontextmanager
+    async def permit(self, size: int, tenant: str) -> AsyncIterator[None]:
+        """Hold this while so many bytes are parsed. Tenants take turns, each from its own queue."""
+        kind = _Size((size > _SMALL_BYTES) + (size > _LARGE_BYTES))
+        own, shared = (
+            self._permits.setdefault((kind, name), asyncio.Semaphore(self._limits[kind]))
+            for name in (tenant, None)
+        )
+        async with own, shared:
+            yield
 
-    def hold(self, size: int) -> Callable[[], None]:
+    def hold(self, size: int, tenant: str) -> Callable[[], None]:
         """Count bytes as those of a body that is being read, and return what releases them."""
-        self._check_total(size, uncounted=size)
-        self._counters.add(Resource.UPLOAD_BYTES, size)
-        return partial(self._counters.add, Resource.UPLOAD_BYTES, -size)
+        self._check_total(tenant, size, uncounted=size)
+        self._counters.add(Resource.UPLOAD_BYTES, size, tenant)
+        return partial(self._counters.add, Resource.UPLOAD_BYTES, -size, tenant)
 
     @contextmanager
-    def growing(self) -> Iterator[Callable[[int], None]]:
+    def growing(self, tenant: str) -> Iterator[Callable[[int], None]]:
         """Yield a function that holds more and more bytes for one body, until the block ends."""
         held = 0
 
         def hold(size: int) -> None:
             nonlocal held
-            self._check_total(held + size, uncounted=size)
-            self._counters.add(Resource.UPLOAD_BYTES, size)
+            self._check_total(tenant, held + size, uncounted=size)
+            self._counters.add(Resource.UPLOAD_BYTES, size, tenant)
             held += size
 
         try:
             yield hold
         finally:
-            self._counters.add(Resource.UPLOAD_BYTES, -held)
+            self._counters.add(Resource.UPLOAD_BYTES, -held, tenant)
 
     async def _receive(self, http: Request, body: bytearray) -> None:
-        seconds = self._settings.upload_timeout_s
+        seconds, tenant = self._settings.upload_timeout_s, http.state.tenant
         try:
             async with asyncio.timeout(seconds):
                 async for part in http.stream():
                     body += part
-                    self._counters.add(Resource.UPLOAD_BYTES, len(part))
+                    self._counters.add(Resource.UPLOAD_BYTES, len(part), tenant)
                     self._check_size(len(body))
-                    self._check_total(len(body))
+                    self._check_total(tenant, len(body))
         except TimeoutError:
             message = f"the body did not arrive within {seconds:g} s"
             raise ApiError(408, message, headers={"Connection": "close"}) from None
 
-    def _check_total(self, size: int, uncounted: int = 0) -> None:
+    def _check_total(self, tenant: str, size: int, uncounted: int = 0) -> None:
+        """A body that is alone over the limit is refused too, since images may grow without end."""
         limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
-        if size > _LARGE_BYTES and self._counters.total(Resource.UPLOAD_BYTES) + uncounted > limit:
+        counters, resource = self._counters, Resource.UPLOAD_BYTES
+        is_over = size > _LARGE_BYTES and counters.total(resource) + uncounted > limit
+        if is_over and (size > limit or counters.holds_most(resource, tenant, size - uncounted)):
             raise overloaded(f"the bodies being read are over the limit of {limit} bytes")
 
     def _check_size(self, size: int) -> None:

@@ -153,6 +153,19 @@ paths:
     get:
       summary: Describe the cluster.
       responses: {"200": {$ref: "#/components/responses/Cluster"}}
+  /cluster/explain:
+    get:
+      summary: Say what the cluster was short of in a recent period.
+      parameters: [{name: seconds, in: query, schema: {type: number, minimum: 1, maximum: 900, default: 60}}]
+      responses:
+        "200":
+          description: The verdict, and the measurements behind it.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [short, verdict, advice, seconds, requests, mean_seconds, waiting_for]
+                properties: {short: {enum: [prefill, decode, memory, link, router, null]}}
   /cluster/scale:
     post:
       summary: Change the number of workers. It needs the admin key, if there is one or there are several tenants.

@@ -113,7 +113,7 @@ class Service:
         parsed = await self.read(http, schema, lambda body: process(processor, body))
         # The router holds these until the reply has ended.
         if held := sum(map(len, parsed.items_to_store or ())) + parsed.image_bytes:
-            _when_request_ends(self.body_reader.hold(held))
+            _when_request_ends(self.body_reader.hold(held, parsed.tenant))
         if parsed.grammar_spec:
             grammar = await self._wait_for_grammar(http, parsed, parsed.grammar_spec)
             for generation in parsed.generations:
@@ -147,7 +147,7 @@ class Service:
         reader, stored = self.body_reader, None
         async with reader.read(http) as raw:
             result = await asyncio.to_thread(parse_and_process, raw)
-        with reader.growing() as hold:
+        with reader.growing(http.state.tenant) as hold:
             if isinstance(result, _Incomplete):
                 hold(size := len(result.raw))
             while isinstance(result, _Incomplete):
@@ -160,7 +160,7 @@ class Service:
                     if reading not in await _race_with_disconnect(http, reading):
                         raise ApiError(499, "the client left before its images were read")
                     reading.result()
-                async with reader.permit(size):
+                async with reader.permit(size, http.state.tenant):
                     result = await asyncio.to_thread(parse_and_process, result.raw, stored)
         if isinstance(result, ApiError):
             raise result

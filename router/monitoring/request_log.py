@@ -5,10 +5,11 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from email.utils import formatdate
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -26,6 +27,8 @@ _POLLED = frozenset({"/health", "/health/live", "/metrics", "/internal/status"})
 class RequestLog:
     def __init__(self) -> None:
         self.counts: Counter[tuple[str, int]] = Counter()  # by route and status
+        # This gets the headers of each request for text, once that has ended.
+        self.trace: Callable[[Headers, ParsedRequest], None] | None = None
 
     def wrap(self, app: ASGIApp, routes: Sequence[Route]) -> ASGIApp:
         """Return `app` with logging, and with a date and `request.state.request_id` in replies."""
@@ -57,6 +60,8 @@ class RequestLog:
                 tenant = {"tenant": state["tenant"]} if state.get("tenant") else {}
                 fields = {"method": scope["method"], "client": client} | tenant | _describe(parsed)
                 self._record(request_id, route, status, duration_s=_since(began), **fields)
+                if parsed and self.trace:
+                    self.trace(Headers(scope=scope), parsed)
 
         return logged
 

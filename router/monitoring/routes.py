@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field, TypeAdapter, ValidationError
 
 from router.errors import ApiError
 from router.fleet.handle import WorkerHandle
@@ -17,10 +18,10 @@ from router.http.openapi import describe_api
 from router.http.responses import json_response
 from router.http.service import Service
 from router.messages import GetSteps
-from router.monitoring import history, metrics
+from router.monitoring import history, metrics, scrape
 from router.monitoring.monitor import Monitor
 from router.monitoring.trace import trace
-from router.supervision import WorkerState
+from router.supervision import MAX_PERIOD_S, WorkerState
 
 _SCRIPTS = "page", "server", "dom", "workers", "losses", "cache", "plots", "timeline", "playground"
 _PAGE_FILES = {
@@ -33,6 +34,8 @@ _PAGE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_PERIOD = TypeAdapter[float](Annotated[float, Field(ge=1, le=MAX_PERIOD_S)])
+_USUAL_PERIOD_S = 60
 _PROBES = "/health", "/health/live", "/version", "/openapi.json", "/metrics"
 OPEN_PATHS = frozenset({*_PROBES, *_PAGE_FILES})  # these need no API key
 
@@ -88,8 +91,17 @@ def create_routes(
         return json_response({"status": "ok"})
 
     @routes.get("/metrics")
-    async def prometheus() -> Response:
-        return Response(await monitor.render_metrics(), media_type=metrics.CONTENT_TYPE)
+    async def prometheus(http: Request) -> Response:
+        text = await monitor.render_metrics(shows_tenants=http.state.is_admin)
+        return Response(text, media_type=scrape.CONTENT_TYPE)
+
+    @routes.get("/cluster/explain")
+    async def explain(http: Request) -> Response:
+        try:
+            seconds = _PERIOD.validate_python(http.query_params.get("seconds", _USUAL_PERIOD_S))
+        except ValidationError:
+            raise ApiError(400, f"seconds should be from 1 to {MAX_PERIOD_S}", "seconds") from None
+        return json_response(await monitor.explain(seconds))
 
     @routes.get("/cluster")
     async def cluster() -> Response:
@@ -126,6 +138,7 @@ def create_routes(
                 "workers": describe_workers(service),
                 "routers": fleet.description["routers"],
                 "losses": losses,
+                "explanation": await monitor.explain(_USUAL_PERIOD_S),
                 "prompt_tokens": metrics.prompt_tokens_by_origin(activity.totals),
                 "seconds": history.series(activity.seconds),
                 "requests": history.merge(activity.histories, history.PAGE_RECORDS, tenant),

@@ -278,6 +278,8 @@ class InputProcessor:
             del prefixes[params.exit_from // PAGE_TOKENS :]
         priority = self.settings.limit_priority(self.tenant, body.priority)
         request = partial(Request, priority=priority, namespace=namespace, log_id=self.log_id)
+        weight = self.settings.weights[self.tenant]
+        request = partial(request, tenant=self.tenant, weight=weight, own_priority=body.priority)
         request = partial(request, media=media.frames, **of_request)
         params = replace(params, seed=seed)
         for index in range(body.n):
@@ -289,7 +291,6 @@ class InputProcessor:
                 Detokenizer(decode, context, known),
                 StopStrings(stops, hidden, include_in_output=body.include_stop_str_in_output),
                 create_parser() if create_parser else None,
-                tenant=self.tenant,
                 choice=first + index,
                 is_follower=index > 0,
                 echo=echo,

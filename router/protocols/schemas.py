@@ -32,6 +32,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["custom_logit_processor", "custom_params", "logits_processors"], ("", {}, [])),
     **dict.fromkeys(["json_schema", "regex", "ebnf", "grammar", "stop_regex"], ("", {}, [])),
     **dict.fromkeys(_ADAPTER_FIELDS, ("", [], {})),
+    "kv_transfer_params": ({},),  # with which another system's router would split the request
     "include_reasoning": (True,),
     "use_beam_search": (False,),
     "modalities": (["text"],),

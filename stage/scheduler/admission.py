@@ -9,6 +9,7 @@ from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.leases import Leases
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence, Wait, WorkKey
+from stage.scheduler.shares import Shares
 from stage.scheduler.sources.loads import Loads
 from stage.settings import StageSettings
 
@@ -30,8 +31,10 @@ class Admission:
     _queues: WorkQueues
     _leases: Leases
     _loads: Loads
+    _shares: Shares
     head: Candidate | None = None  # the first that did not fit in the last scan
     is_holding_back: bool = False  # whether that scan left prompts for when others have advanced
+    full_shares: set[object] = field(default_factory=set)  # the readers that it passed over
     received: list[Sequence] = field(default_factory=list)  # those whose reads have ended
 
     def scan(self) -> Iterator[Candidate]:
@@ -40,7 +43,7 @@ class Admission:
         for candidate in candidates:
             if not self._fits(candidate):
                 self.head = candidate
-                # Exports that were skipped for their peer's share must not overtake it later.
+                # Exports that were skipped for their reader's share must not overtake it later.
                 if candidate.sequence is not self._queues.waiting[0]:
                     self._queues.put_first(candidate.sequence)
                 yield from self._bypass(candidate, islice(candidates, self._settings.max_scan - 1))
@@ -52,12 +55,13 @@ class Admission:
         yield from (Candidate(each, None, None) for each in received if each in waiting)
 
     def _candidates(self) -> Iterator[Candidate]:
-        """Yield the waiting sequences in order, but for the exports of peers that hold too much."""
-        full_peers = set[str | None]()
-        for sequence in self._queues.waiting.copy():
+        """Yield the waiting sequences in order, but for the exports of readers that are full."""
+        self.full_shares = full = set()
+        for sequence in self._shares.in_order(self._queues.waiting):
             lease = self._leases.of.get(sequence)
-            if (importer := lease.importer if lease else None) in full_peers:
+            if lease and lease.reader in full:
                 continue
+            importer = lease.importer if lease else None
             if sequence.slot is not None:
                 yield Candidate(sequence, None, None)
                 continue
@@ -69,7 +73,7 @@ class Admission:
                 continue
             allocation = self._kv_cache.plan(sequence)
             if lease and not self._leases.is_within_share(lease, allocation):
-                full_peers.add(importer)
+                full.add(lease.reader)
             elif with_loads := self._with_loads(sequence, allocation):
                 yield Candidate(sequence, with_loads, importer)
 
@@ -92,9 +96,9 @@ class Admission:
         """
         if self._settings.kv_layout == "shared":
             return False  # a chunk has one token, so it takes many prompts to fill a batch
-        queues, key = self._queues, prompt.sort_key
+        queues, key_of, key = self._queues, self._shares.key, self._shares.key(prompt)
         prompts = (*queues[queues.chunk_work], *queues[WorkKey.PROMPT_RECURRENT])
-        ahead = sum(each.prefill_len - each.num_computed for each in prompts if each.sort_key < key)
+        ahead = sum(each.prefill_len - each.num_computed for each in prompts if key_of(each) < key)
         return ahead >= _CHUNKS_AHEAD * self._settings.token_budget
 
     def _fits(self, candidate: Candidate) -> bool:
@@ -133,8 +137,6 @@ class Admission:
             else:
                 blocked.append(sequence)
                 allowed = min(allowed, max_bypass - sequence.times_bypassed)
-                awaits_adapter &= bool(
-                    sequence.adapter
-                )  # one for the base may not be passed for ever
+                awaits_adapter &= bool(sequence.adapter)  # the base may not be passed for ever
             if allowed <= 0 and not awaits_adapter:
                 break

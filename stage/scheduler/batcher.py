@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from statistics import median_high
 
 from stage.scheduler.batch import (
@@ -24,12 +24,14 @@ from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.policy import POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Chunk, Sequence, Wait, WorkKey
+from stage.scheduler.shares import MAX_TURN_S, Shares
 from stage.scheduler.sources.loads import Loads
 from stage.scheduler.speculation import Speculator
 from stage.settings import StageSettings
 
 _MIN_ROWS = 16  # below which no chunk is cut for the sake of other prompts
 _RECENT_PROMPTS = 15
+_MAX_TURNS = 64  # steps, within about which a stream that is above its share gets a token
 
 
 class Batcher:
@@ -43,7 +45,9 @@ class Batcher:
         cost_model: CostModel,
         loads: Loads,
         encoder: Encoder,
+        shares: Shares,
     ) -> None:
+        self._shares, self._quantum_s = shares, settings.share_quantum * cost_model.step_s
         self.speculator = Speculator(settings, queues, kv_cache, cost_model)
         self._settings, self._budget = settings, settings.token_budget
         self._loops, self._loads, self._encoder = cost_model.loops, loads, encoder
@@ -91,7 +95,16 @@ class Batcher:
         # Prompts that arrive together share a batch if they all fit in it.
         are_new = len(prompts) > 1 and not any(each.started_at for each in prompts)
         all_fit = are_new and sum(each.prefill_len - each.num_computed for each in prompts) <= room
-        for sequence in sorted(prompts, key=lambda each: each.sort_key):
+        if self._shares.is_contended:
+            seconds = min(seconds, max(self._quantum_s, MAX_TURN_S))
+        is_within_shares = False  # whether the batch has a chunk that others must not hold up
+        for sequence in sorted(prompts, key=self._shares.key):
+            if not self._shares.is_above_share(sequence.request):
+                is_within_shares = self._shares.is_contended
+            elif spans and is_within_shares:
+                break
+            else:
+                seconds = min(seconds, self._quantum_s)
             self._kv_cache.adopt_cached_pages(sequence)
             start = sequence.num_computed
             if sequence.request.media and not self._encoder.admits(sequence):
@@ -169,7 +182,8 @@ class Batcher:
         return (target - 1) * step_s / self._settings.max_prompt_batches
 
     def _start_tokens(self) -> list[Pass]:
-        sequences, spans = self._take(WorkKey.DECODE_PRELUDE), []
+        is_contended, spans = self._shares.is_contended, []
+        sequences = self._take_turns() if is_contended else self._take(WorkKey.DECODE_PRELUDE)
         for sequence in sequences:
             output, params = sequence.num_computed - sequence.exit_from, sequence.request.params
             sequence.exit_rule, sequence.depth = exit_rule_for(self._settings, params, output), 0
@@ -179,6 +193,30 @@ class Batcher:
             spans.append(Span(sequence.view, position, position + 1 + len(sequence.drafts), 0))
             self._queues.advance(sequence)
         return [Pass(Operation.PRELUDE, spans), *drafting]
+
+    def _take_turns(self) -> list[Sequence]:
+        """Choose the streams of a step. Those above their share only fill it up to a quantum.
+
+        A few that have waited longest go in any case, which bounds the gaps of every stream.
+        """
+        shares, costs, ready = (
+            self._shares,
+            self._cost_model.costs,
+            self._queues[WorkKey.DECODE_PRELUDE],
+        )
+        bare_s = costs.step(self._loops, 0, 0)
+
+        def seconds(stream: Sequence) -> float:
+            return costs.step(self._loops, 1, stream.num_computed) - bare_s
+
+        looping, overdue = self._queues[WorkKey.DECODE_RECURRENT], -(-len(ready) // _MAX_TURNS)
+        sequences = list(islice(ready, overdue))
+        left_s = self._quantum_s - sum(map(seconds, chain(looping, sequences)))
+        for sequence in shares.in_order(islice(ready, overdue, None)):
+            if left_s > 0 or not shares.is_above_share(sequence.request):
+                sequences.append(sequence)
+                left_s -= seconds(sequence)
+        return sequences[: self._budget]
 
     def _loop(self, works: Works) -> list[Pass]:
         streams = self._loop_tokens() if WorkKey.DECODE_RECURRENT in works else []

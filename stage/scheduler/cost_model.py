@@ -15,8 +15,12 @@ SMALL_MODEL = Costs(coda=1e-3, loop=1e-2, row=1e-3, kv_read=1e-6, attention=1e-7
 
 
 class CostModel:
-    def __init__(self, guess: Costs, loops: int = 1, ridge_rows: float | None = None) -> None:
+    def __init__(
+        self, guess: Costs, loops: int = 1, ridge_rows: float | None = None, step_s: float = 0
+    ) -> None:
         self.costs, self.loops, self._ridge_rows = guess, loops, ridge_rows
+        self.step_s = step_s or guess.step(loops, 1, 0)  # that gives a lone stream a token
+        self.busy_s = self.bare_s = 0.0  # as in `Demand`
         self._coda_share = guess.coda / guess.loop
         self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
@@ -49,9 +53,11 @@ class CostModel:
         rows += round(sum(each.piece.cost for each in batch.passes if each.piece))
         return float(sum(map(mul, self.costs, (codas, loops, rows, reads, pairs))))
 
-    def observe(self, batch: Batch, submitted: float, done: float) -> None:
-        """Correct each cost in proportion to its share of the batch's time. None can reach 0."""
+    def observe(self, batch: Batch, submitted: float, done: float) -> float:
+        """Correct each cost by its share of the batch's time, and return that time."""
         seconds, self._free_since = done - max(submitted, self._free_since), done
+        self.busy_s += seconds
+        self.bare_s += self.step_s / self.loops * (WorkKey.DECODE_RECURRENT in batch.works)
         amounts = _, _, rows, reads, _ = _amounts(batch)
         record = StepRecord("", done - seconds, seconds, len(batch.sequences), rows, reads)
         self._history.append((batch.works, record))
@@ -60,6 +66,7 @@ class CostModel:
         if predicted := sum(parts):
             step = _LEARNING_RATE * (min(seconds / predicted, _MAX_RATIO) - 1) / predicted
             self.costs = Costs(*map(mul, self.costs, (1 + step * part for part in parts)))
+        return seconds
 
 
 def _amounts(batch: Batch) -> tuple[int, int, int, int, int]:

@@ -25,6 +25,12 @@ class Lease:
     sequence: Sequence | None  # that computes or awaits its pages; None once it has stopped
     pinned: list[int] = field(default_factory=list)
     ended_by: Cause | None = None  # after that, it only waits to be released
+    tenant: str = ""  # of an export
+
+    @property
+    def reader(self) -> tuple[str | None, str]:
+        """The peer and the tenant against whose share of the pool an export counts."""
+        return self.importer, self.tenant
 
     @property
     def pages(self) -> list[int]:
@@ -39,13 +45,14 @@ class Leases(dict[str, Lease]):
         super().__init__()
         self.of: dict[Sequence, Lease] = {}
         self._connector, self._kv_cache = connector, kv_cache
-        self._exports_by_peer: Counter[str] = Counter()  # only of peers that have any
+        self._exports = Counter[tuple[str | None, str]]()  # only of readers that have any
         self._loans: set[str] = set()  # the leases of cached pages that a peer is loading
 
     def open_export(self, name: str, importer: str, sequence: Sequence) -> None:
         cells = self._kv_cache.groups.paged.cells_to_move(sequence.prompt_len)
-        self._exports_by_peer[importer] += 1
-        lease = Lease(name, importer, sequence.request.priority, cells, sequence)
+        request = sequence.request
+        lease = Lease(name, importer, request.priority, cells, sequence, tenant=request.tenant)
+        self._exports[lease.reader] += 1
         self[name] = self.of[sequence] = lease
 
     def open_import(self, sequence: Sequence, goes_first: bool) -> None:
@@ -104,22 +111,23 @@ class Leases(dict[str, Lease]):
         self._kv_cache.release(lease.pinned)
         self._loans.discard(name)
         if lease.importer:
-            self._exports_by_peer -= Counter([lease.importer])
+            self._exports -= Counter([lease.reader])
 
     def is_within_share(self, export: Lease, allocation: Allocation) -> bool:
-        """Return whether an export's peer may hold these pages beside those that it has.
+        """Return whether an export's reader may hold these pages beside those that it has.
 
-        A peer that is slow to read must not fill the pool. So each has an equal share, and one more
-        is kept for a newcomer. Its exports of lower priority do not count, and one always fits.
+        A peer that is slow to read, or a tenant that it keeps waiting, must not fill the pool. So
+        each reader has an equal share, and one more is kept for a newcomer. Its exports of lower
+        priority do not count, and one always fits.
         """
         pool = self._kv_cache.pool
-        room = pool.total // (len(self._exports_by_peer) + 1) - allocation.num_blank
+        room = pool.total // (len(self._exports) + 1) - allocation.num_blank
         if pool.num_used + len(allocation.cached_pages) <= room:
             return True
         held = {
             page
             for lease in self.values()
-            if lease.importer == export.importer and lease.priority <= export.priority
+            if lease.reader == export.reader and lease.priority <= export.priority
             for page in lease.pages
         }
         return not held or len(held.union(allocation.cached_pages)) <= room

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
+from stage.api import Request
 from stage.connector import Cause
 from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.leases import Lease, Leases
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence
+from stage.scheduler.shares import Shares
 from stage.scheduler.sources.stores import Stores
 
 
@@ -28,6 +30,7 @@ class Preemption:
     _queues: WorkQueues
     _leases: Leases
     _stores: Stores
+    _shares: Shares
 
     def victim_for_growth(self, growing: Sequence) -> Victim:
         """Choose among the running sequences. Growth revokes no lease but the sequence's own."""
@@ -35,11 +38,15 @@ class Preemption:
         among = [growing] if growing.has_stale_kv else [*others, growing]
         return max(map(self._victim, among), key=self._rank)
 
-    def victims_for_admission(self, priority: int, allocation: Allocation) -> list[Victim]:
-        """Return those of lower priority that must go to admit a request, and none in vain."""
-        kv_cache, leases = self._kv_cache, self._leases
+    def victims_for_admission(self, request: Request, allocation: Allocation) -> list[Victim]:
+        """Return those that must go to admit a request, and none in vain.
+
+        They have a lower priority, or a tenant that is far above its share.
+        """
+        kv_cache, leases, priority = self._kv_cache, self._leases, request.priority
         running = (each for each in self._queues.running if each not in leases.of)
         lower = [self._victim(each) for each in running if each.request.priority > priority]
+        lower += map(self._victim, self._shares.victims_for(request, self._queues.running))
         lower += (
             Victim(lease.priority, lease.sequence, lease, pages)
             for lease in leases.values()
@@ -68,8 +75,9 @@ class Preemption:
         pages = lease.pages if lease else sequence.page_tables.pages
         return Victim(sequence.request.priority, sequence, lease, pages)
 
-    def _rank(self, victim: Victim) -> tuple[int, bool, bool, int]:
-        """Prefer the lowest priority, then no lease, then progress, then the most pages freed."""
-        has_advanced = bool(victim.sequence and victim.sequence.has_advanced)
-        freed = len(self._kv_cache.pool.freed_by(victim.pages))
-        return victim.priority, victim.lease is None, has_advanced, freed
+    def _rank(self, victim: Victim) -> tuple[int, bool, bool, bool, int]:
+        """Prefer the lowest priority, a tenant above its share, no lease, progress, most pages."""
+        sequence, freed = victim.sequence, len(self._kv_cache.pool.freed_by(victim.pages))
+        is_above = bool(sequence and self._shares.is_above_share(sequence.request))
+        has_advanced = bool(sequence and sequence.has_advanced)
+        return victim.priority, is_above, victim.lease is None, has_advanced, freed

@@ -21,6 +21,7 @@ class EngineProfile:
     limits: LoopLimits
     groups: CacheGroups = field(default_factory=CacheGroups)
     costs: Costs = SMALL_MODEL  # a guess, until batches have been timed
+    step_s: float = 0  # that a lone stream's token took in the warm-up, or 0 if there was none
     short_context: int = 0  # the length past which LongRoPE changes its factors, if they can change
     page_bytes: int = 2**20  # on all ranks together
     host_pages: int = 0  # that host memory caches

@@ -42,6 +42,7 @@ from stage.scheduler.preemption import Preemption, Victim
 from stage.scheduler.profile import EngineProfile
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence, Wait
+from stage.scheduler.shares import Shares
 from stage.scheduler.sources.copier import Copier, Disk
 from stage.scheduler.sources.sources import Sources
 from stage.settings import StageSettings
@@ -71,15 +72,20 @@ class Scheduler:
         self.kv_cache = kv_cache = KVCacheManager(settings, profile, copier)
         self.queues = queues = WorkQueues(POLICIES[settings.policy][1], kv_cache.grow)
         self.leases = Leases(connector, kv_cache)
-        self.cost_model = CostModel(profile.costs, profile.limits.loops, settings.ridge_rows)
+        self.shares = shares = Shares(clock)
+        self.cost_model = CostModel(
+            profile.costs, profile.limits.loops, settings.ridge_rows, profile.step_s
+        )
         self.sources = Sources(
             settings, profile, kv_cache, self.cost_model, copier, connector, disk, clock
         )
         self.loads = self.sources.loads
-        self.admission = Admission(settings, kv_cache, queues, self.leases, self.loads)
-        self._preemption = Preemption(kv_cache, queues, self.leases, self.sources.stores)
+        self.admission = Admission(settings, kv_cache, queues, self.leases, self.loads, shares)
+        self._preemption = Preemption(kv_cache, queues, self.leases, self.sources.stores, shares)
         self.encoder = encoder = Encoder(profile.tower, queues)
-        self._batcher = Batcher(settings, queues, kv_cache, self.cost_model, self.loads, encoder)
+        self._batcher = Batcher(
+            settings, queues, kv_cache, self.cost_model, self.loads, encoder, shares
+        )
         self.speculator = self._batcher.speculator
         self._settings, self._profile, self._arrivals = settings, profile, count()
         self._clock = clock
@@ -173,6 +179,7 @@ class Scheduler:
     def _accept(self, sequence: Sequence) -> None:
         request, max_model_len = sequence.request, self._profile.max_model_len
         self.requests[request.id] = sequence
+        self.shares.join(request)
         log.debug("took %s to %s", request.id, _VERBS[request.phase], extra=request.log_extra)
         try:
             if not self.can_serve(request.namespace):
@@ -224,6 +231,7 @@ class Scheduler:
         if lease := self.leases.of.get(sequence):
             self.leases.cancel(lease, reason, Cause.PROMPT)
         self.queues.stop(sequence, None)
+        self.shares.leave(request)
         self.encoder.release(sequence)
         self.loads.cancel(sequence)
         self.sources.stores.on_finish(sequence, snapshots=self.kv_cache.on_finish(sequence))
@@ -279,8 +287,7 @@ class Scheduler:
             kv_cache.states.is_tight = bool(self.admission.head and kv_cache.slots.num_free)
         if not ((head := self.admission.head) and head.allocation):
             return []
-        priority = head.sequence.request.priority
-        return self._preemption.victims_for_admission(priority, head.allocation)
+        return self._preemption.victims_for_admission(head.sequence.request, head.allocation)
 
     def _evict(self, victim: Victim) -> None:
         _, sequence, lease, _ = victim
@@ -322,6 +329,12 @@ class Scheduler:
             if (tables := view.page_tables).updates:
                 updates[view.slot], tables.updates = tables.updates, []
         return Batch(works, passes, views, updates)
+
+    def charge(self, batch: Batch, seconds: float) -> None:
+        """Count a batch's time against its tenants' shares."""
+        next_up = head.sequence.request if (head := self.admission.head) else None
+        if self.shares.charge(batch, seconds, self.cost_model.costs, next_up) and next_up:
+            self._scanned_version = None
 
     def update(self, batch: Batch, results: list[PassResult]) -> None:
         """Apply a batch's results. Batches must come back in the order in which they were made."""

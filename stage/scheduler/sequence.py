@@ -140,6 +140,7 @@ class Sequence:
     transferred_tokens: int = 0
     loaded: dict[int, str] = field(default_factory=dict)  # the source of each entry that was loaded
     loaded_tokens: LoadedTokens = field(default_factory=LoadedTokens)
+    load_times: tuple[float, float] = (0.0, 0.0)
     started_at: float = 0.0
     computed_at: float = 0.0
 
@@ -170,6 +171,7 @@ class Sequence:
     arrived_at: float = 0.0
     due_at: float = 0.0  # its arrival, plus a multiple of the time that its prompt still needs
     times_bypassed: int = 0  # how often others were admitted ahead of it
+    was_preempted: bool = False
     has_advanced: bool = False  # whether it has made a token since it last took a slot
 
     def __post_init__(self) -> None:
@@ -183,8 +185,10 @@ class Sequence:
         self.max_kv_len = max(self.prompt_len, self.max_len - 1)  # the last output is not fed back
 
     @property
-    def sort_key(self) -> tuple[int, bool, float, int]:
-        return self.request.priority, not self.goes_first, self.due_at, self.arrival
+    def sort_key(self) -> tuple[int, int, bool, float, int]:
+        """Its place among its tenant's sequences."""
+        priorities = self.request.priority, self.request.own_priority
+        return *priorities, not self.goes_first, self.due_at, self.arrival
 
     @property
     def blocked_on(self) -> Wait | None:
@@ -246,6 +250,7 @@ class Sequence:
             computed_at=self.computed_at,
             exit_depths=tuple(self.exit_depths),
             loaded_tokens=self.loaded_tokens,
+            load_times=self.load_times,
         )
 
     def full_depth_len(self, loops: int) -> int:
@@ -312,7 +317,7 @@ class Sequence:
         """Go on as if the prompt had just been computed here."""
         self.cached_tokens, self.prompt_logprobs = stats.cached_tokens, list(stats.prompt_logprobs)
         self.started_at, self.computed_at = stats.started_at, stats.computed_at
-        self.loaded_tokens = stats.loaded_tokens
+        self.loaded_tokens, self.load_times = stats.loaded_tokens, stats.load_times
         self.num_computed, self.exit_depths = self.prompt_len, list(stats.exit_depths)
         self.depth = stats.exit_depths[-1] if stats.exit_depths else loops
 
@@ -369,6 +374,7 @@ class Sequence:
 
     def suspend(self) -> None:
         """Give up the drafts and a half-done chunk, whose states a preemption does not keep."""
+        self.was_preempted = True
         self.end_round(accepted=0)
         if self.chunk:
             self.chunk, self.depth = None, 0

@@ -30,13 +30,15 @@ IMAGE_ENVIRONMENT = dict(
 ALERTS = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
 DASHBOARD_QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+SCALING = yaml.safe_load((DEPLOY / "keda.yaml").read_text())["spec"]
+QUERIES = DASHBOARD_QUERIES + [each["metadata"]["query"] for each in SCALING["triggers"]]
 
 
 def test_every_metric_and_label_that_is_queried_exists(server):
     server.complete([1])
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     labels = {sample.name: sample.labels for family in families for sample in family.samples}
-    for query in [*DASHBOARD_QUERIES, *(alert["expr"] for alert in ALERTS)]:
+    for query in [*QUERIES, *(alert["expr"] for alert in ALERTS)]:
         named = re.findall(r"(pdloop_\w+)(?:\{(.*?)\})?", query)
         assert named
         grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
@@ -47,11 +49,20 @@ def test_every_metric_and_label_that_is_queried_exists(server):
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on the path")
 def test_prometheus_reads_the_alerts_and_the_dashboards_queries(tmp_path):
-    queries = [query.replace("$__rate_interval", "1m") for query in DASHBOARD_QUERIES]
+    queries = [query.replace("$__rate_interval", "1m") for query in QUERIES]
     rules = [{"record": f"query{n}", "expr": query} for n, query in enumerate(queries)]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "a", "rules": rules}]}))
     files = DEPLOY / "alerts.yaml", tmp_path / "rules.yaml"
     subprocess.run(["promtool", "check", "rules", *files], check=True)
+
+
+def test_keda_scales_the_stateful_set():
+    target = SCALING["scaleTargetRef"]
+    manifest = MANIFESTS[target["kind"]]
+    assert (target["apiVersion"], target["name"]) == (
+        manifest["apiVersion"],
+        manifest["metadata"]["name"],
+    )
 
 
 def test_the_container_file_copies_every_package():

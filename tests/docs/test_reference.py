@@ -70,9 +70,10 @@ def test_every_setting_is_listed_with_its_default():
 def test_serve_has_a_flag_for_each_of_those_settings():
     flags = {f"--{name.replace('_', '-')}" for name in config.FLAGS - {"model"}}
     assert options("serve") == options("precompile") == flags | {"--config", "--set"}
+    assert options("run-batch") == options("serve")
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"serve", "precompile"}))
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"serve", "precompile", "run-batch"}))
 def test_every_option_of_the_other_commands_is_listed(command):
     assert table(f"pdloop {command}").keys() == options(command)
 
@@ -123,5 +124,5 @@ def test_every_listed_route_exists(server):
     stored = server.openai.responses.create(model="tiny", input="Hi", max_output_tokens=1)
     for route in table("Routes"):
         method, path = route.format(model="tiny", id=stored.id).split()
-        needs_body = method == "POST" and path != "/reset_prefix_cache"
+        needs_body = method == "POST" and path not in ("/reset_prefix_cache", "/pause", "/resume")
         assert server.http.request(method, path).status_code == (400 if needs_body else 200)

@@ -37,11 +37,18 @@ function show(status) {
   const members = [...status.workers, ...status.routers];
   summarise(parts.filter(Boolean).join(" · "), Boolean(status.problem) || !members.every(isReady));
   showWorkers(status.workers, status.routers);
+  showExplanation(status.explanation);
   showLosses(status);
   showCache(status.prompt_tokens, status.workers);
   showPlots(status.seconds);
   showTimeline(status.requests, status.now);
   setUpPlayground(status);
+}
+
+function showExplanation({ short, verdict, advice }) {
+  byId("verdict").textContent = verdict;
+  byId("verdict").classList.toggle("problem", Boolean(short));
+  byId("advice").textContent = advice;
 }
 
 function summarise(text, isProblem) {

@@ -29,10 +29,11 @@ class Server(Launched):
     settings: dict
     workers: list[dict]
     router_pid: int  # of the first
+    key: str = ""
 
 
 @contextmanager
-def serve(*options: object, checkout: Path | None = None) -> Iterator[Server]:
+def serve(*options: object, checkout: Path | None = None, key: str = "") -> Iterator[Server]:
     """Start a cluster, from the code of another checkout if one is given."""
     environment = {"PYTHONPATH": str(checkout.resolve())} if checkout else {}
     # Without -P, the pdloop of the current folder would win over that checkout's.
@@ -41,14 +42,14 @@ def serve(*options: object, checkout: Path | None = None) -> Iterator[Server]:
         tempfile.NamedTemporaryFile() as log,
         launch(command, Path(log.name), environment) as server,
     ):
-        cluster = json.loads(get(server, "/cluster"))
-        yield Server(
-            *astuple(server), cluster["settings"], cluster["workers"], cluster["routers"][0]["pid"]
-        )
+        cluster = json.loads(get(Server(*astuple(server), {}, [], 0, key), "/cluster"))
+        router = cluster["routers"][0]["pid"]
+        yield Server(*astuple(server), cluster["settings"], cluster["workers"], router, key)
 
 
 def get(server: Launched, path: str) -> bytes:
-    with _open(server.url + path) as response:
+    headers = {"Authorization": f"Bearer {getattr(server, 'key', '')}"}
+    with _open(urllib.request.Request(server.url + path, headers=headers)) as response:
         return response.read()
 
 

@@ -3,15 +3,23 @@
 import asyncio
 import multiprocessing
 import os
+import signal
+import sys
+import tempfile
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
+from multiprocessing.connection import Connection
 from multiprocessing.queues import SimpleQueue
+from typing import NamedTuple
 
 import uvloop
 import zmq
 
+from pd import cluster, config
+from pd.logs import set_up_logging
 from pd.worker import messages as control
 from pd.worker.spec import LaunchRequest
 from router import messages
@@ -23,17 +31,22 @@ from transport.channel import AsyncChannel
 from transport.keys import CurveKeys
 from transport.memory import PeerInfo
 
+from lib import SMOLLM
+
 COSTS = Costs(coda=2e-4, loop=4e-3, row=2e-5, kv_read=5e-8, attention=1e-9)  # roughly a GPU's
 MEASURED = {"costs": COSTS, "timed_steps": 50, "timed_chunks": 50}
 LIMITS = LoopLimits(1, False, 1, 1, 1.0)
 PAGES = 2**13
-INFO = WorkerInfo({}, PeerInfo("", ()), {}, PAGES, PAGES * api.PAGE_TOKENS, LIMITS, 49152, COSTS)
-REPORT_EVERY_S = 0.2
+SIZES = {"max_num_seqs": 256}, PAGES, PAGES * api.PAGE_TOKENS
+INFO = WorkerInfo({}, PeerInfo("", ()), *SIZES, LIMITS, 49152, COSTS)
+STEP_S, REPORT_EVERY_S = 0.01, 0.2
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
 class SimulatedWorker:
     """Each step gives each of its streams a token. Its prefix cache evicts the least recent."""
+
+    info = INFO
 
     def __init__(self, launch: LaunchRequest, keys: CurveKeys, peers: dict, busy: dict) -> None:
         self._peers, self._busy = peers, busy
@@ -43,7 +56,8 @@ class SimulatedWorker:
         self._channel = AsyncChannel(launch.id, messages.CODEC, self._handle, keys)
         self._control = AsyncChannel(launch.id, control.CODEC, lambda *_: None, keys)
         self._control.connect(control.SUPERVISOR, launch.supervisor)
-        self._control.send(control.SUPERVISOR, replace(INFO, address=self._channel.bind(ANY_PORT)))
+        address = self._channel.bind(ANY_PORT)
+        self._control.send(control.SUPERVISOR, replace(self.info, address=address))
 
     def _handle(self, router: str, message: object) -> None:
         match message:
@@ -98,13 +112,13 @@ class SimulatedWorker:
             self._control.send(control.SUPERVISOR, EngineStats(self._reported, **MEASURED))
 
 
-def run_workers(launches: SimpleQueue, keys: CurveKeys, step_s: float, cores: Set[int]) -> None:
+def run_workers(launches: SimpleQueue, keys: CurveKeys, kind: type, cores: Set[int]) -> None:
     workers: dict[str, SimulatedWorker] = {}
     busy: dict[SimulatedWorker, None] = {}
 
     async def step() -> None:
         while True:
-            pause = asyncio.create_task(asyncio.sleep(step_s))
+            pause = asyncio.create_task(asyncio.sleep(STEP_S))
             await asyncio.sleep(0)
             for worker in list(busy):
                 worker.step()
@@ -118,7 +132,7 @@ def run_workers(launches: SimpleQueue, keys: CurveKeys, step_s: float, cores: Se
 
     async def launch_all() -> None:
         while launch := await asyncio.to_thread(launches.get):
-            workers[launch.id] = SimulatedWorker(launch, keys, workers, busy)
+            workers[launch.id] = kind(launch, keys, workers, busy)
 
     async def run() -> None:
         await asyncio.gather(step(), report(), launch_all())
@@ -133,10 +147,10 @@ class SimulatedLauncher:
 
     address = ANY_PORT
 
-    def __init__(self, step_s: float, cores: Set[int]) -> None:
+    def __init__(self, kind: type, cores: Set[int]) -> None:
         context = multiprocessing.get_context("spawn")
         self.keys, self._launches = CurveKeys.generate(), context.SimpleQueue()
-        arguments = self._launches, self.keys, step_s, cores
+        arguments = self._launches, self.keys, kind, cores
         self._process = context.Process(target=run_workers, args=arguments, daemon=True)
         self._process.start()
 
@@ -166,3 +180,30 @@ class _SimulatedProcess:
     async def wait(self) -> str:
         await self.killed.wait()
         return "it was killed"
+
+
+class Simulated(NamedTuple):
+    url: str
+
+
+def _supervise(kind: type, given: dict, parent: Connection) -> None:
+    settings = config.load(None, {"model": SMOLLM, "port": 0, "load_format": "dummy", **given})
+    with tempfile.TemporaryFile() as log:  # which gets a line for each request
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    set_up_logging(settings.cluster.logs)
+    cores = os.sched_getaffinity(0)
+    cluster.serve(settings, lambda *_: None, parent.send, lambda *_: SimulatedLauncher(kind, cores))
+
+
+@contextmanager
+def simulated_cluster(kind: type, **given: object) -> Iterator[Simulated]:
+    """Run real routers and a real supervisor, with workers of this kind."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (process := context.Process(target=_supervise, args=(kind, given, theirs))).start()
+    theirs.close()
+    try:
+        yield Simulated(ours.recv())
+    finally:
+        os.kill(process.pid, signal.SIGINT)
+        process.join()

@@ -4,6 +4,7 @@ A sequence is admitted as if all that its sources claim will arrive. If some of 
 sequence gives its pages back and is planned again, so a failed or slow load is only a miss.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -162,6 +163,8 @@ class Loads(dict[LoadId, Load]):
                 self._blame(waiter, now)
             elif waiter.lookup and self._disk:
                 self._disk.learn(waiter.lookup)
+            if not waiter.lookup:
+                sequence.load_times = (ended := time.time()) - (now - waiter.began), ended
             self.cancel(sequence)
             yield Outcome(sequence, waiter.start if waiter.is_whole and not waiter.lookup else None)
 

@@ -45,9 +45,9 @@ def test_the_limit_on_waiting_is_that_of_all_routers_and_a_dead_ones_share_is_fr
         _, other = stand.add_router("S")
         with other.run([make("a"), make("b")]), stand.run("c"):
             with pytest.raises(ApiError, match="3 sequences are waiting, and the limit is 3"):
-                stand.dispatcher.limiter.check_room()
+                stand.dispatcher.limiter.check_room("")
             stand.counters.clear(1)
-            stand.dispatcher.limiter.check_room()
+            stand.dispatcher.limiter.check_room("")
 
 
 def test_a_worker_that_a_router_cannot_reach_is_replaced(run):

@@ -173,7 +173,9 @@ def test_the_bodies_being_read_are_bounded_together():
             async def receive():
                 return {"type": "http.request", "body": bytes(size)}
 
-            return reader.read(Request({"type": "http", "headers": []}, receive))
+            return reader.read(
+                Request({"type": "http", "headers": [], "state": {"tenant": ""}}, receive)
+            )
 
         async with read(2**20), read(100):
             with pytest.raises(ApiError, match="limit of 1048576 bytes") as caught:
@@ -182,12 +184,12 @@ def test_the_bodies_being_read_are_bounded_together():
         async with read(2**20) as body:
             assert len(body) == 2**20
             with pytest.raises(ApiError, match="limit of 1048576 bytes"):
-                reader.hold(2**19)
-        release = reader.hold(2**20)
+                reader.hold(2**19, "")
+        release = reader.hold(2**20, "")
         with pytest.raises(ApiError, match="limit of 1048576 bytes"):
             await read(2**19).__aenter__()
         release()
-        reader.hold(2**20)
+        reader.hold(2**20, "")
 
     asyncio.run(scenario())
 

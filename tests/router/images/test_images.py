@@ -291,7 +291,7 @@ def test_the_python_api_takes_an_image_in_any_of_pillows_modes(mode):
 def test_bytes_that_are_fetched_in_small_pieces_count_towards_the_limit_on_uploads():
     counters = SharedCounters.create()
     reader = BodyReader(RouterSettings(max_upload_bytes=2**20, max_body_bytes=2**20), counters)
-    with pytest.raises(ApiError, match="over the limit"), reader.growing() as hold:
+    with pytest.raises(ApiError, match="over the limit"), reader.growing("") as hold:
         for _ in range(17):
             hold(2**16)
     assert counters.total(Resource.UPLOAD_BYTES) == 0

@@ -325,7 +325,10 @@ class Node:
         self.scheduler = Scheduler(
             self.settings, profile, self.copier, self, self.disk, clock=lambda: world.now
         )
-        self.scheduler.cost_model.observe = lambda *_: None  # real time would make runs differ
+        # Real time would make runs differ, so each batch takes what is predicted.
+        self.scheduler.cost_model.observe = lambda batch, *_: self.scheduler.cost_model.predict(
+            batch
+        )
         self.kv_cache, self.queues = self.scheduler.kv_cache, self.scheduler.queues
         self.leases, self.preemptions = self.scheduler.leases, self.scheduler.preemptions
         self.engine = Engine(self.scheduler, self.device, self)

@@ -174,7 +174,7 @@ class Server:
             for sample in (
                 each for each in family.samples if labels.items() <= each.labels.items()
             ):
-                totals[sample.name.removeprefix("pdloop_")] += sample.value
+                totals[sample.name.removeprefix("pdloop_").removeprefix("vllm:")] += sample.value
         return totals
 
     def post(self, prompt, **fields):

@@ -88,10 +88,9 @@ class ScriptedWorker:
         self.channel.send(router_of(request.id), StepReport([output]))
 
 
-def make(name="r", **fields):
-    return Generation(
-        replace(REQUEST, id=name), [b"prefix"], Detokenizer(lambda _: "", ()), **fields
-    )
+def make(name="r", tenant="", **fields):
+    request = replace(REQUEST, id=name, tenant=tenant)
+    return Generation(request, [b"prefix"], Detokenizer(lambda _: "", ()), **fields)
 
 
 async def eventually(condition):
@@ -105,7 +104,11 @@ class Stand:
     def __init__(self, folder, settings):
         self.members = Members(f"ipc://{folder}/s", None, settings, lambda *_: None)
         self.relay, self.settings = Relay(self.members, dict), settings
-        self.workers, self.fleets, self.counters = [], [], SharedCounters.create(2)
+        self.workers, self.fleets, self.counters = (
+            [],
+            [],
+            SharedCounters.create(2, settings.weights),
+        )
         self.fleet, self.dispatcher = self.add_router("R")
 
     def add_router(self, name):
@@ -113,7 +116,7 @@ class Stand:
             (fleet.apply if isinstance(update, ClusterUpdate) else fleet.apply_load)(update)
 
         fleet = Fleet(name, None, lambda message: self.relay.handle(name, message), False)
-        counters = SharedCounters(self.counters.descriptor, len(self.fleets))
+        counters = SharedCounters(self.counters.descriptor, len(self.fleets), self.settings.weights)
         dispatcher = Dispatcher(fleet, self.settings, counters)
         self.fleets.append(fleet)
         for each in self.fleets:

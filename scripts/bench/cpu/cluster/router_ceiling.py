@@ -6,19 +6,15 @@ Run it on a quiet machine with two cores or more.
 import argparse
 import asyncio
 import json
-import multiprocessing
 import os
 import random
 import re
-import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
-from multiprocessing.connection import Connection
 from operator import truediv
 from pathlib import Path
 from statistics import fmean, median, pstdev
@@ -28,13 +24,9 @@ from urllib.parse import urlsplit
 import psutil
 import uvloop
 
-from pd import cluster, config
-from pd.logs import set_up_logging
-
 sys.path.append(str(Path(__file__).parents[2]))
-from lib import SMOLLM
 from lib.serving import get, metrics
-from lib.simulation import SimulatedLauncher
+from lib.simulation import SimulatedWorker, simulated_cluster
 from lib.tables import markdown, spread
 
 # (clients, prompt tokens, output tokens). A router that falls behind writes several tokens at once,
@@ -45,7 +37,6 @@ LOADS = {
     "one token each": (64, 512, 1),
 }
 CORES = sorted(os.sched_getaffinity(0))
-STEP_S = 0.01
 PREFIXES = 16  # that prompts begin with, for half their length
 MANY_PREFIXES = 2048  # more than one worker's cache holds, so that hits depend on placement
 DECODE_WORKER = re.compile(rb'"decode":"([^"]+)"')
@@ -60,37 +51,19 @@ class Routers(NamedTuple):
         return sum(sum(process.cpu_times()[:2]) for process in self.processes)
 
 
-def supervise(workers: int, given: dict, cores: set[int], parent: Connection) -> None:
-    given = given | {"prefill": workers // 2, "decode": workers // 2, "load_format": "dummy"}
-    settings = config.load(None, {"model": SMOLLM, "port": 0, **given})
-    with tempfile.TemporaryFile() as log:  # which gets a line for each request
-        os.dup2(log.fileno(), sys.stderr.fileno())
-    set_up_logging(settings.cluster.logs)
-    cluster.serve(
-        settings, lambda *_: None, parent.send, lambda *_: SimulatedLauncher(STEP_S, cores)
-    )
-
-
 @contextmanager
 def serve(workers: int, **given: object) -> Iterator[Routers]:
     """Give the routers the last core. The supervisor, workers and clients share the others."""
     *others, core = CORES
     os.sched_setaffinity(0, others)
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=supervise, args=(workers, given, set(others), theirs))
-    process.start()
-    theirs.close()
-    try:
-        routers = Routers(ours.recv(), [])
+    given |= {"prefill": workers // 2, "decode": workers // 2}
+    with simulated_cluster(SimulatedWorker, **given) as simulated:
+        routers = Routers(simulated.url, [])
         for each in json.loads(get(routers, "/cluster"))["routers"]:
             routers.processes.append(router := psutil.Process(each["pid"]))
             for thread in router.threads():
                 os.sched_setaffinity(thread.id, [core])
         yield routers
-    finally:
-        os.kill(process.pid, signal.SIGINT)
-        process.join()
 
 
 class Client(asyncio.Protocol):
