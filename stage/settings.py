@@ -40,7 +40,7 @@ class StageSettings:
     max_bypass: int = field(default=8, metadata={"ge": 0})
     max_scan: int = field(default=32, metadata={"ge": 1})
     shortest_first: float = field(default=20, metadata={"ge": 0})  # times a prompt's own seconds
-    share_quantum: float = field(default=1.5, metadata={"gt": 0})  # times a lone stream's step
+    share_quantum: float = field(default=1, metadata={"gt": 0})  # times a lone stream's step
 
     # The tiers of the prefix cache. Sizes are in GiB.
     kv_offloading_size: float = field(default=0, metadata={"ge": 0, "le": 2**20})

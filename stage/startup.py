@@ -119,10 +119,9 @@ class Stage:
             scheduler.can_serve = self._can_serve
             return Engine(scheduler, runner, connector)
 
-        def warm_up() -> float:
-            seconds = self._time_request(engine(), *trial)
+        def warm_up() -> None:
+            self._time_request(engine(), *trial)
             runner.try_tower(max_rows=1)
-            return seconds
 
         # This first trial tells no other rank.
         self._device.compile(warm_up, report)
@@ -130,7 +129,8 @@ class Stage:
             runner = ModelRunner(
                 self._programs, Primary(self._programs, self._stream, self._collectives)
             )
-        step_s = warm_up() / trial[1]
+        warm_up()
+        step_s = self._time_request(engine(), *trial) / trial[1]
         if self.settings.speculate and self.settings.ridge_rows is None:
             rows = min(self._device.probe_rows, self.max_model_len)
             times = [self._time_request(engine(), length, 0) for length in (1, 1, rows, rows)]

@@ -19,8 +19,8 @@ ALIGNMENT = 16  # elements, to which both halves of a row are padded
 class AdapterTables(NamedTuple):
     """`places` and `scales` have a row for each projection of each slot."""
 
-    values: Tensor  # int16 [elements]
-    places: Tensor  # int64 [rows, 4]: start in `values`, rank, first output, number of outputs
+    elements: Tensor  # int16; Triton would take the name `values` for that of its own tuple
+    places: Tensor  # int64 [rows, 4]: start in `elements`, rank, first output, number of outputs
     scales: Tensor  # float32 [rows, the highest rank], for values that are divided by the largest
 
 
@@ -63,7 +63,9 @@ def add_deltas(
         for at in range(entry + first, entry + first + count):
             start, rank, column, width = tables.places[at].tolist()
             stride = padded(inputs) + padded(width)
-            values = tables.values[start : start + rank * stride].view(rank, stride) / LARGEST_VALUE
+            values = (
+                tables.elements[start : start + rank * stride].view(rank, stride) / LARGEST_VALUE
+            )
             a, b = values[:, :inputs], values[:, padded(inputs) :][:, :width]
             delta = x[rows].float() @ a.T * tables.scales[at, :rank] @ b
             own = out[:, column : column + width]

@@ -81,7 +81,7 @@ class AdapterBank:
     def fill(self, slot: int, adapter: int) -> None:
         packed, (values, places, scales) = self._loaded[adapter].result(), self._tables
         start, rows = slot * self._sizes.values, slice(self.entry(slot), self.entry(slot + 1))
-        values[start : start + len(packed.values)].copy_(packed.values, non_blocking=True)
+        values[start : start + len(packed.elements)].copy_(packed.elements, non_blocking=True)
         scales[rows].copy_(packed.scales, non_blocking=True)
         places[rows].copy_(packed.places, non_blocking=True)[:, 0] += start
 
@@ -106,7 +106,7 @@ class AdapterBank:
             if rank:
                 a, b, scale = deltas[name]
                 values, packed.scales[at, :rank] = pack(*projection.share(a, b), scale)
-                packed.values[start : (start := start + values.numel())] = values.flatten()
+                packed.elements[start : (start := start + values.numel())] = values.flatten()
         packed.places.copy_(torch.tensor(places))
         return packed
 

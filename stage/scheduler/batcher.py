@@ -21,7 +21,7 @@ from stage.scheduler.cost_model import CostModel
 from stage.scheduler.encoder import Encoder
 from stage.scheduler.exits import exit_rule_for
 from stage.scheduler.kv_cache_manager import KVCacheManager
-from stage.scheduler.policy import POLICIES, WAIT, Policy, Works
+from stage.scheduler.policy import CODA, POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Chunk, Sequence, Wait, WorkKey
 from stage.scheduler.shares import MAX_TURN_S, Shares
@@ -62,8 +62,15 @@ class Batcher:
         queues = self._queues
         if not queues.has_work:
             return WAIT
+        if self._shares.is_contended and any(map(self._is_newcomer, queues[WorkKey.DECODE_CODA])):
+            return CODA
         works = next(each for each in self._order if each == WAIT or any(map(queues.get, each)))
         return tuple(work for work in works if queues[work])
+
+    def _is_newcomer(self, sequence: Sequence) -> bool:
+        """Return whether its first token should be sampled without waiting for others' loops."""
+        is_new = sequence.num_tokens == sequence.prompt_len
+        return is_new and not self._shares.is_above_share(sequence.request)
 
     def passes(self, works: Works) -> list[Pass]:
         match works[0]:
@@ -115,7 +122,9 @@ class Batcher:
                 sequence.started_at, length = time.time(), sequence.prefill_len - start
                 self._recent_prompts.append((sequence.request.priority, length))
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
-            limit = int(min(room - offset, max(1, seconds / row_s)))
+            left = sequence.prefill_len - start
+            is_tiny = self._shares.is_contended and not spans and left * row_s <= 2 * seconds
+            limit = int(min(room - offset, left if is_tiny else max(1, seconds / row_s)))
             is_encoding = self._encoder.has_work_for(sequence)
             if spans and (is_encoding or offset + sequence.least_stop - start > room):
                 break
@@ -211,7 +220,9 @@ class Batcher:
 
         looping, overdue = self._queues[WorkKey.DECODE_RECURRENT], -(-len(ready) // _MAX_TURNS)
         sequences = list(islice(ready, overdue))
-        left_s = self._quantum_s - sum(map(seconds, chain(looping, sequences)))
+        # The learned costs predict a whole step better than its parts.
+        left_s = max(self._quantum_s / 2, self._cost_model.step_s + self._quantum_s - bare_s)
+        left_s -= sum(map(seconds, chain(looping, sequences)))
         for sequence in shares.in_order(islice(ready, overdue, None)):
             if left_s > 0 or not shares.is_above_share(sequence.request):
                 sequences.append(sequence)

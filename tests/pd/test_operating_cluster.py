@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
@@ -20,7 +19,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.monitoring.tracing import _exporter
 from tests.support.models.adapters import save_adapter
 from tests.support.serving.cluster import GREEDY, KEY, events, serve, until
-from tests.support.serving.traffic import expected_tokens, traffic
 
 pytestmark = pytest.mark.slow
 
@@ -183,34 +181,27 @@ def test_spans_go_by_grpc_unless_the_endpoint_is_that_of_http():
         listener.stop(None)
 
 
-@contextmanager
-def flood(server, prompt, outputs, clients):
+@pytest.mark.parametrize(
+    ("prompt", "outputs", "short", "prefills"), [(2000, 3, "prefill", 2), (3, 100, "decode", 1)]
+)
+def test_a_worker_moves_each_way_with_the_load_and_no_token_changes(
+    server, prompt, outputs, short, prefills
+):
+    def reply():
+        salt, tokens = str(random.random()), [at % 199 for at in range(prompt)]
+        return server.complete(tokens, max_tokens=outputs, cache_salt=salt)["token_ids"]
+
     def send():
         while not is_over.is_set():
-            tokens = random.choices(range(200), k=prompt)
-            assert server.post(tokens, max_tokens=outputs).status_code == 200
+            assert reply() == expected
 
-    is_over = threading.Event()
-    with ThreadPoolExecutor(clients) as pool:
-        running = [pool.submit(send) for _ in range(clients)]
+    expected, is_over, pids = reply(), threading.Event(), {each["pid"] for each in server.workers()}
+    with ThreadPoolExecutor(24) as pool:
+        running = [pool.submit(send) for _ in range(24)]
         try:
-            yield
+            until(lambda: len(server.workers("prefill")) == prefills, seconds=100, pause_s=0.3)
+            assert server.http.get("/cluster/explain?seconds=6").json()["short"] == short
         finally:
             is_over.set()
-    for each in running:
-        each.result()
-
-
-def test_a_worker_moves_each_way_with_the_load_and_no_token_changes(server, tiny):
-    def await_(short, prefills):
-        until(lambda: len(server.workers("prefill")) == prefills, seconds=100, pause_s=0.3)
-        assert server.http.get("/cluster/explain?seconds=8").json()["short"] == short
-
-    pids = {each["pid"] for each in server.workers()}
-    with traffic(server, expected_tokens(tiny)) as running:
-        with flood(server, 1500, 1, clients=16):
-            await_("prefill", 2)
-        with flood(server, 2, 200, clients=24):
-            await_("decode", 1)
-        running.wait_for(streams=4)
+    assert not any(each.result() for each in running)
     assert {each["pid"] for each in server.workers()} == pids

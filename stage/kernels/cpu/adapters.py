@@ -26,7 +26,7 @@ _UNIT = float32(LARGEST_VALUE**-2)
 
 
 def bind(tables: AdapterTables) -> AddDeltas:
-    arrays = tables.values.numpy(), tables.places.numpy(), tables.scales.numpy()
+    arrays = tables.elements.numpy(), tables.places.numpy(), tables.scales.numpy()
 
     def add_deltas(out: Tensor, x: Tensor, entries: Tensor, first: int, count: int) -> None:
         given = handle(out), handle(x), entries.data_ptr(), first, count

@@ -58,7 +58,7 @@ def _load_values(
     stride = B_START + tl.cdiv(tl.load(place + 3), _ALIGNMENT) * _ALIGNMENT
     start = tl.multiple_of(tl.load(place), _ALIGNMENT)
     mask &= each < tl.load(place + 1)
-    return tl.load(tables.values + start + each * stride + column, mask, 0).to(tl.float32) * _UNIT
+    return tl.load(tables.elements + start + each * stride + column, mask, 0).to(tl.float32) * _UNIT
 
 
 @kernel

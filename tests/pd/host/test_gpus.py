@@ -137,7 +137,8 @@ def test_a_stage_learns_from_either_launcher_whether_it_is_for_prefill(monkeypat
     with mock.patch("pd.worker.rank.Stage") as stage, mock.patch("pd.worker.rank.RankReader"):
         for _, spec in spawned:
             Rank(replace(spec, cores=None, stage=replace(spec.stage, kernels="reference")))
-    assert [call.args[-2] for call in stage.call_args_list] == [True, False, False, True]
+    told = [call.kwargs["is_prefill"] for call in stage.call_args_list]
+    assert told == [True, False, False, True]
 
 
 def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned):
@@ -172,7 +173,7 @@ def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned)
         mock.patch("torch.zeros", lambda _, device: touch(torch.device(device))),
         mock.patch("pd.worker.collectives.Pipe"),
         mock.patch("pd.worker.rank.Pipe"),
-        mock.patch("pd.worker.rank.Stage", lambda *_: touch() or stage),
+        mock.patch("pd.worker.rank.Stage", lambda *_, **__: touch() or stage),
         mock.patch("pd.worker.rank.gc"),
         mock.patch("nixl.nixl_agent", return_value=agent),
         mock.patch("transport.cuda_ipc.export"),

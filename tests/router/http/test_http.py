@@ -34,6 +34,7 @@ def test_a_streamed_completion_joins_to_the_whole_one(server):
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (6, 46)
     handoff = {"prefill": "prefill-0", "decode": "decode-1", "transferred_tokens": 6}
     handoff["loaded_tokens"] = {"peer": 0, "host": 0, "disk": 0}
+    handoff["weight_version"] = "default"
     assert parts[-1].pdloop == choice.pdloop == handoff | {"resumes": 0, "seed": 3}
 
 

@@ -54,7 +54,7 @@ def load_and_watch(folder, memory=2**34, **settings):
             return super().linear(weight, bias, kind)
 
         def embedding(self, weight):
-            seen.embedding.append(weight)
+            seen.embedding.append(weight[:])
             return super().embedding(weight)
 
         def experts(self, weights, *how):
