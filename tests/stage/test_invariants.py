@@ -18,11 +18,12 @@ from tests.support.engines.machine import Machine
 pytestmark = pytest.mark.slow
 
 
-def explore(name, seeds=28, kinds=None, is_talk=False):
+def explore(name, seeds=28, kinds=None, is_talk=False, tenants=1):
     seen = Counter()
     for seed in range(seeds):
         short_context = (0, 17, 0, 32)[seed % 4]  # past which LongRoPE changes its factors
-        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, short_context, kinds, is_talk)
+        traits = short_context, kinds, is_talk, tenants
+        machine = Machine(f"{name} {seed}", name, seed % 3 == 2, *traits)
         try:
             machine.run(moves=3000)
         except Exception as error:
@@ -44,6 +45,12 @@ def test_invariants_hold_in_any_order_of_events(name):
         assert seen[case] >= 3, f"the run hardly reached: {case}"
     assert min(seen["round with a grammar"], seen["chunk with a gate"], seen["outgrew"]) >= 3
     assert bool(seen[WorkKey.DECODE_RECURRENT, WorkKey.PROMPT_RECURRENT]) == (name == "mixed")
+
+
+@pytest.mark.parametrize("name", policy.POLICIES)
+def test_invariants_hold_while_tenants_take_turns(name):
+    seen = explore(name, seeds=6, tenants=3)
+    assert min(seen["copy"] + seen["replay"], seen["revoke"], seen[FinishReason.LENGTH]) >= 3
 
 
 def test_conversations_are_right_whatever_their_pages_are_loaded_from():

@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, islice, pairwise, product
+from itertools import chain, islice, product
 
 import httpx
 import psutil
@@ -17,7 +17,7 @@ import pytest
 
 from tests.support.models.checkpoints import VOCAB
 from tests.support.models.looped import save_looped
-from tests.support.serving.cluster import GREEDY, at_once, is_running, serve, until
+from tests.support.serving.cluster import GREEDY, KEY, at_once, is_running, serve, until
 from tests.support.serving.http import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
@@ -27,6 +27,8 @@ ROLES = "prefill", "decode", "both", "router"
 TIER_GIB = 2**-8  # so small that what the tiers hold cannot pass for growth
 MARGIN = 0.01  # between the top two log-probs; rounding moves them by about 1e-5
 MAX_GROWTH = {"MB": 16, "descriptors": 4}
+TENANTS = {"a": {"keys": ["ka"], "weight": 3}, "b": {"keys": ["kb"], "max_running": 4}}
+KEYS = "ka", "ka", "kb", KEY
 BITS = {"type": "array", "items": {"enum": [0, 1]}, "minItems": 2, "maxItems": 4}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
 
@@ -65,8 +67,8 @@ def clear_cases(server, rng):
             )
 
 
-def stream(connection, path, body, seen):
-    connection.request("POST", path, body)
+def stream(connection, key, path, body, seen):
+    connection.request("POST", path, body, {"Authorization": f"Bearer {key}"})
     response = connection.getresponse()
     assert response.status == 200, response.read()
     for line in response:
@@ -92,7 +94,9 @@ def client(server, cases, doomed, seen, rng, stop):
             (kind, path, body, expected), own = rng.choice(cases), connection.sock.getsockname()
             wanted = rng.randrange(len(expected)) + 1 if rng.random() < LEAVERS else None
             try:
-                tokens = list(islice(stream(connection, path, body, seen), wanted))
+                tokens = list(
+                    islice(stream(connection, rng.choice(KEYS), path, body, seen), wanted)
+                )
                 assert tokens == expected[:wanted], "a wrong token"
                 seen.update(
                     {"requests": 1, kind: 1, "left early": bool(wanted), "tokens": len(tokens)}
@@ -117,8 +121,9 @@ def harass(server, role, spared, doomed, pause_s, seen, rng, stop):
     last = None
     while not stop.wait(rng.uniform(pause_s / 6, pause_s)):
         members = ask(server.routers if role == "router" else server.workers)
-        (victim,) = (m for m in members if m.get("role", role) == role and m["pid"] not in spared)
-        if victim["state"] == "ready" and victim["id"] != last:
+        others = [m for m in members if m["pid"] not in spared]
+        victim = next((m for m in others if m.get("role", role) == role), None)
+        if victim and victim["state"] == "ready" and victim["id"] != last:
             process = psutil.Process(rng.choice(victim.get("pids", [victim["pid"]])))
             process.suspend()
             if role == "router":
@@ -140,7 +145,10 @@ def footprint(pid, port):
 
 
 def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, seconds):
-    """The `both` worker has two ranks. Growth is judged only in runs of two minutes or more."""
+    """The `both` worker has two ranks, and the collector of spans is down.
+
+    Growth is judged only in runs of two minutes or more, after a quarter that fills every cache.
+    """
     options = ["--dtype", "float32", "--kv-tokens", 4096, "--routers", 2, "--speculate", 2]
     options += ["--prefill", 2, "--decode", 2, "--both", 1, "--prefill-tp", 1, "--decode-tp", 1]
     options += ["-tp", 2, "--set", "stage.ridge_rows=99", "--set", "stage.proposer=lookup"]
@@ -149,12 +157,14 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
     options += ["--set", "router.max_crashes=6"]
     options += ["--kv-offloading-size", TIER_GIB, "--kv-disk-size", TIER_GIB]
     options += ["--kv-disk-path", tmp_path / "disk", "--set", "stage.always_load=true"]
+    options += ["--admin-key", KEY, "--set", f"tenants={json.dumps(TENANTS)}", "--auto-roles"]
+    options += ["--enable-lora", "--otlp-traces-endpoint", "http://127.0.0.1:9/v1/traces"]
     with serve(save_looped(tmp_path, "ouro"), *options) as server:
         cases = list(islice(clear_cases(server, rng), CASES))
         spared = {role: server.workers(role)[0]["pid"] for role in ("prefill", "decode")}
         spared["router"] = server.routers()[0]["pid"]
         watched, marks, totals = {"supervisor": server.process.pid, **spared}, [], Counter()
-        for share in (0.25, 0.75) if seconds >= 120 else (1,):  # the first fills every cache
+        for share in [0.25] * 4 if seconds >= 120 else [1]:
             totals += churn(server, cases, set(spared.values()), rng, share * seconds)
             until(lambda: {each["state"] for each in ask(server.routers)} == {"ready"})
             server.wait_until_whole()
@@ -165,9 +175,8 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         totals["drafts kept by the living"] = server.count("spec_decode_num_accepted_tokens")
     print(dict(totals), *marks, sep="\n")
     assert totals["resumes"]  # the count outlives the routers that were lost
-    for before, after in pairwise(marks):
-        for name, (unit, most) in product(watched, MAX_GROWTH.items()):
-            assert after[name][unit] - before[name][unit] <= most, (name, unit)
+    for mark, name, (unit, most) in product(marks[1:], watched, MAX_GROWTH.items()):
+        assert mark[name][unit] - marks[0][name][unit] <= most, (name, unit)
 
 
 def churn(server, cases, spared, rng, seconds):

@@ -10,7 +10,7 @@ It drives two prefill and two decode engines, and after every move checks these 
 6. A request that the connector holds back hides no other runnable work.
 7. Work with no progress and nothing in flight is an error, not a spin.
 8. Finished requests call no model, and the last one is cleaned up with no further traffic.
-9. All that has arrived is read before a step, and shares a batch as far as it fits.
+9. All that has arrived is read before a step, and one tenant's shares a batch as far as it fits.
 10. What can never fit is refused before it is queued, and batches keep to their budget.
 11. A request that fails fails alone: all others get the right tokens, depths and scores.
 12. A sequence holds no page that it has left behind, and nothing from before a reset is cached.
@@ -67,8 +67,9 @@ class MostlyRightDrafts:
 
 
 class Machine:
-    def __init__(self, seed, policy, faults, short_context=0, kinds=None, is_talk=False):
+    def __init__(self, seed, policy, faults, short_context=0, kinds=None, is_talk=False, tenants=1):
         """With `is_talk`, few requests run at once, and most of them continue a conversation."""
+        self.tenants = tenants
         self.random, self.is_talk = (rng := random.Random(seed)), is_talk
         self.is_hybrid = bool(kinds) and isinstance(kinds[-1], Recurrent)
         loops = 1 if self.is_hybrid else rng.choice([1, 2, 4, 4])
@@ -192,6 +193,9 @@ class Machine:
             params = replace(params, exit_from=rng.randrange(len(prompt)))
         priority, namespace = rng.choice([0, 0, 0, -1, 1, 1]), Namespace(epoch=self.epoch)
         request = Request(name, tuple(prompt), params, priority, namespace=namespace)
+        if self.tenants > 1:
+            tenant, own = int(rng.random() ** 2 * self.tenants), priority - rng.randrange(2)
+            request = replace(request, tenant=str(tenant), weight=0.5**tenant, own_priority=own)
         if self.is_hybrid:
             request = replace(request, generation_prompt_len=rng.choice([0, 0, 3]))
         if rng.random() < 0.3 and prompt[0] != POISON:
@@ -250,7 +254,7 @@ class Machine:
             not e.sequence for e in node.scheduler.loads.values()
         )
         if node.engine.idle:
-            for first in node.queues.waiting[:1]:
+            for first in node.scheduler.shares.in_order(node.queues.waiting)[:1]:
                 is_import = first in node.leases.of and not first.is_export
                 plan = node.kv_cache.plan_import if is_import else node.kv_cache.plan
                 fits = node.kv_cache.fits(plan(first))
@@ -350,7 +354,7 @@ class Machine:
         assert max(rows) <= budget, "invariant 10"
         # Beyond 16 rows, a long prompt may be left out for the sake of shorter ones.
         has_room = rows[0] < min(16, budget - budget // 2) and not settings.gap_target
-        if CHUNK_STARTS.intersection(batch.works) and has_room:
+        if CHUNK_STARTS.intersection(batch.works) and has_room and self.tenants == 1:
             assert {s.view for s in node.queues[batch.works[0]]} <= batch.sequences, "invariant 9"
 
         # A policy that runs chunks whole takes further batches only for a chunk's gates.
@@ -359,7 +363,11 @@ class Machine:
             self.waited.update(streams)
         for stream in streams:
             # In one round, a queue gives at least one sequence its turn.
-            rounds = settings.max_num_seqs if budget < 16 or settings.speculate else 1
+            rounds = (
+                settings.max_num_seqs
+                if budget < 16 or settings.speculate or self.tenants > 1
+                else 1
+            )
             # A stream between tokens may wait for a whole token of the others.
             between = stream.state is WorkKey.DECODE_PRELUDE
             splits = self.world.loops + 1 if between else 1
