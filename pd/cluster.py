@@ -30,7 +30,7 @@ from pd.launchers.base import Launcher
 from pd.launchers.local import LocalLauncher
 from pd.launchers.ray import RayLauncher
 from router.http.listener import Listener
-from router.supervision import Explain, Explained, GetActivity, Role, StoreQuery
+from router.supervision import Explain, Explained, GetActivity, Role, SetPause, StoreQuery
 from stage.api import SetupError
 from transport.rpc import RpcReply
 
@@ -120,7 +120,9 @@ async def _run(
         if isinstance(outcome, SetupError):
             raise outcome
         if outcome == signal.SIGTERM:
-            await _wait_for_first(_drain(relay, drain_s), asyncio.sleep(drain_s), signals.get())
+            await _wait_for_first(
+                _drain(relay, changes, drain_s), asyncio.sleep(drain_s), signals.get()
+            )
     finally:
         for watcher in watchers:
             watcher.cancel()
@@ -135,8 +137,8 @@ async def _started(members: Members, routers: Routers, relay: Relay) -> None:
     await relay.activity(GetActivity())  # a router answers this after it has read the update
 
 
-async def _drain(relay: Relay, seconds: float) -> None:
-    draining = asyncio.ensure_future(relay.drain())
+async def _drain(relay: Relay, changes: Changes, seconds: float) -> None:
+    draining = asyncio.gather(relay.drain(), changes.make(SetPause(None)))
     activity = await relay.activity(GetActivity())
     if activity.waiting or activity.running:
         log.warning("draining for up to %g s; another signal stops at once", seconds)

@@ -12,7 +12,8 @@ _CELL_BYTES = 8
 
 class Resource(IntEnum):
     CONNECTIONS, UPLOAD_BYTES, SEQUENCES, PROMPT_TOKENS, LOGPROBS, RUNNING = range(6)
-    HELD_SINCE = 6  # no count, but when a tenant's next to run has arrived, in microseconds, or 0
+    # These are no counts, but tell of a tenant's next to run. The time is in microseconds, or 0.
+    NEXT_PRIORITY, NEXT_ARRIVAL = 6, 7
 
 
 _IS_VACANT = 0  # the first cell of a row, which is 1 while its router is missing
@@ -41,6 +42,9 @@ class SharedCounters:
         if tenant is not None:
             self._own[self._starts[tenant] + resource] += amount
 
+    def put(self, resource: Resource, value: int, tenant: str) -> None:
+        self._own[self._starts[tenant] + resource] = value
+
     def own(self, resource: Resource, tenant: str | None = None) -> int:
         return self._own[self._starts[tenant] + resource]
 
@@ -50,14 +54,17 @@ class SharedCounters:
     def total(self, resource: Resource, tenant: str | None = None) -> int:
         return sum(self.of_each_router(resource, tenant))
 
-    def holds_most(self, resource: Resource, tenant: str, besides: int = 0) -> bool:
-        """Tell whether a tenant holds something besides this amount, and for its weight the most.
+    def refuses(self, resource: Resource, limit: int, tenant: str, latest: int = 0) -> bool:
+        """Tell whether a tenant has taken too much with its `latest` amount, which is counted.
 
-        Only such a tenant is refused at a limit, so that none can lock another out.
+        So that none can lock another out, a limit is passed only for the tenant that held the most
+        for its weight, or that is over it alone, and never for one that held nothing.
         """
-        own = (self.total(resource, tenant) - besides) / self._weights[tenant]
+        if self.total(resource) <= limit or (own := self.total(resource, tenant)) <= latest:
+            return False
+        share = (own - latest) / self._weights[tenant]
         others = ((name, weight) for name, weight in self._weights.items() if name != tenant)
-        return own > 0 and all(self.total(resource, name) <= own * each for name, each in others)
+        return own > limit or all(self.total(resource, name) <= share * w for name, w in others)
 
     def least(self, resource: Resource) -> int:
         """Return the least that any router holds, leaving out those that are missing."""

@@ -138,11 +138,9 @@ class RouterSettings:
 
     @cached_property
     def weights(self) -> dict[str, float]:
-        """Every tenant's weight, over the largest. Clients with no key are the tenant ""."""
+        """Every tenant's weight. Clients with no key are the tenant with an empty name."""
         named = {name: tenant.weight for name, tenant in (self.tenants or {}).items()}
-        given = dict.fromkeys(["", *self.tenant_by_key.values()], 1.0) | named
-        largest = max(given.values())
-        return {name: weight / largest for name, weight in given.items()}
+        return dict.fromkeys(["", *self.tenant_by_key.values()], 1.0) | named
 
     def cache_owner(self, tenant: str) -> str:
         """Return what names a tenant's cached pages, also on a disk that outlives these settings.

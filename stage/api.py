@@ -191,7 +191,7 @@ class Request:
     media: tuple[Frame, ...] = ()  # whose pixels a worker asks for only if it must encode them
     attempt: str = ""  # the id by which its router knows it, also where a lease is its `id`
     tenant: str = ""
-    weight: float = 1.0  # of its tenant's share, where the largest of any tenant is 1
+    weight: float = 1.0  # of its tenant's share
     own_priority: int = 0  # as it was asked for, which orders it only among its tenant's requests
 
     @property

@@ -15,7 +15,11 @@ _BARE_VARIABLE = re.compile(r"\$[A-Z_][A-Z0-9_]*|(?i:\$\w*key\w*)|%[A-Za-z_]\w*%
 _COUNT = r"[1-9][0-9]{0,17}", int, "a whole number from 1 on"
 _NUMBERS: dict[str, tuple[str, Callable[[str], Any], str]] = {  # a pattern, a type and a wording
     "min_priority": (r"-?[0-9]{1,18}", int, "a whole number of up to 18 digits"),
-    "weight": (r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?", float, "a number above 0, like 3 or 0.5,"),
+    "weight": (
+        r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?",
+        float,
+        "a number above 0 of up to 6 digits, like 3 or 0.5,",
+    ),
     "max_running": _COUNT,
     "max_waiting": _COUNT,
 }

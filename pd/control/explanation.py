@@ -6,6 +6,10 @@ from router.supervision import Explanation, Role, Shortage
 _ENOUGH = 0.5  # sequences that wait for a thing on average, for it to be short
 _ROUTER_BEHIND = 0.6  # of the time in which a router has requests
 _MIN_BEHIND_S = 1  # so that one large body is no verdict
+_LONG_QUEUE_S = 1
+_HELD = (
+    "Requests queue all the same, perhaps for a tenant's max_running, a pause or their grammars."
+)
 _AUTO = "or --auto-roles"
 
 
@@ -22,7 +26,8 @@ def explain(period: Period, routers: int) -> Explanation:
         cause, advice = _describe(short, total, period.loads)
         verdict = cause.format(f"on average {waiting[short]:.1f} sequences")
     else:
-        short, verdict, advice = None, "Nothing is short: requests hardly wait for each other.", ""
+        short, verdict, (requests, queue_s) = None, "Nothing is short.", period.phases["queue"]
+        advice = _HELD if queue_s > requests * _LONG_QUEUE_S else ""
     return Explanation(
         short=short,
         verdict=verdict,

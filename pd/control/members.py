@@ -78,7 +78,7 @@ class WorkerMember(Member, WorkerStatus):
     offer: WorkerInfo | None = None  # once it is warm
     info: WorkerInfo | None = None  # the same, once it has been admitted to serve
     weights: int = 0  # their fingerprint
-    asked_for: int = 0  # the fingerprint that was in force when it was last told to load weights
+    known_updates: int = 0  # that there had been when it was last told to load weights
     adapters: set[int] = field(default_factory=set)
     obstacle: str = ""  # why it is warm, but will not be admitted as things are
     calls: PendingCalls = field(default_factory=PendingCalls)
@@ -104,7 +104,7 @@ class Members:
         self.on_change: Callable[[], None] = lambda: None  # a worker's status has changed
         self.on_failure: Callable[[], None] = lambda: None
         self.on_stats: Callable[[WorkerMember], None] = lambda _: None
-        self.num_failures = 0
+        self.num_failures = self.failed_starts = self.num_updates = 0
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)  # for the status page, oldest first
         self.is_in_service = False  # true from the end of start-up until `close`
         # This resolves when every worker is warm, or raises SetupError if one fails before that.
@@ -170,6 +170,7 @@ class Members:
         idle = replace(worker.stats, requests=0, pages_used=0, leases=0, quarantined_pages=0)
         self._set_stats(worker, replace(idle, tiers={}, awaited_peers=(), adapters={}))
         self.num_failures += not is_planned
+        self.failed_starts += not (is_planned or worker.offer)
         if not self.started.done():
             self.started.set_exception(SetupError(f"{name} could not start: {reason}"))
         elif self.is_in_service and not is_planned:

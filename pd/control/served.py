@@ -46,13 +46,16 @@ class Served:
     def assignment(self, keys: CurveKeys | None) -> Assignment:
         """Read the user's files once, so that a later router is like the first."""
         template = self.config.router.chat_template
+        generation_config = self.checkpoint.read("generation_config.json")
+        own = self.checkpoint  # or a lone adapter's files for text
+        own = own if own.folder == self.text_folder else Checkpoint(self.text_folder)
         return Assignment(
             names=self.names,
             folder=str(self.text_folder),
             may_lack_tokenizer=self.config.stage.load_format == "dummy",
             chat_template=read_template(template) if template else None,
-            eos_token_ids=self.checkpoint.eos_token_ids,
-            generation_config=dict(self.checkpoint.read("generation_config.json")),
+            eos_token_ids=self.checkpoint.eos_token_ids | own.eos_token_ids,
+            generation_config=own.read("generation_config.json") or generation_config,
             keys=keys,
             default_adapter=self.default_adapter,
         )

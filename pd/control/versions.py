@@ -5,6 +5,7 @@ A worker serves only while it has those weights. So workers of two versions neve
 
 import asyncio
 import logging
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,6 +22,20 @@ from stage.models.checkpoint import find_checkpoint
 log = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 0.05
+_MAX_FAILED_STARTS = 2
+
+
+def _is_read(path: Path) -> bool:
+    return ".safetensors" in path.suffixes or path.name == "config.json"
+
+
+def _stamps(folder: Path) -> dict[str, tuple[int, int, int]] | None:
+    """Return what shows that a folder's weights or configs have been written or removed."""
+    try:
+        found = {path.name: path.stat() for path in folder.iterdir() if _is_read(path)}
+    except OSError:
+        return None
+    return {name: (each.st_ino, each.st_size, each.st_mtime_ns) for name, each in found.items()}
 
 
 class Versions:
@@ -41,20 +56,33 @@ class Versions:
 
     async def update(self, path: str, name: str | None, mode: PauseMode) -> None:
         async with self._lock:
-            source = await asyncio.to_thread(self._find, path)
+            source, folder = await asyncio.to_thread(self._find, path)
+            stamps = _stamps(folder)
             fingerprint, self._own_pause = await self._check(path, source), mode
             try:
-                await self._publish_pause()
-                self._put_in_force(source, fingerprint, name)
-                await asyncio.gather(*map(self._store, self._members.admitted))
-                while not self._members.admitted:  # their successors are loading the new weights
-                    await asyncio.sleep(_POLL_INTERVAL_S)
+                await self._publish_pause()  # which lasts as long as the longest request
+                if _stamps(folder) != stamps:
+                    raise ValueError(f"the files in {path} have changed since they were checked")
+                await self._switch(source, fingerprint, name)
             finally:
                 self._own_pause = None
-            await self._publish_pause()
+                await self._publish_pause()
             if self._members.serving.weights != fingerprint:
                 now = self._members.serving.weight_version
                 raise SetupError(f"its files changed while they were read, so {now} is served")
+
+    async def _switch(self, source: WeightsSource, fingerprint: int, name: str | None) -> None:
+        """Store the weights. If no worker is left, and none can start with them, go back."""
+        members = self._members
+        old = members.source, members.serving.weights, members.serving.weight_version
+        too_many = members.failed_starts + _MAX_FAILED_STARTS
+        self._put_in_force(source, fingerprint, name)
+        await asyncio.gather(*map(self._store, members.admitted))
+        while not members.admitted:  # their successors are loading the new weights
+            if members.failed_starts >= too_many:
+                self._put_in_force(*old)
+                raise SetupError(f"no worker could start with its files, so {old[2]} is served")
+            await asyncio.sleep(_POLL_INTERVAL_S)
 
     def is_current(self, worker: WorkerMember) -> bool:
         return worker.weights == self._members.serving.weights
@@ -62,7 +90,7 @@ class Versions:
     async def catch_up(self, worker: WorkerMember) -> None:
         """Take one step with a joining worker whose weights are not those in force."""
         members = self._members
-        if worker.asked_for != members.serving.weights:  # there has been an update since its launch
+        if worker.known_updates != members.num_updates:
             await self._store(worker)
         elif not members.admitted:
             log.warning("no worker has the old weights any more, so their open requests fail")
@@ -76,15 +104,15 @@ class Versions:
                 log.warning("%s waits until no other is left, since %s", worker.id, worker.obstacle)
             await asyncio.sleep(_POLL_INTERVAL_S)
 
-    def _find(self, path: str) -> WeightsSource:
+    def _find(self, path: str) -> tuple[WeightsSource, Path]:
         overrides = self._config.stage.hf_overrides
         try:
             folder = find_checkpoint(path, None, weights=True, overrides=overrides).folder
         except SetupError as error:
             raise ValueError(str(error)) from None
         if self._config.cluster.ray in (None, "local") or is_local(path):
-            return WeightsSource(str(folder))
-        return WeightsSource(path, folder.name)  # each node fetches that commit for itself
+            return WeightsSource(str(folder)), folder
+        return WeightsSource(path, folder.name), folder  # each node fetches that commit for itself
 
     async def _check(self, path: str, source: WeightsSource) -> int:
         """Have one worker on each host read all the files, and return their fingerprint."""
@@ -109,14 +137,14 @@ class Versions:
         self, source: WeightsSource | None, fingerprint: int, name: str | None
     ) -> None:
         members, name = self._members, name or f"{fingerprint:016x}"
-        members.source = source
+        members.source, members.num_updates = source, members.num_updates + 1
         members.serving = replace(members.serving, weights=fingerprint, weight_version=name)
         log.info("the weights are now those of version %r", name)
         self._relay.announce_now()
 
     async def _store(self, worker: WorkerMember) -> None:
         members = self._members
-        worker.asked_for, worker.obstacle = members.serving.weights, ""
+        worker.known_updates, worker.obstacle = members.num_updates, ""
         if self.is_current(worker):
             return
         if outcome := await members.call(worker, StoreWeights(members.source)):

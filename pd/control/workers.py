@@ -71,7 +71,7 @@ class Workers(Supervisor[WorkerMember]):
     async def _run_process(self, slot: WorkerSlot) -> str:
         """Start the slot's worker, wait until it ends, and return the reason."""
         worker, config, info = slot.member, self._config, self._members.worker_info
-        worker.asked_for = self._members.serving.weights
+        worker.known_updates = self._members.num_updates
         # A new worker must fit every request that has been accepted.
         stage = replace(config.stage, max_model_len=info.max_model_len) if info else config.stage
         launch = LaunchRequest(

@@ -66,12 +66,13 @@ class BuilderPool:
         self._spec, self._niceness = spec, niceness
         self._idle: list[_BuilderProcess] = []
         self._permits = _PROCESSES
-        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        # Each tenant has a heap. They take turns, so the one that was served last stands last.
+        self._waiting: dict[str, list[tuple[float, int, asyncio.Future[None]]]] = {}
         self._arrivals = count()
 
-    async def build(self, spec: bytes) -> BuiltGrammar:
+    async def build(self, spec: bytes, tenant: str) -> BuiltGrammar:
         """Return a builder's answer. If that builder is lost, a new one tries once more."""
-        async with self._permit(rank=time.monotonic() + len(spec) / _BYTES_PER_S):
+        async with self._permit(tenant, rank=time.monotonic() + len(spec) / _BYTES_PER_S):
             self._idle = [process for process in self._idle if process.child.returncode is None]
             process = self._idle.pop() if self._idle else await self._start()
             try:
@@ -86,9 +87,9 @@ class BuilderPool:
                 raise ApiError(500, str(error)) from None
 
     @asynccontextmanager
-    async def _permit(self, rank: float) -> AsyncIterator[None]:
+    async def _permit(self, tenant: str, rank: float) -> AsyncIterator[None]:
         granted = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (rank, next(self._arrivals), granted))
+        heapq.heappush(self._waiting.setdefault(tenant, []), (rank, next(self._arrivals), granted))
         self._grant_permits()
         try:
             await granted
@@ -99,7 +100,10 @@ class BuilderPool:
 
     def _grant_permits(self) -> None:
         while self._permits and self._waiting:
-            if not (granted := heapq.heappop(self._waiting)[-1]).cancelled():
+            heap = self._waiting.pop(tenant := next(iter(self._waiting)))
+            granted = heapq.heappop(heap)[-1]
+            self._waiting |= {tenant: heap} if heap else {}
+            if not granted.cancelled():
                 self._permits -= 1
                 granted.set_result(None)
 

@@ -58,7 +58,8 @@ class GrammarBuilders:
                 self._builds.pop(key).task.cancel()
 
     async def _build_and_keep(self, key: _Key, spec: bytes) -> BuiltGrammar:
-        built = await (self._small if len(spec) <= _SMALL_BYTES else self._large).build(spec)
+        pool = self._small if len(spec) <= _SMALL_BYTES else self._large
+        built = await pool.build(spec, tenant=key[0])
         self._answers[key] = built
         self._cached_bytes += len(built.text)
         while self._cached_bytes > _CACHE_BYTES or len(self._answers) > _CACHE_ENTRIES:

@@ -102,9 +102,12 @@ class RouterLoop:
             Path(given.folder), optional=given.may_lack_tokenizer, options=options
         )
         grammars = GrammarBuilders(BuilderSpec(given.folder, settings.grammar_timeout_s))
+        eos = given.eos_token_ids
+        if tokenizer and (given.default_adapter or not eos):  # an adapter may have its own
+            eos |= tokenizer.eos
         return ServedModel(
             names=given.names,
-            eos_token_ids=given.eos_token_ids or (tokenizer.eos if tokenizer else frozenset()),
+            eos_token_ids=eos,
             defaults=SamplingFields.defaults(given.generation_config),
             tokenizer=tokenizer,
             build_grammar=grammars.build,

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -12,6 +13,8 @@ import msgspec
 from stage.api import SetupError
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+
+_ID = re.compile("batch_req_(line_[0-9]+|[0-9a-f]{32})")
 
 
 class _Line(msgspec.Struct):
@@ -57,7 +60,7 @@ def _job(number: int, text: bytes, model: str, first_lines: dict[str, int]) -> J
         custom_id = None
     try:
         line = msgspec.convert(fields, _Line)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         return Job(failed, custom_id, number, problem=f"it is no line of a batch ({error})")
     if line.method.upper() != "POST" or line.url not in ROUTES:
         return Job(failed, custom_id, number, problem=f"it must POST to one of {', '.join(ROUTES)}")
@@ -79,7 +82,7 @@ def open_results(path: Path, jobs: list[Job]) -> tuple[BinaryIO, set[str]]:
         try:
             result = json.loads(text)
             has_failed, name = bool(result["error"]), result["id"]
-            is_ours = has_failed or name in wanted
+            is_ours = name in wanted or (has_failed and _ID.fullmatch(name))
         except (ValueError, LookupError, TypeError):
             start = b'{"id": "batch_req_'
             has_failed = is_ours = number == lines[-1][0] and start.startswith(text[: len(start)])
@@ -90,21 +93,21 @@ def open_results(path: Path, jobs: list[Job]) -> tuple[BinaryIO, set[str]]:
             )
         if not has_failed:
             kept[name] = text + b"\n"
-    try:
-        if lines:
-            draft = (target := path.resolve()).with_name(f".{target.name}.new")
-            draft.touch(target.stat().st_mode)
-            draft.write_bytes(b"".join(kept.values()))
-            draft.replace(target)
-        return path.open("ab"), set(kept)
-    except OSError as error:
-        raise SetupError(f"cannot write {path} ({error.strerror}); check -o") from None
+    if lines:
+        draft = (target := path.resolve()).with_name(f".{target.name}.new")
+        draft.touch(target.stat().st_mode)
+        draft.write_bytes(b"".join(kept.values()))
+        draft.replace(target)
+    return path.open("ab"), set(kept)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Yield the lines that are not empty, with their numbers."""
     try:
-        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        content = path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path} ({error.strerror})") from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise SetupError(f"{path} is in UTF-16; save it in UTF-8")
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())

@@ -20,17 +20,20 @@ from pdloop.progress import StartupProgress
 from stage.api import SetupError
 
 _RETRY_S = 1
-_MAX_LOSSES = 3  # of a request's connection, as when a router is replaced
+_MAX_LOSSES = 3  # of its connection or to a 503, after which a request is left for the next run
 _SHOWN_FAILURES = 10
 
 
 def run_batch(config: Config, source: Path, target: Path, progress: StartupProgress) -> None:
     jobs = read_jobs(source, config.cluster.model)
-    results, done = open_results(target, jobs)
-    with results:
-        batch = _Batch([job for job in jobs if job.id not in done], len(done), results)
-        if batch.unsent:
-            batch.serve(config, progress)
+    try:
+        results, done = open_results(target, jobs)
+        with results:
+            batch = _Batch([job for job in jobs if job.id not in done], len(done), results)
+            if batch.unsent:
+                batch.serve(config, progress)
+    except OSError as error:
+        raise SetupError(f"cannot write {target} ({error.strerror}); check -o") from None
     missing = len(jobs) - batch.succeeded - batch.failed
     print(f"{batch.succeeded} succeeded and {batch.failed} failed; see {target}", file=sys.stderr)
     if missing:
@@ -66,10 +69,7 @@ class _Batch:
             finally:
                 self._is_over = True
         for future in sending:
-            try:
-                future.result()
-            except OSError as error:
-                raise SetupError(f"cannot write the results ({error.strerror})") from None
+            future.result()
 
     async def _send_all(self, url: str, config: Config) -> None:
         client = HttpClient(url, next(iter(config.router.api_keys), None))
@@ -92,12 +92,12 @@ class _Batch:
     async def _send(self, client: HttpClient, job: Job) -> bool:
         """Write a job's result, and return whether there is one. A stopping cluster gives none."""
         losses = 0
-        while not self._is_over:
+        while not self._is_over and losses <= _MAX_LOSSES:
             try:
                 reply = json.loads(await client.fetch(job.url, job.body))
             except RequestError as error:
                 losses += error.status in (None, 503)
-                if error.status not in (None, 429, 503) or losses > _MAX_LOSSES:
+                if error.status not in (None, 429, 503):
                     self._fail(job, str(error), error.cause, error.status)
                     return True
                 await asyncio.sleep(_RETRY_S)

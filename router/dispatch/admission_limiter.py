@@ -81,9 +81,8 @@ class AdmissionLimiter:
         self._add(reservation.tenant, logprobs=growth)
         if reservation.logprobs > self._max_logprobs:
             return self._too_large(reservation)
-        counters, resource = self._counters, Resource.LOGPROBS
-        total = counters.total(resource)
-        if total > 2 * self._max_logprobs and counters.holds_most(resource, reservation.tenant):
+        if self._counters.refuses(Resource.LOGPROBS, 2 * self._max_logprobs, reservation.tenant):
+            total = self._counters.total(Resource.LOGPROBS)
             return overloaded(f"replies hold {total} log-probs; the limit is {self._max_logprobs}")
         return None
 
@@ -114,9 +113,9 @@ class AdmissionLimiter:
                     f"{own - amounts[0]} of this tenant's sequences wait, and its limit is {limit}"
                 )
         for (resource, (limit, unit)), amount in zip(self._limits.items(), amounts, strict=True):
-            total = counters.total(resource)
-            if total > limit and counters.holds_most(resource, tenant, besides=amount):
-                return f"{total - amount} {unit} are waiting, and the limit is {limit}"
+            if counters.refuses(resource, limit, tenant, amount):
+                waiting = counters.total(resource) - amount
+                return f"{waiting} {unit} are waiting, and the limit is {limit}"
         return None
 
     def _add(self, tenant: str, sequences: int = 0, tokens: int = 0, logprobs: int = 0) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -70,6 +71,12 @@ class Interruption:
     stalled_s: float | None = None  # until the next token
 
 
+class Version(NamedTuple):
+    name: str
+    weights: int  # their fingerprint, since a name may be used again
+    first_output: int
+
+
 @dataclass(eq=False, slots=True)
 class Generation:
     """A generation is one choice of a request. Each prompt's first choice leads the others."""
@@ -85,7 +92,7 @@ class Generation:
     echo: Sequence[str] = ()  # the text of each prompt token, if the reply echoes the prompt
     pixels: Sequence[Callable[[], Awaitable[bytes]]] = ()  # of each frame of its request
     adapter_name: str = ""
-    versions: list[tuple[str, int]] = field(default_factory=list)  # each with its first output
+    versions: list[Version] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
 
     # The latest attempt.
@@ -218,9 +225,11 @@ def bind(choices: Sequence[Generation], version: str, **of_namespace: int) -> No
     """Give a request's next tokens to these weights, or to this adapter, and rename its pages."""
     renamed: dict[int, list[bytes]] = {}  # by the identity of a prompt, which its choices share
     for choice in (each for each in choices if not each.finish_reason):
-        earlier = [each for each in choice.versions if each[1] < choice.num_outputs]
-        is_same = earlier and earlier[-1][0] == version
-        choice.versions = earlier if is_same else [*earlier, (version, choice.num_outputs)]
+        earlier = [each for each in choice.versions if each.first_output < choice.num_outputs]
+        latest = Version(version, of_namespace["weights"], choice.num_outputs)
+        choice.versions = (
+            earlier if earlier and earlier[-1][:2] == latest[:2] else [*earlier, latest]
+        )
         request = choice.request
         if (namespace := replace(request.namespace, **of_namespace)) != request.namespace:  # type: ignore[arg-type]
             if (key := id(request.prompt)) not in renamed:

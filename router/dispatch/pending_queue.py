@@ -103,7 +103,7 @@ class PendingQueue:
             self.start_ready()
 
         if (True, tenant) not in self._queues and (False, tenant) not in self._queues:
-            self._limits.note_next(tenant, 0)
+            self._limits.note_next(tenant)
         elif not self._poll_timer:
             self._poll_timer = asyncio.get_running_loop().call_later(_POLL_S, poll)
 

@@ -6,7 +6,7 @@ from router.settings import RouterSettings
 
 
 class RunningLimits:
-    """Routers take a tenant's free places in the order in which their requests have arrived."""
+    """Routers take a tenant's free places by their requests' priority, and then their arrival."""
 
     def __init__(self, settings: RouterSettings, counters: SharedCounters) -> None:
         named = (settings.tenants or {}).items()
@@ -18,9 +18,11 @@ class RunningLimits:
         counters, tenant = self._counters, generation.tenant
         if tenant not in self.limits:
             return True
-        arrived = int(generation.timeline.arrived * 1e6)
-        self.note_next(tenant, arrived)
-        if arrived > min(filter(None, counters.of_each_router(Resource.HELD_SINCE, tenant))):
+        rank = generation.request.own_priority, int(generation.timeline.arrived * 1e6)
+        self.note_next(tenant, *rank)
+        fields = Resource.NEXT_PRIORITY, Resource.NEXT_ARRIVAL
+        ranks = zip(*(counters.of_each_router(each, tenant) for each in fields), strict=True)
+        if any(arrived and (priority, arrived) < rank for priority, arrived in ranks):
             return False
         counters.add(Resource.RUNNING, 1, tenant)
         if is_over := counters.total(Resource.RUNNING, tenant) > self.limits[tenant]:
@@ -31,7 +33,7 @@ class RunningLimits:
         if generation.tenant in self.limits:
             self._counters.add(Resource.RUNNING, -1, generation.tenant)
 
-    def note_next(self, tenant: str, arrived: int) -> None:
-        """Show the other routers when a tenant's next request here has arrived. 0 is for none."""
-        before = self._counters.own(Resource.HELD_SINCE, tenant)
-        self._counters.add(Resource.HELD_SINCE, arrived - before, tenant)
+    def note_next(self, tenant: str, priority: int = 0, arrived: int = 0) -> None:
+        """Show the other routers a tenant's next request here, or by default that it has none."""
+        self._counters.put(Resource.NEXT_PRIORITY, priority, tenant)
+        self._counters.put(Resource.NEXT_ARRIVAL, arrived, tenant)

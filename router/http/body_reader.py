@@ -61,9 +61,14 @@ class BodyReader:
 
     def hold(self, size: int, tenant: str) -> Callable[[], None]:
         """Count bytes as those of a body that is being read, and return what releases them."""
-        self._check_total(tenant, size, uncounted=size)
         self._counters.add(Resource.UPLOAD_BYTES, size, tenant)
-        return partial(self._counters.add, Resource.UPLOAD_BYTES, -size, tenant)
+        release = partial(self._counters.add, Resource.UPLOAD_BYTES, -size, tenant)
+        try:
+            self._check_total(tenant, size)
+        except ApiError:
+            release()
+            raise
+        return release
 
     @contextmanager
     def growing(self, tenant: str) -> Iterator[Callable[[int], None]]:
@@ -72,9 +77,9 @@ class BodyReader:
 
         def hold(size: int) -> None:
             nonlocal held
-            self._check_total(tenant, held + size, uncounted=size)
             self._counters.add(Resource.UPLOAD_BYTES, size, tenant)
             held += size
+            self._check_total(tenant, held)
 
         try:
             yield hold
@@ -94,12 +99,11 @@ class BodyReader:
             message = f"the body did not arrive within {seconds:g} s"
             raise ApiError(408, message, headers={"Connection": "close"}) from None
 
-    def _check_total(self, tenant: str, size: int, uncounted: int = 0) -> None:
-        """A body that is alone over the limit is refused too, since images may grow without end."""
+    def _check_total(self, tenant: str, size: int) -> None:
+        """Check a body whose `size` is counted. Its images may put it over the limit by itself."""
         limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
-        counters, resource = self._counters, Resource.UPLOAD_BYTES
-        is_over = size > _LARGE_BYTES and counters.total(resource) + uncounted > limit
-        if is_over and (size > limit or counters.holds_most(resource, tenant, size - uncounted)):
+        is_refused = self._counters.refuses(Resource.UPLOAD_BYTES, limit, tenant, size)
+        if size > _LARGE_BYTES and (is_refused or size > limit):
             raise overloaded(f"the bodies being read are over the limit of {limit} bytes")
 
     def _check_size(self, size: int) -> None:

@@ -99,6 +99,10 @@ def adapter_routes(service: Service) -> APIRouter:
         name = (await _read(service, http, UnloadAdapterBody)).lora_name
         if name not in service.fleet.serving.adapters:
             raise ApiError(404, f"no adapter is named {name!r}", "lora_name", "model_not_found")
+        if name == service.model.default_adapter:
+            raise ApiError(
+                400, f"{name!r} is the served model, which can only be replaced", "lora_name"
+            )
         await _make(service, supervision.UnloadAdapter(name), "the adapter was not unloaded")
         return json_response({"success": True})
 
@@ -121,6 +125,9 @@ def weight_routes(service: Service) -> APIRouter:
     @routes.post("/pause")
     async def pause(http: Request) -> Response:
         service.dispatcher.check_accepting()
+        async with service.body_reader.read(http) as raw:
+            if b"mode" in raw:
+                raise ApiError(400, "the mode goes in the query, as in /pause?mode=keep", "mode")
         await _make(service, supervision.SetPause(_pause_mode(http)), "the pause failed")
         return json_response({"status": "paused"})
 

@@ -99,7 +99,7 @@ def model_routes(service: Service) -> APIRouter:
         @routes.post(path)
         async def answer(http: Request) -> Response:
             salt = salt_of(service.settings.cache_owner(http.state.tenant), None)
-            process = partial(method, Tokenizing(service.encoder, salt))
+            process = partial(method, Tokenizing(service.encoder(http.state.tenant), salt))
             return json_response(await service.read(http, schema, process))
 
     add("/tokenize", TokenizeBody, Tokenizing.tokenize)
@@ -107,7 +107,7 @@ def model_routes(service: Service) -> APIRouter:
     add("/detokenize", DetokenizeBody, Tokenizing.detokenize)
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return json_response(service.encoder.require_tokenizer(None).info)
+    async def tokenizer_info(http: Request) -> Response:
+        return json_response(service.encoder(http.state.tenant).require_tokenizer(None).info)
 
     return routes

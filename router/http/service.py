@@ -83,20 +83,19 @@ class Service:
         assert self.fleet.worker_info is not None
         return self.fleet.worker_info
 
-    @property
-    def encoder(self) -> PromptEncoder:
-        """A new encoder, for one request."""
+    def encoder(self, tenant: str) -> PromptEncoder:
+        """Return a new encoder, for one request."""
         info, tokenizer, images = self.worker_info, self.model.tokenizer, None
         if info.vision and tokenizer:
             self._images = self._images or ImageStore(info.vision, self.settings)
-            images = ImagePrompt(self._images, tokenizer)
+            images = ImagePrompt(self._images, tokenizer, tenant)
         return PromptEncoder(tokenizer, info.vocab, info.max_model_len, self._prompts, images)
 
     async def parse(
         self, http: Request, schema: type[BodyT], process: ProcessFn[BodyT]
     ) -> ParsedRequest:
         processor = InputProcessor(
-            encoder=self.encoder,
+            encoder=self.encoder(http.state.tenant),
             eos_token_ids=self.model.eos_token_ids,
             defaults=self.model.defaults,
             limits=self.worker_info.limits,

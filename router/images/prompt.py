@@ -33,8 +33,8 @@ class Media(NamedTuple):
 class ImagePrompt:
     """It lasts for one request, whose body is parsed again once its new images have been read."""
 
-    def __init__(self, store: ImageStore, tokenizer: Tokenizer) -> None:
-        self._store, self._vision = store, store.vision
+    def __init__(self, store: ImageStore, tokenizer: Tokenizer, tenant: str = "") -> None:
+        self._store, self._vision, self._tenant = store, store.vision, tenant
         self._placeholder = tokenizer.id_to_token(store.vision.token)
         self._read: dict[str, tuple[Picture, Layout]] = {}  # by the source that the body gives
         # Each frame's picture, its index there, and the placeholders that come before its own.
@@ -78,7 +78,7 @@ class ImagePrompt:
     def _is_known(self, part: ImagePart, salt: bytes) -> bool:
         """A URL's image is never known, since it may have changed."""
         if part.source not in self._read and not part.is_url:
-            picture = Picture.of(part.source, salt)
+            picture = Picture.of(part.source, salt, self._tenant)
             if layout := self._store.known_layout(picture):
                 self._read[part.source] = picture, layout
         return part.source in self._read
@@ -91,7 +91,8 @@ class ImagePrompt:
         fetched = await Fetcher(store.settings, hold).fetch(linked) if linked else []
         files, tokens, pixels = dict(zip(linked, fetched, strict=True)), 0, 0
         for part in parts:
-            picture = await store.run(partial(Picture.of, files.get(part, part.source), salt))
+            hashing = partial(Picture.of, files.get(part, part.source), salt, self._tenant)
+            picture = await store.run(hashing, self._tenant)
             try:
                 layout = await store.layout(picture)
             except ValueError as error:

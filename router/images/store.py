@@ -6,6 +6,7 @@ only by a worker that has to encode it. If they have been dropped by then, they 
 
 import asyncio
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -37,11 +38,12 @@ class Picture(NamedTuple):
     source: Source
     salt: bytes
     key: bytes
+    tenant: str
 
     @classmethod
-    def of(cls, source: Source, salt: bytes) -> "Picture":
+    def of(cls, source: Source, salt: bytes, tenant: str) -> "Picture":
         content = source.encode(errors="replace") if isinstance(source, str) else b"\0" + source
-        return cls(source, salt, salt + hashlib.sha256(content).digest())
+        return cls(source, salt, salt + hashlib.sha256(content).digest(), tenant)
 
 
 class ImageStore:
@@ -49,6 +51,7 @@ class ImageStore:
         self.vision, self.settings = vision, settings
         self._layouts, self._pixels = LruCache(_LAYOUT_BYTES), LruCache(settings.image_cache_bytes)
         self._decoders = ThreadPoolExecutor(_DECODERS, "image decoder")
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_DECODERS))
 
     def known_layout(self, picture: Picture) -> Layout | None:
         layout: Layout | None = self._layouts.get(picture.key)
@@ -56,7 +59,9 @@ class ImageStore:
 
     async def layout(self, picture: Picture) -> Layout:
         """Decode an image unless it is known, or raise `ValueError`."""
-        return await self.run(lambda: self.known_layout(picture) or self._decode(picture)[0])
+        return await self.run(
+            lambda: self.known_layout(picture) or self._decode(picture)[0], picture.tenant
+        )
 
     async def pixels(self, picture: Picture, index: int) -> bytes:
         """Return one frame of an image that has been decoded before."""
@@ -64,11 +69,15 @@ class ImageStore:
         def decode() -> list[bytes]:
             return self._pixels.get(picture.key) or self._decode(picture)[1]
 
-        frames: list[bytes] = self._pixels.get(picture.key) or await self.run(decode)
+        frames: list[bytes] = self._pixels.get(picture.key) or await self.run(
+            decode, picture.tenant
+        )
         return frames[index]
 
-    async def run(self, work: Callable[[], ResultT]) -> ResultT:
-        return await asyncio.get_running_loop().run_in_executor(self._decoders, work)
+    async def run(self, work: Callable[[], ResultT], tenant: str) -> ResultT:
+        """Each tenant has only so much in the decoders' queue that the others soon get a turn."""
+        async with self._turns[tenant]:
+            return await asyncio.get_running_loop().run_in_executor(self._decoders, work)
 
     def _decode(self, picture: Picture) -> tuple[Layout, list[bytes]]:
         source, side = picture.source, self.vision.token_side

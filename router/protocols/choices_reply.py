@@ -139,10 +139,12 @@ def _describe(generation: Generation, pair: WorkerPair) -> Json:
         "loaded_tokens": generation.prefill_stats.loaded_tokens._asdict(),
         "resumes": generation.resumes,
         "seed": generation.request.params.seed,
-        "weight_version": versions[-1][0],
+        "weight_version": versions[-1].name,
     }
     if len(versions) > 1:
-        fields["weight_versions"] = [{"version": name, "first_token": at} for name, at in versions]
+        fields["weight_versions"] = [
+            {"version": name, "first_token": at} for name, _, at in versions
+        ]
     if adapter := generation.request.namespace.adapter:
         fields["adapter_hash"] = f"{adapter:016x}"
     return fields

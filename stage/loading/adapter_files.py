@@ -17,6 +17,7 @@ from stage.loading.folders import find_folder
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _Rank = Annotated[int, Meta(ge=1)]
+_Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]
 _NOT_APPLIED = re.compile(
     r"use_(?!rslora).*|(?!runtime|eva|megatron).*_config|modules_to_save|lora_bias|fan_in_fan_out"
     r"|trainable_token_indices|alora_invocation_tokens|layer_replication"
@@ -31,10 +32,10 @@ class AdapterConfig(Struct):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: _Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: _Alpha = 8
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, _Alpha] = {}
     target_modules: list[str] | str = []
     target_parameters: list[str] = []
     exclude_modules: list[str] | str = []
@@ -133,5 +134,7 @@ def _read(folder: Path, name: str) -> bytes:
             return path.read_bytes()
     except OSError as error:
         raise SetupError(f"its {name} cannot be read ({error.strerror})") from None
+    if name == ADAPTER_WEIGHTS and (folder / "adapter_model.bin").exists():
+        raise SetupError("it has only adapter_model.bin; save it with safe_serialization=True")
     problem = f"it has no {name}" if folder.is_dir() else f"{folder} is not a folder"
     raise SetupError(f"{problem}; give what PEFT's save_pretrained wrote, or its hub id")

@@ -73,7 +73,10 @@ def _read_pairs(content: bytes) -> dict[str, tuple[Tensor, Tensor]]:
     halves = defaultdict[str, dict[str, Tensor]](dict)
     for key, tensor in sorted(tensors.items()):
         if not ((found := _KEY.fullmatch(key)) and tensor.ndim == 2 and tensor.is_floating_point()):
-            raise SetupError(f"its tensor {key:.200} is no lora_A or lora_B, and only those apply")
+            raise SetupError(
+                f"its tensor {key:.200} is no lora_A.weight or lora_B.weight of a projection; "
+                "write it with save_pretrained, or merge it if it changes the embedding or the head"
+            )
         if not tensor.float().isfinite().all():
             raise SetupError(f"its tensor {key} is not finite")
         halves[found[1]][found[2]] = tensor

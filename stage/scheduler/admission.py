@@ -33,13 +33,17 @@ class Admission:
     _loads: Loads
     _shares: Shares
     head: Candidate | None = None  # the first that did not fit in the last scan
-    is_holding_back: bool = False  # whether that scan left prompts for when others have advanced
+    held_back: Sequence | None = None  # the first prompt that it left until others have advanced
     full_shares: set[object] = field(default_factory=set)  # the readers that it passed over
     received: list[Sequence] = field(default_factory=list)  # those whose reads have ended
 
+    @property
+    def next_up(self) -> list[Sequence]:
+        return list(filter(None, (self.head and self.head.sequence, self.held_back)))
+
     def scan(self) -> Iterator[Candidate]:
         """Yield those that may enter. Each must have been given its pages before the next."""
-        self.head, self.is_holding_back, candidates = None, False, self._candidates()
+        self.head, self.held_back, candidates = None, None, self._candidates()
         for candidate in candidates:
             if not self._fits(candidate):
                 self.head = candidate
@@ -68,8 +72,8 @@ class Admission:
             if lease and not importer:
                 yield Candidate(sequence, self._kv_cache.plan_import(sequence), None)
                 continue
-            if not sequence.depths and (self.is_holding_back or self._would_only_wait(sequence)):
-                self.is_holding_back = True
+            if not sequence.depths and (self.held_back or self._would_only_wait(sequence)):
+                self.held_back = self.held_back or sequence
                 continue
             allocation = self._kv_cache.plan(sequence)
             if lease and not self._leases.is_within_share(lease, allocation):

@@ -12,7 +12,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 
 from stage import connector as events
 from stage.api import (
@@ -321,7 +321,7 @@ class Scheduler:
             if not (works := self._batcher.next_works()):
                 return None
             passes = self._batcher.passes(works)
-        if self.admission.is_holding_back and passes[-1].purpose is CodaPurpose.CHUNK:
+        if self.admission.held_back and passes[-1].purpose is CodaPurpose.CHUNK:
             self._scanned_version = None
         views, updates = {span.sequence for each in passes for span in each.spans}, {}
         for view in views:
@@ -332,8 +332,9 @@ class Scheduler:
 
     def charge(self, batch: Batch, seconds: float) -> None:
         """Count a batch's time against its tenants' shares."""
-        next_up = head.sequence.request if (head := self.admission.head) else None
-        if self.shares.charge(batch, seconds, self.cost_model.costs, next_up) and next_up:
+        waiting, queues = self.admission.next_up, self.queues
+        next_up = chain(waiting, queues[queues.chunk_work])
+        if self.shares.charge(batch, seconds, self.cost_model.costs, next_up) and waiting:
             self._scanned_version = None
 
     def update(self, batch: Batch, results: list[PassResult]) -> None:

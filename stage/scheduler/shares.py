@@ -13,10 +13,12 @@ from stage.api import Costs, Request
 from stage.scheduler.batch import Batch, Operation
 from stage.scheduler.sequence import Sequence
 
-_AHEAD_S = 0.1  # by which a clock must lead another, for its tenant to be above its share
-_MAX_LAG_S = 0.5  # of any clock, behind that of the tenant which is next in line
-MAX_TURN_S = 0.15  # of a batch of chunks, so that none puts a clock further ahead than that
-_MAX_DEBT_S = 30  # by which any clock may lead, since that tenant may wait for higher priorities
+# These count in the device seconds of the tenant that leads.
+_AHEAD_S = 0.1  # by which it must lead another, to be above its share
+_MAX_LAG_S = 0.5  # by which it stays ahead of one that wants no more than it gets
+_MAX_DEBT_S = 30  # and of one that is waiting, since that may be for a higher priority
+MAX_TURN_S = 0.15  # of a batch of chunks, so that even a last one of twice that is within the lag
+
 _RECENT_S = 30  # for so long after a tenant's last request, its next one is expected
 
 
@@ -27,6 +29,10 @@ class _Account:
     priority: int = 0  # of its latest request
     requests: int = 0
     left_at: float = 0.0
+
+    def earlier(self, seconds: float) -> float:
+        """Return where its clock stood, so many of its device seconds ago."""
+        return self.clock - seconds / self.weight
 
 
 class Shares:
@@ -71,7 +77,7 @@ class Shares:
         if (priority := request.priority) not in self._lowest:
             clocks = (each.clock for each in self._accounts.values() if each.priority <= priority)
             self._lowest[priority] = min(clocks, default=self.clock(request))
-        return self.clock(request) > self._lowest[priority] + _AHEAD_S
+        return self._is_ahead(request, self._lowest[priority])
 
     def victims_for(self, request: Request, running: Iterable[Sequence]) -> list[Sequence]:
         """Return the running sequences of a request's priority that may have to make room for it.
@@ -87,13 +93,18 @@ class Shares:
         return [
             each
             for each in peers
-            if self.clock(other := each.request) > clock + _AHEAD_S
+            if self._is_ahead(other := each.request, clock)
             and counts[other.tenant] / other.weight > 2 * held
             and (each.has_advanced or not (each.was_preempted or other.is_resumed))
         ]
 
-    def charge(self, batch: Batch, seconds: float, costs: Costs, next_up: Request | None) -> bool:
-        """Divide a batch's time by what its rows cost. Return whether to order the queue anew."""
+    def charge(
+        self, batch: Batch, seconds: float, costs: Costs, next_up: Iterable[Sequence]
+    ) -> bool:
+        """Divide a batch's time by what its rows cost. Return whether to order the queue anew.
+
+        `next_up` are the sequences that would have been in it, if there had been room.
+        """
         parts, first = dict[str, float](), batch.passes[0]
         attends = first.operation is not Operation.CODA
         for span in first.spans if self.is_contended else first.spans[:1]:
@@ -110,13 +121,19 @@ class Shares:
         self._shown_at = self._now() if is_due else self._shown_at
         return is_due
 
-    def _catch_up(self, next_up: Request | None) -> None:
+    def _is_ahead(self, request: Request, clock: float) -> bool:
+        return self._accounts[request.tenant].earlier(_AHEAD_S) > clock
+
+    def _catch_up(self, next_up: Iterable[Sequence]) -> None:
         """Lift the clocks that lag too far, and forget the tenants that have been away for long."""
         accounts, recent = self._accounts, self._now() - _RECENT_S
-        highest = max((each.clock for each in accounts.values()), default=0.0)
-        waiting = accounts.get(next_up.tenant) if next_up else None
-        standard = max(waiting.clock, highest - _MAX_DEBT_S) if waiting else highest
-        self._floor = max(self._floor, standard - _MAX_LAG_S)
+        wanting = (
+            {each.request.tenant for each in next_up if each.state} if self.is_contended else ()
+        )
+        lags = [accounts[each].earlier(_MAX_LAG_S) for each in wanting]
+        highest = max((each.earlier(_MAX_LAG_S) for each in accounts.values()), default=0.0)
+        debts = (each.earlier(_MAX_DEBT_S) for each in accounts.values())
+        self._floor = max(self._floor, min(lags, default=highest), *debts)
         for tenant, account in list(accounts.items()):
             account.clock = max(account.clock, self._floor)
             if not account.requests and account.left_at < recent:

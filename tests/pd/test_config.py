@@ -202,8 +202,12 @@ def test_a_secret_that_is_blank_or_a_variable_is_refused_with_its_own_variable(l
         ("tenants: {x: {keys: }}", "tenant 1's key list .* has no value.* PDLOOP_TENANTS"),
         ("tenants: {x: {keys: []}}", "empty list"),
         ("tenants: {x: {keys: [sk-a, $K]}}", "key 2 .* PDLOOP_TENANTS"),
-        ("tenants: {x: {keys: sk-a, weight: 3}}", "has weight, which is not supported"),
-        ("tenants: {x: {keys: sk-a, max-waiting: 3}}", "has max_waiting, which is not supported"),
+        *(
+            (f"tenants: {{x: {{keys: sk-a, weight: {bad}}}}}", "tenant 1 .* above 0.* weight")
+            for bad in (0, "0.0", -1, ".nan", "true", "[1]", "''")
+        ),
+        ("tenants: {x: {keys: sk-a, max-waiting: 0}}", "from 1 on as its max_waiting"),
+        ("tenants: {x: {keys: sk-a, max_running: 1.5}}", "from 1 on as its max_running"),
         ("tenants: {x: {keys: sk-a, min_priority: 0.5}}", "needs a whole number"),
         ("tenants: {key-1: {keys: sk-a}}", "reserved"),
         ("tenants: {'': {keys: sk-a}}", "needs a name"),
@@ -239,6 +243,37 @@ def test_tenants_come_from_a_file_python_or_the_environment_and_are_never_shown(
         expected = {"sk-a": "key-1", "sk-b": "team", "012": "team", "sk-c": "key-3"}
         assert loaded.router.tenant_by_key == expected
         assert "sk-" not in f"{loaded} {loaded.describe()} {loaded.router.tenants}"
+
+
+def test_a_tenant_has_a_weight_and_limits(load):
+    text = "api_key: sk-b\ntenants: {x: {keys: sk-a, weight: 2.5, max-running: 4, max_waiting: 9}}"
+    settings = load(text).router
+    assert (settings.tenants["x"].max_running, settings.tenants["x"].max_waiting) == (4, 9)
+    assert settings.weights == {"x": 2.5, "key-1": 1, "": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("auto_roles: true\nboth: 2", "--auto-roles .* give --prefill and --decode"),
+        ("auto_roles: true\ndecode_tp: 2", "--auto-roles .* --prefill-tp"),
+        ("metrics_prefix: my-server", "a prefix should be like vllm:"),
+        ("otlp_traces_endpoint: ftp://host", "a collector should be like"),
+        ("lora_modules: [./poet]", "write each adapter as NAME=PATH"),
+        ("lora_modules: [a=b]\nenable_lora: false", "--lora-modules needs adapters"),
+    ],
+)
+def test_a_feature_that_cannot_work_as_given_is_refused_by_name(load, text, message):
+    with pytest.raises(SetupError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "given", ["a=x=y", "[a=x=y]", "{a: x=y}", """'{"name": "a", "path": "x=y"}'"""]
+)
+def test_adapters_may_be_named_in_any_of_vllms_ways(load, given):
+    loaded = load(f"lora_modules: {given}")
+    assert loaded.cluster.lora_modules == ("a=x=y",) and loaded.stage.enable_lora
 
 
 def test_memory_utilization_bounds_a_pool_that_is_given_no_size(load):

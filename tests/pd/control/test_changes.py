@@ -255,7 +255,20 @@ def test_a_lone_adapter_is_served_over_its_base_whose_weights_may_change_their_t
     narrow = shutil.copytree(tiny, tmp_path / "narrow")
     load_model(tiny).bfloat16().save_pretrained(narrow)
     adapted = save_adapter(load_model(narrow), tmp_path / "adapter", r=20)
+    shutil.copytree(
+        tiny,
+        tmp_path / "adapter",
+        ignore=shutil.ignore_patterns("model*", "config*"),
+        dirs_exist_ok=True,
+    )
+    (tmp_path / "adapter/generation_config.json").write_text('{"eos_token_id": 77}')
     with serve(tmp_path / "adapter", *OPTIONS, "--both", 1) as server:
+        ended = server.complete(PROMPT, ignore_eos=False, logit_bias={77: 100})
+        assert ended["finish_reason"] == "stop"
+        assert_refused(
+            server.http.post(UNLOAD, json={"lora_name": server.model}), 400, "lora_name", "served"
+        )
+        assert_refused(server.http.post("/pause", json={"mode": "keep"}), 400, "mode", "query")
         assert [each.id for each in server.openai.models.list()] == [server.model, str(narrow)]
         assert_from(adapted, server.complete(PROMPT))
         change(server, UPDATE, model_path=files["new"][0])

@@ -127,7 +127,7 @@ def test_of_those_that_wait_for_one_pool_the_smallest_goes_first(run):
         held = [bench.build(name, LARGE, hold=True) for name in "ab"]
         await bench.taken(2)
         waiting = bench.build("larger", 2 * LARGE), bench.build("smaller", LARGE)
-        await eventually(lambda: len(bench._builders._large._waiting) == 2)
+        await eventually(lambda: len(bench._builders._large._waiting.get("", ())) == 2)
         bench.release("a")
         await asyncio.gather(*waiting)
         bench.release("b")
@@ -161,3 +161,17 @@ def test_a_grammar_that_ends_every_builder_is_tried_twice(run):
         with pytest.raises(ApiError, match="ended with status 3"):
             await bench.build("fatal")
         assert bench.names == ["fatal"] * 2
+
+
+def test_tenants_take_turns_at_the_builders():
+    async def wait(tenant, rank):
+        async with pool._permit(tenant, rank):
+            order.append(tenant)
+            await asyncio.sleep(0)
+
+    async def main():
+        await asyncio.gather(*(wait("flood", rank) for rank in range(20)), wait("light", 99))
+
+    pool, order = builder_pool.BuilderPool(None, 0), []
+    asyncio.run(main())
+    assert order.index("light") <= 3

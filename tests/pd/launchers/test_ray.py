@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.pd.control.test_changes import assert_from, change, load_model
 from tests.pdloop.test_shadowing import OURS, plant
+from tests.support.models.adapters import save_adapter, save_changed
 from tests.support.serving import cluster
 from tests.support.serving.cluster import freeze, is_running, until
 from tests.support.serving.hosts import hosts
@@ -67,7 +69,7 @@ def server(nodes, tiny):
     settings |= {"router.worker_timeout_s": 4, "router.avoid_link_s": 0.5}
     settings |= {"router.worker_silence_s": 3}  # after a short cut, TCP may wait a second to resend
     options = [f"--set={key}={value}" for key, value in settings.items()]
-    with serve(nodes[0], tiny, "--ray", "10.77.0.1:6379", *options) as server:
+    with serve(nodes[0], tiny, "--ray", "10.77.0.1:6379", "--enable-lora", *options) as server:
         yield server
 
 
@@ -86,6 +88,16 @@ def test_a_next_turn_loads_the_replys_pages_back_over_the_link(server):
     turn = [*prompt, *server.complete(prompt, max_tokens=49)["token_ids"]]
     loaded = server.complete(turn, max_tokens=1)["pdloop"]["loaded_tokens"]
     assert loaded == {"peer": 48, "host": 0, "disk": 0}
+
+
+def test_adapters_and_new_weights_reach_both_hosts(server, tiny, tmp_path):
+    base, new = load_model(tiny), save_changed(tiny, tmp_path / "new")
+    adapted = save_adapter(base, tmp_path / "a")
+    change(server, "/v1/load_lora_adapter", lora_name="a", lora_path=tmp_path / "a")
+    assert_from(adapted, server.complete(PROMPTS[3], model="a"))
+    for folder in new, tiny:
+        change(server, "/update_weights_from_disk", model_path=folder)
+        assert_from(load_model(folder), server.complete(PROMPTS[3]))
 
 
 def test_a_short_cut_of_the_link_only_pauses_streams(nodes, server, expected):

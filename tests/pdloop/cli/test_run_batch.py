@@ -38,12 +38,13 @@ def test_a_byte_order_mark_crlf_and_empty_lines_change_nothing(tmp_path):
         (b"[" * 10**5, "not JSON"),
         (b"[]", "Expected `object`"),
         (line("a").encode(), "line 1 has the same custom_id, 'a'"),
+        (b'{"custom_id": "\\ud800", "\\ud800": 1, "url": "\\ud800", "body": {}}', "no line"),
         (line(7).encode(), "custom_id"),
         (b'{"custom_id": "x", "url": "/v1/completions"}', "body"),
         (line("x", "/cluster/scale").encode(), "/v1/chat/completions"),
         (line("x", stream=True).encode(), "stream"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_line_fails_alone_and_is_named(tmp_path, bad, problem):
     first, failed, last = jobs_of(
@@ -63,10 +64,11 @@ def test_failures_and_a_line_that_was_cut_short_are_tried_again(tmp_path, cut):
     assert (done, out.read_bytes()) == ({a.id}, a.result({}))
 
 
-@pytest.mark.parametrize("change", ["body", "model", "input", "text"])
+@pytest.mark.parametrize("change", ["body", "model", "input", "text", "error"])
 def test_a_file_that_holds_anything_else_is_left_alone(tmp_path, change):
     (job,) = jobs_of(tmp_path, line("a"))
-    content = {"input": line("a").encode(), "text": b"notes"}.get(change, job.result({}))
+    content = {"input": line("a").encode(), "text": b"notes", "error": b'{"id": "a", "error": 1}'}
+    content = content.get(change, job.result({}))
     (out := tmp_path / "out").write_bytes(content)
     jobs = jobs_of(
         tmp_path,
@@ -95,8 +97,9 @@ def test_a_run_after_an_interruption_does_only_what_is_missing(tiny, tmp_path, s
 
     first = start()
     until(lambda: out.exists() and out.read_text().count("\n") > 2, seconds=200)
-    first.send_signal(signal.SIGINT)
+    first.send_signal(signal.SIGTERM)
     assert first.wait(30) == 1 and "run the same command again" in log.read_text()
+    assert "2 failed" in log.read_text() or "1 failed" in log.read_text()
     before = [each for each in out.read_text().splitlines() if not json.loads(each)["error"]]
     assert 1 < len(before) < 30
     assert start().wait(200) == 0 and "31 succeeded and 2 failed" in log.read_text()

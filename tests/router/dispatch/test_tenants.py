@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -29,7 +30,7 @@ def fill(dispatcher, held, tenant):
     return None
 
 
-@pytest.mark.parametrize(("weight", "room_for_b"), [(1, 6), (3, 2), (0.5, 12)])
+@pytest.mark.parametrize(("weight", "room_for_b"), [(1, 6), (3, 2), (0.5, 6)])
 def test_the_waiting_limit_refuses_only_the_tenant_that_holds_the_most(run, weight, room_for_b):
     @partial(run, tenants=tenants(weight=weight), max_waiting=6)
     async def _(stand):
@@ -39,6 +40,15 @@ def test_the_waiting_limit_refuses_only_the_tenant_that_holds_the_most(run, weig
             assert fill(stand.dispatcher, held, "a") == 6
             assert fill(other, held, "b") == room_for_b
             assert fill(other, held, "a") == 0
+
+
+def test_tenants_that_overtake_each_other_in_turn_are_each_held_to_the_limit():
+    counters = SharedCounters.create(1, {"a": 1, "b": 1})
+    for tenant, amount in [("a", 1), *[("a", 10), ("b", 10)] * 50]:
+        counters.add(Resource.SEQUENCES, amount, tenant)
+        if counters.refuses(Resource.SEQUENCES, 40, tenant, amount):
+            counters.add(Resource.SEQUENCES, -amount, tenant)
+    assert 40 < counters.total(Resource.SEQUENCES) <= 80
 
 
 def test_a_tenants_own_waiting_limit_holds_over_all_routers(run):
@@ -52,15 +62,17 @@ def test_a_tenants_own_waiting_limit_holds_over_all_routers(run):
             assert fill(stand.dispatcher, held, "b") is None
 
 
-def test_routers_give_a_tenants_places_to_its_requests_in_the_order_of_their_arrival(run):
+def test_routers_give_a_tenants_places_to_its_requests_by_priority_and_then_arrival(run):
     @partial(run, tenants=tenants(max_running=1))
     async def _(stand):
         worker = await stand.join("w")
         routers = stand.dispatcher, stand.add_router("S")[1]
         with ExitStack() as held:
             for number, router in enumerate([0, 1, 0, 0, 1]):
-                held.enter_context(routers[router].run([make(f"a{number}", "a")]))
-            for number in range(5):
+                generation = make(f"a{number}", "a")
+                generation.request = replace(generation.request, own_priority=-(number == 3))
+                held.enter_context(routers[router].run([generation]))
+            for number in 0, 3, 1, 2, 4:
                 request = await worker.next_request()
                 assert f"/a{number}." in request.id
                 with routers[0].run([make(f"b{number}", "b")]) as outputs:  # which nothing holds up

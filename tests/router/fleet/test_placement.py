@@ -15,6 +15,7 @@ from stage.api import (
     Costs,
     EngineStats,
     LoopLimits,
+    Namespace,
     Request,
     SamplingParams,
     prefix_hashes,
@@ -351,3 +352,11 @@ def test_a_prompt_goes_to_the_worker_that_has_only_the_window_at_its_end(length)
     cluster.cache("p1", text[:-2000], present=False)
     assert cluster.workers["p1"].load.cached_tokens(prefix_hashes(text * 2)) == length // 16 * 16
     assert cluster.place(text + cluster.text(100))[0] == "p1"
+
+
+def test_a_request_goes_to_the_worker_that_holds_its_adapter():
+    cluster = Cluster("b0", "b1", "b2", settings={"max_loras": 2})
+    cluster.workers["b2"].stats = EngineStats(adapters={7: 0})
+    request = Request("r", cluster.text(20), SamplingParams(10), namespace=Namespace(adapter=7))
+    selector = PairSelector(request, [], WorkerIndex(cluster.workers.values()), 0.0)
+    assert selector.select(False).decode.id == "b2"

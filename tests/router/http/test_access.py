@@ -76,6 +76,20 @@ def test_only_the_admin_key_may_scale_trace_and_reset(server, method, path):
     assert [response.status_code for response in statuses] == [401, 403, 200]
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/pause",
+        "/resume",
+        "/update_weights_from_disk",
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+    ],
+)
+def test_only_the_admin_key_may_change_what_is_served(server, path):
+    assert [send(server, key, "POST", path, {}).status_code for key in (None, KEY)] == [401, 403]
+
+
 def ask(settings, path, headers):
     """Return the reply of a route that tells its tenant, behind the keys of these settings."""
 

@@ -135,6 +135,7 @@ def test_the_page_follows_workers_plots_and_requests_as_they_change(visit, serve
     expect(page.locator("#summary")).to_have_text("2 of 2 workers ready · 0 streaming · 0 waiting")
     expect(page.locator("#workers h2")).to_have_text(["Prefill", "Decode", "Routers"])
     expect(page.locator("#login")).to_be_hidden()
+    expect(page.locator("#verdict")).to_contain_text("short")
     row = page.locator(".request").last
     with server.stream([9] * 77, max_tokens=8000) as response:
         until(lambda: server.workers("decode")[0]["pages_used"] > 5)  # more than the prompt's

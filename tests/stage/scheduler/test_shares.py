@@ -75,6 +75,16 @@ def test_saturating_tenants_get_device_time_by_their_weights(is_split, scarce):
     tenants.finish()
 
 
+@pytest.mark.parametrize("weights", [(3, 1), (10, 1), (0.03, 0.01), (300, 100)])
+@pytest.mark.parametrize("clients", [6, 40])
+def test_weights_of_any_size_hold_for_prompts_that_all_have_room(weights, clients):
+    tenants = Tenants(max_num_seqs=128)
+    tenants.loads = {name: (clients, 200, 1, w) for name, w in zip("ab", weights, strict=True)}
+    tenants.run(5)
+    used = tenants.run(8 * weights[0] / weights[1])
+    assert used["a"] / used["b"] == pytest.approx(weights[0] / weights[1], rel=0.1)
+
+
 def test_long_and_short_prompts_get_equal_time_and_a_latecomer_has_no_credit():
     tenants = Tenants(max_num_seqs=8)
     tenants.loads = {"long": (6, 200, 2), "short": (6, 10, 2)}
