@@ -13,17 +13,17 @@ from typing import Any
 import uvloop
 
 from pd.config import Config
-from pd.control.adapters import Adapters
-from pd.control.auto_roles import AutoRoles
+from pd.control.balance.auto_roles import AutoRoles
+from pd.control.balance.explanation import explain
+from pd.control.balance.pressure import Pressure
 from pd.control.changes import Changes
-from pd.control.explanation import explain
 from pd.control.members import Members, Progress
-from pd.control.pressure import Pressure
 from pd.control.relay import Relay
 from pd.control.routers import Routers
 from pd.control.scaling import Scaler
-from pd.control.served import Served
-from pd.control.versions import Versions
+from pd.control.serving.adapters import Adapters
+from pd.control.serving.served import Served
+from pd.control.serving.versions import Versions
 from pd.control.workers import Workers
 from pd.host import gpus
 from pd.launchers.base import Launcher

@@ -296,7 +296,7 @@ class Demand(NamedTuple):
     lacking_slots: int = 0
     behind_importers: int = 0  # prompts that wait until earlier ones have been read
     busy_s: float = 0.0
-    bare_s: float = 0.0  # of those, what the streams' steps would have taken with one stream
+    bare_s: float = 0.0  # of those, what batches with room for more would have taken with one row
 
 
 @dataclass(frozen=True)

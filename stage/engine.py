@@ -8,7 +8,7 @@ from typing import Protocol
 from stage.api import PAGE_TOKENS, EngineStats, Output
 from stage.connector import Connector
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, PassResult
-from stage.scheduler.demand import count_demand
+from stage.scheduler.demand import DemandMeter
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import Wait
 
@@ -34,7 +34,7 @@ class Engine:
         self.add, self.abort, self.requests = scheduler.add, scheduler.abort, scheduler.requests
         self.idle = True  # whether the last step left nothing to do until something arrives
         self.steps = 0
-        self._runner = runner
+        self._runner, self._demand = runner, DemandMeter(scheduler)
         self._connector = connector
         self._in_flight: deque[tuple[Batch, Ticket, float]] = deque()  # with its submit time
         self._batch: Batch | None = None  # of the latest step
@@ -71,7 +71,7 @@ class Engine:
             awaited_peers=scheduler.sources.awaited_peers(self.requests.values()),
             adapters=scheduler.kv_cache.adapters.resident,
             tenant_seconds=dict(scheduler.shares.seconds),
-            demand=count_demand(scheduler),
+            demand=self._demand.read(),
         )
 
     def step(self, before_batch: Callable[[], None] | None = None) -> list[Output]:
@@ -120,6 +120,7 @@ class Engine:
             results = ticket.collect()
             seconds = self.scheduler.cost_model.observe(batch, submitted, time.perf_counter())
             self.scheduler.charge(batch, seconds)
+            self._demand.observe(batch, seconds)
             self.scheduler.update(batch, results)
 
     def _check_empty(self) -> None:

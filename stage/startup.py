@@ -38,6 +38,7 @@ from stage.loading.weight_reader import CHECKSUMS
 from stage.models import model_class
 from stage.models.base import Model
 from stage.models.checkpoint import Checkpoint
+from stage.models.config import ModelConfig
 from stage.models.counting import count_parameters, guess_costs
 from stage.runner import frames
 from stage.runner.adapter_bank import AdapterBank, slots_bytes
@@ -240,25 +241,7 @@ class Stage:
             needs = replace(needs, adapters=slots_bytes(loader.adapted, settings))
             estimate = self._size_pool(settings, needs, config.max_positions)
             self._adapters = AdapterBank(self.model, loader.adapted, settings, device.host_memory)
-        shape = ModelShape(
-            heads=heads,
-            kv_heads=layout.kv_heads,
-            head_dim=layout.head_dim,
-            qk_norm=config.qk_norm,
-            vocab=config.vocab_size,
-            scale=config.attention[0].scale,
-            windows=config.windows,
-            kv_dtype=kv_dtype,
-            page_shards=layout.shards,
-            has_sinks=config.has_sinks,
-            scales_queries=config.scales_queries,
-            latent=config.latent.shape if config.latent else None,
-            states=plan.states,
-            has_reach=bool(tower and tower.sees_ahead),
-            rotates_by_row=bool(tower and tower.rope_sections),
-            tower=frames.attention_shape(tower) if tower else None,
-            adapter_rank=settings.max_lora_rank * settings.enable_lora,
-        )
+        shape = _model_shape(config, plan, heads, settings)
         device.tune(self.model.kernels, shape, settings.tuning_budget_s, ranks)
 
         budget = self._choose_budget(settings, estimate, needs)
@@ -282,19 +265,26 @@ class Stage:
             self.profile = replace(
                 self.profile, tower=TowerProfile(tower.layers + 1, piece, tower.sees_ahead)
             )
-        is_lowered = settings.max_model_len is None and self.max_model_len < config.max_positions
-        if is_lowered and not partition.rank:
+        self._programs, self._stream, self.runner = self._build(self.settings, pages)
+        self.buffers = self._programs.buffers
+        if not partition.rank:
+            self._log_limits(config, has_given_length=settings.max_model_len is not None)
+        self._sign(loader)
+        self._open_disk(folder, config)
+
+    def _log_limits(self, config: ModelConfig, has_given_length: bool) -> None:
+        if not has_given_length and self.max_model_len < config.max_positions:
             log.info(
                 "the KV pool holds %d tokens, so requests are limited to that and not to the "
                 "model's %d; raise --kv-tokens for longer ones",
                 self.max_model_len,
                 config.max_positions,
             )
-        self._programs, self._stream, self.runner = self._build(self.settings, pages)
-        self.buffers = self._programs.buffers
-        for warning in () if partition.rank else _warnings(checkpoint, self.model, self.settings):
+        for warning in _warnings(self._checkpoint, self.model, self.settings):
             log.warning("%s", warning)
-        self._sign(loader)
+
+    def _open_disk(self, folder: EntryFolder | None, config: ModelConfig) -> None:
+        checkpoint, plan, partition = self._checkpoint, self._plan, self._collectives.partition
         # Within LongRoPE's short context, no page's namespace says which factors it was made with.
         self._meaning = {
             "config.json": json.dumps(checkpoint.config, sort_keys=True),
@@ -393,6 +383,31 @@ class Stage:
         host_pages = profile.host_pages + self.settings.swap_pages(profile.pages)
         pages, states = buffers.kv.pages, buffers.rows
         return RankCopier(self._device, pages, states, host_pages, self._disk, report)
+
+
+def _model_shape(
+    config: ModelConfig, plan: PagePlan, heads: int, settings: StageSettings
+) -> ModelShape:
+    layout, tower = plan.layout, config.tower
+    return ModelShape(
+        heads=heads,
+        kv_heads=layout.kv_heads,
+        head_dim=layout.head_dim,
+        qk_norm=config.qk_norm,
+        vocab=config.vocab_size,
+        scale=config.attention[0].scale,
+        windows=config.windows,
+        kv_dtype=EIGHT_BIT_TYPES.get(settings.kv_cache_dtype),
+        page_shards=layout.shards,
+        has_sinks=config.has_sinks,
+        scales_queries=config.scales_queries,
+        latent=config.latent.shape if config.latent else None,
+        states=plan.states,
+        has_reach=bool(tower and tower.sees_ahead),
+        rotates_by_row=bool(tower and tower.rope_sections),
+        tower=frames.attention_shape(tower) if tower else None,
+        adapter_rank=settings.max_lora_rank * settings.enable_lora,
+    )
 
 
 def _warnings(checkpoint: Checkpoint, model: Model, settings: StageSettings) -> Iterator[str]:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from pd.control.adapters import Adapters
 from pd.control.members import Members, WorkerMember
 from pd.control.relay import Relay
 from pd.control.scaling import Scaler
-from pd.control.versions import Versions
+from pd.control.serving.adapters import Adapters
+from pd.control.serving.versions import Versions
 from router import supervision
 from router.supervision import Done, WorkerState
 from stage.api import SetupError

@@ -17,7 +17,7 @@ ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messag
 _ID = re.compile("batch_req_(line_[0-9]+|[0-9a-f]{32})")
 
 
-class _Line(msgspec.Struct):
+class _BatchLine(msgspec.Struct):
     custom_id: str
     url: str
     body: dict[str, Any]
@@ -59,7 +59,7 @@ def _job(number: int, text: bytes, model: str, first_lines: dict[str, int]) -> J
     else:
         custom_id = None
     try:
-        line = msgspec.convert(fields, _Line)
+        line = msgspec.convert(fields, _BatchLine)
     except (msgspec.ValidationError, UnicodeError) as error:
         return Job(failed, custom_id, number, problem=f"it is no line of a batch ({error})")
     if line.method.upper() != "POST" or line.url not in ROUTES:

@@ -29,18 +29,18 @@ def run_batch(config: Config, source: Path, target: Path, progress: StartupProgr
     try:
         results, done = open_results(target, jobs)
         with results:
-            batch = _Batch([job for job in jobs if job.id not in done], len(done), results)
-            if batch.unsent:
-                batch.serve(config, progress)
+            sender = _Sender([job for job in jobs if job.id not in done], len(done), results)
+            if sender.unsent:
+                sender.serve(config, progress)
     except OSError as error:
         raise SetupError(f"cannot write {target} ({error.strerror}); check -o") from None
-    missing = len(jobs) - batch.succeeded - batch.failed
-    print(f"{batch.succeeded} succeeded and {batch.failed} failed; see {target}", file=sys.stderr)
+    missing = len(jobs) - sender.succeeded - sender.failed
+    print(f"{sender.succeeded} succeeded and {sender.failed} failed; see {target}", file=sys.stderr)
     if missing:
         raise SetupError(f"{missing} requests are missing; run the same command again for those")
 
 
-class _Batch:
+class _Sender:
     def __init__(self, jobs: list[Job], succeeded: int, results: BinaryIO) -> None:
         self.succeeded, self.failed, self._results = succeeded, 0, results
         self.unsent, self._is_over = [job for job in jobs if not job.problem], False

@@ -4,10 +4,11 @@ from typing import Any
 
 from router.errors import ApiError
 from router.http.service import Service
-from router.monitoring import metrics, scrape
+from router.monitoring import metrics
 from router.monitoring.history import History
 from router.monitoring.lateness import Lateness
 from router.monitoring.request_log import RequestLog
+from router.monitoring.scrape import Scrape
 from router.supervision import Activity, Explain, Explained, Explanation, GetActivity, Heartbeat
 from transport.rpc import RpcRequest
 
@@ -47,14 +48,14 @@ class Monitor:
 
     async def render_metrics(self, shows_tenants: bool) -> bytes:
         service = self._service
-        page = scrape.Page(service.settings.metrics_prefix, service.model.name)
-        page.add_counts(
+        scrape = Scrape(service.settings.metrics_prefix, service.model.name)
+        scrape.add_counts(
             activity := await self.activity(), service.fleet, service.model.served_since
         )
-        page.add_workers(service.fleet)
+        scrape.add_workers(service.fleet)
         if shows_tenants:
-            page.add_tenants(activity.totals, service.fleet)
-        return page.render()
+            scrape.add_tenants(activity.totals, service.fleet)
+        return scrape.render()
 
     async def _ask(self, question: RpcRequest) -> Any:
         if reply := await self._service.supervisor.call(question, _TIMEOUT_S):

@@ -1,4 +1,4 @@
-"""The page that Prometheus scrapes, with the routers' counts and the workers' gauges."""
+"""What Prometheus scrapes: the routers' counts and the workers' gauges."""
 
 import time
 from collections.abc import Callable
@@ -47,7 +47,7 @@ _TIER_GAUGES = {  # in the order of `TierUsage`
 }
 
 
-class Page:
+class Scrape:
     """The metrics of one scrape."""
 
     def __init__(self, prefix: str, model: str) -> None:

@@ -28,7 +28,7 @@ _WARNING_INTERVAL_S = 60
 _PROTOCOLS = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
 _FLUSH_S = 2  # at the end, which a collector that is down must not hold up
 
-_Phase = tuple[str, float, float, dict[str, Any]]  # its name, start, end and attributes
+_ChildSpan = tuple[str, float, float, dict[str, Any]]  # its name, start, end and attributes
 
 
 class _RareWarnings(logging.Handler):
@@ -67,7 +67,9 @@ class Tracer:
         if any(each.finish_reason is FinishReason.ERROR for each in parsed.generations):
             root.set_status(StatusCode.ERROR)
         context = set_span_in_context(root)
-        for name, start, end, own in _phases(first, now, offset) if root.is_recording() else ():
+        for name, start, end, own in (
+            _child_spans(first, now, offset) if root.is_recording() else ()
+        ):
             span = self._tracer.start_span(
                 name, context, attributes=own, start_time=nanoseconds(start)
             )
@@ -107,7 +109,7 @@ class Tracer:
         return {f"gen_ai.{name}": value for name, value in named.items()} | ours
 
 
-def _phases(generation: Generation, now: float, offset: float) -> Iterator[_Phase]:
+def _child_spans(generation: Generation, now: float, offset: float) -> Iterator[_ChildSpan]:
     times, stats, pair = generation.timeline, generation.prefill_stats, generation.pair
     yield "queue", times.arrived, times.started or now, {}
     for each in generation.interruptions:

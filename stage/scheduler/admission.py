@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
-from stage.scheduler.leases import Leases
 from stage.scheduler.queues import WorkQueues
+from stage.scheduler.resources.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.resources.leases import Leases
 from stage.scheduler.sequence import Sequence, Wait, WorkKey
 from stage.scheduler.shares import Shares
 from stage.scheduler.sources.loads import Loads

@@ -20,9 +20,9 @@ from stage.scheduler.batch import (
 from stage.scheduler.cost_model import CostModel
 from stage.scheduler.encoder import Encoder
 from stage.scheduler.exits import exit_rule_for
-from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.policy import CODA, POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
+from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Chunk, Sequence, Wait, WorkKey
 from stage.scheduler.shares import MAX_TURN_S, Shares
 from stage.scheduler.sources.loads import Loads

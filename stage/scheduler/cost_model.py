@@ -20,7 +20,6 @@ class CostModel:
     ) -> None:
         self.costs, self.loops, self._ridge_rows = guess, loops, ridge_rows
         self.step_s = step_s or guess.step(loops, 1, 0)  # that gives a lone stream a token
-        self.busy_s = self.bare_s = 0.0  # as in `Demand`
         self._coda_share = guess.coda / guess.loop
         self.timed: Counter[CodaPurpose | None] = Counter()  # batches, by their last pass
         self._free_since = 0.0
@@ -56,8 +55,6 @@ class CostModel:
     def observe(self, batch: Batch, submitted: float, done: float) -> float:
         """Correct each cost by its share of the batch's time, and return that time."""
         seconds, self._free_since = done - max(submitted, self._free_since), done
-        self.busy_s += seconds
-        self.bare_s += self.step_s / self.loops * (WorkKey.DECODE_RECURRENT in batch.works)
         amounts = _, _, rows, reads, _ = _amounts(batch)
         record = StepRecord("", done - seconds, seconds, len(batch.sequences), rows, reads)
         self._history.append((batch.works, record))

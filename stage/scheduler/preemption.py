@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from stage.api import Request
 from stage.connector import Cause
-from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
-from stage.scheduler.leases import Lease, Leases
 from stage.scheduler.queues import WorkQueues
+from stage.scheduler.resources.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.resources.leases import Lease, Leases
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.shares import Shares
 from stage.scheduler.sources.stores import Stores

@@ -35,12 +35,12 @@ from stage.scheduler.batcher import Batcher
 from stage.scheduler.cost_model import CostModel
 from stage.scheduler.encoder import Encoder
 from stage.scheduler.exits import may_exit_early
-from stage.scheduler.kv_cache_manager import KVCacheManager
-from stage.scheduler.leases import Leases
 from stage.scheduler.policy import POLICIES
 from stage.scheduler.preemption import Preemption, Victim
 from stage.scheduler.profile import EngineProfile
 from stage.scheduler.queues import WorkQueues
+from stage.scheduler.resources.kv_cache_manager import KVCacheManager
+from stage.scheduler.resources.leases import Leases
 from stage.scheduler.sequence import Sequence, Wait
 from stage.scheduler.shares import Shares
 from stage.scheduler.sources.copier import Copier, Disk
@@ -87,7 +87,7 @@ class Scheduler:
             settings, queues, kv_cache, self.cost_model, self.loads, encoder, shares
         )
         self.speculator = self._batcher.speculator
-        self._settings, self._profile, self._arrivals = settings, profile, count()
+        self.settings, self._profile, self._arrivals = settings, profile, count()
         self._clock = clock
         self._by_slot: dict[int, Sequence] = {}  # the last to run in each
         self._scanned_version: int | None = None  # of the KV cache, or None to force a scan
@@ -281,7 +281,7 @@ class Scheduler:
             else:
                 self._by_slot[sequence.view.slot] = sequence
                 params, loops = sequence.request.params, self._profile.limits.loops
-                self.queues.start(sequence, may_exit_early(self._settings, loops, params))
+                self.queues.start(sequence, may_exit_early(self.settings, loops, params))
         self._scanned_version, self._free_at_scan = kv_cache.version, kv_cache.pool.num_free
         if kv_cache.states:
             kv_cache.states.is_tight = bool(self.admission.head and kv_cache.slots.num_free)

@@ -8,11 +8,11 @@ from stage.api import PAGE_TOKENS, FinishReason
 from stage.cache.kinds import CacheKind, Full, Recurrent, Window
 from stage.cache.layout import pages_for
 from stage.scheduler import policy
-from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.queues import WorkQueues
+from stage.scheduler.resources.kv_cache_manager import KVCacheManager
+from stage.scheduler.resources.states import States
 from stage.scheduler.scheduler import Scheduler
 from stage.scheduler.sequence import Wait, WorkKey
-from stage.scheduler.states import States
 from tests.support.engines.machine import Machine
 
 pytestmark = pytest.mark.slow

@@ -62,6 +62,7 @@ class TimedWorker(SimulatedWorker):
             elif rows := min(room, len(request.prompt) - done):
                 self._prompts[name], room = (request, done + rows, importer), room - rows
                 seconds += COSTS.prompt(1, done, done + rows)
+        self._bare_s += COSTS.step(1, 1, 0) * (CHUNK / 2 <= room < CHUNK)
         return seconds and seconds + COSTS.loop
 
     def _step(self) -> float:

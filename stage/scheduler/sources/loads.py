@@ -15,7 +15,7 @@ from stage.api import PAGE_TOKENS
 from stage.cache.page_pool import PageName
 from stage.cache.page_tables import Cell
 from stage.scheduler.cost_model import CostModel
-from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.resources.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.sources.base import LoadId, PageSource
 from stage.scheduler.sources.tiers import DiskTier, Lookup

@@ -7,8 +7,8 @@ from stage import connector as events
 from stage.api import TierUsage
 from stage.connector import Connector
 from stage.scheduler.cost_model import CostModel
-from stage.scheduler.kv_cache_manager import KVCacheManager
 from stage.scheduler.profile import EngineProfile
+from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Sequence, Wait
 from stage.scheduler.sources.copier import Copier, CopyEnded, Disk
 from stage.scheduler.sources.loads import Loads, Outcome

@@ -7,7 +7,7 @@ from itertools import chain, compress, takewhile
 from typing import NamedTuple
 
 from stage.cache.page_pool import PageName
-from stage.scheduler.kv_cache_manager import KVCacheManager
+from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.sources.copier import CopyEnded
 from stage.scheduler.sources.tiers import Tier

@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from pd.control import auto_roles
-from pd.control.auto_roles import AutoRoles, best_prefill_count
-from pd.control.explanation import explain
-from pd.control.pressure import Load, Period
+from pd.control.balance import auto_roles
+from pd.control.balance.auto_roles import AutoRoles, best_prefill_count
+from pd.control.balance.explanation import explain
+from pd.control.balance.pressure import Period, RoleLoad
 from router.supervision import Role, WorkerState
 
 
 def period(prefill=None, decode=None, workers=(1, 1), behind_s=0):
-    loads = {Role.BOTH: Load()}
+    loads = {Role.BOTH: RoleLoad()}
     for role, fields, n in zip(Role, (prefill, decode), workers, strict=False):
-        loads[role] = Load(n, **fields or {})
+        loads[role] = RoleLoad(n, **fields or {})
     return Period(10, loads, {"queue": (4, 2.0), "decode": (0, 0)}, behind_s, 10)
 
 

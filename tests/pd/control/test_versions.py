@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from pd.config import Config
-from pd.control.versions import Versions
+from pd.control.serving.versions import Versions
 from pd.worker.messages import Outcome
 from router.dispatch.generation import bind
 from router.supervision import PauseMode, Role, Serving

@@ -39,7 +39,7 @@ CONTEXT.set_forkserver_preload(
     ]
 )
 _FORKED = list(
-    map(module_command, ["pd.worker.process", "pd.router.process", "pd.control.preflight"])
+    map(module_command, ["pd.worker.process", "pd.router.process", "pd.control.serving.preflight"])
 )
 _START_CHILD = subprocess.Popen.__init__
 

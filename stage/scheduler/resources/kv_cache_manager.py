@@ -11,11 +11,11 @@ from stage.cache.id_allocator import IdAllocator
 from stage.cache.layout import pages_for
 from stage.cache.page_pool import PageName, PagePool
 from stage.cache.page_tables import NO_PAGE, Cell, PageTables
-from stage.scheduler.adapter_slots import AdapterSlots
 from stage.scheduler.profile import EngineProfile
+from stage.scheduler.resources.adapter_slots import AdapterSlots
+from stage.scheduler.resources.states import States
 from stage.scheduler.sequence import HeldStates, Sequence, Wait
 from stage.scheduler.sources.copier import Copier, HostCopy
-from stage.scheduler.states import States
 from stage.settings import StageSettings
 
 

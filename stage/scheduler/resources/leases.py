@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from stage.api import PAGE_TOKENS
 from stage.cache.page_tables import Cell
 from stage.connector import Cause, Connector, Wanted
-from stage.scheduler.kv_cache_manager import Allocation, KVCacheManager
+from stage.scheduler.resources.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
 
 

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from pd.config import Config, check_adapter_name
-from pd.control.adapters import read_adapter
-from pd.control.preflight import preflight
+from pd.control.serving.adapters import read_adapter
+from pd.control.serving.preflight import preflight
 from router.supervision import Assignment
 from router.text.chat_template import read_template
 from stage.api import SetupError

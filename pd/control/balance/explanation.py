@@ -1,6 +1,6 @@
 """Names what a cluster was short of in a period, and what to try."""
 
-from pd.control.pressure import Load, Period
+from pd.control.balance.pressure import Period, RoleLoad
 from router.supervision import Explanation, Role, Shortage
 
 _ENOUGH = 0.5  # sequences that wait for a thing on average, for it to be short
@@ -14,7 +14,7 @@ _AUTO = "or --auto-roles"
 
 
 def explain(period: Period, routers: int) -> Explanation:
-    total = Load.sum(period.loads.values())
+    total = RoleLoad.sum(period.loads.values())
     waiting = _waiting_for(total)
     short: Shortage | None = max(waiting, key=waiting.__getitem__)
     behind = period.router_behind_s / max(period.router_active_s, 1e-9)
@@ -26,20 +26,20 @@ def explain(period: Period, routers: int) -> Explanation:
         cause, advice = _describe(short, total, period.loads)
         verdict = cause.format(f"on average {waiting[short]:.1f} sequences")
     else:
-        short, verdict, (requests, queue_s) = None, "Nothing is short.", period.phases["queue"]
+        short, verdict, (requests, queue_s) = None, "Nothing is short.", period.intervals["queue"]
         advice = _HELD if queue_s > requests * _LONG_QUEUE_S else ""
     return Explanation(
         short=short,
         verdict=verdict,
         advice=advice,
         seconds=round(period.seconds, 1),
-        requests=round(period.phases["queue"][0]),
-        mean_seconds={name: sum_s / n for name, (n, sum_s) in period.phases.items() if n},
+        requests=round(period.intervals["queue"][0]),
+        mean_seconds={name: sum_s / n for name, (n, sum_s) in period.intervals.items() if n},
         waiting_for=waiting,
     )
 
 
-def _waiting_for(total: Load) -> dict[Shortage, float]:
+def _waiting_for(total: RoleLoad) -> dict[Shortage, float]:
     """Prompts that wait behind unread ones count against whatever keeps those unread."""
     after_prefill: dict[Shortage, float] = {
         "memory": total.lacking_pages,
@@ -52,7 +52,7 @@ def _waiting_for(total: Load) -> dict[Shortage, float]:
     return {"prefill": total.behind_prompts, **after_prefill}
 
 
-def _describe(short: Shortage, total: Load, loads: dict[Role, Load]) -> tuple[str, str]:
+def _describe(short: Shortage, total: RoleLoad, loads: dict[Role, RoleLoad]) -> tuple[str, str]:
     def scale(role: Role) -> str:
         is_split = loads[role].workers or not loads[Role.BOTH].workers
         role, other = (role, f", {_AUTO}") if is_split else (Role.BOTH, "")

@@ -18,11 +18,11 @@ from stage.api import EngineStats
 _TICK_S = 0.5
 _CROWDED = 0.5  # the share of a step that its rows must take, for the streams to hold each other up
 # The routers' totals of which a period has the growth.
-_TOTALS = "queue", "prefill", "transfer", "decode"
-_TOTAL_NAMES = *(f"request_{name}_time_seconds" for name in _TOTALS), "router_seconds"
+_INTERVALS = "queue", "prefill", "transfer", "decode"
+_TOTAL_NAMES = *(f"request_{name}_time_seconds" for name in _INTERVALS), "router_seconds"
 
 
-class Load(NamedTuple):
+class RoleLoad(NamedTuple):
     """A role's load, summed over its workers. All but the first two are numbers of sequences."""
 
     workers: float = 0
@@ -37,21 +37,21 @@ class Load(NamedTuple):
     reading: float = 0  # reads of KV that are under way
 
     @classmethod
-    def sum(cls, loads: Iterable["Load"], factor: float = 1) -> Self:
+    def sum(cls, loads: Iterable["RoleLoad"], factor: float = 1) -> Self:
         return cls(*(factor * sum(column) for column in zip(*loads, strict=True)))
 
 
 class Period(NamedTuple):
     seconds: float
-    loads: dict[Role, Load]  # the means
-    phases: dict[str, tuple[float, float]]  # the requests that went through each, and their seconds
+    loads: dict[Role, RoleLoad]  # the means
+    intervals: dict[str, tuple[float, float]]  # the requests that have had each, and its sum
     router_behind_s: float  # for which a router's event loop was late
     router_active_s: float  # for which it was late or had requests
 
 
 class _Sample(NamedTuple):
     at: float
-    loads: dict[Role, Load]
+    loads: dict[Role, RoleLoad]
     totals: list[tuple[float, float]]
 
 
@@ -73,7 +73,7 @@ class Pressure:
         seconds = now - self._samples[-1].at if self._samples else _TICK_S
         ready = [each for each in self._members.admitted if each.state is WorkerState.READY]
         loads = {
-            role: Load.sum(self._load(each, seconds) for each in ready if each.role is role)
+            role: RoleLoad.sum(self._load(each, seconds) for each in ready if each.role is role)
             for role in Role
         }
         cells = (totals.get(name, [0.0]) for name in _TOTAL_NAMES)
@@ -84,12 +84,14 @@ class Pressure:
         """Return the means of the last `seconds`, or of as many as the cluster has run."""
         *samples, first = islice(reversed(self._samples), max(1, round(seconds / _TICK_S)) + 1)
         last, share = (samples or [first])[0], 1 / max(1, len(samples))
-        loads = {role: Load.sum((each.loads[role] for each in samples), share) for role in Role}
+        loads = {role: RoleLoad.sum((each.loads[role] for each in samples), share) for role in Role}
         pairs = zip(last.totals, first.totals, strict=True)
-        *phases, router = ((new[0] - old[0], new[1] - old[1]) for new, old in pairs)
-        return Period(last.at - first.at, loads, dict(zip(_TOTALS, phases, strict=True)), *router)
+        *intervals, router = ((new[0] - old[0], new[1] - old[1]) for new, old in pairs)
+        return Period(
+            last.at - first.at, loads, dict(zip(_INTERVALS, intervals, strict=True)), *router
+        )
 
-    def _load(self, worker: WorkerMember, seconds: float) -> Load:
+    def _load(self, worker: WorkerMember, seconds: float) -> RoleLoad:
         assert worker.info is not None
         stats, before = worker.stats, self._before.get(worker, worker.stats)
         now, earlier = stats.demand, before.demand
@@ -99,7 +101,7 @@ class Pressure:
         slots = worker.info.settings["max_num_seqs"]
         room = max(stats.pages_used / worker.info.pages, now.streams / slots) if now.streams else 0
         waiting = now.lacking_pages + now.lacking_slots + now.behind_importers
-        return Load(
+        return RoleLoad(
             workers=1,
             used=max(rows_s / seconds, room),
             unhindered=min(1, now.prompts) + now.streams - (now.streams - 1) * stretch,

@@ -9,8 +9,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from pd.control.balance.pressure import Period, Pressure, RoleLoad
 from pd.control.members import Members
-from pd.control.pressure import Load, Period, Pressure
 from pd.control.scaling import Scaler
 from router.supervision import Role, Scale, WorkerState
 
@@ -39,7 +39,7 @@ def best_prefill_count(period: Period) -> int:
     return best if gains[best] >= _MIN_GAIN else present
 
 
-def _speed_up(*roles: tuple[Load, int]) -> float:
+def _speed_up(*roles: tuple[RoleLoad, int]) -> float:
     """Return by how much the rate would grow with these numbers of workers, by bisection."""
     present = sum(load.sequences for load, _ in roles)
     low, high = 0.0, float(sum(workers for _, workers in roles))
@@ -50,7 +50,7 @@ def _speed_up(*roles: tuple[Load, int]) -> float:
     return low
 
 
-def _sequences(load: Load, workers: int, rate: float) -> float:
+def _sequences(load: RoleLoad, workers: int, rate: float) -> float:
     """Predict a role's sequences with so many workers, at this multiple of the present rate."""
     use = min(max(load.used / load.workers, 1 - _MAX_USE), _MAX_USE)
     if (then := rate * use * load.workers / workers) >= 1:

@@ -1,0 +1,1 @@
+"""Finds and checks what the cluster serves: the model, its adapters, and new weights."""

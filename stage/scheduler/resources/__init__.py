@@ -1,0 +1,1 @@
+"""Keeps count of what sequences and leases hold: pages, slots and recurrent states."""
