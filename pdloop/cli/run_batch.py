@@ -25,7 +25,8 @@ _SHOWN_FAILURES = 10
 
 
 def run_batch(config: Config, source: Path, target: Path, progress: StartupProgress) -> None:
-    jobs = read_jobs(source, config.cluster.model)
+    if not (jobs := read_jobs(source, config.cluster.model)):
+        raise SetupError(f"{source} has no requests; check -i")
     try:
         results, done = open_results(target, jobs)
         with results:

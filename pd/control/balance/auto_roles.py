@@ -21,6 +21,7 @@ _WINDOWS = 4  # in a row that must all call for a move
 _WINDOWS_TO_UNDO = 10  # for a move against the last one, while that is recent
 _RECENT_S = 60
 _MIN_GAIN = 1.07
+_MARGIN = 1.3  # on the use of a role that gives up workers, since a few seconds measure it roughly
 _MAX_USE = 0.97  # a role that is always busy counts as this much in use
 _HALVINGS = 20
 
@@ -53,7 +54,8 @@ def _speed_up(*roles: tuple[RoleLoad, int]) -> float:
 def _sequences(load: RoleLoad, workers: int, rate: float) -> float:
     """Predict a role's sequences with so many workers, at this multiple of the present rate."""
     use = min(max(load.used / load.workers, 1 - _MAX_USE), _MAX_USE)
-    if (then := rate * use * load.workers / workers) >= 1:
+    margin = _MARGIN if workers < round(load.workers) else 1
+    if (then := margin * rate * use * load.workers / workers) >= 1:
         return float("inf")
     growth = (then / (1 - then)) / (use / (1 - use))
     return rate * (load.unhindered + max(0, load.sequences - load.unhindered) * growth)
