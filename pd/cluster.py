@@ -115,6 +115,8 @@ async def _run(
         if config.cluster.auto_roles:
             auto_roles = AutoRoles(members, pressure, scaler, changes.make)
             watchers.append(asyncio.create_task(auto_roles.run()))
+        for watcher in watchers:  # so that a fault in one is logged, while the cluster goes on
+            watcher.add_done_callback(lambda done: done.cancelled() or done.result())
         ready()
         outcome = await _wait_for_first(workers.exhausted(), routers.exhausted(), signals.get())
         if isinstance(outcome, SetupError):

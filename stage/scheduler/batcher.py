@@ -123,8 +123,8 @@ class Batcher:
                 self._recent_prompts.append((sequence.request.priority, length))
             row_s = self._cost_model.costs.prompt(self._loops, start, start + 1)
             left = sequence.prefill_len - start
-            is_tiny = self._shares.is_contended and not spans and left * row_s <= 2 * seconds
-            limit = int(min(room - offset, left if is_tiny else max(1, seconds / row_s)))
+            is_nearly_done = self._shares.is_contended and not spans and left * row_s <= 2 * seconds
+            limit = int(min(room - offset, left if is_nearly_done else max(1, seconds / row_s)))
             is_encoding = self._encoder.has_work_for(sequence)
             if spans and (is_encoding or offset + sequence.least_stop - start > room):
                 break
@@ -208,11 +208,8 @@ class Batcher:
 
         A few that have waited longest go in any case, which bounds the gaps of every stream.
         """
-        shares, costs, ready = (
-            self._shares,
-            self._cost_model.costs,
-            self._queues[WorkKey.DECODE_PRELUDE],
-        )
+        shares, costs = self._shares, self._cost_model.costs
+        ready = self._queues[WorkKey.DECODE_PRELUDE]
         bare_s = costs.step(self._loops, 0, 0)
 
         def seconds(stream: Sequence) -> float:

@@ -40,7 +40,7 @@ class Shares:
         self.seconds: dict[str, float] = {}  # that each tenant has used
         self._accounts: dict[str, _Account] = {}  # of those that are here, or were lately
         self._now = now
-        self._floor = self._shown_at = 0.0
+        self._floor = self._ordered_at = 0.0
         self._lowest: dict[int, float] = {}  # by priority: of the clocks of that and higher ones
 
     @property
@@ -117,8 +117,8 @@ class Shares:
             if account := self._accounts.get(tenant):
                 account.clock += own / account.weight
         self._catch_up(next_up)
-        is_due = self.is_contended and self._now() >= self._shown_at + _AHEAD_S
-        self._shown_at = self._now() if is_due else self._shown_at
+        is_due = self.is_contended and self._now() >= self._ordered_at + _AHEAD_S
+        self._ordered_at = self._now() if is_due else self._ordered_at
         return is_due
 
     def _is_ahead(self, request: Request, clock: float) -> bool:
@@ -127,10 +127,8 @@ class Shares:
     def _catch_up(self, next_up: Iterable[Sequence]) -> None:
         """Lift the clocks that lag too far, and forget the tenants that have been away for long."""
         accounts, recent = self._accounts, self._now() - _RECENT_S
-        wanting = (
-            {each.request.tenant for each in next_up if each.state} if self.is_contended else ()
-        )
-        lags = [accounts[each].earlier(_MAX_LAG_S) for each in wanting]
+        waiting = [each for each in next_up if each.state] if self.is_contended else []
+        lags = [accounts[each.request.tenant].earlier(_MAX_LAG_S) for each in waiting]
         highest = max((each.earlier(_MAX_LAG_S) for each in accounts.values()), default=0.0)
         debts = (each.earlier(_MAX_DEBT_S) for each in accounts.values())
         self._floor = max(self._floor, min(lags, default=highest), *debts)

@@ -69,7 +69,7 @@ def _describe(short: Shortage, total: RoleLoad, loads: dict[Role, RoleLoad]) -> 
             return "Decode is short: {} waited for a place in a batch.", cures
         case "decode":
             cures = f"Try {scale(Role.DECODE)}. --quantization int8 makes each step cheaper."
-            return "Decode is short: crowded steps cost as much as if {} stood still.", cures
+            return "Decode is short: its steps are so crowded that, in effect, {} waited.", cures
         case "memory":
             cures = f"Try a larger --kv-tokens, --kv-cache-dtype int8, or {scale(Role.DECODE)}."
             return "KV memory is short: {} waited for pages.", cures
