@@ -74,7 +74,7 @@ class RouterLoop:
         self._app = create_app(service, request_log, self._monitor)
         # Collect rarely and skip the libraries: a walk stalls streams, and tokens make no cycles.
         gc.freeze()
-        gc.set_threshold(10_000)
+        gc.set_threshold(10_000, 10, 1)
         tokenizer = model.tokenizer
         summary = tokenizer.chats.summary if tokenizer and tokenizer.template.source else ""
         link.send(supervision.Loaded(summary))

@@ -3,6 +3,7 @@
 They are made once a request has ended, and a thread sends them from a queue of bounded length.
 """
 
+import gc
 import logging
 import os
 import threading
@@ -24,28 +25,29 @@ from stage.api import FinishReason, SetupError
 
 log = logging.getLogger(__name__)
 
-_WARNING_INTERVAL_S = 60
+_FAILURE_INTERVAL_S = 30
 _PROTOCOLS = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
 _FLUSH_S = 2  # at the end, which a collector that is down must not hold up
 
 _ChildSpan = tuple[str, float, float, dict[str, Any]]  # its name, start, end and attributes
 
 
-class _RareWarnings(logging.Handler):
-    """This passes on few of the exporter's complaints, since it makes one for each try."""
+class _Failures(logging.Handler):
+    """The exporter complains of every try that fails. This acts on few of those complaints."""
 
     _next_at = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() >= self._next_at:
-            self._next_at = time.monotonic() + _WARNING_INTERVAL_S
+            self._next_at = time.monotonic() + _FAILURE_INTERVAL_S
             log.warning("spans are not reaching the collector: %s", record.getMessage())
+            gc.collect()  # each failure leaves its spans in a cycle, and a router collects rarely
 
 
 class Tracer:
     def __init__(self, endpoint: str, model: str) -> None:
         theirs = logging.getLogger("opentelemetry")
-        theirs.propagate, theirs.handlers = False, [_RareWarnings(logging.WARNING)]
+        theirs.propagate, theirs.handlers = False, [_Failures(logging.WARNING)]
         resource = Resource({"service.name": "pdloop"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -16,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.monitoring.tracing import _exporter
+from router.monitoring import tracing
 from tests.support.models.adapters import save_adapter
 from tests.support.serving.cluster import GREEDY, KEY, events, serve, until
 
@@ -165,6 +166,18 @@ def test_requests_go_on_while_the_collector_hangs(server, collector):
         collector.is_open.set()
 
 
+def test_spans_that_could_not_be_sent_are_freed(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.1")
+    monkeypatch.setattr(tracing, "_FAILURE_INTERVAL_S", 0)
+    tracer, spans = tracing.Tracer("http://127.0.0.1:9/v1/traces", "m"), []
+    for _ in range(2):
+        with tracer._tracer.start_span("a") as span:
+            spans.append(weakref.ref(span._attributes))
+        tracer._provider.force_flush()
+    tracer.close()
+    assert spans[0]() is None
+
+
 def test_spans_go_by_grpc_unless_the_endpoint_is_that_of_http():
     class Service(otlp_grpc.TraceServiceServicer):
         def Export(self, request, _):
@@ -176,7 +189,7 @@ def test_spans_go_by_grpc_unless_the_endpoint_is_that_of_http():
     port = listener.add_insecure_port("127.0.0.1:0")
     listener.start()
     try:
-        assert _exporter(f"grpc://127.0.0.1:{port}").export([]).name == "SUCCESS" and calls
+        assert tracing._exporter(f"grpc://127.0.0.1:{port}").export([]).name == "SUCCESS" and calls
     finally:
         listener.stop(None)
 
