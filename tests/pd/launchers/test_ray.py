@@ -94,10 +94,10 @@ def test_adapters_and_new_weights_reach_both_hosts(server, tiny, tmp_path):
     base, new = load_model(tiny), save_changed(tiny, tmp_path / "new")
     adapted = save_adapter(base, tmp_path / "a")
     change(server, "/v1/load_lora_adapter", lora_name="a", lora_path=tmp_path / "a")
-    assert_from(adapted, server.complete(PROMPTS[3], model="a"))
+    assert_from(adapted, server.complete(PROMPTS[3], model="a"), PROMPTS[3])
     for folder in new, tiny:
         change(server, "/update_weights_from_disk", model_path=folder)
-        assert_from(load_model(folder), server.complete(PROMPTS[3]))
+        assert_from(load_model(folder), server.complete(PROMPTS[3]), PROMPTS[3])
 
 
 def test_a_short_cut_of_the_link_only_pauses_streams(nodes, server, expected):
