@@ -45,8 +45,8 @@ class SharedCounters:
     def put(self, resource: Resource, value: int, tenant: str) -> None:
         self._own[self._starts[tenant] + resource] = value
 
-    def own(self, resource: Resource, tenant: str | None = None) -> int:
-        return self._own[self._starts[tenant] + resource]
+    def own(self, resource: Resource) -> int:
+        return self._own[self._starts[None] + resource]
 
     def of_each_router(self, resource: Resource, tenant: str | None = None) -> memoryview:
         return self._cells[self._starts[tenant] + resource :: self._row_cells]

@@ -32,9 +32,8 @@ def generation_routes(service: Service) -> APIRouter:
     ) -> None:
         @routes.post(path)
         async def generate(http: Request) -> Response:
-            service.dispatcher.limiter.check_room(
-                http.state.tenant
-            )  # refuse before reading the body
+            # Refuse before reading the body.
+            service.dispatcher.limiter.check_room(http.state.tenant)
             http.state.parsed = parsed = await service.parse(http, schema, process)  # for the log
             name = parsed.generations[0].adapter_name or service.model.names[0]
             reply = reply_type(parsed, name, service.model.tokenizer)
