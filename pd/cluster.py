@@ -82,9 +82,8 @@ def precompile(config: Config, progress: Progress, done: Callable[[], None]) -> 
         done()
         signal.raise_signal(signal.SIGINT)
 
-    router = replace(config.router, host="127.0.0.1", port=0, ssl_certfile=None, ssl_keyfile=None)
     stage = replace(config.stage, tuning_budget_s=None)
-    serve(replace(config, router=router, stage=stage), progress, stop)
+    serve(replace(config.on_loopback(), stage=stage), progress, stop)
 
 
 async def _run(

@@ -157,7 +157,7 @@ class Flush(RpcRequest):
 # From a router. A worker sends `FatalError` and `Heartbeat` too.
 
 
-class Loaded(Struct):
+class TextLoaded(Struct):
     summary: str  # of the chat template, for the log
 
 
@@ -321,7 +321,7 @@ CODEC = Codec(
         WaitUntilUnused,
         Flush,
     ),
-    *(Loaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable),
+    *(TextLoaded, FatalError, Heartbeat, LoadReport, WorkerUsed, WorkerUnreachable),
     *(Scale, SetPause, UpdateWeights, LoadAdapter, UnloadAdapter),
     *(StoreResponse, FetchResponse, DeleteResponse, FetchItems, Found, NotFound, TooLarge),
     *(GetActivity, Activity, Explain, Explained, Done),

@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import Field, asdict, dataclass, field, fields
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
@@ -81,6 +81,11 @@ class Config:
     router: RouterSettings = field(default_factory=RouterSettings)
     stage: StageSettings = field(default_factory=StageSettings)
     handoff: HandoffSettings = field(default_factory=HandoffSettings)
+
+    def on_loopback(self) -> "Config":
+        """Return the same cluster on a free port of this host, for a client in this process."""
+        router = replace(self.router, ssl_certfile=None, ssl_keyfile=None)
+        return replace(self, router=replace(router, host="127.0.0.1", port=0))
 
     def describe(self) -> dict[str, Any]:
         """Return every setting but the secrets, in the shape of a config file."""

@@ -133,7 +133,7 @@ class Routers(Supervisor[RouterMember]):
     def _handle(self, router: RouterMember, link: Link, message: object) -> None:
         router.silences.clear()
         match message:
-            case supervision.Loaded(summary):
+            case supervision.TextLoaded(summary):
                 # Loading counts as a recovery, so only a router that cannot start is backed off.
                 router.ready_at, router.has_served = time.monotonic(), True
                 self._relay.add(router.id, link)

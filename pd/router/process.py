@@ -26,7 +26,7 @@ from router.http.server import HttpServer
 from router.http.service import ServedModel, Service
 from router.monitoring.monitor import Monitor
 from router.monitoring.request_log import RequestLog
-from router.protocols.generation_body import SamplingFields
+from router.protocols.bodies.generation_body import SamplingFields
 from router.supervision import Assignment
 from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import SetupError
@@ -77,7 +77,7 @@ class RouterLoop:
         gc.set_threshold(10_000, 10, 1)
         tokenizer = model.tokenizer
         summary = tokenizer.chats.summary if tokenizer and tokenizer.template.source else ""
-        link.send(supervision.Loaded(summary))
+        link.send(supervision.TextLoaded(summary))
         tasks = [asyncio.create_task(each) for each in (self._accept(), self._monitor.watch())]
         while not until.done():
             self._send_heartbeat()

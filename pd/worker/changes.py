@@ -11,22 +11,22 @@ from pd.worker.spec import WeightsSource
 from stage.api import SetupError
 from stage.engine import Engine
 from stage.runner.ranks import DropAdapter, Overwrite
-from stage.startup import Stage
+from stage.startup.served_weights import ServedWeights
 from transport.mailbox import Mailbox
 from transport.rpc import RpcRequest
 
 log = logging.getLogger(__name__)
 
 
-class Changes:
+class WeightChanges:
     """Files are checked and adapters are packed in other threads, so that streams go on."""
 
     def __init__(
-        self, stage: Stage, engine: Engine, folder: Path, send: Callable[[object], None]
+        self, weights: ServedWeights, engine: Engine, folder: Path, send: Callable[[object], None]
     ) -> None:
         self.is_storing = False  # any thread may read it
         self.done: Mailbox[tuple[RpcRequest, Future[Any]]] = Mailbox()
-        self._stage, self._engine, self._folder, self._send = stage, engine, folder, send
+        self._weights, self._engine, self._folder, self._send = weights, engine, folder, send
         self._checker = ThreadPoolExecutor(1, "checks")
         self._dropping: set[int] = set()
 
@@ -41,15 +41,15 @@ class Changes:
                 engine.abort(name)
             engine.step()
         engine.scheduler.drop_cache()
-        self._stage.change(
+        self._weights.change(
             Overwrite(str(request.source.find() if request.source else self._folder))
         )
-        self._send(Outcome(fingerprint=self._stage.fingerprint).to(request))
+        self._send(Outcome(fingerprint=self._weights.fingerprint).to(request))
         self.is_storing = False
 
     def add_adapter(self, request: AddAdapter) -> None:
         self._dropping.discard(request.files.id)
-        packed = self._stage.change(request.files)
+        packed = self._weights.change(request.files)
         assert packed is not None
         self._answer_later(request, packed)
 
@@ -65,10 +65,10 @@ class Changes:
                 self._dropping - used - {*self._engine.scheduler.kv_cache.adapters.users}
             ):
                 self._dropping.remove(adapter)
-                self._stage.change(DropAdapter(adapter))
+                self._weights.change(DropAdapter(adapter))
 
     def _check(self, source: WeightsSource) -> int:
-        return self._stage.check_weights(source.find())
+        return self._weights.check(source.find())
 
     def _answer_later(self, request: RpcRequest, future: Future[Any]) -> None:
         future.add_done_callback(lambda done: self.done.put((request, done)))

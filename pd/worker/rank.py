@@ -14,7 +14,7 @@ from stage.collectives import SINGLE_RANK
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
 from stage.runner.ranks import RunCall
-from stage.startup import Stage
+from stage.startup.stage import Stage
 from transport.pipe import Pipe
 from transport.thread import TransferThread
 
@@ -38,7 +38,7 @@ class Rank:
             joins_late=spec.joins_late,
             weights=spec.weights.find() if spec.weights else None,
         )
-        regions, cut = stage.buffers.transfer_regions, stage.page_cut
+        regions, cut = stage.buffers.transfer_regions, stage.plan.pages.cut
         self.reader = RankReader(spec.id, regions, collectives.partition, cut, device.attach)
         ends = group.own_ends(group.reads) if group else []
         self.read_pipes = [Pipe(end, group_reader.CODEC) for end in ends]

@@ -11,7 +11,7 @@ from typing import Any
 from pd.handoff.connector import NixlConnector
 from pd.handoff.group_reader import GroupReader
 from pd.worker import messages as control
-from pd.worker.changes import Changes
+from pd.worker.changes import WeightChanges
 from pd.worker.matcher import GrammarCompiler
 from pd.worker.messages import SUPERVISOR, StartupStep
 from pd.worker.rank import Rank, watch_transfers
@@ -48,14 +48,14 @@ class Worker:
             self._engine.scheduler.sources,
         )
         self._encoder, self._wanted = self._engine.scheduler.encoder, list[messages.WantPixels]()
-        self._changes = Changes(stage, self._engine, Path(spec.folder), self._send)
+        self._changes = WeightChanges(stage.weights, self._engine, Path(spec.folder), self._send)
         self._router_names: set[str] = set()
         self._known_peers: set[str] = set()  # also those that are down, which no router may add
         self._reported: EngineStats | None = None
         self._next_report = 0.0
         gc.freeze()  # a full collection would otherwise walk all of torch between two tokens
         info = messages.WorkerInfo(
-            signature=stage.signature,
+            signature=stage.weights.signature,
             peer_info=self._connector.peer_info,
             settings=asdict(stage.settings),
             pages=stage.profile.pages,
@@ -63,7 +63,7 @@ class Worker:
             short_context=stage.profile.short_context,
             max_import_pages=stage.profile.groups.paged.pages_to_move(stage.max_model_len),
             state_pages=stage.profile.groups.state_pages,
-            limits=stage.limits,
+            limits=stage.profile.limits,
             vocab=vocab,
             costs=stage.profile.costs,
             gap_target=stage.settings.gap_target,

@@ -1,7 +1,6 @@
 """A cluster as a Python object."""
 
 import os
-import resource
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -16,6 +15,7 @@ from pdloop.api.process import ServerProcess
 from pdloop.api.requests import Chat, ChatOptions, HttpRequest, Params, Prompt
 from pdloop.api.results import RequestOutput, read_result
 from pdloop.client.blocking import BlockingClient
+from pdloop.client.http import max_open_requests
 
 _Given = TypeVar("_Given")
 
@@ -34,7 +34,7 @@ class Cluster:
         self._close = weakref.finalize(self, _stop, client, server, os.getpid())
         running = client.request("/cluster")
         slots = running["settings"]["max_num_seqs"] * len(running["workers"])
-        self._window = min(slots, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        self._window = max_open_requests(slots)
 
     def __enter__(self) -> Self:
         return self

@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import resource
 import signal
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +13,7 @@ from tqdm import tqdm
 from pd import cluster
 from pd.config import Config
 from pdloop.cli.batch_files import Job, open_results, read_jobs
-from pdloop.client.http import HttpClient, RequestError
+from pdloop.client.http import HttpClient, RequestError, max_open_requests
 from pdloop.progress import StartupProgress
 from stage.api import SetupError
 
@@ -32,7 +30,7 @@ def run_batch(config: Config, source: Path, target: Path, progress: StartupProgr
         with results:
             sender = _Sender([job for job in jobs if job.id not in done], len(done), results)
             if sender.unsent:
-                sender.serve(config, progress)
+                sender.serve(config.on_loopback(), progress)
     except OSError as error:
         raise SetupError(f"cannot write {target} ({error.strerror}); check -o") from None
     missing = len(jobs) - sender.succeeded - sender.failed
@@ -51,8 +49,6 @@ class _Sender:
 
     def serve(self, config: Config, progress: StartupProgress) -> None:
         """The cluster needs the main thread for its signals, so the requests go from another."""
-        plain = replace(config.router, ssl_certfile=None, ssl_keyfile=None)
-        config = replace(config, router=replace(plain, host="127.0.0.1", port=0))
         sending: list[Future[None]] = []
 
         def start(url: str) -> None:
@@ -74,8 +70,7 @@ class _Sender:
 
     async def _send_all(self, url: str, config: Config) -> None:
         client = HttpClient(url, next(iter(config.router.api_keys), None))
-        slots = config.stage.max_num_seqs * len(config.cluster.roles)
-        window = min(slots, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        window = max_open_requests(config.stage.max_num_seqs * len(config.cluster.roles))
         jobs, ended = iter(self.unsent), self.succeeded + self.failed
 
         async def work() -> None:

@@ -1,6 +1,7 @@
 """Asynchronous requests to an OpenAI-style server."""
 
 import json
+import resource
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -20,6 +21,11 @@ class RequestError(Exception):
     def __init__(self, cause: str, detail: str, status: int | None = None) -> None:
         super().__init__(detail)
         self.cause, self.status = cause, status
+
+
+def max_open_requests(slots: int) -> int:
+    """Return how many requests keep so many slots busy, as far as this process may open sockets."""
+    return min(slots, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
 
 class HttpClient:

@@ -226,9 +226,10 @@ class PairSelector:
 
     def _wait_for_adapter_s(self, worker: WorkerHandle) -> float:
         """Estimate the time to fill a slot, and if all are in use to wait for a stream's end."""
-        slots, load = worker.stats.adapters, self._load(worker)
+        slots = worker.stats.adapters
         if not (self._adapter and worker.info) or self._adapter in slots:
             return 0.0
+        load = self._load(worker)
         is_full = sum(map(bool, slots.values())) >= worker.info.settings["max_loras"]
         steps = 1 + (load.tokens_to_come / max(1, load.streaming) if is_full else 0)
         return steps * self._step_s(load)

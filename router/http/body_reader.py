@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from enum import IntEnum
@@ -28,9 +29,12 @@ class BodyReader:
         self._settings, self._counters = settings, counters
         # Medium bodies leave some of the event loop's threads free for small ones.
         medium = min(max(2, (os.cpu_count() or 1) // 2), 16)
-        self._limits = {_Size.SMALL: _MAX_SMALL, _Size.MEDIUM: medium, _Size.LARGE: _MAX_PARSING}
-        # Permits go by a size and a tenant, or by a size and None for those that all share.
-        self._permits: dict[tuple[_Size, str | None], asyncio.Semaphore] = {}
+        limits = {_Size.SMALL: _MAX_SMALL, _Size.MEDIUM: medium, _Size.LARGE: _MAX_PARSING}
+        # Each size has permits for each tenant, and under None those that all tenants share.
+        self._permits = {
+            size: defaultdict[str | None, asyncio.Semaphore](partial(asyncio.Semaphore, limit))
+            for size, limit in limits.items()
+        }
 
     @asynccontextmanager
     async def read(self, http: Request) -> AsyncIterator[bytearray]:
@@ -52,11 +56,7 @@ class BodyReader:
     async def permit(self, size: int, tenant: str) -> AsyncIterator[None]:
         """Hold this while so many bytes are parsed. Tenants take turns, each from its own queue."""
         kind = _Size((size > _SMALL_BYTES) + (size > _LARGE_BYTES))
-        own, shared = (
-            self._permits.setdefault((kind, name), asyncio.Semaphore(self._limits[kind]))
-            for name in (tenant, None)
-        )
-        async with own, shared:
+        async with self._permits[kind][tenant], self._permits[kind][None]:
             yield
 
     def hold(self, size: int, tenant: str) -> Callable[[], None]:
@@ -102,8 +102,9 @@ class BodyReader:
     def _check_total(self, tenant: str, size: int) -> None:
         """Check a body whose `size` is counted. Its images may put it over the limit by itself."""
         limit = max(self._settings.max_upload_bytes, self._settings.max_body_bytes)
-        is_refused = self._counters.refuses(Resource.UPLOAD_BYTES, limit, tenant, size)
-        if size > _LARGE_BYTES and (is_refused or size > limit):
+        if size > _LARGE_BYTES and (
+            size > limit or self._counters.refuses(Resource.UPLOAD_BYTES, limit, tenant, size)
+        ):
             raise overloaded(f"the bodies being read are over the limit of {limit} bytes")
 
     def _check_size(self, size: int) -> None:

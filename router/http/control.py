@@ -12,8 +12,8 @@ from router.errors import ApiError
 from router.http.responses import json_response
 from router.http.service import Service
 from router.messages import ResetPrefixCache
-from router.protocols.json_text import limit_values
-from router.protocols.schemas import Object
+from router.protocols.bodies.json_text import limit_values
+from router.protocols.bodies.schemas import Object
 from router.supervision import Done, PauseMode, Role
 
 BodyT = TypeVar("BodyT", bound=Object)

@@ -8,11 +8,11 @@ import yaml
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from router.http import control
+from router.protocols.bodies.schemas import Object
 from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
 from router.protocols.messages.body import CountTokensBody, MessagesBody
 from router.protocols.responses.body import ResponsesBody
-from router.protocols.schemas import Object
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
 from router.text.conversation import Json
 

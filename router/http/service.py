@@ -18,10 +18,10 @@ from router.http.stored_responses import StoredResponses
 from router.images.prompt import Hold, ImagePrompt, UnreadImagesError
 from router.images.store import ImageStore
 from router.messages import WorkerInfo
+from router.protocols.bodies.json_text import limit_values
+from router.protocols.bodies.schemas import Body, References
 from router.protocols.input_processor import InputProcessor, ParsedRequest
-from router.protocols.json_text import limit_values
 from router.protocols.prompts import PromptEncoder
-from router.protocols.schemas import Body, References
 from router.settings import RouterSettings
 from router.text.prompt_cache import PromptCache
 from router.text.tokenizer import Tokenizer

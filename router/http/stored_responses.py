@@ -7,9 +7,9 @@ from contextlib import suppress
 from msgspec.json import encode
 
 from router.errors import ApiError
+from router.protocols.bodies.schemas import References
 from router.protocols.input_processor import ParsedRequest
 from router.protocols.responses.body import stored_output
-from router.protocols.schemas import References
 from router.settings import RouterSettings
 from router.supervision import (
     DeleteResponse,

@@ -92,17 +92,17 @@ def _describe(parsed: ParsedRequest | None) -> dict[str, object]:
     if not parsed:
         return {}
     choices, timeline = parsed.generations, parsed.generations[0].timeline
-    leaders = [choice for choice in choices if not choice.is_follower]
+    leaders = parsed.leaders
     pairs = [choice.pair for choice in choices if choice.pair]
     loaded = Counter[str]()
     for leader in leaders:
         loaded.update(leader.prefill_stats.loaded_tokens._asdict())
     fields: dict[str, object] = {
         "reply_id": parsed.id,
-        "prompt_tokens": sum(len(leader.request.prompt) for leader in leaders),
+        "prompt_tokens": parsed.prompt_tokens,
         "cached_tokens": sum(leader.prefill_stats.cached_tokens for leader in leaders),
         **{f"loaded_tokens_{source}": tokens for source, tokens in loaded.items() if tokens},
-        "completion_tokens": sum(choice.num_outputs for choice in choices),
+        "completion_tokens": parsed.completion_tokens,
         "finish_reason": _join(choice.finish_reason or FinishReason.ABORT for choice in choices),
         "prefill": _join(pair.prefill.id for pair in pairs),
         "decode": _join(pair.decode.id for pair in pairs),

@@ -85,17 +85,16 @@ class Tracer:
     def _attributes(self, parsed: ParsedRequest, now: float) -> dict[str, Any]:
         choices, first = parsed.generations, parsed.generations[0]
         params, timeline = first.request.params, first.timeline
-        leaders = [each for each in choices if not each.is_follower]
         named = {
             "request.id": parsed.id,
             "request.max_tokens": params.max_tokens,
             "request.temperature": params.temperature,
             "request.top_p": params.top_p,
-            "request.n": len(choices) // len(leaders),
+            "request.n": len(choices) // len(parsed.leaders),
             "response.model": first.adapter_name or self._model,
             "response.finish_reasons": [str(each.finish_reason or "abort") for each in choices],
-            "usage.prompt_tokens": sum(len(each.request.prompt) for each in leaders),
-            "usage.completion_tokens": sum(each.num_outputs for each in choices),
+            "usage.prompt_tokens": parsed.prompt_tokens,
+            "usage.completion_tokens": parsed.completion_tokens,
             "usage.num_sequences": len(choices),
             "latency.e2e": now - timeline.arrived,
         }

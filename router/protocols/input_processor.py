@@ -13,8 +13,8 @@ import msgspec
 from router.dispatch.generation import Generation, Timeline
 from router.errors import ApiError, refusal
 from router.images.prompt import Media
+from router.protocols.bodies.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.completions.body import CompletionBody
-from router.protocols.generation_body import ConversationBody, GenerationBody, SamplingFields
 from router.protocols.prompts import PromptEncoder
 from router.settings import RouterSettings
 from router.supervision import Serving
@@ -58,6 +58,19 @@ class ParsedRequest:
     grammar_spec: bytes | None  # a `GrammarSpec` as JSON, from which their grammar must be built
     image_bytes: int = 0  # of the files that its generations hold
     generations: list[Generation] = field(default_factory=list)  # by prompt, then by choice
+
+    @property
+    def leaders(self) -> list[Generation]:
+        """Return the first choice of each prompt. Only these count as computing it."""
+        return [each for each in self.generations if not each.is_follower]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(each.request.prompt) for each in self.leaders)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(each.num_outputs for each in self.generations)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from pydantic import Field
 
 from router.dispatch.generation import Generation, OutputDelta
 from router.errors import ApiError
+from router.protocols.bodies.generation_body import GenerationBody, NumLogprobs, Scoring
 from router.protocols.chat.body import ChatBody
 from router.protocols.choices_reply import ChoicesReply, finite, fold_deltas
 from router.protocols.completions.body import CompletionBody
-from router.protocols.generation_body import GenerationBody, NumLogprobs, Scoring
 from router.text.conversation import Json
 from stage.api import Token
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from router.errors import ApiError, ContextLengthError
 from router.images.prompt import ImagePrompt, Media
-from router.text.chat_renderer import RenderedChat
 from router.text.conversation import Conversation
 from router.text.prompt_cache import Prompt, PromptCache
+from router.text.templates.chat_renderer import RenderedChat
 from router.text.tokenizer import Tokenizer
 
 _LEAST_ROOM = 1 / 8  # of the context

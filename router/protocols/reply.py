@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from router.dispatch.generation import OutputDelta
 from router.dispatch.output_queue import OutputQueue
 from router.errors import ApiError
-from router.protocols.custom_tools import CustomCalls
+from router.protocols.bodies.custom_tools import CustomCalls
 from router.protocols.input_processor import ParsedRequest
 from router.text.conversation import Json
 from router.text.tokenizer import Tokenizer
@@ -32,8 +32,7 @@ class Reply(ABC):
     def __init__(self, parsed: ParsedRequest, model: str, tokenizer: Tokenizer | None) -> None:
         self.parsed = parsed
         self._model, self._tokenizer, self._created = model, tokenizer, int(time.time())
-        self._leaders = [choice for choice in parsed.generations if not choice.is_follower]
-        self._prompt_tokens = sum(len(leader.request.prompt) for leader in self._leaders)
+        self._leaders, self._prompt_tokens = parsed.leaders, parsed.prompt_tokens
         self._output_tokens = self._reasoning_tokens = 0
 
     @abstractmethod

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from router.errors import ApiError
+from router.protocols.bodies.generation_body import ConversationBody, ConversationFields
+from router.protocols.bodies.schemas import Body, TokenIds
 from router.protocols.chat.body import ChatFields, Messages
-from router.protocols.generation_body import ConversationBody, ConversationFields
 from router.protocols.prompts import PromptEncoder
-from router.protocols.schemas import Body, TokenIds
 from router.text.conversation import Conversation, Json
 
 _LIMIT = 2**18  # these routes also take whole documents

@@ -14,10 +14,10 @@ import msgspec
 
 from router.errors import ApiError
 from router.text.borders import Borders
-from router.text.chat_renderer import ChatRenderer
-from router.text.chat_template import ChatTemplate
 from router.text.detokenizer import INCOMPLETE
 from router.text.parsers.reply_parser import find_markers
+from router.text.templates.chat_renderer import ChatRenderer
+from router.text.templates.chat_template import ChatTemplate
 from stage.api import SetupError
 
 _FileParts = dict[str, msgspec.Raw]

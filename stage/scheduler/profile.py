@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from stage.api import Costs, LoopLimits
 from stage.cache.groups import CacheGroups
-from stage.scheduler.cost_model import SMALL_MODEL
+from stage.scheduler.batching.cost_model import SMALL_MODEL
 
 
 class TowerProfile(NamedTuple):

@@ -31,11 +31,11 @@ from stage.connector import Cause, Connector
 from stage.grammar import Grammar
 from stage.scheduler.admission import Admission
 from stage.scheduler.batch import Batch, CodaPurpose, Pass, PassResult, Span
-from stage.scheduler.batcher import Batcher
-from stage.scheduler.cost_model import CostModel
-from stage.scheduler.encoder import Encoder
+from stage.scheduler.batching.batcher import Batcher
+from stage.scheduler.batching.cost_model import CostModel
+from stage.scheduler.batching.encoder import Encoder
+from stage.scheduler.batching.policy import POLICIES
 from stage.scheduler.exits import may_exit_early
-from stage.scheduler.policy import POLICIES
 from stage.scheduler.preemption import Preemption, Victim
 from stage.scheduler.profile import EngineProfile
 from stage.scheduler.queues import WorkQueues

@@ -60,14 +60,13 @@ class Shares:
 
     def key(self, sequence: Sequence) -> tuple[object, ...]:
         """Return a sequence's place among all tenants' sequences, as their clocks stand now."""
-        request = sequence.request
-        return request.priority, self.clock(request), request.tenant, sequence.sort_key
+        return *self._tenant_key(sequence), sequence.sort_key
 
     def in_order(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Order by tenant. The sequences of each stay as they are, within their priorities."""
         if not self.is_contended:
             return list(sequences)
-        return sorted(sequences, key=lambda each: self.key(each)[:3])
+        return sorted(sequences, key=self._tenant_key)
 
     def clock(self, request: Request) -> float:
         return self._accounts[request.tenant].clock
@@ -120,6 +119,10 @@ class Shares:
         is_due = self.is_contended and self._now() >= self._ordered_at + _AHEAD_S
         self._ordered_at = self._now() if is_due else self._ordered_at
         return is_due
+
+    def _tenant_key(self, sequence: Sequence) -> tuple[int, float, str]:
+        request = sequence.request
+        return request.priority, self.clock(request), request.tenant
 
     def _is_ahead(self, request: Request, clock: float) -> bool:
         return self._accounts[request.tenant].earlier(_AHEAD_S) > clock

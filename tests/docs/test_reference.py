@@ -10,13 +10,13 @@ import typer
 import pdloop
 from pd import config
 from pdloop.cli.app import app
+from router.protocols.bodies.generation_body import ConversationBody
+from router.protocols.bodies.schemas import UNSUPPORTED
 from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
-from router.protocols.generation_body import ConversationBody
 from router.protocols.messages.body import MessagesBody
 from router.protocols.native import NativeCompletionBody
 from router.protocols.responses.body import ResponsesBody
-from router.protocols.schemas import UNSUPPORTED
 from router.protocols.tokenizing import TokenizeBody
 from tests.support import ROOT
 

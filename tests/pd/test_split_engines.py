@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from stage.api import Request, SamplingParams
-from stage.scheduler.policy import POLICIES
+from stage.scheduler.batching.policy import POLICIES
 from tests.support.engines import local
 from tests.support.engines.pair import split
 from tests.support.models import checkpoints

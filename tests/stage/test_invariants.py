@@ -7,7 +7,7 @@ import pytest
 from stage.api import PAGE_TOKENS, FinishReason
 from stage.cache.kinds import CacheKind, Full, Recurrent, Window
 from stage.cache.layout import pages_for
-from stage.scheduler import policy
+from stage.scheduler.batching import policy
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.resources.states import States

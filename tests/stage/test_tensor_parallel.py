@@ -8,7 +8,7 @@ import torch
 from stage.api import Request, SamplingParams, SetupError
 from stage.kernels.quantization import QuantizedWeight
 from stage.models.checkpoint import Checkpoint
-from stage.weights import check_model
+from stage.startup.opening import check_model
 from tests.support.devices import gpu
 from tests.support.engines import local
 from tests.support.engines.ranks import group
@@ -51,7 +51,7 @@ def assert_like_one_rank(folder, degree, params=None, **settings):
     alone = local.load(folder, peer_degrees=[degree], **settings)
     with group(folder, degree, peer_degrees=[1], **settings) as stage:
         assert_same(outputs(stage, folder, **params or {}), outputs(alone, folder, **params or {}))
-    assert stage.signature == alone.signature
+    assert stage.weights.signature == alone.weights.signature
     return stage
 
 
@@ -139,7 +139,7 @@ def test_the_columns_of_a_quantised_weight_are_exact(group_size, bits, parts):
 def test_the_fingerprint_covers_the_slices_of_every_rank(tmp_path):
     def fingerprint():
         with group(tmp_path, 2, **REFERENCE) as stage:
-            return stage.signature["weights fingerprint"]
+            return stage.weights.signature["weights fingerprint"]
 
     model, seen = save_dense(tmp_path, vocab_size=9000), set()
     for row in (0, 0, 8999):

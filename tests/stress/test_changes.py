@@ -30,7 +30,7 @@ def expected_replies(tiny, versions, folders, rng):
     replies, unclear = {}, set()
     for version, folder in versions.items():
         engine.scheduler.drop_cache()
-        stage.change(Overwrite(str(folder)))
+        stage.weights.change(Overwrite(str(folder)))
         cases = list(product([0, *hashes], prompts))
         given = [prompt for _, prompt in cases], [adapter for adapter, _ in cases]
         results = adapters.generate(engine, *given, max_tokens=TOKENS, logprobs=2)

@@ -40,7 +40,7 @@ def preflight(checkpoint: Checkpoint, headers: Headers | None, config: Config) -
 def _main() -> None:
     spec = receive_spec(_ModelToCheck)
     from router.text.tokenizer import check_tokenizer_file
-    from stage.weights import check_model
+    from stage.startup.opening import check_model
 
     try:
         checkpoint = Checkpoint(Path(spec.folder), spec.overrides)

@@ -8,7 +8,7 @@ from pd.config import Config, check_adapter_name
 from pd.control.serving.adapters import read_adapter
 from pd.control.serving.preflight import preflight
 from router.supervision import Assignment
-from router.text.chat_template import read_template
+from router.text.templates.chat_template import read_template
 from stage.api import SetupError
 from stage.loading.adapter_files import ADAPTER_CONFIG, AdapterConfig, AdapterFiles
 from stage.models.checkpoint import Checkpoint, find_checkpoint, find_lone_adapter

@@ -13,17 +13,17 @@ from pydantic import (
 )
 
 from router.errors import ApiError
-from router.protocols.custom_tools import Custom, as_arguments
-from router.protocols.generation_body import (
+from router.protocols.bodies.custom_tools import Custom, as_arguments
+from router.protocols.bodies.generation_body import (
     MESSAGE_LIST,
     ConversationBody,
     ConversationFields,
     NumLogprobs,
     ReasoningEffort,
 )
-from router.protocols.parts import Parts, text_of
-from router.protocols.schemas import UNSUPPORTED, ChatTurn, Object, type_of
-from router.protocols.tools import (
+from router.protocols.bodies.parts import Parts, text_of
+from router.protocols.bodies.schemas import UNSUPPORTED, ChatTurn, Object, type_of
+from router.protocols.bodies.tools import (
     TOOL_LIST,
     ChoiceType,
     Function,
@@ -31,7 +31,7 @@ from router.protocols.tools import (
     from_mode,
     offer_tools,
 )
-from router.protocols.turns import ResultFields, Turns
+from router.protocols.bodies.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, ToolOffer
 
 

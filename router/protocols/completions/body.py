@@ -7,8 +7,8 @@ import msgspec
 from pydantic import BeforeValidator, Field
 
 from router.errors import ApiError
-from router.protocols.generation_body import GenerationBody, NumLogprobs, Scoring
-from router.protocols.schemas import whole_numbers
+from router.protocols.bodies.generation_body import GenerationBody, NumLogprobs, Scoring
+from router.protocols.bodies.schemas import whole_numbers
 
 _PromptList = list[str | list[int]]
 _Prompts = str | list[int] | _PromptList

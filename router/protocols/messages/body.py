@@ -6,24 +6,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag
 
-from router.protocols.formats import SchemaHolder
-from router.protocols.generation_body import MESSAGE_LIST, ConversationBody, ReasoningEffort, Stops
-from router.protocols.parts import Parts, Text, text_of
-from router.protocols.schemas import (
+from router.protocols.bodies.formats import SchemaHolder
+from router.protocols.bodies.generation_body import (
+    MESSAGE_LIST,
+    ConversationBody,
+    ReasoningEffort,
+    Stops,
+)
+from router.protocols.bodies.parts import Parts, Text, text_of
+from router.protocols.bodies.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
     ChatTurn,
     Object,
     only_types,
 )
-from router.protocols.tools import (
+from router.protocols.bodies.tools import (
     TOOL_LIST,
     Function,
     Mode,
     Parameters,
     offer_tools,
 )
-from router.protocols.turns import ResultFields, Turns
+from router.protocols.bodies.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, OutputFormat
 
 _BILLING_HEADER = "x-anthropic-billing-header:"

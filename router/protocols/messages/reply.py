@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from router.errors import ApiError
 from router.protocols.blocks_reply import BlocksReply, ReplyBlock
+from router.protocols.bodies.tools import as_object
 from router.protocols.messages.errors import error_body
-from router.protocols.tools import as_object
 from router.text.conversation import Json
 from router.text.events import CallStart, ReasoningDelta, TextDelta
 

@@ -7,17 +7,17 @@ from msgspec.json import encode
 from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, TypeAdapter
 
 from router.errors import ApiError, refusal
-from router.protocols.custom_tools import Custom, as_arguments
-from router.protocols.formats import ANY_OBJECT, JsonSchema
-from router.protocols.generation_body import (
+from router.protocols.bodies.custom_tools import Custom, as_arguments
+from router.protocols.bodies.formats import ANY_OBJECT, JsonSchema
+from router.protocols.bodies.generation_body import (
     MAX_MESSAGES,
     ConversationBody,
     ReasoningEffort,
     ThoughtBudget,
 )
-from router.protocols.json_text import parse_json
-from router.protocols.parts import Parts, Text, image_source, text_of
-from router.protocols.schemas import (
+from router.protocols.bodies.json_text import parse_json
+from router.protocols.bodies.parts import Parts, Text, image_source, text_of
+from router.protocols.bodies.schemas import (
     CHAT_SPELLINGS,
     UNSUPPORTED,
     ChatTurn,
@@ -25,7 +25,7 @@ from router.protocols.schemas import (
     References,
     only_types,
 )
-from router.protocols.tools import (
+from router.protocols.bodies.tools import (
     TOOL_LIST,
     ChoiceType,
     Function,
@@ -34,7 +34,7 @@ from router.protocols.tools import (
     from_mode,
     offer_tools,
 )
-from router.protocols.turns import ResultFields, Turns
+from router.protocols.bodies.turns import ResultFields, Turns
 from router.text.conversation import Conversation, Json, OutputFormat
 
 

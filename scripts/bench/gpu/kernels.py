@@ -27,7 +27,7 @@ from stage.kernels.base import (
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import OURO_SHAPE
@@ -84,9 +84,9 @@ def token_seconds(cuda: CudaRuntime, engine: Engine, streams: int) -> tuple[floa
 
 def token_rows(cuda: CudaRuntime, stage: Stage, rate: float) -> Iterator[list[str]]:
     engine = stage.create_engine(SimpleNamespace(poll=list))
-    layers, head = stage.parameters.active, stage.parameters.head
+    layers, head = stage.plan.parameters.active, stage.plan.parameters.head
     element_bytes = 1 if stage.settings.quantization else stage.model.kernels.dtype.itemsize
-    weights = (layers * stage.limits.loops + head) * element_bytes
+    weights = (layers * stage.profile.limits.loops + head) * element_bytes
     for streams in STREAMS:
         rounds = (token_seconds(cuda, engine, streams) for _ in range(ROUNDS))
         served, alone = zip(*rounds, strict=True)

@@ -23,7 +23,7 @@ import torch
 from stage.api import SamplingParams
 from stage.engine import Engine
 from stage.loading.adapter_files import AdapterFiles
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[1]))
 from lib import (
@@ -68,7 +68,7 @@ def add_adapters(stage: Stage) -> list[int]:
     shapes = {f"{name}.lora_A.weight": (16, hidden), f"{name}.lora_B.weight": (hidden, 16)}
     weights = safetensors.torch.save({key: torch.ones(shape) for key, shape in shapes.items()})
     for number in (numbers := list(range(1, 9))):
-        stage.change(AdapterFiles(number, config, weights)).result()
+        stage.weights.change(AdapterFiles(number, config, weights)).result()
     return numbers
 
 

@@ -33,7 +33,7 @@ from stage.kernels.gpu.linear import CUBLAS
 from stage.layers.weight_loader import WeightLoader
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 _MATMULS = {"linear", "mm", "addmm", "bmm"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view"}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from stage.api import PAGE_TOKENS
 from stage.cache.page_pool import PageName
 from stage.cache.page_tables import Cell
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.resources.kv_cache_manager import Allocation, KVCacheManager
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.sources.base import LoadId, PageSource
@@ -51,7 +51,7 @@ class _Waiter:
         return self.lookup.search.done() if self.lookup else not self.load_ids
 
 
-class Outcome(NamedTuple):
+class LoadResult(NamedTuple):
     sequence: Sequence
     start: int | None  # the token from which it can go on, or None if it has to be planned anew
 
@@ -153,7 +153,7 @@ class Loads(dict[LoadId, Load]):
                 self[load_id].source.cancel(load_id)
             del self.waiting[sequence]
 
-    def take_outcomes(self) -> Iterator[Outcome]:
+    def take_results(self) -> Iterator[LoadResult]:
         """Yield the sequences that have nothing more to wait for, or have waited long enough."""
         now = self._clock()
         for sequence, waiter in list(self.waiting.items()):
@@ -166,7 +166,8 @@ class Loads(dict[LoadId, Load]):
             if not waiter.lookup:
                 sequence.load_times = (ended := time.time()) - (now - waiter.began), ended
             self.cancel(sequence)
-            yield Outcome(sequence, waiter.start if waiter.is_whole and not waiter.lookup else None)
+            has_loaded = waiter.is_whole and not waiter.lookup
+            yield LoadResult(sequence, waiter.start if has_loaded else None)
 
     def _blame(self, late: _Waiter, now: float) -> None:
         loads = [self[load_id] for load_id in late.load_ids]

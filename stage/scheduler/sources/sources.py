@@ -6,12 +6,12 @@ from itertools import compress
 from stage import connector as events
 from stage.api import TierUsage
 from stage.connector import Connector
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.profile import EngineProfile
 from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Sequence, Wait
 from stage.scheduler.sources.copier import Copier, CopyEnded, Disk
-from stage.scheduler.sources.loads import Loads, Outcome
+from stage.scheduler.sources.loads import LoadResult, Loads
 from stage.scheduler.sources.peer import PeerSource
 from stage.scheduler.sources.stores import Stores
 from stage.scheduler.sources.tiers import DiskTier, HostTier, Tier
@@ -71,11 +71,11 @@ class Sources:
             case events.Released(lease):
                 self.loads.end(lease, [])
 
-    def poll(self, lacks_pages: bool) -> Iterable[Outcome]:
+    def poll(self, lacks_pages: bool) -> Iterable[LoadResult]:
         """Return the waits that are over. `lacks_pages` says that a request waits for pages."""
         self.stores.cancel_slow(lacks_pages)
         self._apply(self._copier.poll() if self._tiers else [])
-        return self.loads.take_outcomes()
+        return self.loads.take_results()
 
     def drop_stores(self) -> bool:
         """Free the pages that only stores hold, and return whether there were any."""

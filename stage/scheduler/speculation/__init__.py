@@ -9,7 +9,7 @@ from typing import Protocol
 
 from stage.api import Token
 from stage.scheduler.batch import Pass
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Sequence

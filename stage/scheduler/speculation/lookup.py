@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from stage.scheduler.batch import Pass
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.sequence import Sequence
 from stage.settings import StageSettings
 

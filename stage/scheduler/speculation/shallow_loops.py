@@ -1,7 +1,7 @@
 """Self-speculation: a looped model drafts with its first few loops, and verifies with the rest."""
 
 from stage.scheduler.batch import CodaPurpose, Operation, Pass
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.sequence import Sequence
 from stage.scheduler.speculation.uniform import StepTime, UniformProposer, rows_at
 from stage.settings import StageSettings

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from stage.scheduler.batch import Span
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from stage.scheduler.sequence import Sequence
 from stage.settings import StageSettings
 

@@ -87,7 +87,9 @@ def test_a_worker_that_differs_is_a_start_up_error_that_names_the_difference(run
     ],
 )
 def test_workers_with_different_weight_or_kv_types_refuse_to_pair(run, tiny, settings, difference):
-    usual, odd = (local.load(tiny, kernels="reference", **own).signature for own in ({}, settings))
+    usual, odd = (
+        local.load(tiny, kernels="reference", **own).weights.signature for own in ({}, settings)
+    )
 
     @run
     async def _(stand):

@@ -21,7 +21,7 @@ from stage.api import (
     prefix_hashes,
     snapshot_name,
 )
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from tests.stage.scheduler.test_cost_model import CODA, loop, seconds
 
 # About those of a small model on one core: a step takes 12 ms, and a prompt 1 ms a token.

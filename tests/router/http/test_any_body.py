@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from router.protocols.bodies.schemas import UNSUPPORTED
 from router.protocols.chat.body import ChatBody
 from router.protocols.completions.body import CompletionBody
-from router.protocols.schemas import UNSUPPORTED
 from router.protocols.tokenizing import DetokenizeBody, TokenizeBody
 from tests.support.models.checkpoints import VOCAB
 from tests.support.serving.agents import CLOCK, SCHEMA, WEATHER, json_format

@@ -7,8 +7,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 
+from router.protocols.bodies.custom_tools import InputDecoder
 from router.protocols.chat.body import ChatBody
-from router.protocols.custom_tools import InputDecoder
 from router.protocols.responses.body import ResponsesBody
 from tests.support.serving.agents import TOOLS
 from tests.support.serving.http import CHAT, HELLO, chat, named_events, streamed

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.errors import ApiError
-from router.protocols.json_text import limit_values, parse_json
+from router.protocols.bodies.json_text import limit_values, parse_json
 
 TRICKY = st.lists(st.sampled_from(["\\", '"', "[", "{", "1,", "u", "ud83d", "😀", "a"])).map(
     "".join

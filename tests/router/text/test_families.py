@@ -23,12 +23,12 @@ from router.protocols.prompts import PromptEncoder
 from router.protocols.responses.body import ResponsesBody
 from router.protocols.responses.reply import ResponsesReply
 from router.settings import ReasoningParser, RouterSettings, ToolCallParser
-from router.text.chat_renderer import ChatRenderer
-from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation
 from router.text.grammars.builder import build_grammar
 from router.text.grammars.spec import GrammarSpec
 from router.text.parsers.reply_parser import FORMS, find_markers
+from router.text.templates.chat_renderer import ChatRenderer
+from router.text.templates.chat_template import ChatTemplate
 from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import FinishReason, Output, SetupError, Token
 from tests.router.text.test_grammar_rules import think

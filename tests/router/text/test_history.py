@@ -13,10 +13,10 @@ import pytest
 import transformers
 
 from router.errors import ApiError
-from router.text import chat_renderer
-from router.text.chat_renderer import ChatRenderer
-from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, ToolOffer
+from router.text.templates import chat_renderer
+from router.text.templates.chat_renderer import ChatRenderer
+from router.text.templates.chat_template import ChatTemplate
 from tests.support import SHARED
 
 TEMPLATES = sorted(path.stem for path in (SHARED / "templates").glob("*.jinja"))

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.errors import ApiError
-from router.protocols.generation_body import SamplingFields
-from router.text.chat_template import read_template
+from router.protocols.bodies.generation_body import SamplingFields
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
+from router.text.templates.chat_template import read_template
 from router.text.tokenizer import TemplateOptions, Tokenizer
 from stage.api import SetupError
 from tests.support.models.checkpoints import VOCAB, save_tokenizer

@@ -6,7 +6,7 @@ from stage.collectives import SINGLE_RANK
 from stage.models.checkpoint import Checkpoint
 from stage.runner.model_runner import ModelRunner
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 from tests.support.devices.dry_run import DryCuda, DryGpu
 from tests.support.models.checkpoints import save_dense
 
@@ -65,7 +65,7 @@ def test_long_chunks_are_paid_for_by_the_pool_and_pair_with_short_ones(experts):
     prefill, decode = load(experts, **TIGHT), load(experts, is_prefill=False, **TIGHT)
     assert prefill.settings.max_num_batched_tokens == 8192
     assert prefill.buffers.kv.pages.nbytes <= GIB / 128 < decode.buffers.kv.pages.nbytes
-    assert prefill.signature == decode.signature
+    assert prefill.weights.signature == decode.weights.signature
     replacement = load(experts, max_model_len=prefill.max_model_len, **TIGHT)
     assert replacement.settings == prefill.settings
 

@@ -21,7 +21,7 @@ from stage.loading.quantized.formats import find_format
 from stage.loading.quantized.rounding import round_weight
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.weights import check_model
+from stage.startup.opening import check_model
 from tests.support.engines import local
 from tests.support.models import quantized
 from tests.support.models.checkpoints import edit_config, save_dense
@@ -275,9 +275,9 @@ def test_a_quantised_head_wins_over_the_embedding_that_it_was_tied_to(tiny, tmp_
 )
 def test_a_file_may_stand_in_for_the_config_key(tiny, tmp_path, way, name, rewrite):
     folder, _ = save_quantized(tiny, tmp_path, WAYS[way])
-    expected = load_and_watch(folder).stage.signature
+    expected = load_and_watch(folder).stage.weights.signature
     quantized.move_config(folder, name, rewrite)
-    assert load_and_watch(folder).stage.signature == expected
+    assert load_and_watch(folder).stage.weights.signature == expected
 
 
 def test_a_file_supplies_the_format_that_the_config_key_leaves_out(tiny, tmp_path):
@@ -360,12 +360,12 @@ def test_a_scheme_tells_the_size_of_its_weights(tiny, tmp_path, way, load_format
 
 def test_the_fingerprint_covers_scales_but_not_those_of_activations_and_kv(tiny, tmp_path):
     folder, _ = save_quantized(tiny, tmp_path, WAYS["fp8 by tensor"])
-    before, attention = load_and_watch(folder).stage.signature, "model.layers.0.self_attn"
+    before, attention = load_and_watch(folder).stage.weights.signature, "model.layers.0.self_attn"
     unused = "k_scale", "v_proj.v_scale", "kv_scale", "k_proj.output_scale", "q_proj.input_scale"
     edit_tensors(folder, lambda t: t.update({f"{attention}.{n}": torch.ones(()) for n in unused}))
-    assert load_and_watch(folder).stage.signature == before
+    assert load_and_watch(folder).stage.weights.signature == before
     edit_tensors(folder, lambda t: t[f"{attention}.q_proj.weight_scale"].mul_(2))
-    after = load_and_watch(folder).stage.signature
+    after = load_and_watch(folder).stage.weights.signature
     assert [key for key in after if after[key] != before[key]] == ["weights fingerprint"]
 
 
@@ -419,8 +419,8 @@ def test_the_flag_must_agree_with_weights_that_are_quantised(
     tiny, tmp_path, way, accepted, refused
 ):
     folder, _ = save_quantized(tiny, tmp_path, WAYS[way])
-    signature = load_and_watch(folder, quantization=accepted).stage.signature
-    assert signature == load_and_watch(folder).stage.signature
+    signature = load_and_watch(folder, quantization=accepted).stage.weights.signature
+    assert signature == load_and_watch(folder).stage.weights.signature
     words = f"--quantization {refused} cannot apply .* {re.escape(signature['weight type'])}"
     with pytest.raises(SetupError, match=words):
         local.load(folder, quantization=refused)

@@ -84,7 +84,7 @@ def test_nothing_compiles_after_the_warm_up(tiny, dtype, quantization):
 def test_dummy_weights_need_only_the_config_and_are_the_same_every_time(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     first, second = (local.load(tmp_path, load_format="dummy") for _ in range(2))
-    assert first.signature == second.signature != local.load(tiny).signature
+    assert first.weights.signature == second.weights.signature != local.load(tiny).weights.signature
     outputs = local.generate(first.create_engine(local.NoPeers()), PROMPTS, max_tokens=8)
     assert len({token.id for tokens in outputs for token in tokens}) > 8
 
@@ -93,7 +93,7 @@ def test_one_changed_weight_changes_the_fingerprint(tiny, folder):
     weights = load_file(tiny / "model.safetensors")
     weights["model.layers.1.mlp.up_proj.weight"][50, 30] += 1
     save_file(weights, folder / "model.safetensors")
-    ours, theirs = local.load(tiny).signature, local.load(folder).signature
+    ours, theirs = local.load(tiny).weights.signature, local.load(folder).weights.signature
     assert [key for key in ours if ours[key] != theirs[key]] == ["weights fingerprint"]
 
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stage.api import Request, SamplingParams, SetupError
-from stage.scheduler.policy import POLICIES
+from stage.scheduler.batching.policy import POLICIES
 from tests.support.engines import local
 from tests.support.engines.pair import split
 from tests.support.models.checkpoints import assert_greedy, edit_config

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from stage.api import SetupError
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from stage.settings import StageSettings
-from stage.weights import check_model
+from stage.startup.opening import check_model
 from tests.support.engines import local
 from tests.support.models import families
 from tests.support.models.checkpoints import assert_greedy, edit_config, save_dense
@@ -156,7 +156,7 @@ def test_the_counted_parameters_are_those_of_the_stored_matrices(tmp_path, famil
     matrices = [
         w for name, w in stored.items() if w.dim() > 1 and not any(map(name.count, skipped))
     ]
-    layers, active, head, table = stage.parameters
+    layers, active, head, table = stage.plan.parameters
     assert layers + head + table == sum(map(torch.numel, matrices))
     experts = stage.model.config.experts
     unchosen = experts and len(experts.layers) * (experts.count - experts.routing.top_k)
@@ -257,7 +257,7 @@ def test_every_stored_tensor_is_used_or_knowingly_skipped(tiny, tmp_path, name, 
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_weights(folder, lambda weights: weights.update({name: tensor}))
     if message is None:
-        assert local.load(folder).signature == local.load(tiny).signature
+        assert local.load(folder).weights.signature == local.load(tiny).weights.signature
     else:
         with pytest.raises(SetupError, match=message):
             local.load(folder)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from stage.api import Request, SamplingParams, SetupError
 from stage.models.checkpoint import Checkpoint
-from stage.weights import check_model
+from stage.startup.opening import check_model
 from tests.support.devices import gpu
 from tests.support.engines import local
 from tests.support.engines.pair import split

@@ -93,7 +93,7 @@ def test_a_worker_whose_whole_context_is_short_agrees_with_one_that_changes_fact
     folder, model = phi
     stage = local.load(folder, max_model_len=ORIGINAL)
     assert_right(model, stage.create_engine(local.NoPeers()), PROMPTS[:1])
-    assert stage.signature == local.load(folder).signature
+    assert stage.weights.signature == local.load(folder).weights.signature
 
 
 def test_each_gate_reaches_its_own_request_in_a_batch_of_short_and_long_ones(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from numba.core.runtime import _nrt_python, rtsys
 
 from stage.api import Request, SamplingParams, SetupError
-from stage.scheduler.policy import POLICIES
+from stage.scheduler.batching.policy import POLICIES
 from stage.scheduler.sequence import WorkKey
 from tests.support.engines import local
 from tests.support.models import checkpoints

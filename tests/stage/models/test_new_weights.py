@@ -31,10 +31,10 @@ def tokens(engine, **params):
 
 
 def update(stage, engine, folder):
-    fingerprint = stage.check_weights(folder)
+    fingerprint = stage.weights.check(folder)
     engine.scheduler.drop_cache()
-    stage.change(Overwrite(str(folder)))
-    assert stage.fingerprint == fingerprint
+    stage.weights.change(Overwrite(str(folder)))
+    assert stage.weights.fingerprint == fingerprint
 
 
 def assert_updates(old, new, params=(), **settings):
@@ -44,7 +44,7 @@ def assert_updates(old, new, params=(), **settings):
     before = tokens(engine, **dict(params))
     update(stage, engine, new)
     assert before != tokens(engine, **dict(params)) == tokens(expected, **dict(params))
-    assert stage.signature == fresh.signature
+    assert stage.weights.signature == fresh.weights.signature
 
 
 def tensors_of(root):
@@ -96,7 +96,7 @@ def test_no_tensor_of_the_other_kernels_keeps_an_old_value(tmp_path, family, ker
     assert not any(
         map(torch.equal, tensors_of(stage.model.lm_head), tensors_of(fresh.model.lm_head))
     )
-    stage.change(Overwrite(str(tmp_path / "new")))
+    stage.weights.change(Overwrite(str(tmp_path / "new")))
     for ours, theirs in zip(tensors_of(stage.model), expected, strict=True):
         assert torch.equal(ours, theirs)
 
@@ -144,7 +144,7 @@ def test_no_tier_serves_the_old_weights_kv_and_the_disk_keeps_it_for_a_rollback(
         return output.prefill_stats.cached_tokens
 
     assert (cached_tokens(), cached_tokens()) == (0, 80)
-    old = Namespace(weights=stage.fingerprint)
+    old = Namespace(weights=stage.weights.fingerprint)
     update(stage, engine, save_changed(tiny, tmp_path / "new"))
     assert cached_tokens() == 0
     engine.add(Request("late", (1,), SamplingParams(1), namespace=old))
@@ -176,16 +176,16 @@ def test_bad_weights_are_refused_with_their_cause(tiny, tmp_path, edit, words):
     if not callable(edit):
         edit_config(tmp_path, **edit)
     with pytest.raises(SetupError, match=words):
-        local.load(tiny, dtype="float16", kernels="reference").check_weights(tmp_path)
+        local.load(tiny, dtype="float16", kernels="reference").weights.check(tmp_path)
 
 
 def test_weights_that_take_another_form_in_memory_ask_for_a_restart(tiny, tmp_path):
     narrow = shutil.copytree(tiny, tmp_path / "narrow")
     save_dense(tmp_path / "wide").bfloat16().save_pretrained(narrow)
     stage = local.load(narrow)
-    stage.check_weights(tiny)
+    stage.weights.check(tiny)
     with pytest.raises(NeedsRestart):
-        stage.change(Overwrite(str(tiny)))
+        stage.weights.change(Overwrite(str(tiny)))
 
 
 def test_random_weights_give_way_to_real_ones(tiny):

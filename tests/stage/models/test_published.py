@@ -9,7 +9,7 @@ import pytest
 from stage.models import FAMILIES, model_class
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from stage.models.counting import count_parameters
-from stage.weights import check_model
+from stage.startup.opening import check_model
 from tests.support import SHARED
 from tests.support.engines import local
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from stage.api import Request, SamplingParams
-from stage.scheduler.policy import POLICIES
+from stage.scheduler.batching.policy import POLICIES
 from tests.support.engines import local
 from tests.support.models import checkpoints
 from tests.support.models.looped import Naive, save_looped

@@ -6,7 +6,7 @@ import pytest
 
 from stage.api import Costs
 from stage.scheduler.batch import Batch, CodaPurpose, Operation, Pass, Span
-from stage.scheduler.cost_model import CostModel
+from stage.scheduler.batching.cost_model import CostModel
 from tests.support.engines.simulation import World, request
 
 TRUE = Costs(coda=2e-3, loop=9e-3, row=1e-3, kv_read=1e-6, attention=3e-7)

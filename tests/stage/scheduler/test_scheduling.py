@@ -7,9 +7,9 @@ import pytest
 
 from stage.api import SamplingParams
 from stage.scheduler.batch import Operation
-from stage.scheduler.cost_model import SMALL_MODEL, CostModel
+from stage.scheduler.batching.cost_model import SMALL_MODEL, CostModel
+from stage.scheduler.batching.policy import POLICIES
 from stage.scheduler.exits import exit_rule_for
-from stage.scheduler.policy import POLICIES
 from stage.scheduler.sequence import Sequence, Wait, WorkKey
 from stage.scheduler.speculation.shallow_loops import ShallowLoops
 from stage.settings import StageSettings

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from stage.scheduler.batch import Operation
-from stage.scheduler.policy import POLICIES
+from stage.scheduler.batching.policy import POLICIES
 from stage.scheduler.sequence import Wait
 from tests.support.engines.simulation import VOCAB, World, request
 

@@ -140,7 +140,7 @@ def test_a_page_that_one_rank_cannot_read_is_a_miss_for_all(tiny, tmp_path):
     with group(tiny, 2, **SMALL, kv_disk_path=str(tmp_path)) as stage:
         cold = ask(engine := stage.create_engine(local.NoPeers()))
         forget_pool(engine)
-        with patch.object(stage.ranks[1]._disk, "read", return_value=False):
+        with patch.object(stage.ranks[1].weights.disk, "read", return_value=False):
             assert_like(ask(engine), cold, 0)
 
 

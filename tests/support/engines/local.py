@@ -9,7 +9,7 @@ from stage.collectives import SINGLE_RANK
 from stage.devices import open_device
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 from tests.support.models.checkpoints import VOCAB
 
 

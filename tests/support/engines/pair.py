@@ -54,7 +54,7 @@ class _Side:
                     name,
                     its.buffers.transfer_regions,
                     Partition(rank, degree),
-                    its.page_cut,
+                    its.plan.pages.cut,
                 )
                 for rank, its in enumerate(stage.ranks)
             ]

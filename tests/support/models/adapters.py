@@ -68,7 +68,7 @@ def save_changed(source, folder, seed=1, edit=None):
 
 def add(stage, folder):
     """Give a stage an adapter, and return its hash."""
-    stage.change(files := AdapterFiles.find(str(folder))).result()
+    stage.weights.change(files := AdapterFiles.find(str(folder))).result()
     return files.id
 
 

@@ -23,7 +23,7 @@ from stage.devices.cpu import CpuDevice
 from stage.engine import Engine
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import EXPERTS_SHAPE

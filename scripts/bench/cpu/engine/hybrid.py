@@ -22,7 +22,7 @@ from stage.engine import Engine
 from stage.kernels.cpu import recurrent
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import SMALL_HYBRID_SHAPE

@@ -32,7 +32,7 @@ from stage.layers.weight_loader import WeightLoader
 from stage.loading.weight_reader import release_freed_memory
 from stage.models.checkpoint import Checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import DEEPSEEK_SHAPE, GPT_OSS_SHAPE

@@ -20,7 +20,7 @@ from stage.devices.cpu import CpuDevice
 from stage.layers.weight_loader import release_freed_memory
 from stage.models.checkpoint import Checkpoint, find_checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import SMOLLM

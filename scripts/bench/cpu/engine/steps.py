@@ -29,7 +29,7 @@ from stage.kernels.cpu import graph, onednn
 from stage.kernels.quantization import EIGHT_BIT_TYPES
 from stage.models.checkpoint import find_checkpoint
 from stage.settings import StageSettings
-from stage.startup import Stage
+from stage.startup.stage import Stage
 
 sys.path.append(str(Path(__file__).parents[2]))
 from lib import SMOLLM
@@ -122,7 +122,7 @@ def main() -> None:
     engine, config = stage.create_engine(SimpleNamespace(poll=list)), stage.model.config
     dtype = stage.model.kernels.dtype
 
-    layers, head = stage.parameters.active, stage.parameters.head
+    layers, head = stage.plan.parameters.active, stage.plan.parameters.head
     width = 2 * config.num_layers * config.head_dim
     stored = min(dtype.itemsize, getattr(torch, config.stored_dtype).itemsize)
     stored = 1 if args.quantization else stored

@@ -34,7 +34,7 @@ from stage.kernels.cpu.primitives.products import LANES
 from stage.kernels.cpu.primitives.simd import address, aligned, pointer, to_bits, unpack
 from stage.kernels.cpu.primitives.softmax import LOG2_E, exp2, sortable
 from stage.kernels.cpu.primitives.tile import ROWS, multiply
-from stage.kernels.cpu.primitives.vector import WIDE, at_least, load, store
+from stage.kernels.cpu.primitives.vector import at_least, copy, load, store
 from stage.kernels.cpu.rowwise import normalise
 
 _CHUNK = 16 * ROWS  # tokens
@@ -112,7 +112,7 @@ def _write(
     buffer = np.empty(queries.width, float32)
     for row in claim_tasks(thread):
         key, mean = address(buffer, (0,)), float32(0)
-        _copy(key, _address(keys, row, 0), len(buffer))
+        copy(key, _address(keys, row, 0), len(buffer))
         for i in range(len(bias)):
             mean += buffer[i]
         for i in range(len(bias)):
@@ -122,7 +122,7 @@ def _write(
             buffer[i] += bias[i]
         _rotate(buffer, queries.dim, rows, row)
         position = as_index(rows.metadata[row, POSITION])
-        _copy(_stored(rows, row, position, queries.first), key, len(buffer))
+        copy(_stored(rows, row, position, queries.first), key, len(buffer))
 
 
 @kernel
@@ -148,14 +148,14 @@ def _attend(
             tokens = min(_CHUNK, length - start)
             for index in range(tokens):
                 token = as_index(chosen[row, start + index]) if chosen.shape[1] else start + index
-                _copy(address(own.keys, (index,)), _stored(rows, row, token, 0), queries.width)
+                copy(address(own.keys, (index,)), _stored(rows, row, token, 0), queries.width)
             _multiply_keys(own, tokens, heads)
             _weigh(weights, sums, softmax, own.scores, tokens, heads)
             _multiply(sums, weights, own.keys, (heads, tokens, queries.dim), own.offsets, start > 0)
         for head in range(heads):
             _rescale(sums, head, float32(1) / softmax[1, head])
             target = address(out, ((first_head + head) * count + row,))
-            _copy(target, address(sums, (head,)), queries.dim)
+            copy(target, address(sums, (head,)), queries.dim)
 
 
 @inline
@@ -207,7 +207,7 @@ def _score(
             tokens = min(_CHUNK, end - start)
             for index in range(tokens):
                 key = _stored(rows, row, start + index, queries.first)
-                _copy(address(own.keys, (index,)), key, queries.width)
+                copy(address(own.keys, (index,)), key, queries.width)
             _multiply_keys(own, tokens, heads)
             for index in range(tokens):
                 scores, total = address(own.scores, (index,)), load(factors, 0, 0, LANES)
@@ -274,8 +274,8 @@ def _load_queries(
     buffer, dim = np.empty(queries.width, float32), queries.dim
     for column in range(min(out.shape[1], queries.heads - first_head)):
         head = first_head + column
-        _copy(address(buffer, (0,)), _address(queries.plain, row, head), dim)
-        _copy(address(buffer, (dim,)), _address(queries.rotary, row, head), len(buffer) - dim)
+        copy(address(buffer, (0,)), _address(queries.plain, row, head), dim)
+        copy(address(buffer, (dim,)), _address(queries.rotary, row, head), len(buffer) - dim)
         _rotate(buffer, dim, rows, row)
         for i in range(len(buffer)):
             out[i, column] = buffer[i] * scale
@@ -333,12 +333,6 @@ def _rotate(buffer: Array, first: int, rows: LayerRows, row: int) -> None:
 def _rescale(sums: Array, head: int, factor: float32) -> None:
     for i in range(sums.shape[1]):
         sums[head, i] *= factor
-
-
-@inline
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
-    for at in range(0, count, WIDE):
-        store(target, at, count, load(source, at, count, WIDE))
 
 
 @inline

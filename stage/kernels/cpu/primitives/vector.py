@@ -19,7 +19,7 @@ from stage.kernels.cpu.primitives.simd import F32, I16, I32, emit_call, emit_spl
 
 Vector = Any
 
-WIDE = 64  # the length at which `encode` works
+WIDE = 64  # the length at which `copy` and `encode` work
 _TINY = float32(1e-30)  # so that a scale has an inverse
 
 
@@ -204,6 +204,13 @@ def _emit_reduction(builder: Any, vector: Any, combine: Callable[[Any, Any], Any
         halves = range(count // 2), range(count // 2, count)
         vector = combine(*(simd.emit_lanes(builder, vector, half) for half in halves))
     return builder.extract_element(vector, I32(0))
+
+
+@inline
+def copy(target: Pointer, source: Pointer, count: int) -> None:
+    """Copy so many elements, and convert them to the target's type."""
+    for at in range(0, count, WIDE):
+        store(target, at, count, load(source, at, count, WIDE))
 
 
 @inline

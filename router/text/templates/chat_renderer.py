@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from router.errors import ApiError
-from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation, Json, ToolOffer
-from router.text.history import Ability, MendedChat
 from router.text.markers import HARMONY, THINK_BRACKETS, THINK_TAGS, THOUGHT_MARKERS, ThoughtMarkers
 from router.text.parsers.forms import ToolForm
 from router.text.parsers.json_calls import Harmony
 from router.text.parsers.reply_parser import FORMS, Thought
-from router.text.probes import (
+from router.text.templates.chat_template import ChatTemplate
+from router.text.templates.history import Ability, MendedChat
+from router.text.templates.probes import (
     PROBE_CALL,
     PROBE_TOOLS,
     find_abilities,

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from router.errors import ApiError
-from router.protocols.json_text import parse_json
-from router.protocols.schemas import Object
+from router.protocols.bodies.json_text import parse_json
+from router.protocols.bodies.schemas import Object
 from router.text.conversation import Json, Tool, ToolOffer
 from router.text.json_schema import as_list
 

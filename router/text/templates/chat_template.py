@@ -11,7 +11,7 @@ import jinja2
 
 from router.errors import ApiError
 from router.text.conversation import IMAGE_STAND_IN, image_stand_in
-from router.text.sandbox import compile_template
+from router.text.templates.sandbox import compile_template
 from stage.api import SetupError
 
 _THOUGHT_FIELDS = "reasoning_content", "thinking", "reasoning"  # the first that a turn has counts

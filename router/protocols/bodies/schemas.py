@@ -7,7 +7,7 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from router.errors import ApiError
-from router.protocols.json_text import parse_json
+from router.protocols.bodies.json_text import parse_json
 
 log = logging.getLogger(__name__)
 

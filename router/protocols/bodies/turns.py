@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Protocol, Self
 
 from router.errors import refusal
-from router.protocols.parts import Parts, Text, text_of
-from router.protocols.schemas import Object
-from router.protocols.tools import as_object
+from router.protocols.bodies.parts import Parts, Text, text_of
+from router.protocols.bodies.schemas import Object
+from router.protocols.bodies.tools import as_object
 from router.text.conversation import ImagePart, Json, image_stand_in
 
 _STATUS_PREFIXES = {

@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from router.protocols.json_text import parse_json
-from router.protocols.schemas import Object
-from router.protocols.tools import Function, ToolName, as_object
+from router.protocols.bodies.json_text import parse_json
+from router.protocols.bodies.schemas import Object
+from router.protocols.bodies.tools import Function, ToolName, as_object
 from router.text.conversation import Json
 from router.text.events import ArgumentsDelta, CallStart, Event
 

@@ -17,10 +17,10 @@ from stage.scheduler.batch import (
     chunk_loop_spans,
     chunk_span,
 )
-from stage.scheduler.cost_model import CostModel
-from stage.scheduler.encoder import Encoder
+from stage.scheduler.batching.cost_model import CostModel
+from stage.scheduler.batching.encoder import Encoder
+from stage.scheduler.batching.policy import CODA, POLICIES, WAIT, Policy, Works
 from stage.scheduler.exits import exit_rule_for
-from stage.scheduler.policy import CODA, POLICIES, WAIT, Policy, Works
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.resources.kv_cache_manager import KVCacheManager
 from stage.scheduler.sequence import Chunk, Sequence, Wait, WorkKey

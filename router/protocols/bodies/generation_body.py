@@ -9,9 +9,9 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from router.errors import ApiError
-from router.protocols.formats import FormatFields
-from router.protocols.schemas import Body, Object, TokenIds, to_api_error
-from router.protocols.turns import Turns
+from router.protocols.bodies.formats import FormatFields
+from router.protocols.bodies.schemas import Body, Object, TokenIds, to_api_error
+from router.protocols.bodies.turns import Turns
 from router.text.conversation import Conversation, Json
 from stage.api import MAX_LOGPROBS, SetupError
 

@@ -7,7 +7,7 @@ from itertools import count
 
 from router.errors import ApiError
 from router.text.conversation import Json
-from router.text.history import Ability
+from router.text.templates.history import Ability
 
 Render = Callable[[list[Json], Sequence[Json]], str]  # from turns and tools
 

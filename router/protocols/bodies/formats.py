@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from router.errors import ApiError
-from router.protocols.json_text import parse_json
-from router.protocols.schemas import Object
+from router.protocols.bodies.json_text import parse_json
+from router.protocols.bodies.schemas import Object
 from router.text.conversation import Json, OutputFormat
 
 ANY_OBJECT = {"type": "object"}

@@ -1,0 +1,1 @@
+"""What the APIs' request bodies share: fields, formats, turns and tools."""
