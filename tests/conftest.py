@@ -15,6 +15,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.support")
 
 importlib.import_module("tests.support.devices.gpu")  # first, since transformers may import Triton
+importlib.import_module("tests.support.devices.fences")  # before any CPU kernel is linked
 
 from tests.support.models import checkpoints, looped  # noqa: E402
 from tests.support.serving import agents, cluster, faulty  # noqa: E402
@@ -27,6 +28,7 @@ DIVIDED = "tests/stage/kernels/test_triton_compiles.py"
 
 def pytest_addoption(parser):
     parser.addoption("--stress-seconds", type=float, help="how long each timed stress test runs")
+    parser.addoption("--stress-requests", type=int, default=0, help="the fewest that a soak serves")
     parser.addoption("--stress-seed", type=int, default=0, help="for the stress tests' choices")
 
 

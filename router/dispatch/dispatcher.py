@@ -216,8 +216,7 @@ class Dispatcher:
         if output.finish_reason is FinishReason.HANDOFF_FAILED:
             self._resume_after_handoff(generation, pair, output.error)
         elif output.finish_reason is FinishReason.ERROR:
-            status = 400 if output.error.startswith(GRAMMAR_ERROR) else 500
-            self._fail(generation, ApiError(status, output.error))
+            self._fail_for_worker(generation, pair, output.error)
         else:
             if output.prefill_stats:
                 self._attempts.record_first_token(generation, pair)
@@ -352,6 +351,13 @@ class Dispatcher:
         self._fail(generation, ApiError(503, f"no worker is alive, after a wait of {seconds:g} s"))
 
     # Finishing.
+
+    def _fail_for_worker(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
+        """A grammar's fault is its client's. Any other may be a worker's, so it is logged."""
+        if not (is_clients := reason.startswith(GRAMMAR_ERROR)):
+            problem = f"{generation.attempt} failed on {pair.decode.id}: {reason}"
+            log.warning("%s", problem, extra=generation.request.log_extra)
+        self._fail(generation, ApiError(400 if is_clients else 500, reason))
 
     def _fail(self, generation: Generation, error: ApiError) -> None:
         """Fail a generation, and abort the other choices of its request."""

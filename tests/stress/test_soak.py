@@ -15,6 +15,8 @@ import httpx
 import psutil
 import pytest
 
+from tests.stress.conftest import SLOWEST_REQUEST_S
+from tests.support.models.adapters import save_looped_adapter
 from tests.support.models.checkpoints import VOCAB
 from tests.support.models.looped import save_looped
 from tests.support.serving.cluster import GREEDY, KEY, at_once, is_running, serve, until
@@ -40,7 +42,8 @@ def make_case(rng, kind):
     fields = {"prompt": [rng.randrange(VOCAB) for _ in range(rng.randint(1, 60))]}
     fields |= {"max_tokens": rng.randint(1, 12), "logprobs": 2, "return_tokens_as_token_ids": True}
     options = {"schema": {"guided_json": BITS}, "shallow": {"max_loops": 2}, "plain": {}}
-    return COMPLETIONS, fields | options.get(kind, {"exit_threshold": 0.7, "min_loops": 1})
+    options |= {"gated": {"exit_threshold": 0.7, "min_loops": 1}, "adapted": {"model": "tuned"}}
+    return COMPLETIONS, fields | options[kind]
 
 
 def clear_cases(server, rng):
@@ -53,7 +56,7 @@ def clear_cases(server, rng):
         _, path, fields = case
         return case, server.http.post(path, json=GREEDY | fields).json()["choices"]
 
-    kinds = ["tool", "schema", "shallow", "gated", *["plain"] * 16]
+    kinds = ["tool", "schema", "shallow", "gated", *["adapted"] * 4, *["plain"] * 12]
     rounds = ([(kind, *make_case(rng, kind)) for kind in kinds] for _ in range(CASES))
     for (kind, path, fields), (choice,) in chain.from_iterable(at_once(answer, r) for r in rounds):
         tops = choice["logprobs"]["top_logprobs"] if path == COMPLETIONS else []
@@ -144,7 +147,7 @@ def footprint(pid, port):
     return {"MB": process.memory_info().rss / 1e6, "descriptors": process.num_fds() - clients}
 
 
-def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, seconds):
+def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, seconds, requests):
     """The `both` worker has two ranks, and the collector of spans is down.
 
     Growth is judged only in runs of two minutes or more, after a quarter that fills every cache.
@@ -158,14 +161,18 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
     options += ["--kv-offloading-size", TIER_GIB, "--kv-disk-size", TIER_GIB]
     options += ["--kv-disk-path", tmp_path / "disk", "--set", "stage.always_load=true"]
     options += ["--admin-key", KEY, "--set", f"tenants={json.dumps(TENANTS)}", "--auto-roles"]
-    options += ["--enable-lora", "--otlp-traces-endpoint", "http://127.0.0.1:9/v1/traces"]
-    with serve(save_looped(tmp_path, "ouro"), *options) as server:
+    options += ["--otlp-traces-endpoint", "http://127.0.0.1:9/v1/traces"]
+    options += ["--lora-modules", f"tuned={tmp_path / 'adapter'}"]
+    (base := tmp_path / "base").mkdir()
+    save_looped_adapter(save_looped(base, "ouro"), tmp_path / "adapter")
+    with serve(base, *options) as server:
         cases = list(islice(clear_cases(server, rng), CASES))
         spared = {role: server.workers(role)[0]["pid"] for role in ("prefill", "decode")}
         spared["router"] = server.routers()[0]["pid"]
         watched, marks, totals = {"supervisor": server.process.pid, **spared}, [], Counter()
         for share in [0.25] * 4 if seconds >= 120 else [1]:
-            totals += churn(server, cases, set(spared.values()), rng, share * seconds)
+            length = share * seconds, share * requests
+            totals += churn(server, cases, set(spared.values()), rng, *length)
             until(lambda: {each["state"] for each in ask(server.routers)} == {"ready"})
             server.wait_until_whole()
             server.assert_nothing_held()
@@ -179,11 +186,11 @@ def test_no_token_is_wrong_no_request_fails_and_nothing_grows(tmp_path, rng, sec
         assert mark[name][unit] - marks[0][name][unit] <= most, (name, unit)
 
 
-def churn(server, cases, spared, rng, seconds):
+def churn(server, cases, spared, rng, seconds, requests):
     """In a long run, faults are further apart, or starting workers would take all the CPU.
 
-    A run goes on past its time until every role has had a fault, clients have felt them, and pages
-    have been loaded.
+    A run goes on past its time until it has served its requests, every role has had a fault,
+    clients have felt them, and pages have been loaded.
     """
     stop, doomed, pause_s = threading.Event(), set(), min(seconds / 2, 90)
     jobs = [partial(client, server, cases, doomed)] * CLIENTS
@@ -194,10 +201,11 @@ def churn(server, cases, spared, rng, seconds):
     def is_over():
         if any(job.done() for job in running):  # it has failed
             return True
-        awaited = *ROLES, "left early", "cut off with a router"
+        awaited = *ROLES, "adapted", "left early", "cut off with a router"
         awaited += "tokens from peer", "tokens from disk"
         has_seen_all = all(any(seen[name] for seen in tallies) for name in awaited)
-        return has_seen_all and ask(partial(server.count, "resumes"))
+        has_served = sum(seen["requests"] for seen in tallies) >= requests
+        return has_seen_all and has_served and ask(partial(server.count, "resumes"))
 
     with ThreadPoolExecutor(len(jobs)) as pool:
         running = [
@@ -206,7 +214,7 @@ def churn(server, cases, spared, rng, seconds):
         ]
         try:
             wait(running, seconds, FIRST_EXCEPTION)
-            until(is_over, seconds=180)
+            until(is_over, seconds=180 + requests * SLOWEST_REQUEST_S)
         finally:
             stop.set()
     for job in running:

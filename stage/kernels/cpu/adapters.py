@@ -18,7 +18,7 @@ from stage.kernels.cpu.primitives.simd import (
     prefetch,
     unpack,
 )
-from stage.kernels.cpu.primitives.vector import WIDE, load, store, total
+from stage.kernels.cpu.primitives.vector import WIDE, copy, load, store, total
 
 _VALUE_BYTES = 2
 _AHEAD_BYTES = 2048
@@ -49,25 +49,20 @@ def _add_deltas(
 ) -> None:
     out, x, entries = unpack(out_handle), unpack(x_handle), pointer(entries_address, np.int32(0))
     inputs, buffer = x.shape[1], aligned(1, out.shape[1], float32)
-    sums, b_start = address(buffer, (0,)), _VALUE_BYTES * (inputs + -inputs % ALIGNMENT)
+    b_start = _VALUE_BYTES * (inputs + -inputs % ALIGNMENT)
     for row in claim_tasks(thread):
+        sums = address(buffer, (0,))  # in the loop, or the buffer would be freed before it
         for at in range(entries[row] + first, entries[row] + first + count * (entries[row] >= 0)):
             rank, width = places[at, 1], places[at, 3]
             if rank:
                 target = address(out, (row, places[at, 2]))
                 start = location(address(values, (places[at, 0],)))
-                _copy(sums, target, width)
+                copy(sums, target, width)
                 for each in range(rank):
                     factor = _dot(address(x, (row,)), start, inputs) * _UNIT * scales[at, each]
                     _add_scaled(sums, start + b_start, width, factor)
                     start += b_start + _VALUE_BYTES * (width + -width % ALIGNMENT)
-                _copy(target, sums, width)
-
-
-@inline
-def _copy(target: Pointer, source: Pointer, width: int) -> None:
-    for at in range(0, width, WIDE):
-        store(target, at, width, load(source, at, width, WIDE))
+                copy(target, sums, width)
 
 
 @inline

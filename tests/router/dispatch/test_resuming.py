@@ -191,6 +191,16 @@ def test_eight_failures_do_not_count_against_a_request_that_is_queued_behind_a_h
             assert low.finish_reason is (FinishReason.LENGTH if is_served else FinishReason.ERROR)
 
 
+def test_a_request_that_a_worker_fails_is_logged_with_that_worker_and_the_cause(run, caplog):
+    @run
+    async def _(stand):
+        worker = await stand.join("w0")
+        with stand.run():
+            worker.answer(await worker.next_request(), finish=FinishReason.ERROR)
+            await eventually(lambda: not stand.dispatcher.unfinished)
+        assert "failed on w0: a reason" in caplog.text
+
+
 def test_the_other_choices_of_a_request_that_kills_workers_get_no_turn(run):
     @run
     async def _(stand):

@@ -36,6 +36,7 @@ from tests.support.devices.kernels import (
 # isort: split
 # Triton is imported only after `gpu` has chosen between compiling and interpreting.
 from stage.kernels.gpu import sampling
+from stage.kernels.gpu.trials import adapters
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,13 @@ def test_linear_equals_the_reference(kind, stored, shape):
     for rows in [*range(1, 15), 47, 48, 49, 130]:
         x = torch.randn(rows, inputs).to(tuned.dtype)
         assert_close(ours(x.to(tuned.device)), reference(x))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_deltas_of_adapters_equal_the_reference(kind):
+    tuned, plain = both(kind)
+    check = adapters.trial(16, tuned.dtype).make_check()
+    assert_close(*check(tuned)(), *check(plain)())
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -91,7 +91,8 @@ def address(_: Any, x: Any, index: Any) -> Any:
     """`address(x, (i, j, ...))` returns a pointer to that element, which may lie past the end.
 
     Indices that are left out are 0, and the address of None is None. Unlike a slice, an address
-    costs no reference count, and it does not keep `x` alive.
+    costs no reference count, and it does not keep `x` alive: numba frees an array after the last
+    use of its name. So take the address of a kernel's own array inside the loop that uses it.
     """
     if x == types.none:
         return x(x, index), lambda context, *_: context.get_dummy_value()
