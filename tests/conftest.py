@@ -11,6 +11,7 @@ gc.disable()  # until all is imported, which otherwise spends seconds on walking
 # Tests share cores with each other, and a thread that spins there holds up the one it waits for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # threads only slow a tiny model's loading
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -52,6 +53,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(50_000)  # with the usual 700, collecting takes much of a test's time
     gc.enable()
 
 

@@ -17,7 +17,7 @@ def explain_cluster(url: str, api_key: str | None, seconds: float, as_json: bool
     if as_json:
         print(json.dumps(found, indent=2))
         return
-    print(f"{found['requests']} requests got their first token in the last {found['seconds']:g} s.")
+    print(f"First tokens in the last {found['seconds']:g} s: {found['requests']}")
     means = found["mean_seconds"]
     for phase, mean_s in means.items():
         print(f"  {phase:<9}{mean_s:9.3f} s{mean_s / (sum(means.values()) or 1):6.0%}")

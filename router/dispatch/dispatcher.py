@@ -355,7 +355,8 @@ class Dispatcher:
     def _fail_for_worker(self, generation: Generation, pair: WorkerPair, reason: str) -> None:
         """A grammar's fault is its client's. Any other may be a worker's, so it is logged."""
         if not (is_clients := reason.startswith(GRAMMAR_ERROR)):
-            problem = f"{generation.attempt} failed on {pair.decode.id}: {reason}"
+            workers = " or ".join(dict.fromkeys([pair.prefill.id, pair.decode.id]))
+            problem = f"{generation.attempt} failed on {workers}: {reason}"
             log.warning("%s", problem, extra=generation.request.log_extra)
         self._fail(generation, ApiError(400 if is_clients else 500, reason))
 

@@ -69,9 +69,6 @@ class BlocksReply(Reply):
     def _generation(self) -> Generation:
         return self.parsed.generations[0]
 
-    def _id(self, prefix: str) -> str:
-        return f"{prefix}_{self.parsed.id.partition('-')[2]}"
-
     def _frame(self, event: Json) -> bytes:
         return named_event(event)
 

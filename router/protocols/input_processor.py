@@ -93,7 +93,7 @@ class InputProcessor:
 
     def completion(self, body: CompletionBody) -> ParsedRequest:
         spec = GrammarSpec(body.output_format(), self.settings.max_schema_depth)
-        parsed, tokens = self._parsed_request("cmpl", body, len(body.prompt), spec), 0
+        parsed, tokens = self._parsed_request(body, len(body.prompt), spec), 0
         params = replace(self._sampling_params(body, self.eos_token_ids), logprobs=body.logprobs)
         salt = self._salt(body)
         for number, given in enumerate(body.prompt):
@@ -133,7 +133,7 @@ class InputProcessor:
                 "a format or a forced call begins a reply, so it cannot continue the last turn"
             )
             raise refusal(f"{spec.place}: {problem}")
-        parsed = self._parsed_request("chatcmpl", body, 1, spec)
+        parsed = self._parsed_request(body, 1, spec)
         salt = self._salt(body)
         if chat.images and params.exit_from is not None:
             raise refusal("exit_from: it cannot be used with images")
@@ -166,7 +166,7 @@ class InputProcessor:
         return salt_of(self.settings.cache_owner(self.tenant), body.cache_salt)
 
     def _parsed_request(
-        self, kind: str, body: GenerationBody, prompts: int, spec: GrammarSpec
+        self, body: GenerationBody, prompts: int, spec: GrammarSpec
     ) -> ParsedRequest:
         limit = min(self.settings.max_sequences, self.settings.max_waiting)
         if prompts * body.n > limit:
@@ -175,7 +175,7 @@ class InputProcessor:
         usage, can_see = body.stream_options, bool(self.encoder.images)
         items = body.items_to_store(can_see) if self.settings.max_stored_bytes else None
         return ParsedRequest(
-            id=f"{kind}-{uuid.uuid4().hex}",
+            id=body.reply_id_prefix + uuid.uuid4().hex,
             tenant=self.tenant,
             stream=body.stream,
             include_usage=usage.include_usage,

@@ -44,12 +44,19 @@ class ServedWeights:
         self.disk: DiskPages | None = None
         self._model, self._adapters, self._checkpoint = model, adapters, checkpoint
         self._settings, self._pages, self._ranks = settings, pages, ranks
+        assert settings.max_model_len
+        # A page on a disk outlives the cluster, so more than the signature decides what it means.
+        # Within LongRoPE's short context, no page's namespace says which factors it was made with.
+        self._meaning = {
+            "config.json": json.dumps(checkpoint.config, sort_keys=True),
+            "is always short": str(settings.max_model_len <= model.config.short_context),
+        }
         self._sign(loader)
 
     def open_disk(self, folder: EntryFolder) -> DiskPages:
         """Open the pages that these weights have made. Those of other weights are never seen."""
-        pages, partition = self._pages, self._ranks.partition
-        self.disk = DiskPages(folder, self._meaning(), pages.cut, pages.part_bytes, partition)
+        pages, meaning = self._pages, self._meaning | self.signature
+        self.disk = DiskPages(folder, meaning, pages.cut, pages.part_bytes, self._ranks.partition)
         return self.disk
 
     def can_serve(self, namespace: Namespace) -> bool:
@@ -89,7 +96,7 @@ class ServedWeights:
             raise NeedsRestart(OTHER_FORM)
         self._sign(loader)
         if self.disk:
-            self.disk.set_meaning(self._meaning())
+            self.disk.set_meaning(self._meaning | self.signature)
 
     def _sign(self, loader: WeightLoader) -> None:
         settings, config, pages = self._settings, self._model.config, self._pages
@@ -106,13 +113,3 @@ class ServedWeights:
             "model config": str(config),
             "attention": f"{zlib.crc32(str(config.attention).encode()):08x}",
         }
-
-    def _meaning(self) -> dict[str, str]:
-        """Return all that a page on a disk depends on, since it outlives this cluster."""
-        assert self._settings.max_model_len
-        # Within LongRoPE's short context, no page's namespace says which factors it was made with.
-        is_always_short = self._settings.max_model_len <= self._model.config.short_context
-        return {
-            "config.json": json.dumps(self._checkpoint.config, sort_keys=True),
-            "is always short": str(is_always_short),
-        } | self.signature

@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -86,6 +86,7 @@ class StreamOptions(Object):
 class GenerationBody(Body, SamplingFields, FormatFields):
     """Every API takes these fields, beside its own."""
 
+    reply_id_prefix: ClassVar[str] = "cmpl-"
     n: int = Field(1, ge=1, lt=2**63)
     max_tokens: int | None = Field(None, ge=1)  # None means the rest of the context
     min_tokens: int = Field(0, ge=0)

@@ -1,7 +1,7 @@
 """The body of a chat completion."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -201,6 +201,7 @@ class ChatFields(ConversationFields):
 
 
 class ChatBody(ConversationBody, ChatFields):
+    reply_id_prefix: ClassVar[str] = "chatcmpl-"
     unsupported = UNSUPPORTED | {"echo": (False,)}
 
     messages: Messages

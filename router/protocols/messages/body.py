@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag
 
@@ -166,6 +166,7 @@ class CountTokensBody(ConversationBody):
 
 
 class MessagesBody(CountTokensBody):
+    reply_id_prefix: ClassVar[str] = "msg_"
     max_tokens: int = Field(ge=1)
     n: int = Field(1, ge=1, le=1)
     stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))

@@ -45,7 +45,7 @@ class MessagesReply(BlocksReply):
     def _message(self) -> Json:
         usage = self._usage()
         return {
-            "id": self._id("msg"),
+            "id": self.parsed.id,
             "type": "message",
             "role": "assistant",
             "model": self._model,

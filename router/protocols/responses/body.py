@@ -1,7 +1,7 @@
 """The body of a request for a response."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.json import encode
 from pydantic import AliasChoices, BeforeValidator, Field, PrivateAttr, TypeAdapter
@@ -224,6 +224,7 @@ class ReasoningOptions(Object):
 
 
 class ResponsesBody(ConversationBody):
+    reply_id_prefix: ClassVar[str] = "resp_"
     unsupported = UNSUPPORTED | {
         **dict.fromkeys(["conversation", "prompt", "messages"], ()),
         "background": (False,),

@@ -95,7 +95,7 @@ class ResponsesReply(BlocksReply):
             "temperature": params.temperature,
             "top_p": params.top_p,
             **self.parsed.echoed_fields,
-            "id": self._id("resp"),
+            "id": self.parsed.id,
             "object": "response",
             "created_at": self._created,
             "model": self._model,
@@ -132,7 +132,8 @@ class ResponsesReply(BlocksReply):
         return {"name": name}
 
     def _item_id(self, block: ReplyBlock) -> str:
-        return f"{self._id(self._kind(block).id_prefix)}{block.number}"
+        own = self.parsed.id.partition("_")[2]
+        return f"{self._kind(block).id_prefix}_{own}{block.number}"
 
     def _event(self, kind: str, block: ReplyBlock, **fields: object) -> Json:
         event: Json = {"type": kind, "item_id": self._item_id(block), "output_index": block.number}

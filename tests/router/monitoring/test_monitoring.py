@@ -9,7 +9,22 @@ from itertools import accumulate, pairwise
 import pytest
 
 from tests.support.serving.cluster import serve, stopped, until
-from tests.support.serving.http import ids
+from tests.support.serving.http import HELLO, ids
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "prefix"),
+    [
+        ("completions", {"prompt": "a", "max_tokens": 1}, "cmpl-"),
+        ("chat/completions", {"messages": HELLO, "max_tokens": 1}, "chatcmpl-"),
+        ("messages", {"messages": HELLO, "max_tokens": 1}, "msg_"),
+        ("responses", {"input": HELLO, "max_output_tokens": 1}, "resp_"),
+    ],
+)
+def test_the_log_has_the_id_that_the_client_got(server, path, body, prefix):
+    name = server.http.post(f"/v1/{path}", json=body).json()["id"]
+    assert name.startswith(prefix)
+    until(lambda: f"reply_id={name} " in server.log)
 
 
 def test_a_request_that_two_workers_share_is_counted_once(server):
