@@ -93,11 +93,11 @@ def test_restarts_back_off_and_end_unless_a_worker_recovers(tmp_path, slept, cap
 ROUTER = """
 from pd.host.child import receive_spec
 from pd.router.spec import RouterSpec
-from router.supervision import CODEC, FatalError, Loaded
+from router.supervision import CODEC, FatalError, TextLoaded
 from transport.pipe import Pipe
 is_first, pipe = receive_spec(RouterSpec).is_first, Pipe(0, CODEC)
 next(pipe.receive(None))
-pipe.send(Loaded("") if is_first else FatalError("it has no tokenizer"))
+pipe.send(TextLoaded("") if is_first else FatalError("it has no tokenizer"))
 next(pipe.receive(None))
 """
 

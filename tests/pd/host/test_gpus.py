@@ -163,7 +163,8 @@ def test_a_rank_touches_only_its_own_gpu_from_every_thread(monkeypatch, spawned)
     pool = mock.MagicMock(is_cuda=True, device=torch.device("cuda", 1))
     pool.flatten.return_value, pool.__len__.return_value = pool, 1
     pool.data_ptr.return_value = pool[0].nbytes = 64
-    stage = mock.Mock(page_cut=PageCut(2))
+    stage = mock.Mock()
+    stage.plan.pages.cut = PageCut(2)
     stage.buffers.transfer_regions = {"pages": pool, "rows": pool}
     agent = mock.Mock(get_new_notifs=poll)
     with (
