@@ -17,11 +17,11 @@ import uvloop
 
 from pdloop import checks
 from pdloop.bench.completions import complete, encode, first_model
-from pdloop.bench.history import History
 from pdloop.bench.progress import RunProgress
 from pdloop.bench.result import Failure, Record, Result, Settings, TurnRecord
 from pdloop.bench.stream import StreamedReply
 from pdloop.bench.summary import summarise
+from pdloop.bench.transcript import Transcript
 from pdloop.bench.workload import Workload, WorkloadRequest
 from pdloop.client.address import base_url, clean_key
 from pdloop.client.http import HttpClient
@@ -151,9 +151,9 @@ class _Run:
         """Send a conversation's turns. Those after a failed one fail too, for want of its reply."""
         indices, requests = self._chains[conversation], self._workload.requests
         turns = [turn for index in indices if (turn := requests[index].turn)]
-        history, ended = History(turns), start
+        transcript, ended = Transcript(turns), start
         for index, turn in zip(indices, turns, strict=True):
-            prompt, ideal_tokens = history.next_prompt(turn, requests[index].prompt)
+            prompt, ideal_tokens = transcript.next_prompt(turn, requests[index].prompt)
             request = replace(requests[index], prompt=prompt)
             body = encode(request, self._model)
             if turn.number:
@@ -172,7 +172,7 @@ class _Run:
             if failure:
                 self._give_up(range(index + 1, indices.stop))
                 return
-            history.add(turn, prompt, reply, record.output_tokens)
+            transcript.add(turn, prompt, reply, record.output_tokens)
 
     def _give_up(self, indices: range) -> None:
         for index in indices:

@@ -1,19 +1,13 @@
 """`pdloop explain`, which asks a running cluster what it is short of."""
 
 import json
-from contextlib import closing
 from urllib.parse import urlencode
 
-from pdloop.client.blocking import BlockingClient
-from stage.api import SetupError
+from pdloop.cli.asking import ask
 
 
 def explain_cluster(url: str, api_key: str | None, seconds: float, as_json: bool) -> None:
-    with closing(BlockingClient(url, api_key)) as client:
-        try:
-            found = client.request(f"/cluster/explain?{urlencode({'seconds': seconds})}")
-        except (ValueError, RuntimeError) as error:
-            raise SetupError(str(error)) from None
+    found = ask(url, api_key, f"/cluster/explain?{urlencode({'seconds': seconds})}")
     if as_json:
         print(json.dumps(found, indent=2))
         return

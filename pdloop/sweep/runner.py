@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from pdloop.sweep.result import Setting, SweepRow
 from pdloop.sweep.server import Score, Server
-from pdloop.sweep.windows import Window
+from pdloop.sweep.windows import ScoringWindow
 from stage.api import SetupError
 
 _MAX_DEPTHS = 8
@@ -41,7 +41,11 @@ def choose_settings(
 
 
 def measure(
-    server: Server, windows: list[Window], settings: list[Setting], streams: int, output_len: int
+    server: Server,
+    windows: list[ScoringWindow],
+    settings: list[Setting],
+    streams: int,
+    output_len: int,
 ) -> list[SweepRow]:
     """Time first, since that is short and is what the server may refuse."""
     rates = _time(server, windows, settings, streams, output_len)
@@ -62,7 +66,7 @@ def measure(
 
 
 def _score(
-    server: Server, windows: list[Window], settings: list[Setting]
+    server: Server, windows: list[ScoringWindow], settings: list[Setting]
 ) -> dict[Setting, list[Score]]:
     scores = {setting: list[Score]() for setting in settings}
     total = sum(len(window.tokens) for window in windows) * len(settings)
@@ -75,7 +79,11 @@ def _score(
 
 
 def _time(
-    server: Server, windows: list[Window], settings: list[Setting], streams: int, output_len: int
+    server: Server,
+    windows: list[ScoringWindow],
+    settings: list[Setting],
+    streams: int,
+    output_len: int,
 ) -> dict[Setting, list[float]]:
     """Let the settings take turns, so that a drift in the machine's speed touches them alike."""
     room = min(_PROMPT_TOKENS, server.max_model_len - output_len)

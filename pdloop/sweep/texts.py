@@ -12,7 +12,7 @@ _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 _FORMS = 'a line should be one object with "prompt", "text" or "messages"'
 
 
-class Prompt(NamedTuple):
+class ScoredText(NamedTuple):
     """A text or token ids to score. With a completion, only that is scored."""
 
     place: str  # for messages
@@ -26,7 +26,7 @@ class Chat(NamedTuple):
     tools: Any = None
 
 
-def read_texts(path: Path) -> list[Prompt | Chat]:
+def read_texts(path: Path) -> list[ScoredText | Chat]:
     data = checks.read(path)
     try:
         text = io.StringIO(data.decode(json.detect_encoding(data)), newline=None).read()
@@ -36,12 +36,12 @@ def read_texts(path: Path) -> list[Prompt | Chat]:
     if not text.strip():
         raise SetupError(f"{path} is empty")
     if path.suffix.lower() not in _JSON_SUFFIXES:
-        return [Prompt(str(path), text.strip("\n"))]
+        return [ScoredText(str(path), text.strip("\n"))]
     lines = enumerate(text.split("\n"), start=1)
     return [_parse(f"{path}, line {number}", line) for number, line in lines if line.strip()]
 
 
-def _parse(place: str, line: str) -> Prompt | Chat:
+def _parse(place: str, line: str) -> ScoredText | Chat:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -55,11 +55,11 @@ def _parse(place: str, line: str) -> Prompt | Chat:
         case [{"role": _}, *_]:
             return Chat(place, list(value))
         case {"prompt": str(prompt), "completion": str(completion)}:
-            return Prompt(place, prompt, completion)
+            return ScoredText(place, prompt, completion)
         case {"completion": _}:
             raise SetupError(f'{place}: "completion" and its "prompt" should both be strings')
         case {"prompt": str(text)} | {"text": str(text)} | str(text):
-            return Prompt(place, text)
+            return ScoredText(place, text)
         case {"prompt": list(tokens)} if all(type(token) is int for token in tokens):
-            return Prompt(place, tokens)
+            return ScoredText(place, tokens)
     raise SetupError(f"{place}: {_FORMS}")

@@ -4,20 +4,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pdloop.sweep.server import Server
-from pdloop.sweep.texts import Chat, Prompt
+from pdloop.sweep.texts import Chat, ScoredText
 
 _PIECE_CHARACTERS = 2**15  # few enough for one call of /tokenize
 
 
-class Window(NamedTuple):
+class ScoringWindow(NamedTuple):
     place: str
     tokens: list[int]
     first: int  # the first token that is scored; those before it are its prompt
 
 
 def cut_windows(
-    server: Server, texts: Iterable[Prompt | Chat], size: int, max_tokens: int | None
-) -> Iterator[Window]:
+    server: Server, texts: Iterable[ScoredText | Chat], size: int, max_tokens: int | None
+) -> Iterator[ScoringWindow]:
     """Yield windows in which each token is scored once, up to `max_tokens` of them.
 
     Nothing predicts a window's first token, so a window begins with the last of the one before.
@@ -32,13 +32,13 @@ def cut_windows(
         start = max(0, min(first - max(1, size // 2), stop - size))
         while first < stop:
             end = min(stop, start + size)
-            yield Window(text.place, tokens[start:end], first - start)
+            yield ScoringWindow(text.place, tokens[start:end], first - start)
             start, first = end - 1, end
         if left == 0:
             return
 
 
-def _prompt(server: Server, text: Prompt) -> tuple[list[int], int]:
+def _prompt(server: Server, text: ScoredText) -> tuple[list[int], int]:
     if not isinstance(text.prompt, str):
         server.check_ids(text.place, text.prompt)
         return text.prompt, 0

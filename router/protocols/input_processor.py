@@ -23,7 +23,7 @@ from router.text.detokenizer import Detokenizer
 from router.text.grammars.spec import GrammarSpec
 from router.text.markers import HARMONY
 from router.text.parsers.reply_parser import ReplyParser, Thought
-from router.text.prompt_cache import Prompt, salt_of
+from router.text.prompt_cache import EncodedPrompt, salt_of
 from router.text.stop_strings import StopStrings
 from stage.api import (
     PAGE_TOKENS,
@@ -247,7 +247,7 @@ class InputProcessor:
             raise ApiError(400, str(error), error.param) from None
 
     def _fit_to_prompt(
-        self, params: SamplingParams, prompt: Prompt, max_tokens: int | None, param: str
+        self, params: SamplingParams, prompt: EncodedPrompt, max_tokens: int | None, param: str
     ) -> SamplingParams:
         limit = self.encoder.check(prompt, max_tokens, param)
         if params.min_tokens > limit:
@@ -263,7 +263,7 @@ class InputProcessor:
         self,
         parsed: ParsedRequest,
         body: GenerationBody,
-        prompt: Prompt,
+        prompt: EncodedPrompt,
         params: SamplingParams,
         context: Sequence[int],
         echo: Sequence[str] = (),

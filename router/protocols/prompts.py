@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from router.errors import ApiError, ContextLengthError
 from router.images.prompt import ImagePrompt, Media
 from router.text.conversation import Conversation
-from router.text.prompt_cache import Prompt, PromptCache
+from router.text.prompt_cache import EncodedPrompt, PromptCache
 from router.text.templates.chat_renderer import RenderedChat
 from router.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class PromptEncoder:
             return text
         return self.images.expand(text, chat.images, salt, max_tokens)
 
-    def media(self, chat: Conversation, prompt: Prompt) -> Media:
+    def media(self, chat: Conversation, prompt: EncodedPrompt) -> Media:
         return self.images.locate(prompt.tokens) if chat.images and self.images else Media()
 
     def generation_prompt_len(self, chat: Conversation) -> int:
@@ -49,7 +49,7 @@ class PromptEncoder:
         text = tokenizer.chats.generation_prompt(chat)
         return len(tokenizer.encode(text, add_special_tokens=False))
 
-    def encode(self, text: str, add_special_tokens: bool, salt: bytes, param: str) -> Prompt:
+    def encode(self, text: str, add_special_tokens: bool, salt: bytes, param: str) -> EncodedPrompt:
         tokenizer, limit = self.require_tokenizer(param), self.max_model_len
         prompt = self.cache.encode(tokenizer, text, salt, limit, add_special_tokens)
         if prompt is None:
@@ -66,7 +66,7 @@ class PromptEncoder:
             return max_tokens
         return min(max_tokens, room)
 
-    def check(self, prompt: Prompt, max_tokens: int | None, param: str) -> int:
+    def check(self, prompt: EncodedPrompt, max_tokens: int | None, param: str) -> int:
         """Check that a prompt is valid and fits, and return how many tokens may be generated."""
         room = self.max_model_len - len(prompt.tokens)
         if not prompt.tokens:

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
     tokens: tuple[int, ...]  # empty if the client sends them as ids
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
     tokens: tuple[int, ...]
     pieces: Sequence[Piece]
 
@@ -47,7 +47,7 @@ class PromptCache(LruCache):
 
     def encode(
         self, tokenizer: Tokenizer, text: str, salt: bytes, limit: int, add_special_tokens: bool
-    ) -> Prompt | None:
+    ) -> EncodedPrompt | None:
         """Tokenize a text, or return None if what is new in it surely has over `limit` tokens."""
         if tokenizer.wrapping is None:
             if tokenizer.surely_exceeds(text, limit):
@@ -72,12 +72,14 @@ class PromptCache(LruCache):
             tokens += piece.tokens
         tokens += after
         pieces = [*self._cut_ids(before, salt), *pieces, *self._cut_ids(after, salt)]
-        return Prompt(tuple(tokens), pieces)
+        return EncodedPrompt(tuple(tokens), pieces)
 
-    def from_ids(self, ids: list[int], salt: bytes) -> Prompt:
-        return Prompt(tuple(ids), self._cut_ids(ids, salt))
+    def from_ids(self, ids: list[int], salt: bytes) -> EncodedPrompt:
+        return EncodedPrompt(tuple(ids), self._cut_ids(ids, salt))
 
-    def page_hashes(self, prompt: Prompt, root: bytes, media: Sequence[Frame] = ()) -> list[bytes]:
+    def page_hashes(
+        self, prompt: EncodedPrompt, root: bytes, media: Sequence[Frame] = ()
+    ) -> list[bytes]:
         """Return the prompt's `prefix_hashes`. A root covers its salt, so it keeps them apart."""
         hashes, tokens, stop = [root], prompt.tokens, 0
         for piece in prompt.pieces:

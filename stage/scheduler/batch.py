@@ -66,7 +66,7 @@ def chunk_loop_spans(sequence: Sequence, chunk: Chunk) -> Iterator[Span]:
             yield Span(sequence.view, start, stop, depth, offset, skipped, gate)
 
 
-class Piece(NamedTuple):
+class FramePiece(NamedTuple):
     """What a pass of the tower needs besides its span, whose tokens count within the frame."""
 
     frame: Frame
@@ -81,7 +81,7 @@ class Pass:
     operation: Operation
     spans: list[Span]
     purpose: CodaPurpose | None = None
-    piece: Piece | None = None
+    piece: FramePiece | None = None
 
 
 @dataclass(frozen=True, slots=True)

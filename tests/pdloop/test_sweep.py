@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from pdloop.cli.app import app
 from pdloop.sweep import report
 from pdloop.sweep.result import SweepResult, SweepRow
-from pdloop.sweep.texts import Chat, Prompt, read_texts
+from pdloop.sweep.texts import Chat, ScoredText, read_texts
 from pdloop.sweep.windows import cut_windows
 from stage.api import SetupError
 from tests.support.serving.cluster import KEY
@@ -83,12 +83,12 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, encoding, newl
     dumped = "\n \n".join(json.dumps(line, ensure_ascii=False) for line in LINES)
     for path, text in (lines, dumped), (plain, TEXT):
         path.write_text(f"\n{text}\n\n", encoding, newline=newline)
-    assert read_texts(plain) == [Prompt(str(plain), TEXT)]
+    assert read_texts(plain) == [ScoredText(str(plain), TEXT)]
     assert read_texts(lines) == [
-        Prompt(f"{lines}, line 2", "One two."),
+        ScoredText(f"{lines}, line 2", "One two."),
         Chat(f"{lines}, line 4", CHAT),
-        Prompt(f"{lines}, line 6", [3, 4, 5]),
-        Prompt(f"{lines}, line 8", "é\u2028x"),
+        ScoredText(f"{lines}, line 6", [3, 4, 5]),
+        ScoredText(f"{lines}, line 8", "é\u2028x"),
     ]
 
 
@@ -117,10 +117,10 @@ def test_a_bad_file_is_refused_by_line_and_cause(tmp_path, content, message):
 def test_windows_fit_and_score_each_wanted_token_once(size, limit):
     server = SimpleNamespace(tokenize=lambda _, fields: list(fields["prompt"].encode()))
     texts = [
-        Prompt("", "abcdefghi", "jklmnopq"),
-        Prompt("", "r"),
-        Prompt("", "none", ""),
-        Prompt("", "stuvwxyz"),
+        ScoredText("", "abcdefghi", "jklmnopq"),
+        ScoredText("", "r"),
+        ScoredText("", "none", ""),
+        ScoredText("", "stuvwxyz"),
     ]
     windows = list(cut_windows(server, texts, size, limit))
     assert (

@@ -6,7 +6,7 @@ frame that is cached are never sent: the engine's owner fetches what `missing` l
 """
 
 from stage.api import Frame, Request
-from stage.scheduler.batch import Operation, Pass, Piece, Span
+from stage.scheduler.batch import FramePiece, Operation, Pass, Span
 from stage.scheduler.profile import TowerProfile
 from stage.scheduler.queues import WorkQueues
 from stage.scheduler.sequence import Sequence, Wait
@@ -68,7 +68,7 @@ class Encoder:
                 count = max(1, int(rows / token_cost))
             span = Span(self.owner.view, self._done, self._done + count, self._step)
             pixels = b"" if self._step else self._pixels[frame.hash]
-            piece = Piece(frame, pixels, count * token_cost)
+            piece = FramePiece(frame, pixels, count * token_cost)
             passes.append(Pass(Operation.ENCODE, [span], piece=piece))
             rows, self._done = rows - piece.cost, span.stop % frame.length
             self._step += not self._done

@@ -24,7 +24,7 @@ class Attention:
     attn_metadata: Tensor
     is_decode: bool
     state_rows: Tensor | None = None
-    _flash_batch: flash.Batch | None = None
+    _flash_batch: flash.FlashBatch | None = None
 
     def __call__(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         """Write the rows' KV and attend. The output of padding rows may be uninitialised."""
@@ -42,7 +42,7 @@ class Attention:
         if plan.has_flash:
             if self._flash_batch is None:
                 sequences = metadata.sequences(self.attn_metadata, rows)
-                self._flash_batch = flash.Batch.of(pool, sequences)
+                self._flash_batch = flash.FlashBatch.of(pool, sequences)
             out = flash.attend(pool, self._flash_batch, queries, layer, spec)
         else:
             out = queries.new_empty(rows, pool.heads * pool.head_dim)

@@ -18,7 +18,7 @@ from stage.kernels.gpu.jit import LaunchContext
 _MAX_HEAD_DIM, _HEAD_MULTIPLE = 256, 8
 
 
-class Batch(NamedTuple):
+class FlashBatch(NamedTuple):
     """The sequences that FlashAttention sees in every layer of a pass."""
 
     query_starts: Tensor  # int32 [sequences + 1]
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     page_tables: Tensor  # int32 [cache groups, sequences, pages]
 
     @classmethod
-    def of(cls, pool: KVPool, sequences: Tensor) -> "Batch":
+    def of(cls, pool: KVPool, sequences: Tensor) -> "FlashBatch":
         """Build the batch from that section of the attention metadata."""
         starts, lengths, planes, slots = sequences
         tables = pool.page_tables.index_select(1, slots[:-1])
@@ -54,7 +54,9 @@ def applies(shape: KVPool | ModelShape, context: LaunchContext, dtype: torch.dty
     )
 
 
-def attend(pool: KVPool, batch: Batch, queries: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+def attend(
+    pool: KVPool, batch: FlashBatch, queries: Tensor, layer: int, spec: AttentionSpec
+) -> Tensor:
     """Attend with rotated queries. The rows of a sequence of no length get zeros."""
     # The tuner makes the first call, so an install that is broken only costs the candidate.
     interface = importlib.import_module("flash_attn_interface")

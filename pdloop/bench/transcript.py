@@ -13,7 +13,7 @@ class TurnPrompt(NamedTuple):
     ideal_tokens: int  # how many of them a cache with no limit and no pages would compute
 
 
-class History:
+class Transcript:
     def __init__(self, turns: list[Turn]) -> None:
         self._last_use = {turn.base: turn.number for turn in turns if turn.kept}
         self._said: dict[int, Tokens] = {}  # the prompt and reply of each turn that is still needed
