@@ -1,5 +1,5 @@
 import gc
-import importlib
+import importlib.util
 import json
 import os
 
@@ -16,7 +16,8 @@ os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # threads only slow a ti
 pytest.register_assert_rewrite("tests.support")
 
 importlib.import_module("tests.support.devices.gpu")  # first, since transformers may import Triton
-importlib.import_module("tests.support.devices.fences")  # before any CPU kernel is linked
+if importlib.util.find_spec("numba"):  # which a GPU's host may lack
+    importlib.import_module("tests.support.devices.fences")  # before any CPU kernel is linked
 
 from tests.support.models import checkpoints, looped  # noqa: E402
 from tests.support.serving import agents, cluster, faulty  # noqa: E402

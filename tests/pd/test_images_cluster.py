@@ -148,6 +148,7 @@ class Host(BaseHTTPRequestHandler):
 def host():
     with ThreadingHTTPServer(("127.0.0.1", 0), Host) as running:
         running.asked = []
+        running.socket.listen()  # its own backlog of 5 would make further clients wait a second
         threading.Thread(target=running.serve_forever, args=[0.01]).start()
         yield running
         running.shutdown()

@@ -40,9 +40,9 @@ sys.exit(pytest.main())
 
 # Imports the files that it is given, and what the processes of a cluster on GPUs import.
 IMPORTER = """
-import runpy, sys
+import glob, runpy, sys
 sys.modules |= dict.fromkeys(sys.argv[1].split())
-for file in ["tests/conftest.py", *sys.argv[2:]]:
+for file in [*glob.glob("tests/**/conftest.py", recursive=True), *sys.argv[2:]]:
     runpy.run_path(file)
 import pdloop.cli.app, pd.cluster, pd.router.process, pd.worker.process, pd.worker.worker
 import pd.grammars.builder_process, router.app, stage.devices.gpu

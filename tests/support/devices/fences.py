@@ -12,7 +12,7 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_long, c_size_t, c_uint, c_void_p
 from llvmlite import binding
 from numba.core.runtime import _nrt_python
 
-_NAME, _NO_ACCESS = "MemInfo_alloc_aligned", 0
+_NAME, _NO_ACCESS, _MAP_FAILED = "MemInfo_alloc_aligned", 0, c_void_p(-1).value
 _ANONYMOUS, _FIXED = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, 0x10
 _Free = CFUNCTYPE(None, c_void_p)
 _map = CFUNCTYPE(c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_long)(
@@ -32,6 +32,8 @@ def _free(address):
 def _allocate(size, _alignment):
     """Its floats start as NaN, so a kernel must also write them before it reads them."""
     address = _map(None, size := size + 1, mmap.PROT_READ | mmap.PROT_WRITE, _ANONYMOUS, -1, 0)
+    if address == _MAP_FAILED:
+        return None
     ctypes.memset(address, 0xFF, size)
     _sizes[address] = size
     return _manage_memory(address, _free)
