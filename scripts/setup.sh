@@ -22,7 +22,7 @@ pip_install() {
 
 install() {
   local extras=$1 wanted python
-  wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | sha256sum)
+  wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt" "${BASH_SOURCE[0]}"; } | sha256sum)
   # An install with extras also serves a script that needs none, and dev has them all.
   if grep -qsxF -- "$wanted" "$root/.venv/installed-$extras"* "$root/.venv/installed-dev"; then
     return
@@ -34,6 +34,8 @@ install() {
   echo "Installing pdloop into $root/.venv; the first time takes a few minutes." >&2
   pip_install pip # which takes half as long as the one that comes with Python 3.11
   pip_install --editable "$root${extras:+[$extras]}"
+  # Python looks for an editable package last, so a folder named pdloop beside a script would win.
+  echo "$root" >"$("$root/.venv/bin/python" -I -c 'import site; print(site.getsitepackages()[0])')/pdloop.pth"
   if [ "$extras" = dev ]; then # the kernels are also tested with the lowest Triton that is allowed
     PYTHONWARNINGS=ignore "$root/.venv/bin/python" -P -m pip install --quiet --no-deps --upgrade \
       --target "$root/.venv/lowest-triton" \

@@ -45,3 +45,10 @@ def test_python_m_serves_from_among_the_users_modules(tiny, tmp_path, monkeypatc
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(library)}}
     with cluster.serve(tiny, "--dtype", "float32", "--kv-tokens", 64, **where) as server:
         assert server.complete([1, 2])["pdloop"]["transferred_tokens"] == 2
+
+
+def test_a_script_beside_a_clone_imports_the_package_and_not_the_clones_folder(tmp_path):
+    for name in ["pdloop", *OURS]:
+        (tmp_path / name).mkdir()
+    (script := tmp_path / "ask.py").write_text("from pdloop import Cluster, SamplingParams")
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
